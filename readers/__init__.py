@@ -1,0 +1,1 @@
+"""Users' files to examples. Nothing here knows a model."""

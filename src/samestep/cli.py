@@ -1,0 +1,72 @@
+"""The `samestep` command. It imports only the module that it runs, so that `--help` is instant."""
+
+import difflib
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from samestep import __version__
+from samestep.utils.errors import UserError
+from samestep.utils.script import run_script
+
+# Each training script, and the folder under tasks/ that inspects its data.
+TASKS = {
+    "contrastive": "contrastive",
+    "exif": "exif",
+    "vlm": "vlm",
+    "pretrain": "series",
+    "finetune": "series",
+    "mesh": "mesh",
+}
+COMMANDS = {
+    "train": "TASK [options]           train, or continue a run",
+    "inspect": "TASK PATH [--jsonl]      show what training would see, without loading a model",
+    "search": "MODEL FOLDER TEXT        find the images that match a text",
+    "classify": "MODEL IMAGES --labels    give each image the nearest label",
+    "splice": "MODEL PHOTO... --out DIR find regions that came from another photo",
+    "caption": "MODEL IMAGE...           caption, answer or detect",
+    "predict": "MODEL FILES              classify recordings",
+    "sample": "MODEL --out DIR          generate meshes",
+}
+
+
+def usage() -> str:
+    commands = "\n".join(f"  samestep {name:<9}{text}" for name, text in COMMANDS.items())
+    return f"usage:\n{commands}\n\nTASK is one of: {', '.join(TASKS)}. Add --help to any command for its options."
+
+
+def _check_choice(kind: str, word: str, choices: Sequence[str]) -> None:
+    if word not in choices:
+        close = difflib.get_close_matches(word, choices, n=1)
+        hint = f" Did you mean {close[0]}?" if close else ""
+        raise UserError(f"There is no {kind} '{word}'.{hint} The {kind}s are: {', '.join(choices)}.")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    command, *rest = list(sys.argv[1:] if argv is None else argv) or ["--help"]
+    needs_task = command in ("train", "inspect")
+    if command == "--version":
+        print(f"samestep {__version__}")
+        return
+    if command in ("-h", "--help") or (needs_task and rest[:1] in (["-h"], ["--help"])):
+        print(usage())
+        return
+    try:
+        _check_choice("command", command, list(COMMANDS))
+        module, prog = f"samestep.infer.{command}", f"samestep {command}"
+        if needs_task:
+            if not rest:
+                raise UserError(f"{prog} needs a task: {', '.join(TASKS)}.")
+            task, *rest = rest
+            _check_choice("task", task, list(TASKS))
+            module = f"samestep.train.{task}" if command == "train" else f"samestep.tasks.{TASKS[task]}.inspection"
+            prog = f"{prog} {task}"
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+        raise SystemExit(2) from None
+    script = import_module(module)
+    run_script(script.main, script.Options, rest, prog)
+
+
+if __name__ == "__main__":
+    main()

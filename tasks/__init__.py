@@ -1,0 +1,1 @@
+"""Models, losses, batches and metrics, one folder a task."""

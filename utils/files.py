@@ -1,0 +1,101 @@
+"""Writing files and folders so that a kill at any moment leaves the old one or the new one, whole."""
+
+import ctypes
+import os
+import shutil
+import sys
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import xxhash
+
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+def cache_dir(kind: str) -> Path:
+    """A folder for things that can be made again: under `$SAMESTEP_CACHE`, or else `~/.cache/samestep`."""
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    folder = Path(os.environ.get("SAMESTEP_CACHE") or home / "samestep") / kind
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def checksum(path: Path) -> str:
+    digest = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def sync(path: Path) -> None:
+    """Push a file, or a folder's list of names, to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def sync_tree(folder: Path) -> None:
+    for path in [*folder.rglob("*"), folder]:
+        sync(path)
+
+
+@contextmanager
+def replacing_file(path: Path) -> Iterator[Path]:
+    """Yield a temporary name to write to. It becomes `path` if the block ends well. Safe with several writers."""
+    temporary = path.with_name(f".{path.stem}.{uuid.uuid4().hex[:12]}.tmp{path.suffix}")
+    try:
+        yield temporary
+        sync(temporary)
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write_if_changed(path: Path, text: str) -> None:
+    data = text.encode(errors="backslashreplace")
+    if not path.exists() or path.read_bytes() != data:
+        with replacing_file(path) as temporary:
+            temporary.write_bytes(data)
+
+
+@contextmanager
+def replacing_folder(path: Path) -> Iterator[Path]:
+    """Yield an empty folder to fill. It becomes `path` if the block ends well. For one writer at a time."""
+    recover_folder(path)
+    temporary, old = _spare_names(path)
+    temporary.mkdir(parents=True)
+    try:
+        yield temporary
+        sync_tree(temporary)
+        if not path.exists():
+            temporary.rename(path)
+        elif not _exchange(temporary, path):
+            path.rename(old)
+            temporary.rename(path)
+        sync(path.parent)
+    finally:
+        recover_folder(path)
+
+
+def recover_folder(path: Path) -> None:
+    """Clear up after a `replacing_folder` that was cut short."""
+    temporary, old = _spare_names(path)
+    if old.exists() and not path.exists():
+        old.rename(path)
+    for leftover in (temporary, old):
+        shutil.rmtree(leftover, ignore_errors=True)
+
+
+def _spare_names(path: Path) -> tuple[Path, Path]:
+    return path.with_name(f".{path.name}.tmp"), path.with_name(f".{path.name}.old")
+
+
+def _exchange(a: Path, b: Path) -> bool:
+    """Swap two names in one step, where the system can. NFS and macOS cannot."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    return rename is not None and rename(_AT_FDCWD, bytes(a), _AT_FDCWD, bytes(b), _RENAME_EXCHANGE) == 0

@@ -1,0 +1,136 @@
+"""Messages, metrics, pictures and skipped examples of a run. Only the main process writes or speaks."""
+
+import json
+import math
+import os
+import sys
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from samestep.utils.csv_output import csv_text
+from samestep.utils.errors import BadExample, UserError
+from samestep.utils.files import replacing_file, sync, write_if_changed
+
+if TYPE_CHECKING:
+    from accelerate import Accelerator
+    from PIL.Image import Image
+
+
+def json_numbers(values: Mapping[str, Any]) -> dict[str, Any]:
+    """JSON has no NaN or infinity, so they become null."""
+    return {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in values.items()}
+
+
+class Logger:
+    """Touches the run folder only once there is a metric to write, so a finished or refused run stays as it is."""
+
+    def __init__(self, checkpoint_dir: str | os.PathLike[str], accelerator: "Accelerator") -> None:
+        self.folder = Path(checkpoint_dir).expanduser()
+        self.accelerator = accelerator
+        self.speaks: bool = accelerator.is_main_process
+        self.step = 0
+        self.skipped: dict[tuple[str, int | None, str], None] = {}  # a set that keeps its order
+        self._unwritten: list[str] = []
+        self._board: Any = None
+
+    def log_messages(self, *messages: object) -> None:
+        if not self.speaks:
+            return
+        from tqdm import tqdm
+
+        text = " ".join(map(str, messages))
+        tqdm.write(text)
+        sys.stdout.flush()
+        self._unwritten.append(text + "\n")
+        if self._board is not None:
+            self._write_messages()
+
+    def warn(self, message: str) -> None:
+        self.log_messages(f"warning: {message}")
+
+    def log_scalars(self, scalars: Mapping[str, Any], step: int, prefix: str = "", epoch: int | None = None) -> None:
+        """Add a line to metrics.jsonl, and send it to TensorBoard and the other trackers."""
+        if not self.speaks:
+            return
+        values = {prefix + name: float(value) for name, value in scalars.items()}
+        self.track(values, step)
+        line = {"step": step, **({} if epoch is None else {"epoch": epoch}), **json_numbers(values)}
+        with (self.folder / "metrics.jsonl").open("a", encoding="utf-8") as file:
+            file.write(json.dumps(line) + "\n")
+
+    def track(self, values: Mapping[str, float], step: int) -> None:
+        """For the trackers alone: timings stay out of metrics.jsonl, so that equal runs give equal files."""
+        if self.speaks:
+            self.open()
+            for name, value in values.items():
+                self._board.add_scalar(name, value, step)
+            self.accelerator.log(dict(values), step=step)
+
+    def log_picture(self, name: str, picture: "Image") -> None:
+        """Write `pictures/NAME.png`, replacing the last one. TensorBoard keeps them all, by step."""
+        if not self.speaks:
+            return
+        import numpy as np
+
+        (self.folder / "pictures").mkdir(parents=True, exist_ok=True)
+        with replacing_file(self.folder / "pictures" / f"{name}.png") as temporary:
+            picture.save(temporary)
+        if self._board is not None:
+            self._board.add_image(name, np.asarray(picture.convert("RGB")), self.step, dataformats="HWC")
+
+    def log_skipped(self, skipped: Iterable[BadExample], total: int, max_bad_fraction: float) -> None:
+        """Note for skipped.csv those of `total` examples that were left out, and stop if they are too many."""
+        bad = list(skipped)
+        self.note_skipped(bad)
+        if not bad:
+            return
+        report = f"{len(bad):,} of {total:,} examples cannot be used; {self.folder / 'skipped.csv'} lists them."
+        if len(bad) > max_bad_fraction * total:
+            self.write_skipped()
+            raise UserError(
+                f"{report} That is above --max_bad_fraction {max_bad_fraction}: mend them, or raise it. "
+                f"The first is {bad[0]}"
+            )
+        self.warn(f"{report} The first is {bad[0]}")
+
+    def note_skipped(self, skipped: Iterable[BadExample]) -> None:
+        """Add to skipped.csv without counting towards `--max_bad_fraction`."""
+        self.skipped.update(dict.fromkeys((each.file, each.row, each.reason) for each in skipped))
+
+    def write_skipped(self) -> None:
+        if self.speaks:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            write_if_changed(self.folder / "skipped.csv", csv_text(["file", "row", "reason"], self.skipped))
+
+    def open(self, resumed_step: int | None = None) -> None:
+        """Start writing. TensorBoard forgets what an earlier attempt logged after `resumed_step`."""
+        if not self.speaks or (self._board is not None and resumed_step is None):
+            return
+        from torch.utils.tensorboard import SummaryWriter
+
+        self.close()
+        purge_step = None if resumed_step is None else resumed_step + 1
+        self._board = SummaryWriter(str(self.folder / "tensorboard"), purge_step=purge_step, flush_secs=30)
+        self._write_messages()
+
+    def flush(self) -> int:
+        """Put everything logged so far on the disk, and return the length of metrics.jsonl."""
+        metrics = self.folder / "metrics.jsonl"
+        if self._board is not None:
+            self._board.flush()
+            self.write_skipped()
+        if not metrics.exists():
+            return 0
+        sync(metrics)
+        return metrics.stat().st_size
+
+    def close(self) -> None:
+        if self._board is not None:
+            self._board.close()
+            self._board = None
+
+    def _write_messages(self) -> None:
+        with (self.folder / "train.log").open("a", encoding="utf-8", errors="backslashreplace") as file:
+            file.writelines(self._unwritten)
+        self._unwritten.clear()
