@@ -4,6 +4,7 @@ import difflib
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
@@ -41,7 +42,7 @@ def _types(options: Any) -> dict[str, Any]:
 
 
 def _config_path(flags: list[str]) -> str | None:
-    named = [after for flag, after in zip(flags, flags[1:], strict=False) if flag == "--config"]
+    named = [after for flag, after in pairwise(flags) if flag == "--config"]
     named += [flag.partition("=")[2] for flag in flags if flag.startswith("--config=")]
     if len(named) > 1:
         raise UserError("--config is given twice. Put the settings in one file.")
