@@ -1,0 +1,204 @@
+"""Image files to the picture that a viewer shows."""
+
+import io
+import os
+import stat
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, UnidentifiedImageError
+
+from samestep.readers.paths import walk
+from samestep.utils.errors import BadExample, UserError
+
+MAX_PIXELS = 210_000_000
+MAX_IMAGE_BYTES = 1 << 30
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".gif", ".tif", ".tiff", ".bmp"),
+    *(".avif", ".heic", ".heif", ".hif", ".ppm", ".pgm", ".pbm", ".jp2"),
+)
+# Not all that Pillow knows: it would hand a PostScript file named .jpg to Ghostscript.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "PPM", "JPEG2000")
+_HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+# Pillow refuses at twice its setting. Its own would turn away a 200-megapixel phone photo.
+Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+# Complaints about odd EXIF name no file, and would come again in every epoch.
+warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.(Tiff|Jpeg)ImagePlugin")
+
+
+@dataclass(frozen=True, slots=True)
+class ImageRef:
+    """Where an image's bytes are: a whole file, `size` bytes of one from `offset`, or (in a stream) `data`."""
+
+    name: str
+    path: str
+    offset: int = 0
+    size: int = -1
+    data: bytes | None = field(default=None, repr=False)
+
+    @classmethod
+    def of(cls, path: str | os.PathLike[str], name: str | None = None) -> "ImageRef":
+        return cls(name or os.fspath(path), os.fspath(Path(path).absolute()))
+
+    def stat(self) -> os.stat_result:
+        try:
+            status = os.stat(self.path)  # noqa: PTH116 - a Path for each of millions of images triples the time
+        except (FileNotFoundError, NotADirectoryError, ValueError):
+            raise BadExample(self.name, f"is missing (looked for {self.path})") from None
+        except OSError as error:
+            raise BadExample(self.name, f"cannot be read: {error.strerror}") from None
+        # Reading a pipe or a device would never end.
+        if not stat.S_ISREG(status.st_mode):
+            raise BadExample(self.name, "is not a regular file")
+        return status
+
+    def byte_count(self) -> int:
+        return len(self.data) if self.data is not None else self.size if self.size >= 0 else self.stat().st_size
+
+    def read_bytes(self) -> bytes:
+        if self.data is not None:
+            return self.data
+        if (size := self.byte_count()) > MAX_IMAGE_BYTES:
+            raise BadExample(self.name, f"is over the limit of {MAX_IMAGE_BYTES:,} bytes")
+        try:
+            with open(self.path, "rb") as file:  # noqa: PTH123
+                file.seek(self.offset)
+                return file.read(size)
+        except OSError as error:
+            raise BadExample(self.name, f"cannot be read: {error.strerror}") from None
+
+
+def is_image_name(name: str) -> bool:
+    return name.lower().endswith(IMAGE_SUFFIXES)
+
+
+def find_images(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
+    """The named files, and the images anywhere under the named folders in sorted order, each once."""
+    found: dict[Path, None] = {}
+    for path in (Path(each).expanduser() for each in paths):
+        if not path.exists():
+            raise UserError(f"{path} does not exist. Check the path.")
+        images = [path / name for name in walk(path) if is_image_name(name)] if path.is_dir() else [path]
+        if not images:
+            raise UserError(f"{path} holds no images (JPEG, PNG, WebP, GIF, TIFF, BMP, AVIF or HEIC). Check the path.")
+        found.update(dict.fromkeys(images))
+    return list(found)
+
+
+def open_image(image: ImageRef | Path, shrink_to: int | None = None) -> Image.Image:
+    """Upright 8-bit RGB. A JPEG may come back reduced, with its shorter side no less than `shrink_to`."""
+    with open_raw(image) as raw:
+        if shrink_to:
+            raw.draft(None, (shrink_to, shrink_to))
+        return as_shown(raw)
+
+
+@contextmanager
+def open_raw(image: ImageRef | Path) -> Iterator[Image.Image]:
+    """The image as Pillow opens it, undecoded and with its EXIF. Any failure in the block becomes a BadExample."""
+    ref = image if isinstance(image, ImageRef) else ImageRef.of(image)
+    data = ref.read_bytes()
+    heic = data[4:8] == b"ftyp" and data[8:12] in _HEIC_BRANDS
+    try:
+        yield Image.open(io.BytesIO(data), formats=(*_FORMATS, "HEIF") if heic and _load_heic() else _FORMATS)
+    except (UserError, MemoryError):
+        raise
+    except Image.DecompressionBombError:
+        raise BadExample(ref.name, f"is over the limit of {MAX_PIXELS:,} pixels") from None
+    except UnidentifiedImageError:
+        raise BadExample(ref.name, _why_unknown(data, heic)) from None
+    except Exception as error:  # Decoders raise nearly every kind, down to SyntaxError and struct.error.
+        cause = "is cut off" if "truncated" in str(error).lower() else "is damaged or cut off"
+        raise BadExample(ref.name, f"{cause} ({' '.join(str(error).split())})") from None
+
+
+def as_shown(raw: Image.Image) -> Image.Image:
+    raw.load()
+    turn = _TURNS.get(orientation(raw))
+    picture = _to_rgb(raw)
+    picture = picture if turn is None else picture.transpose(turn)
+    # Without this, a library that honours EXIF would turn the picture a second time.
+    picture = picture.copy() if picture is raw else picture
+    picture.info = {}
+    return picture
+
+
+def orientation(raw: Image.Image) -> int:
+    """The EXIF turn that a loaded image still needs. Pillow has already made a TIFF's."""
+    try:
+        return int(raw.getexif().get(0x0112, 1))
+    except Exception:  # A viewer shows a photo with broken EXIF as it is stored.
+        return 1
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith(("I", "F")):
+        image = _to_8_bits(image)
+    if image.mode == "CMYK" and (transform := _cmyk_transform(image.info.get("icc_profile"))):
+        image = transform.apply(image)
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _to_8_bits(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips at 255, which turns a 16-bit picture white."""
+    values = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
+    peak = float(values.max())
+    scales = (1.0, 255.0, 65535.0) if image.mode == "F" else (65535.0,)
+    white = next((scale for scale in scales if peak <= scale), peak)
+    grey = np.rint(values.clip(0) * (255 / white)).astype(np.uint8)
+    if isinstance(clear := image.info.get("transparency"), int):
+        grey[values == clear] = 255
+    return Image.fromarray(grey)
+
+
+@lru_cache(maxsize=8)
+def _cmyk_transform(profile: bytes | None) -> Any:
+    """Inks mean nothing without the printer's profile. Pillow's plain formula, the fallback, is far too vivid."""
+    from PIL import ImageCms
+
+    try:
+        srgb = ImageCms.createProfile("sRGB")
+        return ImageCms.buildTransform(io.BytesIO(profile), srgb, "CMYK", "RGB") if profile else None
+    except (ImageCms.PyCMSError, OSError):
+        return None
+
+
+@cache
+def _load_heic() -> bool:
+    try:
+        import pillow_heif
+    except ImportError:
+        return False
+    pillow_heif.register_heif_opener()
+    return True
+
+
+def _why_unknown(data: bytes, heic: bool) -> str:
+    if heic and not _load_heic():
+        return "is a HEIC image, which needs the package pillow-heif. Run: pip install pillow-heif"
+    if not data:
+        return "is an empty file"
+    if data.startswith(b"version https://git-lfs"):
+        return "is a Git LFS pointer, not an image. Run: git lfs pull"
+    if data[:200].lstrip().lower().startswith((b"<!doctype html", b"<html")):
+        return "is a web page, not an image"
+    return "is not an image in a known format, or is cut off"

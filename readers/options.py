@@ -1,0 +1,51 @@
+"""The options that say how image-text data is read."""
+
+from dataclasses import dataclass
+
+from samestep.utils.errors import UserError
+from samestep.utils.options import TrainOptions
+
+
+@dataclass
+class SourceOptions:
+    """Shared by training and `samestep inspect`."""
+
+    image_column: str | None = None
+    """The column with each image's path or bytes. Default: file_name, filepath, image, path and the like."""
+    text_column: str | None = None
+    """The column with the text. Default: text, caption, title and the like."""
+    split_column: str | None = None
+    """The column that says train, validation or test. Default: split. 'ignore' reads no such column."""
+    image_root: str | None = None
+    """The folder that a table's relative paths start from. Default: the table's own."""
+    class_template: str = "{}"
+    """Makes a caption from a class name, such as 'a photo of a {}'."""
+    whole_txt: bool = False
+    """Read a .txt file as one caption, and not as one caption a line."""
+
+
+@dataclass
+class PromptSourceOptions(SourceOptions):
+    """With these, prompts and chats are read too."""
+
+    prompt_column: str | None = None
+    """The column with the prompt that the text answers. Default: prefix, question, prompt or instruction."""
+
+
+@dataclass
+class ImageTextOptions(SourceOptions, TrainOptions):
+    streaming: bool = False
+    """Read the training data as it is needed, with no check or copy beforehand: for data larger than the disk."""
+    shuffle_buffer: int = 2000
+    """With --streaming, how many examples are shuffled together."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.at_least(1, "shuffle_buffer")
+        if "{}" not in self.class_template:
+            raise UserError("--class_template needs {} where the class name goes, as in 'a photo of a {}'.")
+
+
+@dataclass
+class ImagePromptOptions(PromptSourceOptions, ImageTextOptions):
+    pass

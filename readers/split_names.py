@@ -1,0 +1,23 @@
+"""The names that people give to the parts of a data set."""
+
+import re
+from functools import lru_cache
+
+SPLITS = ("train", "val", "test")
+_WORDS = {
+    **dict.fromkeys(("train", "training", "restval"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "validate", "dev", "eval", "evaluation"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+
+
+@lru_cache(maxsize=1024)
+def split_name(word: str) -> str | None:
+    """ "train", "val" or "test" for a folder or cell such as `Validation`, `train2017` or `test_set`; else None."""
+    return _WORDS.get(re.sub(r"[-_ ]?(\d{1,4}|set|data|images)$", "", word.strip().lower()))
+
+
+def split_in(file_name: str) -> str | None:
+    """The split that a file's name mentions, as in `captions_val2017.json` or `train-00001-of-00004.parquet`."""
+    found = {_WORDS[word] for word in re.findall(r"[a-z]+", file_name.lower()) if word in _WORDS}
+    return found.pop() if len(found) == 1 else None

@@ -1,0 +1,258 @@
+"""CSV, TSV, JSON Lines, JSON and Parquet tables, as people save them."""
+
+import difflib
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, Literal, overload
+
+import pyarrow as pa
+
+from samestep.readers.delimited import SAMPLE_LINES, Layout, filled_width, find_layout, split_rows
+from samestep.readers.json_files import is_json_lines, json_lines, read_json
+from samestep.readers.paths import resolve_path
+from samestep.utils.decoding import read_lines
+from samestep.utils.errors import BadExample, UserError
+
+__all__ = ["ROW", "TABLE_SUFFIXES", "column_names", "find_column", "open_table", "read_table", "resolve_path"]
+
+ROW = "__row__"
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+PARQUET_SUFFIXES = (".parquet", ".pq")
+TABLE_SUFFIXES = (".csv", ".tsv", ".tab", *JSON_SUFFIXES, *PARQUET_SUFFIXES)
+
+Cells = dict[str, Any]
+NumberedRows = Iterator[tuple[int, Cells | BadExample]]
+
+
+@dataclass
+class OpenTable:
+    """A table being read. A row's number is its line in a text file, and else counts from 1."""
+
+    columns: list[str]
+    rows: NumberedRows
+    delimiter: str = ""
+
+
+def read_table(
+    path: Path, expect: Iterable[str] = (), header: bool = True, bad: list[BadExample] | None = None
+) -> pa.Table:
+    """The whole table, with each row's number in the column `ROW`. Delimited cells stay strings.
+
+    `expect` holds likely column names, which tell the header from notes above it. Without a header the columns are
+    named "1", "2" and so on. A malformed row is added to `bad`, or raised if there is no such list.
+    """
+    if path.suffix.lower() in PARQUET_SUFFIXES and path.is_file():
+        whole = pa.Table.from_batches(list(parquet_batches(path, 1 << 16)), parquet_file(path).schema_arrow)
+        whole = whole.rename_columns(_distinct(whole.column_names))
+        return whole.append_column(ROW, pa.array(range(1, len(whole) + 1), pa.int64()))
+    table = open_table(path, expect, header)
+    rows = _good_rows(table.rows, bad)
+    if table.delimiter:
+        schema = pa.schema([*((name, pa.string()) for name in table.columns), (ROW, pa.int64())])
+        batches = iter(lambda: list(islice(rows, 1 << 14)), [])
+        whole = pa.Table.from_batches((pa.RecordBatch.from_pylist(batch, schema) for batch in batches), schema)
+        return whole.replace_schema_metadata({"delimiter": table.delimiter})
+    records = list(rows)
+    names = [name for name in dict.fromkeys(chain(table.columns, *records)) if name != ROW]
+    whole = pa.table({name: _json_column([record.get(name) for record in records]) for name in [*names, ROW]})
+    return whole.replace_schema_metadata({"delimiter": ""})
+
+
+def column_names(table: pa.Table) -> list[str]:
+    return [name for name in table.column_names if name != ROW]
+
+
+def open_table(path: Path, expect: Iterable[str] = (), header: bool = True) -> OpenTable:
+    """Like `read_table`, a row at a time, with a BadExample in the place of each malformed row."""
+    if not path.is_file():
+        raise UserError(f"{path} {'is not a file' if path.exists() else 'does not exist'}. Check the path.")
+    suffix = path.suffix.lower()
+    if suffix in PARQUET_SUFFIXES:
+        rows = (row for batch in parquet_batches(path) for row in batch.to_pylist())
+        return OpenTable(parquet_file(path).schema_arrow.names, enumerate(rows, 1))
+    if suffix in JSON_SUFFIXES:
+        try:
+            by_line = is_json_lines(path)
+        except OSError as error:
+            raise UserError(f"{path} cannot be read: {error.strerror}.") from None
+        return json_table(path, json_lines(path) if by_line else json_records(path, read_json(path)))
+    lines = read_lines(path)
+    sample = list(islice(lines, SAMPLE_LINES))
+    wanted = set(map(plain_name, expect))
+    layout = find_layout(sample, lambda cell: len(cell) < 100 and plain_name(cell) in wanted, header)
+    if layout is None:
+        raise UserError(f"{path} is empty. Check the path.")
+    if header:
+        columns = _distinct(layout.names[: filled_width(layout.names)])
+    else:
+        width = max(filled_width(cells or []) for _, cells in split_rows(sample, layout.delimiter))
+        columns, layout = [str(n + 1) for n in range(width)], layout._replace(line=layout.line - 1, names=[])
+    return OpenTable(columns, _delimited_rows(str(path), chain(sample, lines), layout, columns), layout.delimiter)
+
+
+@lru_cache(maxsize=4096)
+def plain_name(name: str) -> str:
+    """`File Name`, `file_name` and `fileName` are one name."""
+    return re.sub(r"[\W_]+", "", name).casefold() or name.strip()
+
+
+@overload
+def find_column(
+    names: Sequence[str],
+    usual: Iterable[str],
+    chosen: str | None = None,
+    *,
+    file: object,
+    what: str,
+    flag: str,
+    required: Literal[True] = True,
+) -> str: ...
+@overload
+def find_column(
+    names: Sequence[str],
+    usual: Iterable[str],
+    chosen: str | None = None,
+    *,
+    file: object,
+    what: str,
+    flag: str,
+    required: bool,
+) -> str | None: ...
+def find_column(
+    names: Sequence[str],
+    usual: Iterable[str],
+    chosen: str | None = None,
+    *,
+    file: object,
+    what: str,
+    flag: str,
+    required: bool = True,
+) -> str | None:
+    """The column that the user chose with `flag`, or else the first of the `usual` ones, however it is spelled."""
+    names = [name for name in names if name != ROW]
+    if chosen in names:
+        return chosen
+    flag = "--" + flag.lstrip("-")
+    for wanted in map(plain_name, [chosen] if chosen else usual):
+        matches = [name for name in names if plain_name(re.sub(r" \(\d+\)$", "", name)) == wanted]
+        if len(matches) > 1:
+            options = " or ".join(f"{flag} '{name}'" for name in matches)
+            raise UserError(f"{file} has {len(matches)} columns named {matches[0]}. Choose with {options}.")
+        if matches:
+            return matches[0]
+    found = ", ".join(name[:40] for name in names[:20]) + (", ..." if len(names) > 20 else "")
+    if chosen:
+        close = difflib.get_close_matches(chosen, names, n=1)
+        hint = f"Did you mean {close[0]}?" if close else f"Check {flag}."
+        raise UserError(f"{file} has no column '{chosen}' (found: {found}). {hint}")
+    if required:
+        raise UserError(f"{file} has no {what} column (found: {found}). Name it with {flag} NAME.")
+    return None
+
+
+def parquet_file(path: Path) -> Any:
+    import pyarrow.parquet as pq
+
+    try:
+        return pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)
+    except (pa.ArrowException, OSError) as error:
+        raise UserError(f"{path} is not a whole Parquet file ({error}). Copy or write it again.") from None
+
+
+def parquet_batches(path: Path, size: int = 256, **selection: Any) -> Iterator[pa.RecordBatch]:
+    try:
+        with parquet_file(path) as file:
+            yield from file.iter_batches(size, use_threads=False, **selection)
+    except (pa.ArrowException, OSError) as error:
+        raise UserError(f"{path} is damaged ({' '.join(str(error).split())}). Copy or write it again.") from None
+
+
+def json_records(path: Path, document: Any) -> Iterator[tuple[int, Any]]:
+    """A list of objects, bare or as the only such list of an object; or one object, as a table of one row."""
+    if isinstance(document, dict):
+        lists = [value for value in document.values() if isinstance(value, list) and value]
+        lists = [value for value in lists if isinstance(value[0], dict) and not {"role", "from"} & set(value[0])]
+        document = lists[0] if len(lists) == 1 else [document]
+    if not isinstance(document, list):
+        raise UserError(f"{path} must hold a list of objects, one for each row.")
+    return enumerate(document, 1)
+
+
+def json_table(path: Path, values: Iterator[tuple[int, Any]]) -> OpenTable:
+    """The columns are the keys of the first 1,000 rows, each as it was first spelled."""
+    spelling: dict[str, str] = {}
+    settled: set[str] = set()
+
+    def row(number: int, value: Any) -> tuple[int, Cells | BadExample]:
+        if not isinstance(value, dict | BadExample):
+            return number, BadExample(str(path), "is not a JSON object", number)
+        if isinstance(value, dict) and not settled.issuperset(value):
+            names = [spelling.setdefault(plain_name(key), key.strip()) for key in value]
+            value = dict(zip(names if len(set(names)) == len(names) else value, value.values(), strict=True))
+            settled.update(value)
+        return number, value
+
+    rows = (row(number, value) for number, value in values)
+    sample = list(islice(rows, 1000))
+    if not settled:
+        faults = [cells for _, cells in sample if isinstance(cells, BadExample)]
+        raise faults[0] if faults else UserError(f"{path} is empty. Check the path.")
+    columns = dict.fromkeys(key for _, cells in sample if isinstance(cells, dict) for key in cells)
+    return OpenTable(list(columns), chain(sample, rows))
+
+
+def _delimited_rows(file: str, lines: Iterator[str], layout: Layout, columns: list[str]) -> NumberedRows:
+    width = len(columns)
+    # The lines above the header are dropped unread, so that a quote in a title opens nothing.
+    above = layout.line - 1 if layout.names else layout.line
+    for number, cells in split_rows(islice(lines, above, None), layout.delimiter):
+        number += above
+        if cells is None:
+            yield number, BadExample(file, 'opens a quote (") that is never closed', number)
+        elif cells == layout.names:  # the header, which comes again where files were joined
+            continue
+        elif len(cells) == width:
+            yield number, dict(zip(columns, cells, strict=True))
+        elif cells[0].startswith("# "):
+            continue
+        elif (filled := filled_width(cells)) > width:
+            reason = f"has {filled} cells under {width} column names; put quotes around a cell that holds"
+            yield number, BadExample(file, f"{reason} {layout.delimiter!r}", number)
+        else:
+            yield number, dict(zip(columns, cells + [""] * width, strict=False))
+
+
+def _distinct(names: Sequence[str]) -> list[str]:
+    seen: Counter[str] = Counter()
+    distinct = []
+    for position, name in enumerate(names, 1):
+        name = name.strip() or f"column {position}"
+        seen[name] += 1
+        distinct.append(name if seen[name] == 1 else f"{name} ({seen[name]})")
+    return distinct
+
+
+def _good_rows(rows: NumberedRows, bad: list[BadExample] | None) -> Iterator[Cells]:
+    for number, cells in rows:
+        if not isinstance(cells, BadExample):
+            cells[ROW] = number
+            yield cells
+        elif bad is None:
+            raise cells
+        else:
+            bad.append(cells)
+
+
+def _json_column(values: list[Any]) -> pa.Array:
+    """A column of mixed types becomes text, as it would be in a CSV file."""
+    try:
+        return pa.array(values)
+    except (pa.ArrowException, OverflowError, UnicodeError):
+        texts = (value if value is None or isinstance(value, str) else json.dumps(value) for value in values)
+        return pa.array([text and text.encode(errors="replace").decode() for text in texts], pa.string())
