@@ -1,0 +1,116 @@
+"""Cross-entropy straight from hidden states, a slice of the vocabulary at a time.
+
+torch's `linear_cross_entropy` cannot cap logits, as Gemma 2 needs. It also cuts the tokens, so that each piece adds to
+the whole output matrix's gradient. Cutting the vocabulary writes each row of that gradient once.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Logits in one slice. A CPU is fastest when they stay in its cache, and a GPU when it launches few kernels.
+CPU_SLICE, GPU_SLICE = 1 << 20, 1 << 26
+# Up to this many logits (256 MB) are kept for the backward pass. More are computed again there.
+KEPT_LOGITS = 1 << 26
+
+
+@dataclass(frozen=True)
+class Head:
+    """logits = cap * tanh(scale * (hidden @ weight.T + bias) / cap)"""
+
+    weight: Tensor  # [vocabulary, width]
+    bias: Tensor | None = None
+    scale: float = 1.0
+    cap: float | None = None
+
+    @classmethod
+    def of(cls, network: Any) -> "Head":
+        """The output layer of a transformers model, with what its configuration does to the logits."""
+        layer, config = network.get_output_embeddings(), network.config.get_text_config()
+        scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+        return cls(layer.weight, layer.bias, scale, getattr(config, "final_logit_softcapping", None))
+
+    def logits(self, hidden: Tensor, words: slice = slice(None)) -> Tensor:
+        """[tokens, words], multiplied in `hidden`'s precision and returned in at least float32."""
+        bias = None if self.bias is None else self.bias[words].to(hidden.dtype)
+        logits = torch.nn.functional.linear(hidden, self.weight[words].to(hidden.dtype), bias)
+        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        if self.scale != 1:
+            logits = logits * self.scale
+        return logits if self.cap is None else torch.tanh(logits / self.cap) * self.cap
+
+
+def summed_cross_entropy(hidden: Tensor, targets: Tensor, head: Head) -> Tensor:
+    """The sum of the losses with which `hidden` [tokens, width] predicts `targets` [tokens]."""
+    device = hidden.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.weight.dtype
+    keep = torch.is_grad_enabled() and len(hidden) * len(head.weight) <= KEPT_LOGITS
+    with torch.autocast(device, enabled=False):
+        total: Tensor = _CrossEntropy.apply(
+            hidden.to(dtype), head.weight, head.bias, targets, head.scale, head.cap, keep
+        )
+    return total
+
+
+def _slices(hidden: Tensor, vocabulary: int) -> list[slice]:
+    budget = CPU_SLICE if hidden.device.type == "cpu" else GPU_SLICE
+    size = max(budget // max(hidden.shape) // 128, 1) * 128
+    return [slice(start, min(start + size, vocabulary)) for start in range(0, vocabulary, size)]
+
+
+def _places(targets: Tensor, words: slice) -> tuple[Tensor, Tensor]:
+    """Each target's column in this slice, and whether it is there at all. Both [tokens, 1]."""
+    column = targets[:, None] - words.start
+    nearest = column.clamp(0, words.stop - words.start - 1)
+    return nearest, nearest == column
+
+
+class _CrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        scale: float,
+        cap: float | None,
+        keep: bool,
+    ) -> Tensor:
+        head = Head(weight, bias, scale, cap)
+        log_sums, chosen, kept = [], [], []
+        for words in _slices(hidden, len(weight)):
+            logits = head.logits(hidden, words)
+            column, present = _places(targets, words)
+            log_sums.append(logits.logsumexp(1, keepdim=True))
+            chosen.append(logits.gather(1, column) * present)
+            if keep:
+                kept.append(logits)
+        log_sum = torch.stack(log_sums).logsumexp(0)
+        ctx.save_for_backward(hidden, weight, bias, targets, log_sum, *kept)
+        ctx.scale, ctx.cap = scale, cap
+        return (log_sum - torch.stack(chosen).sum(0)).sum()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, targets, log_sum, *kept = ctx.saved_tensors
+        head = Head(weight, bias, ctx.scale, ctx.cap)
+        hidden_grad = torch.zeros_like(hidden, dtype=log_sum.dtype)
+        weight_grad = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        bias_grad = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
+        with torch.autocast(hidden.device.type, enabled=False):
+            for number, words in enumerate(_slices(hidden, len(weight))):
+                logits = kept[number] if kept else head.logits(hidden, words)
+                column, present = _places(targets, words)
+                grad = (logits - log_sum).exp_().scatter_add_(1, column, -present.to(logits.dtype))
+                if head.cap is not None:
+                    grad *= 1 - (logits / head.cap).square()
+                grad = grad.mul_(upstream * head.scale).to(hidden.dtype)
+                hidden_grad += grad @ weight[words].to(hidden.dtype)
+                if weight_grad is not None:
+                    weight_grad[words] = grad.T @ hidden
+                if bias_grad is not None:
+                    bias_grad[words] = grad.sum(0, dtype=log_sum.dtype)
+        return hidden_grad.to(hidden.dtype), weight_grad, bias_grad, None, None, None, None

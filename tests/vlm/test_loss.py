@@ -1,0 +1,48 @@
+import pytest
+import torch
+from torch.nn.functional import cross_entropy
+
+from samestep.tasks.vlm import loss
+from samestep.tasks.vlm.loss import Head, summed_cross_entropy
+
+
+def inputs(dtype):
+    torch.manual_seed(0)
+    tensors = [torch.randn(shape, dtype=dtype, requires_grad=True) for shape in ((9, 6), (300, 6), (300,))]
+    return *tensors, torch.tensor([0, 127, 128, 255, 256, 299, 5, 5, 200])  # both sides of each slice's edge
+
+
+@pytest.fixture(autouse=True)
+def small_slices(monkeypatch):
+    monkeypatch.setattr(loss, "CPU_SLICE", 1)
+
+
+@pytest.mark.parametrize("kept", [0, 1 << 20])
+@pytest.mark.parametrize(("scale", "cap"), [(1.0, None), (0.5, None), (0.5, 2.0)])
+def test_sliced_loss_and_gradients_equal_plain_autograd(monkeypatch, kept, scale, cap):
+    monkeypatch.setattr(loss, "KEPT_LOGITS", kept)
+    hidden, weight, bias, targets = inputs(torch.float64)
+    logits = (hidden @ weight.T + bias) * scale
+    expected = cross_entropy(logits if cap is None else cap * (logits / cap).tanh(), targets)
+    ours = summed_cross_entropy(hidden, targets, Head(weight, bias, scale, cap)) / len(targets)
+    torch.testing.assert_close(ours, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(each, (hidden, weight, bias)) for each in (ours, expected)))
+
+
+def test_bf16_gives_what_autocast_gives():
+    hidden, weight, _, targets = inputs(torch.float32)
+    with torch.autocast("cpu", torch.bfloat16):
+        expected = cross_entropy(torch.nn.functional.linear(hidden, weight).float(), targets, reduction="sum")
+        ours = summed_cross_entropy(hidden, targets, Head(weight))
+    torch.testing.assert_close(ours, expected)
+    grads = [torch.autograd.grad(each, (hidden, weight)) for each in (ours, expected)]
+    torch.testing.assert_close(*grads, atol=0.03, rtol=0.02)
+
+
+def test_many_logits_are_not_kept_for_the_backward_pass(monkeypatch):
+    monkeypatch.setattr(loss, "KEPT_LOGITS", 9 * 300 - 1)
+    hidden, weight, _, targets = inputs(torch.float32)
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.numel()), lambda _: None):
+        summed_cross_entropy(hidden, targets, Head(weight))
+    assert sum(saved) == hidden.numel() + weight.numel() + 2 * len(targets)
