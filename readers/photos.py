@@ -1,0 +1,129 @@
+"""Folders of photos to examples of EXIF text: which photos can be used, and which tags are written."""
+
+import sys
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+from numpy.typing import NDArray
+from tqdm import tqdm
+
+from samestep.readers.exif import read_tags, to_text
+from samestep.readers.exif_options import PhotoOptions
+from samestep.readers.exif_tags import TAGS, named_tags
+from samestep.readers.image_checks import ImageFacts, check_images, content_id
+from samestep.readers.images import ImageRef, find_images
+from samestep.utils.errors import BadExample, UserError
+
+_CAMERA_TAGS = frozenset(tag.name for tag in TAGS if tag.kind == "camera")
+
+
+class Photo(NamedTuple):
+    image: ImageRef
+    facts: ImageFacts
+    values: dict[str, str]
+
+
+@dataclass
+class Scan:
+    """The photos under some paths, and those left out."""
+
+    photos: list[Photo] = field(default_factory=list)
+    # Photos without EXIF and small ones are usual in a collection, so only the broken ones can stop a run.
+    unsuited: list[BadExample] = field(default_factory=list)
+    broken: list[BadExample] = field(default_factory=list)
+
+    @property
+    def total(self) -> int:
+        return len(self.photos) + len(self.unsuited) + len(self.broken)
+
+    def keep_those_with(self, tags: Sequence[str]) -> None:
+        wanted = set(tags)
+        lacking = [photo for photo in self.photos if wanted.isdisjoint(photo.values)]
+        self.unsuited += [BadExample(photo.image.path, "has none of the chosen EXIF tags") for photo in lacking]
+        self.photos = [photo for photo in self.photos if not wanted.isdisjoint(photo.values)]
+
+    def nothing_usable(self, paths: Sequence[str]) -> UserError:
+        first = [*self.unsuited, *self.broken][0]
+        return UserError(
+            f"None of the {self.total:,} photos in {', '.join(paths)} can be used. The first is {first}. "
+            "Use the cameras' own files, since editors and websites often strip EXIF and shrink photos; "
+            "check also --patch_size, --tags and --min_tags."
+        )
+
+
+class Photos:
+    """Photos with their EXIF text. In Arrow, so that loader workers share one copy."""
+
+    def __init__(self, photos: Sequence[Photo], tags: Sequence[str]) -> None:
+        self._paths = pa.array([photo.image.path.encode(errors="surrogateescape") for photo in photos], "large_binary")
+        self._texts = pa.array((to_text(photo.values, tags) for photo in photos), "large_string", size=len(photos))
+        self.image_ids: NDArray[np.int64] = np.array([photo.facts.id for photo in photos], np.int64)
+        self.text_ids: NDArray[np.int64] = np.array([content_id(text.encode()) for text in self.texts()], np.int64)
+        self.fingerprint: str = xxhash.xxh3_128_hexdigest(self.image_ids.tobytes() + self.text_ids.tobytes())
+
+    def __len__(self) -> int:
+        return len(self.image_ids)
+
+    def __getitem__(self, index: int) -> tuple[ImageRef, str]:
+        return ImageRef.of(self._paths[index].as_py().decode(errors="surrogateescape")), self._texts[index].as_py()
+
+    def texts(self) -> Iterator[str]:
+        return (text.as_py() for text in self._texts)
+
+
+def scan_photos(paths: Sequence[str], args: PhotoOptions) -> Scan:
+    """Each photo is named as it lies under the folder that was given."""
+    found: dict[str, ImageRef] = {}
+    for root in (Path(path).expanduser() for path in paths):
+        for path in find_images([root]):
+            image = ImageRef.of(path, path.relative_to(root).as_posix() if root.is_dir() else None)
+            found.setdefault(image.path, image)
+    scan = Scan()
+    images = tqdm(found.values(), desc="Reading EXIF", unit=" photos", delay=2, leave=False, disable=None)
+    for image, facts in zip(images, check_images(found.values(), len(found)), strict=True):
+        if isinstance(facts, BadExample):
+            scan.broken.append(BadExample(image.path, facts.reason))
+            continue
+        try:
+            # Most values recur in thousands of photos.
+            photo = Photo(image, facts, {name: sys.intern(value) for name, value in read_tags(image).items()})
+        except BadExample as bad:
+            scan.broken.append(BadExample(bad.file, bad.reason, bad.row))
+            continue
+        if reason := _why_unsuited(photo, args):
+            scan.unsuited.append(BadExample(image.path, reason))
+        else:
+            scan.photos.append(photo)
+    return scan
+
+
+def _why_unsuited(photo: Photo, args: PhotoOptions) -> str | None:
+    _, width, height = photo.facts
+    if _CAMERA_TAGS.isdisjoint(photo.values):
+        return "has no EXIF that describes a camera, and no JSON beside it that does"
+    if min(width, height) < args.patch_size:
+        return f"is {width}x{height}, smaller than a patch (--patch_size {args.patch_size})"
+    if len(photo.values) < args.min_tags:
+        return f"has {len(photo.values)} usable EXIF tags, fewer than --min_tags {args.min_tags}"
+    return None
+
+
+def count_tags(photos: Sequence[Photo]) -> Counter[str]:
+    return Counter(name for photo in photos for name in photo.values)
+
+
+def choose_tags(photos: Sequence[Photo], args: PhotoOptions, usual: Sequence[str] = ()) -> tuple[str, ...]:
+    """`--tags`, or else the `usual` ones (a saved model's), or else the frequent ones; in the fixed order."""
+    counts = count_tags(photos)
+    frequent = [tag for tag in TAGS if counts[tag.name] >= max(1, args.min_tag_share * len(photos))]
+    chosen = named_tags(args.tags) or usual or [tag.name for tag in frequent if tag.kind != "date"]
+    if photos and not chosen:
+        raise UserError(f"No EXIF tag is in {args.min_tag_share:.0%} of the photos. Lower --min_tag_share.")
+    dates = args.dates and not set(chosen) & {tag.name for tag in TAGS if tag.kind == "date"}
+    return tuple(tag.name for tag in TAGS if tag.name in chosen or (dates and tag.kind == "date" and counts[tag.name]))

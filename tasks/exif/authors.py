@@ -1,0 +1,132 @@
+"""Checkpoints in the layout of the EXIF as Language authors' code, as transformers models."""
+
+import argparse
+import pickle
+import re
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from samestep.utils.errors import UserError
+
+PATCH_SIZE = 124
+TOKENIZER = "distilbert/distilbert-base-uncased"
+State = dict[str, Tensor]
+# Plain containers that training scripts save beside the weights. Building them runs nothing from the file.
+_NUMPY_SCALAR = np.float64(0).__reduce__()[0]
+_HARMLESS: list[Any] = [argparse.Namespace, np.dtype, _NUMPY_SCALAR, (_NUMPY_SCALAR, "numpy.core.multiarray.scalar")]
+_HARMLESS += [type(np.dtype(kind)) for kind in ("f4", "f8", "i4", "i8")]
+_RESNET_NAMES = (
+    (r"^conv1\.", "embedder.embedder.convolution."),
+    (r"^bn1\.", "embedder.embedder.normalization."),
+    (r"^layer(\d)\.", lambda match: f"encoder.stages.{int(match[1]) - 1}.layers."),
+    (r"\.conv(\d)\.", lambda match: f".layer.{int(match[1]) - 1}.convolution."),
+    (r"\.bn(\d)\.", lambda match: f".layer.{int(match[1]) - 1}.normalization."),
+    (r"\.downsample\.0\.", ".shortcut.convolution."),
+    (r"\.downsample\.1\.", ".shortcut.normalization."),
+)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """The towers' sizes are read from the weights' shapes."""
+
+    path: Path
+    state: State
+
+    def image_tower(self) -> tuple[Any, nn.Linear]:
+        """A ResNetModel, and the linear head that follows its pooled output."""
+        from transformers import ResNetConfig, ResNetModel
+
+        state = self._part("visual", "conv1.weight", "layer1.0.conv2.weight", "fc.weight", "fc.bias")
+        head = nn.Linear(state["fc.weight"].shape[1], state["fc.weight"].shape[0])
+        self._fill(head, {name: state.pop(f"fc.{name}") for name in ("weight", "bias")}, "visual.fc")
+        bottleneck = "layer1.0.conv3.weight" in state
+        last = f"conv{3 if bottleneck else 2}.weight"
+        stages = [stage for stage in range(1, 10) if f"layer{stage}.0.{last}" in state]
+        config = ResNetConfig(
+            embedding_size=len(state["conv1.weight"]),
+            hidden_sizes=[len(state[f"layer{stage}.0.{last}"]) for stage in stages],
+            depths=[_count(state, rf"layer{stage}\.(\d+)\.") for stage in stages],
+            layer_type="bottleneck" if bottleneck else "basic",
+        )
+        resnet = ResNetModel(config)
+        self._fill(resnet, {resnet_name(name): value for name, value in state.items()}, "visual")
+        return resnet.eval(), head
+
+    def text_tower(self) -> Any:
+        from transformers import DistilBertConfig, DistilBertModel
+
+        words, places = "embeddings.word_embeddings.weight", "embeddings.position_embeddings.weight"
+        inner = "transformer.layer.0.ffn.lin1.weight"
+        state = self._part("transformer", words, places, inner)
+        state.pop("embeddings.position_ids", None)  # Older versions of transformers saved this constant.
+        vocabulary, width = state[words].shape
+        config = DistilBertConfig(
+            vocab_size=vocabulary,
+            dim=width,
+            n_heads=max(1, width // 64),
+            n_layers=_count(state, r"transformer\.layer\.(\d+)\."),
+            hidden_dim=len(state[inner]),
+            max_position_embeddings=len(state[places]),
+        )
+        distilbert = DistilBertModel(config)
+        self._fill(distilbert, state, "transformer")
+        return distilbert.eval()
+
+    def _part(self, name: str, *needed: str) -> State:
+        part = {key.removeprefix(f"{name}."): value for key, value in self.state.items() if key.startswith(f"{name}.")}
+        if missing := [key for key in needed if key not in part]:
+            raise UserError(
+                f"{self.path} is not in the EXIF as Language authors' layout: it has no model.{name}.{missing[0]}. "
+                "Name their checkpoint, or a samestep run folder."
+            )
+        return part
+
+    def _fill(self, module: nn.Module, state: State, part: str) -> None:
+        try:
+            module.load_state_dict(state)
+        except RuntimeError as error:
+            cause = " ".join(str(error).split()[:40])
+            raise UserError(f"{self.path}: the weights under model.{part} are incomplete or odd. {cause}") from None
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    """Only tensors and plain values are unpickled."""
+    try:
+        with torch.serialization.safe_globals(_HARMLESS), warnings.catch_warnings(action="ignore"):
+            saved = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        if named := re.search(r"GLOBAL (\S+)", str(error)):
+            raise UserError(
+                f"{path} asks to run Python code ({named[1]}) as it loads, so it was not loaded. "
+                "Have its maker save the weights alone: torch.save({'model': state_dict}, FILE)."
+            ) from None
+        saved = None
+    except OSError as error:
+        raise UserError(f"{path} cannot be read: {error.strerror or error}. It may be cut off.") from None
+    except Exception:  # A file that is cut off, or of another kind, raises nearly anything.
+        saved = None
+    state = saved.get("model", saved) if isinstance(saved, dict) else None
+    if not isinstance(state, dict):
+        raise UserError(f"{path} is not a whole PyTorch checkpoint. Download it again, or name a samestep run folder.")
+    # DistributedDataParallel adds `module.` to each name.
+    tensors = {str(name): value for name, value in state.items() if isinstance(value, Tensor)}
+    return Checkpoint(path, {re.sub(r"^(module\.|model\.)+", "", name): value for name, value in tensors.items()})
+
+
+def resnet_name(name: str) -> str:
+    """From torchvision's name for a weight to transformers'."""
+    for pattern, replacement in _RESNET_NAMES:
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def _count(state: State, pattern: str) -> int:
+    return len({match[1] for name in state if (match := re.match(pattern, name))})
