@@ -1,0 +1,106 @@
+"""Which meshes a path means, with the text and split of each. No mesh is read here."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from samestep.readers.meshes import SUFFIXES, Triangles, read_archive, read_mesh
+from samestep.readers.paths import resolve_path, walk
+from samestep.readers.split_names import split_in, split_name
+from samestep.readers.tables import TABLE_SUFFIXES, find_column, open_table
+from samestep.utils.errors import BadExample, UserError
+
+_READABLE = (*SUFFIXES, ".npz")
+_OTHER_3D = (".gltf", ".fbx", ".dae", ".blend", ".3ds", ".3mf", ".usd", ".usdz", ".step", ".stp", ".max", ".skp")
+_FILE_COLUMNS = ("file_name", "file", "path", "file_path", "mesh", "mesh_path", "model")
+_TEXT_COLUMNS = ("text", "caption", "prompt", "description")
+
+
+@dataclass(frozen=True)
+class MeshFile:
+    path: Path
+    name: str  # relative to the folder or table that the user named
+    text: str = ""
+    split: str | None = None
+
+    def read(self, max_faces: int | None, allow_pickle: bool) -> Iterator[tuple[str, Triangles | BadExample]]:
+        """The name and triangles of each mesh in the file, or why it cannot be used."""
+        if self.path.suffix.lower() == ".npz":
+            for name, mesh in read_archive(self.path, allow_pickle, max_faces):
+                yield self.name + name.removeprefix(str(self.path)), mesh
+            return
+        try:
+            yield self.name, read_mesh(self.path, max_faces)
+        except BadExample as bad:
+            yield self.name, bad
+
+
+@dataclass
+class Listing:
+    files: list[MeshFile] = field(default_factory=list)
+    bad: list[BadExample] = field(default_factory=list)  # rows of metadata that cannot be used
+    warnings: list[str] = field(default_factory=list)
+
+
+def list_meshes(path: Path, text_column: str | None = None) -> Listing:
+    """A folder means every mesh under it, and its metadata files describe them. A table means only its own rows."""
+    listing = Listing()
+    if path.is_dir():
+        _list_folder(path, text_column, listing)
+    elif not path.exists():
+        raise UserError(f"{path} does not exist. Name a folder of 3D models, a table that lists them, or one model.")
+    elif path.suffix.lower() in TABLE_SUFFIXES:
+        listing.files += _rows(path, path.parent, text_column, listing)
+    else:
+        listing.files.append(MeshFile(path, path.name))
+    if not listing.files:
+        causes = "".join(f" {cause}" for cause in [*listing.bad[:1], *listing.warnings])
+        raise UserError(f"{path} holds no OBJ, PLY, STL, OFF, GLB or .npz file.{causes}")
+    return listing
+
+
+def _list_folder(folder: Path, text_column: str | None, listing: Listing) -> None:
+    paths = [folder / name for name in walk(folder)]
+    tables = [path for path in paths if path.stem.lower() == "metadata" and path.suffix.lower() in TABLE_SUFFIXES]
+    if text_column and not tables:
+        raise UserError(f"{folder} has no metadata.csv to take --text_column {text_column} from.")
+    described = [file for table in tables for file in _rows(table, folder, text_column, listing)]
+    known = {file.path.resolve() for file in described}
+    rest = [path for path in paths if path.suffix.lower() in _READABLE and path.resolve() not in known]
+    if tables and rest:
+        listing.warnings.append(
+            f"{len(rest):,} meshes, such as {rest[0]}, are not in {tables[0].name}; they are used without a text. "
+            "To use only the listed ones, name that file in place of its folder."
+        )
+    if others := [path for path in paths if path.suffix.lower() in _OTHER_3D]:
+        listing.warnings.append(f"{len(others):,} files, such as {others[0]}, are not read. Convert them to GLB.")
+    for file in described + [MeshFile(path, path.relative_to(folder).as_posix()) for path in rest]:
+        # ModelNet has chair/train/*.off, and MeshXL has 03001627_train.npz.
+        splits = [file.split, *map(split_name, file.name.split("/")[:-1])]
+        splits.append(split_in(file.path.stem) if file.path.suffix.lower() == ".npz" else None)
+        listing.files.append(replace(file, split=next(filter(None, splits), None)))
+
+
+def _rows(path: Path, root: Path, text_column: str | None, listing: Listing) -> Iterator[MeshFile]:
+    table = open_table(path, expect=(*_FILE_COLUMNS, *_TEXT_COLUMNS, "split"))
+    file_key = find_column(table.columns, _FILE_COLUMNS, file=path, what="file", flag="", required=False)
+    if file_key is None:
+        raise UserError(f"{path} needs a column file_name with each mesh's path (found: {', '.join(table.columns)}).")
+    text_key = find_column(
+        table.columns, _TEXT_COLUMNS, text_column, file=path, what="text", flag="text_column", required=False
+    )
+    split_key = find_column(table.columns, ("split",), file=path, what="split", flag="", required=False)
+    for row, cells in table.rows:
+        if isinstance(cells, BadExample):
+            listing.bad.append(cells)
+            continue
+        values = (cells.get(key or "") for key in (file_key, text_key, split_key))
+        name, text, split = ("" if value is None else " ".join(str(value).split()) for value in values)
+        mesh = resolve_path(path.parent, str(cells.get(file_key) or ""))
+        if not (name and os.path.isfile(mesh)):  # noqa: PTH113  (Path.is_file raises on a name that is too long)
+            listing.bad.append(BadExample(str(path), f"{name} does not exist" if name else "names no file", row))
+        elif split and not split_name(split):
+            listing.bad.append(BadExample(str(path), f"has the split '{split}'; use train, validation or test", row))
+        else:
+            yield MeshFile(mesh, Path(os.path.relpath(mesh, root)).as_posix(), text, split_name(split))

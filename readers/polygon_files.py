@@ -1,0 +1,135 @@
+"""OBJ, OFF and PLY files as vertices and whole polygons.
+
+trimesh cuts polygons into fans as it reads them, which is wrong for concave ones and cannot be undone. It also refuses
+binary PLY that mixes triangles with quads. Each parser here raises ValueError with a reason that a user can act on.
+"""
+
+import re
+import struct
+from collections.abc import Callable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from samestep.utils.decoding import read_text
+
+Polygons = tuple[NDArray[np.float64], list[list[int]]]
+_PLY_TYPES = {
+    **{"char": "b", "uchar": "B", "short": "h", "ushort": "H", "int": "i", "uint": "I", "float": "f", "double": "d"},
+    **{"int8": "b", "uint8": "B", "int16": "h", "uint16": "H", "int32": "i", "uint32": "I"},
+    **{"int64": "q", "uint64": "Q", "float32": "f", "float64": "d"},
+}
+_CUT_SHORT = "it ends before all of its vertices and faces are given"
+
+
+def _lines(path: Path) -> Iterator[tuple[int, list[str]]]:
+    """The words of each line that has any, without comments, and with continued lines joined."""
+    words: list[str] = []
+    for number, line in enumerate(read_text(path).rstrip("\x1a\0").split("\n"), 1):
+        text = line.partition("#")[0].rstrip()
+        words += text.removesuffix("\\").split()
+        # The name of a material or a folder may end with a backslash too.
+        if words and not (text.endswith("\\") and words[0] in ("v", "f")):
+            yield number, words
+            words = []
+
+
+def _point(words: list[str]) -> tuple[float, float, float]:
+    # Exporters that follow the system's locale write decimal commas.
+    x, y, z = (float(word.replace(",", ".")) for word in words[:3])
+    return x, y, z
+
+
+def read_obj(path: Path) -> Polygons:
+    vertices, polygons = [], []
+    for number, (kind, *words) in _lines(path):
+        try:
+            if kind == "v":
+                vertices.append(_point(words))
+            elif kind == "f":
+                indices = [int(word.partition("/")[0]) for word in words]
+                if len(indices) < 3 or 0 in indices:
+                    raise ValueError
+                # A negative index counts back from the vertices given so far, not from the file's last.
+                polygons.append([index - 1 if index > 0 else len(vertices) + index for index in indices])
+        except ValueError:
+            needs = "a vertex needs three numbers" if kind == "v" else "a face needs three or more indices, from 1"
+            raise ValueError(f"line {number} is {' '.join([kind, *words])[:60]!r}, but {needs}") from None
+    return np.array(vertices).reshape(-1, 3), polygons
+
+
+def read_off(path: Path) -> Polygons:
+    lines = _lines(path)
+    number, words = next(lines, (1, []))
+    # ModelNet's files run the counts into the keyword: OFF490 518 0.
+    header = re.fullmatch(r"(?:ST)?C?N?OFF\s*([\d ]*)", " ".join(words))
+    if not header:
+        raise ValueError("it does not start with OFF and its counts, as text")
+    vertices, polygons = [], []
+    try:
+        number, words = (number, header[1].split()) if header[1] else next(lines)
+        vertex_count, face_count = map(int, words[:2])
+        for _ in range(vertex_count):
+            number, words = next(lines)
+            vertices.append(_point(words))
+        for _ in range(face_count):
+            number, words = next(lines)
+            polygons.append([int(words[1 + corner]) for corner in range(int(words[0]))])
+    except StopIteration:
+        raise ValueError(_CUT_SHORT) from None
+    except (ValueError, IndexError):
+        raise ValueError(f"line {number} is {' '.join(words)[:60]!r}, which does not fit the header") from None
+    return np.array(vertices).reshape(-1, 3), polygons
+
+
+def read_ply(path: Path) -> Polygons:
+    parts = re.split(rb"(?m)^end_header[ \t]*\r?\n", path.read_bytes().removeprefix(b"\xef\xbb\xbf"), maxsplit=1)
+    header = [line.split() for line in parts[0].decode("latin-1").split("\n") if line.split()]
+    formats = [words[1] for words in header if words[0] == "format" and len(words) > 1]
+    if len(parts) < 2 or not formats or header[0][0].lower() != "ply":
+        raise ValueError("it has no whole PLY header")
+    elements: list[tuple[str, int, dict[str, list[str]]]] = []  # name, count, and each property's types
+    for kind, *words in header:
+        if kind == "element":
+            elements.append((words[0], int(words[1]), {}))
+        elif kind == "property":
+            elements[-1][2][words[-1]] = [_PLY_TYPES[name] for name in words[:-1] if name != "list"]
+    if not any(name == "face" and count for name, count, _ in elements):
+        # Scans are large, and there is no need to read one to refuse it.
+        return np.zeros((int(any(name == "vertex" and count for name, count, _ in elements)), 3)), []
+
+    take = _ply_values(parts[1], formats[0])
+    vertices, polygons = [], []
+    for name, count, properties in elements:
+        for _ in range(count if properties else 0):
+            row = {
+                key: take(types[-1], int(take(types[0], 1)[0]) if len(types) == 2 else 1)
+                for key, types in properties.items()
+            }
+            if name == "vertex":
+                vertices.append(row["x"] + row["y"] + row["z"])
+            elif name == "face":
+                polygons.append(list(map(int, row["vertex_index" if "vertex_index" in row else "vertex_indices"])))
+    return np.array(vertices, np.float64).reshape(-1, 3), polygons
+
+
+def _ply_values(body: bytes, form: str) -> Callable[[str, int], list[Any]]:
+    """A function that takes the next `count` values of a struct type from the body of a PLY file."""
+    words = iter(body.split() if form == "ascii" else ())
+    endian, offset = ">" if "big" in form else "<", 0
+
+    def take(kind: str, count: int) -> list[Any]:
+        nonlocal offset
+        if form == "ascii":
+            values = [float(word.replace(b",", b".")) for word in islice(words, count)]
+        else:
+            start, offset = offset, offset + count * struct.calcsize(endian + kind)
+            values = list(struct.unpack_from(f"{endian}{count}{kind}", body, start)) if offset <= len(body) else []
+        if len(values) < count:
+            raise ValueError(_CUT_SHORT)
+        return values
+
+    return take

@@ -1,0 +1,21 @@
+"""Changes to a mesh before it is put on the grid."""
+
+import random
+
+from samestep.tasks.mesh.grid import Floats
+
+TURNS = 8
+
+
+def turn(triangles: Floats, way: int) -> Floats:
+    """One of the four quarter turns about y, or their mirror images. Way 0 changes nothing."""
+    if way & 1:
+        triangles = triangles[..., ::-1]
+    triangles = triangles * (-1 if way & 2 else 1, 1, -1 if way & 4 else 1)
+    # An odd number of reflections would leave the faces pointing inwards.
+    return triangles[:, ::-1] if way.bit_count() % 2 else triangles
+
+
+def stretch(triangles: Floats) -> Floats:
+    """MeshXL's augmentation."""
+    return triangles * [random.uniform(0.75, 1.25) for _ in range(3)]

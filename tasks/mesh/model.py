@@ -1,0 +1,133 @@
+"""A transformers causal language model over mesh tokens."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, dropout
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from samestep.tasks.mesh.attention import PACKED
+from samestep.tasks.mesh.context import ContextEmbedding
+from samestep.tasks.mesh.data import IGNORED, Packer
+from samestep.tasks.mesh.encodings import WALKS, Encoding
+from samestep.tasks.mesh.evaluation import evaluate
+from samestep.tasks.mesh.prompts import Prompter, described_encoder
+from samestep.tasks.mesh.store import Meshes
+from samestep.utils.errors import UserError
+from samestep.utils.saved import read_card, write_card
+
+
+class MeshModel(nn.Module):
+    def __init__(self, config: Any, encoding: Encoding, max_faces: int) -> None:
+        super().__init__()
+        self.encoding, self.max_faces = encoding, max_faces
+        self.decoder = AutoModelForCausalLM.from_config(config, attn_implementation=PACKED, dtype=torch.float32)
+        self.context = ContextEmbedding(self.width) if encoding == "compact" else None
+        self.prompter: Prompter | None = None
+        self.training_meshes: Meshes | None = None  # for telling which samples are copies
+
+    @property
+    def width(self) -> int:
+        return int(self.decoder.get_input_embeddings().embedding_dim)
+
+    @property
+    def blocks(self) -> list[Any]:
+        return list(self.decoder.get_decoder().layers)
+
+    @property
+    def packer(self) -> Packer:
+        return Packer(len(self.prompter.queries), self.prompter.tokenizer) if self.prompter else Packer()
+
+    def add_prompter(self, encoder: Any, tokenizer: Any, queries: int) -> None:
+        self.prompter = Prompter(encoder, tokenizer, queries, self.width, self.decoder.config.num_attention_heads)
+
+    def add_dropout(self, share: float) -> None:
+        """OPT's kind of dropout, for Llama too."""
+        for block in self.blocks:
+            if hasattr(block, "dropout"):
+                block.dropout = share
+            elif share:
+                block.self_attn.o_proj.register_forward_hook(partial(_drop, share))
+                block.mlp.down_proj.register_forward_hook(partial(_drop, share))
+
+    def check_room(self, faces: int) -> None:
+        """Learned positions run out; rotary ones do not."""
+        if self.decoder.config.model_type == "opt":
+            positions = self.decoder.config.max_position_embeddings
+            room = (positions - self.packer.prefix - 2) // WALKS[self.encoding].most_tokens_per_face
+            if faces > room:
+                raise UserError(f"This model's {positions:,} positions hold {room} faces. Use --max_faces {room}.")
+
+    def forward(self, batch: dict[str, Any]) -> dict[str, Tensor]:
+        logits = self.logits(batch)
+        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        return {"loss": cross_entropy(logits, batch["targets"], ignore_index=IGNORED)}
+
+    def count(self, batch: dict[str, Any]) -> int:
+        return int(batch["token_count"])
+
+    def logits(self, batch: dict[str, Any]) -> Tensor:
+        """[the packed row's tokens, vocabulary]"""
+        inputs = self._embed(batch["tokens"], batch["context"])
+        if self.prompter:
+            prefix = self.prompter(batch["text_ids"], batch["text_mask"])
+            inputs = inputs.index_copy(0, batch["prefix_places"], prefix.flatten(0, 1).to(inputs.dtype))
+        lengths = torch.tensor(batch["lengths"], device="cpu")
+        logits: Tensor = self.decoder(
+            inputs_embeds=inputs[None], position_ids=batch["positions"][None], mesh_lengths=lengths, use_cache=False
+        ).logits[0]
+        return logits
+
+    def advance(self, tokens: Tensor, context: Tensor, cache: Any, texts: Sequence[str]) -> tuple[Tensor, Any]:
+        """Read [meshes, new tokens] after those in `cache`. Returns each mesh's next logits, and the longer cache."""
+        device = self.decoder.device
+        inputs = self._embed(tokens.flatten().to(device), context.flatten(0, 1).to(device)).unflatten(0, tokens.shape)
+        if cache is None and self.prompter:
+            prefix = self.prompter(*(part.to(device) for part in self.prompter.tokenizer(texts)))
+            inputs = torch.cat([prefix.to(inputs.dtype), inputs], dim=1)
+        output = self.decoder(inputs_embeds=inputs, cache=cache, use_cache=True, logits_to_keep=1)
+        return output.logits[:, -1], output.cache
+
+    def _embed(self, tokens: Tensor, context: Tensor) -> Tensor:
+        inputs: Tensor = self.decoder.get_input_embeddings()(tokens)
+        return inputs + self.context(context) if self.context else inputs
+
+    def evaluate(self, evaluation: Any) -> dict[str, float]:
+        return evaluate(self, evaluation)
+
+    def compile_targets(self) -> list[nn.Module]:
+        return self.blocks
+
+    def export(self, folder: Path) -> None:
+        # Copies, because safetensors refuses the tied embeddings' shared memory.
+        weights = {name: value.detach().to("cpu", copy=True).contiguous() for name, value in self.state_dict().items()}
+        save_file(weights, folder / "model.safetensors")
+        self.decoder.config.to_json_file(folder / "config.json")
+        text = None
+        if self.prompter:
+            self.prompter.save_description(folder / "text")
+            text = {"queries": len(self.prompter.queries), "frozen": self.prompter.frozen}
+        write_card(folder, "mesh", encoding=self.encoding, max_faces=self.max_faces, text=text)
+
+
+def _drop(share: float, module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+    return dropout(output, share, module.training)
+
+
+def load(folder: Path) -> MeshModel:
+    card = read_card(folder, "mesh")
+    try:
+        model = MeshModel(AutoConfig.from_pretrained(folder), card["encoding"], card["max_faces"])
+        if text := card["text"]:
+            model.add_prompter(*described_encoder(folder / "text", text["frozen"]), text["queries"])
+        model.load_state_dict(load_file(folder / "model.safetensors"))
+    except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:
+        cause = " ".join(str(error).split())[:300]
+        raise UserError(f"{folder} is damaged or incomplete ({cause}). Copy the whole folder again.") from None
+    return model.eval()

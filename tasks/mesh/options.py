@@ -1,0 +1,81 @@
+"""The mesh task's own options."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+from samestep.utils.errors import UserError
+from samestep.utils.options import TrainOptions
+
+MAX_FACES = 800
+
+
+@dataclass
+class MeshOptions(TrainOptions):
+    task: ClassVar[str] = "mesh"
+    default_epochs: ClassVar[int] = 30
+    demo: ClassVar[dict[str, Any]] = {
+        "max_faces": 64,
+        "width": 64,
+        "layers": 2,
+        "heads": 2,
+        "text_model": "bytes",
+        "text_queries": 4,
+        "base_lr": 5e-3,
+        "eval_every_iteration": 200,
+        "save_every_epochs": 10,
+    }
+    may_change: ClassVar[tuple[str, ...]] = ("allow_pickle", "sheet_samples", "quality_samples", "quality_points")
+
+    max_faces: int = MAX_FACES
+    """Meshes with more triangles, as read, are listed and left out. Samples stop here too."""
+    allow_pickle: bool = False
+    """Load MeshXL's pickled .npz files. That can run any code, so use it only for files that you trust."""
+    encoding: Literal["compact", "meshxl"] = "compact"
+    """meshxl is nine tokens a face; compact is about a quarter of that. Neither loses anything."""
+    turn: bool = True
+    """Augment by quarter turns about y and by mirroring. Turn it off if all your meshes must face one way."""
+    stretch: float = 0.3
+    """The share of training examples whose axes are each scaled by 0.75 to 1.25."""
+
+    architecture: Literal["llama", "opt"] = "llama"
+    """llama has rotary positions; opt is MeshXL's. --pretrained_weights brings its own decoder and encoding."""
+    width: int = 128
+    """The decoder's hidden size."""
+    layers: int = 3
+    """The decoder's depth."""
+    heads: int = 4
+    """Attention heads."""
+    mlp_ratio: float | None = None
+    """The width of the feed-forward layers over --width. Default: 2 for llama, which is gated, and 4 for opt."""
+    dropout: float = 0.0
+    """On the output of each attention and feed-forward block."""
+
+    text_model: str | None = None
+    """Condition on texts: a Hub name or folder, which stays frozen, or `bytes` for a small encoder trained here."""
+    text_column: str | None = None
+    """The metadata column with the texts. Default: text, caption, prompt or description."""
+    text_queries: int = 32
+    """How many vectors stand for a text, ahead of the mesh."""
+    text_dropout: float = 0.1
+    """The share of training examples seen without their text, so that the model also samples without a prompt."""
+
+    sheet_samples: int = 12
+    """Meshes drawn for the contact sheet at each evaluation. 0 turns it off."""
+    quality_samples: int = 0
+    """Draw this many meshes at each evaluation and report cov, mmd, 1nna and copy_share."""
+    quality_points: int = 1024
+    """Points on each surface for the Chamfer distance."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.at_least(1, "max_faces", "width", "layers", "heads", "mlp_ratio", "text_queries", "quality_points")
+        self.at_least(0, "sheet_samples", "quality_samples")
+        for name in ("stretch", "dropout", "text_dropout"):
+            if not 0 <= getattr(self, name) <= 1:
+                raise UserError(f"--{name} is a fraction, such as 0.1, not {getattr(self, name)}.")
+        if self.width % (2 * self.heads):
+            raise UserError(f"--width {self.width} must be a multiple of twice --heads {self.heads}.")
+        if self.criterion.removeprefix("val/") in ("cov", "mmd") and not self.quality_samples:
+            raise UserError(f"--criterion {self.criterion} needs samples to score. Add --quality_samples 100.")
+        if self.criterion.removeprefix("val/") in ("1nna", "copy_share"):
+            raise UserError(f"--criterion {self.criterion} cannot rank models by itself. Use bits_per_face or mmd.")

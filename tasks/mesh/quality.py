@@ -1,0 +1,67 @@
+"""How a set of samples compares with a set of real meshes."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from samestep.tasks.mesh.augment import TURNS, turn
+from samestep.tasks.mesh.grid import Floats, Ints, areas, dequantise, to_grid
+from samestep.tasks.mesh.store import Meshes
+
+
+def surface_points(triangles: Floats, count: int, random: np.random.Generator) -> Floats:
+    """Points spread evenly over the area."""
+    weights = areas(triangles)
+    chosen = random.choice(len(weights), count, p=weights / weights.sum() if weights.any() else None)
+    return np.asarray((random.dirichlet(np.ones(3), count)[..., None] * triangles[chosen]).sum(1))
+
+
+def chamfer_distances(clouds: Tensor) -> Floats:
+    """[clouds, points, 3] to [clouds, clouds]: the mean squared distance to the nearest point, summed both ways."""
+    squares, ones = clouds.square().sum(-1, keepdim=True), torch.ones_like(clouds[..., :1])
+    # One product gives |p|^2 - 2 p.q + |q|^2.
+    left, right = torch.cat([squares, -2 * clouds, ones], -1), torch.cat([ones, clouds, squares], -1).mT
+    distances = clouds.new_zeros(len(clouds), len(clouds))
+    # A CPU is fastest on what fits its cache, and a GPU on large pieces.
+    piece = max(1, (1 << (19 if clouds.is_cpu else 26)) // clouds.shape[1] ** 2)
+    with torch.autocast(clouds.device.type, enabled=False):
+        for row in range(len(clouds)):
+            for start in range(row + 1, len(clouds), piece):
+                squared = left[row] @ right[start : start + piece]
+                distances[row, start : start + piece] = squared.amin(1).mean(1) + squared.amin(2).mean(1)
+    return (distances + distances.T).clamp(min=0).cpu().double().numpy()
+
+
+def set_scores(distances: Floats, samples: int) -> dict[str, float]:
+    """COV, MMD and 1-NNA, from the distances within a pool that has its `samples` first and its references after."""
+    across = distances[:samples, samples:]
+    is_sample = np.arange(len(distances)) < samples
+    nearest = (distances + np.diag(np.full(len(distances), np.inf))).argmin(1)
+    return {
+        "cov": len(set(across.argmin(1))) / across.shape[1],
+        "mmd": float(across.min(0).mean()),
+        "1nna": float((is_sample[nearest] == is_sample).mean()),
+    }
+
+
+def quality(
+    samples: Sequence[Ints], references: Sequence[Ints], points: int, seed: int, device: torch.device
+) -> dict[str, float]:
+    random = np.random.default_rng(seed)
+    clouds = np.stack([surface_points(dequantise(mesh), points, random) for mesh in (*samples, *references)])
+    return set_scores(chamfer_distances(torch.tensor(clouds, dtype=torch.float32, device=device)), len(samples))
+
+
+def copy_share(samples: Sequence[Ints], training: Meshes) -> float:
+    """The share of samples with the vertices and face count of a training mesh, as it is, turned or mirrored."""
+
+    def key(faces: Ints) -> tuple[int, bytes]:
+        return len(faces), np.unique(faces).tobytes()
+
+    known = set()
+    for index in np.flatnonzero(np.isin(training.face_counts, [len(sample) for sample in samples])).tolist():
+        triangles = training.triangles(index)
+        known |= {key(to_grid(turn(triangles, way))) for way in range(1, TURNS)} | {key(training.faces(index))}
+    return sum(key(sample) in known for sample in samples) / len(samples)

@@ -1,0 +1,49 @@
+"""Pictures of meshes, from a small z-buffer in numpy: no display or GPU is needed."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from PIL import Image
+
+from samestep.tasks.mesh.grid import Floats, Ints, dequantise
+from samestep.utils.sheets import contact_sheet
+
+_FRONT, _BACK = np.array([120, 170, 235]), np.array([235, 175, 120])
+_LIGHT = np.array([-0.35, 0.7, 0.62])
+_EYE = np.array([0.55, 0.48, 0.85])
+
+
+def render(triangles: Floats, size: int = 160) -> Image.Image:
+    """A view from above one corner, with y up. The backs of faces are orange, so that holes and wrong winding show."""
+    side = 2 * size  # drawn large and shrunk, for smooth edges
+    right = np.cross([0, 1, 0], _EYE)
+    camera = np.stack([right, np.cross(_EYE, right), _EYE])
+    seen = triangles @ (camera / np.linalg.norm(camera, axis=1, keepdims=True)).T
+    normals = np.cross(seen[:, 1] - seen[:, 0], seen[:, 2] - seen[:, 0])
+    low, high = seen.min((0, 1)), seen.max((0, 1))
+    screen = (seen - (low + high) / 2) * [1, -1, 1] * (0.92 * side / ((high - low)[:2].max() or 1)) + side / 2
+
+    colours, depths = np.full((side, side, 3), 255.0), np.full((side, side), -np.inf)
+    for corners, normal in zip(screen, normals, strict=True):
+        if abs(normal[2]) < 1e-12:
+            continue
+        (left, top), (last_x, last_y) = corners[:, :2].min(0).astype(int), corners[:, :2].max(0).astype(int)
+        box = np.s_[top : last_y + 1, left : last_x + 1]
+        y, x = np.ogrid[box]
+        start, end = corners[[1, 2, 0], :, None, None], corners[[2, 0, 1], :, None, None]
+        edge = end - start
+        areas = (edge[:, 1] * (x + 0.5 - start[:, 0]) - edge[:, 0] * (y + 0.5 - start[:, 1])) * np.sign(normal[2])
+        inset = (areas / np.hypot(edge[:, 0], edge[:, 1])).min(0)  # pixels from the nearest edge
+        # Of two faces back to back, the one that faces the eye wins.
+        depth = (areas * corners[:, 2, None, None]).sum(0) / areas.sum(0) + 0.01 * (normal[2] > 0)
+        shown = (inset >= 0) & (depth > depths[box])
+        light = 0.6 + 0.4 * np.sign(normal[2]) * (normal @ _LIGHT) / np.linalg.norm(normal)
+        ink = np.where(inset[shown, None] < 0.7, 0.45, 1)
+        colours[box][shown] = (_FRONT if normal[2] > 0 else _BACK) * light * ink
+        depths[box][shown] = depth[shown]
+    return Image.fromarray(colours.clip(0, 255).astype(np.uint8)).reduce(2)
+
+
+def mesh_sheet(meshes: Sequence[Ints], labels: Sequence[str]) -> Image.Image:
+    cells = [(render(dequantise(mesh)), label) for mesh, label in zip(meshes, labels, strict=True)]
+    return contact_sheet(cells, columns=6 if len(cells) <= 36 else 10)

@@ -1,0 +1,111 @@
+"""Drawing meshes from a model: in batches, with the key-value cache, and only ever whole faces."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from samestep.tasks.mesh.encodings import BOS, EOS, WALKS, Walk
+from samestep.tasks.mesh.grid import Floats, Ints
+from samestep.utils.errors import UserError
+
+if TYPE_CHECKING:
+    from samestep.tasks.mesh.model import MeshModel
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_faces: int
+    top_k: int = 50
+    top_p: float = 0.95
+    temperature: float = 1.0
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Sample:
+    faces: Ints
+    finished: bool  # False where max_faces stopped it
+
+    @property
+    def label(self) -> str:
+        return f"{len(self.faces)} faces{'' if self.finished else ', cut off'}"
+
+
+class _Draft:
+    """One mesh being written. Where it has a part to complete, the part's faces are dictated and the rest drawn."""
+
+    def __init__(self, walk: Walk, index: int, sampling: Sampling) -> None:
+        self.walk, self.max_faces = walk, sampling.max_faces
+        # A stream for each sample, so that it does not depend on the others in its batch.
+        self.random = np.random.default_rng([sampling.seed, index])
+        self.unread = [(BOS, *walk.context())]  # tokens that the decoder has yet to see, each with its context
+        self.result: Sample | None = None
+        self._dictate()
+
+    def write(self, token: int) -> None:
+        if token == EOS:
+            self.result = Sample(self.walk.mesh(), finished=True)
+        elif len(self.walk.faces) + len(self.walk.wanted) >= self.max_faces and token != self.walk.filler():
+            self.result = Sample(self.walk.mesh(), finished=False)
+        else:
+            self._push(token)
+            self._dictate()
+
+    def _dictate(self) -> None:
+        while word := self.walk.spell():
+            for token in word:
+                self._push(token)
+
+    def _push(self, token: int) -> None:
+        self.walk.push(token)
+        self.unread.append((token, *self.walk.context()))
+
+
+def choose(logits: Floats, allowed: NDArray[np.bool_], uniform: Floats, sampling: Sampling) -> Ints:
+    """One token for each row of `logits`, by that row's number in 0..1."""
+    logits = np.where(allowed, logits, -np.inf)
+    ranked = np.argsort(-logits, axis=1, kind="stable")[:, : sampling.top_k or None]
+    if sampling.temperature == 0:
+        return ranked[:, 0]
+    logits = np.take_along_axis(logits, ranked, axis=1)
+    weights = np.exp((logits - logits[:, :1]) / sampling.temperature)
+    weights[weights.cumsum(1) - weights >= sampling.top_p * weights.sum(1, keepdims=True)] = 0
+    total = weights.cumsum(1)
+    return ranked[np.arange(len(ranked)), (total > uniform[:, None] * total[:, -1:]).argmax(1)]
+
+
+@torch.no_grad()
+def sample_batch(
+    model: "MeshModel",
+    indices: Sequence[int],
+    sampling: Sampling,
+    texts: Sequence[str] | None = None,
+    part: Ints | None = None,
+) -> list[Sample]:
+    """The samples with these numbers. Each holds every face of `part`, an ordered mesh, if one is given."""
+    drafts = [_Draft(WALKS[model.encoding](part), index, sampling) for index in indices]
+    active, cache = drafts, None
+    while active:
+        # Rows stay equally long, so that nothing is padded: all advance by as much as the shortest has ready.
+        ready = min(len(draft.unread) for draft in active)
+        rows = torch.tensor([draft.unread[:ready] for draft in active])
+        logits, cache = model.advance(rows[..., 0], rows[..., 1:], cache, texts or [""] * len(drafts))
+        scores = logits.cpu().double().numpy()
+        if not np.isfinite(scores).all():
+            raise UserError("The model predicts NaN, so its weights are damaged. Use an earlier checkpoint.")
+        for draft in active:
+            del draft.unread[:ready]
+        if waiting := [row for row, draft in enumerate(active) if not draft.unread]:
+            allowed = np.stack([active[row].walk.allowed() for row in waiting])
+            uniform = np.array([active[row].random.random() for row in waiting])
+            for row, token in zip(waiting, choose(scores[waiting], allowed, uniform, sampling).tolist(), strict=True):
+                active[row].write(token)
+        going = [row for row, draft in enumerate(active) if draft.result is None]
+        if 0 < len(going) < len(active):
+            cache.batch_select_indices(torch.tensor(going, device=logits.device))
+        active = [active[row] for row in going]
+    return [draft.result for draft in drafts if draft.result]

@@ -1,0 +1,131 @@
+"""Meshes are read, normalised, quantised, welded and ordered once, into a memory-mapped Arrow file."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+from numpy.typing import NDArray
+from tqdm import tqdm
+
+from samestep.readers.mesh_folders import MeshFile
+from samestep.readers.meshes import TooManyFaces
+from samestep.tasks.mesh.grid import Floats, Ints, areas, normalise, to_grid
+from samestep.utils.errors import BadExample, RunError
+from samestep.utils.files import cache_dir, replacing_file
+
+_VERSION = 1  # raise it when reading or quantising changes
+_SCHEMA = pa.schema(
+    {
+        "name": pa.string(),
+        "text": pa.string(),
+        "split": pa.string(),
+        "problem": pa.string(),
+        "too_large": pa.bool_(),
+        "id": pa.uint64(),  # of the mesh on the grid
+        "content": pa.uint64(),  # of all that training sees of it
+        "face_count": pa.int64(),
+        "area": pa.float64(),  # in the file's own units
+        "faces": pa.list_(pa.int32()),
+        "triangles": pa.list_(pa.float32()),  # normalised but not quantised, for augmentation
+    }
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Meshes:
+    """Some rows of a cache file. Small enough to send to a loader's workers."""
+
+    path: Path
+    rows: Ints
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def faces(self, index: int) -> Ints:
+        return np.array(self._cell("faces", index).values, np.int64).reshape(-1, 3)
+
+    def triangles(self, index: int) -> Floats:
+        return np.array(self._cell("triangles", index).values, np.float64).reshape(-1, 3, 3)
+
+    def text(self, index: int) -> str:
+        return str(self._cell("text", index).as_py())
+
+    def column(self, name: str) -> NDArray[Any]:
+        return np.asarray(_table(self.path)[name].take(self.rows).to_numpy())
+
+    def select(self, mask: NDArray[np.bool_]) -> "Meshes":
+        return Meshes(self.path, self.rows[mask])
+
+    @cached_property
+    def face_counts(self) -> Ints:
+        return self.column("face_count")
+
+    def _cell(self, name: str, index: int) -> Any:
+        return _table(self.path)[name][int(self.rows[index])]
+
+
+def prepare(files: Sequence[MeshFile], max_faces: int | None, allow_pickle: bool) -> tuple[Meshes, list[BadExample]]:
+    """The usable meshes of these files, and why each of the others is not."""
+    key = xxhash.xxh3_128(repr((_VERSION, max_faces, allow_pickle)).encode())
+    for file in files:
+        stat = file.path.stat()
+        key.update(ascii((file, file.path.resolve(), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)).encode())
+    try:
+        path = cache_dir("meshes") / f"{key.hexdigest()}.arrow"
+        if not _is_whole(path):
+            rows = _rows(files, max_faces, allow_pickle)
+            with replacing_file(path) as temporary, pa.ipc.new_file(str(temporary), _SCHEMA) as writer:
+                while batch := list(islice(rows, 1024)):
+                    writer.write_batch(pa.RecordBatch.from_pylist(batch, _SCHEMA))
+    except OSError as error:
+        raise RunError(f"The mesh cache cannot be written ({error}). Set SAMESTEP_CACHE to another folder.") from None
+    table = _table(path)
+    usable = table["problem"].is_null().to_numpy()
+    problems = table.select(["name", "problem", "too_large"]).filter(~usable).to_pylist()
+    bad = [(TooManyFaces if row["too_large"] else BadExample)(row["name"], row["problem"]) for row in problems]
+    return Meshes(path, np.flatnonzero(usable)), bad
+
+
+@lru_cache(maxsize=8)
+def _table(path: Path) -> pa.Table:
+    return pa.ipc.open_file(pa.memory_map(str(path))).read_all()
+
+
+def _is_whole(path: Path) -> bool:
+    try:
+        pa.ipc.open_file(pa.memory_map(str(path)))
+    except (OSError, pa.ArrowException):
+        return False
+    return True
+
+
+def _printable(text: str) -> str:
+    """Arrow holds only UTF-8, and a file's name need not be."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _rows(files: Sequence[MeshFile], max_faces: int | None, allow_pickle: bool) -> Iterator[dict[str, Any]]:
+    for file in tqdm(files, "Reading meshes", unit="file", delay=2, leave=False, disable=None):
+        for name, mesh in file.read(max_faces, allow_pickle):
+            row = {"name": _printable(name), "text": _printable(file.text), "split": file.split or ""}
+            if isinstance(mesh, BadExample):
+                yield {**row, "problem": _printable(mesh.reason), "too_large": isinstance(mesh, TooManyFaces)}
+            elif not len(faces := to_grid(mesh)):
+                yield {**row, "problem": "has no face left once its vertices are put on the grid"}
+            else:
+                triangles = normalise(mesh).astype(np.float32)
+                yield {
+                    **row,
+                    "id": xxhash.xxh3_64_intdigest(faces.tobytes()),
+                    "content": xxhash.xxh3_64_intdigest(triangles.tobytes() + row["text"].encode()),
+                    "face_count": len(faces),
+                    "area": areas(mesh).sum(),
+                    "faces": faces.astype(np.int32).ravel(),
+                    "triangles": triangles.ravel(),
+                }
