@@ -1,0 +1,137 @@
+"""One pass over a data set, with each example counted once on any number of processes."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor, nn
+
+from samestep.engine.backends import is_sharded
+from samestep.engine.collectives import add_up, from_everyone
+from samestep.engine.loading import Loaded, load_steps, to_device
+from samestep.engine.order import Position, Source
+from samestep.engine.plans import losses_of, units_of, wide_float
+from samestep.engine.seeding import borrowed_globals, seed_globals
+from samestep.utils.errors import BadExample
+from samestep.utils.logger import Logger
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+T = TypeVar("T")
+_LOWER_IS_BETTER = {
+    "loss",
+    "perplexity",
+    "ppl",
+    "error",
+    "err",
+    "bits",
+    "mmd",
+    "mse",
+    "rmse",
+    "mae",
+    "nll",
+    "wer",
+    "cer",
+}
+
+
+def lower_is_better(metric: str) -> bool:
+    words = metric.lower().replace("/", "_").replace("-", "_").split("_")
+    return "loss" in metric.lower() or not _LOWER_IS_BETTER.isdisjoint(words)
+
+
+@dataclass
+class Evaluation:
+    """What `model.evaluate(evaluation)` gets. Iterating gives this process's micro-batches, which may be none."""
+
+    args: Any
+    source: Source
+    accelerator: Accelerator
+    logger: Logger
+    split: str = "val"
+    is_last: bool = True  # the run's last evaluation, or a test: the time for costly metrics
+    between_batches: Callable[[], None] | None = None
+    _numbers: list[int] = field(default_factory=list)
+    _skipped: list[BadExample] = field(default_factory=list)
+
+    @property
+    def dataset(self) -> Any:
+        return self.source.dataset
+
+    @property
+    def is_main(self) -> bool:
+        return bool(self.accelerator.is_main_process)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (batch for batch, size in self._batches() if size)
+
+    def gather(self, records: Sequence[T]) -> list[T]:
+        """From one record per example that this process saw, in that order, to everyone's in the dataset's order."""
+        parts = from_everyone(self.accelerator, list(zip(self._numbers, records, strict=True)))
+        return [record for _, record in sorted((pair for part in parts for pair in part), key=lambda pair: pair[0])]
+
+    def sum(self, values: Sequence[float | Tensor]) -> list[float]:
+        device = self.accelerator.device
+        stacked = torch.stack([torch.as_tensor(value, dtype=wide_float(device), device=device) for value in values])
+        return list(add_up(self.accelerator, stacked).tolist())
+
+    def picture(self, name: str, picture: "Image") -> None:
+        self.logger.log_picture(f"{self.split}_{name}", picture)
+
+    def run(self, module: nn.Module) -> dict[str, float]:
+        modes = [(each, each.training) for each in module.modules()]
+        module.eval()
+        try:
+            with borrowed_globals(self.accelerator.device), torch.no_grad(), self.accelerator.autocast():
+                seed_globals(self.args.seed, "evaluation", device=self.accelerator.device)
+                evaluate = getattr(module, "evaluate", None)
+                metrics = evaluate(self) if callable(evaluate) else self._means(module)
+        finally:
+            for each, training in modes:
+                each.training = training
+        self.logger.note_skipped(each for part in from_everyone(self.accelerator, self._skipped) for each in part)
+        return {name: float(value) for name, value in metrics.items()}
+
+    def _load(self) -> Iterator[Loaded]:
+        args, processes = self.args, self.accelerator.num_processes
+        share = math.ceil(args.batch_size / processes)
+        size = min(share, args.micro_batch_size) if isinstance(args.micro_batch_size, int) else share
+        steps = self.source.steps(args.seed, size * processes, Position(), training=False)
+        with closing(load_steps(self.source, steps, self.accelerator, args.seed, size, args.num_workers)) as loader:
+            yield from loader
+
+    def _batches(self) -> Iterator[tuple[Any, int]]:
+        self._numbers, self._skipped = [], []
+        for loaded in self._load():
+            self._skipped += loaded.skipped
+            for batch, numbers in zip(loaded.batches, loaded.numbers, strict=False):
+                if self.between_batches is not None:
+                    self.between_batches()
+                self._numbers += numbers
+                yield to_device(batch, self.accelerator.device), len(numbers)
+
+    def _means(self, module: nn.Module) -> dict[str, float]:
+        """Losses are weighted as in training, and any other scalar that the model returns by its examples."""
+        sums: dict[str, Tensor] = {}
+        lockstep = is_sharded(module)
+        for batch, size in self._batches():
+            if size or lockstep:
+                outputs = module(batch)
+                losses, units = losses_of(outputs), units_of(module, batch, size)
+                for name, value in (_scalars(outputs) | losses).items():
+                    weight = torch.as_tensor(units if name in losses else size, device=value.device)
+                    weight = weight.to(wide_float(value.device))
+                    sums[name] = sums.get(name, 0) + torch.stack([value * weight, weight])
+        parts = from_everyone(self.accelerator, {name: pair.cpu() for name, pair in sums.items()})
+        totals = {name: torch.stack([p[name] for p in parts if name in p]).sum(0) for part in parts for name in part}
+        return {name: float(total / weight) for name, (total, weight) in totals.items()}
+
+
+def _scalars(outputs: Mapping[str, Any]) -> dict[str, Tensor]:
+    found = {name: torch.as_tensor(value) for name, value in outputs.items() if isinstance(value, Tensor | float)}
+    return {name: value for name, value in found.items() if value.ndim == 0 and value.is_floating_point()}

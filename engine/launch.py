@@ -1,0 +1,166 @@
+"""Starting a run: the Accelerator, and making sure that it is the one that was asked for."""
+
+import atexit
+import contextlib
+import os
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator, DistributedDataParallelKwargs, DistributedType, PartialState
+from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
+from accelerate.utils import FullyShardedDataParallelPlugin
+
+from samestep.engine import run_folder
+from samestep.engine.collectives import on_main
+from samestep.engine.seeding import seed_globals
+from samestep.utils.errors import UserError, require
+from samestep.utils.logger import Logger
+from samestep.utils.options import TrainOptions
+
+
+def start_run(args: TrainOptions) -> tuple[Accelerator, Logger]:
+    """Join the other processes, claim the run folder, and seed the generators that will draw the first weights."""
+    device = torch.accelerator.current_accelerator(check_available=True)
+    on_cpu = device is None or _asked("CPU")
+    precision = _precision(args, on_cpu)
+    if _asked("DEEPSPEED"):
+        accelerator = _with_deepspeed(args, precision, on_cpu)
+    else:
+        # Looking for unused parameters also keeps DDP from reordering its buckets after the first step, which
+        # would change the order of the sums, and so the bits, of a resumed run.
+        ddp = DistributedDataParallelKwargs(find_unused_parameters=True, broadcast_buffers=False)
+        accelerator = Accelerator(
+            cpu=on_cpu, mixed_precision=precision, log_with=_trackers(args), kwargs_handlers=[ddp]
+        )
+        if _asked("FSDP") and accelerator.num_processes > 1:
+            _use_fsdp(accelerator)
+    if dist.is_initialized():
+        atexit.register(_leave_group)
+    if accelerator.device.type == "cuda":
+        torch.set_float32_matmul_precision("high" if args.tf32 else "highest")
+        torch.backends.cudnn.allow_tf32 = args.tf32
+    _quieten(accelerator)
+
+    logger = Logger(args.checkpoint_dir, accelerator)
+    check_launch(accelerator, args, precision)
+    if not args.test_only:
+        on_main(accelerator, lambda: run_folder.lock(logger.folder), f"lock {logger.folder}")
+    seed_globals(args.seed, "model", device=accelerator.device)
+    return accelerator, logger
+
+
+def check_launch(accelerator: Accelerator, args: TrainOptions, precision: str | None = None) -> None:
+    """Accelerate falls back in silence from what it cannot do."""
+    processes = accelerator.num_processes
+    asked = int(os.environ.get("WORLD_SIZE") or _launcher_flag("num_processes") or processes)
+    if asked != processes:
+        raise UserError(
+            f"{asked} processes were asked for, but this run has {processes}. For CPU processes, launch with "
+            "--config_file accelerate_configs/cpu_2_processes.yaml and without --cpu; a script of your own also "
+            "needs Accelerator(cpu=True)."
+        )
+    for name, kind in (("FSDP", DistributedType.FSDP), ("DeepSpeed", DistributedType.DEEPSPEED)):
+        if _asked(name.upper()) and accelerator.distributed_type != kind:
+            raise UserError(f"{name} was asked for, but is not in use. It needs several processes and start_run().")
+    if accelerator.distributed_type == DistributedType.FSDP and not accelerator.is_fsdp2:
+        raise UserError("samestep needs FSDP version 2. Set fsdp_version: 2, as accelerate_configs/fsdp2.yaml does.")
+    if accelerator.mixed_precision == "fp16" and accelerator.device.type == "cpu":
+        raise UserError("fp16 needs a GPU; a CPU would run fp32 without saying so. Use --mixed_precision bf16 or no.")
+    if precision is None and args.mixed_precision not in (None, "auto", precision_in_use(accelerator)):
+        raise UserError(
+            f"--mixed_precision is {args.mixed_precision}, but the Accelerator uses {precision_in_use(accelerator)}. "
+            "Pass it on: Accelerator(mixed_precision=args.mixed_precision)."
+        )
+
+
+def precision_in_use(accelerator: Accelerator) -> str:
+    if accelerator.distributed_type == DistributedType.DEEPSPEED:
+        config = accelerator.state.deepspeed_plugin.deepspeed_config
+        if config.get("torch_autocast", {}).get("enabled"):
+            return "bf16"
+    return str(accelerator.mixed_precision)
+
+
+def launcher_command() -> list[str]:
+    """The `accelerate launch` command line, if that is what started this process."""
+    with contextlib.suppress(psutil.Error):
+        parent = psutil.Process().parent()
+        words = parent.cmdline() if parent else []
+        for index, word in enumerate(words[:3]):
+            if Path(word).name.startswith("accelerate") and "launch" in " ".join(words[index : index + 2]):
+                return list(words[index:] if words[index - 1] != "-m" else words)
+    return []
+
+
+def _launcher_flag(name: str) -> str | None:
+    words = " ".join(launcher_command()).replace("=", " ").split()
+    flags = [word.replace("-", "_").removeprefix("__") for word in words[:-1]]
+    value = words[flags.index(name) + 1] if name in flags else ""
+    return value if value.isdigit() else None
+
+
+def _asked(feature: str) -> bool:
+    return os.environ.get(f"ACCELERATE_USE_{feature}", "").lower() in ("1", "true")
+
+
+def _precision(args: TrainOptions, on_cpu: bool) -> str:
+    if args.mixed_precision != "auto":
+        return args.mixed_precision or os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
+    if on_cpu:
+        fast = torch.cpu._is_avx512_bf16_supported()
+    else:
+        fast = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+    return "bf16" if fast else "no"
+
+
+def _trackers(args: TrainOptions) -> list[str]:
+    names = [name for name in args.report_to if name not in ("tensorboard", "none")]
+    for name in names:
+        if name not in LOGGER_TYPE_TO_CLASS:
+            raise UserError(f"--report_to {name}: Accelerate's trackers are {', '.join(LOGGER_TYPE_TO_CLASS)}.")
+        if name not in map(str, get_available_trackers()):
+            raise UserError(f"--report_to {name} needs its package. Run: pip install {name}")
+    return names
+
+
+def _use_fsdp(accelerator: Accelerator) -> None:
+    state = accelerator.state
+    if accelerator.distributed_type == DistributedType.MULTI_CPU:  # where Accelerate would run DDP instead
+        state.distributed_type, state.fsdp_plugin = DistributedType.FSDP, FullyShardedDataParallelPlugin()
+    # Autocast alone does the mixed precision, so that the step is the one that DDP takes.
+    state.fsdp_plugin.mixed_precision_policy = None
+    # Every process has built the whole model already.
+    state.fsdp_plugin.cpu_ram_efficient_loading = False
+    os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "false"
+
+
+def _with_deepspeed(args: TrainOptions, precision: str, on_cpu: bool) -> Accelerator:
+    if precision == "fp16":
+        raise UserError("With DeepSpeed, use --mixed_precision bf16 or no.")
+    if on_cpu:
+        os.environ.setdefault("DS_ACCELERATOR", "cpu")
+    deepspeed = require("deepspeed", "deepspeed", "This launch")
+    if on_cpu:
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        PartialState(cpu=True)
+    accelerator = Accelerator(mixed_precision="no", log_with=_trackers(args))
+    # DeepSpeed's own bf16 mode casts the weights. Autocast keeps them in fp32, as every other launch does.
+    config: dict[str, Any] = accelerator.state.deepspeed_plugin.deepspeed_config
+    config["torch_autocast"] = {"enabled": precision == "bf16", "dtype": "bfloat16", "lower_precision_safe_modules": []}
+    return accelerator
+
+
+def _leave_group() -> None:
+    # After an error the others may be inside a collective, and waiting for them would hang.
+    if dist.is_initialized() and not hasattr(sys, "last_value") and dist.get_backend() == "gloo":
+        dist.destroy_process_group()
+
+
+def _quieten(accelerator: Accelerator) -> None:
+    if not accelerator.is_main_process:
+        warnings.simplefilter("ignore")

@@ -1,0 +1,129 @@
+"""Turns steps into this process's collated micro-batches, in loader workers if there are any."""
+
+import ctypes
+import signal
+import sys
+from collections.abc import Callable, Generator, Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from accelerate.utils import recursively_apply
+from torch.utils.data import DataLoader, Dataset, Sampler
+
+from samestep.engine.order import Item, Position, Source, Step, cut
+from samestep.engine.seeding import seed_globals
+from samestep.utils.errors import BadExample, UserError
+
+_PR_SET_PDEATHSIG = 1
+
+
+def make_loader(dataset: Any, collate: Callable[[list[Any]], Any] | None = None) -> "DataLoader[Any] | None":
+    """Tell the engine what to read and how to collate it. The options decide batch sizes and workers."""
+    if dataset is None:
+        return None
+    if callable(getattr(dataset, "records", None)):
+        return DataLoader(dataset, collate_fn=collate)
+    return DataLoader(dataset, collate_fn=collate, shuffle=True) if len(dataset) else None
+
+
+@dataclass
+class Loaded:
+    """One process's part of a step."""
+
+    epoch: int
+    after: Position
+    examples: int  # over all processes
+    batches: list[Any] = field(default_factory=list)
+    numbers: list[list[int]] = field(default_factory=list)  # of each micro-batch's examples; none in a filler
+    skipped: list[BadExample] = field(default_factory=list)
+
+    def pin_memory(self) -> "Loaded":
+        self.batches = recursively_apply(torch.Tensor.pin_memory, self.batches)
+        return self
+
+
+class StepReader(Dataset[Any]):
+    def __init__(self, source: Source, seed: int, processes: int, rank: int, micro_batch_size: int) -> None:
+        self.dataset, self.collate, self.worker_init_fn = source.dataset, source.collate, source.worker_init_fn
+        self.seed, self.processes, self.rank, self.micro_batch_size = seed, processes, rank, micro_batch_size
+
+    def __getitem__(self, step: Any) -> Loaded | UserError:
+        try:
+            return self.load(step)
+        except UserError as error:
+            # Raised in a worker, it would reach the user with a traceback folded into its message.
+            return error
+
+    def load(self, step: Step) -> Loaded:
+        loaded = Loaded(step.epoch, step.after, len(step.items))
+        for piece in cut(step.items, self.processes, self.rank, self.micro_batch_size):
+            examples = list(self._read(piece, step.epoch, loaded.skipped))
+            loaded.numbers.append([number for number, _ in examples])
+            if not examples:
+                # Every process must run forward and backward equally often, so this one runs a filler of no weight.
+                examples = list(islice(self._read(step.items, step.epoch, []), min(2, self.micro_batch_size)))
+            if examples:
+                loaded.batches.append(self.collate([example for _, example in examples]))
+        return loaded
+
+    def _read(self, items: Iterable[Item], epoch: int, skipped: list[BadExample]) -> Iterator[tuple[int, Any]]:
+        for number, key in items:
+            seed_globals(self.seed, "example", epoch, number)
+            try:
+                yield number, self.dataset[key]
+            except BadExample as error:
+                skipped.append(error)
+
+    def start_worker(self, worker: int) -> None:
+        # A signal to the whole process group must leave the workers alive while the step ends and is saved.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.SIG_IGN)
+        if sys.platform == "linux":
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if self.worker_init_fn is not None:
+            self.worker_init_fn(worker)
+
+
+class _Steps(Sampler[Step]):
+    def __init__(self, steps: Iterator[Step]) -> None:
+        self.steps = steps
+
+    def __iter__(self) -> Iterator[Step]:
+        return self.steps
+
+
+def _unchanged(loaded: Any) -> Any:
+    return loaded
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    return batch if device.type == "cpu" else recursively_apply(lambda t: t.to(device, non_blocking=True), batch)
+
+
+def load_steps(
+    source: Source, steps: Iterator[Step], accelerator: Accelerator, seed: int, micro_batch_size: int, workers: int
+) -> Generator[Loaded, None, None]:
+    """One loader serves all epochs, so workers start once and read ahead across an epoch's end."""
+    reader = StepReader(source, seed, accelerator.num_processes, accelerator.process_index, micro_batch_size)
+    loader = DataLoader(
+        reader,
+        batch_size=None,
+        sampler=_Steps(steps),
+        collate_fn=_unchanged,
+        num_workers=workers,
+        worker_init_fn=reader.start_worker,
+        pin_memory=accelerator.device.type == "cuda",
+        generator=torch.Generator(),
+    )
+    iterator: Any = iter(loader)
+    try:
+        for loaded in iterator:
+            if isinstance(loaded, UserError):
+                raise loaded
+            yield loaded
+    finally:
+        if workers:
+            iterator._shutdown_workers()

@@ -1,0 +1,129 @@
+"""How a window of micro-batches becomes the whole batch's loss.
+
+A plan returns one closure per micro-batch. The closures' losses, summed over all processes, are the objective.
+"""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor, nn
+
+from samestep.engine.collectives import add_up, gather_rows
+from samestep.engine.modules import RunningStatistics
+from samestep.engine.seeding import RandomState
+from samestep.utils.errors import UserError
+
+Closure = Callable[[], Tensor | Mapping[str, Tensor]]
+
+
+@dataclass
+class Window:
+    """This process's micro-batches of one optimizer step."""
+
+    model: Callable[..., Any]  # as prepared: call this, so that gradients are synchronised
+    module: nn.Module  # the same model, unwrapped
+    batches: list[Any]
+    sizes: list[int]  # examples in each; 0 marks a filler, which must be run but must add nothing
+    accelerator: Accelerator
+
+
+def losses_of(outputs: Any) -> dict[str, Tensor]:
+    if not isinstance(outputs, Mapping) or not isinstance(outputs.get("loss"), Tensor):
+        raise UserError(f'model(batch) must return a dict with a tensor under "loss", not {type(outputs).__name__}.')
+    numbers = {name: value for name, value in outputs.items() if isinstance(value, Tensor | float)}
+    return {name: torch.as_tensor(value).mean() for name, value in numbers.items() if "loss" in name}
+
+
+def units_of(module: Any, batch: Any, size: int) -> Any:
+    """How many things the micro-batch's loss is a mean over."""
+    return module.count(batch) if size and callable(getattr(module, "count", None)) else size
+
+
+def weighted_mean(window: Window) -> list[Closure]:
+    """The mean over the whole batch's examples, or over whatever `model.count(batch)` counts."""
+    pairs = zip(window.batches, window.sizes, strict=True)
+    counts = [units_of(window.module, batch, size) for batch, size in pairs]
+    device = window.accelerator.device
+    total = torch.as_tensor(sum(counts), dtype=wide_float(device)).to(device, non_blocking=True)
+    total = add_up(window.accelerator, total)
+    total = torch.where(total > 0, total, 1)
+
+    def run(batch: Any, count: Any) -> dict[str, Tensor]:
+        return {name: loss * (count / total) for name, loss in losses_of(window.model(batch)).items()}
+
+    return [partial(run, batch, count) for batch, count in zip(window.batches, counts, strict=True)]
+
+
+def wide_float(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def gradient_cache(
+    window: Window,
+    embed: Callable[[Any], dict[str, Tensor]],
+    loss: Callable[[dict[str, Tensor]], Tensor],
+    shared: Collection[str] = (),
+) -> list[Closure]:
+    """A loss that needs the whole batch at once, in the memory of one micro-batch.
+
+    `embed(batch)` calls `window.model` and returns tensors of rows, and under the names in `shared` values that
+    belong to no row, such as a temperature. `loss` gets the rows of all micro-batches and processes joined.
+    """
+    accelerator = window.accelerator
+    states: list[RandomState] = []
+    gradients: list[dict[str, Tensor]] = []
+
+    def first() -> Tensor:
+        others = []
+        statistics = RunningStatistics(window.module) if len(window.batches) > 1 else None
+        for batch in window.batches[1:]:
+            states.append(RandomState(accelerator.device))
+            with torch.no_grad():
+                others.append(embed(batch))
+        if statistics is not None:
+            statistics.restore()  # the replay counts these micro-batches
+            torch.clear_autocast_cache()  # weights that were cast under no_grad would get no gradient
+        # The first micro-batch keeps its graph, so it alone is not run twice.
+        outputs = embed(window.batches[0])
+        value = differentiate([outputs, *others])
+        return _push(outputs, gradients[0], value / accelerator.num_processes)
+
+    def differentiate(outputs: list[dict[str, Tensor]]) -> Tensor:
+        names = [name for name in outputs[0] if name not in shared]
+        real = [
+            {name: each[name].detach()[: None if size else 0] for name in names}
+            for each, size in zip(outputs, window.sizes, strict=True)
+        ]
+        whole, starts = gather_rows(accelerator, {name: torch.cat([each[name] for each in real]) for name in names})
+        whole |= {name: outputs[0][name].detach() for name in shared}
+        leaves = {name: whole[name].requires_grad_() for name in whole if outputs[0][name].requires_grad}
+        value = loss(whole)
+        found = torch.autograd.grad(value, list(leaves.values()), materialize_grads=True)
+        gradients.extend({} for _ in outputs)
+        for name, gradient in zip(leaves, found, strict=True):
+            if name in shared:
+                gradients[0][name] = gradient / accelerator.num_processes
+                continue
+            rows = [len(each[name]) for each in real]
+            parts = gradient[starts[name] : starts[name] + sum(rows)].split(rows)
+            for cached, part, size in zip(gradients, parts, window.sizes, strict=True):
+                if size:
+                    cached[name] = part
+        return value.detach()
+
+    def replay(index: int) -> Tensor:
+        states[index - 1].restore()
+        return _push(embed(window.batches[index]), gradients[index], 0.0)
+
+    return [first, *(partial(replay, index) for index in range(1, len(window.batches)))]
+
+
+def _push(outputs: dict[str, Tensor], gradients: dict[str, Tensor], value: Tensor | float) -> Tensor:
+    """A scalar that equals `value` and whose backward pass sends `gradients` into `outputs`, and zeros elsewhere."""
+    terms = [(each * gradients.get(name, 0)).sum() for name, each in outputs.items() if each.requires_grad]
+    total = torch.stack(terms).sum()
+    return total - total.detach() + value

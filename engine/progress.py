@@ -1,0 +1,71 @@
+"""What the user sees while a run goes: a bar on a terminal, plain lines anywhere else."""
+
+import sys
+import time
+from collections.abc import Mapping
+
+import psutil
+import torch
+from tqdm import tqdm
+
+from samestep.utils.logger import Logger
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+def format_metrics(metrics: Mapping[str, float]) -> str:
+    return "  ".join(f"{name} {value:.4g}" for name, value in metrics.items())
+
+
+class Progress:
+    def __init__(self, logger: Logger, step: int, total: int) -> None:
+        self.logger, self.first, self.total = logger, step, total
+        self.began = self.last_shown = time.perf_counter()
+        self.examples = 0
+        self.working = self.waiting = 0.0  # seconds inside steps, and seconds of those spent waiting for data
+        self.bar = tqdm(
+            total=total,
+            initial=step,
+            file=sys.stdout,
+            disable=not (logger.speaks and sys.stdout.isatty()),
+            dynamic_ncols=True,
+            leave=False,
+            bar_format="{n_fmt}/{total_fmt} |{bar}| {desc}",
+        )
+
+    def update(self, step: int, loss: float, rate: float, examples: int, waiting: float, working: float) -> None:
+        self.examples += examples
+        self.waiting += waiting
+        self.working += waiting + working
+        now = time.perf_counter()
+        pause = _SECONDS_BETWEEN_LINES if self.bar.disable else 0.2
+        if self.logger.speaks and (now - self.last_shown >= pause or step in (self.first + 1, self.total)):
+            self.last_shown = now
+            left = tqdm.format_interval((now - self.began) / (step - self.first) * (self.total - step))
+            speed = self.examples / self.working
+            text = f"loss {loss:.4f}  lr {rate:.2e}  {speed:,.1f} examples/s  {self._memory():.1f} GB  {left} left"
+            if self.bar.disable:
+                self.logger.log_messages(f"step {step}/{self.total}  {text}")
+            else:
+                self.bar.n = step
+                self.bar.set_description_str(text)
+
+    def speeds(self) -> dict[str, float]:
+        return {
+            "speed/examples_per_second": self.examples / self.working,
+            "speed/data_wait_share": self.waiting / self.working,
+        }
+
+    def close(self) -> None:
+        self.bar.close()
+        if self.examples:
+            took = tqdm.format_interval(time.perf_counter() - self.began)
+            self.logger.log_messages(
+                f"{self.examples:,} examples in {took}, {self.examples / self.working:,.1f} a second while training; "
+                f"{self.waiting / self.working:.0%} of that time went to waiting for data."
+            )
+
+    def _memory(self) -> float:
+        device = self.logger.accelerator.device
+        used = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else psutil.Process().memory_info().rss
+        return float(used / 2**30)

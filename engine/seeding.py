@@ -1,0 +1,49 @@
+"""Randomness as a function of where the run is, so that no generator's state has to survive a restart."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+import xxhash
+
+
+def derive_seed(*place: int | str) -> int:
+    return xxhash.xxh3_64_intdigest(" ".join(map(str, place)).encode()) >> 1
+
+
+def seed_globals(*place: int | str, device: torch.device | None = None) -> None:
+    """Seed Python's, NumPy's and torch's global generators, and the device's if one is given."""
+    seed = derive_seed(*place)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+    if device is not None and device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
+
+
+class RandomState:
+    """torch's generators as they are now, for drawing the same dropout masks again."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.on_cpu = torch.get_rng_state()
+        self.on_device = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+
+    def restore(self) -> None:
+        torch.set_rng_state(self.on_cpu)
+        if self.on_device is not None:
+            torch.get_device_module(self.device).set_rng_state(self.on_device, self.device)
+
+
+@contextmanager
+def borrowed_globals(device: torch.device) -> Iterator[None]:
+    """Leave the caller's generators as they were."""
+    python, numpy, state = random.getstate(), np.random.get_state(), RandomState(device)
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        state.restore()

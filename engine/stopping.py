@@ -1,0 +1,51 @@
+"""SIGTERM and Ctrl-C become a request to stop at the next step."""
+
+import re
+import shlex
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from samestep.engine.launch import launcher_command
+
+
+class Interrupted(Exception):
+    """Cuts an evaluation short. The run does it again when it continues."""
+
+
+@dataclass
+class StopRequest:
+    signal: int = 0
+    since: float = 0.0
+
+    def note(self, number: int, frame: object) -> None:
+        # A launcher repeats the terminal's signal at once; a second Ctrl-C after a pause is the user insisting.
+        if self.signal and number == signal.SIGINT and time.monotonic() > self.since + 2:
+            raise KeyboardInterrupt
+        if not self.signal:
+            self.signal, self.since = number, time.monotonic()
+
+    def check(self) -> None:
+        if self.signal:
+            raise Interrupted
+
+
+@contextmanager
+def catching_signals() -> Iterator[StopRequest]:
+    request = StopRequest()
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, request.note) for number in numbers}
+    try:
+        yield request
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def command_to_continue() -> str:
+    """The command that started this run, less a `--start_epoch` that would rewind it again."""
+    return re.sub(r" --start[_-]epoch[ =]\d+", "", shlex.join(launcher_command() or sys.orig_argv))
