@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from samestep.utils.errors import UserError
 from samestep.utils.options import TrainOptions
 
 
@@ -42,8 +41,6 @@ class ImageTextOptions(SourceOptions, TrainOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.at_least(1, "shuffle_buffer")
-        if "{}" not in self.class_template:
-            raise UserError("--class_template needs {} where the class name goes, as in 'a photo of a {}'.")
 
 
 @dataclass

@@ -1,0 +1,124 @@
+"""Parquet and Arrow files, which may hold their images, and the folders that `save_to_disk` writes."""
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from samestep.readers.captions import image_folder, table_part
+from samestep.readers.columns import Columns, choose_columns
+from samestep.readers.images import ImageRef
+from samestep.readers.json_files import read_json
+from samestep.readers.options import SourceOptions
+from samestep.readers.rows import Notes, Part, Row, file_stamp, printable, shard_content
+from samestep.readers.split_names import split_in
+from samestep.readers.tables import parquet_batches, parquet_file
+from samestep.utils.errors import UserError
+
+
+def embedded_columns(schema: pa.Schema) -> list[str]:
+    def holds_bytes(kind: pa.DataType) -> bool:
+        if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+            return holds_bytes(kind.value_type)
+        if pa.types.is_struct(kind):
+            return kind.get_field_index("bytes") >= 0
+        return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind))
+
+    return [field.name for field in schema if holds_bytes(field.type)]
+
+
+def schema_columns(file: str, schema: pa.Schema, options: SourceOptions) -> Columns:
+    """`datasets` keeps the names of numbered classes in the schema."""
+    try:
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+        classes = {name: list(map(str, each["names"])) for name, each in features.items() if "names" in each}
+    except (TypeError, KeyError, ValueError, AttributeError, RecursionError):
+        classes = {}
+    return choose_columns(file, schema.names, options, embedded_columns(schema), classes)
+
+
+def used_columns(columns: Columns) -> list[str]:
+    used = (columns.image, *columns.texts, columns.prompt, columns.chat, columns.split, columns.name)
+    return list(dict.fromkeys(filter(None, used)))
+
+
+def parquet_part(path: Path, options: SourceOptions) -> Part:
+    with parquet_file(path) as file:
+        schema = file.schema_arrow
+        sizes = [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
+    columns = schema_columns(printable(path), schema, options)
+    if columns.image not in embedded_columns(schema) and not columns.classes:
+        return table_part(path, options)
+    read = partial(_parquet_rows, path, columns, str(image_folder(path, options)))
+    pieces = tuple(partial(read, [group], before) for group, before in enumerate([0, *accumulate(sizes)][:-1]))
+    return Part(str(path), partial(read, None, 0), split_in(path.name), file_stamp(path), pieces, shard_content(path))
+
+
+def _parquet_rows(
+    path: Path, columns: Columns, folder: str, groups: list[int] | None, before: int, notes: Notes
+) -> Iterator[Row]:
+    notes.layout = str(columns)
+    batches = parquet_batches(path, 64, row_groups=groups, columns=used_columns(columns))
+    for number, cells in enumerate((cells for batch in batches for cells in batch.to_pylist()), before + 1):
+        yield from columns.rows(number, cells, folder)
+
+
+def arrow_part(path: Path, options: SourceOptions, folder: Path | None = None) -> Part:
+    read = partial(_arrow_rows, path, options, str(image_folder((folder or path.parent) / path.name, options)))
+    return Part(str(path), read, split_in(path.name), file_stamp(path))
+
+
+def _arrow_rows(path: Path, options: SourceOptions, folder: str, notes: Notes) -> Iterator[Row]:
+    try:
+        with pa.memory_map(str(path)) as file:
+            whole = file.read_buffer()
+        batches: Iterable[pa.RecordBatch]
+        if whole[:6].to_pybytes() == b"ARROW1":
+            reader = pa.ipc.open_file(whole)
+            batches = map(reader.get_batch, range(reader.num_record_batches))
+        else:
+            batches = reader = pa.ipc.open_stream(whole)
+        columns = schema_columns(printable(path), reader.schema, options)
+        notes.layout, number = str(columns), 0
+        others = [name for name in used_columns(columns) if name != columns.image]
+        for batch in batches:
+            batch.validate(full=True)
+            for index, cells in enumerate(batch.select(others).to_pylist()):
+                if columns.image:
+                    cells[columns.image] = _in_place(batch[columns.image][index], whole, str(path.absolute()))
+                yield from columns.rows(number := number + 1, cells, folder)
+    except (pa.ArrowException, OSError) as error:
+        raise UserError(f"{path} is not a whole Arrow file ({error}). Copy or write it again.") from None
+
+
+def _in_place(cell: pa.Scalar, whole: pa.Buffer, path: str) -> Any:
+    """An uncompressed Arrow file holds each image's bytes in one run, so they are read from there and not copied."""
+    if cell.is_valid and isinstance(cell, pa.StructScalar) and "bytes" in cell:
+        return {"bytes": _in_place(cell["bytes"], whole, path), "path": cell["path"].as_py() if "path" in cell else ""}
+    if cell.is_valid and isinstance(cell, pa.BinaryScalar) and not isinstance(cell, pa.StringScalar):
+        data = cell.as_buffer()
+        if data.size and 0 <= (offset := data.address - whole.address) <= whole.size - data.size:
+            return ImageRef("", path, offset, data.size)
+    return cell.as_py()
+
+
+def saved_parts(folder: Path, options: SourceOptions, beside: Path | None = None) -> list[Part]:
+    """A Dataset or DatasetDict from `save_to_disk`. Its files are read directly, which spares importing `datasets`."""
+    index = folder / ("dataset_dict.json" if (folder / "dataset_dict.json").exists() else "state.json")
+    try:
+        listed = read_json(index)
+        names = listed["splits"] if "splits" in listed else [each["filename"] for each in listed["_data_files"]]
+        paths = [folder / Path(name).name for name in names]
+    except (KeyError, TypeError):
+        raise UserError(f"{index} is not as save_to_disk writes it. Save the data set again.") from None
+    if index.name == "state.json":
+        return [arrow_part(path, options, beside) for path in paths]
+    # A split with a name of its own is read only if there is no usual one.
+    paths = [path for path in paths if split_in(path.name)] or paths
+    paths = [path for path in paths if path.parent == folder and path.name != ".."]
+    return [replace(part, split=split_in(path.name)) for path in paths for part in saved_parts(path, options, folder)]

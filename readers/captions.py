@@ -1,0 +1,108 @@
+"""Tables that name image files: CSV, TSV, JSON Lines, JSON, COCO captions, and Parquet without images inside."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from samestep.readers.columns import Columns, choose_columns, expected_names
+from samestep.readers.folders import IMAGE_FOLDERS
+from samestep.readers.json_files import is_json_lines, read_json
+from samestep.readers.options import SourceOptions
+from samestep.readers.paths import list_folder
+from samestep.readers.rows import Example, Notes, Part, Row, file_stamp, printable
+from samestep.readers.split_names import split_in, split_name
+from samestep.readers.tables import OpenTable, json_records, json_table, open_table
+from samestep.utils.errors import BadExample, UserError
+
+_PROBES = 50
+
+
+def table_part(path: Path, options: SourceOptions, split_by_path: bool = False) -> Part:
+    """With `split_by_path`, a row that names `train/1.jpg` is in the training split."""
+    read = partial(_table_rows, path, options, split_by_path)
+    return Part(str(path), read, split_in(path.name), f"{file_stamp(path)} {split_by_path}")
+
+
+def open_captions(path: Path, options: SourceOptions) -> tuple[OpenTable, Columns]:
+    if path.suffix.lower() == ".json" and path.is_file() and not is_json_lines(path):
+        table = json_table(path, _records(path, read_json(path)))
+    else:
+        table = open_table(path, expected_names(options))
+    columns = choose_columns(printable(path), table.columns, options)
+    columns.delimited = bool(table.delimiter)
+    return table, columns
+
+
+def _table_rows(path: Path, options: SourceOptions, split_by_path: bool, notes: Notes) -> Iterator[Row]:
+    table, columns = open_captions(path, options)
+    first = list(islice(table.rows, _PROBES))
+
+    def found_in(folder: Path) -> int:
+        rows = (row for number, cells in first for _, row in columns.rows(number, cells, str(folder)))
+        return sum(os.path.exists(row.image.path) for row in rows if isinstance(row, Example))  # noqa: PTH110
+
+    folder = image_folder(path, options)
+    notes.layout = str(columns)
+    if not found_in(folder):
+        notes.reusable = False
+        if not options.image_root and found_in(nearby := max(_nearby_folders(folder, path), key=found_in)):
+            folder = nearby
+            notes.layout += f", images in {folder}"
+    base = str(folder)
+    for number, cells in chain(first, table.rows):
+        for split, row in columns.rows(number, cells, base):
+            if split_by_path and not columns.split and isinstance(row, Example):
+                top, slash, _ = row.image.name.replace("\\", "/").removeprefix("./").partition("/")
+                split = split_name(top) if slash else None
+            yield split, row
+
+
+def image_folder(table: Path, options: SourceOptions) -> Path:
+    folder = Path(options.image_root).expanduser() if options.image_root else table.parent
+    if not folder.is_dir():
+        raise UserError(f"--image_root {folder} is not a folder. Check the path.")
+    return folder.absolute()
+
+
+def _nearby_folders(folder: Path, table: Path) -> list[Path]:
+    """Where data sets keep the images that their tables name without a folder, likeliest first."""
+    split = split_in(table.name) or split_name(folder.name)
+    nearby = [folder]
+    for parent in (folder, folder / "images", folder.parent, folder.parent / "images"):
+        with suppress(UserError):
+            names = list_folder(parent)[1]
+            likely = [name for name in names if split and split_name(name) == split]
+            likely += [name for name in names if name.lower() in IMAGE_FOLDERS]
+            # Never just any folder beside the table's own: it may hold other pictures under the same names.
+            others = [name for name in names if not split_name(name)] if parent == folder and len(names) < 10 else []
+            nearby += [parent, *(parent / name for name in [*likely, *others])]
+    return nearby
+
+
+def _records(path: Path, document: Any) -> Iterator[tuple[int, Any]]:
+    images = document.get("images") if isinstance(document, dict) else None
+    if not (isinstance(images, list) and images and all(isinstance(image, dict) for image in images)):
+        return json_records(path, document)
+    if isinstance(annotations := document.get("annotations"), list):
+        return _coco_records(path, images, annotations)
+    # Karpathy's splits of COCO and Flickr, where `filepath` is only the folder.
+    for image in images:
+        if "filename" in image and "filepath" in image:
+            image["filename"] = f"{image.pop('filepath')}/{image['filename']}"
+    return enumerate(images, 1)
+
+
+def _coco_records(path: Path, images: list[dict[str, Any]], annotations: list[Any]) -> Iterator[tuple[int, Any]]:
+    by_id = {str(image.get("id")): image for image in images}
+    for number, annotation in enumerate(annotations, 1):
+        if not isinstance(annotation, dict):
+            yield number, annotation
+        elif image := by_id.get(str(annotation.get("image_id"))):
+            yield number, image | annotation
+        else:
+            reason = f"its image_id {annotation.get('image_id')} is not among the images"
+            yield number, BadExample(str(path), reason, number)

@@ -1,0 +1,163 @@
+"""Checked examples, in memory-mapped files."""
+
+import os
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+from numpy.typing import NDArray
+
+from samestep.readers.image_checks import ImageFacts, check_images
+from samestep.readers.images import ImageRef
+from samestep.readers.rows import Example
+from samestep.readers.spool import BAD, SPLIT_CODES, from_cells, map_rows, row_at
+from samestep.utils.errors import BadExample
+from samestep.utils.files import cache_dir, replacing_file
+
+_INDEX = np.dtype(
+    [("row", "i8"), ("image", "i8"), ("text", "i8"), ("context", "i8"), ("width", "i4"), ("height", "i4")]
+)
+_CHUNK = 8192
+
+
+class Examples:
+    """Holds no image and no text. Pickled for a loader worker, it is a few file names."""
+
+    def __init__(self, files: list[Path], index: NDArray[Any]) -> None:
+        self._files, self._index = files, index
+
+    def __len__(self) -> int:
+        return len(self._index)
+
+    def __getitem__(self, position: int) -> Example:
+        example = row_at(self._columns, int(self._index["row"][position]))
+        assert isinstance(example, Example)
+        return example
+
+    def __iter__(self) -> Iterator[Example]:
+        return map(from_cells, *map(self._values, range(10)))  # type: ignore[arg-type]
+
+    def texts(self) -> Iterator[str]:
+        return self._values(0)
+
+    def prompts(self) -> Iterator[str]:
+        return self._values(1)
+
+    @property
+    def kinds(self) -> set[str]:
+        return set(self._values(2))
+
+    @property
+    def image_ids(self) -> NDArray[np.int64]:
+        """Equal where the image files' bytes are equal."""
+        return self._field("image")
+
+    @property
+    def text_ids(self) -> NDArray[np.int64]:
+        return self._field("text")
+
+    @property
+    def widths(self) -> NDArray[np.int32]:
+        return self._field("width")
+
+    @property
+    def heights(self) -> NDArray[np.int32]:
+        return self._field("height")
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Covers the images, texts, prompts and chats and their order, and no path or file format."""
+        digest = xxhash.xxh3_128()
+        for name in ("image", "text", "context"):
+            digest.update(self._index[name].tobytes())
+        return digest.hexdigest()
+
+    def select(self, positions: Sequence[int] | NDArray[Any]) -> "Examples":
+        """By positions or by a boolean mask."""
+        chosen = np.asarray(positions)
+        return Examples(self._files, self._index[chosen if chosen.dtype == bool else chosen.astype(np.int64)])
+
+    def by_split(self) -> dict[str, "Examples"]:
+        """As the sources divide them, with the rows of no split under "train"."""
+        codes = self._columns[-1].to_numpy()[self._index["row"]].clip(1)
+        return {name: self.select(codes == code) for code, name in enumerate(SPLIT_CODES) if name}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        path = cache_dir("data") / f"{xxhash.xxh3_128_hexdigest(self._index.tobytes())}.npy"
+        if not path.exists():
+            with replacing_file(path) as temporary:
+                np.save(temporary, self._index)
+        return _mapped, (self._files, path)
+
+    @cached_property
+    def _columns(self) -> list[pa.ChunkedArray]:
+        return list(map_rows(self._files).columns)
+
+    def _field(self, name: str) -> NDArray[Any]:
+        """Contiguous, as torch wants it, and made once, as `ids[i]` in a loop wants it."""
+        if name not in self.__dict__:
+            self.__dict__[name] = np.array(self._index[name])
+        return self.__dict__[name]  # type: ignore[no-any-return]
+
+    def _values(self, column: int) -> Iterator[Any]:
+        return values_at(self._columns[column], self._index["row"])
+
+
+def _mapped(files: list[Path], index: Path) -> Examples:
+    return Examples(files, np.load(index, mmap_mode="r"))
+
+
+def values_at(column: pa.ChunkedArray, rows: NDArray[np.int64]) -> Iterator[Any]:
+    for start in range(0, len(rows), _CHUNK):
+        some = np.array(rows[start : start + _CHUNK])
+        low, high = int(some.min()), int(some.max())
+        # `take` first joins a column's chunks, which would copy all of a long one.
+        if high - low < 16 * _CHUNK:
+            yield from column.slice(low, high - low + 1).take(some - low).to_pylist()
+        else:
+            yield from (column[row].as_py() for row in some.tolist())
+
+
+def check_rows(files: list[Path], rows: NDArray[np.int64]) -> tuple[Examples, list[BadExample]]:
+    """Divide these rows of the spooled `files` into the usable and the rest. Each distinct image is checked once."""
+    table = map_rows(files)
+    readable = pc.not_equal(table["kind"], BAD).to_numpy()[rows].astype(bool)
+    listed = rows[readable]
+
+    def images(at: NDArray[np.int64]) -> Iterator[ImageRef]:
+        paths, offsets, sizes = (values_at(table[name], at) for name in ("path", "offset", "size"))
+        return (ImageRef("", os.fsdecode(path), *run) for path, *run in zip(paths, offsets, sizes, strict=True))
+
+    # Hashes, and not a dict of paths, which would take ten times the memory.
+    places = map(xxhash.xxh3_64_intdigest, values_at(table["path"], listed), values_at(table["offset"], listed))
+    _, first, image_of = np.unique(np.fromiter(places, np.uint64, len(listed)), return_index=True, return_inverse=True)
+    facts = np.zeros((len(first), 3), np.int64)
+    faults: dict[int, str] = {}
+    order = np.argsort(first)
+    for image, result in zip(order, check_images(images(listed[first[order]]), len(first)), strict=True):
+        if isinstance(result, ImageFacts):
+            facts[image] = result
+        else:
+            faults[int(image)] = result.reason
+
+    whole = facts[image_of, 1] > 0
+    index = np.empty(int(whole.sum()), _INDEX)
+    index["row"] = listed[whole]
+    for position, name in enumerate(("image", "width", "height")):
+        index[name] = facts[image_of[whole], position]
+    for name in ("text", "context"):
+        index[name] = table[f"{name}_id"].to_numpy()[index["row"]]
+
+    reasons = dict(zip(listed[~whole].tolist(), map(faults.get, image_of[~whole].tolist()), strict=True))
+    left_out = np.sort(np.concatenate([rows[~readable], listed[~whole]]))
+    cells = zip(left_out.tolist(), *(values_at(table[name], left_out) for name in ("file", "row", "name", "text")))  # noqa: B905
+    bad = [
+        BadExample(file, text if at not in reasons else f"{name} {reasons[at]}" if row else str(reasons[at]), row)
+        for at, file, row, name, text in cells
+    ]
+    return Examples(files, index), bad

@@ -1,0 +1,88 @@
+"""Data sets on the Hugging Face Hub, named as OWNER/NAME or OWNER/NAME:CONFIG."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from samestep.readers.arrow_files import arrow_part, schema_columns
+from samestep.readers.options import SourceOptions
+from samestep.readers.rows import Notes, Part, Row
+from samestep.readers.split_names import split_in
+from samestep.utils.errors import RunError, UserError
+
+HUB_NAME = re.compile(r"(?:hf://datasets/)?(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?")
+
+
+def hub_parts(source: str, options: SourceOptions, streaming: bool) -> list[Part]:
+    import datasets
+
+    match = HUB_NAME.fullmatch(source)
+    assert match is not None
+    name, config = match.groups()
+    try:
+        splits = datasets.load_dataset(name, config, streaming=streaming)
+    except Exception as error:  # Its errors share no base class.
+        cause = " ".join(str(error).split())[:400]
+        raise UserError(
+            f"{source} is not a file or folder here, and the Hub did not give a data set of that name ({cause}). "
+            f"Check the path. A gated data set needs `hf auth login`; one with several configs, {name}:CONFIG."
+        ) from None
+    parts = []
+    for split in [split for split in splits if split_in(split)] or list(splits):
+        dataset, file = splits[split], f"{source} ({split})"
+        if not streaming:
+            files = [Path(each["filename"]) for each in dataset.cache_files]
+            parts += [replace(arrow_part(path, options), split=split_in(split)) for path in files]
+            continue
+        dataset = dataset.decode(False) if dataset.features else dataset
+        count = dataset.num_shards
+        pieces = tuple(partial(_shard_rows, dataset, index, name, file, options) for index in range(count))
+        parts.append(Part(file, partial(_all_rows, pieces), split_in(split), None, pieces, f"{file} {count}"))
+    return parts
+
+
+def _all_rows(pieces: tuple[Any, ...], notes: Notes) -> Iterator[Row]:
+    return chain.from_iterable(piece(notes) for piece in pieces)
+
+
+def _shard_rows(dataset: Any, index: int, name: str, file: str, options: SourceOptions, notes: Notes) -> Iterator[Row]:
+    records = _records(dataset.shard(dataset.num_shards, index), file)
+    first = list(islice(records, 1))
+    if not first:
+        return
+    schema = dataset.features.arrow_schema if dataset.features else pa.RecordBatch.from_pylist(first).schema
+    columns = schema_columns(f"{file}, shard {index}", schema, options)
+    notes.layout = str(columns)
+    folder = str(Path(options.image_root).expanduser().absolute()) if options.image_root else None
+    for number, cells in enumerate(chain(first, records), 1):
+        cell = cells.get(columns.image)
+        if isinstance(cell, dict) and not cell.get("bytes"):
+            cell["bytes"] = _own_file(str(cell.get("path")), name)
+        yield from columns.rows(number, cells, folder)
+
+
+def _records(shard: Any, file: str) -> Iterator[dict[str, Any]]:
+    try:
+        yield from shard
+    except Exception as error:
+        raise RunError(f"{file} could not be read on ({error}). Run the same command again to continue.") from None
+
+
+def _own_file(path: str, name: str) -> bytes | None:
+    """A repository of loose images streams their addresses. Only those inside that repository are followed."""
+    if not path.startswith((f"hf://datasets/{name}@", f"hf://datasets/{name}/")) or ".." in path.split("/"):
+        return None
+    from huggingface_hub import HfFileSystem
+
+    try:
+        return bytes(HfFileSystem().read_bytes(path))
+    except FileNotFoundError:
+        return None
+    except Exception as error:
+        raise RunError(f"{path} could not be read ({error}). Run the same command again to continue.") from None

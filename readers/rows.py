@@ -1,0 +1,77 @@
+"""What every image-text source is turned into."""
+
+import json
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from samestep.readers.images import ImageRef
+from samestep.utils.errors import BadExample, UserError
+
+
+class Example(NamedTuple):
+    image: ImageRef
+    text: str  # the caption, or the answer to `prompt`
+    prompt: str = ""
+    kind: str = "caption"  # or "label", "prefix", "question", "chat"
+    file: str = ""  # with `row`, where the user finds it
+    row: int | None = None
+    chat: str = ""  # a chat's messages as JSON
+
+    @property
+    def messages(self) -> list[dict[str, Any]]:
+        """The example as transformers' chat messages, with one image part, ending in the assistant's answer."""
+        if self.chat:
+            return list(json.loads(self.chat))
+        asked = [{"type": "image"}, *([{"type": "text", "text": self.prompt}] if self.prompt else [])]
+        answer = [{"type": "text", "text": self.text}]
+        return [{"role": "user", "content": asked}, {"role": "assistant", "content": answer}]
+
+
+# The split that the source puts a row in, if any, and the row.
+Row = tuple[str | None, Example | BadExample]
+
+
+@dataclass
+class Notes:
+    """What a reader found out on its way."""
+
+    layout: str = ""  # such as the columns that it chose
+    warning: str = ""
+    reusable: bool = True  # False if the rows depend on more than the file that `Part.stamp` describes
+
+
+Reader = Callable[[Notes], Iterator[Row]]
+
+
+@dataclass(frozen=True)
+class Part:
+    """A table, shard or folder of a source. It is picklable, and reads nothing until asked."""
+
+    name: str
+    read: Reader
+    split: str | None = None  # for the rows that name none
+    stamp: str | None = None  # changes whenever the rows would; None if they must be read to know
+    pieces: tuple[Reader, ...] = field(default=(), repr=False)  # the same rows, for a part that holds its own images
+    content: str = ""  # tells a part with pieces from another, wherever it lies
+
+
+def file_stamp(path: Path) -> str:
+    try:
+        status = path.stat()
+    except OSError as error:
+        raise UserError(f"{path} cannot be read: {error.strerror}.") from None
+    return f"{path.absolute()} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def shard_content(path: Path) -> str:
+    """Name and size: reading even a little of each of 100,000 shards would take minutes."""
+    return f"{path.name} {path.stat().st_size}"
+
+
+def printable(name: str | os.PathLike[str]) -> str:
+    """File names and JSON may hold what UTF-8 cannot."""
+    text = os.fspath(name)
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()

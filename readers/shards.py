@@ -1,0 +1,158 @@
+"""WebDataset shards: tar files in which the members of one sample share a name. Nothing is ever extracted."""
+
+import lzma
+import tarfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from samestep.readers.columns import Columns, choose_columns
+from samestep.readers.folders import caption_lines
+from samestep.readers.images import MAX_IMAGE_BYTES, ImageRef, is_image_name
+from samestep.readers.json_files import parse_json
+from samestep.readers.options import SourceOptions
+from samestep.readers.paths import is_hidden
+from samestep.readers.rows import Notes, Part, Row, file_stamp, printable, shard_content
+from samestep.readers.split_names import split_in
+from samestep.utils.decoding import MAX_LINE, decode
+from samestep.utils.errors import BadExample, UserError
+
+SHARD_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+_TEXT_SUFFIXES = (".txt", ".text", ".caption", ".cls", ".json")
+_FIELD_WORDS = ("image", "img", "input", "output", "caption", "text", "meta", "metadata", "info", "jpg", "png")
+_MAX_WAITING_BYTES = 1 << 30
+_IMAGE = "image"
+
+# The members of one sample by field: "image" is an ImageRef, a text is its bytes, and a fault is its reason.
+Sample = dict[str, Any]
+
+
+class _Header(tarfile.TarInfo):
+    @classmethod
+    def fromtarfile(cls, archive: tarfile.TarFile) -> Any:
+        """tarfile takes a cut-off or damaged header for the archive's end."""
+        try:
+            return super().fromtarfile(archive)
+        except tarfile.HeaderError as error:
+            if type(error).__name__ == "EOFHeaderError":
+                raise
+            raise tarfile.ReadError(str(error)) from None
+
+
+def shard_part(path: Path, options: SourceOptions) -> Part:
+    read = partial(_shard_rows, path, options)
+    return Part(str(path), read, split_in(path.name), file_stamp(path), (read,), shard_content(path))
+
+
+def _shard_rows(path: Path, options: SourceOptions, notes: Notes) -> Iterator[Row]:
+    file, number = printable(path), 0
+    known: dict[tuple[str, ...], Columns] = {}
+    for number, (key, sample) in enumerate(_samples(path, options), 1):
+        try:
+            cells = _cells(printable(key), sample, options, notes)
+            if (columns := known.get(names := tuple(cells))) is None:
+                columns = known[names] = _columns(file, printable(key), names, options)
+                notes.layout = notes.layout or f"WebDataset, {columns}"
+        except BadExample as bad:
+            yield None, BadExample(file, f"{bad.file} {bad.reason}".strip(), number)
+        else:
+            yield from columns.rows(number, cells, None)
+    if not number:
+        yield None, BadExample(file, "holds no images or captions")
+
+
+def _columns(file: str, key: str, names: tuple[str, ...], options: SourceOptions) -> Columns:
+    try:
+        return choose_columns(file, names, replace(options, image_column=_IMAGE))
+    except UserError:
+        found = ", ".join(name for name in names if name != _IMAGE) or "only the image"
+        raise BadExample(key, f"has no caption (found: {found[:200]}); name it with --text_column") from None
+
+
+def _cells(key: str, sample: Sample, options: SourceOptions, notes: Notes) -> dict[str, Any]:
+    cells: dict[str, Any] = {}
+    for field, value in sorted(sample.items(), key=lambda item: not item[0].endswith("json")):
+        if isinstance(value, str):
+            raise BadExample(key, value)
+        if field.endswith("json"):
+            record = parse_json(decode(value, f"{key}.{field}"), f"{key}.{field}")
+            cells |= record if isinstance(record, dict) else {"captions": record}
+        elif field != _IMAGE:
+            cells[field] = caption_lines(decode(value, f"{key}.{field}"), options, notes)
+    if _IMAGE not in sample:
+        raise BadExample(key, "has no image")
+    return cells | {_IMAGE: sample[_IMAGE]}
+
+
+def _samples(path: Path, options: SourceOptions) -> Iterator[tuple[str, Sample]]:
+    """A sample's members are adjacent by the format's rule. Plain `tar` breaks it, so half a sample may wait."""
+    waiting: dict[str, Sample] = {}
+    last, held, fault = None, 0, None
+    try:
+        for key, field, value in _members(path, options):
+            if key != last and last is not None and _IMAGE in waiting[last] and len(waiting[last]) > 1:
+                held -= _bytes_held(waiting[last])
+                yield last, waiting.pop(last)
+            sample, last = waiting.setdefault(key, {}), key
+            held -= _bytes_held(sample)
+            sample[field] = f"has more than one {field}" if field in sample else value
+            if (held := held + _bytes_held(sample)) > _MAX_WAITING_BYTES:
+                raise UserError(f"{path} keeps images far from their captions. Pack it with: tar --sort=name")
+    except (tarfile.TarError, EOFError, OSError, zlib.error, lzma.LZMAError, RecursionError) as error:
+        if last is None:
+            raise UserError(f"{path} is not a readable tar file ({error}). Copy it again, or leave it out.") from None
+        fault = f"the shard is cut off or damaged from here on ({error})"
+    yield from waiting.items()
+    if fault:
+        yield "", {"fault": fault}
+
+
+def _bytes_held(sample: Sample) -> int:
+    values = (value.data if isinstance(value, ImageRef) else value for value in sample.values())
+    return sum(len(value) for value in values if value)
+
+
+@contextmanager
+def _open(path: Path) -> Iterator[tuple[tarfile.TarFile, bool]]:
+    """The archive, and whether its members can be read where they lie."""
+    with path.open("rb") as file:
+        packed = file.read(6).startswith((b"\x1f\x8b", b"BZh", b"\xfd7zXZ"))
+        file.seek(0)
+        with tarfile.open(fileobj=file, mode="r|*" if packed else "r:", tarinfo=_Header) as archive:
+            yield archive, not packed
+
+
+def _members(path: Path, options: SourceOptions) -> Iterator[tuple[str, str, Any]]:
+    chosen = [name.lower() for name in (options.image_column, options.text_column) if name]
+    location = str(path.absolute())
+    with _open(path) as (archive, in_place):
+        for member in iter(archive.next, None):
+            archive.members.clear()  # type: ignore[attr-defined]
+            name = member.name.removeprefix("./")
+            stem, _, suffix = name.rpartition(".")
+            if not member.isreg() or member.issparse() or is_hidden(name.rpartition("/")[2]) or "__MACOSX/" in name:
+                continue
+            # WebDataset ends a key at the first dot, which would join `a.1.jpg` and `a.2.jpg`.
+            key, _, word = stem.rpartition(".")
+            field, word = suffix.lower(), word.lower()
+            named = next((each for each in chosen if each in (field, word, f"{word}.{field}")), None)
+            key = key if key and (word in _FIELD_WORDS or named not in (None, field)) else stem
+            if is_image_name(name):
+                if options.image_column and not named and options.image_column.lower() != _IMAGE:
+                    continue
+                field, limit = _IMAGE, MAX_IMAGE_BYTES
+            elif named or f".{field}" in _TEXT_SUFFIXES:
+                field, limit = named if named and field != "json" else field, MAX_LINE
+            else:
+                continue
+            if member.size > limit:
+                yield key, field, f"is over the limit of {limit:,} bytes"
+            elif field == _IMAGE and in_place:
+                yield key, field, ImageRef(printable(name), location, member.offset_data, member.size)
+            else:
+                data = archive.extractfile(member).read()  # type: ignore[union-attr]
+                yield key, field, ImageRef(printable(name), "", data=data) if field == _IMAGE else data

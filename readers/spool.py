@@ -1,0 +1,128 @@
+"""A part's rows as an Arrow file in the cache, which every process and worker maps instead of holding a copy."""
+
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import pyarrow as pa
+import xxhash
+
+from samestep.readers.image_checks import content_id
+from samestep.readers.images import ImageRef
+from samestep.readers.options import SourceOptions
+from samestep.readers.rows import Example, Notes, Part, Row, printable
+from samestep.readers.split_names import SPLITS
+from samestep.utils.errors import BadExample, UserError
+from samestep.utils.files import cache_dir, checksum, replacing_file, sync, write_if_changed
+
+SPLIT_CODES = (None, *SPLITS)
+BAD = "bad"  # the kind of a row whose text is the reason why it is left out
+_STRING = pa.large_string()
+SCHEMA = pa.schema(
+    {
+        **dict.fromkeys(("text", "prompt", "kind", "file", "chat", "name"), _STRING),
+        "path": pa.large_binary(),
+        **dict.fromkeys(("offset", "size", "row", "text_id", "context_id"), pa.int64()),
+        "split": pa.int8(),
+    }
+)
+_BATCH = 8192
+
+
+@dataclass(frozen=True)
+class Spool:
+    name: str
+    path: Path
+    notes: Notes
+
+
+def map_rows(paths: list[Path]) -> pa.Table:
+    tables = []
+    for path in paths:
+        with pa.memory_map(str(path)) as file:
+            tables.append(pa.ipc.open_file(file).read_all())
+    return pa.concat_tables(tables) if tables else SCHEMA.empty_table()
+
+
+def row_at(columns: list[pa.ChunkedArray], index: int) -> Example | BadExample:
+    """`columns` are those of a table from `map_rows`."""
+    return from_cells(*(column[index].as_py() for column in columns[:10]))
+
+
+def from_cells(
+    text: str, prompt: str, kind: str, file: str, chat: str, name: str, path: bytes, offset: int, size: int, row: Any
+) -> Example | BadExample:
+    if kind == BAD:
+        return BadExample(file, text, row)
+    return Example(ImageRef(name, os.fsdecode(path), offset, size), text, prompt, kind, file, row, chat)
+
+
+def spool(part: Part, options: SourceOptions) -> Spool:
+    """Reads the part, unless it is unchanged since it was last read with these options."""
+    try:
+        folder = cache_dir("data")
+        described = f"{_readers_version()} {part.name} {part.stamp} {part.split} {options} {Path.cwd()}"
+        key = xxhash.xxh3_128_hexdigest(os.fsencode(described))
+        with suppress(OSError, ValueError, KeyError, TypeError, pa.ArrowException):
+            saved = json.loads((folder / f"{key}.json").read_text())
+            if all((folder / name).stat().st_size == size for name, size in saved["sizes"].items()):
+                return Spool(part.name, folder / saved["rows"], Notes(**saved["notes"]))
+        notes = Notes()
+        pack = (folder / f"{key}.images").absolute()
+        rows = _write(part, notes, pack)
+        if part.stamp and notes.reusable:
+            sizes = {path.name: path.stat().st_size for path in (rows, pack) if path.exists()}
+            saved = {"rows": rows.name, "sizes": sizes, "notes": asdict(notes)}
+            write_if_changed(folder / f"{key}.json", json.dumps(saved))
+        return Spool(part.name, rows, notes)
+    except OSError as error:
+        mend = "If that is the cache, set SAMESTEP_CACHE to a writable folder with room"
+        raise UserError(f"Reading {part.name} failed: {error}. {mend}.") from None
+
+
+def _readers_version() -> str:
+    """Rows that other code has read may differ, in a checkout as much as after an upgrade."""
+    return str(max(entry.stat().st_mtime_ns for entry in Path(__file__).parent.glob("*.py")))
+
+
+def _write(part: Part, notes: Notes, pack: Path) -> Path:
+    temporary = pack.with_name(f".{uuid.uuid4().hex}.tmp")
+    with ExitStack() as stack:
+        stack.callback(temporary.unlink, missing_ok=True)
+        with pa.OSFile(str(temporary), "wb") as file, pa.ipc.new_file(file, SCHEMA) as writer:
+            records = _records(part.read(notes), part.split, pack, stack)
+            while batch := list(islice(records, _BATCH)):
+                writer.write_batch(pa.record_batch(list(map(list, zip(*batch, strict=True))), schema=SCHEMA))
+        # Named by content, so that a running job keeps its rows when the source is edited and read again.
+        rows = pack.with_name(f"{checksum(temporary)}.arrow")
+        sync(temporary)
+        temporary.replace(rows)
+    return rows
+
+
+def _records(rows: Iterator[Row], part_split: str | None, pack: Path, stack: ExitStack) -> Iterator[tuple[Any, ...]]:
+    """Images that came as bytes, from Parquet or a compressed shard, go to `pack` to be read from there."""
+    packed: BinaryIO | None = None
+    last: tuple[bytes | None, int] = None, 0
+    codes = {name: SPLIT_CODES.index(name or part_split) for name in SPLIT_CODES}
+    for split, row in rows:
+        if isinstance(row, BadExample):
+            yield printable(row.reason), "", BAD, printable(row.file), "", "", b"", 0, 0, row.row, 0, 0, codes[split]
+            continue
+        image = row.image
+        place = os.fsencode(image.path), image.offset, image.size
+        if image.data is not None:
+            packed = packed or stack.enter_context(stack.enter_context(replacing_file(pack)).open("wb"))
+            if image.data != last[0]:
+                last = image.data, packed.tell()
+                packed.write(image.data)
+            place = bytes(pack), last[1], len(image.data)
+        context = content_id(f"{row.kind} {row.prompt} {row.chat}".encode()) if row.prompt or row.chat else 0
+        ids = content_id(row.text.encode()), context
+        yield row.text, row.prompt, row.kind, row.file, row.chat, image.name, *place, row.row, *ids, codes[split]

@@ -1,0 +1,107 @@
+"""Training data that is read as it is needed, in an order that depends on the seed and the epoch alone."""
+
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from samestep.readers.image_checks import content_id
+from samestep.readers.rows import Example, Notes, Reader, Row
+from samestep.readers.spool import SPLIT_CODES, Spool, map_rows, row_at
+from samestep.utils.errors import BadExample
+
+Record = Example | BadExample
+_LANES = 8  # pieces read side by side
+_SPOOLED_PIECE = 256  # rows
+
+
+@dataclass
+class Stream:
+    """Pieces (shards, row groups) are read in a shuffled order, several at once, and shuffled again a block at a time.
+
+    Unlike a sliding shuffle buffer, a block can be made again from where it began, so a resume loses nothing.
+    """
+
+    pieces: list[Reader]
+    block_size: int
+    content: str
+    countable: bool  # True if a pass over the records reads no image
+    held_out: dict[int, set[int]] = field(default_factory=dict)  # images to pass over: their ids by their size
+
+    def __getitem__(self, record: Record) -> Example:
+        if isinstance(record, BadExample):
+            raise record
+        return record
+
+    @cached_property
+    def count(self) -> int | None:
+        """The records of an epoch, bad ones included."""
+        return sum(1 for piece in self.pieces for _ in self._kept(piece)) if self.countable else None
+
+    @property
+    def fingerprint(self) -> str:
+        described = f"{self.content} {self.block_size} {sorted(each for ids in self.held_out.values() for each in ids)}"
+        return xxhash.xxh3_128_hexdigest(described.encode(errors="backslashreplace"))
+
+    def sample(self, size: int) -> list[Example]:
+        """The same examples whatever the run's seed."""
+        examples = (record for _, record in self.records(0, 0) if isinstance(record, Example))
+        return list(islice(examples, size))
+
+    def records(self, seed: int, epoch: int, cursor: Any = None) -> Iterator[tuple[Any, Record]]:
+        """Each record with a JSON-able cursor, from which another call goes on just after that record."""
+        order = list(range(len(self.pieces)))
+        random.Random(f"{seed} {epoch}").shuffle(order)
+        cursor = cursor or {"block": 0, "opened": 0, "lanes": [], "done": 0}
+        number, opened, done = cursor["block"], cursor["opened"], cursor["done"]
+        lanes = [
+            (piece, taken, islice(self._kept(self.pieces[piece]), taken, None)) for piece, taken in cursor["lanes"]
+        ]
+        while lanes or opened < len(order):
+            start = {"block": number, "opened": opened, "lanes": [[piece, taken] for piece, taken, _ in lanes]}
+            block: list[Record] = []
+            while len(block) < self.block_size and (lanes or opened < len(order)):
+                if len(lanes) < _LANES and opened < len(order):
+                    lanes.insert(0, (order[opened], 0, self._kept(self.pieces[order[opened]])))
+                    opened += 1
+                piece, taken, rest = lanes.pop(0)
+                if (record := next(rest, None)) is not None:
+                    block.append(record)
+                    lanes.append((piece, taken + 1, rest))
+            random.Random(f"{seed} {epoch} {number}").shuffle(block)
+            for position in range(done, len(block)):
+                yield {**start, "done": position + 1}, block[position]
+            number, done = number + 1, 0
+
+    def _kept(self, piece: Reader) -> Iterator[Any]:
+        return (row for _, row in piece(Notes()) if not (self.held_out and self._is_held_out(row)))
+
+    def _is_held_out(self, record: Record) -> bool:
+        """Only an image of the very size of a held-out one needs reading."""
+        try:
+            ids = self.held_out.get(record.image.byte_count()) if isinstance(record, Example) else None
+            return bool(ids and isinstance(record, Example) and content_id(record.image.read_bytes()) in ids)
+        except BadExample:
+            return False
+
+
+def spooled_pieces(spool: Spool) -> list[Reader]:
+    """Each piece takes rows from all over the table, which may be sorted by class."""
+    count = -(-len(map_rows([spool.path])) // _SPOOLED_PIECE)
+    return [partial(_strided_rows, spool.path, first, count) for first in range(count)]
+
+
+def _strided_rows(path: Path, first: int, stride: int, notes: Notes) -> Iterator[Row]:
+    table = map_rows([path])
+    columns, splits = table.columns, table["split"]
+    return ((SPLIT_CODES[splits[at].as_py()], row_at(columns, at)) for at in range(first, len(table), stride))
+
+
+def only_splits(read: Reader, own: str | None, wanted: set[str | None], notes: Notes) -> Iterator[Row]:
+    """`own` is the split of the rows that name none."""
+    return ((split, row) for split, row in read(notes) if (split or own) in wanted)

@@ -1,0 +1,24 @@
+"""`samestep inspect contrastive`."""
+
+from dataclasses import dataclass
+
+from samestep.readers.options import SourceOptions
+from samestep.tasks.common.inspection import InspectOptions, inspect_examples
+
+
+@dataclass
+class Options(SourceOptions, InspectOptions):
+    """Show the image-text pairs that training would see, and those that it would leave out."""
+
+
+def main(args: Options) -> None:
+    inspect_examples(
+        args,
+        args,
+        lambda example, width, height: {
+            "image": example.image.name,
+            "text": example.text,
+            "width": width,
+            "height": height,
+        },
+    )
