@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from samestep.readers.images import ImageRef
+from PIL.Image import Image
+
+from samestep.readers.images import ImageRef, open_image
 from samestep.utils.errors import BadExample, UserError
 
 
@@ -19,6 +21,13 @@ class Example(NamedTuple):
     file: str = ""  # with `row`, where the user finds it
     row: int | None = None
     chat: str = ""  # a chat's messages as JSON
+
+    def open(self, shrink_to: int | None = None) -> Image:
+        """`open_image`, with a fault traced to the example's row."""
+        try:
+            return open_image(self.image, shrink_to)
+        except BadExample as bad:
+            raise BadExample(self.file, f"{bad.file} {bad.reason}" if self.row else bad.reason, self.row) from None
 
     @property
     def messages(self) -> list[dict[str, Any]]:
