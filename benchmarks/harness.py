@@ -1,0 +1,224 @@
+"""Paired timing. Each side trains in a process of its own, and they take turns, so that drift hits all alike.
+
+A side is a function `side(options, clock)` at the top of a module. It sets up, and then calls `clock.tick(loss, examples)`
+after each step, for ever: the harness ends it. Ours goes through `do_train` with `train(clock, ...)`.
+"""
+
+import os
+import pickle
+import platform
+import re
+import resource
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, dataclass, field
+from importlib import import_module
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+from typing import Any, Literal
+
+from samestep.utils.errors import RunError, UserError
+
+Side = Callable[[Any, "Clock"], object]
+
+
+@dataclass
+class BenchOptions:
+    device: Literal["cpu", "cuda"] = "cpu"
+    """Where all sides run."""
+    threads: int = 2
+    """CPU threads of each side."""
+    precision: Literal["no", "bf16"] = "no"
+    """Mixed precision of all sides."""
+    pairs: int = 5
+    """Timed turns of each side."""
+    steps: int = 2
+    """Steps in a turn."""
+    warm_up: int = 1
+    """Steps before the first turn."""
+
+
+class Clock:
+    def __init__(self, options: BenchOptions, driver: Connection, folder: Path) -> None:
+        self.options, self.driver = options, driver
+        self.folder = folder  # for scratch files
+        self.losses: list[float] = []
+        self.left, self.examples = max(1, options.warm_up), 0
+        self.began, self.began_cpu = time.perf_counter(), time.process_time()
+
+    def tick(self, loss: float, examples: int = 1) -> None:
+        self.losses.append(float(loss))
+        self.left, self.examples = self.left - 1, self.examples + examples
+        if self.left:
+            return
+        if self.options.device == "cuda":
+            sys.modules["torch"].cuda.synchronize()
+        seconds, cpu = time.perf_counter() - self.began, time.process_time() - self.began_cpu
+        self.driver.send((self.examples / seconds, self.examples / cpu, self.losses, peak_bytes(self.options.device)))
+        self.driver.recv()
+        self.left, self.examples = self.options.steps, 0
+        self.began, self.began_cpu = time.perf_counter(), time.process_time()
+
+    def run_options(self) -> dict[str, Any]:
+        """For a script's `Options(...)`: a run that never ends, evaluates or saves, at a constant rate."""
+        never = 10**9
+        return {
+            "checkpoint_dir": str(self.folder / "run"),
+            "mixed_precision": self.options.precision,
+            "max_steps": never,
+            "warm_lr_iters": 0,
+            "eval_every_iteration": never,
+            "save_every_epochs": 0,
+            "save_every_minutes": 0,
+            "log_every": 1,
+        }
+
+
+def peak_bytes(device: str = "cpu") -> int:
+    if device == "cuda":
+        return int(sys.modules["torch"].cuda.max_memory_allocated())
+    with suppress(OSError):  # getrusage would count what the parent held before exec
+        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def train(clock: Clock, args: Any, model: Any, accelerator: Any, optimizer: Any, loader: Any) -> None:
+    """`do_train`, with a tick after each step. `args` must have been made with `clock.run_options()`."""
+    from samestep.engine import do_train
+    from samestep.utils import Logger
+
+    class TickingLogger(Logger):
+        def log_scalars(self, scalars: Mapping[str, Any], *more: Any, **named: Any) -> None:
+            super().log_scalars(scalars, *more, **named)
+            clock.tick(scalars["loss"], args.batch_size)
+
+    do_train(args, model, accelerator, optimizer, {"train": loader}, {}, TickingLogger(clock.folder, accelerator))
+
+
+@dataclass
+class Timings:
+    rates: list[float] = field(default_factory=list)  # examples a second, in each turn
+    cpu_rates: list[float] = field(default_factory=list)  # the same by CPU time, which a busy machine distorts less
+    losses: list[float] = field(default_factory=list)  # of every step, from the first
+    peak_bytes: int = 0
+
+
+def take_turns(options: BenchOptions, sides: Mapping[str, Side]) -> dict[str, Timings]:
+    """A side that waits is frozen with its loader workers, so that it cannot read ahead in another's time."""
+    timings = {name: Timings() for name in sides}
+    running: dict[str, tuple[int, Connection]] = {}
+
+    def turn(name: str, timed: bool) -> None:
+        group, connection = running[name]
+        try:
+            if timed:
+                os.killpg(group, signal.SIGCONT)
+                connection.send(None)
+            rate, cpu_rate, timings[name].losses, timings[name].peak_bytes = connection.recv()
+        except (EOFError, OSError):
+            raise RunError(f"The side '{name}' ended early; its error is above.") from None
+        os.killpg(group, signal.SIGSTOP)
+        if timed:
+            timings[name].rates.append(rate)
+            timings[name].cpu_rates.append(cpu_rate)
+
+    with ExitStack() as stack:
+        for name, side in sides.items():
+            running[name] = _start(options, side, stack)
+            turn(name, timed=False)
+        for pair in range(options.pairs):
+            for name in list(sides)[:: -1 if pair % 2 else 1]:
+                turn(name, timed=True)
+    return timings
+
+
+def compare(
+    title: str, options: BenchOptions, sides: Mapping[str, Side], same_loss: Mapping[str, str] | None = None
+) -> dict[str, Timings]:
+    """Print how many times faster the first side is than each other one.
+
+    `same_loss` pairs the sides whose first losses must agree.
+    """
+    timings = take_turns(options, sides)
+    ours = next(iter(timings.values()))
+    print(f"\n{title}\n{describe_machine(options)}")
+    print(f"  {'':34}{'examples/s':>11}{'peak MB':>9}{'first loss':>12}  speed-up: median (range), by CPU time")
+    for name, each in timings.items():
+        line = f"  {name:34}{statistics.median(each.rates):11.2f}{each.peak_bytes / 2**20:9.0f}{each.losses[0]:12.5f}"
+        if each is not ours:
+            by_cpu = statistics.median(a / b for a, b in zip(ours.cpu_rates, each.cpu_rates, strict=True))
+            line += f"  {spread([a / b for a, b in zip(ours.rates, each.rates, strict=True)])}, {by_cpu:.2f}"
+        print(line, flush=True)
+    for one, other in (same_loss or {}).items():
+        a, b = timings[one].losses[0], timings[other].losses[0]
+        if not abs(a - b) <= (1e-4 if options.precision == "no" else 2e-2) * abs(b):
+            raise RunError(f"'{one}' and '{other}' should compute the same loss, but gave {a} and {b}.")
+    return timings
+
+
+def spread(values: list[float], digits: int = 2) -> str:
+    return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f}-{max(values):.{digits}f})"
+
+
+def describe_machine(options: BenchOptions) -> str:
+    import torch
+
+    name = platform.processor()
+    with suppress(OSError, IndexError):
+        name = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
+    name = torch.cuda.get_device_name() if options.device == "cuda" else name
+    precision = "fp32" if options.precision == "no" else options.precision
+    return f"{name}, {options.threads} threads, {precision}, torch {torch.__version__}, {options.pairs} turns"
+
+
+def _start(options: BenchOptions, side: Side, stack: ExitStack) -> tuple[int, Connection]:
+    if options.pairs < 1 or options.steps < 1:
+        raise UserError("--pairs and --steps must be at least 1.")
+    folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+    spec = sys.modules[side.__module__].__spec__
+    if spec is None:
+        raise UserError("Run a benchmark as a module: python -m benchmarks.NAME")
+    job = (spec.name, side.__name__, type(options).__name__, asdict(options))
+    (folder / "job").write_bytes(pickle.dumps(job))
+    mine, theirs = Pipe()
+    environment = os.environ | {"OMP_NUM_THREADS": str(options.threads), "TOKENIZERS_PARALLELISM": "false"}
+    if options.device == "cpu":
+        environment |= {"CUDA_VISIBLE_DEVICES": "", "ACCELERATE_USE_CPU": "true"}
+    process = subprocess.Popen(
+        [sys.executable, "-m", "benchmarks.harness", str(folder), str(theirs.fileno())],
+        pass_fds=[theirs.fileno()],
+        env=environment,
+        stdout=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+    theirs.close()
+    stack.callback(_end, process)
+    return process.pid, mine
+
+
+def _end(process: "subprocess.Popen[bytes]") -> None:
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+
+
+def _serve(folder: Path, descriptor: int) -> None:
+    import torch
+
+    name, side, kind, values = pickle.loads((folder / "job").read_bytes())
+    module = import_module(name)
+    options = getattr(module, kind)(**values)
+    if options.device == "cuda" and not torch.cuda.is_available():
+        sys.exit("error: --device cuda needs a GPU, and torch finds none.")
+    torch.set_float32_matmul_precision("high" if options.device == "cuda" else "highest")  # TF32 for all alike
+    getattr(module, side)(options, Clock(options, Connection(descriptor), folder))
+
+
+if __name__ == "__main__":
+    _serve(Path(sys.argv[1]), int(sys.argv[2]))
