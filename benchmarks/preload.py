@@ -3,10 +3,11 @@
 import gc
 from importlib import import_module
 
-import transformers
+from samestep.utils.script import prepare_environment
 
+prepare_environment()
 for module in ("torch._dynamo", "torch.utils.tensorboard", "torch.distributed.fsdp", "samestep.engine", "tyro"):
     import_module(module)
 for name in ("AutoTokenizer", "AutoImageProcessor", "BertModel", "ResNetModel", "LlamaModel", "PaliGemmaModel"):
-    getattr(transformers, name)
+    getattr(import_module("transformers"), name)
 gc.freeze()  # or each child's first collection would walk, and so copy, all of this

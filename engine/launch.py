@@ -118,14 +118,14 @@ def _precision(args: TrainOptions, on_cpu: bool) -> str:
     return "bf16" if fast else "no"
 
 
-def _trackers(args: TrainOptions) -> list[str]:
+def _trackers(args: TrainOptions) -> list[str] | None:
     names = [name for name in args.report_to if name not in ("tensorboard", "none")]
     for name in names:
         if name not in LOGGER_TYPE_TO_CLASS:
             raise UserError(f"--report_to {name}: Accelerate's trackers are {', '.join(LOGGER_TYPE_TO_CLASS)}.")
         if name not in map(str, get_available_trackers()):
             raise UserError(f"--report_to {name} needs its package. Run: pip install {name}")
-    return names
+    return names or None
 
 
 def _use_fsdp(accelerator: Accelerator) -> None:
@@ -162,5 +162,6 @@ def _leave_group() -> None:
 
 
 def _quieten(accelerator: Accelerator) -> None:
+    warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")  # Accelerate cannot pass its successor
     if not accelerator.is_main_process:
         warnings.simplefilter("ignore")

@@ -26,11 +26,11 @@ from samestep.utils.saved import find_model, saved_model
 def starting_model(args: TrainOptions) -> Path | None:
     """The saved model that a script should load, or None if it should build one from its options."""
     if args.test_only and args.test_ckpt and _tested_checkpoint(args) is None:
-        return find_model(args.test_ckpt)
+        return _model_at(args.test_ckpt)
     if args.test_only and not args.test_ckpt and (trained := saved_model(args.checkpoint_dir)):
         return trained
     if args.pretrained_weights:
-        return find_model(args.pretrained_weights)
+        return _model_at(args.pretrained_weights)
     if args.test_only and not args.test_ckpt and not getattr(args, "model", None):
         raise UserError(f"--test_only found no model in {args.checkpoint_dir}. Name one with --test_ckpt.")
     return None
@@ -76,6 +76,13 @@ def do_test(
         tracker.finish()
     run_folder.unlock(folder)
     return results
+
+
+def _model_at(name: str) -> Path:
+    """Weights in another project's layout have no card. They go as they are to the task, which may know them."""
+    path = Path(name).expanduser()
+    foreign = path.is_file() or any((path / each).exists() for each in ("pytorch_model.bin", "model.safetensors"))
+    return path if foreign else find_model(name)
 
 
 def _tested_checkpoint(args: TrainOptions) -> Path | None:

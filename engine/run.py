@@ -27,7 +27,7 @@ from samestep.engine.order import Source
 from samestep.engine.profiling import profiling
 from samestep.engine.progress import Progress
 from samestep.engine.run_folder import RESULTS, SCORES, read_json
-from samestep.engine.seeding import derive_seed, seed_globals
+from samestep.engine.seeding import derive_seed, repeatable_kernels, seed_globals
 from samestep.engine.settings import settle
 from samestep.engine.step import Outcome
 from samestep.engine.stopping import Interrupted, StopRequest, catching_signals, command_to_continue
@@ -79,6 +79,7 @@ class Run:
             if on_main(accelerator, lambda: run_folder.lock(self.folder), f"lock {self.folder}"):
                 stack.callback(run_folder.unlock, self.folder)
             stack.callback(logger.close)
+            stack.enter_context(repeatable_kernels(accelerator.device, self.args.deterministic))
             self.state.best_metrics = {name.removeprefix("val/"): score for name, score in best_val_metrics.items()}
             try:
                 self._resume()

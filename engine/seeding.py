@@ -1,8 +1,10 @@
 """Randomness as a function of where the run is, so that no generator's state has to survive a restart."""
 
+import os
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -47,3 +49,20 @@ def borrowed_globals(device: torch.device) -> Iterator[None]:
         random.setstate(python)
         np.random.set_state(numpy)
         state.restore()
+
+
+@contextmanager
+def repeatable_kernels(device: torch.device, asked: bool) -> Iterator[None]:
+    """Even a CPU's indexing adds up its gradient in the order that threads arrive, unless told not to."""
+    if torch.are_deterministic_algorithms_enabled() or not (asked or device.type == "cpu"):
+        yield
+        return
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    settings: Any = torch.utils.deterministic
+    fills, settings.fill_uninitialized_memory = settings.fill_uninitialized_memory, False
+    torch.use_deterministic_algorithms(True, warn_only=not asked)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+        settings.fill_uninitialized_memory = fills

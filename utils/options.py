@@ -79,6 +79,8 @@ class TrainOptions:
     """auto is bf16 where the hardware has it. Default: what `accelerate launch` was told, or else no."""
     tf32: bool = True
     """Allow TensorFloat-32 matrix products on GPUs that have them."""
+    deterministic: bool = False
+    """Use only GPU kernels that repeat their bits, at some cost in speed. On a CPU this is always so."""
     compile: bool = False
     """Use torch.compile."""
     compile_mode: Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = "default"

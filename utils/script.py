@@ -10,15 +10,21 @@ from samestep.utils.config import parse_options
 from samestep.utils.errors import RunError, UserError
 
 T = TypeVar("T")
+# Read when torch is imported. Huge pages make a large tensor's first touch several times cheaper.
+_ENVIRONMENT = {"HF_HUB_DISABLE_TELEMETRY": "1", "TORCH_CPP_LOG_LEVEL": "ERROR", "THP_MEM_ALLOC_ENABLE": "1"}
 _PEER_GONE = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "remote process exited")
+
+
+def prepare_environment() -> None:
+    for name, value in _ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
 
 
 def run_script(
     main: Callable[[T], object], options: type[T], argv: Sequence[str] | None = None, prog: str | None = None
 ) -> None:
     """Parse the options and call `main`. Known errors end in one message and no traceback."""
-    for name, value in {"HF_HUB_DISABLE_TELEMETRY": "1", "TORCH_CPP_LOG_LEVEL": "ERROR"}.items():
-        os.environ.setdefault(name, value)
+    prepare_environment()
     try:
         main(parse_options(options, sys.argv[1:] if argv is None else argv, prog))
     except (UserError, RunError) as error:

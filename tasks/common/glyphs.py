@@ -1,0 +1,61 @@
+"""The demo's data: glyphs of the DejaVu fonts, captioned with their Unicode names."""
+
+import random
+import shutil
+import tempfile
+import unicodedata
+from pathlib import Path
+
+from fontTools.ttLib import TTFont
+from PIL import Image, ImageDraw, ImageFont
+
+from samestep.utils.csv_output import csv_text
+from samestep.utils.files import cache_dir
+from samestep.utils.sheets import font_folder
+
+_FONTS = ("DejaVuSans", "DejaVuSans-Bold", "DejaVuSerif", "DejaVuSansMono")
+_SIDE = 48
+
+
+def glyph_folder() -> Path:
+    """train/ and validation/ with a metadata.csv each. A tenth of the names are only in validation/."""
+    folder = cache_dir("demo") / "glyphs-1"
+    if not folder.exists():
+        temporary = Path(tempfile.mkdtemp(dir=folder.parent))
+        try:
+            _draw_all(temporary)
+            temporary.rename(folder)
+        except OSError:
+            if not folder.exists():  # if it does, another process was faster
+                raise
+        finally:
+            shutil.rmtree(temporary, ignore_errors=True)
+    return folder
+
+
+def _draw_all(folder: Path) -> None:
+    pictures: dict[str, dict[str, Image.Image]] = {}
+    for font_name in _FONTS:
+        path = font_folder() / f"{font_name}.ttf"
+        font = ImageFont.truetype(path, 32, layout_engine=ImageFont.Layout.BASIC)
+        with TTFont(path, lazy=True) as tables:
+            letters = [chr(code) for code in sorted(tables.getBestCmap()) if code < 0x10000]
+        for letter in letters:
+            name = unicodedata.name(letter, "").lower()
+            if name and unicodedata.category(letter)[0] in "LNPS":
+                picture = Image.new("L", (_SIDE, _SIDE), 255)
+                ImageDraw.Draw(picture).text((_SIDE / 2, _SIDE * 0.75), letter, 0, font, anchor="ms")
+                if picture.getextrema() != (255, 255):
+                    pictures.setdefault(name, {})[f"{ord(letter):04x}-{font_name}.png"] = picture
+    # A name that only one font draws has no variety to learn from.
+    names = sorted(name for name, drawn in pictures.items() if len(drawn) >= 3)
+    held_out = set(random.Random(0).sample(names, len(names) // 10))
+    for split, chosen in (
+        ("train", [name for name in names if name not in held_out]),
+        ("validation", sorted(held_out)),
+    ):
+        (folder / split).mkdir()
+        rows = [(file, name) for name in chosen for file in pictures[name]]
+        for file, name in rows:
+            pictures[name][file].save(folder / split / file, compress_level=1)
+        (folder / split / "metadata.csv").write_text(csv_text(["file_name", "text"], rows), encoding="utf-8")

@@ -1,0 +1,157 @@
+"""Any transformers vision model as a function from bytes to features."""
+
+import inspect
+import json
+import math
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from samestep.tasks.common.lora import merged_weights
+from samestep.tasks.common.pixels import IMAGENET, Preprocessing
+from samestep.tasks.common.pretrained import load_model, load_pretrained, model_digest, save_model
+from samestep.utils.errors import UserError
+
+TINY = "tiny"
+ImagePooling = Literal["own", "mean", "own_and_mean"]
+
+
+class ImageTower(nn.Module):
+    """`model(pixel_values=...)` gives `last_hidden_state`, as tokens or as a feature map, and maybe `pooler_output`."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, model: Any, preprocessing: Preprocessing, pooling: ImagePooling = "own") -> None:
+        super().__init__()
+        self.model, self.preprocessing, self.pooling = model, preprocessing, pooling
+        self.batch_statistics = False
+        for name, values in (("mean", preprocessing.mean), ("std", preprocessing.std)):
+            self.register_buffer(name, 255 * torch.tensor(values).view(3, 1, 1), persistent=False)
+        config = model.config
+        sides = (preprocessing.height, preprocessing.width)
+        resized = getattr(config, "image_size", None) not in (
+            sides,
+            list(sides),
+            *(sides if len(set(sides)) == 1 else ()),
+        )
+        can_interpolate = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
+        self._settings = {"interpolate_pos_encoding": True} if resized and can_interpolate else {}
+        # ViT's pooler is a layer that classifiers neither train nor save.
+        self._uses_class_token = hasattr(getattr(model, "pooler", None), "dense")
+        if self._uses_class_token:
+            model.pooler.requires_grad_(False)
+        self._convolutional = not hasattr(config, "num_attention_heads")
+        if self._convolutional:
+            model.to(memory_format=torch.channels_last)
+        self.width, self.token_width, self.grid = self._measure()
+
+    def _measure(self) -> tuple[int, int, tuple[int, int]]:
+        height, width = self.preprocessing.height, self.preprocessing.width
+        self.eval()
+        try:
+            with torch.no_grad():
+                tokens, pooled = self.features(torch.zeros(1, 3, height, width, dtype=torch.uint8))
+        except (ValueError, RuntimeError) as error:
+            name, cause = type(self.model).__name__, str(error).partition("\n")[0]
+            raise UserError(f"{name} cannot take {width} x {height} pixels ({cause}). Change --image_size.") from None
+        rows = round(math.sqrt(tokens.shape[1] * height / width))
+        return pooled.shape[-1], tokens.shape[-1], (rows, tokens.shape[1] // rows)
+
+    def features(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        """From uint8 [batch, 3, height, width]: the grid's tokens [batch, rows * columns, width], and one vector."""
+        values = (pixels - self.mean) / self.std
+        if self._convolutional:
+            values = values.contiguous(memory_format=torch.channels_last)
+        outputs = self.model(pixel_values=values, **self._settings)
+        hidden, own = outputs.last_hidden_state, getattr(outputs, "pooler_output", None)
+        tokens = hidden.flatten(2).transpose(1, 2) if hidden.ndim == 4 else hidden
+        extra = self._leading_tokens(tokens.shape[1]) if hidden.ndim == 3 else 0
+        if own is None or self._uses_class_token:
+            own = tokens[:, 0] if extra else tokens.mean(1)
+        tokens = tokens[:, extra:]
+        if self.pooling == "own":
+            return tokens, own.flatten(1)
+        return tokens, tokens.mean(1) if self.pooling == "mean" else torch.cat([own.flatten(1), tokens.mean(1)], 1)
+
+    def _leading_tokens(self, count: int) -> int:
+        """Class and register tokens."""
+        patch = getattr(self.model.config, "patch_size", None)
+        if not isinstance(patch, int):
+            return 0
+        return max(0, count - (self.preprocessing.height // patch) * (self.preprocessing.width // patch))
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.features(pixels)[1]
+
+    def train(self, mode: bool = True) -> "ImageTower":
+        """A frozen tower has no dropout, and BatchNorm keeps its statistics unless `batch_statistics` is set."""
+        super().train(mode and any(each.requires_grad for each in self.parameters()))
+        for layer in self.modules():
+            if isinstance(layer, _BatchNorm) and not self.batch_statistics:
+                layer.eval()
+        return self
+
+    def cache_key(self) -> str:
+        return f"{model_digest(self.model)} {self.preprocessing} {self.pooling}"
+
+    def save(self, folder: Path) -> None:
+        """A folder that AutoModel and AutoImageProcessor read too."""
+        save_model(self.model, folder, merged_weights(self.model))
+        (folder / "preprocessor_config.json").write_text(json.dumps(self.preprocessing.processor_settings(), indent=1))
+        settings = {"preprocessing": asdict(self.preprocessing), "pooling": self.pooling}
+        (folder / "tower.json").write_text(json.dumps(settings, indent=1))
+
+    @classmethod
+    def load(cls, folder: Path) -> "ImageTower":
+        model = load_model(transformers.AutoModel, folder, strict=True)
+        settings = json.loads((folder / "tower.json").read_bytes())
+        return cls(model, Preprocessing.from_json(settings["preprocessing"]), settings["pooling"])
+
+
+def build_image_tower(
+    name: str, size: int | None = None, pooling: ImagePooling = "own", whole_picture: bool = False
+) -> ImageTower:
+    """From a Hub name, a folder, or "tiny". `whole_picture` squashes to fit where the model would crop."""
+    if name == TINY:
+        model, preprocessing = _tiny_model(), Preprocessing(48, 48, None, 2, (0.5,) * 3, (0.5,) * 3)
+    else:
+        model = load_model(transformers.AutoModel, name)
+        if hasattr(model, "vision_model") and hasattr(model, "text_model"):
+            model = model.vision_model
+        if "pixel_values" not in inspect.signature(model.forward).parameters:
+            raise UserError(f"--image_model {name} is a {type(model).__name__}, which takes no images.")
+        preprocessing = read_preprocessing(name, model.config)
+    if whole_picture:
+        preprocessing = Preprocessing(**asdict(preprocessing) | {"shorter_side": None})
+    return ImageTower(model, preprocessing.resized(size), pooling)
+
+
+def read_preprocessing(name: str | Path, config: Any) -> Preprocessing:
+    """The model's own. A folder without a preprocessor_config.json gets ImageNet's mean and deviation."""
+    if timm := getattr(config, "pretrained_cfg", None):
+        side = timm["input_size"][-1]
+        return Preprocessing(side, side, int(side / timm["crop_pct"]), 3, tuple(timm["mean"]), tuple(timm["std"]))
+    folder = Path(name).expanduser()
+    if folder.is_dir() and not any(folder.glob("*processor_config.json")):
+        side = getattr(config, "image_size", 224)
+        height, width = (side, side) if isinstance(side, int) else side
+        return Preprocessing(height, width, None, 3, *IMAGENET)
+    return Preprocessing.of(load_pretrained(transformers.AutoImageProcessor, name))
+
+
+def _tiny_model() -> Any:
+    """A ResNet that trains with BatchNorm's statistics fixed at 0 and 1, which makes that a plain scale and shift."""
+    config = transformers.ResNetConfig(
+        embedding_size=32, hidden_sizes=[32, 64, 128], depths=[1, 1, 1], layer_type="basic"
+    )
+    model = transformers.ResNetModel(config)
+    for layer in model.modules():
+        if isinstance(layer, nn.Conv2d):
+            nn.init.kaiming_normal_(layer.weight, nonlinearity="linear")
+    return model

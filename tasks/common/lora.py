@@ -1,0 +1,63 @@
+"""LoRA through peft, added in place and saved without touching the model that is being trained."""
+
+import copy
+import re
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from samestep.utils.errors import UserError, require
+
+
+def add_lora(model: nn.Module, rank: int, alpha: float | None = None, within: str = "", dropout: float = 0.0) -> None:
+    """Freeze `model`, and adapt the linear layers of its repeated blocks whose names start with `within`."""
+    peft = require("peft", "peft", "LoRA")
+    layers = {name: layer for name, layer in model.named_modules() if name.startswith(within)}
+    linear = [name for name, layer in layers.items() if type(layer).__name__ in ("Linear", "Conv1D")]
+    convolutions = [name for name, layer in layers.items() if isinstance(layer, nn.Conv2d) and layer.groups == 1]
+    # A number in the name marks a block. That leaves out embeddings, poolers and heads, whose weights are read directly.
+    targets = [name for name in linear or convolutions if re.search(r"\.\d+\.", name)]
+    if not targets:
+        raise UserError(f"{type(model).__name__} has no layers that LoRA can adapt. Train or freeze it whole.")
+    config = peft.LoraConfig(
+        r=rank,
+        lora_alpha=alpha or 2 * rank,
+        lora_dropout=dropout,
+        target_modules="|".join(
+            sorted({re.sub(r"\\\.\d+(?=\\\.|$)", r"\\.\\d+", re.escape(name)) for name in targets})
+        ),
+        fan_in_fan_out=type(layers[targets[0]]).__name__ == "Conv1D",
+    )
+    peft.inject_adapter_in_model(config, model)
+
+
+def has_lora(model: nn.Module) -> bool:
+    return any("lora_" in name for name, _ in model.named_parameters())
+
+
+def merged_weights(model: nn.Module) -> dict[str, Tensor]:
+    """The state dict of the plain model that computes the same, with or without LoRA."""
+    weights = {
+        name.replace(".base_layer.", "."): tensor for name, tensor in model.state_dict().items() if ".lora_" not in name
+    }
+    layer: Any
+    for name, layer in model.named_modules():
+        if hasattr(layer, "lora_A"):
+            base = weights[f"{name}.weight"]
+            weights[f"{name}.weight"] = (base + layer.get_delta_weight("default").detach()).to(base.dtype)
+    return weights
+
+
+def save_adapter(model: Any, folder: Path, base_model: str | None = None) -> None:
+    """What `PeftModel.from_pretrained(base, folder)` reads. `model` is the one that `add_lora` was given."""
+    config = copy.deepcopy(model.peft_config["default"])
+    config.base_model_name_or_path, config.inference_mode = base_model, True
+    config.save_pretrained(str(folder))
+    weights = {
+        f"base_model.model.{name.replace('.default.', '.')}": tensor.contiguous()
+        for name, tensor in model.state_dict().items()
+        if ".lora_" in name
+    }
+    save_file(weights, folder / "adapter_model.safetensors", metadata={"format": "pt"})

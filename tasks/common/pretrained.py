@@ -1,0 +1,101 @@
+"""Loading and saving transformers models, with messages that say what to do."""
+
+import difflib
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+import xxhash
+from safetensors import SafetensorError
+from torch import Tensor, nn
+
+from samestep.utils.errors import UserError
+
+_DROPOUT_ATTRIBUTES = ("dropout", "dropout_prob", "attention_dropout", "attention_probs_dropout_prob", "attn_pdrop")
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Its load report lists every unused head. What matters in it is checked by `load_model`."""
+    logging = transformers.utils.logging
+    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+        if bars:
+            logging.enable_progress_bar()
+
+
+def load_pretrained(kind: Any, name: str | Path, **settings: Any) -> Any:
+    """`kind.from_pretrained(name)` for a config, tokenizer, processor or model. Runs no code from the files."""
+    path = Path(name).expanduser()
+    if not path.exists() and (str(name).startswith((".", "/", "~")) or len(path.parts) > 2):
+        near = [each.name for each in path.parent.iterdir()] if path.parent.is_dir() else []
+        close = difflib.get_close_matches(path.name, near, n=1)
+        raise UserError(f"The model folder {name} does not exist.{f' Did you mean {close[0]}?' if close else ''}")
+    try:
+        with quiet_transformers():
+            return kind.from_pretrained(str(path) if path.exists() else name, trust_remote_code=False, **settings)
+    except (OSError, ValueError, ImportError, SafetensorError) as error:
+        cause = " ".join(str(error).split())[:300]
+        if path.exists():
+            raise UserError(f"{name} could not be loaded: {cause}") from None
+        raise UserError(
+            f"{name} is not a folder, and could not be loaded from the Hugging Face Hub. Check the name and the "
+            f"network. For a gated or private model, accept its licence and run `hf auth login`. ({cause})"
+        ) from None
+
+
+def load_model(kind: Any, name: str | Path, strict: bool = False, **settings: Any) -> Any:
+    """In float32, refusing weights that would stay random. `strict` also refuses weights that the model lacks."""
+    settings = {"dtype": torch.float32, "output_loading_info": True, "ignore_mismatched_sizes": True} | settings
+    model, report = load_pretrained(kind, name, **settings)
+    faults = {
+        # Classifiers are saved without the pooler that the bare model declares, and no tower uses it.
+        "missing": [key for key in report["missing_keys"] if not key.startswith("pooler.")],
+        "of another shape": [each if isinstance(each, str) else each[0] for each in report["mismatched_keys"]],
+        "unexpected": list(report["unexpected_keys"]) if strict else [],
+    }
+    found = [f"{len(keys)} {fault} ({', '.join(sorted(keys)[:3])})" for fault, keys in faults.items() if keys]
+    if found:
+        raise UserError(f"The weights in {name} do not fit its {type(model).__name__}: {'; '.join(found)}.")
+    return model
+
+
+def save_model(model: Any, folder: Path, weights: Mapping[str, Tensor] | None = None) -> None:
+    """What `from_pretrained` reads. `weights` stand in for the model's own."""
+    state = {name: each.detach().contiguous() for name, each in (weights or model.state_dict()).items()}
+    with quiet_transformers():
+        model.save_pretrained(folder, state_dict=state)
+
+
+def set_dropout(model: nn.Module, rate: float) -> None:
+    """Attention layers keep their rate as a plain number. Stochastic depth is only ever switched off."""
+    for layer in model.modules():
+        if isinstance(layer, nn.Dropout):
+            layer.p = rate
+        for name in (*_DROPOUT_ATTRIBUTES, *(("drop_prob", "layerdrop") if rate == 0 else ())):
+            if type(vars(layer).get(name)) in (float, int):
+                setattr(layer, name, rate)
+
+
+def model_digest(model: nn.Module) -> str:
+    """Names a model by its weights and architecture, wherever it was loaded from."""
+    digest = xxhash.xxh3_128()
+    config = getattr(model, "config", None)
+    settings = config.to_dict() if hasattr(config, "to_dict") else {}  # type: ignore[union-attr]
+    incidental = ("_name_or_path", "transformers_version", "architectures", "dtype")
+    digest.update(
+        json.dumps({k: v for k, v in settings.items() if k not in incidental}, sort_keys=True, default=str).encode()
+    )
+    for name, tensor in model.state_dict().items():
+        if not name.startswith("pooler."):
+            digest.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy())
+    return digest.hexdigest()

@@ -1,0 +1,190 @@
+"""Any transformers text model as a function from texts to features, with little spent on padding."""
+
+import inspect
+import json
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import groupby, pairwise
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+import transformers
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
+from torch import Tensor, nn
+
+from samestep.engine import is_sharded
+from samestep.tasks.common.image_tower import TINY
+from samestep.tasks.common.lora import merged_weights
+from samestep.tasks.common.pretrained import load_model, load_pretrained, model_digest, quiet_transformers, save_model
+from samestep.utils.errors import UserError
+
+TextPooling = Literal["own", "mean", "cls"]
+# These take a ready 4D mask, which spares the device the look at a 2D one that transformers would wait for.
+_BERT_LIKE = ("bert", "distilbert", "roberta", "xlm-roberta")
+# What one more forward pass costs, in tokens: little on a CPU, and much where kernel launches dominate.
+_GROUP_COST = {"cpu": 48, "other": 2048}
+
+
+@dataclass
+class Tokenizing:
+    """Kept apart from the tower, so that loader workers hold no weights."""
+
+    tokenizer: Any
+    max_length: int
+    fixed_length: bool = False  # SigLIP reads its last position, padding included
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        padding = "max_length" if self.fixed_length else False
+        rows = self.tokenizer(list(texts), truncation=True, max_length=self.max_length, padding=padding)["input_ids"]
+        return [row or [self.tokenizer.unk_token_id or 0] for row in rows]
+
+    def count_cut(self, texts: Sequence[str]) -> int:
+        if not texts:
+            return 0
+        rows = self.tokenizer(list(texts), truncation=True, max_length=self.max_length + 1)["input_ids"]
+        return sum(len(row) > self.max_length for row in rows)
+
+    def __call__(self, texts: Sequence[str]) -> dict[str, Any]:
+        """Token ids sorted by length, and where each text went."""
+        rows = self.encode(texts)
+        order = sorted(range(len(rows)), key=lambda index: -len(rows[index]))
+        lengths = [len(rows[index]) for index in order]
+        pad = self.tokenizer.pad_token_id or 0
+        ids = torch.tensor([rows[index] + [pad] * (lengths[0] - len(rows[index])) for index in order])
+        mask = torch.arange(lengths[0]) < torch.tensor(lengths)[:, None]
+        return {"ids": ids, "mask": mask, "lengths": lengths, "places": torch.tensor(order).argsort()}
+
+
+def length_groups(lengths: Sequence[int], group_cost: int) -> list[tuple[int, int]]:
+    """Cut falling lengths into the ranges that cost least: their padded tokens, plus `group_cost` for each."""
+    cuts = [0]
+    for _, same in groupby(lengths):
+        cuts.append(cuts[-1] + len(list(same)))
+    best: dict[int, tuple[int, list[int]]] = {0: (0, [0])}
+    for end in cuts[1:]:
+        cost, start = min((best[s][0] + (end - s) * lengths[s] + group_cost, s) for s in best)
+        best[end] = (cost, [*best[start][1], end])
+    return list(pairwise(best[len(lengths)][1]))
+
+
+class TextTower(nn.Module):
+    def __init__(self, model: Any, tokenizer: Any, max_length: int | None = None, pooling: TextPooling = "own") -> None:
+        super().__init__()
+        self.model, self.pooling = model, pooling
+        config = model.config
+        self.width: int = getattr(config, "projection_size", None) or config.hidden_size
+        self._kind: str = config.model_type
+        self._pools_itself = pooling == "own" and self._kind.startswith(("clip", "siglip"))
+        if isinstance(getattr(model, "pooler", None), nn.Module):
+            model.pooler.requires_grad_(False)
+        positions = getattr(config, "max_position_embeddings", 512) - (
+            2 if "roberta" in self._kind or self._kind == "mpnet" else 0
+        )
+        limit = min(positions, tokenizer.model_max_length)
+        fixed = self._kind.startswith("siglip")
+        self.tokenizing = Tokenizing(tokenizer, limit if fixed else min(limit, max_length or limit), fixed)
+
+    def forward(self, tokens: dict[str, Any]) -> Tensor:
+        """From what `tokenizing` gives, to [texts, width] in the texts' order."""
+        ids, mask, lengths = tokens["ids"], tokens["mask"], tokens["lengths"]
+        cost = _GROUP_COST.get(ids.device.type, _GROUP_COST["other"])
+        groups = [(0, len(lengths))] if is_sharded(self) else length_groups(lengths, cost)
+        inputs, name = ids, "input_ids"
+        if len(groups) > 1 and self._kind in _BERT_LIKE:
+            # One lookup for all groups: each lookup's gradient is a dense matrix as large as the vocabulary.
+            inputs, name = self.model.get_input_embeddings()(ids), "inputs_embeds"
+        pooled = []
+        for start, end in groups:
+            part = (slice(start, end), slice(lengths[start]))
+            pooled.append(self._pool({name: inputs[part]}, mask[part], padded=lengths[start] != lengths[end - 1]))
+        return torch.cat(pooled)[tokens["places"]]
+
+    def _pool(self, inputs: dict[str, Tensor], mask: Tensor, padded: bool) -> Tensor:
+        # CLIP's attention is causal, so padding on the right is never seen.
+        if padded and not self._kind.startswith("clip"):
+            ready = self._kind in _BERT_LIKE and self.model.config._attn_implementation == "sdpa"
+            inputs["attention_mask"] = mask[:, None, None, :] if ready else mask.long()
+        outputs = self.model(**inputs)
+        if self._pools_itself:
+            pooled: Tensor = outputs.pooler_output
+            return pooled
+        hidden: Tensor = outputs.last_hidden_state
+        return hidden[:, 0] if self.pooling == "cls" else (hidden * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
+
+    def train(self, mode: bool = True) -> "TextTower":
+        """A frozen tower has no dropout."""
+        return super().train(mode and any(each.requires_grad for each in self.parameters()))
+
+    def cache_key(self) -> str:
+        tokenizer = self.tokenizing.tokenizer
+        vocabulary = sorted(tokenizer.get_vocab().items())
+        behaviour = self.tokenizing.encode(["A probe: Café, 12 ÉTÉ 中文!"])
+        return f"{model_digest(self.model)} {vocabulary} {behaviour} {self.tokenizing.max_length} {self.pooling}"
+
+    def save(self, folder: Path) -> None:
+        """A folder that AutoModel and AutoTokenizer read too."""
+        save_model(self.model, folder, merged_weights(self.model))
+        save_tokenizer(self.tokenizing.tokenizer, folder)
+        settings = {"max_length": self.tokenizing.max_length, "pooling": self.pooling}
+        (folder / "tower.json").write_text(json.dumps(settings, indent=1))
+
+    @classmethod
+    def load(cls, folder: Path) -> "TextTower":
+        model = load_model(transformers.AutoModel, folder, strict=True)
+        return cls(model, load_tokenizer(folder), **json.loads((folder / "tower.json").read_bytes()))
+
+
+def load_tokenizer(name: str | Path) -> Any:
+    tokenizer = load_pretrained(transformers.AutoTokenizer, name)
+    # Where the files are missing, transformers makes a tokenizer of special tokens alone.
+    if len(tokenizer) <= len(tokenizer.all_special_tokens):
+        raise UserError(f"{name} has no tokenizer files. Save the tokenizer beside the model.")
+    return tokenizer
+
+
+def save_tokenizer(tokenizer: Any, folder: Path) -> None:
+    if backend := getattr(tokenizer, "backend_tokenizer", None):  # or the last call's settings would be saved
+        backend.no_truncation()
+        backend.no_padding()
+    with quiet_transformers():
+        tokenizer.save_pretrained(folder)
+
+
+def build_text_tower(
+    name: str, max_length: int | None = None, pooling: TextPooling = "own", texts: Iterable[str] = ()
+) -> TextTower:
+    """From a Hub name, a folder, or "tiny", which takes its vocabulary from `texts`."""
+    if name == TINY:
+        tokenizer = word_tokenizer(texts)
+        config = transformers.BertConfig(
+            vocab_size=len(tokenizer),
+            hidden_size=96,
+            num_hidden_layers=2,
+            num_attention_heads=4,
+            intermediate_size=192,
+            hidden_dropout_prob=0.0,
+            attention_probs_dropout_prob=0.0,
+        )
+        return TextTower(transformers.BertModel(config), tokenizer, max_length, pooling)
+    model = load_model(transformers.AutoModel, name)
+    if hasattr(model, "vision_model") and hasattr(model, "text_model"):
+        model = model.text_model
+    if "input_ids" not in inspect.signature(model.forward).parameters or model.config.is_encoder_decoder:
+        raise UserError(f"--text_model {name} is a {type(model).__name__}. Name a text encoder, such as BERT.")
+    return TextTower(model, load_tokenizer(name), max_length, pooling)
+
+
+def word_tokenizer(texts: Iterable[str], max_words: int = 8000) -> Any:
+    """The commonest words, and letters for the rest. The library's trainers break ties differently on each run."""
+    normalizer, splitter = normalizers.BertNormalizer(), pre_tokenizers.BertPreTokenizer()
+    counts = Counter(word for text in texts for word, _ in splitter.pre_tokenize_str(normalizer.normalize_str(text)))
+    letters = sorted({letter for word in counts for letter in word} | set("abcdefghijklmnopqrstuvwxyz0123456789"))
+    words = sorted(counts, key=lambda word: (-counts[word], word))[:max_words]
+    special = {"pad_token": "[PAD]", "unk_token": "[UNK]", "cls_token": "[CLS]", "sep_token": "[SEP]"}
+    entries = dict.fromkeys([*special.values(), *letters, *(f"##{letter}" for letter in letters), *words])
+    backend = Tokenizer(models.WordPiece({entry: index for index, entry in enumerate(entries)}, unk_token="[UNK]"))
+    backend.normalizer, backend.pre_tokenizer = normalizer, splitter
+    backend.post_processor = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, model_max_length=512, **special)

@@ -1,0 +1,105 @@
+"""From the readers' splits to what the engine loads, with frozen towers' work done once."""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate import Accelerator
+from torch import Tensor
+
+from samestep.engine import make_loader
+from samestep.engine.loading import to_device
+from samestep.readers.image_checks import content_id
+from samestep.tasks.common.embedding_cache import fill_cache
+from samestep.tasks.contrastive.batches import Collate, Pair, Pairs
+from samestep.tasks.contrastive.model import ContrastiveModel
+from samestep.utils.logger import Logger
+
+_SAMPLE = 20_000
+
+
+class StreamedPairs:
+    def __init__(self, pairs: Pairs) -> None:
+        self.pairs, self.stream = pairs, pairs.examples
+        self.records, self.count, self.fingerprint = self.stream.records, self.stream.count, self.stream.fingerprint
+
+    def __getitem__(self, record: Any) -> Pair:
+        example = self.stream[record]
+        image_id, text_id = content_id(example.image.read_bytes()), content_id(example.text.encode())
+        return Pair(self.pairs.pixels(example.image)[None], example.text, image_id, text_id, self.pairs.varies)
+
+
+def sample_texts(examples: Any) -> Iterator[str]:
+    """The texts that a vocabulary is made from, and lengths are judged by. Nothing is read until they are wanted."""
+    if hasattr(examples, "records"):
+        yield from (example.text for example in examples.sample(_SAMPLE // 10))
+    elif examples is not None:
+        yield from examples.select(np.arange(0, len(examples), -(-len(examples) // _SAMPLE))).texts()
+
+
+def make_loaders(
+    args: Any, splits: Any, model: ContrastiveModel, accelerator: Accelerator, logger: Logger
+) -> list[Any]:
+    """For training, validation and test. Each is None where there is no such data, or no use for it."""
+    preprocessing, tokenizing = model.image_tower.preprocessing, model.text_tower.tokenizing
+    min_area, flip = args.min_crop_area if "crop" in args.augment else 1.0, "flip" in args.augment
+    wanted = {
+        "training": None if args.test_only else splits.train,
+        "validation": None if args.test_only and splits.test is not None else splits.val,
+        "test": splits.test,
+    }
+    loaders = []
+    for name, examples in wanted.items():
+        dataset: Any = None
+        if examples is not None:
+            dataset = Pairs(examples, preprocessing, *((min_area, flip) if name == "training" else (1.0, False)))
+            if hasattr(examples, "records"):
+                texts = list(sample_texts(examples))
+                cut, total, dataset = tokenizing.count_cut(texts), len(texts), StreamedPairs(dataset)
+            else:
+                cut, total = _measure_texts(dataset, model), len(examples)
+                _use_caches(dataset, name, model, accelerator, logger)
+            if cut:
+                logger.warn(
+                    f"{cut:,} of {total:,} {name} captions are cut to the limit of {tokenizing.max_length} tokens."
+                )
+        loaders.append(make_loader(dataset, Collate(tokenizing)))
+    return loaders
+
+
+def _measure_texts(pairs: Pairs, model: ContrastiveModel) -> int:
+    """Note lengths in characters, which order a batch nearly as tokens would, and count the texts that are cut."""
+    tokenizing = model.text_tower.tokenizing
+    pairs.lengths = np.fromiter(map(len, pairs.examples.texts()), np.int32, len(pairs))
+    # A token is at least a byte long, so most texts need no tokenizing to know that they fit.
+    long = (text for text in pairs.examples.texts() if len(text.encode()) + 3 > tokenizing.max_length)
+    return sum(map(tokenizing.count_cut, iter(lambda: list(islice(long, 1000)), [])))
+
+
+def _use_caches(pairs: Pairs, name: str, model: ContrastiveModel, accelerator: Accelerator, logger: Logger) -> None:
+    examples, device = pairs.examples, accelerator.device
+    image_tower, text_tower = model.image_tower, model.text_tower
+
+    def embed_images(indices: list[int]) -> Tensor:
+        pixels = np.stack([pairs.pixels(examples[index].image) for index in indices])
+        features: Tensor = image_tower(torch.from_numpy(pixels).to(device))
+        return features
+
+    def embed_texts(places: list[int]) -> Tensor:
+        tokens = text_tower.tokenizing([examples[int(by_length[place])].text for place in places])
+        features: Tensor = text_tower(to_device(tokens, device))
+        return features
+
+    if _is_frozen(image_tower) and not pairs.varies:
+        key = image_tower.eval().to(device).cache_key()
+        pairs.image_cache = fill_cache(key, examples.image_ids, embed_images, accelerator, logger, f"{name} images")
+    if _is_frozen(text_tower) and pairs.lengths is not None:
+        by_length = np.argsort(pairs.lengths, kind="stable")
+        key, ids = text_tower.eval().to(device).cache_key(), examples.text_ids[by_length]
+        pairs.text_cache = fill_cache(key, ids, embed_texts, accelerator, logger, f"{name} captions")
+
+
+def _is_frozen(tower: torch.nn.Module) -> bool:
+    return not any(each.requires_grad for each in tower.parameters())

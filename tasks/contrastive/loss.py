@@ -1,0 +1,156 @@
+"""InfoNCE and the sigmoid loss, a tile at a time: the batch x batch matrix never exists.
+
+Row i and column j are a positive pair when they share an image or a caption.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor
+from torch.nn import functional
+
+from samestep.engine.collectives import add_up
+
+
+@dataclass
+class Tiles:
+    """This process's part of the logit matrix. Every process holds all embeddings, and takes a band of rows."""
+
+    image_ids: Tensor
+    text_ids: Tensor
+    accelerator: Accelerator | None = None
+    size: int | None = None
+
+    def __iter__(self) -> Iterator[tuple[slice, slice, Tensor]]:
+        """Each tile's rows, its columns, and where its positives are."""
+        count = len(self.image_ids)
+        size = self.size or (1024 if self.image_ids.device.type == "cpu" else 8192)
+        start, end = count * self.rank // self.processes, count * (self.rank + 1) // self.processes
+        for top in range(start, end, size):
+            rows = slice(top, min(top + size, end))
+            for left in range(0, count, size):
+                columns = slice(left, left + size)
+                positive = self.image_ids[rows, None] == self.image_ids[columns]
+                yield rows, columns, positive.logical_or_(self.text_ids[rows, None] == self.text_ids[columns])
+
+    @property
+    def rank(self) -> int:
+        return int(self.accelerator.process_index) if self.accelerator else 0
+
+    @property
+    def processes(self) -> int:
+        return int(self.accelerator.num_processes) if self.accelerator else 1
+
+    def add_up(self, tensor: Tensor) -> Tensor:
+        return add_up(self.accelerator, tensor) if self.accelerator else tensor
+
+    def positives(self) -> Tensor:
+        """How many each row has, by inclusion and exclusion. The matrix is symmetric, so also each column."""
+        images, by_image = _equals(self.image_ids)
+        texts, by_text = _equals(self.text_ids)
+        return by_image + by_text - _equals(images * len(images) + texts)[1]
+
+
+def _equals(ids: Tensor) -> tuple[Tensor, Tensor]:
+    """A small label for each id, and how often it occurs. Unlike `unique`, this does not wait for the device."""
+    ordered = ids.sort().values
+    first = torch.searchsorted(ordered, ids.contiguous())
+    return first, torch.searchsorted(ordered, ids.contiguous(), right=True) - first
+
+
+def info_nce(images: Tensor, texts: Tensor, scale: Tensor, tiles: Tiles) -> Tensor:
+    """Symmetric cross-entropy, whose target is spread evenly over a row's positives."""
+    with torch.autocast(images.device.type, enabled=False):
+        loss: Tensor = _InfoNce.apply(images, texts, scale.reshape(()), tiles)
+    return loss
+
+
+def sigmoid_loss(images: Tensor, texts: Tensor, scale: Tensor, bias: Tensor, tiles: Tiles) -> Tensor:
+    """SigLIP's: a binary loss for every pair, summed and divided by the batch size."""
+    with torch.autocast(images.device.type, enabled=False):
+        loss: Tensor = _Sigmoid.apply(
+            images, texts, scale.reshape(()), bias.reshape(()), tiles, torch.is_grad_enabled()
+        )
+    return loss
+
+
+class _Gradients:
+    """Adds up what each tile's gradient with respect to its logits means for the embeddings and the scale."""
+
+    def __init__(self, images: Tensor, texts: Tensor) -> None:
+        self.images, self.texts = images, texts
+        self.for_images, self.for_texts = torch.zeros_like(images), torch.zeros_like(texts)
+
+    def add(self, rows: slice, columns: slice, tile: Tensor) -> None:
+        self.for_images[rows].addmm_(tile, self.texts[columns])
+        self.for_texts[columns].addmm_(tile.T, self.images[rows])
+
+    def finish(self, scale: Tensor, factor: Tensor | float, tiles: Tiles) -> tuple[Tensor, Tensor, Tensor]:
+        for_images, for_texts = tiles.add_up(self.for_images), tiles.add_up(self.for_texts)
+        pairs = zip(for_images.split(1024), self.images.split(1024), strict=True)
+        for_scale = torch.stack([(gradient * rows).sum() for gradient, rows in pairs]).sum() * factor
+        return for_images.mul_(scale * factor), for_texts.mul_(scale * factor), for_scale
+
+
+class _InfoNce(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, images: Tensor, texts: Tensor, scale: Tensor, tiles: Tiles) -> Tensor:
+        count = len(images)
+        share = 1 / tiles.positives().to(images.dtype)
+        by_row, by_column = images.new_full((2, count), -torch.inf)  # log of the sum of exponentials
+        attraction = images.new_zeros(count)
+        for rows, columns, positive in tiles:
+            logits = (images[rows] * scale) @ texts[columns].T
+            by_row[rows] = torch.logaddexp(by_row[rows], logits.logsumexp(1))
+            by_column[columns] = torch.logaddexp(by_column[columns], logits.logsumexp(0))
+            logits.mul_(positive)
+            attraction[rows] += logits.sum(1) * share[rows] + logits @ share[columns]
+        if tiles.processes > 1:
+            parts = images.new_zeros(tiles.processes, 3, count)
+            parts[tiles.rank] = torch.stack([by_row, by_column, attraction])
+            parts = tiles.add_up(parts)
+            by_row, by_column, attraction = parts[:, 0].amax(0), parts[:, 1].logsumexp(0), parts[:, 2].sum(0)
+        context.save_for_backward(images, texts, scale, by_row, by_column, share)
+        context.tiles = tiles
+        return (by_row + by_column - attraction).mean() / 2
+
+    @staticmethod
+    def backward(context: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        images, texts, scale, by_row, by_column, share = context.saved_tensors
+        gradients = _Gradients(images, texts)
+        with torch.autocast(images.device.type, enabled=False):
+            for rows, columns, positive in context.tiles:
+                logits = (images[rows] * scale) @ texts[columns].T
+                tile = (logits - by_row[rows, None]).exp_().add_(logits.sub_(by_column[columns]).exp_())
+                tile.sub_(torch.add(share[rows, None], share[columns], out=logits).mul_(positive))
+                gradients.add(rows, columns, tile)
+        return *gradients.finish(scale, upstream[0] / (2 * len(images)), context.tiles), None
+
+
+class _Sigmoid(torch.autograd.Function):
+    """No pair's term depends on another's, so one pass gives the loss and its gradient."""
+
+    @staticmethod
+    def forward(
+        context: Any, images: Tensor, texts: Tensor, scale: Tensor, bias: Tensor, tiles: Tiles, differentiate: bool
+    ) -> Tensor:
+        gradients = _Gradients(images, texts) if differentiate else None
+        sums = images.new_zeros(2)  # the loss, and the bias's gradient
+        for rows, columns, positive in tiles:
+            logits = torch.addmm(bias, images[rows] * scale, texts[columns].T)
+            sums[0] -= functional.logsigmoid(torch.where(positive, logits, -logits)).sum()
+            if gradients is not None:
+                tile = logits.sigmoid_().sub_(positive.to(logits.dtype))
+                sums[1] += tile.sum()
+                gradients.add(rows, columns, tile)
+        loss, for_bias = tiles.add_up(sums) / len(images)
+        if gradients is not None:
+            context.save_for_backward(*gradients.finish(scale, 1 / len(images), tiles), for_bias)
+        return loss.clone()
+
+    @staticmethod
+    def backward(context: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        return *(gradient * upstream[0] for gradient in context.saved_tensors), None, None
