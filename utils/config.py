@@ -2,51 +2,113 @@
 
 import difflib
 import re
-from collections.abc import Iterator, Mapping, Sequence
+import sys
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields
-from itertools import pairwise
+from itertools import takewhile
 from pathlib import Path
-from typing import Any, TypeVar, get_args, get_origin, get_type_hints
+from typing import Any, TypeVar, get_args, get_type_hints
 
 import tyro
 import yaml
 
 from samestep.utils.decoding import read_text
 from samestep.utils.errors import UserError
+from samestep.utils.option_values import BOOLEANS, is_optional, item_count, item_kind, read_values
 
 T = TypeVar("T")
 ALIASES = {"lr": "base_lr", "num_epochs": "max_epoch", "batchsize_per_gpu": "micro_batch_size"}
-_WORDS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+_FLAG = re.compile(r"(--?[A-Za-z][\w-]*)(?:=(.*))?", re.DOTALL)
 _MAX_BYTES = 1 << 20
 
 
 def parse_options(options: type[T], argv: Sequence[str], prog: str | None = None) -> T:
     """Later sources win: the dataclass, its `demo` values if no data is named, `--config`, the command line."""
-    flags = list(argv)
-    if "config" in _types(options) and not {"-h", "--help"} & set(flags) and (config := _config_path(flags)):
-        flags = [*_file_flags(options, _find_config(config)), *flags]
-    parsed = tyro.cli(options, args=flags, prog=prog, use_underscores=True)
-    if getattr(parsed, "is_demo", False) and (demo := getattr(options, "demo", None)):
-        first = [flag for name, value in demo.items() for flag in _flags(options, name, value)]
-        parsed = tyro.cli(options, args=[*first, *flags], prog=prog, use_underscores=True)
-    return parsed
+    if {"-h", "--help"} & set(takewhile("--".__ne__, argv)):
+        tyro.cli(options, args=["--help"], prog=prog, use_underscores=True)
+    types = _flag_types(options)
+    given, words = _command_line(argv, types, takes_words=len(types) < len(fields(options)))  # type: ignore[arg-type]
+    if given.get("config"):
+        given = _file_values(_find_config(given["config"]), types) | given
+
+    def parse(values: Mapping[str, Any]) -> T:
+        flags = [flag for name, value in values.items() for flag in _flags(name, value, types[name])]
+        parsed, extra = tyro.cli(
+            options, args=[*flags, "--", *words], prog=prog, use_underscores=True, return_unknown_args=True
+        )
+        if extra:
+            raise UserError(f"'{extra[0]}' is one argument too many. Put quotes around a text that has spaces.")
+        return parsed
+
+    parsed = parse(given)
+    demo = getattr(options, "demo", None) if getattr(parsed, "is_demo", False) else None
+    return parse(demo | given) if demo else parsed
 
 
 def to_yaml(values: Mapping[str, Any]) -> str:
     return yaml.safe_dump(dict(values), sort_keys=False, allow_unicode=True)
 
 
-def _types(options: Any) -> dict[str, Any]:
-    hints = get_type_hints(options)
-    return {field.name: hints[field.name] for field in fields(options)}
+def _flag_types(options: Any) -> dict[str, Any]:
+    plain, marked = get_type_hints(options), get_type_hints(options, include_extras=True)
+    names = [field.name for field in fields(options)]
+    return {name: plain[name] for name in names if tyro.conf.Positional not in get_args(marked[name])}
 
 
-def _config_path(flags: list[str]) -> str | None:
-    named = [after for flag, after in pairwise(flags) if flag == "--config"]
-    named += [flag.partition("=")[2] for flag in flags if flag.startswith("--config=")]
-    if len(named) > 1:
+def _option_name(spelling: str, types: Mapping[str, Any]) -> str:
+    name = re.sub(r"[-\s]+", "_", spelling.strip().lstrip("-").lower())
+    return ALIASES[name] if name not in types and ALIASES.get(name) in types else name
+
+
+def _suggestion(name: str, types: Mapping[str, Any], dashes: str = "") -> str:
+    known = [*types, *(alias for alias, target in ALIASES.items() if target in types)]
+    close = difflib.get_close_matches(name, known, n=1)
+    close = ["base_lr"] if name == "learning_rate" and "base_lr" in types else close
+    return f"Did you mean {dashes}{close[0]}?" if close else "--help lists the options."
+
+
+def _command_line(argv: Sequence[str], types: Mapping[str, Any], takes_words: bool) -> tuple[dict[str, Any], list[str]]:
+    """The flags' values, and the words that belong to no flag."""
+    values: dict[str, Any] = {}
+    words, rest = [], list(argv)
+    while rest and (word := rest.pop(0)) != "--":
+        if not (match := _FLAG.fullmatch(word)):
+            words.append(word)
+            continue
+        flag, joined = match.groups()
+        name = _option_name(flag, types)
+        if name not in types and joined is None and types.get(name.removeprefix("no_")) is bool:
+            name, joined = name.removeprefix("no_"), "false"
+        if name not in types:
+            raise UserError(f"There is no option {flag}. {_suggestion(name, types, '--')}")
+        texts = [] if joined is None else [joined]
+        following = list(takewhile(lambda each: each != "--" and not _FLAG.fullmatch(each), rest))
+        if types[name] is bool:
+            following = [each for each in following[:1] if each.lower() in BOOLEANS and not (texts or takes_words)]
+        elif (count := item_count(types[name])) is not None:
+            following = following[: count - len(texts)]
+        del rest[: len(following)]
+        try:
+            value = read_values([*texts, *following] or (["true"] if types[name] is bool else []), types[name])
+        except ValueError as error:
+            raise UserError(f"{flag} {error}.") from None
+        _check_flag(name, values.get(name), value)
+        values[name] = value
+    if (words := words + rest) and not takes_words:
+        hint = " Data goes after --train_data." if "train_data" in types else ""
+        raise UserError(f"'{words[0]}' belongs to no option.{hint} Put quotes around a value that has spaces.")
+    return values, words
+
+
+def _check_flag(name: str, before: Any, value: Any) -> None:
+    """The last value wins, as usual, but no file is dropped in silence."""
+    if name == "config" and before:
         raise UserError("--config is given twice. Put the settings in one file.")
-    return named[0] if named else None
+    if name.endswith("_data") and value == []:
+        # An unset shell variable would otherwise start the demo, or train without validation data.
+        raise UserError(f"--{name} needs at least one path.")
+    if name.endswith("_data") and before not in (None, value):
+        print(f"warning: only the last --{name} counts. To combine sources, write --{name} A B.", file=sys.stderr)
 
 
 def _find_config(name: str) -> Path:
@@ -56,83 +118,60 @@ def _find_config(name: str) -> Path:
     return shipped if not path.exists() and path.parent == Path("recipes") and shipped.is_file() else path
 
 
-def _file_flags(options: type, path: Path) -> Iterator[str]:
-    types = _types(options)
-    seen: dict[str, int] = {}
+def _file_values(path: Path, types: Mapping[str, Any]) -> dict[str, Any]:
+    values, lines = {}, dict[str, int]()
     for key, node in _entries(path):
         line = key.start_mark.line + 1
         place = f"{path}, line {line}"
-        name = re.sub(r"[-\s]+", "_", str(key.value).strip().lstrip("-").lower())
-        name = name if name in types else ALIASES.get(name, name)
-        if name not in types:
-            close = difflib.get_close_matches(name, [*types, *ALIASES], n=1)
-            hint = f"Did you mean {close[0]}?" if close else "--help lists the options."
-            raise UserError(f"{place}: there is no option '{key.value}'. {hint}")
-        if name in seen:
-            raise UserError(f"{place}: {name} is already set on line {seen[name]}. Keep one.")
-        seen[name] = line
+        spelling = key.value if isinstance(key, yaml.ScalarNode) else "?"
+        if (name := _option_name(spelling, types)) not in types:
+            raise UserError(f"{place}: there is no option '{spelling[:80]}'. {_suggestion(name, types)}")
+        if name in lines:
+            raise UserError(f"{place}: {name} is already set on line {lines[name]}. Keep one.")
+        lines[name] = line
         try:
-            if name != "config":
-                yield from _flags(options, name, _value(node, types[name]))
+            values[name] = read_values(_texts(node, types[name]), types[name])
         except ValueError as error:
             raise UserError(f"{place}: {name} {error}.") from None
+    return values
 
 
 def _entries(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
     if path.is_file() and path.stat().st_size > _MAX_BYTES:
         raise UserError(f"{path} is over 1 MB, so it is not a file of options. Check --config.")
     # YAML forbids tabs where editors and people put them, and no option's value needs one.
-    text = read_text(path).replace("\t", "  ").replace("\xa0", " ").rstrip("\x1a")
+    text = read_text(path).replace("\t", "  ").replace("\xa0", " ")
     try:
         root = yaml.compose(text, Loader=yaml.SafeLoader)
     except (yaml.YAMLError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         cause = getattr(error, "problem", None) or str(error).partition("\n")[0]
-        raise UserError(f"{path}{f', line {mark.line + 1}' if mark else ''} is not valid YAML: {cause}.") from None
-    if root is not None and not isinstance(root, yaml.MappingNode):
+        hint = " Put a Windows path in single quotes." if "escape" in cause else ""
+        place = f"{path}, line {mark.line + 1}" if mark else path
+        raise UserError(f"{place} is not valid YAML: {cause}.{hint}") from None
+    if root is None or root.tag.endswith(":null"):
+        return []
+    if not isinstance(root, yaml.MappingNode):
         raise UserError(f"{path} must hold lines such as 'batch_size: 64', with a space after each colon.")
-    return list(root.value) if root else []
+    return list(root.value)
 
 
-def _value(node: yaml.Node, kind: Any) -> Any:
-    """Read by the option's type and not by YAML's guess, which makes `no` a boolean and `1e-4` a string."""
-    kinds = get_args(kind) or (kind,)
-    if isinstance(node, yaml.SequenceNode) and any(get_origin(each) is tuple for each in (kind, *kinds)):
-        return [_value(item, kinds[0]) for item in node.value]
-    if not isinstance(node, yaml.ScalarNode):
-        raise ValueError("takes a single value")
-    text = node.value.strip()
+def _texts(node: yaml.Node, kind: Any) -> list[str]:
+    """As they were written, and not as YAML guesses their types."""
     if node.tag.endswith(":null"):
-        if type(None) in kinds or get_origin(kind) is tuple:
-            return None if type(None) in kinds else []
-        raise ValueError("has no value. Give one, or remove the line")
-    if bool in kinds:
-        if text.lower() not in _WORDS:
-            raise ValueError(f"must be true or false, not '{text}'")
-        return _WORDS[text.lower()]
-    choices = [word for each in (kind, *kinds) for word in get_args(each) if isinstance(word, str)]
-    if choices and str not in kinds:
-        # A YAML writer turns an unquoted `no` into `false`.
-        word = "no" if text.lower() == "false" else text.lower()
-        if word in choices:
-            return word
-        if not {int, float} & set(kinds):
-            raise ValueError(f"must be one of {', '.join(choices)}, not '{text}'")
-    return _number(text, whole=float not in kinds) if {int, float} & set(kinds) else text
+        return ["None"] if is_optional(kind) else []
+    items: Iterable[yaml.Node] = node.value if isinstance(node, yaml.SequenceNode) else [node]
+    if not all(isinstance(item, yaml.ScalarNode) for item in items):
+        raise ValueError(f"takes {'a plain list' if item_kind(kind) else 'one value'}; put quotes around a text")
+    texts = [item.value for item in items]
+    # `betas: 0.9, 0.98` and `betas: (0.9, 0.98)`
+    if item_kind(kind) not in (None, str, Path) and isinstance(node, yaml.ScalarNode):
+        return re.findall(r"[^\s,()]+", texts[0])
+    return texts
 
 
-def _number(text: str, whole: bool) -> int | float:
-    try:
-        number = int(text) if re.fullmatch(r"[-+]?\d+", text) else float(text)
-    except ValueError:
-        raise ValueError(f"must be a number such as {'1024' if whole else '0.001'}, not '{text}'") from None
-    if whole and (number % 1 != 0 or re.fullmatch(r"\d{1,3}\.\d{3}", text)):
-        raise ValueError(f"must be a whole number without separators, not '{text}'")
-    return int(number) if whole else number
-
-
-def _flags(options: type, name: str, value: Any) -> list[str]:
-    if _types(options)[name] is bool:
+def _flags(name: str, value: Any, kind: Any) -> list[str]:
+    if kind is bool:
         return [f"--{name}" if value else f"--no_{name}"]
     if isinstance(value, list | tuple):
         return [f"--{name}", *map(str, value)]

@@ -1,0 +1,64 @@
+"""An option's value from its text, read the same way on the command line and in a file."""
+
+import re
+from typing import Any, get_args, get_origin
+
+BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+
+
+def item_kind(kind: Any) -> Any:
+    """The type of a tuple's items, or None if the option takes a single value."""
+    tuples = [each for each in (kind, *get_args(kind)) if get_origin(each) is tuple]
+    return get_args(tuples[0])[0] if tuples else None
+
+
+def item_count(kind: Any) -> int | None:
+    """How many values the option takes, or None if it takes any number."""
+    tuples = [get_args(each) for each in (kind, *get_args(kind)) if get_origin(each) is tuple]
+    return 1 if not tuples else None if ... in tuples[0] else len(tuples[0])
+
+
+def is_optional(kind: Any) -> bool:
+    return type(None) in get_args(kind)
+
+
+def read_values(texts: list[str], kind: Any) -> Any:
+    """Read by the option's type, so that `1e-4` is a number and `no` a word. Raises ValueError with the cause."""
+    item, count = item_kind(kind), item_count(kind)
+    if is_optional(kind) and texts == ["None"]:
+        return None
+    if count is not None and len(texts) != count:
+        wanted = "one value" if count == 1 else f"{count} values"
+        raise ValueError(f"takes {wanted}, not {len(texts)}" if texts else f"needs {wanted}")
+    return _read(texts[0], kind) if item is None else [_read(text, item) for text in texts]
+
+
+def _read(text: str, kind: Any) -> Any:
+    kinds, word = get_args(kind) or (kind,), text.strip().lower()
+    choices = [each for part in (kind, *kinds) for each in get_args(part) if isinstance(each, str)]
+    numeric = bool({int, float} & set(kinds))
+    if str in kinds or not (choices or numeric or bool in kinds):
+        return text
+    # A YAML writer turns an unquoted `no` into `false`.
+    for choice in choices:
+        if choice.lower() == word or (choice, word) == ("no", "false"):
+            return choice
+    if is_optional(kind) and word in ("none", "null"):
+        return None
+    if bool in kinds:
+        if word not in BOOLEANS:
+            raise ValueError(f"must be true or false, not '{text}'")
+        return BOOLEANS[word]
+    if not numeric:
+        raise ValueError(f"must be one of {', '.join(choices)}, not '{text}'")
+    return _number(word, float not in kinds, "".join(f" or {choice}" for choice in choices))
+
+
+def _number(text: str, whole: bool, others: str) -> int | float:
+    try:
+        number = int(text) if re.fullmatch(r"[-+]?\d+", text) else float(text)
+    except ValueError:
+        raise ValueError(f"must be a number such as {'1024' if whole else '0.001'}{others}, not '{text}'") from None
+    if whole and (number % 1 != 0 or re.fullmatch(r"\d{1,3}\.\d{3}", text)):
+        raise ValueError(f"must be a whole number without separators, not '{text}'")
+    return int(number) if whole else number
