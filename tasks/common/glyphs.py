@@ -35,6 +35,8 @@ def glyph_folder() -> Path:
 
 def _draw_all(folder: Path) -> None:
     pictures: dict[str, dict[str, Image.Image]] = {}
+    # Latin A, Greek Alpha and Cyrillic A are one picture. It keeps its first name, so no held-out one is trained on.
+    seen = {Image.new("L", (_SIDE, _SIDE), 255).tobytes()}
     for font_name in _FONTS:
         path = font_folder() / f"{font_name}.ttf"
         font = ImageFont.truetype(path, 32, layout_engine=ImageFont.Layout.BASIC)
@@ -45,7 +47,8 @@ def _draw_all(folder: Path) -> None:
             if name and unicodedata.category(letter)[0] in "LNPS":
                 picture = Image.new("L", (_SIDE, _SIDE), 255)
                 ImageDraw.Draw(picture).text((_SIDE / 2, _SIDE * 0.75), letter, 0, font, anchor="ms")
-                if picture.getextrema() != (255, 255):
+                if picture.tobytes() not in seen:
+                    seen.add(picture.tobytes())
                     pictures.setdefault(name, {})[f"{ord(letter):04x}-{font_name}.png"] = picture
     # A name that only one font draws has no variety to learn from.
     names = sorted(name for name, drawn in pictures.items() if len(drawn) >= 3)
