@@ -145,7 +145,8 @@ def choose_columns(
         label = find_text(LABEL_COLUMNS) or next(iter(classes), None)
         # Tables of generated images call their caption the prompt.
         alone = label or (None if find_text(ANSWER_COLUMNS) else find_text(["prompt"]))
-        texts = [alone or find_column(names, (), file=file, what="caption", flag="text_column")]
+        likely = _only_other(names, (*IMAGE_COLUMNS, *embedded, options.image_column))
+        texts = [alone or find_column(names, (), file=file, what="caption", flag="text_column", likely=likely)]
     if prompt in texts:
         prompt = None
     is_label = not prompt and bool(texts) and (label or texts[0] in classes or plain_name(texts[0]) in LABEL_COLUMNS)
@@ -156,8 +157,15 @@ def choose_columns(
         image: str | None = find_image(embedded, IMAGE_COLUMNS, required=False) or embedded[0]
         name = find_image([each for each in names if each not in embedded], IMAGE_COLUMNS, required=False)
     else:
-        image = find_image(names, IMAGE_COLUMNS, options.image_column, required=not chat)
+        likely = _only_other(names, (*texts, prompt))
+        image = find_image(names, IMAGE_COLUMNS, options.image_column, required=not chat, likely=likely)
     ignored = options.split_column == "ignore"
     split = None if ignored else find(["split"], options.split_column, what="split", flag="split_column")
     template = options.class_template if is_label else None
     return Columns(file, image, texts, prompt, chat, split, name, template, classes.get(texts[0], ()) if texts else ())
+
+
+def _only_other(names: Sequence[str], taken: Sequence[str | None]) -> str | None:
+    known = {plain_name(name) for name in (*taken, "split", "id") if name}
+    others = [name for name in names if plain_name(name) not in known]
+    return others[0] if len(others) == 1 else None

@@ -19,23 +19,22 @@ from samestep.readers.spool import BAD, SPLIT_CODES, from_cells, map_rows, row_a
 from samestep.utils.errors import BadExample
 from samestep.utils.files import cache_dir, replacing_file
 
-_INDEX = np.dtype(
-    [("row", "i8"), ("image", "i8"), ("text", "i8"), ("context", "i8"), ("width", "i4"), ("height", "i4")]
-)
+# The lines of an index, which is [6, examples]. Each is contiguous, so no user of one needs a copy of it.
+_ROW, _TEXT, _CONTEXT, _IMAGE, _WIDTH, _HEIGHT = range(6)
 _CHUNK = 8192
 
 
 class Examples:
     """Holds no image and no text. Pickled for a loader worker, it is a few file names."""
 
-    def __init__(self, files: list[Path], index: NDArray[Any]) -> None:
+    def __init__(self, files: list[Path], index: NDArray[np.int64]) -> None:
         self._files, self._index = files, index
 
     def __len__(self) -> int:
-        return len(self._index)
+        return self._index.shape[1]
 
     def __getitem__(self, position: int) -> Example:
-        example = row_at(self._columns, int(self._index["row"][position]))
+        example = row_at(self._columns, int(self._index[_ROW, position]))
         assert isinstance(example, Example)
         return example
 
@@ -55,40 +54,41 @@ class Examples:
     @property
     def image_ids(self) -> NDArray[np.int64]:
         """Equal where the image files' bytes are equal."""
-        return self._field("image")
+        return self._line(_IMAGE)
 
     @property
     def text_ids(self) -> NDArray[np.int64]:
-        return self._field("text")
+        return self._line(_TEXT)
 
     @property
-    def widths(self) -> NDArray[np.int32]:
-        return self._field("width")
+    def widths(self) -> NDArray[np.int64]:
+        return self._line(_WIDTH)
 
     @property
-    def heights(self) -> NDArray[np.int32]:
-        return self._field("height")
+    def heights(self) -> NDArray[np.int64]:
+        return self._line(_HEIGHT)
 
     @cached_property
     def fingerprint(self) -> str:
         """Covers the images, texts, prompts and chats and their order, and no path or file format."""
         digest = xxhash.xxh3_128()
-        for name in ("image", "text", "context"):
-            digest.update(self._index[name].tobytes())
+        for line in (_IMAGE, _TEXT, _CONTEXT):
+            digest.update(self._line(line).data)
         return digest.hexdigest()
 
     def select(self, positions: Sequence[int] | NDArray[Any]) -> "Examples":
         """By positions or by a boolean mask."""
         chosen = np.asarray(positions)
-        return Examples(self._files, self._index[chosen if chosen.dtype == bool else chosen.astype(np.int64)])
+        chosen = np.flatnonzero(chosen) if chosen.dtype == bool else chosen.astype(np.int64)
+        return Examples(self._files, self._index.take(chosen, axis=1))
 
     def by_split(self) -> dict[str, "Examples"]:
         """As the sources divide them, with the rows of no split under "train"."""
-        codes = self._columns[-1].to_numpy()[self._index["row"]].clip(1)
+        codes = self._columns[-1].to_numpy()[self._line(_ROW)].clip(1)
         return {name: self.select(codes == code) for code, name in enumerate(SPLIT_CODES) if name}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        path = cache_dir("data") / f"{xxhash.xxh3_128_hexdigest(self._index.tobytes())}.npy"
+        path = cache_dir("data") / f"{xxhash.xxh3_128_hexdigest(self._index.ravel().data)}.npy"
         if not path.exists():
             with replacing_file(path) as temporary:
                 np.save(temporary, self._index)
@@ -98,18 +98,15 @@ class Examples:
     def _columns(self) -> list[pa.ChunkedArray]:
         return list(map_rows(self._files).columns)
 
-    def _field(self, name: str) -> NDArray[Any]:
-        """Contiguous, as torch wants it, and made once, as `ids[i]` in a loop wants it."""
-        if name not in self.__dict__:
-            self.__dict__[name] = np.array(self._index[name])
-        return self.__dict__[name]  # type: ignore[no-any-return]
+    def _line(self, line: int) -> NDArray[np.int64]:
+        return np.asarray(self._index[line])
 
     def _values(self, column: int) -> Iterator[Any]:
-        return values_at(self._columns[column], self._index["row"])
+        return values_at(self._columns[column], self._line(_ROW))
 
 
 def _mapped(files: list[Path], index: Path) -> Examples:
-    return Examples(files, np.load(index, mmap_mode="r"))
+    return Examples(files, np.load(index, mmap_mode="c"))
 
 
 def values_at(column: pa.ChunkedArray, rows: NDArray[np.int64]) -> Iterator[Any]:
@@ -146,12 +143,12 @@ def check_rows(files: list[Path], rows: NDArray[np.int64]) -> tuple[Examples, li
             faults[int(image)] = result.reason
 
     whole = facts[image_of, 1] > 0
-    index = np.empty(int(whole.sum()), _INDEX)
-    index["row"] = listed[whole]
-    for position, name in enumerate(("image", "width", "height")):
-        index[name] = facts[image_of[whole], position]
-    for name in ("text", "context"):
-        index[name] = table[f"{name}_id"].to_numpy()[index["row"]]
+    index = np.empty((6, int(whole.sum())), np.int64)
+    index[_ROW] = listed[whole]
+    for position, line in enumerate((_IMAGE, _WIDTH, _HEIGHT)):
+        index[line] = facts[image_of[whole], position]
+    for line, name in ((_TEXT, "text_id"), (_CONTEXT, "context_id")):
+        index[line] = table[name].to_numpy()[index[_ROW]]
 
     reasons = dict(zip(listed[~whole].tolist(), map(faults.get, image_of[~whole].tolist()), strict=True))
     left_out = np.sort(np.concatenate([rows[~readable], listed[~whole]]))

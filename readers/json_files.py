@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -13,19 +14,26 @@ from samestep.utils.errors import BadExample, UserError
 MAX_DEPTH = 64
 MAX_JSON_BYTES = 1 << 31
 _NOT_BRACKETS = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[^"\[\]{}]++', re.DOTALL)
+# What editors and chat windows leave in a file: comment lines, Markdown fences, and a comma after the last item.
+_LITTER = re.compile(r'("(?:[^"\\]++|\\.)*+"?)|^[ \t]*+(?://|#|```)[^\n]*|,(?=\s*+[\]}])', re.DOTALL | re.MULTILINE)
 _DECODER = json.JSONDecoder(strict=False)  # People paste real tabs into strings.
 
 
 def parse_json(text: str, file: str, line: int | None = None) -> Any:
+    too_deep = f"is nested deeper than the limit of {MAX_DEPTH} levels"
     if text.count("[") + text.count("{") > MAX_DEPTH:
         depths = accumulate(1 if bracket in "[{" else -1 for bracket in _NOT_BRACKETS.sub("", text))
         if any(depth > MAX_DEPTH for depth in depths):
-            raise BadExample(file, f"is nested deeper than the limit of {MAX_DEPTH} levels", line)
+            raise BadExample(file, too_deep, line)
     try:
-        return _DECODER.decode(text)
+        with suppress(json.JSONDecodeError):
+            return _DECODER.decode(text)
+        return _DECODER.decode(_LITTER.sub(lambda match: match[1] or " " * len(match[0]), text))
     except json.JSONDecodeError as error:
         cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
         raise BadExample(file, f"is not valid JSON ({cause})", line or error.lineno) from None
+    except RecursionError:  # A quote in a comment can hide brackets from the count above.
+        raise BadExample(file, too_deep, line) from None
     except ValueError:
         raise BadExample(file, "holds a number with thousands of digits", line) from None
 
@@ -33,7 +41,9 @@ def parse_json(text: str, file: str, line: int | None = None) -> Any:
 def read_json(path: Path) -> Any:
     if path.is_file() and path.stat().st_size > MAX_JSON_BYTES:
         raise UserError(f"{path} is over the limit of {MAX_JSON_BYTES:,} bytes for JSON. Save it as JSON Lines.")
-    return parse_json(read_text(path), str(path))
+    if not (text := read_text(path)).strip():
+        raise UserError(f"{path} is empty. Check the path.")
+    return parse_json(text, str(path))
 
 
 def is_json_lines(path: Path) -> bool:

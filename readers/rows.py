@@ -3,7 +3,9 @@
 import json
 import os
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,8 +26,14 @@ class Example(NamedTuple):
 
     def open(self, shrink_to: int | None = None) -> Image:
         """`open_image`, with a fault traced to the example's row."""
-        try:
+        with self.traced():
             return open_image(self.image, shrink_to)
+
+    @contextmanager
+    def traced(self) -> Iterator[None]:
+        """A fault of the image in this block is raised as a fault of the example, with its file and row."""
+        try:
+            yield
         except BadExample as bad:
             raise BadExample(self.file, f"{bad.file} {bad.reason}" if self.row else bad.reason, self.row) from None
 
@@ -57,7 +65,7 @@ Reader = Callable[[Notes], Iterator[Row]]
 
 @dataclass(frozen=True)
 class Part:
-    """A table, shard or folder of a source. It is picklable, and reads nothing until asked."""
+    """A table, shard or folder of a source. It reads nothing until asked."""
 
     name: str
     read: Reader
@@ -65,6 +73,10 @@ class Part:
     stamp: str | None = None  # changes whenever the rows would; None if they must be read to know
     pieces: tuple[Reader, ...] = field(default=(), repr=False)  # the same rows, for a part that holds its own images
     content: str = ""  # tells a part with pieces from another, wherever it lies
+    subset: str = ""  # says which rows, if not all
+
+    def first(self, count: int) -> "Part":
+        return Part(self.name, lambda notes: islice(self.read(notes), count), self.split, subset=f"first {count}")
 
 
 def file_stamp(path: Path) -> str:

@@ -3,9 +3,11 @@
 import difflib
 import glob
 import os
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from samestep.readers.arrow_files import arrow_part, parquet_part, saved_parts
@@ -15,7 +17,7 @@ from samestep.readers.hub import HUB_NAME, hub_parts
 from samestep.readers.images import is_image_name
 from samestep.readers.options import SourceOptions
 from samestep.readers.paths import expand_braces, list_folder, walk
-from samestep.readers.rows import Part
+from samestep.readers.rows import Notes, Part, Reader, Row
 from samestep.readers.shards import SHARD_SUFFIXES, shard_part
 from samestep.readers.split_names import SPLITS, split_in, split_name
 from samestep.readers.tables import PARQUET_SUFFIXES, TABLE_SUFFIXES
@@ -54,7 +56,8 @@ def _matching(pattern: str) -> list[Path]:
             with suppress(OSError):
                 close = difflib.get_close_matches(Path(name).name, os.listdir(Path(name).parent)[:5000], n=1)  # noqa: PTH208
             hint = f"Did you mean {Path(name).parent / close[0]}?" if close and name == pattern else "Check the path."
-            raise UserError(f"{name} does not exist. {hint}")
+            hub = " A Hub data set is named OWNER/NAME." if not close and re.fullmatch(r"[\w-]+", name) else ""
+            raise UserError(f"{name} does not exist. {hint}{hub}")
         paths += map(Path, found)
     return paths
 
@@ -108,7 +111,7 @@ def _folder_parts(folder: Path, options: SourceOptions, is_split: bool = False) 
     if nested:
         return _files_parts(folder, nested, options)
     if loose := loose_part(folder, below, options, one_class_will_do=bool(split_name(folder.name)) and not faults):
-        return [loose]
+        return [_with_warning(loose, f"A table is passed over: {faults[0]}") if faults else loose]
     if faults:
         raise faults[0]
     if images := sum(map(is_image_name, below)):
@@ -117,6 +120,15 @@ def _folder_parts(folder: Path, options: SourceOptions, is_split: bool = False) 
             "or a .txt file beside each image, or put each class in a subfolder."
         )
     raise UserError(f"{folder} holds no images, tables or shards. Check the path.")
+
+
+def _with_warning(part: Part, warning: str) -> Part:
+    return replace(part, read=partial(_warning_rows, part.read, warning))
+
+
+def _warning_rows(read: Reader, warning: str, notes: Notes) -> Iterator[Row]:
+    notes.warning = warning
+    return read(notes)
 
 
 def _has_metadata(folder: Path) -> bool:

@@ -1,9 +1,11 @@
 """The names that people give to the parts of a data set."""
 
 import re
+import unicodedata
 from functools import lru_cache
 
 SPLITS = ("train", "val", "test")
+SPLIT_WORDS = {"train": "training", "val": "validation", "test": "test"}
 _WORDS = {
     **dict.fromkeys(("train", "training", "restval"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "validate", "dev", "eval", "evaluation"), "val"),
@@ -13,8 +15,9 @@ _WORDS = {
 
 @lru_cache(maxsize=1024)
 def split_name(word: str) -> str | None:
-    """ "train", "val" or "test" for a folder or cell such as `Validation`, `train2017` or `test_set`; else None."""
-    return _WORDS.get(re.sub(r"[-_ ]?(\d{1,4}|set|data|images)$", "", word.strip().lower()))
+    """The split that a folder or cell such as `Validation`, `train2017` or `test_set` means, if any."""
+    word = unicodedata.normalize("NFKC", word).strip().lower().removesuffix(".")
+    return _WORDS.get(re.sub(r"[-_ ]?(\d{1,4}|set|data|images)$", "", word))
 
 
 def split_in(file_name: str) -> str | None:

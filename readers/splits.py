@@ -14,15 +14,15 @@ from numpy.typing import NDArray
 from samestep.readers.examples import Examples, check_rows
 from samestep.readers.image_checks import content_id
 from samestep.readers.options import ImageTextOptions, PromptSourceOptions, SourceOptions
+from samestep.readers.overlaps import overlaps
 from samestep.readers.rows import Notes, Part, Reader, Row
 from samestep.readers.sources import find_parts
-from samestep.readers.split_names import SPLITS
-from samestep.readers.spool import BAD, SPLIT_CODES, Spool, map_rows, spool
+from samestep.readers.split_names import SPLIT_WORDS, SPLITS
+from samestep.readers.spool import BAD, SPLIT_CODES, Spool, layouts, map_rows, spool
 from samestep.readers.streams import Stream, only_splits, spooled_pieces
 from samestep.utils.errors import BadExample, UserError
 from samestep.utils.logger import Logger
 
-SPLIT_WORDS = {"train": "training", "val": "validation", "test": "test"}
 STREAM_SAMPLE = 10_000  # records, of which a stream's validation images are a part
 
 # A spooled part, and which of its splits to take.
@@ -37,9 +37,12 @@ class Splits:
     bad: dict[str, list[BadExample]] = field(default_factory=dict)  # by split
     warnings: list[str] = field(default_factory=list)
     val_is_held_out: bool = False
+    layouts: list[str] = field(default_factory=list)  # the columns that were chosen, and the like
 
     def report(self, logger: Logger, args: ImageTextOptions) -> None:
         """Say what was read and what was left out, and stop if that is too much. Call it on every process."""
+        for line in self.layouts:
+            logger.log_messages(line)
         sizes = {name: len(each) if isinstance(each := getattr(self, name), Examples) else 0 for name in SPLITS}
         if self.val_is_held_out:
             sizes["train"], sizes["val"] = sizes["train"] + sizes["val"], 0
@@ -71,7 +74,7 @@ def load_splits(args: ImageTextOptions) -> Splits:
     named = {"train": args.train_data, "val": args.val_data, "test": args.test_data}
     chosen: dict[str, list[Selection]] = {name: [] for name in SPLITS}
     pieces: list[Reader] = []
-    contents, countable = [], True
+    contents, countable, spooled = [], True, []
     for role, sources in named.items():
         for source in sources:
             parts = find_parts(source, options, args.streaming)
@@ -95,8 +98,9 @@ def load_splits(args: ImageTextOptions) -> Splits:
                 else:
                     narrowed = [spool(_narrowed(part, wanted), options) for part in mine]
                     chosen[name] += [(each, wanted) for each in [*spools, *narrowed]]
-            splits.warnings += [each.notes.warning for each in spools]
-    splits.warnings = [warning for warning in dict.fromkeys(splits.warnings) if warning]
+            spooled += spools
+    splits.warnings = list(dict.fromkeys(each.notes.warning for each in spooled if each.notes.warning))
+    splits.layouts = layouts(spooled)
 
     if args.streaming and args.train_data:
         splits.train = stream = Stream(pieces, args.shuffle_buffer, "\n".join(contents), countable)
@@ -116,8 +120,9 @@ def load_splits(args: ImageTextOptions) -> Splits:
         elif isinstance(splits.train, Stream):
             splits.val = _hold_out_of_stream(stream, args.val_fraction, options)
         splits.val_is_held_out = splits.val is not None
-    if isinstance(splits.train, Examples):
-        splits.warnings += overlaps(splits.train, {"val": splits.val, "test": splits.test})
+    if splits.train is not None:
+        others = {"val": None if splits.val_is_held_out else splits.val, "test": splits.test}
+        splits.warnings += overlaps(splits.train, others)
     return splits
 
 
@@ -126,18 +131,6 @@ def hold_out(ids: NDArray[np.int64], fraction: float) -> NDArray[np.bool_]:
     distinct = np.unique(ids)
     count = min(max(1, round(fraction * len(distinct))), len(distinct) - 1) if fraction else 0
     return np.isin(ids, distinct[: max(count, 0)])
-
-
-def overlaps(train: Examples, others: dict[str, Examples | None]) -> list[str]:
-    warnings = []
-    for name, examples in others.items():
-        if examples and (shared := np.isin(examples.image_ids, train.image_ids)).any():
-            count, total = (len(np.unique(ids)) for ids in (examples.image_ids[shared], examples.image_ids))
-            warnings.append(
-                f"{count:,} of {total:,} {SPLIT_WORDS[name]} images also occur in the training data, so the scores "
-                f"will flatter the model. The first is {examples[int(shared.argmax())].image.name}."
-            )
-    return warnings
 
 
 def source_options(args: SourceOptions) -> SourceOptions:
@@ -182,8 +175,7 @@ def _rows_name_splits(part: Part) -> bool:
 
 
 def _narrowed(part: Part, wanted: set[str | None]) -> Part:
-    stamp = part.stamp and f"{part.stamp} {sorted(map(str, wanted))}"
-    return replace(part, read=partial(only_splits, part.read, part.split, wanted), stamp=stamp)
+    return replace(part, read=partial(only_splits, part.read, part.split, wanted), subset=str(sorted(map(str, wanted))))
 
 
 def _spooled_content(each: Spool) -> str:

@@ -3,7 +3,7 @@
 import json
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
 from itertools import islice
@@ -42,6 +42,12 @@ class Spool:
     notes: Notes
 
 
+def layouts(spools: Sequence[Spool], most: int = 6) -> list[str]:
+    """Lines that tell the user how each part was understood."""
+    lines = list(dict.fromkeys(f"{each.name}: {each.notes.layout}" for each in spools if each.notes.layout))
+    return lines if len(lines) <= most else [*lines[: most - 1], f"... and {len(lines) - most + 1:,} more files"]
+
+
 def map_rows(paths: list[Path]) -> pa.Table:
     tables = []
     for path in paths:
@@ -67,7 +73,8 @@ def spool(part: Part, options: SourceOptions) -> Spool:
     """Reads the part, unless it is unchanged since it was last read with these options."""
     try:
         folder = cache_dir("data")
-        described = f"{_readers_version()} {part.name} {part.stamp} {part.split} {options} {Path.cwd()}"
+        root = options.image_root and Path(options.image_root).absolute()
+        described = f"{_readers_version()} {part.name} {part.stamp} {part.split} {part.subset} {options} {root}"
         key = xxhash.xxh3_128_hexdigest(os.fsencode(described))
         with suppress(OSError, ValueError, KeyError, TypeError, pa.ArrowException):
             saved = json.loads((folder / f"{key}.json").read_text())

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
@@ -34,9 +34,11 @@ class Stream:
     held_out: dict[int, set[int]] = field(default_factory=dict)  # images to pass over: their ids by their size
 
     def __getitem__(self, record: Record) -> Example:
+        """The example with its image's bytes, which only the process that trains on it needs to read."""
         if isinstance(record, BadExample):
             raise record
-        return record
+        with record.traced():
+            return record._replace(image=replace(record.image, data=record.image.read_bytes()))
 
     @cached_property
     def count(self) -> int | None:

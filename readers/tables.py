@@ -3,6 +3,7 @@
 import difflib
 import json
 import re
+import shlex
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -112,6 +113,7 @@ def find_column(
     what: str,
     flag: str,
     required: Literal[True] = True,
+    likely: str | None = None,
 ) -> str: ...
 @overload
 def find_column(
@@ -123,6 +125,7 @@ def find_column(
     what: str,
     flag: str,
     required: bool,
+    likely: str | None = None,
 ) -> str | None: ...
 def find_column(
     names: Sequence[str],
@@ -133,8 +136,12 @@ def find_column(
     what: str,
     flag: str,
     required: bool = True,
+    likely: str | None = None,
 ) -> str | None:
-    """The column that the user chose with `flag`, or else the first of the `usual` ones, however it is spelled."""
+    """The column that the user chose with `flag`, or else the first of the `usual` ones, however it is spelled.
+
+    If there is none, the message suggests `likely`.
+    """
     names = [name for name in names if name != ROW]
     if chosen in names:
         return chosen
@@ -152,7 +159,8 @@ def find_column(
         hint = f"Did you mean {close[0]}?" if close else f"Check {flag}."
         raise UserError(f"{file} has no column '{chosen}' (found: {found}). {hint}")
     if required:
-        raise UserError(f"{file} has no {what} column (found: {found}). Name it with {flag} NAME.")
+        example = shlex.quote(likely[:40]) if likely else "NAME"
+        raise UserError(f"{file} has no {what} column (found: {found}). Name it with {flag} {example}.")
     return None
 
 

@@ -141,6 +141,7 @@ def _entries(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
         raise UserError(f"{path} is over 1 MB, so it is not a file of options. Check --config.")
     # YAML forbids tabs where editors and people put them, and no option's value needs one.
     text = read_text(path).replace("\t", "  ").replace("\xa0", " ")
+    text = re.sub(r"(?m)^```.*", "", text)  # left by a copy from Markdown
     try:
         root = yaml.compose(text, Loader=yaml.SafeLoader)
     except (yaml.YAMLError, RecursionError) as error:
@@ -150,6 +151,7 @@ def _entries(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
         place = f"{path}, line {mark.line + 1}" if mark else path
         raise UserError(f"{place} is not valid YAML: {cause}.{hint}") from None
     if root is None or root.tag.endswith(":null"):
+        print(f"warning: {path} sets no option.", file=sys.stderr)
         return []
     if not isinstance(root, yaml.MappingNode):
         raise UserError(f"{path} must hold lines such as 'batch_size: 64', with a space after each colon.")

@@ -3,7 +3,7 @@
 import json
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,8 +20,9 @@ if TYPE_CHECKING:
 
     from samestep.readers.examples import Examples
     from samestep.readers.rows import Example
+    from samestep.readers.spool import Spool
 
-_PROBLEMS_SHOWN, _SOURCES_SHOWN, _SHEET_CELLS = 20, 6, 24
+_PROBLEMS_SHOWN, _SHEET_CELLS = 20, 24
 
 
 @dataclass
@@ -32,41 +33,35 @@ class InspectOptions:
     """Print only one JSON object for each usable example. Problems go to standard error."""
     sheet: str | None = None
     """Where to write the contact sheet, a .png or .jpg file. Default: in the cache folder."""
+    limit: int | None = None
+    """Look at only the first this many examples of each source, and stream them from the Hub: for very large data."""
 
 
 def inspect_examples(
     args: InspectOptions, options: SourceOptions, to_json: Callable[["Example", int, int], dict[str, Any]]
 ) -> None:
     """For image-text data. `to_json` takes an example, and its image's upright width and height."""
-    from samestep.readers.sources import find_parts
-    from samestep.readers.splits import SPLIT_WORDS, check_selections, overlaps, source_options
-    from samestep.readers.spool import SPLIT_CODES, spool
+    from samestep.readers.splits import check_selections, source_options
+    from samestep.readers.spool import SPLIT_CODES
 
     if not args.path:
         raise UserError("Name the data to inspect: a folder, a table, shards or a Hub data set.")
-    options = source_options(options)
-    spools = [spool(part, options) for source in args.path for part in find_parts(source, options)]
+    if args.limit is not None and args.limit < 1:
+        raise UserError(f"--limit must be at least 1, not {args.limit}.")
+    spools = [each for source in args.path for each in _spools(source, source_options(options), args.limit)]
     examples, bad = check_selections([(each, set(SPLIT_CODES)) for each in spools])
-    total = len(examples) + len(bad)
     if args.jsonl:
         for example, width, height in zip(examples, examples.widths, examples.heights, strict=True):
             print(json.dumps(to_json(example, int(width), int(height))))
     else:
-        for each in spools[:_SOURCES_SHOWN]:
-            say(f"{each.name}: {each.notes.layout}")
-        if len(spools) > _SOURCES_SHOWN:
-            say(f"... and {len(spools) - _SOURCES_SHOWN:,} more files")
-        splits = {name: part for name, part in examples.by_split().items() if len(part)}
-        for name, part in splits.items():
-            _describe(SPLIT_WORDS[name] if len(splits) > 1 else "usable", part)
-        warnings = [each.notes.warning for each in spools if each.notes.warning]
-        if train := splits.pop("train", None):
-            warnings += overlaps(train, dict(splits))
-        for warning in dict.fromkeys(warnings):
-            say(f"warning: {warning}")
-    print_problems(bad, total, to_stderr=args.jsonl)
+        _summarise(spools, examples)
+    for warning in dict.fromkeys(each.notes.warning for each in spools if each.notes.warning):
+        say(f"warning: {warning}", to_stderr=args.jsonl)
+    if not len(examples) and not bad:
+        raise UserError(f"{', '.join(args.path)} holds no examples. Check the path.")
+    print_problems(bad, len(examples) + len(bad), to_stderr=args.jsonl)
     if not len(examples):
-        raise UserError(f"{', '.join(args.path)} holds no {'usable ' if bad else ''}examples.")
+        raise UserError(f"None of the examples can be used. The first is {bad[0]}")
     if args.sheet or not args.jsonl:
         say(f"Contact sheet: {save_sheet(_sheet_cells(examples), args.sheet)}", to_stderr=args.jsonl)
 
@@ -119,6 +114,37 @@ def save_sheet(cells: Sequence[tuple["Image | None", str]], path: str | Path | N
     return target
 
 
+def _spools(source: str, options: SourceOptions, limit: int | None) -> Iterator["Spool"]:
+    from samestep.readers.sources import find_parts
+    from samestep.readers.spool import map_rows, spool
+
+    for part in find_parts(source, options, streaming=limit is not None):
+        if limit is None:
+            yield spool(part, options)
+        elif limit > 0:
+            yield (some := spool(part.first(limit), options))
+            limit -= len(map_rows([some.path]))
+
+
+def _summarise(spools: Sequence["Spool"], examples: "Examples") -> None:
+    from samestep.readers.overlaps import overlaps
+    from samestep.readers.split_names import SPLIT_WORDS
+    from samestep.readers.splits import hold_out
+    from samestep.readers.spool import layouts
+
+    for line in layouts(spools):
+        say(line)
+    splits = {name: part for name, part in examples.by_split().items() if len(part)}
+    for name, part in splits.items():
+        _describe(SPLIT_WORDS[name] if len(splits) > 1 else "usable", part)
+    if train := splits.pop("train", None):
+        fraction = TrainOptions.val_fraction
+        if "val" not in splits and (held := int(hold_out(train.image_ids, fraction).sum())):
+            say(f"Without --val_data, training holds out {held:,} examples for validation (--val_fraction {fraction}).")
+        for warning in overlaps(train, splits):
+            say(f"warning: {warning}")
+
+
 def _describe(name: str, examples: "Examples") -> None:
     import numpy as np
 
@@ -136,12 +162,10 @@ def _describe(name: str, examples: "Examples") -> None:
 def _sheet_cells(examples: "Examples") -> list[tuple["Image | None", str]]:
     import numpy as np
 
-    from samestep.readers.images import open_image
-
     firsts = np.sort(np.unique(examples.image_ids, return_index=True)[1])
     cells: list[tuple[Image | None, str]] = []
     for example in examples.select(firsts[np.linspace(0, len(firsts) - 1, min(len(firsts), _SHEET_CELLS), dtype=int)]):
-        picture = open_image(example.image, shrink_to=320)
+        picture = example.open(shrink_to=320)
         picture.thumbnail((320, 320))
         cells.append((picture, f"{example.prompt[:70]}\n→ {example.text}" if example.prompt else example.text))
     return cells

@@ -1,0 +1,127 @@
+import csv
+import io
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from samestep.readers.json_files import read_json
+from samestep.readers.tables import ROW, read_table
+from samestep.utils.errors import UserError
+from tests.readers.formats import write
+
+NAMES = ["file_name", "text", "Notes"]
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
+words = st.text("abcXYZ 019,;\t\"'\n#|\\é€ü", max_size=12) | st.sampled_from(["NA", "null", "007", "nan", "1e3", ""])
+
+
+@st.composite
+def tables(draw):
+    names = draw(st.permutations(NAMES[: draw(st.integers(2, 3))]))
+    cells = draw(st.lists(st.tuples(words.map(str.strip), words.map(str.strip)), min_size=1, max_size=8))
+    rows = [dict(zip(NAMES, (f"{number}.jpg", *row), strict=True)) for number, row in enumerate(cells)]
+    return [{name: row[name] for name in names} for row in rows]
+
+
+encodings = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+line_ends = st.sampled_from(["\n", "\r\n", "\r"])
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("tables")
+
+
+def read(path, bad=None):
+    return read_table(path, NAMES[:2], bad=bad).drop_columns(ROW).to_pylist()
+
+
+@seeded
+@given(
+    rows=tables(),
+    delimiter=st.sampled_from(",;\t"),
+    quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    title=st.sampled_from(
+        [[], [["My captions"]], [["Export, 3 May; final"], []], [["Captions", "", ""], ["", "", ""]]]
+    ),
+    padding=st.sampled_from(["", " "]),
+    blanks=st.sets(st.integers(0, 8)),
+    encoding=encodings,
+    line_end=line_ends,
+    ends_with_one=st.booleans(),
+)
+def test_what_the_csv_module_writes_is_read_back_however_it_is_saved(
+    folder, rows, delimiter, quoting, title, padding, blanks, encoding, line_end, ends_with_one
+):
+    text = io.StringIO()
+    writer = csv.writer(text, delimiter=delimiter, quoting=quoting, lineterminator="\n")
+    writer.writerows([*title, [f"{padding}{name}{padding}" for name in rows[0]]])
+    for number, row in enumerate(rows):
+        writer.writerows([[""] * (number % 2 * len(row))] * (number in blanks) + [row.values()])
+    saved = text.getvalue()[: None if ends_with_one else -1].replace("\n", line_end)
+    assert read(write(folder / "t.csv", saved.encode(encoding))) == rows
+
+
+@seeded
+@given(tables(), encodings, line_ends, st.booleans())
+def test_json_lines_are_read_back_however_they_are_saved(folder, rows, encoding, line_end, as_ascii):
+    text = (2 * line_end).join(json.dumps(row, ensure_ascii=as_ascii) for row in rows)
+    assert read(write(folder / "t.jsonl", text.encode(encoding))) == rows
+
+
+@seeded
+@given(
+    st.lists(st.sampled_from([b"file_name", b"text", *(bytes([each]) for each in b',;\t"\n\r{}[]: a\0\xff\xc3')])),
+    st.sampled_from(["csv", "jsonl", "json"]),
+)
+def test_any_bytes_give_a_table_or_a_message_that_names_the_file(folder, pieces, suffix):
+    path = write(folder / f"junk.{suffix}", b"".join(pieces))
+    try:
+        numbers = read_table(path, NAMES, bad=[])[ROW].to_pylist()
+    except UserError as error:
+        assert path.name in str(error)
+    else:
+        assert numbers == sorted(set(numbers))
+
+
+def test_a_malformed_row_costs_only_itself_and_rows_keep_their_line_numbers(tmp_path):
+    text = 'Title\n\nfile_name,text\na,"two\nlines"\nb,one, too many\nc,"never closed\nd,fine\ne,"a ""b"""\nf,5" nail\n'
+    bad = []
+    table = read_table(write(tmp_path / "t.csv", text), NAMES, bad=bad)
+    assert [tuple(row.values()) for row in table.to_pylist()] == [
+        *(("a", "two\nlines", 4), ("d", "fine", 8), ("e", 'a "b"', 9), ("f", '5" nail', 10))
+    ]
+    assert [(each.row, each.reason[:11]) for each in bad] == [(6, "has 3 cells"), (7, "opens a quo")]
+
+
+def test_an_accent_far_down_a_windows_file_is_kept(tmp_path):
+    text = "file_name,text\n" + "a,b\n" * 5000 + "c,café\n"
+    assert read(write(tmp_path / "t.csv", text.encode("cp1252")))[-1]["text"] == "café"
+
+
+@pytest.mark.parametrize(
+    ("words", "encoding"), [("собака бежит по пляжу", "cp1251"), ("浜辺を走る犬の写真", "shift_jis")]
+)
+def test_another_code_page_is_refused_and_not_misread(tmp_path, words, encoding):
+    with pytest.raises(UserError, match="Save it as UTF-8"):
+        read(write(tmp_path / "t.csv", f"file_name,text\na,{words}\n".encode(encoding)))
+
+
+def test_json_may_keep_comments_fences_and_a_last_comma(tmp_path):
+    text = '```json\n// mine\n[{"a": "x,]", "b": "// y",},\n]\n```\n'
+    assert read_json(write(tmp_path / "t.json", text)) == [{"a": "x,]", "b": "// y"}]
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "piece", "count", "message"),
+    [
+        ("t.csv", "file_name,text\na,", "x", 17_000_000, "line 2 is over the limit of 16,777,216 characters"),
+        ("t.jsonl", '{"text": ', "[", 100_000, "nested deeper than the limit of 64"),
+        ("t.json", "", "[", 100_000, "nested deeper than the limit of 64"),
+        ("t.json", '// 5"\n', "[", 100_000, "nested deeper than the limit of 64"),
+    ],
+)
+def test_a_file_over_a_limit_is_refused(tmp_path, name, start, piece, count, message):
+    with pytest.raises(UserError, match=message):
+        read(write(tmp_path / name, start + piece * count))
