@@ -28,7 +28,8 @@ class StreamedPairs:
     def __getitem__(self, record: Any) -> Pair:
         example = self.stream[record]
         image_id, text_id = content_id(example.image.read_bytes()), content_id(example.text.encode())
-        return Pair(self.pairs.pixels(example.image)[None], example.text, image_id, text_id, self.pairs.varies)
+        with example.traced():
+            return Pair(self.pairs.pixels(example.image)[None], example.text, image_id, text_id, self.pairs.varies)
 
 
 def sample_texts(examples: Any) -> Iterator[str]:
