@@ -19,6 +19,7 @@ from samestep.utils.files import replacing_file
 Triangles = NDArray[np.float64]
 SUFFIXES = (".obj", ".ply", ".stl", ".off", ".glb")
 _COMPRESSIONS = {"KHR_draco_mesh_compression", "EXT_meshopt_compression", "KHR_meshopt_compression"}
+_TRIANGLE_FAN = 6
 
 
 class TooManyFaces(BadExample):
@@ -99,7 +100,8 @@ def need_trimesh(suffix: str) -> Any:
 @contextmanager
 def _reading(name: str) -> Iterator[None]:
     try:
-        yield
+        with np.errstate(all="ignore"):  # a vertex that is not finite gets a reason of its own
+            yield
     except UserError:
         raise
     except Exception as error:  # parsers fail on damaged files in every way there is
@@ -136,12 +138,17 @@ def _read_stl(path: Path) -> Polygons:
 
 def _read_glb(path: Path) -> Polygons:
     data = path.read_bytes()
+    if data[:5] == b"glTF\1":
+        raise ValueError("it is glTF 1; export it as glTF 2")
     if data[:4] != b"glTF" or len(data) < max(20, int.from_bytes(data[8:12], "little")):
         raise ValueError("it is cut short, or is not GLB")
     header = json.loads(data[20 : 20 + int.from_bytes(data[12:16], "little")])
     # trimesh would give such a file's faces with every vertex at zero.
     if packed := _COMPRESSIONS.intersection(header.get("extensionsRequired", ())):
         raise ValueError(f"it is compressed with {packed.pop()}; export it without compression")
+    # trimesh would pass over such a part without a word.
+    if any(part.get("mode") == _TRIANGLE_FAN for mesh in header.get("meshes", ()) for part in mesh["primitives"]):
+        raise ValueError("it holds triangle fans; export it with plain triangles")
     return _read_scene(data, ".glb")
 
 

@@ -97,6 +97,8 @@ def read_ply(path: Path) -> Polygons:
             elements.append((words[0], int(words[1]), {}))
         elif kind == "property":
             elements[-1][2][words[-1]] = [_PLY_TYPES[name] for name in words[:-1] if name != "list"]
+    if any(name == "tristrips" and count for name, count, _ in elements):
+        raise ValueError("it holds triangle strips; export it with plain faces")
     if not any(name == "face" and count for name, count, _ in elements):
         # Scans are large, and there is no need to read one to refuse it.
         return np.zeros((int(any(name == "vertex" and count for name, count, _ in elements)), 3)), []

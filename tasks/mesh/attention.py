@@ -17,7 +17,7 @@ PACKED = "samestep_packed"
 def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float, cached: int = 0) -> Tensor:
     new = query.shape[2]
     mask = query.new_ones(new, cached + new, dtype=torch.bool).tril(cached) if cached and new > 1 else None
-    with torch.autocast(query.device.type, enabled=False):
+    with torch.autocast("cpu", enabled=False):
         return scaled_dot_product_attention(query, key, value, mask, is_causal=not cached, scale=scale).transpose(1, 2)
 
 

@@ -13,6 +13,8 @@ from samestep.utils.errors import UserError
 
 BYTES = "bytes"
 _MAX_TOKENS = 128
+# Given a 2D mask, transformers waits for the device to learn whether anything is padded. These accept a 4D one.
+_BERT_LIKE = ("bert", "distilbert", "roberta", "xlm-roberta")
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,10 @@ class Prompter(nn.Module):
 
     def forward(self, ids: Tensor, mask: Tensor) -> Tensor:
         """[texts, queries, width]"""
-        text = self.project(self.encoder(input_ids=ids, attention_mask=mask).last_hidden_state)
+        config = self.encoder.config
+        ready = config.model_type in _BERT_LIKE and config._attn_implementation == "sdpa"
+        hidden = self.encoder(input_ids=ids, attention_mask=mask[:, None, None] if ready else mask).last_hidden_state
+        text = self.project(hidden)
         queries = self.queries.expand(len(ids), -1, -1)
         drawn: Tensor = self.attention(self.norm(queries), text, text, key_padding_mask=~mask, need_weights=False)[0]
         return queries + drawn

@@ -32,7 +32,7 @@ def load_splits(args: MeshOptions, logger: Logger) -> tuple[Meshes, Meshes, Mesh
     logger.note_skipped(large)
     logger.log_skipped(bad, len(meshes) + len(large) + len(bad), args.max_bad_fraction)
     if large:
-        logger.log_messages(f"{len(large):,} meshes are over --max_faces {args.max_faces}; skipped.csv lists them.")
+        logger.log_messages(f"Meshes over --max_faces {args.max_faces}, listed in skipped.csv: {len(large):,}")
 
     split, ids = meshes.column("split"), meshes.column("id")
     if not any(file.split == "val" for file in files):

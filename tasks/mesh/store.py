@@ -19,7 +19,7 @@ from samestep.tasks.mesh.grid import Floats, Ints, areas, normalise, to_grid
 from samestep.utils.errors import BadExample, RunError
 from samestep.utils.files import cache_dir, replacing_file
 
-_VERSION = 1  # raise it when reading or quantising changes
+_VERSION = 2  # raise it when reading or quantising changes
 _SCHEMA = pa.schema(
     {
         "name": pa.string(),

@@ -1,0 +1,168 @@
+import json
+import struct
+
+import numpy as np
+import pytest
+import trimesh
+
+from samestep import cli
+from samestep.readers.mesh_folders import list_meshes
+from samestep.readers.meshes import read_mesh, write_mesh
+from samestep.readers.polygons import triangulate
+from samestep.tasks.mesh import store
+from samestep.tasks.mesh.primitives import primitive
+from samestep.utils.errors import BadExample, UserError
+
+# An L of area 3 whose fan from the first corner would cover more, and a triangle of area 1/2 beside it.
+POINTS = [(2, 1, 0), (1, 1, 0), (1, 2, 0), (0, 2, 0), (0, 0, 0), (2, 0, 0), (3, 0, 0)]
+POLYGONS = [(0, 1, 2, 3, 4, 5), (5, 6, 0)]
+TRIANGLE = "v 0 0 0\nv 1 0 0\nv 0 1 0\nf 1 2 3\n"
+
+
+def normals(triangles):
+    return np.cross(triangles[:, 1] - triangles[:, 0], triangles[:, 2] - triangles[:, 0]) / 2
+
+
+def lines(rows, before=""):
+    return "".join(before + " ".join(map(str, row)) + "\n" for row in rows)
+
+
+def ply(form):
+    head = f"ply\nformat {form} 1.0\nelement vertex 7\nproperty float x\nproperty float y\nproperty float z\n"
+    head += "element face 2\nproperty list uchar int vertex_indices\nproperty uchar red\nend_header\n"
+    if form == "ascii":
+        return (head + lines(POINTS) + lines((len(face), *face, 9) for face in POLYGONS)).encode()
+    end = ">" if "big" in form else "<"
+    body = [struct.pack(f"{end}3f", *point) for point in POINTS]
+    return head.encode() + b"".join(body + [struct.pack(f"{end}B{len(f)}iB", len(f), *f, 9) for f in POLYGONS])
+
+
+OBJ = lines(POINTS, "v ") + "f 1/1/1 2/1/1 3/1/1 \\\n 4/1/1 5/1/1 6/1/1 # an L\nf 6//1 7//1 1//1\n"
+OFF = "7 2 0\n" + lines(POINTS) + lines((len(face), *face, 0.5, 0.5, 0.5) for face in POLYGONS)
+FILES = {
+    "plain.obj": OBJ.encode(),
+    "windows.OBJ": OBJ.replace("\n", "\r\n").encode("utf-8-sig"),
+    "relative.obj": (lines(POINTS[:6], "v ") + "f -6 -5 -4 -3 -2 -1\nv 3,0 0 0\nf -2 -1 -7\n").encode(),
+    "plain.off": f"# a note\nOFF\n\n{OFF}".encode(),
+    "modelnet.off": f"OFF{OFF}".encode(),
+    **{f"{form}.ply": ply(form) for form in ("ascii", "binary_little_endian", "binary_big_endian")},
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_concave_polygons_keep_their_area_and_winding_in_every_format(tmp_path, name):
+    (tmp_path / name).write_bytes(FILES[name])
+    facing = normals(read_mesh(tmp_path / name))[:, 2]
+    assert len(facing) == 5 and facing.min() >= 0 and facing.sum() == pytest.approx(3.5)
+
+
+def test_random_concave_polygons_are_covered_exactly_in_any_plane():
+    for seed in range(150):
+        random = np.random.default_rng(seed)
+        count = random.integers(4, 20)
+        ring = random.uniform(0.1, 1, count) * np.exp(2j * np.pi * (np.arange(count) + random.random(count)) / count)
+        shoelace = (ring.conj() * np.roll(ring, -1)).imag.sum() / 2
+        plane = np.linalg.qr(random.normal(size=(3, 2)))[0].T
+        points = np.stack([ring.real, ring.imag], 1) @ plane + 5
+        facing = normals(points[triangulate(points, [list(range(count))])]) @ np.cross(*plane)
+        assert len(facing) == count - 2 and facing.min() > -1e-12 and facing.sum() == pytest.approx(shoelace), seed
+
+
+def test_a_polygon_with_a_bridged_hole_leaves_the_hole_open():
+    outline, hole = [(0, 0), (2, 0), (4, 0), (4, 4), (0, 4), (0, 0)], [(1, 1), (1, 3), (3, 3), (3, 1), (1, 1)]
+    points = np.array([(x, y, 0.0) for x, y in outline + hole])
+    for first in range(len(points)):
+        polygon = np.roll(np.arange(len(points)), first).tolist()
+        assert np.abs(normals(points[triangulate(points, [polygon])])).sum() == pytest.approx(16 - 4)
+
+
+def test_a_scene_is_read_with_its_nested_and_mirroring_transforms(tmp_path):
+    scene = trimesh.Scene()
+    scene.add_geometry(trimesh.creation.box(), node_name="a", geom_name="box", transform=np.diag([2.0, 2, 2, 1]))
+    mirror = np.array([[-1.0, 0, 0, 5], [0, 1, 0, 0], [0, 0, 3, 0], [0, 0, 0, 1]])
+    scene.graph.update("b", "a", matrix=mirror, geometry="box")
+    scene.export(tmp_path / "scene.glb")
+    triangles = read_mesh(tmp_path / "scene.glb")
+    assert np.ptp(triangles, axis=(0, 1)).tolist() == [12, 2, 6]
+    assert np.linalg.det(triangles).sum() / 6 == pytest.approx(8 + 24)
+
+
+@pytest.mark.parametrize("kind", ["stl", "stl_ascii"])
+def test_stl_is_read_whatever_its_first_word(tmp_path, kind):
+    data = trimesh.creation.box().export(file_type=kind)
+    (tmp_path / "box.STL").write_bytes(data.encode() if kind == "stl_ascii" else b"solid" + data[5:] + b"\0\0")
+    assert np.linalg.det(read_mesh(tmp_path / "box.STL")).sum() / 6 == pytest.approx(1)
+
+
+@pytest.mark.parametrize("suffix", ["obj", "ply", "glb"])
+def test_written_meshes_open_in_trimesh(tmp_path, suffix):
+    write_mesh(tmp_path / f"box.{suffix}", *primitive("box"))
+    mesh = trimesh.load_mesh(tmp_path / f"box.{suffix}", process=False)
+    assert len(mesh.vertices) == 8 and mesh.volume == pytest.approx(2, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "reason"),
+    [
+        ("cloud.obj", b"v 0 0 0\nv 1 0 0\n", "point cloud"),
+        ("cloud.ply", ply("ascii").replace(b"face 2", b"face 0"), "point cloud"),
+        ("empty.stl", b"", "empty"),
+        ("beyond.obj", TRIANGLE.replace("f 1", "f 9").encode(), "not among its 3"),
+        ("before.obj", TRIANGLE.replace("f 1", "f -4").encode(), "not among its 3"),
+        ("nan.obj", TRIANGLE.replace("v 1", "v nan").encode(), "NaN"),
+        ("short.obj", TRIANGLE[:-3].encode(), "line 4"),
+        ("short.off", f"OFF\n{OFF}".encode()[:30], "line|ends before"),
+        ("short.ply", ply("binary_little_endian")[:-6], "ends before"),
+        ("short.stl", trimesh.creation.box().export(file_type="stl")[:-60], "cut short"),
+        ("short.glb", trimesh.creation.box().export(file_type="glb")[:-60], "cut short"),
+        ("fans.glb", trimesh.creation.box().export(file_type="glb").replace(b'"mode":4', b'"mode":6'), "fans"),
+        ("old.glb", b"glTF\1\0\0\0", "glTF 1"),
+        ("strips.ply", ply("ascii").replace(b"face 2", b"tristrips 2"), "strips"),
+        ("lfs.glb", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_an_unusable_file_gets_its_reason(tmp_path, name, content, reason):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(BadExample, match=reason):
+        read_mesh(tmp_path / name)
+
+
+def test_pickled_archives_load_only_when_allowed(tmp_path):
+    vertices, faces = primitive("box")
+    np.savez(tmp_path / "chairs_val.npz", [{"vertices": vertices, "faces": faces}, {"vertices": vertices}])
+    np.savez(tmp_path / "plain.npz", vertices=vertices, faces=faces)
+    pickled, plain = list_meshes(tmp_path).files
+    meshes, bad = store.prepare([pickled], None, allow_pickle=True)
+    assert (meshes.column("split").tolist(), [each.file for each in bad]) == (["val"], ["chairs_val.npz[1]"])
+    with pytest.raises(UserError, match="--allow_pickle"):
+        store.prepare([pickled], None, allow_pickle=False)
+    assert store.prepare([plain], None, allow_pickle=False)[0].face_counts.tolist() == [12]
+
+
+def test_a_mesh_is_read_once_and_again_when_it_changes(tmp_path, monkeypatch):
+    write_mesh(tmp_path / "a.obj", *primitive("box"))
+    files = list_meshes(tmp_path).files
+    store.prepare(files, 800, False)
+    with monkeypatch.context() as patch:
+        patch.setattr(store, "to_grid", None)
+        assert store.prepare(files, 800, False)[0].face_counts.tolist() == [12]
+    write_mesh(tmp_path / "a.obj", *primitive("pyramid"))
+    assert store.prepare(files, 800, False)[0].face_counts.tolist() == [6]
+
+
+def test_inspect_prints_what_training_would_see_and_why_the_rest_is_left_out(tmp_path, capsys):
+    (tmp_path / "test").mkdir()
+    (tmp_path / "test" / "twice.obj").write_text(TRIANGLE + "f 2 3 1\n")
+    (tmp_path / "cloud.obj").write_text("v 0 0 0\n")
+    write_mesh(tmp_path / "box.obj", *primitive("box"))
+    write_mesh(tmp_path / "large.obj", *primitive("cylinder"))
+    (tmp_path / "metadata.csv").write_text("File Name;Text;Split\nbox.obj;a box;Validation\ngone.obj;;train\n")
+    cli.main(["inspect", "mesh", str(tmp_path), "--jsonl", "--encoding", "meshxl", "--max_faces", "12"])
+    out, err = capsys.readouterr()
+    keys = ("mesh", "faces", "tokens", "text", "split")
+    assert [tuple(json.loads(line)[key] for key in keys) for line in out.splitlines()] == [
+        ("box.obj", 12, 9 * 12 + 2, "a box", "val"),
+        ("test/twice.obj", 2, 9 + 2, "", "test"),
+    ]
+    assert all(part in err for part in ("gone.obj does not exist", "point cloud", "28 faces, over --max_faces 12"))
