@@ -4,11 +4,12 @@ torch's `linear_cross_entropy` cannot cap logits, as Gemma 2 needs. It also cuts
 the whole output matrix's gradient. Cutting the vocabulary writes each row of that gradient once.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.functional import linear, pad
 
 # Logits in one slice. A CPU is fastest when they stay in its cache, and a GPU when it launches few kernels.
 CPU_SLICE, GPU_SLICE = 1 << 20, 1 << 26
@@ -35,7 +36,7 @@ class Head:
     def logits(self, hidden: Tensor, words: slice = slice(None)) -> Tensor:
         """[tokens, words], multiplied in `hidden`'s precision and returned in at least float32."""
         bias = None if self.bias is None else self.bias[words].to(hidden.dtype)
-        logits = torch.nn.functional.linear(hidden, self.weight[words].to(hidden.dtype), bias)
+        logits = linear(hidden, self.weight[words].to(hidden.dtype), bias)
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         if self.scale != 1:
             logits = logits * self.scale
@@ -46,6 +47,10 @@ def summed_cross_entropy(hidden: Tensor, targets: Tensor, head: Head) -> Tensor:
     """The sum of the losses with which `hidden` [tokens, width] predicts `targets` [tokens]."""
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.weight.dtype
+    if device == "cpu" and dtype == torch.bfloat16:
+        # oneDNN builds a kernel for each new shape. The added rows have the target -1, and count for nothing.
+        extra = -len(hidden) % (16 if len(hidden) < 256 else 64)
+        hidden, targets = pad(hidden, (0, 0, 0, extra)), pad(targets, (0, extra), value=-1)
     keep = torch.is_grad_enabled() and len(hidden) * len(head.weight) <= KEPT_LOGITS
     with torch.autocast(device, enabled=False):
         total: Tensor = _CrossEntropy.apply(
@@ -91,7 +96,7 @@ class _CrossEntropy(torch.autograd.Function):
         log_sum = torch.stack(log_sums).logsumexp(0)
         ctx.save_for_backward(hidden, weight, bias, targets, log_sum, *kept)
         ctx.scale, ctx.cap = scale, cap
-        return (log_sum - torch.stack(chosen).sum(0)).sum()
+        return ((log_sum - torch.stack(chosen).sum(0)) * (targets[:, None] >= 0)).sum()
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
@@ -100,6 +105,7 @@ class _CrossEntropy(torch.autograd.Function):
         hidden_grad = torch.zeros_like(hidden, dtype=log_sum.dtype)
         weight_grad = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         bias_grad = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
+        factor = upstream * head.scale * (targets[:, None] >= 0)
         with torch.autocast(hidden.device.type, enabled=False):
             for number, words in enumerate(_slices(hidden, len(weight))):
                 logits = kept[number] if kept else head.logits(hidden, words)
@@ -107,10 +113,35 @@ class _CrossEntropy(torch.autograd.Function):
                 grad = (logits - log_sum).exp_().scatter_add_(1, column, -present.to(logits.dtype))
                 if head.cap is not None:
                     grad *= 1 - (logits / head.cap).square()
-                grad = grad.mul_(upstream * head.scale).to(hidden.dtype)
+                grad = grad.mul_(factor).to(hidden.dtype)
                 hidden_grad += grad @ weight[words].to(hidden.dtype)
                 if weight_grad is not None:
                     weight_grad[words] = grad.T @ hidden
                 if bias_grad is not None:
                     bias_grad[words] = grad.sum(0, dtype=log_sum.dtype)
         return hidden_grad.to(hidden.dtype), weight_grad, bias_grad, None, None, None, None
+
+
+def tied_lookup(embedding: Any, ids: Tensor, head: Head) -> tuple[Tensor, Head]:
+    """`embedding(ids)`, and the head to use with it.
+
+    Where the two share a matrix, autograd would make a whole gradient for each and a third for their sum. A CPU pays
+    for that fresh memory by the page, so there the few rows that were looked up are added into the head's gradient.
+    """
+    plain = type(embedding) is nn.Embedding or type(embedding).__name__.endswith("ScaledWordEmbedding")
+    if not (plain and embedding.weight is head.weight and head.weight.is_cpu and head.weight.requires_grad):
+        return embedding(ids), head
+    rows, weight = _TiedLookup.apply(head.weight, ids, embedding.padding_idx)
+    return rows * getattr(embedding, "embed_scale", 1), replace(head, weight=weight)
+
+
+class _TiedLookup(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, ids: Tensor, padding: int | None) -> tuple[Tensor, Tensor]:
+        ctx.ids, ctx.padding = ids.flatten(), -1 if padding is None else padding
+        return weight[ids], weight.view_as(weight)
+
+    @staticmethod
+    def backward(ctx: Any, rows_grad: Tensor, weight_grad: Tensor) -> tuple[Tensor | None, ...]:
+        rows_grad = rows_grad.flatten(0, -2) * (ctx.ids[:, None] != ctx.padding)
+        return weight_grad.index_add_(0, ctx.ids, rows_grad), None, None

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.vlm import tiny
+from benchmarks.cases import vlm_models as tiny
 
 
 @pytest.fixture(scope="session")

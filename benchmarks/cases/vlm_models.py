@@ -1,10 +1,15 @@
-"""Tiny random models in the formats of the real ones."""
+"""Tiny random vision-language models in the formats of the real ones."""
+
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 import transformers as hf
 from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from samestep.tasks.common.pretrained import save_model
 
 CHAT_TEMPLATE = (
     "<bos>{% for turn in messages %}{{ turn.role }}:{% for part in turn.content %}"
@@ -16,11 +21,11 @@ VISION = {**SIZES, "num_hidden_layers": 1, "image_size": 16}
 TEXT = {**SIZES, "num_hidden_layers": 2, "num_key_value_heads": 1, "head_dim": 8, "pad_token_id": 0}
 
 
-def picture(seed, size=(24, 20)):
+def picture(seed: int, size: tuple[int, int] = (24, 20)) -> Image.Image:
     return Image.fromarray(np.random.default_rng(seed).integers(256, size=(3, 3, 3), dtype=np.uint8)).resize(size)
 
 
-def tokenizer():
+def tokenizer() -> Any:
     """One token a byte."""
     names = ["<pad>", "<eos>", "<bos>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     core = Tokenizer(models.BPE({name: number for number, name in enumerate(names)}, []))
@@ -28,7 +33,7 @@ def tokenizer():
     return hf.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>", eos_token="<eos>", bos_token="<bos>")
 
 
-def save_paligemma(folder, version):
+def save_paligemma(folder: Path, version: int) -> Path:
     pictures = hf.SiglipImageProcessorPil(size={"height": 16, "width": 16}, image_seq_length=4)
     processor = hf.PaliGemmaProcessor(pictures, tokenizer())
     # Caps and a window small enough to matter.
@@ -52,7 +57,7 @@ def save_paligemma(folder, version):
     return _save(folder, hf.PaliGemmaForConditionalGeneration, config, processor)
 
 
-def save_smolvlm(folder):
+def save_smolvlm(folder: Path) -> Path:
     pictures = hf.Idefics3ImageProcessorPil(size={"longest_edge": 32}, max_image_size={"longest_edge": 16})
     words = tokenizer()
     words.add_tokens(["<end>"], special_tokens=True)
@@ -67,7 +72,7 @@ def save_smolvlm(folder):
     return _save(folder, hf.Idefics3ForConditionalGeneration, config, processor)
 
 
-def save_language_model(folder, kind, **settings):
+def save_language_model(folder: Path, kind: str, **settings: Any) -> Path:
     words = tokenizer()
     config = hf.AutoConfig.for_model(
         kind, **{**TEXT, "vocab_size": len(words), "bos_token_id": 2, "eos_token_id": 1, **settings}
@@ -75,8 +80,8 @@ def save_language_model(folder, kind, **settings):
     return _save(folder, hf.AutoModelForCausalLM.from_config, config, words)
 
 
-def _save(folder, make, config, processor):
+def _save(folder: Path, make: Any, config: Any, processor: Any) -> Path:
     torch.manual_seed(0)
-    make(config).save_pretrained(folder)
+    save_model(make(config), folder)
     processor.save_pretrained(folder)
     return folder

@@ -1,0 +1,54 @@
+"""A new model in PaliGemma's manner: any image tower, a linear layer, and any causal language model."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from samestep.tasks.common.image_tower import ImageTower
+from samestep.tasks.vlm.formats import PrefixFormat
+from samestep.tasks.vlm.model import Batch
+from samestep.tasks.vlm.prefix import PrefixModel
+
+
+class Assembled(PrefixModel):
+    """The image is one token for all of it, and then the tower's grid, averaged down to `grid` a side if given."""
+
+    def __init__(self, tower: ImageTower, network: Any, tokenizer: Any, grid: int | None) -> None:
+        rows, columns = (side if grid is None else min(side, grid) for side in tower.grid)
+        super().__init__(network, PrefixFormat(tokenizer, tower.preprocessing, 1 + rows * columns))
+        self.tower, self.grid, self.pooled_grid = tower, grid, (rows, columns)
+        self.image_dropout = nn.Dropout(0.0)
+        embedding = network.get_input_embeddings()
+        with torch.no_grad():
+            words = embedding(torch.arange(min(len(embedding.weight), 1000)))
+        # The image's tokens start as large as words, which is what a pretrained decoder can read.
+        self.projector = nn.Linear(tower.token_width, words.shape[1])
+        nn.init.normal_(self.projector.weight, std=float(words.std()) / tower.token_width**0.5)
+        nn.init.zeros_(self.projector.bias)
+
+    @property
+    def image_tower(self) -> nn.Module:
+        return self.tower
+
+    def image_features(self, batch: Batch) -> Tensor:
+        tokens, whole = self.tower.features(batch["pixels"])
+        whole = (whole if whole.shape[1] == tokens.shape[2] else tokens.mean(1))[:, None]
+        if self.grid == 0:
+            return whole
+        if self.pooled_grid != self.tower.grid:
+            planes = tokens.transpose(1, 2).unflatten(2, self.tower.grid)
+            tokens = functional.adaptive_avg_pool2d(planes, self.pooled_grid).flatten(2).transpose(1, 2)
+        return torch.cat([whole, tokens], 1)
+
+    def project(self, features: Tensor) -> Tensor:
+        # Towers differ a hundredfold in the size of their outputs.
+        projected: Tensor = self.projector(self.image_dropout(functional.layer_norm(features, features.shape[2:])))
+        return projected
+
+    def cache_key(self) -> str:
+        return f"assembled {self.tower.cache_key()} {self.pooled_grid}"
+
+    def compile_targets(self) -> list[nn.Module]:
+        return [self.tower.model, self.decoder]

@@ -1,0 +1,135 @@
+"""From options to a model that is ready to train."""
+
+from collections.abc import Iterator
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from samestep.readers.examples import Examples
+from samestep.readers.rows import Example
+from samestep.readers.streams import Stream
+from samestep.tasks.common.image_tower import build_image_tower
+from samestep.tasks.common.lora import add_lora
+from samestep.tasks.common.pretrained import set_dropout
+from samestep.tasks.vlm.assembled import Assembled
+from samestep.tasks.vlm.data import history
+from samestep.tasks.vlm.decoder import small_decoder, train_tokenizer
+from samestep.tasks.vlm.formats import PrefixFormat, Prompting
+from samestep.tasks.vlm.model import Answerer
+from samestep.tasks.vlm.options import TINY, VlmOptions
+from samestep.tasks.vlm.paligemma import PaliGemma
+from samestep.tasks.vlm.prefix import PrefixModel
+from samestep.tasks.vlm.saving import open_model, read_language_model
+from samestep.utils.errors import UserError
+from samestep.utils.saved import saved_model
+
+IMAGE_MODEL = "facebook/dinov2-small"
+_SAMPLE, _STREAM_SAMPLE = 50_000, 2000
+
+
+def build_model(args: VlmOptions, source: Path | None = None, data: Examples | Stream | None = None) -> Answerer:
+    """`source` is a saved model to start from. A tiny language model takes its vocabulary from `data`."""
+    name = source or args.model
+    model = open_model(name, args.image_size) if name else _assemble(args, data)
+    if isinstance(model, PrefixModel) and args.image_size not in (None, side := model.format.image_size):
+        raise UserError(f"{name} takes images of {side} pixels. Leave out --image_size.")
+    if not isinstance(model, Assembled) and not args.is_demo and (args.image_grid is not None or args.image_dropout):
+        raise UserError(f"--image_grid and --image_dropout shape a new model, and {name} is whole. Leave them out.")
+    model.check_head(str(name or args.text_model))
+
+    if isinstance(model, PaliGemma) and saved_model(name or "") is None:
+        kinds = {example.kind for example in sample(data)}
+        if "question" in kinds and "prefix" not in kinds:
+            model.prompting.prompt_template = "answer en {}"
+    model.prompting = with_options(model.prompting, args)
+    _choose_what_trains(model, args)
+    if args.dropout is not None:
+        # A new tiny decoder was made with the rate, and without it in attention.
+        set_dropout(model if name or args.text_model not in (None, TINY) else model.image_tower, args.dropout)
+    if isinstance(model, Assembled):
+        model.image_dropout.p = args.image_dropout
+    return model
+
+
+def with_options(prompting: Prompting, args: Any) -> Prompting:
+    """Whatever the options set wins over what the model was saved with."""
+    given = {field.name: getattr(args, field.name, None) for field in fields(Prompting)}
+    return replace(prompting, **{name: value for name, value in given.items() if value is not None})  # type: ignore[arg-type]
+
+
+def sample(data: Examples | Stream | None) -> Iterator[Example]:
+    if isinstance(data, Stream):
+        yield from data.sample(_STREAM_SAMPLE)
+    elif data is not None:
+        yield from data.select(np.arange(0, len(data), -(-len(data) // _SAMPLE)))
+
+
+def lr_scales(args: VlmOptions, model: Answerer) -> dict[str, float]:
+    """A new projection learns fast, and would drag pretrained parts from what they know at the same rate."""
+    if not isinstance(model, Assembled):
+        return {}
+    scale = 1.0 if args.lora_rank else 0.1
+    if args.tower_lr is not None and args.base_lr:
+        scale = args.tower_lr / args.base_lr
+    parts = {"tower.": args.image_model or IMAGE_MODEL, "network.": args.text_model or TINY}
+    return {prefix: scale for prefix, name in parts.items() if name != TINY}
+
+
+def _assemble(args: VlmOptions, data: Examples | Stream | None) -> Assembled:
+    tower = build_image_tower(args.image_model or IMAGE_MODEL, args.image_size, whole_picture=True)
+    if args.text_model not in (None, TINY):
+        return Assembled(tower, *read_language_model(args.text_model or ""), args.image_grid)
+    prompting = with_options(Prompting(PrefixFormat.default_prompt), args)
+    texts = (
+        text
+        for example in sample(data)
+        for text in (*(said for _, said in history(example)), prompting(example.prompt), example.text)
+    )
+    tokenizer = train_tokenizer(texts, args.vocab_size)
+    positions = 1 + tower.grid[0] * tower.grid[1] + args.max_length
+    network = small_decoder(tokenizer, args.width, args.layers, positions, args.dropout or 0.0)
+    return Assembled(tower, network, tokenizer, args.image_grid)
+
+
+def _choose_what_trains(model: Answerer, args: VlmOptions) -> None:
+    if args.lora_rank:
+        (_adapt_parts if isinstance(model, Assembled) else _adapt_whole)(model, args)
+    if not args.merge_lora and model.base_model is None:
+        raise UserError("--no_merge_lora needs a whole --model for the adapter to go on. Leave it out.")
+    model.merge_lora = args.merge_lora
+    frozen: dict[str, list[nn.Module]] = {
+        "none": [],
+        "image": model.image_side(),
+        "text": model.text_side(),
+        "both": [model.image_tower, *model.text_side()],
+    }
+    for module in frozen[args.freeze]:
+        module.requires_grad_(False)
+
+
+def _adapt_whole(model: Answerer, args: VlmOptions) -> None:
+    names = {module: name for name, module in model.network.named_modules()}
+    within = {"none": "", "image": names[model.decoder], "text": names[model.image_tower]}
+    add_lora(model.network, args.lora_rank, args.lora_alpha, within[args.freeze])
+
+
+def _adapt_parts(model: Any, args: VlmOptions) -> None:
+    """A tiny part has no weights worth keeping, so it trains whole."""
+    loaded = bool(args.model or args.pretrained_weights)
+    parts = [
+        part
+        for side, name, part in (
+            ("image", args.image_model or IMAGE_MODEL, model.tower.model),
+            ("text", args.text_model or TINY, model.network),
+        )
+        if side != args.freeze and (loaded or name != TINY)
+    ]
+    if not parts:
+        raise UserError(
+            "--lora_rank finds no pretrained part that is not frozen. Name a --text_model, or leave it out."
+        )
+    for part in parts:
+        add_lora(part, args.lora_rank, args.lora_alpha)

@@ -1,0 +1,84 @@
+"""From the readers' splits to what the engine loads, with a frozen image tower's work done once."""
+
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor
+
+from samestep.engine import make_loader
+from samestep.readers.splits import SPLIT_WORDS, Splits
+from samestep.readers.streams import Stream
+from samestep.tasks.common.embedding_cache import fill_cache
+from samestep.tasks.vlm.data import AnswerDataset, AnswerStream
+from samestep.tasks.vlm.formats import pack
+from samestep.tasks.vlm.model import Answerer
+from samestep.tasks.vlm.options import VlmOptions
+from samestep.utils.errors import UserError
+from samestep.utils.logger import Logger
+
+_FEWEST_NEW_TOKENS = 32
+
+
+def make_loaders(
+    args: VlmOptions, splits: Splits, model: Answerer, accelerator: Accelerator, logger: Logger
+) -> list[Any]:
+    """For training, validation and test. Each is None where there is no such data, or no use for it."""
+    wanted = {
+        "train": None if args.test_only else splits.train,
+        "val": None if args.test_only and splits.test is not None else splits.val,
+        "test": splits.test,
+    }
+    limit = min(args.max_length, model.text_positions)
+    if limit < 2:
+        raise UserError(f"The image fills the model's {model.max_positions} positions. Lower --image_grid.")
+    datasets: dict[str, AnswerDataset | AnswerStream] = {}
+    for name, examples in wanted.items():
+        crop = args.min_crop_area if name == "train" else 1.0
+        if isinstance(examples, Stream):
+            datasets[name] = AnswerStream(examples, model.format, model.prompting, limit, crop)
+        elif examples is not None:
+            datasets[name] = dataset = AnswerDataset(examples, model.format, model.prompting, limit, crop)
+            _report_lengths(dataset, name, args, logger)
+
+    measured = {name: each for name, each in datasets.items() if isinstance(each, AnswerDataset)}
+    # The test's answers are never measured for this: the limit is saved with the model, and is part of it.
+    if args.max_new_tokens is None and (known := measured.get("train") or measured.get("val")) and not args.test_only:
+        model.prompting.max_new_tokens = max(int(known.answer_lengths.max()), _FEWEST_NEW_TOKENS)
+    if model.prompting.prompt_template != "{}":
+        logger.log_messages(f"Prompts are put into '{model.prompting.prompt_template}' (--prompt_template).")
+    is_frozen = not any(each.requires_grad for module in model.image_side() for each in module.parameters())
+    if args.image_cache and is_frozen and (key := model.cache_key()):
+        for name, dataset in measured.items():
+            if dataset.min_crop == 1:
+                _use_cache(dataset, key, f"{SPLIT_WORDS[name]} images", model, accelerator, logger)
+    return [make_loader(datasets[name], datasets[name].collate) if name in datasets else None for name in wanted]
+
+
+def _report_lengths(dataset: AnswerDataset, name: str, args: VlmOptions, logger: Logger) -> None:
+    share = max(args.max_bad_fraction, 0 if name == "train" else 0.5)
+    logger.log_skipped(dataset.bad, len(dataset) + len(dataset.bad), share)
+    if not len(dataset):
+        raise UserError(f"None of the {SPLIT_WORDS[name]} examples can be used. The first is {dataset.bad[0]}")
+    if dataset.cut:
+        first = dataset.examples[dataset.cut[0]]
+        mend = "Raise --max_length" if dataset.max_length == args.max_length else "The model has no more positions"
+        logger.warn(
+            f"{len(dataset.cut):,} of {len(dataset):,} {SPLIT_WORDS[name]} answers lose their end to the limit of "
+            f"{dataset.max_length} tokens. The first is in {first.file}{f' (row {first.row})' if first.row else ''}. "
+            f"{mend}."
+        )
+
+
+def _use_cache(
+    dataset: AnswerDataset, key: str, what: str, model: Answerer, accelerator: Accelerator, logger: Logger
+) -> None:
+    def embed(indices: list[int]) -> Tensor:
+        batch = pack([dataset.question(index, index) for index in indices], None, model.format.pad)
+        return model.image_features({name: value.to(accelerator.device) for name, value in batch.items()})
+
+    # Only the image side goes to the device: under FSDP the whole model may not fit there.
+    for module in model.image_side():
+        module.to(accelerator.device).eval()
+    with torch.no_grad():
+        dataset.cache = fill_cache(key, dataset.examples.image_ids, embed, accelerator, logger, what)

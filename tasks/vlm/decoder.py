@@ -1,0 +1,55 @@
+"""The built-in language model: a small GPT-2 with a vocabulary learned from the training texts."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from samestep.tasks.vlm.boxes import LOCATION_TOKENS, without_locations
+from samestep.tasks.vlm.options import HEAD_WIDTH
+
+
+def train_tokenizer(texts: Iterable[str], vocab_size: int) -> Any:
+    """Byte-level, so that any text can be written back exactly. Data with boxes also gets the 1,024 location tokens."""
+    has_boxes = False
+
+    def words() -> Iterator[str]:
+        nonlocal has_boxes
+        for text in texts:
+            has_boxes |= "<loc" in text
+            yield without_locations(text) if "<loc" in text else text
+
+    core = Tokenizer(models.BPE())
+    # With a space before it, an answer's first word is the same token as that word anywhere else.
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=True), decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab_size,
+        min_frequency=2,
+        special_tokens=["<pad>", "<eos>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    core.train_from_iterator(words(), trainer)
+    if has_boxes:
+        core.add_tokens(list(LOCATION_TOKENS))
+    return PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>", eos_token="<eos>")
+
+
+def small_decoder(tokenizer: Any, width: int, layers: int, positions: int, dropout: float) -> Any:
+    config = AutoConfig.for_model(
+        "gpt2",
+        vocab_size=len(tokenizer),
+        n_positions=positions,
+        n_embd=width,
+        n_layer=layers,
+        n_head=width // HEAD_WIDTH,
+        activation_function="gelu",
+        resid_pdrop=dropout,
+        embd_pdrop=dropout,
+        attn_pdrop=0.0,  # it would turn the fused attention kernel off on a CPU
+        bos_token_id=None,
+        eos_token_id=tokenizer.eos_token_id,
+        pad_token_id=tokenizer.pad_token_id,
+    )
+    return AutoModelForCausalLM.from_config(config)

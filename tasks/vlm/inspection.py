@@ -1,0 +1,24 @@
+"""`samestep inspect vlm`."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from samestep.readers.options import PromptSourceOptions
+from samestep.tasks.common.inspection import InspectOptions, inspect_examples
+
+if TYPE_CHECKING:
+    from samestep.readers.rows import Example
+
+
+@dataclass
+class Options(PromptSourceOptions, InspectOptions):
+    """Show the images, prompts and answers that training would see, and those that it would leave out."""
+
+
+def main(args: Options) -> None:
+    inspect_examples(args, args, _to_json)
+
+
+def _to_json(example: "Example", width: int, height: int) -> dict[str, Any]:
+    line = {"image": example.image.name, "prefix": example.prompt, "suffix": example.text}
+    return line | {"width": width, "height": height} | ({"messages": example.messages} if example.chat else {})

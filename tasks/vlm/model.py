@@ -1,0 +1,168 @@
+"""What every vision-language model does alike: the loss on the answer's tokens, and answering in batches."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+from transformers import GenerationConfig
+
+from samestep.tasks.common.pretrained import quiet_transformers
+from samestep.tasks.vlm.evaluation import evaluate
+from samestep.tasks.vlm.formats import Format, Prompting, Question, pack
+from samestep.tasks.vlm.loss import Head, summed_cross_entropy
+from samestep.utils.errors import UserError
+
+Batch = dict[str, Any]
+
+
+class Answerer(nn.Module):
+    """A kind of model supplies `hidden`, `generate` and the image side. `answer` is the way to use one."""
+
+    metric_names = ("loss", "perplexity", "exact_match", "cider", "bleu4", "iou")
+    processor: Any = None  # a whole model's
+    base_model: str | None = None  # the name that an adapter's weights go with
+    merge_lora = True
+
+    def __init__(self, network: Any, format: Format) -> None:
+        super().__init__()
+        self.network = network  # the transformers model that ends in logits
+        self.format = format
+        self.prompting = Prompting(format.default_prompt)
+
+    def hidden(self, batch: Batch) -> Tensor:
+        """The decoder's last states, [batch, tokens, width]."""
+        raise NotImplementedError
+
+    def generate(self, batch: Batch, config: Any) -> Tensor:
+        """The batch's `input_ids`, each followed by its new tokens."""
+        raise NotImplementedError
+
+    @property
+    def image_tower(self) -> nn.Module:
+        tower: nn.Module = self.network.get_encoder(modality="image")
+        return tower
+
+    def image_side(self) -> list[nn.Module]:
+        """What `--freeze image` freezes, and the embedding cache stands in for."""
+        return [self.image_tower]
+
+    def text_side(self) -> list[nn.Module]:
+        return [self.decoder, self.network.get_input_embeddings(), self.network.get_output_embeddings()]
+
+    def image_features(self, batch: Batch) -> Tensor:
+        """The output of the image side, [batch, image tokens, width]: what the embedding cache holds."""
+        raise NotImplementedError
+
+    def cache_key(self) -> str | None:
+        """Names all that decides `image_features`. None where images differ in their token count."""
+        raise NotImplementedError
+
+    @property
+    def decoder(self) -> Any:
+        return self.network.get_decoder()
+
+    @property
+    def max_positions(self) -> int:
+        return int(getattr(self.network.config.get_text_config(), "max_position_embeddings", None) or 1 << 30)
+
+    @property
+    def text_positions(self) -> int:
+        """What the image leaves for a prompt and its answer, as far as that is known beforehand."""
+        return self.max_positions - self.format.image_tokens
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        hidden, head = self.hidden_and_head(batch)
+        hidden = hidden.flatten(0, 1).index_select(0, batch["answer_positions"])
+        total = summed_cross_entropy(hidden, batch["answer_ids"], head)
+        return {"loss": total / max(self.count(batch), 1)}
+
+    def hidden_and_head(self, batch: Batch) -> tuple[Tensor, Head]:
+        return self.hidden(batch), Head.of(self.network)
+
+    def count(self, batch: Batch) -> int:
+        return len(batch["answer_ids"])
+
+    def compile_targets(self) -> list[nn.Module]:
+        """Masks and the loss stay outside: the loss's slices are a Python loop whose length varies."""
+        return [self.image_tower, self.decoder]
+
+    def evaluate(self, evaluation: Any) -> dict[str, float]:
+        # Generation's growing cache would be compiled again and again.
+        compiled = evaluation.args.compile
+        with torch.compiler.set_stance("force_eager") if compiled else nullcontext():
+            return evaluate(self, evaluation)
+
+    def export(self, folder: Path) -> None:
+        from samestep.tasks.vlm.saving import save
+
+        save(self, folder)
+
+    def answer(
+        self, images: Sequence[Image.Image], prompts: str | Sequence[str] = "", batch_size: int = 8
+    ) -> list[str]:
+        """The text for each image. An empty prompt stands for the one that the model was trained with."""
+        prompts = [prompts] * len(images) if isinstance(prompts, str) else prompts
+        pairs = zip((image.convert("RGB") for image in images), prompts, strict=True)
+        return list(self.answer_all((self.format.question(i, self.prompting(p)) for i, p in pairs), batch_size))
+
+    def answer_all(self, questions: Iterable[Question], batch_size: int) -> Iterator[str]:
+        remaining = iter(questions)
+        while group := list(islice(remaining, batch_size)):
+            room = [min(self.prompting.max_new_tokens, self.max_positions - len(each.ids)) for each in group]
+            if min(room) < 1:
+                raise UserError(f"A prompt and its image fill the model's {self.max_positions} positions. Shorten it.")
+            # A prompt near the model's limit must not shorten the answers of its neighbours.
+            for part, tokens in (
+                [(group, room[0])] if len(set(room)) == 1 else zip(([q] for q in group), room, strict=True)
+            ):
+                yield from self._answer(part, tokens)
+
+    def on_device(self, batch: Batch) -> Batch:
+        device = self.network.get_output_embeddings().weight.device
+        return {name: value.to(device) for name, value in batch.items()}
+
+    @torch.no_grad()
+    def _answer(self, questions: list[Question], max_new_tokens: int) -> list[str]:
+        batch = self.on_device(pack(questions, None, self.format.pad))
+        config = GenerationConfig(
+            max_new_tokens=max_new_tokens,
+            num_beams=self.prompting.num_beams,
+            length_penalty=self.prompting.length_penalty if self.prompting.num_beams > 1 else 1.0,
+            do_sample=False,
+            use_cache=True,
+            repetition_penalty=1.0,  # a model's own would count the padding, and tie an answer to its batch
+            eos_token_id=self.format.stop,
+            pad_token_id=self.format.pad,
+        )
+        with quiet_transformers():
+            written = self.generate(batch, config)[:, batch["input_ids"].shape[1] :]
+        return [self.format.decode(ids) for ids in written.tolist()]
+
+    @torch.no_grad()
+    def check_head(self, name: str) -> None:
+        """The loss makes its own logits, so a model that makes them another way would be trained wrongly."""
+        ids, training = torch.arange(1, 4)[None], self.network.training
+        self.network.eval()
+        try:
+            ours = Head.of(self.network).logits(self.decoder(input_ids=ids, use_cache=False).last_hidden_state)
+            theirs = self.network(input_ids=ids, use_cache=False).logits
+            same = ours.shape == theirs.shape and torch.allclose(ours, theirs, rtol=1e-3, atol=1e-3)
+        except (AttributeError, TypeError, ValueError):
+            same = False
+        self.network.train(training)
+        if not same:
+            raise UserError(
+                f"{name} does not end in a decoder and one linear layer, so samestep cannot compute its loss. "
+                "Name a decoder-only model, such as one of the Gemma, Llama, Qwen or GPT-2 families."
+            )
+
+
+def load(folder: Path) -> Answerer:
+    from samestep.tasks.vlm.saving import read
+
+    return read(folder)

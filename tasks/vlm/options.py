@@ -1,0 +1,108 @@
+"""The vision-language task's own options."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+from samestep.readers.options import ImagePromptOptions
+from samestep.utils.errors import UserError
+
+TINY = "tiny"
+HEAD_WIDTH = 32
+
+
+@dataclass
+class VlmOptions(ImagePromptOptions):
+    task: ClassVar[str] = "vlm"
+    default_epochs: ClassVar[int] = 3
+    demo: ClassVar[dict[str, Any]] = {
+        "image_model": TINY,
+        "image_grid": 0,
+        "width": 96,
+        "vocab_size": 1000,
+        "batch_size": 64,
+        "base_lr": 2e-3,
+    }
+    may_change: ClassVar[tuple[str, ...]] = (
+        *("tower_lr", "image_root", "image_cache", "merge_lora"),
+        *("max_new_tokens", "num_beams", "length_penalty", "val_answers", "shuffled_images"),
+    )
+
+    model: str | None = None
+    """A whole model (Hub name or folder): PaliGemma 1 or 2, or one with a chat template, such as SmolVLM."""
+    image_model: str | None = None
+    """Without --model: a new model's image tower (Hub name or folder), or tiny. Default: facebook/dinov2-small."""
+    text_model: str | None = None
+    """Without --model: a new model's causal language model (Hub name or folder). Default: tiny, a new one."""
+    image_size: int | None = None
+    """The side of the square that a new model sees, or the longer side for SmolVLM. Default: the model's own."""
+    image_grid: int | None = None
+    """A new model pools the tower's tokens to a grid of this side. 0 keeps only the token for the whole image."""
+    width: int = 128
+    """The tiny language model's hidden size."""
+    layers: int = 2
+    """The tiny language model's depth."""
+    vocab_size: int = 3000
+    """The most tokens that the tiny language model learns from the training texts."""
+
+    freeze: Literal["none", "image", "text", "both"] = "none"
+    """Parts that stay as they are. With both, only the projection between them trains."""
+    image_cache: bool = True
+    """Keep a frozen image tower's output on disk, so that each image is embedded once."""
+    lora_rank: int = 0
+    """Above 0, the pretrained parts that are not frozen train LoRA adapters of this rank instead of their weights."""
+    lora_alpha: float | None = None
+    """Default: twice the rank."""
+    merge_lora: bool = True
+    """Save a tuned --model whole, with its adapter in a subfolder. Turn it off to save the adapter alone."""
+    tower_lr: float | None = None
+    """The peak rate of a new model's pretrained parts. Default: a tenth of --base_lr, or all of it for LoRA."""
+    dropout: float | None = None
+    """Replaces the model's dropout rates. With 0, the step does not depend on the split."""
+    image_dropout: float = 0.0
+    """Dropout on the image's features in a new model."""
+    min_crop_area: float = 1.0
+    """Below 1, training pictures without boxes are cropped at random to at least this share."""
+
+    prompt: str | None = None
+    """For examples that have none. Default: 'caption en', or for a chat model 'Describe this image in one sentence.'"""
+    prompt_template: str | None = None
+    """Wraps each example's prompt. Default: '{}', but 'answer en {}' for PaliGemma on a question column."""
+    max_length: int = 512
+    """The most tokens of prompt and answer together. The image's tokens come on top."""
+    max_new_tokens: int | None = None
+    """The most tokens of a generated answer. Default: those of the longest training answer, and at least 32."""
+    num_beams: int | None = None
+    """Beam search's width. Default: 1, which is greedy."""
+    length_penalty: float | None = None
+    """A beam's log-probability is divided by its length to this power. Default: 1."""
+    val_answers: int = 500
+    """How many answers are generated at each validation. The loss covers all examples, and so does the test."""
+    shuffled_images: bool = False
+    """Score the test data again with each image swapped for another, to show how much the model looks."""
+
+    batch_size: int = 16
+    """Examples per optimizer step, over all processes."""
+    base_lr: float | None = None  # type: ignore[assignment]
+    """The peak learning rate. Default: 5e-4; for a --model 1e-5, or 2e-4 with LoRA."""
+
+    def __post_init__(self) -> None:
+        if self.base_lr is None:
+            self.base_lr = (2e-4 if self.lora_rank else 1e-5) if self.model else 5e-4
+        super().__post_init__()
+        self.at_least(1, "image_size", "width", "layers", "vocab_size", "max_new_tokens", "num_beams")
+        self.at_least(0, "image_grid", "lora_rank", "lora_alpha", "tower_lr", "dropout", "image_dropout", "val_answers")
+        self.at_least(2, "max_length")
+        if self.width % HEAD_WIDTH:
+            raise UserError(f"--width must be a multiple of {HEAD_WIDTH}, not {self.width}.")
+        if max(self.dropout or 0, self.image_dropout) >= 1 or not 0 < self.min_crop_area <= 1:
+            raise UserError("--dropout, --image_dropout and --min_crop_area are fractions, such as 0.5.")
+        if self.model and {self.image_model, self.text_model} - {None, TINY}:
+            raise UserError("--model brings both parts. Leave out --image_model and --text_model, or --model.")
+        if self.lora_rank and self.freeze == "both":
+            raise UserError("--lora_rank adapts the parts that are not frozen, and --freeze both leaves none.")
+        if not self.merge_lora and not self.lora_rank:
+            raise UserError("--no_merge_lora saves only the adapter, and there is none. Add --lora_rank 8.")
+        if self.prompt_template is not None and "{}" not in self.prompt_template:
+            raise UserError("--prompt_template needs {} where the prompt goes, as in 'answer en {}'.")
+        if not self.val_answers and self.criterion.removeprefix("val/") in ("exact_match", "cider", "bleu4", "iou"):
+            raise UserError(f"--criterion {self.criterion} needs answers to score. Raise --val_answers.")

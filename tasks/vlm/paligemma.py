@@ -1,0 +1,38 @@
+"""transformers' PaliGemma 1 and 2."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from samestep.tasks.common.pixels import Preprocessing
+from samestep.tasks.common.pretrained import model_digest
+from samestep.tasks.vlm.formats import PrefixFormat
+from samestep.tasks.vlm.model import Batch
+from samestep.tasks.vlm.prefix import PrefixModel
+
+
+class PaliGemma(PrefixModel):
+    first_position = 1
+
+    def __init__(self, network: Any, processor: Any) -> None:
+        pictures = Preprocessing.of(processor.image_processor)
+        vision = network.config.vision_config
+        tokens = (vision.image_size // vision.patch_size) ** 2
+        super().__init__(network, PrefixFormat(processor.tokenizer, pictures, tokens))
+        self.processor = processor
+        self.mean = nn.Buffer(255 * torch.tensor(pictures.mean).view(3, 1, 1), persistent=False)
+        self.std = nn.Buffer(255 * torch.tensor(pictures.std).view(3, 1, 1), persistent=False)
+
+    def image_features(self, batch: Batch) -> Tensor:
+        pixels = batch["pixels"]
+        values = (pixels - self.mean.to(pixels.device)) / self.std.to(pixels.device)
+        features: Tensor = self.image_tower(values).last_hidden_state
+        return features
+
+    def project(self, features: Tensor) -> Tensor:
+        projected: Tensor = self.network.model.multi_modal_projector(features)
+        return projected
+
+    def cache_key(self) -> str:
+        return f"paligemma {model_digest(self.image_tower)} {self.processor.image_processor.to_json_string()}"
