@@ -1,16 +1,18 @@
 """The options that decide which photos are used and what their text says. Training and inspection share them."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from samestep.utils.errors import UserError
+from samestep.utils.options import TrainOptions
 
-MIN_PATCH_SIZE = 16
+MIN_PATCH_SIZE, PAPER_PATCH_SIZE = 16, 124
 
 
 @dataclass
 class PhotoOptions:
-    patch_size: int = 124
-    """The side of a patch, in the photo's own pixels. Nothing is resized, and smaller photos are left out."""
+    patch_size: int | None = None
+    """A patch's side in the photo's own pixels; smaller photos are left out. Default: a saved model's, or 124."""
     tags: tuple[str, ...] = ()
     """The EXIF tags to write, such as Make Model ExposureTime. Default: the frequent ones."""
     min_tag_share: float = 0.49
@@ -20,8 +22,12 @@ class PhotoOptions:
     dates: bool = False
     """Also write when each photo was taken."""
 
+    @property
+    def patch_side(self) -> int:
+        return PAPER_PATCH_SIZE if self.patch_size is None else self.patch_size
+
     def check_photo_options(self) -> None:
-        if self.patch_size < MIN_PATCH_SIZE:
+        if self.patch_side < MIN_PATCH_SIZE:
             raise UserError(f"--patch_size must be at least {MIN_PATCH_SIZE}, not {self.patch_size}.")
         if not 0 <= self.min_tag_share <= 1:
             raise UserError(f"--min_tag_share is a fraction, such as 0.49, not {self.min_tag_share}.")
@@ -29,3 +35,13 @@ class PhotoOptions:
             from samestep.readers.exif_tags import named_tags
 
             named_tags(self.tags)
+
+
+@dataclass
+class PhotoTrainOptions(PhotoOptions, TrainOptions):
+    hold_out: Literal["photos", "cameras"] = "photos"
+    """What --val_fraction is a share of. With cameras, validation sees only camera models that training does not."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_photo_options()

@@ -107,7 +107,7 @@ flash = quantity(_flash)
 
 
 def version(value: object) -> str | None:
-    digits = f"{value:04}" if isinstance(value, int) else text(value)
+    digits = text(f"{value:04}" if isinstance(value, int) else value)
     return f"{int(digits[:2])}.{digits[2:]}" if digits and re.fullmatch(r"[0-9]{4}", digits) else digits
 
 

@@ -28,6 +28,16 @@ class Photo(NamedTuple):
     facts: ImageFacts
     values: dict[str, str]
 
+    @property
+    def camera(self) -> str:
+        """Its make and model, or nothing where the EXIF names neither."""
+        return " ".join(self.values[name] for name in ("Make", "Model") if name in self.values).casefold()
+
+
+class PhotoText(NamedTuple):
+    image: ImageRef
+    text: str
+
 
 @dataclass
 class Scan:
@@ -70,8 +80,9 @@ class Photos:
     def __len__(self) -> int:
         return len(self.image_ids)
 
-    def __getitem__(self, index: int) -> tuple[ImageRef, str]:
-        return ImageRef.of(self._paths[index].as_py().decode(errors="surrogateescape")), self._texts[index].as_py()
+    def __getitem__(self, index: int) -> PhotoText:
+        path = self._paths[index].as_py().decode(errors="surrogateescape")
+        return PhotoText(ImageRef.of(path), self._texts[index].as_py())
 
     def texts(self) -> Iterator[str]:
         return (text.as_py() for text in self._texts)
@@ -107,8 +118,8 @@ def _why_unsuited(photo: Photo, args: PhotoOptions) -> str | None:
     _, width, height = photo.facts
     if _CAMERA_TAGS.isdisjoint(photo.values):
         return "has no EXIF that describes a camera, and no JSON beside it that does"
-    if min(width, height) < args.patch_size:
-        return f"is {width}x{height}, smaller than a patch (--patch_size {args.patch_size})"
+    if min(width, height) < args.patch_side:
+        return f"is {width}x{height}, smaller than a patch (--patch_size {args.patch_side})"
     if len(photo.values) < args.min_tags:
         return f"has {len(photo.values)} usable EXIF tags, fewer than --min_tags {args.min_tags}"
     return None

@@ -14,9 +14,10 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from samestep.utils.errors import UserError
+from samestep.utils.saved import saved_model
 
-PATCH_SIZE = 124
 TOKENIZER = "distilbert/distilbert-base-uncased"
+SCALE = 100.0  # CLIP's, which they keep fixed
 State = dict[str, Tensor]
 # Plain containers that training scripts save beside the weights. Building them runs nothing from the file.
 _NUMPY_SCALAR = np.float64(0).__reduce__()[0]
@@ -97,8 +98,15 @@ class Checkpoint:
             raise UserError(f"{self.path}: the weights under model.{part} are incomplete or odd. {cause}") from None
 
 
+def find_checkpoint(path: Path) -> Path | None:
+    """The file itself, or the weights in a folder that is not one of ours."""
+    files = (path, path / "pytorch_model.bin", path / "model.safetensors")
+    return None if saved_model(path) else next(filter(Path.is_file, files), None)
+
+
 def read_checkpoint(path: Path) -> Checkpoint:
     """Only tensors and plain values are unpickled."""
+    path = find_checkpoint(path) or path
     try:
         with torch.serialization.safe_globals(_HARMLESS), warnings.catch_warnings(action="ignore"):
             saved = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)

@@ -6,9 +6,10 @@ from statistics import fmean
 
 import numpy as np
 from numpy.typing import NDArray
+from sklearn.metrics import roc_auc_score
 
 Values = NDArray[np.floating]
-_CHUNK = 1 << 20
+_CHUNK, _OTHER_PHOTOS = 1 << 20, 32
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,20 @@ def summarise(photos: Sequence[PhotoScores]) -> dict[str, float]:
     if len(spliced) and len(authentic):
         results["detection_ap"] = _sweep(spliced, authentic)[0]
     return results
+
+
+def same_photo_auc(patches: Values) -> float:
+    """How often two patches of one photo are closer than two of different photos, which is what localisation needs.
+
+    `patches` is unit vectors, [photos, patches, width]. Chance is 0.5, and that is all that a single photo can show.
+    """
+    photos, count = patches.shape[:2]
+    if photos < 2 or not np.isfinite(patches).all():
+        return 0.5
+    same = (patches @ patches.transpose(0, 2, 1))[:, *np.triu_indices(count, 1)].ravel()
+    shifts = np.unique(np.linspace(1, photos - 1, _OTHER_PHOTOS, dtype=int))
+    other = np.concatenate([(patches * np.roll(patches, shift, 0)).sum(2).ravel() for shift in shifts])
+    return float(roc_auc_score(np.arange(len(same) + len(other)) < len(same), np.concatenate([same, other])))
 
 
 def _sweep(positives: Values, negatives: Values) -> tuple[float, float]:

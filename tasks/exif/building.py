@@ -1,0 +1,106 @@
+"""From options, a saved model or the authors' checkpoint, to a model that is ready to train or to use."""
+
+from collections.abc import Iterable
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from samestep.readers.exif_options import PAPER_PATCH_SIZE
+from samestep.readers.photo_splits import PhotoSplits
+from samestep.tasks.common.image_tower import TINY, ImagePooling, ImageTower, build_image_tower
+from samestep.tasks.common.pixels import Preprocessing
+from samestep.tasks.common.text_tower import TextTower, build_text_tower, load_tokenizer
+from samestep.tasks.contrastive.building import prepare_for_training
+from samestep.tasks.contrastive.heads import make_head
+from samestep.tasks.exif import authors
+from samestep.tasks.exif.embedding import PatchEmbedder
+from samestep.tasks.exif.model import ExifModel, load
+from samestep.tasks.exif.options import ExifOptions
+from samestep.tasks.exif.trace_net import TraceConfig, TraceNet
+from samestep.utils.errors import UserError
+from samestep.utils.saved import find_model, read_card, saved_model
+
+# CLIP's, which the paper uses whatever the tower.
+MEAN, STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+_VOCABULARY_TEXTS = 20_000
+
+
+def saved_settings(source: Path | None) -> tuple[int | None, tuple[str, ...]]:
+    """The patch size and tags that a saved model was trained with. The authors' files record neither."""
+    if source is None or saved_model(source) is None:
+        return None, ()
+    card = read_card(source, "exif")
+    return card.get("patch_size"), tuple(card.get("tags", ()))
+
+
+def build_model(args: ExifOptions, source: Path | None, splits: PhotoSplits) -> ExifModel:
+    """`source` is a model to start from: ours, or in the authors' layout."""
+    if source is None:
+        step = -(-len(splits.train or "-") // _VOCABULARY_TEXTS)
+        model = _new_model(args, islice(splits.train.texts(), 0, None, step) if splits.train else ())
+    elif saved_model(source):
+        model = load(source)
+        model.image_tower = _tower(model.image_tower.model, args.patch_side, model.image_tower.pooling)
+    else:
+        model = _authors_model(args, source)
+    model.tags = splits.tags
+    prepare_for_training(model, args)
+    return model
+
+
+def load_embedder(name: str, patch_size: int | None, device: str | None, bf16: bool = False) -> PatchEmbedder:
+    """The image side of a run folder, a saved model or the authors' checkpoint."""
+    target, path = _device(device), Path(name).expanduser()
+    head: nn.Module
+    if authors.find_checkpoint(path):
+        resnet, head = authors.read_checkpoint(path).image_tower()
+        tower = _tower(resnet, patch_size or PAPER_PATCH_SIZE)
+    else:
+        model = load(find_model(name))
+        saved, head = model.image_tower, model.image_head
+        tower = _tower(saved.model, patch_size, saved.pooling) if patch_size else saved
+    return PatchEmbedder(tower.to(target).eval(), head.to(target).eval(), bf16)
+
+
+def _new_model(args: ExifOptions, texts: Iterable[str]) -> ExifModel:
+    name = args.image_model or TINY
+    network = TraceNet(TraceConfig()) if name == TINY else build_image_tower(name).model
+    image = _tower(network, args.patch_side, args.image_pooling)
+    text = build_text_tower(args.text_model or TINY, args.max_text_length, args.text_pooling, texts)
+    width = args.embed_dim or text.width
+    image_head = make_head(args.head, image.width, width, bias=True)
+    text_head = make_head(args.head if args.embed_dim else "none", text.width, width)
+    return ExifModel(image, text, image_head, text_head, scale=10 if args.loss == "sigmoid" else 1 / 0.07)
+
+
+def _authors_model(args: ExifOptions, path: Path) -> ExifModel:
+    checkpoint = authors.read_checkpoint(path)
+    (resnet, head), distilbert = checkpoint.image_tower(), checkpoint.text_tower()
+    name = authors.TOKENIZER if args.text_model in (None, TINY) else str(args.text_model)
+    tokenizer, known = load_tokenizer(name), distilbert.config.vocab_size
+    if len(tokenizer) > known:
+        raise UserError(
+            f"{path} knows {known:,} tokens, and the tokenizer of {name} has {len(tokenizer):,}. "
+            "Name the checkpoint's own tokenizer with --text_model."
+        )
+    if head.out_features != distilbert.config.dim:
+        raise UserError(f"{path}: model.visual.fc and model.transformer differ in width, so they cannot be compared.")
+    text = TextTower(distilbert, tokenizer, args.max_text_length, args.text_pooling)
+    return ExifModel(_tower(resnet, args.patch_side), text, head, nn.Identity(), scale=authors.SCALE)
+
+
+def _tower(network: Any, side: int, pooling: ImagePooling = "own") -> ImageTower:
+    try:
+        return ImageTower(network, Preprocessing(side, side, mean=MEAN, std=STD), pooling)
+    except UserError as error:
+        raise UserError(str(error).replace("--image_size", "--patch_size")) from None
+
+
+def _device(name: str | None) -> torch.device:
+    try:
+        return torch.zeros(1, device=name or torch.accelerator.current_accelerator(check_available=True)).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise UserError(f"--device {name} cannot be used ({str(error).splitlines()[0]}). Try --device cpu.") from None

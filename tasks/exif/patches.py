@@ -1,0 +1,62 @@
+"""Photos to random patches of their own pixels, paired with their EXIF text."""
+
+from typing import Any
+
+import numpy as np
+from accelerate import Accelerator
+
+from samestep.engine import make_loader
+from samestep.readers.images import open_image
+from samestep.readers.photo_splits import PhotoSplits
+from samestep.readers.photos import Photos
+from samestep.tasks.common.pixels import Preprocessing
+from samestep.tasks.contrastive.batches import Collate, Pair, Pairs
+from samestep.tasks.contrastive.datasets import _measure_texts, _use_caches
+from samestep.tasks.exif.model import ExifModel
+from samestep.tasks.exif.options import ExifOptions
+from samestep.utils.errors import BadExample
+from samestep.utils.logger import Logger
+
+# Evaluation compares a photo's patches with each other. A fixed number keeps runs' scores comparable.
+SCORED_PATCHES = 8
+
+
+class Patches(Pairs):
+    """Never resized, turned or recoloured, since each of those would erase a camera's traces."""
+
+    def __init__(self, photos: Photos, preprocessing: Preprocessing, count: int) -> None:
+        super().__init__(photos, preprocessing)
+        self.count, self.varies = count, True
+
+    def __getitem__(self, index: int) -> Pair:
+        photos, side = self.examples, self.preprocessing.height
+        (image, text), text_id = photos[index], int(photos.text_ids[index])
+        picture = open_image(image)
+        if min(picture.size) < side:
+            raise BadExample(image.name, "has changed since the run began, and is now smaller than a patch")
+        corners = np.random.randint(np.array(picture.size) - side + 1, size=(self.count, 2)).tolist()
+        patches = np.stack([np.asarray(picture.crop((x, y, x + side, y + side))) for x, y in corners])
+        text = text if self.text_cache is None else self.text_cache[text_id]
+        return Pair(patches.transpose(0, 3, 1, 2), text, int(photos.image_ids[index]), text_id, varies=True)
+
+
+def make_loaders(
+    args: ExifOptions, splits: PhotoSplits, model: ExifModel, accelerator: Accelerator, logger: Logger
+) -> list[Any]:
+    """For training, validation and test. Each is None where there is no such data, or no use for it."""
+    tokenizing = model.text_tower.tokenizing
+
+    def loader(photos: Photos | None, name: str, count: int) -> Any:
+        if photos is None:
+            return None
+        patches = Patches(photos, model.image_tower.preprocessing, count)
+        if cut := _measure_texts(patches, model):
+            logger.warn(f"{cut:,} of {len(photos):,} {name} texts are cut to {tokenizing.max_length} tokens.")
+        _use_caches(patches, name, model, accelerator, logger)
+        return make_loader(patches, Collate(tokenizing))
+
+    return [
+        loader(None if args.test_only else splits.train, "training", args.patches_per_photo),
+        loader(None if args.test_only and splits.test else splits.val, "validation", SCORED_PATCHES),
+        loader(splits.test, "test", SCORED_PATCHES),
+    ]
