@@ -70,7 +70,14 @@ def on_main(accelerator: Accelerator, action: Callable[[], T], doing: str) -> T:
 def disk_failure(error: Exception, doing: str) -> RunError | None:
     """safetensors and torch.save each wrap the system's error in one of their own."""
     text = str(error).partition("\n")[0]
-    signs = ("No space left", "File too large", "quota exceeded", "file write failed", "unexpected pos")
+    signs = (
+        "No space left",
+        "File too large",
+        "quota exceeded",
+        "file write failed",
+        "unexpected pos",
+        "iostream error",
+    )
     if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or any(sign in text for sign in signs):
         cause, mend = f"the disk is full or a size limit was reached ({text})", "Free some space"
     elif isinstance(error, OSError):

@@ -5,13 +5,14 @@ import contextlib
 import os
 import sys
 import warnings
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
 import torch.distributed as dist
-from accelerate import Accelerator, DistributedDataParallelKwargs, DistributedType, PartialState
+from accelerate import Accelerator, DistributedDataParallelKwargs, DistributedType, InitProcessGroupKwargs, PartialState
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
 from accelerate.utils import FullyShardedDataParallelPlugin
 
@@ -21,6 +22,9 @@ from samestep.engine.seeding import seed_globals
 from samestep.utils.errors import UserError, require
 from samestep.utils.logger import Logger
 from samestep.utils.options import TrainOptions
+
+# The others wait while the first process checks a large data set. One that dies is noticed at once regardless.
+_PATIENCE = InitProcessGroupKwargs(timeout=timedelta(hours=6))
 
 
 def start_run(args: TrainOptions) -> tuple[Accelerator, Logger]:
@@ -35,7 +39,7 @@ def start_run(args: TrainOptions) -> tuple[Accelerator, Logger]:
         # would change the order of the sums, and so the bits, of a resumed run.
         ddp = DistributedDataParallelKwargs(find_unused_parameters=True, broadcast_buffers=False)
         accelerator = Accelerator(
-            cpu=on_cpu, mixed_precision=precision, log_with=_trackers(args), kwargs_handlers=[ddp]
+            cpu=on_cpu, mixed_precision=precision, log_with=_trackers(args), kwargs_handlers=[ddp, _PATIENCE]
         )
         if _asked("FSDP") and accelerator.num_processes > 1:
             _use_fsdp(accelerator)
@@ -147,8 +151,8 @@ def _with_deepspeed(args: TrainOptions, precision: str, on_cpu: bool) -> Acceler
     deepspeed = require("deepspeed", "deepspeed", "This launch")
     if on_cpu:
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-        PartialState(cpu=True)
-    accelerator = Accelerator(mixed_precision="no", log_with=_trackers(args))
+        PartialState(cpu=True, timeout=_PATIENCE.timeout)
+    accelerator = Accelerator(mixed_precision="no", log_with=_trackers(args), kwargs_handlers=[_PATIENCE])
     # DeepSpeed's own bf16 mode casts the weights. Autocast keeps them in fp32, as every other launch does.
     config: dict[str, Any] = accelerator.state.deepspeed_plugin.deepspeed_config
     config["torch_autocast"] = {"enabled": precision == "bf16", "dtype": "bfloat16", "lower_precision_safe_modules": []}

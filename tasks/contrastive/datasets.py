@@ -44,30 +44,34 @@ def make_loaders(
     args: Any, splits: Any, model: ContrastiveModel, accelerator: Accelerator, logger: Logger
 ) -> list[Any]:
     """For training, validation and test. Each is None where there is no such data, or no use for it."""
-    preprocessing, tokenizing = model.image_tower.preprocessing, model.text_tower.tokenizing
+    preprocessing = model.image_tower.preprocessing
     min_area, flip = args.min_crop_area if "crop" in args.augment else 1.0, "flip" in args.augment
-    wanted = {
-        "training": None if args.test_only else splits.train,
-        "validation": None if args.test_only and splits.test is not None else splits.val,
-        "test": splits.test,
-    }
-    loaders = []
-    for name, examples in wanted.items():
-        dataset: Any = None
-        if examples is not None:
-            dataset = Pairs(examples, preprocessing, *((min_area, flip) if name == "training" else (1.0, False)))
-            if hasattr(examples, "records"):
-                texts = list(sample_texts(examples))
-                cut, total, dataset = tokenizing.count_cut(texts), len(texts), StreamedPairs(dataset)
-            else:
-                cut, total = _measure_texts(dataset, model), len(examples)
-                _use_caches(dataset, name, model, accelerator, logger)
-            if cut:
-                logger.warn(
-                    f"{cut:,} of {total:,} {name} captions are cut to the limit of {tokenizing.max_length} tokens."
-                )
-        loaders.append(make_loader(dataset, Collate(tokenizing)))
-    return loaders
+
+    def loader(examples: Any, name: str, *augmentation: Any) -> Any:
+        if examples is None:
+            return None
+        return pair_loader(Pairs(examples, preprocessing, *augmentation), name, model, accelerator, logger)
+
+    return [
+        loader(None if args.test_only else splits.train, "training", min_area, flip),
+        loader(None if args.test_only and splits.test is not None else splits.val, "validation"),
+        loader(splits.test, "test"),
+    ]
+
+
+def pair_loader(pairs: Pairs, name: str, model: ContrastiveModel, accelerator: Accelerator, logger: Logger) -> Any:
+    """Measure the texts, warn of those that are cut, and fill the caches of frozen towers. `name` is the split's."""
+    tokenizing = model.text_tower.tokenizing
+    dataset: Pairs | StreamedPairs = pairs
+    if hasattr(pairs.examples, "records"):
+        texts = list(sample_texts(pairs.examples))
+        cut, total, dataset = tokenizing.count_cut(texts), len(texts), StreamedPairs(pairs)
+    else:
+        cut, total = _measure_texts(pairs, model), len(pairs)
+        _use_caches(pairs, name, model, accelerator, logger)
+    if cut:
+        logger.warn(f"{cut:,} of {total:,} {name} captions are cut to the limit of {tokenizing.max_length} tokens.")
+    return make_loader(dataset, Collate(tokenizing))
 
 
 def _measure_texts(pairs: Pairs, model: ContrastiveModel) -> int:

@@ -1,0 +1,14 @@
+# Two machines with one process each (DDP). On each, add --machine_rank and the first one's --main_process_ip,
+# as slurm.sh does. --num_processes counts the processes of all machines.
+compute_environment: LOCAL_MACHINE
+distributed_type: MULTI_GPU
+gpu_ids: all
+num_machines: 2
+num_processes: 2
+machine_rank: 0
+main_process_ip: 127.0.0.1
+main_process_port: 29500
+rdzv_backend: static
+same_network: true
+mixed_precision: "no"
+use_cpu: false
