@@ -1,0 +1,1 @@
+"""Multichannel recordings, from the files that users have."""

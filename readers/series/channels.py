@@ -1,0 +1,72 @@
+"""Choosing channels, and lining them up between files and with a model."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from samestep.readers.series.recording import Recording, listed, positions
+from samestep.readers.tables import plain_name
+
+
+def is_unnamed(channels: Sequence[str]) -> bool:
+    return all(name.isdecimal() for name in channels)
+
+
+def select(recording: Recording, chosen: Sequence[str]) -> Recording:
+    """--channels: names, or else positions from 0."""
+    names = [name.strip() for each in chosen for name in ([each] if each in recording.channels else each.split(","))]
+    columns = []
+    for name in filter(None, names):
+        column = _find(name, recording.channels)
+        if column is None and name not in positions(len(recording.channels)):
+            raise recording.problem(f"has no channel '{name}' (found: {listed(recording.channels)}). Check --channels.")
+        columns.append(int(name) if column is None else column)
+    return _take(recording, columns)
+
+
+def line_up(recording: Recording, wanted: Sequence[str], owner: str) -> Recording:
+    """Put the channels in the order of `wanted`: by name or, where either side has none, by position."""
+    own = recording.channels
+    if is_unnamed(own) or is_unnamed(wanted):
+        if len(own) == len(wanted):
+            return replace(recording, channels=tuple(wanted))
+    else:
+        columns = [column for name in wanted if (column := _find(name, own)) is not None]
+        if len(columns) == len(wanted):
+            return replace(_take(recording, columns), channels=tuple(wanted))
+    mend = "Choose with --channels" if len(own) > len(wanted) else "Use data with the same channels on both sides"
+    raise recording.problem(f"has {described(own)}, and {owner} has {described(wanted)}. {mend}.")
+
+
+def described(channels: Sequence[str]) -> str:
+    count = f"{len(channels)} channel{'' if len(channels) == 1 else 's'}"
+    return count if is_unnamed(channels) else f"{count} ({listed(channels)})"
+
+
+def usual_channels(recordings: Sequence[Recording]) -> tuple[str, ...]:
+    """Those of most recordings, less the named ones that hold no value anywhere, such as an empty notes column."""
+    usual = Counter(each.channels for each in recordings).most_common(1)[0][0]
+    filled = {
+        name
+        for each in recordings
+        for name, gaps in zip(each.channels, each.missing, strict=True)
+        if gaps < each.length
+    }
+    return usual if is_unnamed(usual) else tuple(name for name in usual if name in filled) or usual
+
+
+def _find(name: str, channels: Sequence[str]) -> int | None:
+    if name in channels:
+        return channels.index(name)
+    close = [column for column, each in enumerate(channels) if plain_name(each) == plain_name(name)]
+    return close[0] if len(close) == 1 else None
+
+
+def _take(recording: Recording, columns: list[int]) -> Recording:
+    if columns == list(range(len(recording.channels))):
+        return recording
+    before = recording.signal.columns or range(len(recording.channels))
+    signal = replace(recording.signal, columns=tuple(before[column] for column in columns))
+    taken = replace(recording, signal=signal, channels=tuple(recording.channels[column] for column in columns))
+    taken.survey()
+    return taken

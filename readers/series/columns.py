@@ -1,0 +1,75 @@
+"""What each column of a table of samples is for."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from samestep.readers.series.options import RecordingOptions
+from samestep.readers.series.recording import Array
+from samestep.readers.tables import find_column, plain_name
+
+LABELS = ("label", "class", "activity", "target", "labels", "class_label", "class_name", "class_id", "activity_id",
+          "activity_label", "label_id", "category", "gesture", "condition", "state", "stage")  # fmt: skip
+_UNITS = ("recording", "record", "rec", "series", "sequence", "seq", "instance", "case", "trial", "segment", "window",
+          "session", "run", "experiment", "subject", "subj", "participant", "patient", "person", "user", "group")  # fmt: skip
+FILES = ("file_name", "file", "path", "file_path")
+IDS = ("id", "unique_id", "sample_id", "item_id", *FILES, *_UNITS, *(f"{unit}_id" for unit in _UNITS))
+_TIMES = ("time", "times", "timestamp", "timestamps", "datetime", "date", "timestep", "unnamed0", "indexlevel0")
+_MAYBE_TIME = re.compile(
+    r"time|date|elapsed|zeit|tiempo|^temps|utc|clock|^(t|ts|t?m?s|t?secs?|(milli)?seconds?|millis|minutes?|hours?|days?"
+    r"|n|i|index|idx|row|steps?|ticks?|epoch|counter|(sample|frame|measurement)s?(index|idx|number|num|no)?)$"
+)
+EXPECTED = (*LABELS, *IDS, *_TIMES)
+
+
+@dataclass
+class Roles:
+    ids: list[str]
+    label: str | None
+    group: str | None
+    time: str | None
+    rest: list[str]
+
+
+def column_roles(names: Sequence[str], options: RecordingOptions, file: str) -> Roles:
+    """A column that --labels may hold instead is not required here."""
+    kept = {plain_name(name) for name in options.channels}
+    free = [name for name in names if plain_name(name) not in kept]
+
+    def find(usual: Sequence[str], chosen: str | None, flag: str, required: bool = True) -> str | None:
+        if chosen and not required and plain_name(chosen) not in map(plain_name, names):
+            return None
+        return find_column(names if chosen else free, usual, chosen, file=file, what=flag, flag=flag, required=False)
+
+    label = find(LABELS, options.label_column, "label_column", required=False)
+    group = find((), options.group, "group", required=False)
+    time = find((), options.time_column, "time_column")
+    id_like = [name for name in free if _base(name) in map(plain_name, IDS) and name not in (label, time)]
+    ids = [name for chosen in options.id_column if (name := find((), chosen, "id_column"))] or id_like
+    # A second column of classes, or a subject's number, would give the answer away.
+    unused = {*ids, *id_like, label, group, time, *(name for name in free if _base(name) in map(plain_name, LABELS))}
+    rest = [name for name in names if name not in unused and plain_name(name) not in ("split", "fold")]
+    return Roles(list(dict.fromkeys([*ids, *([group] if group else [])])), label, group, time, rest)
+
+
+def _base(name: str) -> str:
+    return plain_name(re.sub(r" \(\d+\)$", "", name))
+
+
+def is_time(name: str, values: Array, first: bool) -> bool:
+    """By its name or, where that leaves doubt (T may be a temperature), by how one recording's `values` move."""
+    plain = _base(name)
+    if plain in _TIMES:
+        return True
+    values = values[np.isfinite(values)]
+    if len(values) < 2:
+        return False
+    steps, gaps = np.diff(values), np.diff(np.sort(values))
+    rises = (steps >= 0).mean() > 0.95 and (steps > 0).mean() > 0.5
+    even = np.median(gaps) > 0 and np.isclose(gaps, np.median(gaps), rtol=0.3).mean() > 0.9
+    if _MAYBE_TIME.search(plain):
+        return bool(rises or even)
+    unnamed = first and plain in ("0", "column1")
+    return bool(rises and len(values) > 3 and (values[0] > 1e9 or (unnamed and even)))

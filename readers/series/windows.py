@@ -1,0 +1,60 @@
+"""Windows over recordings. A window is a recording's number and a start: no sample is copied until one is read."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import xxhash
+
+from samestep.readers.series.options import WindowOptions
+from samestep.readers.series.recording import Array, Recording
+from samestep.utils.errors import UserError
+
+_LONGEST_WHOLE, _USUAL_WINDOW = 3000, 512
+
+
+def settle_window(options: WindowOptions, recordings: Sequence[Recording]) -> tuple[int, int]:
+    """The window and the stride; both are 0 where each recording is one window."""
+    window = options.window
+    if window is None:
+        window = _USUAL_WINDOW if max(each.length for each in recordings) > _LONGEST_WHOLE else 0
+    if options.stride and not window:
+        raise UserError("--stride needs a --window: as it is, each recording is one window.")
+    return window, options.stride or window
+
+
+class Windows:
+    """A recording that is shorter than the window is one short window. Windows without any value are left out."""
+
+    def __init__(self, recordings: Sequence[Recording], window: int, stride: int) -> None:
+        self.recordings, self.window, self.stride = list(recordings), window, stride
+        starts = [self._starts(each) for each in recordings]
+        self.starts = np.concatenate([np.zeros(0, int), *starts])
+        self.owners = np.repeat(np.arange(len(starts)), np.array([len(each) for each in starts], int))
+        sizes = [min(window or each.length, each.length) for each in recordings]
+        self.lengths = np.array(sizes, int)[self.owners]
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def recording(self, index: int) -> Recording:
+        return self.recordings[int(self.owners[index])]
+
+    def read(self, index: int) -> Array:
+        """[channels, time], with NaN where a value is missing."""
+        start = int(self.starts[index])
+        return self.recording(index).signal.read(start, start + int(self.lengths[index]))
+
+    @property
+    def fingerprint(self) -> str:
+        described = [(each.digest, each.label) for each in self.recordings]
+        return xxhash.xxh3_64_hexdigest(repr((described, self.window, self.stride)).encode())
+
+    def _starts(self, recording: Recording) -> Array:
+        if not 0 < self.window < recording.length:
+            return np.zeros(1, int)
+        starts = np.arange(0, recording.length - self.window + 1, self.stride)
+        if min(recording.missing) < self.window:
+            return starts
+        filled = np.flatnonzero(np.concatenate([~np.isnan(block).all(0) for block in recording.signal.blocks()]))
+        kept = starts[np.searchsorted(filled, starts + self.window) > np.searchsorted(filled, starts)]
+        return kept if len(kept) else np.minimum(filled[:1], recording.length - self.window)

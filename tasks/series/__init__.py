@@ -1,0 +1,1 @@
+"""Masked pre-training and classification of multichannel recordings."""

@@ -1,0 +1,181 @@
+"""A wide bank of fixed filters, which describes a window well before anything has been learned.
+
+A few dozen labels cannot train thousands of filters, but they can weigh them. Three families are used, each at
+every scale from one sample to the whole window: thresholded random kernels (as in MiniRocket), kernels that
+compete in groups (as in Hydra) and short pieces of the training signals (as in dilated shapelet transforms).
+The bank's output is how like each of some training windows, the landmarks, a window is in these features.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+TAPS = 9
+GROUP = 8  # kernels that compete with each other
+THRESHOLDS = 3
+_SCALES, _GROUPS = 12, 12
+_KERNELS = _SCALES * _GROUPS * GROUP
+_FAMILIES = [THRESHOLDS * _KERNELS, 2 * _KERNELS, 2 * _KERNELS, *[_KERNELS // 3] * 4]  # features, as `Scale` lists them
+_RIDGE = 3e-3
+_CHUNK = 1 << 12  # samples filtered at once: few enough to stay in a CPU's cache
+
+
+class Scale(nn.Module):
+    """The filters of one dilation."""
+
+    kernels: Tensor
+    offsets: Tensor
+    thresholds: Tensor
+    shapes: Tensor
+    radii: Tensor
+
+    def __init__(self, channels: int, dilation: int, groups: int) -> None:
+        super().__init__()
+        self.dilation = dilation
+        self.register_buffer("kernels", torch.zeros(groups * GROUP, 2 * channels * TAPS))
+        self.register_buffer("offsets", torch.zeros(groups * GROUP, 1))
+        self.register_buffer("thresholds", torch.zeros(THRESHOLDS, groups * GROUP, 1))
+        self.register_buffer("shapes", torch.zeros(2, groups * GROUP // 3, channels * TAPS))  # as is, and normalised
+        self.register_buffer("radii", torch.zeros(2, groups * GROUP // 3, 1))
+
+    def forward(self, signal: Tensor, inside: Tensor) -> list[Tensor]:
+        """`signal` is [batch, 2 * channels, time], values then differences; `inside` is [batch, time]."""
+        taps, weights = self._taps(signal), (inside / inside.sum(1, keepdim=True))[..., None].float()
+        # A product with `weights` is the mean over time.
+        responses = self.kernels.float() @ taps.flatten(1, 2) + self.offsets
+        above = [(responses - level).sign_() @ weights for level in self.thresholds]
+        rivals = responses.unflatten(1, (-1, GROUP))
+        wins, sums = [], []
+        for best in (rivals.amax(2, keepdim=True), rivals.amin(2, keepdim=True)):
+            won = (rivals - best).sign_().abs_().neg_().add_(1).flatten(1, 2)
+            wins.append(won @ weights)
+            sums.append(won.mul_(responses).abs_() @ weights)
+        features = [torch.cat(above, 1), torch.cat(wins, 1).sqrt(), torch.cat(sums, 1).sqrt()]
+        for pieces, shapes, radii in zip(self._pieces(taps), self.shapes, self.radii, strict=True):
+            distances = _squared_distances(shapes.float(), pieces, inside)
+            features.append((distances.amin(2, keepdim=True).sqrt() + 0.01).log())
+            features.append(((radii - distances).sign_().relu_() @ weights).sqrt())
+        return [feature[..., 0] for feature in features]
+
+    def fit(self, signal: Tensor, inside: Tensor, generator: torch.Generator) -> None:
+        """Draw the kernels, and take thresholds and shapes from these windows."""
+        count, channels = len(self.kernels), signal.shape[1] // 2
+        weights = torch.randn(count, 1, TAPS, generator=generator)
+        third = count // GROUP // 3 * GROUP
+        # A third of the kernels see the signal's level, a third only its shape, and a third its differences.
+        weights[third:] -= weights[third:].mean(2, keepdim=True)
+        mixed = (min(channels, 9) + 1) ** torch.rand(count // GROUP, 1, generator=generator)
+        chosen = torch.rand(count // GROUP, channels, generator=generator).argsort(1) < mixed.long()
+        signs = chosen.repeat_interleave(GROUP, 0) * torch.randn(count, channels, generator=generator).sign()
+        kernels = (signs[..., None] * weights / weights.norm(dim=2, keepdim=True)).flatten(1)
+        self.kernels[: 2 * third, : channels * TAPS] = kernels[: 2 * third]
+        self.kernels[2 * third :, channels * TAPS :] = kernels[2 * third :]
+        # Without these, rounding would settle the ties on flat stretches, and differently for each batch shape.
+        self.offsets.copy_(1e-4 * torch.rand(count, 1, generator=generator))
+
+        def draw(number: int) -> tuple[Tensor, Tensor]:
+            rows = torch.randint(len(signal), (number,), generator=generator)
+            return rows, (torch.rand(number, generator=generator) * inside[rows].sum(1)).long()
+
+        reach = TAPS // 2 * self.dilation
+        padded = pad(signal, (reach, reach))
+        for level in self.thresholds:
+            rows, times = draw(count)
+            taps = padded[rows[:, None], :, times[:, None] + self.dilation * torch.arange(TAPS)].mT
+            level[:, 0] = (taps.flatten(1) * self.kernels).sum(1) + 3e-4
+        for kind, (shapes, radii) in enumerate(zip(self.shapes, self.radii, strict=True)):
+            for shape, radius, row, time in zip(shapes, radii, *draw(len(shapes)), strict=True):
+                pieces = self._pieces(self._taps(signal[row][None, :, inside[row]]))[kind][0]
+                # Noise keeps a shape from matching the window that it came from better than any new one could.
+                found = pieces[:, time]
+                shape.copy_(found + 0.1 * found.std() * torch.randn(found.shape, generator=generator))
+                radius.fill_((pieces - shape[:, None]).square().sum(0).quantile(0.1) * 1.001 + 1e-4)
+
+    def _taps(self, signal: Tensor) -> Tensor:
+        """[batch, rows, TAPS, time]: what a kernel sees around each sample."""
+        reach = TAPS // 2 * self.dilation
+        return pad(signal, (reach, reach)).unfold(2, signal.shape[2], self.dilation).contiguous()
+
+    def _pieces(self, taps: Tensor) -> tuple[Tensor, Tensor]:
+        values = taps[:, : taps.shape[1] // 2]
+        centred = (values - values.mean(2, keepdim=True)).flatten(1, 2)
+        return values.flatten(1, 2), centred / (centred.square().sum(1, keepdim=True).sqrt() + 1e-3)
+
+
+def _squared_distances(shapes: Tensor, pieces: Tensor, inside: Tensor) -> Tensor:
+    """[batch, shapes, time], and far away outside the window."""
+    own = pieces.square().sum(1, keepdim=True).masked_fill_(~inside[:, None], 1e30)
+    return (-2 * shapes @ pieces).add_(own).add_(shapes.square().sum(-1, keepdim=True)).relu_()
+
+
+class FilterBank(nn.Module):
+    """Has no parameters: `fit` sets its buffers from training windows, without their labels."""
+
+    centre: Tensor
+    spread: Tensor
+    shares: Tensor
+    landmarks: Tensor
+    sharpness: Tensor
+    unmix: Tensor
+
+    def __init__(self, channels: int, length: int, landmarks: int) -> None:
+        super().__init__()
+        dilations = np.geomspace(1, max(1, (length - 1) / (TAPS - 1)), _SCALES).astype(int)
+        self.scales = nn.Sequential(*(Scale(channels, int(dilation), _GROUPS) for dilation in dilations))
+        sizes = torch.tensor(_FAMILIES)
+        # Each family counts as much as the next, however many features it has.
+        self.register_buffer("shares", sizes.repeat_interleave(sizes).rsqrt(), persistent=False)
+        self.register_buffer("centre", torch.zeros(len(self.shares)))
+        self.register_buffer("spread", torch.ones(len(self.shares)))
+        self.register_buffer("landmarks", torch.zeros(landmarks, len(self.shares), dtype=torch.float16))
+        self.register_buffer("sharpness", torch.ones(()))
+        self.register_buffer("unmix", torch.zeros(landmarks, landmarks))
+
+    def forward(self, values: Tensor, inside: Tensor) -> Tensor:
+        """[batch, landmarks]. A landmark's own row is about 1 at itself and 0 at the others."""
+        with torch.no_grad(), torch.autocast(values.device.type, enabled=False):
+            return self._likeness(self._standard(self._measure(values, inside)))
+
+    def fit(self, values: Tensor, inside: Tensor, seed: int, device: torch.device) -> Tensor:
+        """Take these windows as the landmarks, move to `device`, and return what `forward` gives for them."""
+        generator, signal = torch.Generator().manual_seed(seed), _signal(values, inside)
+        for scale in self.scales:
+            assert isinstance(scale, Scale)
+            scale.fit(signal, inside, generator)
+        self.to(device)
+        features = self._measure(values.to(device), inside.to(device))
+        self.centre.copy_(features.mean(0))
+        spreads = features.std(0, correction=0).split(_FAMILIES)
+        self.spread.copy_(torch.cat([each + 0.05 * each.mean() + 1e-4 for each in spreads]))
+        standard = self._standard(features)
+        self.landmarks.copy_(standard)
+        distances = self._distances(self.landmarks.float())
+        self.sharpness.copy_(0.5 / distances.mean().clamp(min=1e-6))
+        # Landmarks that resemble each other would make the head's problem too ill-conditioned for a few hundred
+        # steps. With the kernel matrix divided out, the head converges at once, to a kernel ridge classifier.
+        kernel = (-self.sharpness * distances).exp().cpu().double()
+        self.unmix.copy_(torch.linalg.inv(kernel + _RIDGE * torch.eye(len(kernel))))
+        return self._likeness(standard)
+
+    def _measure(self, values: Tensor, inside: Tensor) -> Tensor:
+        size = max(1, _CHUNK // values.shape[2]) * (1 if values.is_cpu else 32)
+        rows = []
+        for signal, within in zip(_signal(values, inside).split(size), inside.split(size), strict=True):
+            families = zip(*(scale(signal, within) for scale in self.scales), strict=True)
+            rows.append(torch.cat([features for family in families for features in family], 1))
+        return torch.cat(rows)
+
+    def _standard(self, features: Tensor) -> Tensor:
+        return ((features - self.centre) / self.spread).clamp(-3, 3).mul(self.shares).float()
+
+    def _distances(self, standard: Tensor) -> Tensor:
+        landmarks = self.landmarks.float()
+        return (standard.square().sum(1, keepdim=True) + landmarks.square().sum(1) - 2 * standard @ landmarks.T).relu()
+
+    def _likeness(self, standard: Tensor) -> Tensor:
+        return (-self.sharpness * self._distances(standard)).exp().to(self.unmix.dtype) @ self.unmix
+
+
+def _signal(values: Tensor, inside: Tensor) -> Tensor:
+    return (torch.cat([values, pad(values.diff(dim=2), (1, 0))], 1) * inside[:, None]).float()

@@ -1,0 +1,91 @@
+"""From windows to batches: augmentation, masks and padding. The engine seeds NumPy for each example."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from samestep.readers.series.recording import Array
+from samestep.readers.series.windows import Windows
+from samestep.tasks.series.card import Card
+
+Batch = dict[str, Tensor]
+_TRIM, _GAIN = 0.1, 0.1
+
+
+def span_masks(channels: int, length: int, ratio: float, span: float) -> Array:
+    """Runs of geometric length with mean `span` that hide `ratio` of each channel, independently of the others."""
+    between = max(1.0, span * (1 - ratio) / ratio)
+    span = between * ratio / (1 - ratio)
+    pairs = math.ceil(2 * length / (span + between)) + 8
+    hidden = (np.arange(2 * pairs) + (np.random.random((channels, 1)) < ratio)) % 2 == 1
+    runs = np.random.geometric(np.where(hidden, 1 / max(1.0, span), 1 / between))
+    runs[:, -1] = length
+    return np.stack([np.repeat(row, counts)[:length] for row, counts in zip(hidden, runs, strict=True)])
+
+
+def patch_masks(channels: int, length: int, ratio: float, patch: int) -> Array:
+    """`ratio` of the patches, and at least one, in all channels at once."""
+    count = math.ceil(length / patch)
+    hidden = np.random.permutation(count) < max(1, round(ratio * count))
+    return np.broadcast_to(hidden.repeat(patch)[:length], (channels, length))
+
+
+@dataclass
+class Examples:
+    """The dataset of both scripts: it gives masks if there is `masker`, and labels if the model has classes."""
+
+    windows: Windows
+    card: Card
+    augment: bool = False
+    masker: Callable[[int, int], Array] | None = None
+    likeness: Tensor | None = None  # [windows, landmarks]: the filter bank's output, where it is worked out once
+
+    def __post_init__(self) -> None:
+        self.lengths, self.fingerprint = self.windows.lengths, self.windows.fingerprint
+        self._mean = np.array(self.card.mean, np.float32)[:, None]
+        # Classes that the model does not know come after its own, so that they count as its mistakes.
+        known = self.card.classes
+        self.classes = list(dict.fromkeys([*known, *(each.label or "" for each in self.windows.recordings)]))
+        numbers = {name: number for number, name in enumerate(self.classes)}
+        self.labels = np.array([numbers[each.label or ""] for each in self.windows.recordings], int)  # by recording
+
+    def __len__(self) -> int:
+        return len(self.windows)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        values = self.windows.read(index)
+        if self.augment:
+            first, last = (np.random.random(2) * _TRIM * values.shape[1]).astype(int)
+            gain = math.exp(_GAIN * np.random.standard_normal())
+            values = (values[:, first : values.shape[1] - last] - self._mean) * gain + self._mean
+        example: dict[str, Any] = {"values": values}
+        if self.masker is not None:
+            example["masks"] = self.masker(*values.shape) & ~np.isnan(values)
+        if self.card.classes:
+            example["labels"] = self.labels[self.windows.owners[index]]
+        if self.likeness is not None:
+            example["likeness"] = self.likeness[index]
+        return example
+
+    def collate(self, examples: Sequence[dict[str, Any]]) -> Batch:
+        lengths = [example["values"].shape[1] for example in examples]
+        size = math.ceil(max(lengths) / self.card.patch) * self.card.patch
+        batch = {"lengths": torch.tensor(lengths)}
+        for name, first in examples[0].items():
+            if name in ("values", "masks"):
+                padded = np.zeros((len(examples), len(first), size), first.dtype)
+                for row, example, length in zip(padded, examples, lengths, strict=True):
+                    row[:, :length] = example[name]
+                batch[name] = torch.from_numpy(padded)
+            else:
+                column = [example[name] for example in examples]
+                batch[name] = torch.stack(column) if isinstance(first, Tensor) else torch.from_numpy(np.array(column))
+        return batch
+
+    def batch(self, indices: Sequence[int]) -> Batch:
+        return self.collate([self[index] for index in indices])

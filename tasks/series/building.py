@@ -1,0 +1,159 @@
+"""Making a run's model: from its training windows and, where there is one, a saved model."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from samestep.engine.checkpoints import MANIFEST
+from samestep.readers.series.recording import listed
+from samestep.readers.series.windows import Windows
+from samestep.tasks.series.bank import FilterBank
+from samestep.tasks.series.batches import Examples
+from samestep.tasks.series.card import Card
+from samestep.tasks.series.model import Classifier, Rebuilder, SeriesModel, load
+from samestep.tasks.series.options import SeriesOptions
+from samestep.tasks.series.signals import Visible, moments
+from samestep.tasks.series.splits import classes_of
+from samestep.utils.errors import UserError
+from samestep.utils.logger import Logger
+
+_TOKENS = 16
+_SIZES = ("patch", "width", "layers", "heads")
+_STEM_SAMPLES = 1 << 19  # of all channels, from which the stem takes its statistics
+_MOST_CACHED = 1 << 28  # numbers
+
+
+def is_only_scored(args: SeriesOptions) -> bool:
+    """A checkpoint holds weights alone, so its model is first built as for training."""
+    return args.test_only and not (args.test_ckpt and (Path(args.test_ckpt).expanduser() / MANIFEST).exists())
+
+
+def scored_model(source: Path, labelled: bool) -> SeriesModel:
+    model = load(source)
+    if isinstance(model, Classifier) != labelled:
+        kind, script = ("a pre-trained model", "pretrain") if labelled else ("a classifier", "finetune")
+        raise UserError(f"{source} holds {kind}. Score it with: samestep train {script} --test_only")
+    return model
+
+
+def build_rebuilder(args: SeriesOptions, train: Windows, source: Path | None, logger: Logger) -> Rebuilder:
+    start = load(source) if source else None
+    model = Rebuilder(_describe(args, train, start, logger), args.dropout)
+    if isinstance(start, Rebuilder):
+        model.load_state_dict(start.state_dict())
+    else:
+        _start_encoder(model, train, start)
+    return model
+
+
+def build_classifier(
+    args: SeriesOptions,
+    train: Windows,
+    source: Path | None,
+    logger: Logger,
+    landmarks: int,
+    class_weights: Sequence[str],
+    frozen_steps: int,
+) -> Classifier:
+    """The heads are always new. `fit_bank` completes the model."""
+    start = load(source) if source else None
+    card = _describe(args, train, start, logger)
+    if len(classes := classes_of(train.recordings)) < 2:
+        raise UserError(
+            f"All the training data has the class {classes[0]}, and a classifier needs two. Check its labels."
+        )
+    card = replace(
+        card, classes=tuple(classes), bank_length=int(train.lengths.max()), landmarks=min(landmarks, len(train))
+    )
+    model = Classifier(card, args.dropout, _class_weights(class_weights, Examples(train, card)), frozen_steps)
+    _start_encoder(model, train, start)
+    return model
+
+
+@torch.no_grad()
+def fit_bank(model: SeriesModel, bank: FilterBank, train: Windows, seed: int, device: torch.device) -> Tensor | None:
+    """Fit the bank, and return its output for the training windows if that is small enough to keep."""
+    examples = Examples(train, model.card)
+    # Classes take turns, so that a rare one keeps all of its windows.
+    order = np.random.default_rng(seed).permutation(len(train))
+    labels, turns = examples.labels[train.owners[order]], np.zeros(len(train), int)
+    for label in np.unique(labels):
+        turns[labels == label] = np.arange(np.sum(labels == label))
+    chosen = np.sort(order[np.argsort(turns, kind="stable")[: len(bank.landmarks)]])
+    window = _look(model, examples, chosen.tolist())
+    own = bank.fit(window.values, window.inside, seed, device).cpu()
+    model.to(device)
+    return own if len(chosen) == len(train) else likeness_of(model, bank, train)
+
+
+@torch.no_grad()
+def likeness_of(model: SeriesModel, bank: FilterBank, windows: Windows) -> Tensor | None:
+    """The bank has no parameters and sees no augmentation, so a window goes through it once in a run."""
+    if not 0 < len(windows) * len(bank.landmarks) <= _MOST_CACHED:
+        return None
+    examples, likeness = Examples(windows, model.card), torch.empty(len(windows), len(bank.landmarks))
+    for indices in torch.from_numpy(np.argsort(windows.lengths, kind="stable")).split(128):
+        window = _look(model, examples, indices.tolist())
+        likeness[indices] = bank(window.values, window.inside).cpu().to(likeness.dtype)
+    return likeness
+
+
+def _look(model: SeriesModel, examples: Examples, indices: Sequence[int]) -> Visible:
+    batch, device = examples.batch(indices), model.scaling.mean.device
+    return model.see(batch["values"].to(device), lengths=batch["lengths"].to(device))
+
+
+def _describe(args: SeriesOptions, train: Windows, start: SeriesModel | None, logger: Logger) -> Card:
+    if not len(train):
+        raise UserError("A checkpoint holds only weights. To score one, add the run's --train_data, or its --config.")
+    first = train.recordings[0]
+    mean, std = map(tuple, moments(train.recordings))
+    given = {name: value for name in _SIZES if (value := getattr(args, name)) is not None}
+    card = Card(first.channels, mean, std, **{"patch": -(-int(np.quantile(train.lengths, 0.9)) // _TOKENS)} | given)
+    if start is not None:
+        for name, value in given.items():
+            if value != (own := getattr(start.card, name)):
+                raise UserError(f"--{name} is {value}, but --pretrained_weights has {own}. Leave the option out.")
+        card = replace(card, **{name: getattr(start.card, name) for name in _SIZES})
+        shifts, ratios = np.subtract(mean, start.card.mean) / start.card.std, np.divide(std, start.card.std)
+        if (np.abs(shifts) < 3).all() and (np.abs(np.log10(ratios)) < 1).all():
+            card = replace(card, mean=start.card.mean, std=start.card.std)
+        else:
+            logger.warn("the data's scale is far from that of pre-training (other units?), so it is normalised anew.")
+    if card.width % card.heads:
+        raise UserError(f"--width {card.width} must be a multiple of --heads {card.heads}.")
+    selected = args.channels or (start.card.selected if start else ())
+    return replace(card, window=train.window, stride=train.stride, rate=first.rate, selected=selected)
+
+
+def _start_encoder(model: SeriesModel, train: Windows, start: SeriesModel | None) -> None:
+    if start is not None:
+        model.encoder.load_state_dict(start.encoder.state_dict())
+        return
+    count = np.clip(_STEM_SAMPLES // (len(model.card.channels) * train.lengths.max()), 8, 128)
+    indices = np.unique(np.linspace(0, len(train) - 1, count).astype(int))
+    model.encoder.stem.fit(_look(model, Examples(train, model.card), indices.tolist()))
+
+
+def _class_weights(given: Sequence[str], examples: Examples) -> list[float]:
+    classes = examples.card.classes
+    if tuple(given) == ("balanced",):
+        counts = np.bincount(examples.labels[examples.windows.owners])
+        return list((len(examples) / (len(classes) * counts)).tolist())
+    weights = dict.fromkeys(classes, 1.0)
+    for each in given:
+        name, _, number = each.rpartition("=")
+        try:
+            weights[name] = float(number) if name in weights else 0.0
+        except ValueError:
+            weights[name] = 0.0
+        if not 0 < weights[name] < float("inf"):
+            raise UserError(
+                f"--class_weights {each}: write balanced, or CLASS=WEIGHT with a weight above 0, "
+                f"such as {classes[0]}=2. The classes are {listed(classes)}."
+            )
+    return list(weights.values())

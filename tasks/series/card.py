@@ -1,0 +1,47 @@
+"""What a saved model says about itself in samestep.json. Reading it needs no torch."""
+
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+
+from samestep.readers.series.options import WindowOptions
+from samestep.utils.errors import UserError
+from samestep.utils.saved import CARD, read_card, write_card
+
+
+@dataclass(frozen=True)
+class Card:
+    channels: tuple[str, ...]
+    mean: tuple[float, ...]  # of each channel, in the training recordings' units
+    std: tuple[float, ...]
+    patch: int
+    width: int = 64
+    layers: int = 2
+    heads: int = 4
+    window: int = 0  # 0: each recording is one window
+    stride: int = 0
+    rate: float | None = None  # samples a second, where the files said
+    selected: tuple[str, ...] = ()  # --channels
+    classes: tuple[str, ...] = ()  # none in a pre-trained model
+    # The filter bank: the window length that its scales span, and how many training windows it keeps.
+    bank_length: int = 0
+    landmarks: int = 0
+
+    def cutting(self, window: int | None, stride: int | None) -> WindowOptions:
+        """Windows as in training, unless the user says otherwise."""
+        return (
+            WindowOptions(self.window, stride or self.stride or None)
+            if window is None
+            else WindowOptions(window, stride)
+        )
+
+    def write(self, folder: Path) -> None:
+        write_card(folder, "series", **asdict(self))
+
+    @classmethod
+    def read(cls, folder: Path) -> "Card":
+        saved = read_card(folder, "series")
+        given = {field.name: saved[field.name] for field in fields(cls) if field.name in saved}
+        try:
+            return cls(**{name: tuple(value) if isinstance(value, list) else value for name, value in given.items()})  # type: ignore[arg-type]
+        except TypeError as error:
+            raise UserError(f"{folder / CARD} is damaged ({error}). Copy the model again.") from None

@@ -1,0 +1,153 @@
+"""The two models: one rebuilds masked values, the other classifies. They share the encoder.
+
+Both take a batch from the engine, or plain tensors: `model(data, masks, lengths)`, where `data` is
+[batch, channels, time] in the recordings' own units with NaN for a missing value, and `masks` is 1 where hidden.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, pad
+
+from samestep.engine import Evaluation
+from samestep.tasks.series.bank import FilterBank
+from samestep.tasks.series.batches import Batch
+from samestep.tasks.series.card import Card
+from samestep.tasks.series.encoder import Encoder
+from samestep.tasks.series.evaluation import CLASSIFIER_METRICS, score_classes, score_rebuilding
+from samestep.tasks.series.signals import Scaling, Visible, visible
+from samestep.utils.errors import UserError
+
+WEIGHTS = "model.safetensors"
+_SMOOTHING = 0.1
+# The bank's head is the more cautious on windows that it has not seen, so its logits count for more.
+_ENCODER_SHARE, _BANK_SHARE = 0.5, 2.0
+
+
+class SeriesModel(nn.Module):
+    def __init__(self, card: Card, dropout: float = 0.0) -> None:
+        super().__init__()
+        self.card = card
+        self.scaling = Scaling(card.mean, card.std)
+        self.encoder = Encoder(card, dropout)
+
+    def see(self, data: Tensor, masks: Tensor | None = None, lengths: Tensor | None = None) -> Visible:
+        if data.ndim != 3 or data.shape[1] != len(self.card.channels):
+            raise UserError(
+                f"The model takes [batch, {len(self.card.channels)} channels, time], not {list(data.shape)}."
+            )
+        if lengths is None:
+            lengths = torch.full((len(data),), data.shape[2], device=data.device)
+        extra = (0, -data.shape[2] % self.card.patch)
+        return visible(pad(self.scaling(data), extra), lengths, None if masks is None else pad(masks, extra))
+
+    def export(self, folder: Path) -> None:
+        save_file({name: each.cpu().contiguous() for name, each in self.state_dict().items()}, folder / WEIGHTS)
+        self.card.write(folder)
+
+
+class Rebuilder(SeriesModel):
+    metric_names = ("loss", "interpolation_loss")
+
+    def __init__(self, card: Card, dropout: float = 0.0) -> None:
+        super().__init__(card, dropout)
+        self.head = nn.Linear(card.width, len(card.channels) * card.patch)
+        # How far to trust a straight line across a gap: much for slow signals, and not at all for rhythms.
+        self.trust = nn.Parameter(torch.full((len(card.channels),), 0.5))
+
+    def forward(self, data: Batch | Tensor, masks: Tensor | None = None, lengths: Tensor | None = None) -> Any:
+        """For tensors, the rebuilt signal in the units of `data`."""
+        if isinstance(data, Tensor):
+            return self.scaling.undo(self.rebuild(self.see(data, masks, lengths)))[..., : data.shape[2]]
+        rebuilt = self.rebuild(self.see(data["values"], data["masks"], data["lengths"]))
+        return {"loss": self.squared_error(rebuilt, data) / self.count(data).clamp(min=1)}
+
+    def rebuild(self, window: Visible) -> Tensor:
+        patches: Tensor = self.head(self.encoder(window)[0]).unflatten(2, (-1, self.card.patch))
+        return patches.transpose(1, 2).flatten(2) + self.trust[:, None] * window.values
+
+    def squared_error(self, rebuilt: Tensor, batch: Batch) -> Tensor:
+        """Summed over the masked values. Masks never cover padding or missing values."""
+        return torch.where(batch["masks"], rebuilt - self.scaling(batch["values"]), 0).square().sum()
+
+    def count(self, batch: Batch) -> Tensor:
+        return batch["masks"].sum()
+
+    def evaluate(self, evaluation: Evaluation) -> dict[str, float]:
+        return score_rebuilding(self, evaluation)
+
+
+class Classifier(SeriesModel):
+    """One head reads the encoder's tokens and another the filter bank.
+
+    Each has its own cross-entropy. Under a shared one, the bank's head would fit a few dozen labels within a few
+    steps and leave the encoder nothing to learn from.
+    """
+
+    metric_names = CLASSIFIER_METRICS
+    class_weights: Tensor
+
+    def __init__(self, card: Card, dropout: float = 0.0, class_weights: Sequence[float] = (), frozen_steps: int = 0):
+        super().__init__(card, dropout)
+        classes = len(card.classes)
+        self.head = nn.Linear(2 * card.width, classes)
+        self.bank = FilterBank(len(card.channels), card.bank_length, card.landmarks) if card.landmarks else None
+        self.bank_head = nn.Linear(card.landmarks, classes, bias=False) if card.landmarks else None
+        for head in filter(None, (self.head, self.bank_head)):
+            nn.init.zeros_(head.weight)
+        self.register_buffer("class_weights", torch.tensor(class_weights or [1.0] * classes), persistent=False)
+        self.frozen_steps, self.frozen = frozen_steps, False
+
+    def forward(self, data: Batch | Tensor, masks: Tensor | None = None, lengths: Tensor | None = None) -> Any:
+        """For tensors, the logits of `card.classes`."""
+        if isinstance(data, Tensor):
+            return self.combined(self.heads(self.see(data, masks, lengths)))
+        labels, losses = data["labels"], {}
+        shares = self.class_weights[labels] / self.count(data)
+        for name, logits in self.batch_heads(data).items():
+            each = cross_entropy(logits, labels, reduction="none", label_smoothing=_SMOOTHING)
+            losses[f"{name}_loss"] = (each * shares).sum()
+        return {"loss": sum(losses.values()), **losses}
+
+    def heads(self, window: Visible, likeness: Tensor | None = None) -> dict[str, Tensor]:
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not self.frozen):
+            tokens, present = self.encoder(window)
+        present = present[..., None]
+        mean, peak = (tokens * present).sum(1) / present.sum(1), tokens.masked_fill(~present, -torch.inf).amax(1)
+        logits = {"encoder": self.head(torch.cat([mean, peak], 1))}
+        if self.bank is not None and self.bank_head is not None:
+            likeness = self.bank(window.values, window.inside) if likeness is None else likeness
+            logits["bank"] = self.bank_head(likeness.to(window.values.dtype))
+        return logits
+
+    def batch_heads(self, batch: Batch) -> dict[str, Tensor]:
+        return self.heads(self.see(batch["values"], lengths=batch["lengths"]), batch.get("likeness"))
+
+    def combined(self, heads: dict[str, Tensor]) -> Tensor:
+        return _ENCODER_SHARE * heads["encoder"] + _BANK_SHARE * heads["bank"] if "bank" in heads else heads["encoder"]
+
+    def count(self, batch: Batch) -> Tensor:
+        return self.class_weights[batch["labels"]].sum()
+
+    def begin_step(self, step: int, total: int) -> None:
+        self.frozen = step <= self.frozen_steps
+
+    def evaluate(self, evaluation: Evaluation) -> dict[str, float]:
+        return score_classes(self, evaluation)
+
+
+def load(folder: Path) -> Rebuilder | Classifier:
+    card = Card.read(folder)
+    with torch.random.fork_rng(devices=[]):
+        model = Classifier(card) if card.classes else Rebuilder(card)
+    try:
+        model.load_state_dict(load_file(folder / WEIGHTS))
+    except (OSError, SafetensorError, RuntimeError) as error:
+        cause = " ".join(str(error).split())[:200]
+        raise UserError(f"{folder / WEIGHTS} is missing or damaged ({cause}). Copy the model again.") from None
+    return model
