@@ -11,14 +11,16 @@ from typing import Any
 import pyarrow as pa
 
 from samestep.readers.captions import image_folder, table_part
-from samestep.readers.columns import Columns, choose_columns
+from samestep.readers.columns import IMAGE_COLUMNS, Columns, choose_columns
 from samestep.readers.images import ImageRef
 from samestep.readers.json_files import read_json
 from samestep.readers.options import SourceOptions
 from samestep.readers.rows import Notes, Part, Row, file_stamp, printable, shard_content
 from samestep.readers.split_names import split_in
-from samestep.readers.tables import parquet_batches, parquet_file
+from samestep.readers.tables import parquet_batches, parquet_file, plain_name
 from samestep.utils.errors import UserError
+
+_BYTES_NAMES = {"bytes", "data", "content", "imagebytes", "imagedata", "imgbytes", "jpeg"}
 
 
 def embedded_columns(schema: pa.Schema) -> list[str]:
@@ -29,7 +31,14 @@ def embedded_columns(schema: pa.Schema) -> list[str]:
             return kind.get_field_index("bytes") >= 0
         return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind))
 
-    return [field.name for field in schema if holds_bytes(field.type)]
+    found = [field.name for field in schema if holds_bytes(field.type)]
+    usual = set(map(plain_name, IMAGE_COLUMNS))
+    # Beside a column of paths, plain bytes under another name are a checksum or the like.
+    if any(plain_name(name) in usual for name in schema.names if name not in found):
+        return [
+            name for name in found if plain_name(name) in usual | _BYTES_NAMES or schema.field(name).type.num_fields
+        ]
+    return found
 
 
 def schema_columns(file: str, schema: pa.Schema, options: SourceOptions) -> Columns:

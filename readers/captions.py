@@ -10,6 +10,7 @@ from typing import Any
 
 from samestep.readers.columns import Columns, choose_columns, expected_names
 from samestep.readers.folders import IMAGE_FOLDERS
+from samestep.readers.images import is_image_name
 from samestep.readers.json_files import is_json_lines, read_json
 from samestep.readers.options import SourceOptions
 from samestep.readers.paths import list_folder
@@ -84,10 +85,21 @@ def _nearby_folders(folder: Path, table: Path) -> list[Path]:
 
 
 def _records(path: Path, document: Any) -> Iterator[tuple[int, Any]]:
-    images = document.get("images") if isinstance(document, dict) else None
+    if not isinstance(document, dict) or not document:
+        return json_records(path, document)
+    if all(map(is_image_name, document)):
+        rows = (each if isinstance(each, dict) else {"text": each} for each in document.values())
+        return enumerate((row | {"file_name": name} for name, row in zip(document, rows, strict=True)), 1)
+    # pandas' to_json writes each column as an object, by row number.
+    if all(isinstance(each, dict) and each and all(map(str.isdigit, each)) for each in document.values()):
+        numbers = dict.fromkeys(chain(*document.values()))
+        return enumerate(({name: each.get(number) for name, each in document.items()} for number in numbers), 1)
+    images = document.get("images")
     if not (isinstance(images, list) and images and all(isinstance(image, dict) for image in images)):
         return json_records(path, document)
     if isinstance(annotations := document.get("annotations"), list):
+        if not annotations:
+            raise UserError(f"{path} lists images but no annotations. Name a file of captions.")
         return _coco_records(path, images, annotations)
     # Karpathy's splits of COCO and Flickr, where `filepath` is only the folder.
     for image in images:
@@ -97,7 +109,10 @@ def _records(path: Path, document: Any) -> Iterator[tuple[int, Any]]:
 
 
 def _coco_records(path: Path, images: list[dict[str, Any]], annotations: list[Any]) -> Iterator[tuple[int, Any]]:
-    by_id = {str(image.get("id")): image for image in images}
+    by_id: dict[str, dict[str, Any]] = {}
+    for image in images:
+        if by_id.setdefault(str(image.get("id")), image).get("file_name") != image.get("file_name"):
+            raise UserError(f"{path} gives two images the id {image.get('id')}. Give each image an id of its own.")
     for number, annotation in enumerate(annotations, 1):
         if not isinstance(annotation, dict):
             yield number, annotation

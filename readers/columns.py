@@ -20,7 +20,7 @@ IMAGE_COLUMNS = (
     *("file_name", "filepath", "image", "path", "image_path", "image_file", "image_file_name", "image_name"),
     *("img", "img_path", "file", "images", "photo", "picture", "jpg", "png", "webp"),
 )
-CAPTION_COLUMNS = ("text", "txt", "caption", "captions", "sentences", "sentence", "title", "description", "alt_text")
+CAPTION_COLUMNS = ("txt", "text", "caption", "captions", "sentences", "sentence", "title", "description", "alt_text")
 LABEL_COLUMNS = ("label", "class", "class_name", "category", "cls")
 PROMPT_COLUMNS = ("prefix", "question", "prompt", "instruction", "query")
 ANSWER_COLUMNS = ("suffix", "answer", "multiple_choice_answer", "answers", "response", "completion", "output")

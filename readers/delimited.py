@@ -15,6 +15,7 @@ from samestep.utils.decoding import MAX_LINE
 DELIMITERS = ("\t", ";", ",", "|")  # on a tie, the one that is rarer in text wins
 SAMPLE_LINES = 200
 _INSIDE_QUOTES = re.compile(r'(?:[^"]++|"")*+')
+_ESCAPED = re.compile(r'((?:[^"\\]++|\\.)*+)"')  # Spark and MySQL put a backslash before a quote
 
 
 class Layout(NamedTuple):
@@ -65,6 +66,11 @@ def _split_quoted(
             after = cell_end(last, closed)
             if closed < len(last) and not last[closed + 1 : after].strip():
                 cell, line, end = "\n".join(pieces).replace('""', '"'), last, after
+            elif (spark := _ESCAPED.match(line, opened)) and not line[
+                spark.end() : cell_end(line, spark.end())
+            ].strip():
+                cell, end = re.sub(r'\\(["\\])', r"\1", spark[1]), cell_end(line, spark.end())
+                ahead.extendleft(reversed(taken))
             else:
                 ahead.extendleft(reversed(taken))
                 # Tab-separated files are often written with no quoting, so there the quote is just text.

@@ -41,7 +41,7 @@ def join_path(folder: str, cell: str) -> str:
     cell = cell.strip().replace("\\", "/").removeprefix("file://")
     if cell.startswith("~/"):
         return f"{Path.home()}{cell[1:]}"
-    path = cell if cell.startswith("/") else f"{folder}/{cell}"
+    path = cell if cell.startswith("/") or cell[1:3] == ":/" else f"{folder}/{cell}"
     if cell.isascii():
         return path
     # macOS and the tools that copy from it spell accents differently from most tables.

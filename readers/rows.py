@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -74,9 +74,10 @@ class Part:
     pieces: tuple[Reader, ...] = field(default=(), repr=False)  # the same rows, for a part that holds its own images
     content: str = ""  # tells a part with pieces from another, wherever it lies
     subset: str = ""  # says which rows, if not all
+    warning: str = ""  # of what lies beside it and is not read
 
     def first(self, count: int) -> "Part":
-        return Part(self.name, lambda notes: islice(self.read(notes), count), self.split, subset=f"first {count}")
+        return replace(self, read=lambda notes: islice(self.read(notes), count), pieces=(), subset=f"first {count}")
 
 
 def file_stamp(path: Path) -> str:

@@ -4,20 +4,19 @@ import difflib
 import glob
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from samestep.readers.arrow_files import arrow_part, parquet_part, saved_parts
 from samestep.readers.captions import open_captions, table_part
-from samestep.readers.folders import loose_part
+from samestep.readers.folders import IMAGE_FOLDERS, loose_part
 from samestep.readers.hub import HUB_NAME, hub_parts
 from samestep.readers.images import is_image_name
 from samestep.readers.options import SourceOptions
 from samestep.readers.paths import expand_braces, list_folder, walk
-from samestep.readers.rows import Notes, Part, Reader, Row
+from samestep.readers.rows import Part
 from samestep.readers.shards import SHARD_SUFFIXES, shard_part
 from samestep.readers.split_names import SPLITS, split_in, split_name
 from samestep.readers.tables import PARQUET_SUFFIXES, TABLE_SUFFIXES
@@ -87,7 +86,7 @@ def _folder_parts(folder: Path, options: SourceOptions, is_split: bool = False) 
         return [table_part(folder / metadata[0], options, split_by_path=bool(splits))]
     shards = [name for name in files if name.lower().endswith(SHARD_SUFFIXES)]
     # An archive that lies beside its unpacked images is not the data.
-    if shards and not splits and not any(map(is_image_name, walk(folder))):
+    if shards and not splits and not _has_images(folder):
         return _files_parts(folder, shards, options)
 
     faults: list[UserError] = []
@@ -100,7 +99,7 @@ def _folder_parts(folder: Path, options: SourceOptions, is_split: bool = False) 
         names = [name for name in names if "caption" in name.lower()] or names
         if tables := _caption_tables(folder / annotations, names, options, faults):
             return tables
-    if splits:
+    if splits and (faults or not _are_classes(folder, splits, folders)):
         return _split_parts(folder, splits, options, faults)
 
     below = list(walk(folder))
@@ -111,7 +110,7 @@ def _folder_parts(folder: Path, options: SourceOptions, is_split: bool = False) 
     if nested:
         return _files_parts(folder, nested, options)
     if loose := loose_part(folder, below, options, one_class_will_do=bool(split_name(folder.name)) and not faults):
-        return [_with_warning(loose, f"A table is passed over: {faults[0]}") if faults else loose]
+        return [replace(loose, warning=f"A table is passed over: {faults[0]}" if faults else "")]
     if faults:
         raise faults[0]
     if images := sum(map(is_image_name, below)):
@@ -122,13 +121,15 @@ def _folder_parts(folder: Path, options: SourceOptions, is_split: bool = False) 
     raise UserError(f"{folder} holds no images, tables or shards. Check the path.")
 
 
-def _with_warning(part: Part, warning: str) -> Part:
-    return replace(part, read=partial(_warning_rows, part.read, warning))
+def _are_classes(folder: Path, splits: list[str], folders: list[str]) -> bool:
+    """`train` and `test` may be classes too, where they hold bare images as the folders beside them do."""
+    others = (name for name in folders if name not in splits)
+    bare = all(is_image_name(each) and "/" not in each for name in splits for each in walk(folder / name))
+    return bare and any(_has_images(folder / name) for name in others)
 
 
-def _warning_rows(read: Reader, warning: str, notes: Notes) -> Iterator[Row]:
-    notes.warning = warning
-    return read(notes)
+def _has_images(folder: Path) -> bool:
+    return any(map(is_image_name, walk(folder)))
 
 
 def _has_metadata(folder: Path) -> bool:
@@ -148,15 +149,20 @@ def _split_parts(
     folder: Path, splits: list[str], options: SourceOptions, faults: Iterable[UserError] = ()
 ) -> list[Part]:
     parts: list[Part] = []
+    others = (name for name in list_folder(folder)[1] if name not in splits and name.lower() not in IMAGE_FOLDERS)
+    unread = [f"{folder / name} is not named as a split" for name in others if _has_images(folder / name)]
     for name in splits:
         try:
             found = _folder_parts(folder / name, options, is_split=True)
         except UserError as error:
             # Competitions ship their test images without captions.
             if split_name(name) == "test" and parts and all(map(is_image_name, walk(folder / name))):
+                unread.append(f"{folder / name} has no captions")
                 continue
             raise next(iter(faults), error) from None
         parts += [replace(part, split=split_name(name)) for part in found]
+    if parts and unread:
+        parts[0] = replace(parts[0], warning=f"{unread[0]}, and is not read as data.")
     return parts
 
 

@@ -18,7 +18,7 @@ from samestep.readers.overlaps import overlaps
 from samestep.readers.rows import Notes, Part, Reader, Row
 from samestep.readers.sources import find_parts
 from samestep.readers.split_names import SPLIT_WORDS, SPLITS
-from samestep.readers.spool import BAD, SPLIT_CODES, Spool, layouts, map_rows, spool
+from samestep.readers.spool import BAD, SPLIT_CODES, Spool, layouts, map_rows, spool, warnings_of
 from samestep.readers.streams import Stream, only_splits, spooled_pieces
 from samestep.utils.errors import BadExample, UserError
 from samestep.utils.logger import Logger
@@ -99,7 +99,7 @@ def load_splits(args: ImageTextOptions) -> Splits:
                     narrowed = [spool(_narrowed(part, wanted), options) for part in mine]
                     chosen[name] += [(each, wanted) for each in [*spools, *narrowed]]
             spooled += spools
-    splits.warnings = list(dict.fromkeys(each.notes.warning for each in spooled if each.notes.warning))
+    splits.warnings = warnings_of(spooled)
     splits.layouts = layouts(spooled)
 
     if args.streaming and args.train_data:

@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
+from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -18,6 +19,7 @@ from samestep.readers.images import ImageRef
 from samestep.readers.options import SourceOptions
 from samestep.readers.rows import Example, Notes, Part, Row, printable
 from samestep.readers.split_names import SPLITS
+from samestep.utils import decoding
 from samestep.utils.errors import BadExample, UserError
 from samestep.utils.files import cache_dir, checksum, replacing_file, sync, write_if_changed
 
@@ -40,12 +42,17 @@ class Spool:
     name: str
     path: Path
     notes: Notes
+    beside: str  # the part's own warning, which the cache must not keep
 
 
 def layouts(spools: Sequence[Spool], most: int = 6) -> list[str]:
     """Lines that tell the user how each part was understood."""
     lines = list(dict.fromkeys(f"{each.name}: {each.notes.layout}" for each in spools if each.notes.layout))
     return lines if len(lines) <= most else [*lines[: most - 1], f"... and {len(lines) - most + 1:,} more files"]
+
+
+def warnings_of(spools: Sequence[Spool]) -> list[str]:
+    return list(dict.fromkeys(filter(None, (text for each in spools for text in (each.beside, each.notes.warning)))))
 
 
 def map_rows(paths: list[Path]) -> pa.Table:
@@ -79,7 +86,7 @@ def spool(part: Part, options: SourceOptions) -> Spool:
         with suppress(OSError, ValueError, KeyError, TypeError, pa.ArrowException):
             saved = json.loads((folder / f"{key}.json").read_text())
             if all((folder / name).stat().st_size == size for name, size in saved["sizes"].items()):
-                return Spool(part.name, folder / saved["rows"], Notes(**saved["notes"]))
+                return Spool(part.name, folder / saved["rows"], Notes(**saved["notes"]), part.warning)
         notes = Notes()
         pack = (folder / f"{key}.images").absolute()
         rows = _write(part, notes, pack)
@@ -87,15 +94,17 @@ def spool(part: Part, options: SourceOptions) -> Spool:
             sizes = {path.name: path.stat().st_size for path in (rows, pack) if path.exists()}
             saved = {"rows": rows.name, "sizes": sizes, "notes": asdict(notes)}
             write_if_changed(folder / f"{key}.json", json.dumps(saved))
-        return Spool(part.name, rows, notes)
+        return Spool(part.name, rows, notes, part.warning)
     except OSError as error:
         mend = "If that is the cache, set SAMESTEP_CACHE to a writable folder with room"
         raise UserError(f"Reading {part.name} failed: {error}. {mend}.") from None
 
 
+@cache
 def _readers_version() -> str:
     """Rows that other code has read may differ, in a checkout as much as after an upgrade."""
-    return str(max(entry.stat().st_mtime_ns for entry in Path(__file__).parent.glob("*.py")))
+    files = [*sorted(Path(__file__).parent.glob("*.py")), Path(decoding.__file__)]
+    return "".join(map(checksum, files))
 
 
 def _write(part: Part, notes: Notes, pack: Path) -> Path:

@@ -77,6 +77,8 @@ def _encoding(file: BinaryIO, name: str) -> str:
     even, odd = head[::2].count(0), head[1::2].count(0)
     if max(even, odd) > max(len(head) // 16, 4 * min(even, odd)):
         return "utf-16-le" if odd > even else "utf-16-be"
+    if len(re.findall(rb"[\x00-\x08\x0e-\x19]", head.rstrip(b"\0"))) > max(8, len(head) // 20):
+        raise BadExample(name, "is not a text file. Check the path, or save it as CSV.")
 
     file.seek(0)
     valid = invalid = in_runs = 0

@@ -42,7 +42,7 @@ def inspect_examples(
 ) -> None:
     """For image-text data. `to_json` takes an example, and its image's upright width and height."""
     from samestep.readers.splits import check_selections, source_options
-    from samestep.readers.spool import SPLIT_CODES
+    from samestep.readers.spool import SPLIT_CODES, warnings_of
 
     if not args.path:
         raise UserError("Name the data to inspect: a folder, a table, shards or a Hub data set.")
@@ -55,7 +55,7 @@ def inspect_examples(
             print(json.dumps(to_json(example, int(width), int(height))))
     else:
         _summarise(spools, examples)
-    for warning in dict.fromkeys(each.notes.warning for each in spools if each.notes.warning):
+    for warning in warnings_of(spools):
         say(f"warning: {warning}", to_stderr=args.jsonl)
     if not len(examples) and not bad:
         raise UserError(f"{', '.join(args.path)} holds no examples. Check the path.")

@@ -2,6 +2,8 @@ import base64
 import json
 import pickle
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from samestep.readers.paths import expand_braces
@@ -10,6 +12,7 @@ from tests.readers import formats
 from tests.readers.formats import FORMATS, contents, expected, load, pairs, write, write_csv, write_images, write_jsonl
 
 PAIRS = pairs()
+TWINS = {"images": [{"id": 1, "file_name": name} for name in "ab"], "annotations": [{"image_id": 1, "caption": "x"}]}
 PARTS = {"train": pairs(4), "validation": pairs(2, 4), "test": pairs(2, 6)}
 
 
@@ -121,6 +124,36 @@ def test_subfolders_are_classes(tmp_path):
     assert splits.bad == {"train": []}
 
 
+def test_train_and_test_are_classes_among_other_classes_and_splits_where_they_have_captions(tmp_path):
+    for name in ("cat", "test", "train"):
+        write_images(tmp_path / "bare" / name, PAIRS[:1])
+        formats.text_files(tmp_path / "captioned" / name, pairs(1, len(name)))
+    assert list(load(tmp_path / "bare").train.texts()) == ["cat", "test", "train"]
+    splits = load(tmp_path / "captioned")
+    assert (contents(splits.train), contents(splits.test)) == (expected(pairs(1, 5)), expected(pairs(1, 4)))
+    assert "cat is not named as a split" in splits.warnings[0]
+
+
+@pytest.mark.parametrize(
+    "document",
+    [
+        [{"image": "000.jpg", "caption": "NA"}, {"image": "001.jpg", "caption": "null"}],
+        {"000.jpg": "NA", "001.jpg": ["null"]},
+        {"image": {"0": "000.jpg", "1": "001.jpg"}, "text": {"0": "NA", "1": "null"}},
+        {"images": [{"filepath": ".", "filename": a, "sentences": [{"raw": b}]} for a, b, _ in PAIRS[:2]]},
+    ],
+)
+def test_json_is_read_as_a_list_a_mapping_a_data_frame_or_karpathys_splits(tmp_path, document):
+    write_images(tmp_path, PAIRS[:2])
+    assert contents(load(write(tmp_path / "c.json", json.dumps(document))).train) == expected(PAIRS[:2])
+
+
+def test_a_checksum_in_parquet_is_not_taken_for_the_image(tmp_path):
+    write_images(tmp_path, PAIRS[:1])
+    pq.write_table(pa.table({"md5": [b"1234"], "file_name": ["000.jpg"], "text": ["NA"]}), tmp_path / "t.parquet")
+    assert contents(load(tmp_path / "t.parquet").train) == expected(PAIRS[:1])
+
+
 def test_class_names_do_not_replace_a_misread_table_in_silence(tmp_path):
     write_images(tmp_path / "a", PAIRS[:2])
     write_images(tmp_path / "b", PAIRS[2:4])
@@ -213,6 +246,8 @@ def test_braces_expand_as_in_a_shell():
         ({"t.csv": "image,text\n"}, "t.csv", "holds no training examples"),
         ({"t.csv": 'image,text\na.jpg,"x\nb.jpg,y\nc.jpg,5"\n'}, "t.csv", "line 2: a stray quote"),
         ({"t.json": " "}, "t.json", "is empty"),
+        ({"t.json": json.dumps(TWINS)}, "t.json", "gives two images the id 1"),
+        ({"t.csv": bytes(range(256))}, "t.csv", "is not a text file"),
         ({"t.xlsx": "PK\x03\x04"}, "t.xlsx", "Save it as CSV"),
         ({"t.parquet": "PAR1"}, "t.parquet", "not a whole Parquet file"),
         ({"s-0.tar": "junk"}, "s-0.tar", "not a readable tar file"),

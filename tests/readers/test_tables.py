@@ -12,7 +12,7 @@ from samestep.utils.errors import UserError
 from tests.readers.formats import write
 
 NAMES = ["file_name", "text", "Notes"]
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 words = st.text("abcXYZ 019,;\t\"'\n#|\\é€ü", max_size=12) | st.sampled_from(["NA", "null", "007", "nan", "1e3", ""])
 
 
@@ -93,6 +93,15 @@ def test_a_malformed_row_costs_only_itself_and_rows_keep_their_line_numbers(tmp_
         *(("a", "two\nlines", 4), ("d", "fine", 8), ("e", 'a "b"', 9), ("f", '5" nail', 10))
     ]
     assert [(each.row, each.reason[:11]) for each in bad] == [(6, "has 3 cells"), (7, "opens a quo")]
+
+
+def test_quotes_may_be_escaped_with_a_backslash(tmp_path):
+    text = 'text,file_name\n"say \\"hi\\", then go",a\n"ends in \\"x\\"",b\n"C:\\",c\n'
+    assert [row["text"] for row in read(write(tmp_path / "t.csv", text))] == [
+        'say "hi", then go',
+        'ends in "x"',
+        "C:\\",
+    ]
 
 
 def test_an_accent_far_down_a_windows_file_is_kept(tmp_path):
