@@ -5,13 +5,12 @@ from typing import Any
 import numpy as np
 from accelerate import Accelerator
 
-from samestep.engine import make_loader
 from samestep.readers.images import open_image
 from samestep.readers.photo_splits import PhotoSplits
 from samestep.readers.photos import Photos
 from samestep.tasks.common.pixels import Preprocessing
-from samestep.tasks.contrastive.batches import Collate, Pair, Pairs
-from samestep.tasks.contrastive.datasets import _measure_texts, _use_caches
+from samestep.tasks.contrastive.batches import Pair, Pairs
+from samestep.tasks.contrastive.datasets import pair_loader
 from samestep.tasks.exif.model import ExifModel
 from samestep.tasks.exif.options import ExifOptions
 from samestep.utils.errors import BadExample
@@ -44,16 +43,10 @@ def make_loaders(
     args: ExifOptions, splits: PhotoSplits, model: ExifModel, accelerator: Accelerator, logger: Logger
 ) -> list[Any]:
     """For training, validation and test. Each is None where there is no such data, or no use for it."""
-    tokenizing = model.text_tower.tokenizing
+    preprocessing = model.image_tower.preprocessing
 
     def loader(photos: Photos | None, name: str, count: int) -> Any:
-        if photos is None:
-            return None
-        patches = Patches(photos, model.image_tower.preprocessing, count)
-        if cut := _measure_texts(patches, model):
-            logger.warn(f"{cut:,} of {len(photos):,} {name} texts are cut to {tokenizing.max_length} tokens.")
-        _use_caches(patches, name, model, accelerator, logger)
-        return make_loader(patches, Collate(tokenizing))
+        return pair_loader(Patches(photos, preprocessing, count), name, model, accelerator, logger) if photos else None
 
     return [
         loader(None if args.test_only else splits.train, "training", args.patches_per_photo),

@@ -1,5 +1,6 @@
 """Simulated cameras for the demo, and splices made by script. No real camera is modelled."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -101,7 +102,7 @@ def make_splice(host: Pixels, guest: Pixels, rng: np.random.Generator) -> tuple[
     return spliced, mask
 
 
-def write_splice_set(folder: Path, pairs: list[tuple[Pixels, Pixels]], rng: np.random.Generator) -> None:
+def write_splice_set(folder: Path, pairs: Iterable[tuple[Pixels, Pixels]], rng: np.random.Generator) -> None:
     """One splice for each host and guest, as PNG files with a `metadata.csv` that `samestep splice` reads."""
     rows = ["file_name,mask"]
     folder.mkdir(parents=True, exist_ok=True)

@@ -1,7 +1,7 @@
 """A small network for the traces that cameras leave. Importing this lets transformers' AutoModel load it.
 
 Noise, sharpening and compression change a pixel by a level or two, and the scene by a hundred. A general network needs
-millions of photos to look past the scene, so this one is handed each pixel's difference from its neighbours.
+millions of photos to look past the scene, so this one sees only each pixel's difference from its neighbours.
 """
 
 from itertools import pairwise
@@ -13,11 +13,21 @@ from transformers.modeling_outputs import BaseModelOutputWithPoolingAndNoAttenti
 
 # About how many of a byte's levels make one unit of the normalised pixels.
 _LEVELS = 68
+# Restores the variance that centring takes from a ReLU's output: 1 / sqrt(1 - 1 / pi).
+_GAIN = 1.2
 
 
 class TraceConfig(PreTrainedConfig):  # type: ignore[misc]
     model_type = "samestep_traces"
     hidden_sizes: list[int] | tuple[int, ...] = (32, 64, 128)
+
+
+class CentredConv(nn.Conv2d):
+    """Filters that sum to zero. Without BatchNorm, the mean that ReLUs add would make all patches look alike."""
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        weight = self.weight - self.weight.mean((1, 2, 3), keepdim=True)
+        return nn.functional.conv2d(hidden, _GAIN * weight, self.bias, self.stride, self.padding)
 
 
 class TraceNet(PreTrainedModel):  # type: ignore[misc]
@@ -27,10 +37,10 @@ class TraceNet(PreTrainedModel):  # type: ignore[misc]
     def __init__(self, config: TraceConfig) -> None:
         super().__init__(config)
         widths = config.hidden_sizes
-        stages = [nn.Conv2d(6, widths[0], 4, stride=2), *(nn.Conv2d(a, b, 3, 2, 1) for a, b in pairwise(widths))]
+        halvers = [nn.Conv2d(3, widths[0], 4, stride=2), *(CentredConv(a, b, 3, 2, 1) for a, b in pairwise(widths))]
         self.stages = nn.ModuleList(
-            nn.Sequential(down, nn.ReLU(), nn.Conv2d(width, width, 1), nn.ReLU())
-            for down, width in zip(stages, widths, strict=True)
+            nn.Sequential(halve, nn.ReLU(inplace=True), CentredConv(width, width, 1), nn.ReLU(inplace=True))
+            for halve, width in zip(halvers, widths, strict=True)
         )
         self.post_init()
 
@@ -40,23 +50,21 @@ class TraceNet(PreTrainedModel):  # type: ignore[misc]
             nn.init.zeros_(module.bias)
 
     def forward(self, pixel_values: Tensor) -> BaseModelOutputWithPoolingAndNoAttention:
-        hidden = _with_residuals(pixel_values).contiguous(memory_format=torch.channels_last)
+        hidden = _fine_detail(pixel_values).contiguous(memory_format=torch.channels_last)
         for stage in self.stages:
             hidden = stage(hidden)
         return BaseModelOutputWithPoolingAndNoAttention(last_hidden_state=hidden, pooler_output=hidden.mean((2, 3)))
 
 
-def _with_residuals(pixels: Tensor) -> Tensor:
-    """[patches, 6, side - 2, side - 2]: the colours, and the fine detail of green, red - green and blue - green."""
+def _fine_detail(pixels: Tensor) -> Tensor:
+    """[patches, 3, side - 2, side - 2], of green, red - green and blue - green."""
     pixels = pixels.contiguous()
-    inner = pixels[..., 1:-1, 1:-1]
     around = pixels[..., :-2, 1:-1] + pixels[..., 2:, 1:-1] + pixels[..., 1:-1, :-2] + pixels[..., 1:-1, 2:]
-    red, green, blue = ((inner - around / 4) * _LEVELS).unbind(1)
+    red, green, blue = ((pixels[..., 1:-1, 1:-1] - around / 4) * _LEVELS).unbind(1)
     detail = torch.stack([green, red - green, blue - green], 1)
     # On a logarithmic scale, so that an edge does not drown the noise beside it.
-    return torch.cat([inner * COLOUR, detail.abs().log1p().copysign(detail)], 1)
+    return detail.abs().log1p().copysign(detail)
 
 
-COLOUR = 0.25
 AutoConfig.register(TraceConfig.model_type, TraceConfig)
 AutoModel.register(TraceConfig, TraceNet)
