@@ -135,7 +135,8 @@ def _trackers(args: TrainOptions) -> list[str] | None:
 def _use_fsdp(accelerator: Accelerator) -> None:
     state = accelerator.state
     if accelerator.distributed_type == DistributedType.MULTI_CPU:  # where Accelerate would run DDP instead
-        state.distributed_type, state.fsdp_plugin = DistributedType.FSDP, FullyShardedDataParallelPlugin()
+        state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
+        state.fsdp_plugin = FullyShardedDataParallelPlugin()
     # Autocast alone does the mixed precision, so that the step is the one that DDP takes.
     state.fsdp_plugin.mixed_precision_policy = None
     # Every process has built the whole model already.

@@ -212,6 +212,9 @@ class Run:
         scaler = self.accelerator.scaler
         if outcome.finite:
             state.skipped_in_a_row = 0
+        elif not loaded.batches:
+            state.skipped_steps += 1
+            logger.warn(f"step {state.step} is skipped: none of its examples can be used.")
         else:
             state.skipped_steps += 1
             # fp16 overflows on purpose while its scale settles.

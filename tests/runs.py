@@ -34,6 +34,9 @@ def assert_identical(folder, reference):
 
 def assert_same_steps(folder, reference, tolerance):
     for name in ("train/loss", "train/grad_norm", "train/lr", "val/loss"):
-        expected = logged(reference, name)
+        found, expected = (
+            {step: value for step, value in logged(each, name).items() if value is not None}
+            for each in (folder, reference)
+        )
         assert expected, name
-        assert logged(folder, name) == pytest.approx(expected, rel=tolerance), name
+        assert found == pytest.approx(expected, rel=tolerance), name

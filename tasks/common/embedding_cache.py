@@ -16,7 +16,7 @@ from samestep.utils.files import cache_dir, replacing_file
 from samestep.utils.logger import Logger
 
 # Fixed, because a row's last bits depend on the batch that it was computed in.
-_BATCH, _CHUNK = 32, 1024
+_BATCH = 32
 
 
 class EmbeddingCache:
@@ -56,11 +56,11 @@ class EmbeddingCache:
         row: np.ndarray = self._chunks[chunk][place - self._starts[chunk]]
         return row
 
-    def missing(self, ids: np.ndarray) -> list[np.ndarray]:
+    def missing(self, ids: np.ndarray, size: int) -> list[np.ndarray]:
         """The index of each absent id's first appearance, in chunks."""
         distinct, first = np.unique(ids, return_index=True)
         absent = np.sort(first[~np.isin(distinct, self._ids)])
-        return [absent[start : start + _CHUNK] for start in range(0, len(absent), _CHUNK)]
+        return [absent[start : start + size] for start in range(0, len(absent), size)]
 
     def add(self, ids: np.ndarray, indices: np.ndarray, compute: Callable[[list[int]], Tensor]) -> None:
         with torch.no_grad():
@@ -80,6 +80,7 @@ def fill_cache(
     accelerator: Accelerator | None = None,
     logger: Logger | None = None,
     what: str = "inputs",
+    rows_per_chunk: int = 1024,
 ) -> EmbeddingCache:
     """A cache that holds all of `ids`. `compute(indices)` embeds the inputs at those places in `ids`.
 
@@ -87,7 +88,7 @@ def fill_cache(
     float16 if `compute` returns that.
     """
     cache = EmbeddingCache(f"{key} {precision_in_use(accelerator) if accelerator else 'no'}")
-    chunks = cache.missing(ids)
+    chunks = cache.missing(ids, rows_per_chunk)
     if accelerator is None:
         for chunk in chunks:
             cache.add(ids, chunk, compute)
