@@ -4,6 +4,7 @@ import random
 import shutil
 import tempfile
 import unicodedata
+from collections import Counter
 from pathlib import Path
 
 from fontTools.ttLib import TTFont
@@ -19,7 +20,7 @@ _SIDE = 48
 
 def glyph_folder() -> Path:
     """train/ and validation/ with a metadata.csv each. A tenth of the names are only in validation/."""
-    folder = cache_dir("demo") / "glyphs-1"
+    folder = cache_dir("demo") / "glyphs"
     if not folder.exists():
         temporary = Path(tempfile.mkdtemp(dir=folder.parent))
         try:
@@ -50,8 +51,10 @@ def _draw_all(folder: Path) -> None:
                 if picture.tobytes() not in seen:
                     seen.add(picture.tobytes())
                     pictures.setdefault(name, {})[f"{ord(letter):04x}-{font_name}.png"] = picture
-    # A name that only one font draws has no variety to learn from.
-    names = sorted(name for name, drawn in pictures.items() if len(drawn) >= 3)
+    # A name that only one font draws has no variety to learn from, and one with a word of its own cannot be guessed.
+    names = sorted(name for name, drawn in pictures.items() if len(drawn) >= 2)
+    uses = Counter(word for name in names for word in set(name.split()))
+    names = [name for name in names if all(uses[word] >= 4 for word in name.split())]
     held_out = set(random.Random(0).sample(names, len(names) // 10))
     for split, chosen in (
         ("train", [name for name in names if name not in held_out]),
