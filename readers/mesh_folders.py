@@ -20,7 +20,7 @@ _TEXT_COLUMNS = ("text", "caption", "prompt", "description")
 @dataclass(frozen=True)
 class MeshFile:
     path: Path
-    name: str  # relative to the folder or table that the user named
+    name: str  # relative to the folder or table that the user named, if it lies there
     text: str = ""
     split: str | None = None
 
@@ -103,4 +103,5 @@ def _rows(path: Path, root: Path, text_column: str | None, listing: Listing) -> 
         elif split and not split_name(split):
             listing.bad.append(BadExample(str(path), f"has the split '{split}'; use train, validation or test", row))
         else:
-            yield MeshFile(mesh, Path(os.path.relpath(mesh, root)).as_posix(), text, split_name(split))
+            shown = mesh.relative_to(root) if mesh.is_relative_to(root) else mesh
+            yield MeshFile(mesh, shown.as_posix(), text, split_name(split))

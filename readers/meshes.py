@@ -133,7 +133,7 @@ def _read_stl(path: Path) -> Polygons:
         return _read_scene(data[:size], ".stl")
     if b"endsolid" not in data.lower():
         raise ValueError("it is cut short, or is not STL")
-    return _read_scene(data.decode("latin-1").encode("ascii", "ignore"), ".stl")
+    return _read_scene(b"\n".join(data.decode("ascii", "ignore").encode().splitlines()), ".stl")
 
 
 def _read_glb(path: Path) -> Polygons:

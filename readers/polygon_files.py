@@ -86,8 +86,9 @@ def read_off(path: Path) -> Polygons:
 
 
 def read_ply(path: Path) -> Polygons:
-    parts = re.split(rb"(?m)^end_header[ \t]*\r?\n", path.read_bytes().removeprefix(b"\xef\xbb\xbf"), maxsplit=1)
-    header = [line.split() for line in parts[0].decode("latin-1").split("\n") if line.split()]
+    data = path.read_bytes().removeprefix(b"\xef\xbb\xbf")
+    parts = re.split(rb"[\r\n]end_header[ \t]*(?:\r\n?|\n)", data, maxsplit=1)
+    header = [words for line in parts[0].splitlines() if (words := line.decode("latin-1").split())]
     formats = [words[1] for words in header if words[0] == "format" and len(words) > 1]
     if len(parts) < 2 or not formats or header[0][0].lower() != "ply":
         raise ValueError("it has no whole PLY header")

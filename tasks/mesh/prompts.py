@@ -1,5 +1,6 @@
 """Text conditioning: learned queries draw a fixed number of vectors from a text encoder, to go before the mesh."""
 
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,10 +25,11 @@ class PromptTokenizer:
 
     def __call__(self, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
         """Ids and their mask, [texts, longest]."""
+        texts = [unicodedata.normalize("NFC", text) for text in texts]  # macOS stores an accent as a letter of its own
         if self.pretrained is None:
             rows = [[256, *text.lower().encode(errors="replace")][: self.limit] for text in texts]
         else:
-            rows = self.pretrained(list(texts), truncation=True, max_length=self.limit)["input_ids"]
+            rows = self.pretrained(texts, truncation=True, max_length=self.limit)["input_ids"]
             rows = [row or [0] for row in rows]  # the queries need something to attend to
         ids = nn.utils.rnn.pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=-1)
         return ids.clamp(min=0), ids >= 0
@@ -73,7 +75,7 @@ def text_encoder(name: str) -> tuple[Any, Any]:
     if name == BYTES:
         sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
         dropout = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
-        config = BertConfig(vocab_size=257, max_position_embeddings=_MAX_TOKENS, **sizes, **dropout)
+        config = BertConfig(vocab_size=257, max_position_embeddings=_MAX_TOKENS, use_cache=False, **sizes, **dropout)
         return BertModel(config, add_pooling_layer=False), None
     try:
         return _text_side(AutoModel.from_pretrained(name, dtype=torch.float32)), AutoTokenizer.from_pretrained(name)

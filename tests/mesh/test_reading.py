@@ -44,6 +44,7 @@ FILES = {
     "windows.OBJ": OBJ.replace("\n", "\r\n").encode("utf-8-sig"),
     "relative.obj": (lines(POINTS[:6], "v ") + "f -6 -5 -4 -3 -2 -1\nv 3,0 0 0\nf -2 -1 -7\n").encode(),
     "plain.off": f"# a note\nOFF\n\n{OFF}".encode(),
+    "old_mac.ply": ply("ascii").replace(b"\n", b"\r"),
     "modelnet.off": f"OFF{OFF}".encode(),
     **{f"{form}.ply": ply(form) for form in ("ascii", "binary_little_endian", "binary_big_endian")},
 }
@@ -90,7 +91,8 @@ def test_a_scene_is_read_with_its_nested_and_mirroring_transforms(tmp_path):
 @pytest.mark.parametrize("kind", ["stl", "stl_ascii"])
 def test_stl_is_read_whatever_its_first_word(tmp_path, kind):
     data = trimesh.creation.box().export(file_type=kind)
-    (tmp_path / "box.STL").write_bytes(data.encode() if kind == "stl_ascii" else b"solid" + data[5:] + b"\0\0")
+    data = data.encode().replace(b"\n", b"\r") if kind == "stl_ascii" else b"solid" + data[5:] + b"\0\0"
+    (tmp_path / "box.STL").write_bytes(data)
     assert np.linalg.det(read_mesh(tmp_path / "box.STL")).sum() / 6 == pytest.approx(1)
 
 
