@@ -21,7 +21,6 @@ from samestep.tasks.vlm.formats import PrefixFormat, Prompting
 from samestep.tasks.vlm.model import Answerer
 from samestep.tasks.vlm.options import TINY, VlmOptions
 from samestep.tasks.vlm.paligemma import PaliGemma
-from samestep.tasks.vlm.prefix import PrefixModel
 from samestep.tasks.vlm.saving import open_model, read_language_model
 from samestep.utils.errors import UserError
 from samestep.utils.saved import saved_model
@@ -34,8 +33,6 @@ def build_model(args: VlmOptions, source: Path | None = None, data: Examples | S
     """`source` is a saved model to start from. A tiny language model takes its vocabulary from `data`."""
     name = source or args.model
     model = open_model(name, args.image_size) if name else _assemble(args, data)
-    if isinstance(model, PrefixModel) and args.image_size not in (None, side := model.format.image_size):
-        raise UserError(f"{name} takes images of {side} pixels. Leave out --image_size.")
     if not isinstance(model, Assembled) and not args.is_demo and (args.image_grid is not None or args.image_dropout):
         raise UserError(f"--image_grid and --image_dropout shape a new model, and {name} is whole. Leave them out.")
     model.check_head(str(name or args.text_model))
@@ -47,8 +44,7 @@ def build_model(args: VlmOptions, source: Path | None = None, data: Examples | S
     model.prompting = with_options(model.prompting, args)
     _choose_what_trains(model, args)
     if args.dropout is not None:
-        # A new tiny decoder was made with the rate, and without it in attention.
-        set_dropout(model if name or args.text_model not in (None, TINY) else model.image_tower, args.dropout)
+        set_dropout(model, args.dropout)
     if isinstance(model, Assembled):
         model.image_dropout.p = args.image_dropout
     return model
@@ -68,14 +64,23 @@ def sample(data: Examples | Stream | None) -> Iterator[Example]:
 
 
 def lr_scales(args: VlmOptions, model: Answerer) -> dict[str, float]:
-    """A new projection learns fast, and would drag pretrained parts from what they know at the same rate."""
+    """Pretrained parts of a new model learn slowly, or its random projection would drag them from what they know.
+
+    In the tiny language model, an update of the projection moves the image's tokens hundreds of times further than an
+    update of a word vector moves that word. At one rate for both, the image drowns the prompt.
+    """
     if not isinstance(model, Assembled):
         return {}
-    scale = 1.0 if args.lora_rank else 0.1
-    if args.tower_lr is not None and args.base_lr:
-        scale = args.tower_lr / args.base_lr
-    parts = {"tower.": args.image_model or IMAGE_MODEL, "network.": args.text_model or TINY}
-    return {prefix: scale for prefix, name in parts.items() if name != TINY}
+
+    def scale(rate: float | None, default: float) -> float:
+        return rate / args.base_lr if rate is not None and args.base_lr else default
+
+    pretrained = scale(args.tower_lr, 1.0 if args.lora_rank else 0.1)
+    scales = {} if args.image_model == TINY else {"tower.": pretrained}
+    if args.text_model not in (None, TINY) or args.model or args.pretrained_weights:
+        return scales | {"network.": pretrained, "projector.": scale(args.projector_lr, 1.0)}
+    words = "network.model.embed_tokens."
+    return scales | {words: scale(args.embedding_lr, 10.0), "projector.": scale(args.projector_lr, 0.2)}
 
 
 def _assemble(args: VlmOptions, data: Examples | Stream | None) -> Assembled:
@@ -90,7 +95,7 @@ def _assemble(args: VlmOptions, data: Examples | Stream | None) -> Assembled:
     )
     tokenizer = train_tokenizer(texts, args.vocab_size)
     positions = 1 + tower.grid[0] * tower.grid[1] + args.max_length
-    network = small_decoder(tokenizer, args.width, args.layers, positions, args.dropout or 0.0)
+    network = small_decoder(tokenizer, args.width, args.layers, args.mlp_ratio, positions)
     return Assembled(tower, network, tokenizer, args.image_grid)
 
 

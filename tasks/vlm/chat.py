@@ -22,6 +22,10 @@ class ChatModel(Answerer):
         size = processor.image_processor.size["longest_edge"] if network.config.model_type in _TILED else None
         super().__init__(network, ChatFormat(processor, size))
         self.processor = processor
+        # Saved with the model, so that transformers alone also stops where a tuned answer ends.
+        stops = network.generation_config.eos_token_id
+        if self.format.stop not in (stops if isinstance(stops, list) else [stops]):
+            network.generation_config.eos_token_id = self.format.stop
 
     def hidden(self, batch: Batch) -> Tensor:
         # Padding is on the right, where no real token looks. Without a mask, attention takes its fastest kernel.

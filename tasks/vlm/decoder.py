@@ -1,4 +1,4 @@
-"""The built-in language model: a small GPT-2 with a vocabulary learned from the training texts."""
+"""The built-in language model: a small transformer with a vocabulary learned from the training texts."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -36,20 +36,20 @@ def train_tokenizer(texts: Iterable[str], vocab_size: int) -> Any:
     return PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>", eos_token="<eos>")
 
 
-def small_decoder(tokenizer: Any, width: int, layers: int, positions: int, dropout: float) -> Any:
+def small_decoder(tokenizer: Any, width: int, layers: int, mlp_ratio: float, positions: int) -> Any:
+    """Qwen3's layers, for their rotary positions and normalised queries and keys: both speed up the first steps."""
     config = AutoConfig.for_model(
-        "gpt2",
+        "qwen3",
         vocab_size=len(tokenizer),
-        n_positions=positions,
-        n_embd=width,
-        n_layer=layers,
-        n_head=width // HEAD_WIDTH,
-        activation_function="gelu",
-        resid_pdrop=dropout,
-        embd_pdrop=dropout,
-        attn_pdrop=0.0,  # it would turn the fused attention kernel off on a CPU
+        max_position_embeddings=positions,
+        hidden_size=width,
+        intermediate_size=max(1, round(mlp_ratio * width)),
+        num_hidden_layers=layers,
+        num_attention_heads=width // HEAD_WIDTH,
+        num_key_value_heads=width // HEAD_WIDTH,
+        head_dim=HEAD_WIDTH,
+        tie_word_embeddings=True,
         bos_token_id=None,
         eos_token_id=tokenizer.eos_token_id,
-        pad_token_id=tokenizer.pad_token_id,
     )
     return AutoModelForCausalLM.from_config(config)

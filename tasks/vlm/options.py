@@ -7,7 +7,7 @@ from samestep.readers.options import ImagePromptOptions
 from samestep.utils.errors import UserError
 
 TINY = "tiny"
-HEAD_WIDTH = 32
+HEAD_WIDTH = 16
 
 
 @dataclass
@@ -20,10 +20,10 @@ class VlmOptions(ImagePromptOptions):
         "width": 96,
         "vocab_size": 1000,
         "batch_size": 64,
-        "base_lr": 2e-3,
+        "base_lr": 1.5e-3,
     }
     may_change: ClassVar[tuple[str, ...]] = (
-        *("tower_lr", "image_root", "image_cache", "merge_lora"),
+        *("tower_lr", "projector_lr", "embedding_lr", "image_root", "image_cache", "merge_lora"),
         *("max_new_tokens", "num_beams", "length_penalty", "val_answers", "shuffled_images"),
     )
 
@@ -41,6 +41,8 @@ class VlmOptions(ImagePromptOptions):
     """The tiny language model's hidden size."""
     layers: int = 2
     """The tiny language model's depth."""
+    mlp_ratio: float = 2.0
+    """The width of its feed-forward layers over --width."""
     vocab_size: int = 3000
     """The most tokens that the tiny language model learns from the training texts."""
 
@@ -56,6 +58,10 @@ class VlmOptions(ImagePromptOptions):
     """Save a tuned --model whole, with its adapter in a subfolder. Turn it off to save the adapter alone."""
     tower_lr: float | None = None
     """The peak rate of a new model's pretrained parts. Default: a tenth of --base_lr, or all of it for LoRA."""
+    projector_lr: float | None = None
+    """The peak rate of a new model's projection. Default: --base_lr, or a fifth of it for the tiny language model."""
+    embedding_lr: float | None = None
+    """The peak rate of the tiny language model's word vectors. Default: ten times --base_lr."""
     dropout: float | None = None
     """Replaces the model's dropout rates. With 0, the step does not depend on the split."""
     image_dropout: float = 0.0
@@ -91,6 +97,7 @@ class VlmOptions(ImagePromptOptions):
         super().__post_init__()
         self.at_least(1, "image_size", "width", "layers", "vocab_size", "max_new_tokens", "num_beams")
         self.at_least(0, "image_grid", "lora_rank", "lora_alpha", "tower_lr", "dropout", "image_dropout", "val_answers")
+        self.at_least(0, "mlp_ratio", "projector_lr", "embedding_lr")
         self.at_least(2, "max_length")
         if self.width % HEAD_WIDTH:
             raise UserError(f"--width must be a multiple of {HEAD_WIDTH}, not {self.width}.")

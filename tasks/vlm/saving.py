@@ -48,9 +48,11 @@ def open_model(name: str | Path, image_size: int | None = None) -> Answerer:
     """A run folder, a saved model, a peft adapter, or a transformers model on the Hub or in a folder."""
     path = Path(name).expanduser()
     foreign = not path.exists() or any((path / each).exists() for each in ("config.json", ADAPTER))
-    if foreign and saved_model(path) is None:
-        return _read_whole(name, image_size)
-    return read(find_model(path), image_size)
+    is_ours = saved_model(path) is not None or not foreign
+    model = read(find_model(path), image_size) if is_ours else _read_whole(name, image_size)
+    if not isinstance(model, ChatModel) and image_size not in (None, model.format.image_size):
+        raise UserError(f"{name} takes images of {model.format.image_size} pixels. Leave out --image_size.")
+    return model
 
 
 def read(folder: Path, image_size: int | None = None) -> Answerer:

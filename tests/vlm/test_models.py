@@ -125,3 +125,13 @@ def test_a_conversation_keeps_its_earlier_turns_out_of_the_loss(folders):
         " Who?<end>\nassistant: Me.<end>\nuser: Where?<end>\nassistant: Here."
     )
     assert format.tokenizer.decode(batch["answer_ids"]) == " Here.<end>"
+
+
+@pytest.mark.parametrize("name", ["paligemma", "smolvlm"])
+def test_compiling_has_no_graph_break_and_a_new_length_costs_nothing(folders, name):
+    model, graphs = build_model(VlmOptions(model=str(folders[name]))).train(), []
+    torch.compiler.reset()
+    model.decoder.compile(backend=lambda graph, _: graphs.append(graph) or graph, dynamic=True, fullgraph=True)
+    for extra in ("", "s" * 20, "s" * 33):
+        model(our_batch(model, answers=[answer + extra for answer in ANSWERS]))
+    assert len(graphs) == 1

@@ -1,0 +1,157 @@
+"""A small PaliGemma with the real vocabulary: samestep against transformers' Trainer."""
+
+import json
+import random
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from benchmarks.harness import BenchOptions, Clock, compare, train
+from samestep.utils.script import run_script
+
+VOCABULARY, IMAGE_TOKENS, ANSWER_TOKENS = 257_216, 256, 16
+RATE = 1e-4
+
+
+@dataclass
+class Options(BenchOptions):
+    """Whole steps, from image files to the optimizer, with every weight trained."""
+
+    images: str | None = None
+    """A folder of pictures. Default: made-up ones."""
+    batch_size: int = 4
+    """Examples in a step."""
+    width: int = 512
+    """The decoder's hidden size."""
+    layers: int = 4
+    """The decoder's depth."""
+    steps: int = 1
+    """Steps in a turn."""
+
+
+def make_model(options: Options) -> tuple[Any, Any]:
+    """The tower is as much smaller than SigLIP's as the decoder is than Gemma's: half the width, and as deep."""
+    import torch
+    import transformers as hf
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    words = ["<pad>", "<eos>", "<bos>", "<unk>", "\n", "caption", "en", *(f"w{number}" for number in range(5000))]
+    core = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, "<unk>"))
+    core.pre_tokenizer = pre_tokenizers.Sequence(
+        [pre_tokenizers.Split(" ", "removed"), pre_tokenizers.Split("\n", "isolated")]
+    )
+    tokenizer = hf.PreTrainedTokenizerFast(
+        tokenizer_object=core, pad_token="<pad>", eos_token="<eos>", bos_token="<bos>"
+    )
+    pictures = hf.SiglipImageProcessorPil(size={"height": 224, "width": 224}, image_seq_length=IMAGE_TOKENS)
+    processor = hf.PaliGemmaProcessor(pictures, tokenizer)
+
+    def sizes(width: int) -> dict[str, int]:
+        depth = {"num_hidden_layers": options.layers, "num_attention_heads": width // 64}
+        return {"hidden_size": width, "intermediate_size": 4 * width, **depth}
+
+    vision = {"model_type": "siglip_vision_model", "image_size": 224, "patch_size": 14, "vision_use_head": False}
+    text = {"model_type": "gemma", "vocab_size": VOCABULARY, "num_key_value_heads": 1, "head_dim": 64}
+    config = hf.PaliGemmaConfig(
+        vision_config=vision | sizes(options.width // 2),
+        text_config=text | sizes(options.width),
+        image_token_index=processor.image_token_id,
+        projection_dim=options.width,
+        hidden_size=options.width,
+    )
+    torch.manual_seed(0)
+    return hf.PaliGemmaForConditionalGeneration(config), processor
+
+
+def make_rows(options: Options, folder: Path) -> list[dict[str, str]]:
+    """One batch, which every step reads from its files again. So both sides see the same steps in any order."""
+    from benchmarks.cases.vlm_models import picture
+    from samestep.readers.images import find_images
+
+    paths = find_images([options.images]) if options.images else []
+    for number in range(len(paths), options.batch_size):
+        paths.append(folder / f"{number}.jpg")
+        picture(number, (320, 240)).save(paths[-1])
+    draw = random.Random(0)
+    return [
+        {
+            "image": str(path.absolute()),
+            "prefix": "caption en",
+            "suffix": " ".join(f"w{draw.randrange(5000)}" for _ in range(ANSWER_TOKENS - 1)),  # and EOS
+        }
+        for path in paths[: options.batch_size]
+    ]
+
+
+def ours(options: Options, clock: Clock) -> None:
+    from samestep.engine import build_optimizer, start_run
+    from samestep.readers.splits import load_splits
+    from samestep.tasks.vlm.datasets import make_loaders
+    from samestep.tasks.vlm.options import VlmOptions
+    from samestep.tasks.vlm.paligemma import PaliGemma
+
+    table = clock.folder / "examples.jsonl"
+    table.write_text("".join(json.dumps(row) + "\n" for row in make_rows(options, clock.folder)))
+    args = VlmOptions(
+        train_data=(str(table),), val_fraction=0, batch_size=options.batch_size, base_lr=RATE, **clock.run_options()
+    )
+    accelerator, logger = start_run(args)
+    model = PaliGemma(*make_model(options))
+    loader, _, _ = make_loaders(args, load_splits(args), model, accelerator, logger)
+    train(clock, args, model, accelerator, build_optimizer(args, model), loader)
+
+
+def trainer(options: Options, clock: Clock) -> None:
+    """As transformers' guide to PaliGemma does it. Trainer's AdamW is fused too."""
+    import transformers as hf
+
+    from samestep.readers.images import open_image
+    from samestep.utils.options import TrainOptions
+
+    model, processor = make_model(options)
+
+    def collate(rows: list[dict[str, str]]) -> Any:
+        return processor(
+            images=[[open_image(Path(row["image"]), 224)] for row in rows],
+            text=[f"<image>{row['prefix']}" for row in rows],
+            suffix=[row["suffix"] for row in rows],
+            padding="longest",
+            return_tensors="pt",
+        )
+
+    class Ticking(hf.TrainerCallback):  # type: ignore[misc]
+        def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
+            clock.tick(logs["loss"], options.batch_size)
+
+    args = hf.TrainingArguments(
+        output_dir=str(clock.folder / "run"),
+        per_device_train_batch_size=options.batch_size,
+        max_steps=10**6,
+        learning_rate=RATE,
+        lr_scheduler_type="constant",
+        optim="adamw_torch_fused",
+        adam_beta2=TrainOptions.betas[1],
+        adam_epsilon=TrainOptions.eps,
+        weight_decay=TrainOptions.weight_decay,
+        bf16=options.precision == "bf16",
+        use_cpu=options.device == "cpu",
+        logging_steps=1,
+        save_strategy="no",
+        report_to="none",
+        remove_unused_columns=False,
+        disable_tqdm=True,
+    )
+    rows = make_rows(options, clock.folder)
+    hf.Trainer(model, args, data_collator=collate, train_dataset=rows, callbacks=[Ticking()]).train()
+
+
+def main(options: Options) -> None:
+    title = (
+        f"PaliGemma, width {options.width}, {options.layers} layers, {VOCABULARY:,} words, {IMAGE_TOKENS} image and "
+        f"{ANSWER_TOKENS} answer tokens, batch {options.batch_size}"
+    )
+    compare(title, options, {"samestep": ours, "transformers' Trainer": trainer}, {"samestep": "transformers' Trainer"})
+
+
+if __name__ == "__main__":
+    run_script(main, Options)
