@@ -18,8 +18,8 @@ class Options(SeriesOptions):
 
     freeze_steps: int = 0
     """Train only the heads for this many steps, and then the pre-trained encoder too."""
-    encoder_lr_scale: float = 1.0
-    """The encoder's learning rate, as a share of --base_lr."""
+    encoder_lr_scale: float | None = None
+    """The encoder's learning rate, as a share of --base_lr. Default: 0.1 with --pretrained_weights, and else 1."""
     class_weights: tuple[str, ...] = ()
     """'balanced' weighs each class by the inverse of its windows; or CLASS=WEIGHT pairs, such as seizure=5."""
     landmarks: int = 1024
@@ -28,6 +28,8 @@ class Options(SeriesOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.at_least(0, "freeze_steps", "encoder_lr_scale", "landmarks")
+        if self.encoder_lr_scale is None:
+            self.encoder_lr_scale = 0.1 if self.pretrained_weights else 1.0
         if self.freeze_steps and not (self.pretrained_weights or self.test_only):
             raise UserError("--freeze_steps would freeze a random encoder. Add --pretrained_weights, or leave it out.")
 
@@ -63,7 +65,7 @@ def main(args: Options) -> None:
     test = make_loader(Examples(splits.test, model.card), examples.collate)
     if not args.test_only:
         # A weight of the bank's head is about a logit, and has to travel that far in a few hundred steps.
-        optimizer = build_optimizer(args, model, {"encoder": args.encoder_lr_scale, "bank_head": 30.0})
+        optimizer = build_optimizer(args, model, {"encoder": args.encoder_lr_scale or 0.0, "bank_head": 30.0})
         do_train(args, model, accelerator, optimizer, {"train": train, "test": [val]}, {}, logger)
     do_test(args, model, accelerator, test, logger, load=load, val=val)
 

@@ -19,14 +19,17 @@ class Options(SeriesOptions):
 
     masking: Literal["spans", "patches"] = "spans"
     """Hide runs of random length in each channel by itself, or whole patches in all channels at once."""
-    mask_ratio: float = 0.2
+    mask_ratio: float = 0.15
     """The share of the values that is hidden."""
     mask_span: float | None = None
     """The mean length of a hidden run, in samples. Default: half a patch."""
+    feature_weight: float = 2.0
+    """The weight of a second aim: to predict how a bank of fixed filters describes the unmasked window. 0 is off."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.at_least(1, "mask_span")
+        self.at_least(0, "feature_weight")
         if not 0 < self.mask_ratio < 1:
             raise UserError(f"--mask_ratio must be above 0 and below 1, not {self.mask_ratio}.")
 
@@ -44,15 +47,18 @@ def main(args: Options) -> None:
     with accelerator.local_main_process_first():
         splits = load_splits(args, logger, Card.read(source) if source else None, labelled=False)
 
+    features = None
     if source and building.is_only_scored(args):
         model = building.scored_model(source, labelled=False)
     else:
-        model = building.build_rebuilder(args, splits.train, source, logger)
+        model = building.build_rebuilder(args, splits.train, source, logger, args.feature_weight)
+        if args.feature_weight and not args.test_only:
+            features = building.feature_targets(model, splits.train, args.seed, accelerator.device)
 
     masker = partial(patch_masks, ratio=args.mask_ratio, patch=model.card.patch)
     if args.masking == "spans":
         masker = partial(span_masks, ratio=args.mask_ratio, span=args.mask_span or max(1, model.card.patch / 2))
-    examples = Examples(splits.train, model.card, args.augment, masker)
+    examples = Examples(splits.train, model.card, args.augment, masker, features=features)
     train = make_loader(examples, examples.collate)
     val, test = (
         make_loader(Examples(part, model.card, masker=masker), examples.collate) for part in (splits.val, splits.test)

@@ -13,7 +13,8 @@ from samestep.readers.tables import find_column, plain_name
 LABELS = ("label", "class", "activity", "target", "labels", "class_label", "class_name", "class_id", "activity_id",
           "activity_label", "label_id", "category", "gesture", "condition", "state", "stage")  # fmt: skip
 _UNITS = ("recording", "record", "rec", "series", "sequence", "seq", "instance", "case", "trial", "segment", "window",
-          "session", "run", "experiment", "subject", "subj", "participant", "patient", "person", "user", "group")  # fmt: skip
+          "session", "run", "experiment", "subject", "subj", "participant", "patient", "person", "user",
+          "group")  # fmt: skip
 FILES = ("file_name", "file", "path", "file_path")
 IDS = ("id", "unique_id", "sample_id", "item_id", *FILES, *_UNITS, *(f"{unit}_id" for unit in _UNITS))
 _TIMES = ("time", "times", "timestamp", "timestamps", "datetime", "date", "timestep", "unnamed0", "indexlevel0")
@@ -71,5 +72,7 @@ def is_time(name: str, values: Array, first: bool) -> bool:
     even = np.median(gaps) > 0 and np.isclose(gaps, np.median(gaps), rtol=0.3).mean() > 0.9
     if _MAYBE_TIME.search(plain):
         return bool(rises or even)
-    unnamed = first and plain in ("0", "column1")
+    if first and plain == "column1":  # pandas' index, whose name is empty
+        return bool(rises and even)
+    unnamed = first and plain == "0"
     return bool(rises and len(values) > 3 and (values[0] > 1e9 or (unnamed and even)))

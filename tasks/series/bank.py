@@ -137,8 +137,8 @@ class FilterBank(nn.Module):
         with torch.no_grad(), torch.autocast(values.device.type, enabled=False):
             return self._likeness(self._standard(self._measure(values, inside)))
 
-    def fit(self, values: Tensor, inside: Tensor, seed: int, device: torch.device) -> Tensor:
-        """Take these windows as the landmarks, move to `device`, and return what `forward` gives for them."""
+    def adapt(self, values: Tensor, inside: Tensor, seed: int, device: torch.device) -> Tensor:
+        """Draw the filters from these windows, move to `device`, and return the windows' standardised features."""
         generator, signal = torch.Generator().manual_seed(seed), _signal(values, inside)
         for scale in self.scales:
             assert isinstance(scale, Scale)
@@ -148,7 +148,11 @@ class FilterBank(nn.Module):
         self.centre.copy_(features.mean(0))
         spreads = features.std(0, correction=0).split(_FAMILIES)
         self.spread.copy_(torch.cat([each + 0.05 * each.mean() + 1e-4 for each in spreads]))
-        standard = self._standard(features)
+        return self._standard(features)
+
+    def fit(self, values: Tensor, inside: Tensor, seed: int, device: torch.device) -> Tensor:
+        """Adapt to these windows, take them as the landmarks, and return what `forward` gives for them."""
+        standard = self.adapt(values, inside, seed, device)
         self.landmarks.copy_(standard)
         distances = self._distances(self.landmarks.float())
         self.sharpness.copy_(0.5 / distances.mean().clamp(min=1e-6))
@@ -175,6 +179,16 @@ class FilterBank(nn.Module):
 
     def _likeness(self, standard: Tensor) -> Tensor:
         return (-self.sharpness * self._distances(standard)).exp().to(self.unmix.dtype) @ self.unmix
+
+
+def principal_components(features: Tensor, count: int) -> Tensor:
+    """[rows, count] with a mean square of 1. Columns beyond the features' rank are 0."""
+    centred = features.cpu() - features.mean(0).cpu()
+    variances, vectors = torch.linalg.eigh((centred @ centred.T).double())
+    components = (vectors * variances.relu().sqrt()).flip(1)[:, :count]
+    components *= components.pow(3).sum(0).sign()  # an eigenvector's sign is otherwise the library's choice
+    components = pad(components, (0, count - components.shape[1]))
+    return (components / components.square().mean().sqrt().clamp(min=1e-6)).float()
 
 
 def _signal(values: Tensor, inside: Tensor) -> Tensor:

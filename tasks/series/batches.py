@@ -1,7 +1,7 @@
 """From windows to batches: augmentation, masks and padding. The engine seeds NumPy for each example."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from samestep.readers.series.windows import Windows
 from samestep.tasks.series.card import Card
 
 Batch = dict[str, Tensor]
+FEATURES = 32
 _TRIM, _GAIN = 0.1, 0.1
 
 
@@ -44,6 +45,7 @@ class Examples:
     augment: bool = False
     masker: Callable[[int, int], Array] | None = None
     likeness: Tensor | None = None  # [windows, landmarks]: the filter bank's output, where it is worked out once
+    features: Mapping[int, Tensor] | None = None  # what pre-training predicts of some windows, beside their values
 
     def __post_init__(self) -> None:
         self.lengths, self.fingerprint = self.windows.lengths, self.windows.fingerprint
@@ -70,6 +72,11 @@ class Examples:
             example["labels"] = self.labels[self.windows.owners[index]]
         if self.likeness is not None:
             example["likeness"] = self.likeness[index]
+        if self.features is not None:
+            example |= {
+                "features": self.features.get(index, torch.zeros(FEATURES)),
+                "described": index in self.features,
+            }
         return example
 
     def collate(self, examples: Sequence[dict[str, Any]]) -> Batch:

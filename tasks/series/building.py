@@ -11,8 +11,8 @@ from torch import Tensor
 from samestep.engine.checkpoints import MANIFEST
 from samestep.readers.series.recording import listed
 from samestep.readers.series.windows import Windows
-from samestep.tasks.series.bank import FilterBank
-from samestep.tasks.series.batches import Examples
+from samestep.tasks.series.bank import FilterBank, principal_components
+from samestep.tasks.series.batches import FEATURES, Examples
 from samestep.tasks.series.card import Card
 from samestep.tasks.series.model import Classifier, Rebuilder, SeriesModel, load
 from samestep.tasks.series.options import SeriesOptions
@@ -24,6 +24,7 @@ from samestep.utils.logger import Logger
 _TOKENS = 16
 _SIZES = ("patch", "width", "layers", "heads")
 _STEM_SAMPLES = 1 << 19  # of all channels, from which the stem takes its statistics
+_MOST_DESCRIBED = 2048  # windows
 _MOST_CACHED = 1 << 28  # numbers
 
 
@@ -40,9 +41,11 @@ def scored_model(source: Path, labelled: bool) -> SeriesModel:
     return model
 
 
-def build_rebuilder(args: SeriesOptions, train: Windows, source: Path | None, logger: Logger) -> Rebuilder:
+def build_rebuilder(
+    args: SeriesOptions, train: Windows, source: Path | None, logger: Logger, feature_weight: float
+) -> Rebuilder:
     start = load(source) if source else None
-    model = Rebuilder(_describe(args, train, start, logger), args.dropout)
+    model = Rebuilder(_describe(args, train, start, logger), args.dropout, feature_weight)
     if isinstance(start, Rebuilder):
         model.load_state_dict(start.state_dict())
     else:
@@ -72,6 +75,16 @@ def build_classifier(
     model = Classifier(card, args.dropout, _class_weights(class_weights, Examples(train, card)), frozen_steps)
     _start_encoder(model, train, start)
     return model
+
+
+@torch.no_grad()
+def feature_targets(model: SeriesModel, train: Windows, seed: int, device: torch.device) -> dict[int, Tensor]:
+    """The main directions in which a filter bank sees windows differ. Of a large set, only some windows get them."""
+    chosen = np.sort(np.random.default_rng(seed).permutation(len(train))[:_MOST_DESCRIBED]).tolist()
+    window = _look(model, Examples(train, model.card), chosen)
+    bank = FilterBank(len(model.card.channels), int(train.lengths.max()), landmarks=0)
+    features = bank.adapt(window.values, window.inside, seed, device)
+    return dict(zip(chosen, principal_components(features, FEATURES), strict=True))
 
 
 @torch.no_grad()

@@ -109,6 +109,12 @@ class Encoder(nn.Module):
         return self.norm(tokens), present
 
 
+def pooled(tokens: Tensor, present: Tensor) -> Tensor:
+    """[batch, 2 * width]: the mean and the maximum over each window's own tokens."""
+    present = present[..., None]
+    return torch.cat([(tokens * present).sum(1) / present.sum(1), tokens.masked_fill(~present, -torch.inf).amax(1)], 1)
+
+
 def _positions(tokens: Tensor) -> Tensor:
     _, count, width = tokens.shape
     rates = 100 ** -torch.linspace(0, 1, (width + 1) // 2, device=tokens.device)

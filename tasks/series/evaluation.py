@@ -71,7 +71,7 @@ def score_rebuilding(model: "Rebuilder", evaluation: Evaluation) -> dict[str, fl
     sums, shown = [], []
     for batch in evaluation:
         window = model.see(batch["values"], batch["masks"], batch["lengths"])
-        rebuilt = model.rebuild(window)
+        rebuilt, _ = model.rebuild(window)
         errors = [model.squared_error(each, batch) for each in (rebuilt, window.values)]
         sums.append(torch.stack([*errors, model.count(batch)]))
         if evaluation.is_main and evaluation.is_last and len(shown) < _SHOWN:

@@ -16,9 +16,9 @@ from torch.nn.functional import cross_entropy, pad
 
 from samestep.engine import Evaluation
 from samestep.tasks.series.bank import FilterBank
-from samestep.tasks.series.batches import Batch
+from samestep.tasks.series.batches import FEATURES, Batch
 from samestep.tasks.series.card import Card
-from samestep.tasks.series.encoder import Encoder
+from samestep.tasks.series.encoder import Encoder, pooled
 from samestep.tasks.series.evaluation import CLASSIFIER_METRICS, score_classes, score_rebuilding
 from samestep.tasks.series.signals import Scaling, Visible, visible
 from samestep.utils.errors import UserError
@@ -26,7 +26,7 @@ from samestep.utils.errors import UserError
 WEIGHTS = "model.safetensors"
 _SMOOTHING = 0.1
 # The bank's head is the more cautious on windows that it has not seen, so its logits count for more.
-_ENCODER_SHARE, _BANK_SHARE = 0.5, 2.0
+_ENCODER_SHARE, _BANK_SHARE = 0.5, 1.5
 
 
 class SeriesModel(nn.Module):
@@ -52,24 +52,39 @@ class SeriesModel(nn.Module):
 
 
 class Rebuilder(SeriesModel):
+    """Rebuilds the hidden values and, in training, also predicts the filter bank's view of the unmasked window.
+
+    Rebuilding alone rewards local detail, and on small data sets leaves an encoder no better at telling windows apart.
+    """
+
     metric_names = ("loss", "interpolation_loss")
 
-    def __init__(self, card: Card, dropout: float = 0.0) -> None:
+    def __init__(self, card: Card, dropout: float = 0.0, feature_weight: float = 0.0) -> None:
         super().__init__(card, dropout)
         self.head = nn.Linear(card.width, len(card.channels) * card.patch)
         # How far to trust a straight line across a gap: much for slow signals, and not at all for rhythms.
         self.trust = nn.Parameter(torch.full((len(card.channels),), 0.5))
+        self.feature_head, self.feature_weight = nn.Linear(2 * card.width, FEATURES), feature_weight
 
     def forward(self, data: Batch | Tensor, masks: Tensor | None = None, lengths: Tensor | None = None) -> Any:
         """For tensors, the rebuilt signal in the units of `data`."""
         if isinstance(data, Tensor):
-            return self.scaling.undo(self.rebuild(self.see(data, masks, lengths)))[..., : data.shape[2]]
-        rebuilt = self.rebuild(self.see(data["values"], data["masks"], data["lengths"]))
-        return {"loss": self.squared_error(rebuilt, data) / self.count(data).clamp(min=1)}
+            return self.scaling.undo(self.rebuild(self.see(data, masks, lengths))[0])[..., : data.shape[2]]
+        rebuilt, features = self.rebuild(self.see(data["values"], data["masks"], data["lengths"]))
+        count = self.count(data).clamp(min=1)
+        masked = self.squared_error(rebuilt, data) / count
+        if "features" not in data:
+            return {"loss": masked}
+        # A window counts once for each of its masked values, so that both terms are means over the same things.
+        weights = data["masks"].sum((1, 2)) * data["described"]
+        feature = ((features - data["features"]).square().mean(1) * weights).sum() / count
+        return {"loss": masked + self.feature_weight * feature, "masked_loss": masked, "feature_loss": feature}
 
-    def rebuild(self, window: Visible) -> Tensor:
-        patches: Tensor = self.head(self.encoder(window)[0]).unflatten(2, (-1, self.card.patch))
-        return patches.transpose(1, 2).flatten(2) + self.trust[:, None] * window.values
+    def rebuild(self, window: Visible) -> tuple[Tensor, Tensor]:
+        """The normalised signal, and the features."""
+        tokens, present = self.encoder(window)
+        signal = self.head(tokens).unflatten(2, (-1, self.card.patch)).transpose(1, 2).flatten(2)
+        return signal + self.trust[:, None] * window.values, self.feature_head(pooled(tokens, present))
 
     def squared_error(self, rebuilt: Tensor, batch: Batch) -> Tensor:
         """Summed over the masked values. Masks never cover padding or missing values."""
@@ -116,10 +131,8 @@ class Classifier(SeriesModel):
 
     def heads(self, window: Visible, likeness: Tensor | None = None) -> dict[str, Tensor]:
         with torch.set_grad_enabled(torch.is_grad_enabled() and not self.frozen):
-            tokens, present = self.encoder(window)
-        present = present[..., None]
-        mean, peak = (tokens * present).sum(1) / present.sum(1), tokens.masked_fill(~present, -torch.inf).amax(1)
-        logits = {"encoder": self.head(torch.cat([mean, peak], 1))}
+            summary = pooled(*self.encoder(window))
+        logits = {"encoder": self.head(summary)}
         if self.bank is not None and self.bank_head is not None:
             likeness = self.bank(window.values, window.inside) if likeness is None else likeness
             logits["bank"] = self.bank_head(likeness.to(window.values.dtype))

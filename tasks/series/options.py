@@ -14,7 +14,7 @@ _STEPS_APART = 100
 @dataclass
 class SeriesOptions(RecordingOptions, WindowOptions, TrainOptions):
     # Without --max_steps or --max_epoch, a run takes this many steps, or `default_epochs` if that is more.
-    default_steps: ClassVar[int] = 500
+    default_steps: ClassVar[int] = 400
 
     val_fraction: float | None = None  # type: ignore[assignment]
     """The share of recordings held out when there is no validation data; 0 trains on everything. Default: 0.1, but
