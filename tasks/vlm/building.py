@@ -102,7 +102,7 @@ def _assemble(args: VlmOptions, data: Examples | Stream | None) -> Assembled:
 def _choose_what_trains(model: Answerer, args: VlmOptions) -> None:
     if args.lora_rank:
         (_adapt_parts if isinstance(model, Assembled) else _adapt_whole)(model, args)
-    if not args.merge_lora and model.base_model is None:
+    if not args.merge_lora and model.base_model is None and not args.test_only:
         raise UserError("--no_merge_lora needs a whole --model for the adapter to go on. Leave it out.")
     model.merge_lora = args.merge_lora
     frozen: dict[str, list[nn.Module]] = {

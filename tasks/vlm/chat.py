@@ -1,8 +1,10 @@
 """Models that take an image inside a chat template, such as SmolVLM. Their own forward pass merges the two."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from PIL.Image import Image
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
@@ -17,7 +19,6 @@ _OURS = ("in_prompt", "answer_positions", "answer_ids", "features", "index")
 
 class ChatModel(Answerer):
     def __init__(self, network: Any, processor: Any) -> None:
-        self.one_tile = network.config.model_type in _TILED and not _splits(processor.image_processor)
         # A large JPEG may be decoded at a reduced size only when it is known how far it will be shrunk.
         size = processor.image_processor.size["longest_edge"] if network.config.model_type in _TILED else None
         super().__init__(network, ChatFormat(processor, size))
@@ -29,26 +30,50 @@ class ChatModel(Answerer):
 
     def hidden(self, batch: Batch) -> Tensor:
         # Padding is on the right, where no real token looks. Without a mask, attention takes its fastest kernel.
-        inputs = _inputs(batch) | {"attention_mask": None}
-        states: Tensor = self.network.base_model(**inputs, use_cache=False).last_hidden_state
+        if "features" in batch:  # merged here, since the model would wait for the device to count the image's tokens
+            words = self.network.get_input_embeddings()(batch["input_ids"])
+            places = batch["input_ids"] == self.network.config.image_token_id
+            merged = words.masked_scatter(places[..., None], batch["features"].to(words.dtype))
+            output = self.decoder(inputs_embeds=merged, use_cache=False)
+        else:
+            output = self.network.base_model(**_inputs(batch) | {"attention_mask": None}, use_cache=False)
+        states: Tensor = output.last_hidden_state
         return states
 
     def generate(self, batch: Batch, config: Any) -> Tensor:
-        ids: Tensor = self.network.generate(**_inputs(batch), generation_config=config)
+        inputs = _inputs(batch)
+        if "features" in batch:
+            tiles = list(batch["features"].split(self.processor.image_seq_len))
+            inputs["mm_encoder_outputs"] = {"image": BaseModelOutputWithPooling(pooler_output=tiles)}
+        ids: Tensor = self.network.generate(**inputs, generation_config=config)
         return ids
 
     def image_side(self) -> list[nn.Module]:
         """The tower and the connector, which makes the tower's output many times smaller."""
         return [module for module in self.network.base_model.children() if module is not self.decoder]
 
-    def image_features(self, batch: Batch) -> Tensor:
-        output = self.network.get_image_features(batch["pixel_values"], batch.get("pixel_attention_mask"))
-        return torch.stack(list(output.pooler_output))
+    @property
+    def cached_tokens(self) -> int:
+        """Room for the most tiles that an image can have, after one row that says how many this one has."""
+        pictures = self.processor.image_processor
+        side = -(-pictures.size["longest_edge"] // pictures.max_image_size["longest_edge"])
+        tiles = side**2 + 1 if pictures.do_image_splitting and side > 1 else 1
+        return int(1 + tiles * self.processor.image_seq_len)
+
+    def embed(self, pictures: Sequence[Image], device: torch.device) -> Tensor:
+        rows = []
+        for picture in pictures:  # one at a time, since one may be 17 tiles
+            inputs = self.processor.image_processor([[picture]], return_row_col_info=True, return_tensors="pt")
+            grid = [int(inputs.pop(name)[0][0]) for name in ("rows", "cols")]
+            (tokens,) = self.network.get_image_features(**inputs.to(device)).pooler_output
+            rows.append(tokens.new_zeros(self.cached_tokens, tokens.shape[1]))
+            rows[-1][0, :2], rows[-1][1 : 1 + len(tokens)] = tokens.new_tensor(grid), tokens
+        return torch.stack(rows)
 
     def cache_key(self) -> str | None:
-        if not self.one_tile:
+        if self.network.config.model_type not in _TILED:
             return None
-        return f"chat {[*map(model_digest, self.image_side())]} {self.processor.image_processor.to_json_string()}"
+        return f"tiles {[*map(model_digest, self.image_side())]} {self.processor.image_processor.to_json_string()}"
 
 
 def set_image_size(config: Any, processor: Any, size: int) -> None:
@@ -65,12 +90,5 @@ def set_image_size(config: Any, processor: Any, size: int) -> None:
         processor.image_seq_len = (size // token) ** 2
 
 
-def _splits(pictures: Any) -> bool:
-    return bool(pictures.do_image_splitting and pictures.size["longest_edge"] > pictures.max_image_size["longest_edge"])
-
-
 def _inputs(batch: Batch) -> Batch:
-    inputs = {name: value for name, value in batch.items() if name not in _OURS}
-    if "features" in batch:
-        inputs["mm_encoder_outputs"] = {"image": BaseModelOutputWithPooling(pooler_output=list(batch["features"]))}
-    return inputs
+    return {name: value for name, value in batch.items() if name not in _OURS}

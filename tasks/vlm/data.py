@@ -38,9 +38,6 @@ class _Encoder:
         indices, questions, answers = zip(*items, strict=True)
         return {**pack(questions, answers, self.format.pad), "index": list(indices)}
 
-    def picture(self, example: Example, size: int | None) -> Image.Image:
-        return example.open(size)
-
     def _prompt(self, example: Example) -> tuple[str, History]:
         return self.prompting(example.prompt), history(example)
 
@@ -48,9 +45,9 @@ class _Encoder:
         size = self.format.image_size
         # A crop would move the boxes. There is no flip either, which would make "left" wrong.
         if self.min_crop == 1 or "<loc" in example.text or "<loc" in example.prompt:
-            return self.picture(example, size)
+            return example.open(size)
         side = random.uniform(self.min_crop, 1) ** 0.5
-        picture = self.picture(example, size and round(size / side))
+        picture = example.open(size and round(size / side))
         width, height = (max(1, round(each * side)) for each in picture.size)
         left, top = random.randint(0, picture.width - width), random.randint(0, picture.height - height)
         return picture.crop((left, top, left + width, top + height))
@@ -104,7 +101,7 @@ class AnswerDataset(_Encoder):
         prompt = self._prompt(self.examples[index])
         if self.cache is not None:
             return self.format.question(self._features(self.cache, image_of), *prompt)
-        return self.format.question(self.picture(self.examples[image_of], self.format.image_size), *prompt)
+        return self.format.question(self.examples[image_of].open(self.format.image_size), *prompt)
 
     def _features(self, cache: EmbeddingCache, index: int) -> torch.Tensor:
         return torch.from_numpy(cache[int(self.examples.image_ids[index])].copy())

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from accelerate import Accelerator
 from torch import Tensor
 
@@ -11,13 +10,13 @@ from samestep.readers.splits import SPLIT_WORDS, Splits
 from samestep.readers.streams import Stream
 from samestep.tasks.common.embedding_cache import fill_cache
 from samestep.tasks.vlm.data import AnswerDataset, AnswerStream
-from samestep.tasks.vlm.formats import pack
 from samestep.tasks.vlm.model import Answerer
 from samestep.tasks.vlm.options import VlmOptions
 from samestep.utils.errors import UserError
 from samestep.utils.logger import Logger
 
 _FEWEST_NEW_TOKENS = 32
+_TOKENS_IN_A_CHUNK = 1 << 15  # of the cache, which is built in memory: 150 MB for PaliGemma
 
 
 def make_loaders(
@@ -42,7 +41,7 @@ def make_loaders(
             _report_lengths(dataset, name, args, logger)
 
     measured = {name: each for name, each in datasets.items() if isinstance(each, AnswerDataset)}
-    # The test's answers are never measured for this: the limit is saved with the model, and is part of it.
+    # The limit is saved as part of the model, so the test's answers play no part in it.
     if args.max_new_tokens is None and (known := measured.get("train") or measured.get("val")) and not args.test_only:
         model.prompting.max_new_tokens = max(int(known.answer_lengths.max()), _FEWEST_NEW_TOKENS)
     if model.prompting.prompt_template != "{}":
@@ -74,11 +73,11 @@ def _use_cache(
     dataset: AnswerDataset, key: str, what: str, model: Answerer, accelerator: Accelerator, logger: Logger
 ) -> None:
     def embed(indices: list[int]) -> Tensor:
-        batch = pack([dataset.question(index, index) for index in indices], None, model.format.pad)
-        return model.image_features({name: value.to(accelerator.device) for name, value in batch.items()})
+        pictures = [dataset.examples[index].open(model.format.image_size) for index in indices]
+        return model.embed(pictures, accelerator.device)
 
     # Only the image side goes to the device: under FSDP the whole model may not fit there.
     for module in model.image_side():
         module.to(accelerator.device).eval()
-    with torch.no_grad():
-        dataset.cache = fill_cache(key, dataset.examples.image_ids, embed, accelerator, logger, what)
+    rows = min(max(_TOKENS_IN_A_CHUNK // model.cached_tokens, 32), 1024)
+    dataset.cache = fill_cache(key, dataset.examples.image_ids, embed, accelerator, logger, what, rows)

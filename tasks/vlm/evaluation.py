@@ -80,7 +80,7 @@ def _spread(items: Sequence[Any], limit: int | None) -> list[Any]:
 
 def _cell(dataset: AnswerDataset, index: int, answer: str, references: list[str]) -> tuple[Any, str]:
     example = dataset.examples[index]
-    picture = dataset.picture(example, 224)
+    picture = example.open(224)
     picture = picture.resize([max(1, round(side * 224 / max(picture.size))) for side in picture.size])
     lines = [example.prompt[:100], f"model: {without_locations(answer)}", f"true: {without_locations(references[0])}"]
     return draw_boxes(picture, parse_boxes(answer)), "\n".join(filter(None, lines))

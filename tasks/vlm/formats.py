@@ -38,7 +38,7 @@ class Question:
     """An image and a prompt as a model takes them."""
 
     ids: list[int]  # with the places of the image's tokens
-    image: dict[str, Tensor]  # each with a batch dimension
+    image: dict[str, Tensor]  # joined along their first dimension in a batch
     per_token: dict[str, list[int]]  # a processor's other outputs that run along `ids`
 
 
@@ -131,11 +131,13 @@ class ChatFormat(_Format):
         return [[*ids, self.stop] for ids in self._ids([self.lead + self._clean(answer) for answer in answers])]
 
     def question(self, image: Image.Image | Tensor, prompt: str, history: History = ()) -> Question:
-        """`image` is a picture, or the cached features of one."""
+        """`image` is a picture, or what `ChatModel.embed` made of one."""
         text = self._ask(prompt, history)
         if isinstance(image, Tensor):
-            ids = self.tokenizer(text.replace(self.image_token, self.one_tile), add_special_tokens=self.add_bos)
-            return Question(ids["input_ids"], {"features": image[None]}, {})
+            rows, columns = image[0, :2].int().tolist()
+            tiles = self.processor.replace_image_token({"rows": [[rows]], "cols": [[columns]]}, 0)
+            ids = self.tokenizer(text.replace(self.image_token, tiles), add_special_tokens=self.add_bos)
+            return Question(ids["input_ids"], {"features": image[1 : 1 + tiles.count(self.image_token)]}, {})
         inputs = dict(
             self.processor(text=[text], images=[[image]], add_special_tokens=self.add_bos, return_tensors="pt")
         )
@@ -143,11 +145,6 @@ class ChatFormat(_Format):
         inputs.pop("attention_mask", None)
         per_token = {name: inputs.pop(name)[0].tolist() for name in list(inputs) if name.endswith("token_type_ids")}
         return Question(ids[0].tolist(), inputs, per_token)
-
-    @property
-    def one_tile(self) -> str:
-        """What SmolVLM's processor writes for an image that it does not split."""
-        return str(self.processor.replace_image_token({"rows": [[0]], "cols": [[0]]}, 0))
 
     def _ask(self, prompt: str, history: History) -> str:
         return self._render([*history, ("user", prompt)], add_generation_prompt=True)

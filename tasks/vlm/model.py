@@ -54,12 +54,16 @@ class Answerer(nn.Module):
     def text_side(self) -> list[nn.Module]:
         return [self.decoder, self.network.get_input_embeddings(), self.network.get_output_embeddings()]
 
-    def image_features(self, batch: Batch) -> Tensor:
-        """The output of the image side, [batch, image tokens, width]: what the embedding cache holds."""
+    @property
+    def cached_tokens(self) -> int:
+        return self.format.image_tokens
+
+    def embed(self, pictures: Sequence[Image.Image], device: torch.device) -> Tensor:
+        """What the embedding cache holds, [pictures, cached tokens, width]. `format.question` takes a row of it."""
         raise NotImplementedError
 
     def cache_key(self) -> str | None:
-        """Names all that decides `image_features`. None where images differ in their token count."""
+        """Names all that decides `embed`. None for a model whose image side cannot be cached."""
         raise NotImplementedError
 
     @property

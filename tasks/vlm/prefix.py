@@ -1,8 +1,10 @@
 """PaliGemma's attention: the image and the prefix see each other both ways, and the suffix sees only its past."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from PIL.Image import Image
 from torch import Tensor
 from transformers import DynamicCache
 from transformers.masking_utils import create_causal_mask, create_sliding_window_causal_mask
@@ -17,6 +19,14 @@ class PrefixModel(Answerer):
 
     format: PrefixFormat
     first_position = 0
+
+    def image_features(self, batch: Batch) -> Tensor:
+        """The image side's output for `batch["pixels"]`, [batch, image tokens, width]."""
+        raise NotImplementedError
+
+    def embed(self, pictures: Sequence[Image], device: torch.device) -> Tensor:
+        pixels = torch.cat([self.format.question(picture, "").image["pixels"] for picture in pictures])
+        return self.image_features({"pixels": pixels.to(device)})
 
     def project(self, features: Tensor) -> Tensor:
         """From the image side's width to the decoder's."""

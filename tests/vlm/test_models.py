@@ -135,3 +135,12 @@ def test_compiling_has_no_graph_break_and_a_new_length_costs_nothing(folders, na
     for extra in ("", "s" * 20, "s" * 33):
         model(our_batch(model, answers=[answer + extra for answer in ANSWERS]))
     assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("model", ["paligemma", "smolvlm", "gpt2"], indirect=True)
+@torch.no_grad()
+def test_cached_features_give_the_answers_of_the_pictures_whatever_their_tiles(model):
+    model.prompting.num_beams = 2
+    rows = model.embed(IMAGES, torch.device("cpu"))
+    questions = [model.format.question(row, prompt) for row, prompt in zip(rows, PROMPTS, strict=True)]
+    assert list(model.answer_all(questions, 3)) == model.answer(IMAGES, PROMPTS)
