@@ -130,7 +130,10 @@ def main(options: Options) -> None:
             if rows:
                 size = sum(each.stat().st_size for each in Path(folder, "data").glob("*.jpg")) / 2**20
                 title = f"{title}, {images:,} images of {size:,.0f} MB"
-            costs: Costs = apart(measure, source, folder)
+            # A short run is the noisier, so it is the median of three.
+            turns = 3 if 0 < rows < max(options.rows) and side == 16 else 1
+            runs: list[Costs] = [apart(measure, source, f"{folder}/{turn}") for turn in range(turns)]
+        costs = sorted(runs, key=lambda each: each.first)[turns // 2]
         print(f"  {title:38}{costs}", flush=True)
         return costs
 

@@ -38,9 +38,15 @@ class InspectOptions:
 
 
 def inspect_examples(
-    args: InspectOptions, options: SourceOptions, to_json: Callable[["Example", int, int], dict[str, Any]]
+    args: InspectOptions,
+    options: SourceOptions,
+    to_json: Callable[["Example", int, int], dict[str, Any]],
+    problem: Callable[["Example"], str | None] | None = None,
 ) -> None:
-    """For image-text data. `to_json` takes an example, and its image's upright width and height."""
+    """For image-text data. `to_json` takes an example, and its image's upright width and height.
+
+    `problem` gives the reason, if there is one, why the task would leave out an example that the readers accept.
+    """
     from samestep.readers.splits import check_selections, source_options
     from samestep.readers.spool import SPLIT_CODES, warnings_of
 
@@ -50,6 +56,10 @@ def inspect_examples(
         raise UserError(f"--limit must be at least 1, not {args.limit}.")
     spools = [each for source in args.path for each in _spools(source, source_options(options), args.limit)]
     examples, bad = check_selections([(each, set(SPLIT_CODES)) for each in spools])
+    if problem is not None:
+        reasons = list(map(problem, examples))
+        bad += [BadExample(each.file, why, each.row) for each, why in zip(examples, reasons, strict=True) if why]
+        examples = examples.select([not why for why in reasons])
     if args.jsonl:
         for example, width, height in zip(examples, examples.widths, examples.heights, strict=True):
             print(json.dumps(to_json(example, int(width), int(height))))

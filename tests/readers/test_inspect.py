@@ -4,6 +4,8 @@ import pytest
 from PIL import Image
 
 from samestep.cli import main
+from samestep.tasks.common.inspection import inspect_examples
+from samestep.tasks.contrastive.inspection import Options
 from tests.readers import formats
 from tests.readers.formats import pairs
 
@@ -35,6 +37,14 @@ def test_the_summary_gives_columns_counts_lengths_problems_and_a_sheet(data, tmp
         assert part in out
     with Image.open(tmp_path / "sheet.png") as sheet:
         assert len(sheet.getcolors(1 << 24)) > 1000
+
+
+def test_a_task_may_leave_out_more(data, capsys):
+    args = Options((data,), jsonl=True)
+    inspect_examples(args, args, lambda each, *_: each.row, lambda each: None if each.text == "007" else "no number")
+    out, err = capsys.readouterr()
+    assert out == "4\n"
+    assert "8 of 9 examples" in err and "(row 2): no number" in err
 
 
 def test_a_limit_leaves_later_shards_unread(tmp_path, capsys):
