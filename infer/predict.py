@@ -65,7 +65,7 @@ def main(args: Options) -> None:
     if other := next((each for each in found.recordings if each.rate and card.rate and each.rate != card.rate), None):
         found.notes.append(f"warning: {other.file} has {other.rate:g} samples a second, and the model {card.rate:g}.")
     out = args.out.expanduser() if args.out else None
-    if out and out.resolve() in {Path(each.file).resolve() for each in (*found.recordings, *found.skipped)}:
+    if out and out.resolve() in {Path(each.file).resolve() for each in found.recordings}:
         raise UserError(f"--out {out} is one of the recordings. Name another file.")
     for line in (*found.notes, *(f"left out: {problem}" for problem in found.skipped)):
         print(line, file=sys.stderr)

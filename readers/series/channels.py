@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from samestep.readers.series.recording import Recording, listed, positions
+from samestep.readers.series.recording import Recording, counted, listed, positions
 from samestep.readers.tables import plain_name
 
 
@@ -39,7 +39,7 @@ def line_up(recording: Recording, wanted: Sequence[str], owner: str) -> Recordin
 
 
 def described(channels: Sequence[str]) -> str:
-    count = f"{len(channels)} channel{'' if len(channels) == 1 else 's'}"
+    count = counted(len(channels), "channel")
     return count if is_unnamed(channels) else f"{count} ({listed(channels)})"
 
 

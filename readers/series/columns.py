@@ -16,7 +16,8 @@ _UNITS = ("recording", "record", "rec", "series", "sequence", "seq", "instance",
           "session", "run", "experiment", "subject", "subj", "participant", "patient", "person", "user",
           "group")  # fmt: skip
 FILES = ("file_name", "file", "path", "file_path")
-IDS = ("id", "unique_id", "sample_id", "item_id", *FILES, *_UNITS, *(f"{unit}_id" for unit in _UNITS))
+_NAMED = [f"{unit}_{end}" for unit in _UNITS for end in ("id", "name")]
+IDS = ("id", "unique_id", "sample_id", "item_id", *FILES, *_UNITS, *_NAMED)
 _TIMES = ("time", "times", "timestamp", "timestamps", "datetime", "date", "timestep", "unnamed0", "indexlevel0")
 _MAYBE_TIME = re.compile(
     r"time|date|elapsed|zeit|tiempo|^temps|utc|clock|^(t|ts|t?m?s|t?secs?|(milli)?seconds?|millis|minutes?|hours?|days?"
@@ -71,7 +72,9 @@ def is_time(name: str, values: Array, first: bool) -> bool:
     rises = (steps >= 0).mean() > 0.95 and (steps > 0).mean() > 0.5
     even = np.median(gaps) > 0 and np.isclose(gaps, np.median(gaps), rtol=0.3).mean() > 0.9
     if _MAYBE_TIME.search(plain):
-        return bool(rises or even)
+        restarts = np.median(steps) > 0 and np.isclose(steps, np.median(steps), rtol=0.01).mean() > 0.7
+        coarse = steps.min() == 0 < steps.max()  # ticks more slowly than the samples come
+        return bool(rises or even or restarts or coarse)
     if first and plain == "column1":  # pandas' index, whose name is empty
         return bool(rises and even)
     unnamed = first and plain == "0"

@@ -1,6 +1,7 @@
 """Classes and subjects from outside a recording's own file: a table, a pattern on its name, or its folder."""
 
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
@@ -26,6 +27,14 @@ def by_pattern(pattern: str, file: str, flag: str) -> str | None:
         return None
     named = flag.removeprefix("--").removesuffix("_pattern")
     return label_text(match[named if named in compiled.groupindex else min(1, compiled.groups)])
+
+
+def lookalikes(recordings: Sequence[Recording]) -> list[str]:
+    """They are not merged, because "a" and "A" may well be two classes."""
+    spellings = defaultdict(list)
+    for label in sorted({each.label for each in recordings if each.label}):
+        spellings[unicodedata.normalize("NFKC", label).casefold().strip(".")].append(label)
+    return [f"warning: {' and '.join(own)} count as different classes." for own in spellings.values() if len(own) > 1]
 
 
 def is_pattern(group: str) -> bool:

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -109,7 +109,7 @@ def positions(count: int) -> tuple[str, ...]:
 def label_text(value: object) -> str | None:
     """One spelling for each class or id: 1, 1.0 and 1.0000000e+00 are all "1"."""
     text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
-    text = unicodedata.normalize("NFC", " ".join(text.split()))
+    text = unicodedata.normalize("NFC", " ".join(re.sub(r"\x1b\[[\d;]*m|\x00", "", text).split()))
     if re.fullmatch(r"[-+]?\d+(\.\d+e[-+]\d\d|[.,]0+)", text):
         number = float(text.replace(",", "."))
         return str(int(number)) if number.is_integer() else text
@@ -121,6 +121,10 @@ def natural_order(text: str) -> list[tuple[float, str]]:
     return [(float(part), part) if part.isdecimal() else (-1, part) for part in re.split(r"(\d+)", text)]
 
 
-def listed(names: "Any", limit: int = 12) -> str:
+def counted(count: int, thing: str) -> str:
+    return f"{count:,} {thing}{'s' * (count != 1)}"
+
+
+def listed(names: Iterable[object], limit: int = 12) -> str:
     names = list(names)
     return ", ".join(map(str, names[:limit])) + (f" and {len(names) - limit:,} more" if len(names) > limit else "")

@@ -13,7 +13,7 @@ from samestep.readers.series.arrays import label_file, read_npy, read_npz
 from samestep.readers.series.cache import parsed_once
 from samestep.readers.series.channels import line_up, select, usual_channels
 from samestep.readers.series.edf import read_edf
-from samestep.readers.series.labels import LABEL_TABLES, apply_table, by_pattern, is_pattern
+from samestep.readers.series.labels import LABEL_TABLES, apply_table, by_pattern, is_pattern, lookalikes
 from samestep.readers.series.options import RecordingOptions
 from samestep.readers.series.recording import Found, Recording, label_text
 from samestep.readers.series.table import read_samples
@@ -65,6 +65,7 @@ def read_recordings(
         _keep(found, lambda recording: line_up(recording, wanted, owner if channels else "the rest of the data"))
     if not found.recordings:
         raise found.skipped[0] if found.skipped else UserError(f"{', '.join(paths)} holds no recordings.")
+    found.notes += lookalikes(found.recordings)
     return found
 
 
@@ -153,8 +154,10 @@ def _label(recordings: list[Recording], files: list[Path], tables: list[Path], o
     if options.label_pattern:
         for recording in recordings:
             recording.label = by_pattern(options.label_pattern, recording.file, "--label_pattern")
-    elif not any(each.label for each in recordings) and len(set(folders.values())) > 1 and options.group != "folder":
-        for recording in recordings:
+    elif not any(each.label for each in recordings):
+        if options.group == "folder":  # class/subject/file
+            folders = {str(file): file.absolute().parent.parent.name for file in files}
+        for recording in recordings if len(set(folders.values())) > 1 else ():
             recording.label = label_text(folders[recording.file])
 
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,9 @@ from samestep.readers.series.recording import Array, Found, Recording, Signal, l
 from samestep.readers.split_names import split_in
 from samestep.readers.tables import ROW, column_names, open_table, plain_name, read_table
 from samestep.utils.errors import BadExample
+
+_MARGIN = 4
+_SUMMARY = re.compile(r"(grand |sub)?totals?:?|sum|mean|average")
 
 
 def read_samples(path: Path, options: RecordingOptions, alone: bool) -> Found:
@@ -38,6 +41,8 @@ def read_samples(path: Path, options: RecordingOptions, alone: bool) -> Found:
     if not header:
         table = _numbered(table)
     roles = column_roles(column_names(table), options, str(path))
+    if peek.delimiter:
+        table = _without_margins(table, roles.rest, found)
     columns = {name: _decoded(table[name]) for name in roles.rest}
     reader = _Reader(str(path), table, roles, read_numbers(columns, options.decimal, peek.delimiter, str(path)), found)
     if options.layout == "rows" or (options.layout == "auto" and alone and reader.has_whole_rows()):
@@ -50,10 +55,29 @@ def read_samples(path: Path, options: RecordingOptions, alone: bool) -> Found:
 def _is_header(names: list[str]) -> bool:
     cells = [re.sub(r" \(\d+\)$|^column \d+$", "", name).lower() for name in names]
     values = " ".join(cells[1:] or cells).replace(",", ".").split()
+    values = [value.strip("()-\N{MINUS SIGN}") for value in values]  # however a negative number is written
     numbers = sum(bool(re.match(NUMBER, value)) or value in MISSING for value in values)
     counted = len(cells) > 1 and [cell for cell in cells if cell] == list(positions(sum(map(bool, cells))))
     named = any(plain_name(name) in map(plain_name, EXPECTED) for name in (names[0], names[-1]))
     return counted or named or not numbers or numbers < len(values) - 1
+
+
+def _without_margins(table: pa.Table, channels: list[str], found: Found) -> pa.Table:
+    """Drop a row of units under the header, and totals or remarks under the last sample."""
+
+    def is_remark(row: dict[str, Any]) -> bool:
+        cells = [(row[name] or "").lower() for name in column_names(table)]
+        worded = any(cell not in MISSING for cell in cells)
+        numeric = any(re.match(r"\W?\s*[.,]?\d[^a-z]*(e[-+]?\d+)?$", (row[name] or "").lower()) for name in channels)
+        return bool(_SUMMARY.fullmatch(cells[0])) or (worded and not numeric and not re.match(r"\d", cells[0]))
+
+    top = len(list(takewhile(is_remark, table[:_MARGIN].to_pylist())))
+    bottom = len(list(takewhile(is_remark, reversed(table[-_MARGIN:].to_pylist()))))
+    if top + bottom >= len(table) or _MARGIN in (top, bottom):  # these are samples, with their values missing
+        return table
+    if top or bottom:
+        found.notes.append("Rows of units, totals or remarks above or below the samples are passed over.")
+    return table[top : len(table) - bottom]
 
 
 def _numbered(table: pa.Table) -> pa.Table:
@@ -135,7 +159,7 @@ class _Reader:
         if wanted and wanted <= set(map(plain_name, names)) and not all(name.isdecimal() for name in wanted):
             names = [name for name in names if plain_name(name) in wanted]
         if unused := [name for name in column_names(self.table) if name not in names]:
-            roles = {**dict.fromkeys(self.roles.ids, " (id)"), self.roles.label: " (label)"}
+            roles = {**dict.fromkeys(self.roles.ids, " (id)"), self.roles.label or "": " (label)"}
             roles |= dict.fromkeys(times, " (time)")
             self.found.notes.append(f"Columns not learned from: {listed(n + roles.get(n, '') for n in unused)}.")
         if all(name.isdecimal() for name in names) and names:

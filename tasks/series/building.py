@@ -117,7 +117,10 @@ def likeness_of(model: SeriesModel, bank: FilterBank, windows: Windows) -> Tenso
 
 def _look(model: SeriesModel, examples: Examples, indices: Sequence[int]) -> Visible:
     batch, device = examples.batch(indices), model.scaling.mean.device
-    return model.see(batch["values"].to(device), lengths=batch["lengths"].to(device))
+    # In pieces, because bridging gaps takes several times the memory of the values.
+    pieces = zip(batch["values"].split(64), batch["lengths"].split(64), strict=True)
+    seen = [model.see(values.to(device), lengths=lengths.to(device)) for values, lengths in pieces]
+    return Visible(*map(torch.cat, zip(*seen, strict=True)))
 
 
 def _describe(args: SeriesOptions, train: Windows, start: SeriesModel | None, logger: Logger) -> Card:
@@ -126,7 +129,8 @@ def _describe(args: SeriesOptions, train: Windows, start: SeriesModel | None, lo
     first = train.recordings[0]
     mean, std = map(tuple, moments(train.recordings))
     given = {name: value for name in _SIZES if (value := getattr(args, name)) is not None}
-    card = Card(first.channels, mean, std, **{"patch": -(-int(np.quantile(train.lengths, 0.9)) // _TOKENS)} | given)
+    patch = -(-int(np.quantile(train.lengths, 0.9)) // _TOKENS)
+    card = replace(Card(first.channels, mean, std, patch), **given)
     if start is not None:
         for name, value in given.items():
             if value != (own := getattr(start.card, name)):

@@ -68,7 +68,8 @@ def score_classes(model: "Classifier", evaluation: Evaluation) -> dict[str, floa
 
 def score_rebuilding(model: "Rebuilder", evaluation: Evaluation) -> dict[str, float]:
     """`interpolation_loss` is what a straight line across each gap scores: the figure to beat."""
-    sums, shown = [], []
+    sums = []
+    shown: list[list[Array]] = []
     for batch in evaluation:
         window = model.see(batch["values"], batch["masks"], batch["lengths"])
         rebuilt, _ = model.rebuild(window)

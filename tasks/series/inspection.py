@@ -73,10 +73,10 @@ def _as_json(recording: "Recording") -> dict[str, Any]:
 def _describe(windows: "Windows") -> None:
     from samestep.readers.series.channels import described
     from samestep.readers.series.labels import HOW_TO_LABEL
-    from samestep.readers.series.recording import listed, natural_order
+    from samestep.readers.series.recording import counted, listed, natural_order
 
     recordings = windows.recordings
-    say(f"{len(recordings):,} recordings with {described(recordings[0].channels)}")
+    say(f"{counted(len(recordings), 'recording')} with {described(recordings[0].channels)}")
     say(f"  samples: {spread(each.length for each in recordings)}")
     if windows.window:
         say(f"  {len(windows):,} windows of {windows.window:,} samples, {windows.stride:,} apart")

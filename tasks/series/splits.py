@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from samestep.readers.series.channels import described
 from samestep.readers.series.labels import HOW_TO_LABEL
-from samestep.readers.series.recording import Recording, listed, natural_order
+from samestep.readers.series.recording import Recording, counted, listed, natural_order
 from samestep.readers.series.simulated import simulate
 from samestep.readers.series.sources import has_own_validation, read_recordings
 from samestep.readers.series.splits import hold_out, overlap
@@ -77,7 +77,8 @@ def load_splits(args: SeriesOptions, logger: Logger, start: Card | None, labelle
 class _Reader:
     def __init__(self, args: SeriesOptions, logger: Logger, start: Card | None, labelled: bool) -> None:
         self.args, self.logger, self.labelled = args, logger, labelled
-        self.channels, self.selected = (start.channels, start.selected) if start else (None, ())
+        self.channels = start.channels if start else None
+        self.selected = start.selected if start else ()
         self.owner = "the training data" if start is None else "the model" if args.test_only else "--pretrained_weights"
         self.rate, self.said = start.rate if start else None, set[str]()
 
@@ -141,10 +142,10 @@ def _hold_out(
 
 def _summary(windows: Windows, labelled: bool) -> str:
     recordings = windows.recordings
-    text = f"{len(recordings):,} recordings"
+    text = counted(len(recordings), "recording")
     if groups := {each.group for each in recordings if each.group}:
-        text += f" from {len(groups):,} group{'s' * (len(groups) > 1)}"
-    text += f", {len(windows):,} windows" if windows.window else ""
+        text += f" from {counted(len(groups), 'group')}"
+    text += f", {counted(len(windows), 'window')}" if windows.window else ""
     text += f", {described(recordings[0].channels)}"
     if labelled:
         counts = Counter(each.label for each in recordings)

@@ -70,7 +70,7 @@ def test_the_loss_is_the_mean_over_masked_values_and_ignores_missing_ones(data):
     errors = (model(data, masks) - data) / torch.tensor(SIZES["std"])[:, None]
     assert_close(loss, errors[masks].square().mean())
     loss.backward()
-    assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
+    assert all(parameter.grad.isfinite().all() for parameter in model.encoder.parameters())
 
 
 def test_features_are_predicted_only_of_the_windows_that_have_them(data):

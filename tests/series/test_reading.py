@@ -97,7 +97,8 @@ def test_a_class_that_changes_parts_a_recording_into_stretches(tmp_path):
         SIGNAL,
         "Zeit;x;y\n0,0;1,5;10\n0,1;2,5;30\n0,2;0,5;20\n",
         'time,x,y\n0,"1,5",10\n1,"2,5",30\n2,"0,5",20\n',
-        "\ufeffTimeStamp\tx\ty\r\n2024-01-01 10:00\t1.5\t10\r\n2024-01-01 10:01\t2.5\t30\r\n2024-01-01 10:02\t0.5\t20\r\n",
+        "\ufeffDate\tx\ty\r\n2024-01-01 10:00\t1.5\t10\r\n2024-01-01 10:01\t2.5\t30\r\n2024-01-01 10:02\t0.5\t20\r\n",
+        "time,x,y\ns,m/s^2,uV\n0,1.5,10\n1,2.5,30\n2,0.5,20\nTotal,4.5,60\nEnd of file\n",
         ",x,y\n0,1.5,10\n1,2.5,30\n2,0.5,20\n",
         "Recorded in room 4\n\nElapsed (s),x,y,note\n0,1.5,10,\n1,2.5,30,blink\n2,0.5,20,\n",
     ],
@@ -106,6 +107,19 @@ def test_times_and_notes_are_not_channels_however_the_table_is_saved(tmp_path, t
     (recording,) = read(write(tmp_path / "a.csv", text))
     assert recording.channels == ("x", "y")
     assert_array_equal(recording.signal.read(), VALUES)
+
+
+@pytest.mark.parametrize("ticks", [[0, 20, 40, 60, 80] * 2, [3, 3, 3, 3, 4, 4, 4, 4, 5, 5]])
+def test_a_clock_that_starts_again_or_ticks_slowly_is_still_a_clock(tmp_path, ticks):
+    (recording,) = read(write(tmp_path / "a.csv", "secs,x\n" + "".join(f"{t},{n % 3}\n" for n, t in enumerate(ticks))))
+    assert_array_equal(recording.signal.read(), [np.arange(10) % 3])
+
+
+def test_a_table_may_hold_a_recording_on_each_row(tmp_path):
+    path = write(tmp_path / "beats.csv", "0.5,0.25,0.75,1.5,1.0\n0.1,0.2,0.3,0.4,0.0\n")
+    first, second = read(path, layout="rows", label_column="4")
+    assert (first.label, second.label) == ("1", "0")
+    assert_array_equal(first.signal.read(), [[0.5, 0.25, 0.75, 1.5]])
 
 
 def test_a_temperature_named_t_is_a_channel(tmp_path):
@@ -129,6 +143,20 @@ def test_classes_come_from_subfolders_a_table_or_a_pattern(tmp_path):
     assert [(each.label, each.group) for each in by_table] == [("B", "q"), ("A", "p")]
     by_name = read(tmp_path / "data", label_pattern="-([a-z]+)-", group=r"s(\d+)")
     assert [(each.label, each.group) for each in by_name] == [("alert", "2"), ("calm", "1")]
+
+
+def test_classes_that_differ_only_in_case_are_kept_apart_with_a_warning(tmp_path):
+    path = write(tmp_path / "a.csv", "id,x,label\n1,1,walk\n1,3,walk\n2,2,WALK\n2,0,WALK\n")
+    found = read_recordings([str(path)], RecordingOptions())
+    assert labels(found.recordings) == ["walk", "WALK"]
+    assert "warning: WALK and walk count as different classes." in found.notes
+
+
+def test_a_subjects_folder_may_lie_inside_its_class(tmp_path):
+    for name in ("run/s1/a.csv", "walk/s1/a.csv", "walk/s2/a.csv"):
+        write(tmp_path / name, SIGNAL)
+    found = [(each.label, each.group) for each in read(tmp_path, group="folder")]
+    assert found == [("run", "s1"), ("walk", "s1"), ("walk", "s2")]
 
 
 def test_channels_are_chosen_and_lined_up_by_name(tmp_path):
