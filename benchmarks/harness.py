@@ -1,7 +1,8 @@
 """Paired timing. Each side trains in a process of its own, and they take turns, so that drift hits all alike.
 
-A side is a function `side(options, clock)` at the top of a module. It sets up, and then calls `clock.tick(loss, examples)`
-after each step, for ever: the harness ends it. Ours goes through `do_train` with `train(clock, ...)`.
+A side is a function `side(options, clock)` at the top of a module. It sets up, and then calls
+`clock.tick(loss, examples)` after each step, for ever: the harness ends it.
+Ours goes through `do_train` with `train(clock, ...)`.
 """
 
 import os
@@ -48,7 +49,8 @@ class Clock:
     def __init__(self, options: BenchOptions, driver: Connection, folder: Path) -> None:
         self.options, self.driver = options, driver
         self.folder = folder  # for scratch files
-        self.losses: list[float] = []
+        self.losses: list[float] = []  # sides whose batches differ first add the loss of one batch that they share
+        self.baseline = 0  # bytes that the side's peak memory leaves out
         self.left, self.examples = max(1, options.warm_up), 0
         self.began, self.began_cpu = time.perf_counter(), time.process_time()
 
@@ -60,7 +62,8 @@ class Clock:
         if self.options.device == "cuda":
             sys.modules["torch"].cuda.synchronize()
         seconds, cpu = time.perf_counter() - self.began, time.process_time() - self.began_cpu
-        self.driver.send((self.examples / seconds, self.examples / cpu, self.losses, peak_bytes(self.options.device)))
+        peak = peak_bytes(self.options.device) - self.baseline
+        self.driver.send((self.examples / seconds, self.examples / cpu, self.losses, peak))
         self.driver.recv()
         self.left, self.examples = self.options.steps, 0
         self.began, self.began_cpu = time.perf_counter(), time.process_time()
@@ -145,6 +148,8 @@ def compare(
 
     `same_loss` pairs the sides whose first losses must agree.
     """
+    if options.pairs < 1 or options.steps < 1:
+        raise UserError("--pairs and --steps must be at least 1.")
     timings = take_turns(options, sides)
     ours = next(iter(timings.values()))
     print(f"\n{title}\n{describe_machine(options)}")
@@ -178,8 +183,6 @@ def describe_machine(options: BenchOptions) -> str:
 
 
 def _start(options: BenchOptions, side: Side, stack: ExitStack) -> tuple[int, Connection]:
-    if options.pairs < 1 or options.steps < 1:
-        raise UserError("--pairs and --steps must be at least 1.")
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
     spec = sys.modules[side.__module__].__spec__
     if spec is None:

@@ -1,0 +1,53 @@
+PYTHON ?= python3
+BIN = .venv/bin
+PEERS = .venv-peers/bin
+# For `make bench`: where Flickr8k and the other data sets are, and flags for each benchmark, such as --device cuda.
+DATA ?= data
+FLAGS ?=
+
+.PHONY: install demo test test-slow lint peers bench
+
+install: .venv/installed
+
+.venv/installed: requirements.txt pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check -r requirements.txt
+	touch $@
+
+demo: install
+	$(BIN)/python train/contrastive.py
+
+test: install
+	$(BIN)/python -m pytest --quiet --numprocesses 2 --dist loadfile
+
+# In a folder of its own, because Accelerate imports DeepSpeed in every run once it is installed.
+.venv/deepspeed: | install
+	DS_BUILD_OPS=0 $(BIN)/python -m pip install --quiet --no-build-isolation --no-deps --target $@ \
+		deepspeed==0.20.3 einops hjson msgpack ninja py-cpuinfo
+
+test-slow: .venv/deepspeed
+	PYTHONPATH=$(CURDIR)/.venv/deepspeed $(BIN)/python -m pytest --quiet -m slow
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+peers: .venv-peers/installed
+
+.venv-peers/installed: benchmarks/requirements.txt pyproject.toml
+	test -x $(PEERS)/python || $(PYTHON) -m venv .venv-peers
+	$(PEERS)/python -m pip install --quiet --disable-pip-version-check -r benchmarks/requirements.txt
+	touch $@
+
+# A benchmark whose data is missing says so, and the others still run.
+bench: install peers
+	@failed=0; run() { "$$@" $(FLAGS) || failed=1; }; \
+	run $(PEERS)/python -m benchmarks.open_clip_peer --data $(DATA)/flickr8k/train; \
+	run $(PEERS)/python -m benchmarks.cached_loss --data $(DATA)/flickr8k/train; \
+	run $(BIN)/python -m benchmarks.loss; \
+	run $(BIN)/python -m benchmarks.exif; \
+	run $(BIN)/python -m benchmarks.paligemma; \
+	run $(BIN)/python -m benchmarks.mesh; \
+	run $(BIN)/python -m benchmarks.engine_costs; \
+	exit $$failed

@@ -1,0 +1,106 @@
+"""Fine-tuning CLIP at a batch that is run in pieces, against sentence-transformers' trainer and its cached loss."""
+
+import math
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from benchmarks.harness import Clock, compare
+from benchmarks.pairs import PairOptions, read_pairs, shared_batch, train_ours
+from samestep.utils.errors import require
+from samestep.utils.script import run_script
+
+SCALE = 20.0  # sentence-transformers' own, which it does not learn
+
+
+@dataclass
+class Options(PairOptions):
+    model: str = ""
+    """A CLIP model. Default: a random ViT-B/32 at a quarter of its widths."""
+    batch_size: int = 256
+    micro_batch_size: int = 32
+    steps: int = 1
+
+
+def samestep(options: Options, clock: Clock) -> None:
+    sizes = {"batch_size": options.batch_size, "micro_batch_size": options.micro_batch_size}
+    train_ours(options, clock, id, model=options.model, temperature=1 / SCALE, fixed_temperature=True, **sizes)
+
+
+def sentence_transformers(options: Options, clock: Clock) -> None:
+    import datasets
+    import transformers
+
+    library = require("sentence_transformers", "sentence-transformers", "This benchmark")
+    model = library.SentenceTransformer(options.model, device=options.device)
+    loss = library.sentence_transformer.losses.CachedMultipleNegativesRankingLoss(
+        model,
+        scale=SCALE,
+        mini_batch_size=options.micro_batch_size,
+        directions=("query_to_doc", "doc_to_query"),
+        partition_mode="per_direction",
+    )
+    shared = [[model.encode(each, convert_to_tensor=True).clone()] for each in shared_batch(options)]
+    clock.losses.append(loss.calculate_loss(shared).item())
+
+    def on_log(*_: object, logs: dict[str, float], **__: object) -> None:
+        clock.tick(float(logs["loss"]), options.batch_size)
+
+    ticking: Any = transformers.TrainerCallback()
+    ticking.on_log = on_log
+    paths, texts = zip(*read_pairs(options), strict=True)
+    data = datasets.Dataset.from_dict({"image": paths, "text": texts}).cast_column("image", datasets.Image())
+    settings = library.SentenceTransformerTrainingArguments(
+        output_dir=str(clock.folder),
+        per_device_train_batch_size=options.batch_size,
+        learning_rate=1e-5,
+        max_steps=10**6,
+        logging_steps=1,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+        bf16=options.precision == "bf16",
+        use_cpu=options.device == "cpu",
+    )
+    library.SentenceTransformerTrainer(model, settings, data, loss=loss, callbacks=[ticking]).train()
+
+
+def write_clip(options: Options, folder: Path) -> None:
+    import torch
+    import transformers
+    from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
+
+    from samestep.tasks.common.pretrained import save_model
+
+    bpe = Tokenizer(models.BPE(end_of_word_suffix="</w>"))
+    bpe.normalizer, bpe.pre_tokenizer = normalizers.Lowercase(), pre_tokenizers.Whitespace()
+    trainer = trainers.BpeTrainer(vocab_size=10_000, end_of_word_suffix="</w>", show_progress=False)
+    bpe.train_from_iterator([text for _, text in read_pairs(options)], trainer)
+    bpe.add_special_tokens(["<|startoftext|>", "<|endoftext|>"])
+    merges = Path(bpe.model.save(str(folder))[1]).read_text().splitlines()[1:]
+    tokenizer = transformers.CLIPTokenizer(
+        vocab=bpe.get_vocab(), merges=[tuple(line.split()) for line in merges], model_max_length=77
+    )
+    vision = {"hidden_size": 192, "intermediate_size": 768, "num_attention_heads": 3}
+    text = {"hidden_size": 128, "intermediate_size": 512, "num_attention_heads": 2}
+    ids = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
+    config = transformers.CLIPConfig(
+        text_config=text | ids, vision_config=vision, projection_dim=128, logit_scale_init_value=math.log(SCALE)
+    )
+    torch.manual_seed(0)
+    save_model(transformers.CLIPModel(config), folder)
+    transformers.CLIPProcessor(transformers.CLIPImageProcessor(), tokenizer).save_pretrained(folder)
+
+
+def main(options: Options) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        if not options.model:
+            write_clip(options, Path(folder))
+        title = f"{options.model or 'CLIP B/32 at a quarter of its widths'}, batch {options.batch_size} in pieces of {options.micro_batch_size}"
+        sides = {"samestep": samestep, "sentence-transformers": sentence_transformers}
+        compare(title, replace(options, model=options.model or folder), sides, {"samestep": "sentence-transformers"})
+
+
+if __name__ == "__main__":
+    run_script(main, Options)

@@ -1,0 +1,111 @@
+"""The crash campaign: SIGKILL runs at random moments, run the same command again, and compare the bits at the end."""
+
+import itertools
+import os
+import random
+import signal
+import tempfile
+import time
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+
+from benchmarks.processes import Job, samestep
+from samestep.cli import TASKS
+from samestep.utils.errors import RunError
+from samestep.utils.script import run_script
+
+
+@dataclass
+class Options:
+    """Dropout, augmentation, micro-batches and loader workers are all on."""
+
+    kills: int = 50
+    """At least this many, spread over the tasks and over one and two processes."""
+    tasks: tuple[str, ...] = tuple(TASKS)
+    seed: int = 0
+
+
+@dataclass
+class Kill:
+    step: int  # the last one logged
+    inside_save: bool  # a half-written checkpoint or model was left behind
+
+
+def campaign(task: str, folder: Path, processes: int, kills: int, seed: int) -> list[Kill]:
+    """Raises unless the killed run ends as one that was left alone. Every second kill waits for a save to begin."""
+    case, chance, steps = import_module(f"benchmarks.cases.{task}"), random.Random(seed), 8 * kills + 8
+    flags = [*case.flags(folder), *case.DROPOUT, "--batch_size", 7, "--micro_batch_size", 2, "--num_workers", 1]
+    flags += ["--max_steps", steps, "--max_epoch", steps, "--save_every", 2, "--keep_checkpoints", 2]
+    flags += ["--log_every", 1, "--eval_every_iteration", 7]
+    calm, killed = (folder / f"{name}-{processes}" for name in ("calm", "killed"))
+
+    def start(run: Path) -> Job:
+        return samestep("train", task, *flags, "--checkpoint_dir", run, processes=processes)
+
+    start(calm).finish()
+    done: list[Kill] = []
+    for number in range(kills):
+        newest, job = _newest_checkpoint(killed), start(killed)
+        target = max(newest, done[-1].step if done else 0) + chance.randint(1, 4)
+        while job.running and _last_step(killed) < target:
+            time.sleep(0.002)
+        if number % 2:
+            _freeze_inside_save(job, killed)
+        else:
+            time.sleep(chance.uniform(0, 0.02))
+        job.send(signal.SIGKILL)
+        if -signal.SIGKILL not in job.wait():
+            raise RunError(f"{task} ended before it could be killed:\n{job.output}")
+        done.append(Kill(_last_step(killed), _is_saving(killed)))
+        if _newest_checkpoint(killed) < newest or "damaged" in job.output:
+            raise RunError(f"{task} lost a checkpoint:\n{job.output}")
+    start(killed).finish()
+    for path in [*calm.glob("model/**/*.*"), *calm.glob("best/**/*.*"), calm / "metrics.jsonl", calm / "results.json"]:
+        if path.read_bytes() != (killed / path.relative_to(calm)).read_bytes():
+            raise RunError(f"{task} on {processes} processes: {path.relative_to(calm)} differs after {done}.")
+    return done
+
+
+def _freeze_inside_save(job: Job, run: Path) -> None:
+    while job.running:
+        if _is_saving(run):
+            job.send(signal.SIGSTOP)
+            time.sleep(0.05)
+            if _is_saving(run):
+                return
+            job.send(signal.SIGCONT)
+        time.sleep(0.0005)
+
+
+def _is_saving(run: Path) -> bool:
+    return any(name.endswith(".tmp") for folder in (run, run / "checkpoints") for name in _names(folder))
+
+
+def _names(folder: Path) -> list[str]:
+    return os.listdir(folder) if folder.exists() else []  # noqa: PTH208 (polled thousands of times a second)
+
+
+def _newest_checkpoint(run: Path) -> int:
+    return max((int(name[5:]) for name in _names(run / "checkpoints") if name.startswith("step-")), default=0)
+
+
+def _last_step(run: Path) -> int:
+    metrics = run / "metrics.jsonl"
+    return metrics.read_text().count("train/loss") if metrics.exists() else 0
+
+
+def main(args: Options) -> None:
+    settings = list(itertools.product(args.tasks, (1, 2)))
+    total: list[Kill] = []
+    for number, (task, processes) in enumerate(settings):
+        with tempfile.TemporaryDirectory() as folder:
+            kills = campaign(task, Path(folder), processes, -(-args.kills // len(settings)), args.seed + number)
+        moments = ", ".join(f"{each.step}{'*' * each.inside_save}" for each in kills)
+        print(f"{task:12} {processes} process(es): killed after steps {moments}; identical at the end", flush=True)
+        total += kills
+    print(f"{len(total)} kills, {sum(each.inside_save for each in total)} inside a save (*); nothing was lost.")
+
+
+if __name__ == "__main__":
+    run_script(main, Options)
