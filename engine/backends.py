@@ -62,7 +62,6 @@ class Backend:
         return norm
 
     def end_step(self, finite: bool) -> None:
-
         if finite:
             self.optimizer.step()
         elif self.accelerator.scaler is not None:
@@ -132,6 +131,8 @@ class Fsdp(Backend):
 
     def _prepare(self, model: Any, optimizer: Any) -> Any:
         self.twin = copy.deepcopy(model.cpu())
+        for parameter in model.parameters():  # FSDP cannot shard channels-last weights
+            parameter.data = parameter.data.contiguous()
         # Accelerate looks for the layers to wrap on the outermost module alone.
         if not getattr(model, "_no_split_modules", None):
             model._no_split_modules = sorted({type(each).__name__ for each in blocks(model) if each._modules})

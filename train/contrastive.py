@@ -17,7 +17,12 @@ class Options(ContrastiveOptions, ImageTextOptions):
     demo: ClassVar[dict[str, Any]] = {
         "image_model": "tiny",
         "text_model": "tiny",
+        "image_size": 32,
         "embed_dim": 128,
+        "temperature": 0.1,
+        "augment": ("crop",),
+        "min_crop_area": 0.9,
+        "max_epoch": 8,
         "batch_size": 128,
         "base_lr": 2e-3,
     }

@@ -14,7 +14,7 @@ from samestep.utils.csv_output import csv_text
 from samestep.utils.files import cache_dir
 from samestep.utils.sheets import font_folder
 
-_FONTS = ("DejaVuSans", "DejaVuSans-Bold", "DejaVuSerif", "DejaVuSansMono")
+_FONTS = [f"DejaVu{family}{weight}" for family in ("Sans", "Serif", "SansMono") for weight in ("", "-Bold")]
 _SIDE = 48
 
 
@@ -42,7 +42,7 @@ def _draw_all(folder: Path) -> None:
         path = font_folder() / f"{font_name}.ttf"
         font = ImageFont.truetype(path, 32, layout_engine=ImageFont.Layout.BASIC)
         with TTFont(path, lazy=True) as tables:
-            letters = [chr(code) for code in sorted(tables.getBestCmap()) if code < 0x10000]
+            letters = [chr(code) for code in sorted(tables.getBestCmap())]
         for letter in letters:
             name = unicodedata.name(letter, "").lower()
             if name and unicodedata.category(letter)[0] in "LNPS":
@@ -51,10 +51,9 @@ def _draw_all(folder: Path) -> None:
                 if picture.tobytes() not in seen:
                     seen.add(picture.tobytes())
                     pictures.setdefault(name, {})[f"{ord(letter):04x}-{font_name}.png"] = picture
-    # A name that only one font draws has no variety to learn from, and one with a word of its own cannot be guessed.
-    names = sorted(name for name, drawn in pictures.items() if len(drawn) >= 2)
-    uses = Counter(word for name in names for word in set(name.split()))
-    names = [name for name in names if all(uses[word] >= 4 for word in name.split())]
+    # An unseen name can be guessed only from words that other names have taught.
+    uses = Counter(word for name in pictures for word in set(name.split()))
+    names = sorted(name for name in pictures if all(uses[word] >= 8 for word in name.split()))
     held_out = set(random.Random(0).sample(names, len(names) // 10))
     for split, chosen in (
         ("train", [name for name in names if name not in held_out]),

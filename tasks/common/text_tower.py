@@ -5,7 +5,6 @@ import json
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,11 +16,12 @@ from torch import Tensor, nn
 from samestep.engine import is_sharded
 from samestep.tasks.common.image_tower import TINY
 from samestep.tasks.common.lora import merged_weights
+from samestep.tasks.common.padding import length_groups, pack
 from samestep.tasks.common.pretrained import load_model, load_pretrained, model_digest, quiet_transformers, save_model
 from samestep.utils.errors import UserError
 
 TextPooling = Literal["own", "mean", "cls"]
-# These take a ready 4D mask, which spares the device the look at a 2D one that transformers would wait for.
+# These take a ready 4D mask, which lets texts share a row, and spares the wait while transformers looks at a 2D one.
 _BERT_LIKE = ("bert", "distilbert", "roberta", "xlm-roberta")
 # What one more forward pass costs, in tokens: little on a CPU, and much where kernel launches dominate.
 _GROUP_COST = {"cpu": 48, "other": 2048}
@@ -34,6 +34,7 @@ class Tokenizing:
     tokenizer: Any
     max_length: int
     fixed_length: bool = False  # SigLIP reads its last position, padding included
+    packs: bool = False
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         padding = "max_length" if self.fixed_length else False
@@ -54,19 +55,8 @@ class Tokenizing:
         pad = self.tokenizer.pad_token_id or 0
         ids = torch.tensor([rows[index] + [pad] * (lengths[0] - len(rows[index])) for index in order])
         mask = torch.arange(lengths[0]) < torch.tensor(lengths)[:, None]
-        return {"ids": ids, "mask": mask, "lengths": lengths, "places": torch.tensor(order).argsort()}
-
-
-def length_groups(lengths: Sequence[int], group_cost: int) -> list[tuple[int, int]]:
-    """Cut falling lengths into the ranges that cost least: their padded tokens, plus `group_cost` for each."""
-    cuts = [0]
-    for _, same in groupby(lengths):
-        cuts.append(cuts[-1] + len(list(same)))
-    best: dict[int, tuple[int, list[int]]] = {0: (0, [0])}
-    for end in cuts[1:]:
-        cost, start = min((best[s][0] + (end - s) * lengths[s] + group_cost, s) for s in best)
-        best[end] = (cost, [*best[start][1], end])
-    return list(pairwise(best[len(lengths)][1]))
+        tokens = {"ids": ids, "mask": mask, "lengths": lengths, "places": torch.tensor(order).argsort()}
+        return tokens | {"packed": pack(ids, mask, lengths, pad)} if self.packs else tokens
 
 
 class TextTower(nn.Module):
@@ -84,13 +74,20 @@ class TextTower(nn.Module):
         )
         limit = min(positions, tokenizer.model_max_length)
         fixed = self._kind.startswith("siglip")
-        self.tokenizing = Tokenizing(tokenizer, limit if fixed else min(limit, max_length or limit), fixed)
+        takes_4d_mask = self._kind in _BERT_LIKE and config._attn_implementation == "sdpa"
+        takes_4d_mask &= not getattr(config, "is_decoder", False)
+        self.tokenizing = Tokenizing(
+            tokenizer, limit if fixed else min(limit, max_length or limit), fixed, takes_4d_mask
+        )
 
     def forward(self, tokens: dict[str, Any]) -> Tensor:
         """From what `tokenizing` gives, to [texts, width] in the texts' order."""
         ids, mask, lengths = tokens["ids"], tokens["mask"], tokens["lengths"]
         cost = _GROUP_COST.get(ids.device.type, _GROUP_COST["other"])
         groups = [(0, len(lengths))] if is_sharded(self) else length_groups(lengths, cost)
+        grouped = sum((end - start) * lengths[start] + cost for start, end in groups)
+        if "packed" in tokens and tokens["packed"]["ids"].numel() + cost <= grouped:
+            return self._pool(self._run_packed(**tokens["packed"]), mask)[tokens["places"]]
         inputs, name = ids, "input_ids"
         if len(groups) > 1 and self._kind in _BERT_LIKE:
             # One lookup for all groups: each lookup's gradient is a dense matrix as large as the vocabulary.
@@ -98,19 +95,26 @@ class TextTower(nn.Module):
         pooled = []
         for start, end in groups:
             part = (slice(start, end), slice(lengths[start]))
-            pooled.append(self._pool({name: inputs[part]}, mask[part], padded=lengths[start] != lengths[end - 1]))
+            pooled.append(self._run({name: inputs[part]}, mask[part], padded=lengths[start] != lengths[end - 1]))
         return torch.cat(pooled)[tokens["places"]]
 
-    def _pool(self, inputs: dict[str, Tensor], mask: Tensor, padded: bool) -> Tensor:
+    def _run_packed(self, ids: Tensor, positions: Tensor, owners: Tensor, slots: Tensor) -> Tensor:
+        """[texts, longest, width]. A token attends only to those of its own text."""
+        first = self.model.config.pad_token_id + 1 if "roberta" in self._kind else 0
+        mask = owners[:, None, :, None] == owners[:, None, None, :]
+        inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": positions + first}
+        hidden: Tensor = self.model(**inputs).last_hidden_state
+        return nn.functional.embedding(slots, hidden.flatten(0, 1))
+
+    def _run(self, inputs: dict[str, Tensor], mask: Tensor, padded: bool) -> Tensor:
         # CLIP's attention is causal, so padding on the right is never seen.
         if padded and not self._kind.startswith("clip"):
-            ready = self._kind in _BERT_LIKE and self.model.config._attn_implementation == "sdpa"
-            inputs["attention_mask"] = mask[:, None, None, :] if ready else mask.long()
+            inputs["attention_mask"] = mask[:, None, None, :] if self.tokenizing.packs else mask.long()
         outputs = self.model(**inputs)
-        if self._pools_itself:
-            pooled: Tensor = outputs.pooler_output
-            return pooled
-        hidden: Tensor = outputs.last_hidden_state
+        pooled: Tensor = outputs.pooler_output if self._pools_itself else self._pool(outputs.last_hidden_state, mask)
+        return pooled
+
+    def _pool(self, hidden: Tensor, mask: Tensor) -> Tensor:
         return hidden[:, 0] if self.pooling == "cls" else (hidden * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
 
     def train(self, mode: bool = True) -> "TextTower":
@@ -161,7 +165,7 @@ def build_text_tower(
         config = transformers.BertConfig(
             vocab_size=len(tokenizer),
             hidden_size=96,
-            num_hidden_layers=2,
+            num_hidden_layers=1,
             num_attention_heads=4,
             intermediate_size=192,
             hidden_dropout_prob=0.0,

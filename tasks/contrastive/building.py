@@ -56,6 +56,7 @@ def prepare_for_training(model: ContrastiveModel, args: DualEncoderOptions) -> C
             tower.requires_grad_(False)
         elif args.lora_rank:
             add_lora(tower.model, args.lora_rank, args.lora_alpha)
+    model.image_tower.skip_unused_patches()  # after LoRA, which wraps the layers that this hooks
     for head in (model.image_head, model.text_head):
         set_dropout(head, args.head_dropout)
     if args.dropout is not None:

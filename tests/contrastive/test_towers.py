@@ -6,10 +6,12 @@ import torch
 import transformers
 from PIL import Image
 from torch.nn import functional
+from torch.utils.flop_counter import FlopCounterMode
 
 import samestep
 from samestep.tasks.common.image_tower import build_image_tower
-from samestep.tasks.common.text_tower import build_text_tower, length_groups
+from samestep.tasks.common.padding import length_groups
+from samestep.tasks.common.text_tower import build_text_tower
 from samestep.tasks.contrastive.saving import read_whole
 from tests.runs import tensors
 
@@ -72,12 +74,30 @@ def test_an_image_tower_uses_its_own_preprocessing_and_pooling(kind, tmp_path):
     torch.testing.assert_close(ours, image_vectors(kind, tmp_path), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("kind", ["vit", "dinov2"])
+def test_skipping_the_last_blocks_patches_changes_no_vector_or_gradient(kind, tmp_path):
+    whole, lean = (build_image_tower(str(save_image_tower(kind, tmp_path))) for _ in range(2))
+    lean.load_state_dict(whole.state_dict())
+    lean.skip_unused_patches()
+    pixels, results, work = torch.randint(256, (2, 3, 32, 32), dtype=torch.uint8), [], []
+    for tower in (whole, lean):
+        with FlopCounterMode(display=False) as counter:
+            vectors = tower(pixels)
+        vectors[:, 0].sum().backward()
+        results.append([vectors, *(each.grad for each in tower.parameters() if each.grad is not None)])
+        work.append(counter.get_total_flops())
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+    assert work[1] < 0.9 * work[0]
+
+
+@pytest.mark.parametrize("packs", [True, False])
 @pytest.mark.parametrize("kind", ["bert", "distilbert", "roberta", "mpnet"])
-def test_a_text_tower_pads_only_within_length_groups_and_gives_the_unpadded_vectors(kind, files, tmp_path):
+def test_a_text_tower_packs_or_groups_by_length_and_gives_the_unpadded_vectors(kind, packs, files, tmp_path):
     tower, shapes = build_text_tower(str(save_text_tower(kind, files, tmp_path))).eval(), []
     tower.model.register_forward_hook(lambda module, inputs, outputs: shapes.append(outputs[0].shape[:2]))
-    torch.testing.assert_close(tower(tower.tokenizing(TEXTS)), text_vectors(tmp_path), rtol=1e-4, atol=1e-5)
-    assert shapes == [(4, 25), (12, 7)]
+    tokens = {name: each for name, each in tower.tokenizing(TEXTS).items() if packs or name != "packed"}
+    torch.testing.assert_close(tower(tokens), text_vectors(tmp_path), rtol=1e-4, atol=1e-5)
+    assert shapes == ([(4, 48)] if packs and kind != "mpnet" else [(4, 25), (12, 7)])
 
 
 def test_groups_are_cut_where_that_saves_more_tokens_than_a_pass_costs():
