@@ -105,6 +105,8 @@ def main(args):
     model, data = Model(args), Data(args.examples, args.data_seed, args.noise)
     loaders = {"train": make_loader(data), "test": [make_loader(Data(7, 100))]}
     best = do_train(args, model, accelerator, build_optimizer(args, model), loaders, {}, logger)
+    for tracker in accelerator.trackers:
+        tracker.finish()
     kind = accelerator.distributed_type.value
     logger.log_messages(f"processes={accelerator.num_processes} kind={kind} sharded={is_sharded(model)}")
     return best, data

@@ -1,0 +1,105 @@
+"""What a CPU can show of the GPU path, by counting calls."""
+
+import json
+import os
+import re
+
+import pytest
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+
+from benchmarks.processes import Job
+from samestep.engine import build_optimizer, do_train, make_loader
+from samestep.engine.loading import Loaded
+from samestep.utils import Logger
+from samestep.utils.options import TrainOptions
+from tests.engine import toy
+from tests.runs import assert_same_steps, logged
+
+
+def count_reductions(folder):
+    args = toy.Options(checkpoint_dir=folder, micro_batch_size=1, max_steps=2)
+    accelerator, model, calls = Accelerator(cpu=True), toy.Model(args), []
+    model, optimizer = accelerator.prepare(model, build_optimizer(args, model))
+    model.register_comm_hook(None, lambda _, bucket: calls.append(1) or allreduce_hook(dist.group.WORLD, bucket))
+    do_train(
+        args, model, accelerator, optimizer, {"train": make_loader(toy.Data(23, 0))}, {}, Logger(folder, accelerator)
+    )
+    print(f"reductions={len(calls)}", flush=True)
+
+
+def test_gradients_are_reduced_once_a_step(tmp_path):
+    assert Job(count_reductions, str(tmp_path), processes=2).finish().count("reductions=2") == 2
+
+
+def test_the_optimizer_is_fused():
+    assert build_optimizer(TrainOptions(), torch.nn.Linear(2, 2)).defaults["fused"]
+
+
+def test_the_loader_can_pin_every_tensor_of_a_step(monkeypatch):
+    from torch.utils.data._utils.pin_memory import pin_memory
+
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: "pinned")
+    loaded = Loaded(0, None, 2, [{"x": torch.ones(1), "more": [torch.ones(1), 3]}] * 2)
+    assert pin_memory(loaded).batches == [{"x": "pinned", "more": ["pinned", 3]}] * 2
+
+
+def train_with_a_scaler(folder):
+    """fp16 itself needs a GPU, but its loss scaling does not."""
+    args = toy.Options(checkpoint_dir=folder, fault="nan_gradient", fault_steps=(4,), micro_batch_size=4)
+    accelerator, logger = toy.start_run(args)
+    accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=1024)
+    accelerator.unscale_gradients = lambda: accelerator.scaler.unscale_(accelerator._optimizers[0].optimizer)
+    model = toy.Model(args)
+    loaders = {"train": make_loader(toy.Data(23, 0)), "test": [make_loader(toy.Data(7, 100))]}
+    do_train(args, model, accelerator, build_optimizer(args, model), loaders, {}, logger)
+    print(f"scale={accelerator.scaler.get_scale()}", flush=True)
+
+
+def test_loss_scaling_keeps_the_step_and_backs_off_after_an_overflow(tmp_path):
+    assert "scale=512" in Job(train_with_a_scaler, str(tmp_path / "scaled")).finish()
+    toy.train(tmp_path / "plain", fault="nan_gradient", fault_steps=(4,), micro_batch_size=4)
+    assert_same_steps(tmp_path / "scaled", tmp_path / "plain", 1e-5)
+
+
+def test_profile_writes_a_trace_of_whole_steps(tmp_path):
+    toy.start(tmp_path, profile=True).finish()
+    events = json.loads((tmp_path / "profile" / "process-0.json").read_text())["traceEvents"]
+    assert sum(event["name"] == "Optimizer.step#AdamW.step" for event in events) == 3
+
+
+@pytest.mark.slow
+def test_compiling_keeps_the_step(tmp_path):
+    toy.start(tmp_path / "compiled", compile=True, micro_batch_size=4).finish()
+    toy.train(tmp_path / "eager")
+    assert_same_steps(tmp_path / "compiled", tmp_path / "eager", 1e-4)
+
+
+def on_a_terminal(folder):
+    import pty
+    import sys
+    import termios
+
+    reader, writer = pty.openpty()
+    termios.tcsetwinsize(writer, (24, 120))
+    with os.fdopen(writer, "w") as sys.stdout:
+        toy.train(folder)
+    os.write(1, os.read(reader, 1 << 16))
+
+
+def test_progress_is_a_bar_on_a_terminal_and_plain_lines_elsewhere(tmp_path):
+    figures = r"loss [\d.]+  lr \S+  [\d,.]+ examples/s  [\d.]+ GB  [\d:]+ left"
+    assert re.search(rf"1/9 \|.+\| {figures}", Job(on_a_terminal, tmp_path / "bar").finish())
+    assert re.search(rf"^step 1/9  {figures}$", toy.start(tmp_path / "lines").finish(), re.M)
+
+
+def test_wandb_gets_each_logged_loss_once_from_two_processes(tmp_path):
+    homes = {f"WANDB_{name}_DIR": str(tmp_path / name) for name in ("CONFIG", "CACHE", "DATA")}
+    toy.start(
+        tmp_path, 2, homes | {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}, report_to="wandb"
+    ).finish()
+    (path,) = tmp_path.glob("wandb/offline-*/*.wandb")
+    recorded = path.read_bytes()
+    assert [recorded.count(str(loss).encode()) for loss in logged(tmp_path, "train/loss").values()][:-1] == [1] * 8

@@ -1,0 +1,111 @@
+"""The manual and the recipes say what the code does."""
+
+import re
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import fields
+from importlib import import_module
+from pathlib import Path
+from runpy import run_path
+
+import pytest
+
+from benchmarks.processes import Job
+from samestep.cli import COMMANDS, TASKS
+from samestep.utils.config import ALIASES, parse_options
+from tests.runs import assert_identical, logged
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BENCHMARKS = [f"benchmarks.{path.stem}" for path in ROOT.glob("benchmarks/*.py") if "def main(" in path.read_text()]
+SCRIPTS = {
+    **{f"samestep train {task}": f"samestep.train.{task}" for task in TASKS},
+    **{f"train/{task}.py": f"samestep.train.{task}" for task in TASKS},
+    **{f"samestep inspect {task}": f"samestep.tasks.{folder}.inspection" for task, folder in TASKS.items()},
+    **{f"samestep {name}": f"samestep.infer.{name}" for name in COMMANDS if name not in ("train", "inspect")},
+    **{f"-m {name}": name for name in BENCHMARKS},
+}
+LAUNCHER = {"config_file", "num_processes", "num_machines", "machine_rank", "main_process_ip", "cpu"}
+
+
+def commands(page):
+    """Each command of a fenced block that runs one of our scripts: its module, and the words after it."""
+    blocks = "\n".join(re.findall(r"```(?:sh|bash|console|shell)?\n(.*?)```", page.read_text(), re.S))
+    for line in blocks.replace("\\\n", " ").splitlines():
+        for start, module in SCRIPTS.items():
+            if found := re.search(rf"(?:^|[ /]){re.escape(start)}(?= |$)([^|>]*)", line):
+                yield module, shlex.split(found[1], comments=True)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_flags_commands_and_paths_exist(page, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    text = page.read_text()
+    known = {field.name for module in SCRIPTS.values() for field in fields(import_module(module).Options)}
+    known |= {"help", *ALIASES, *LAUNCHER, *(f"no_{name}" for name in known)}
+    assert set(re.findall(r"(?<![\w-])--([a-z]\w*)", text)) - known == set()
+    for module, words in commands(page):
+        options = import_module(module).Options
+        if module.startswith("benchmarks") or "--help" in words:  # these check their paths as they are parsed
+            flags = {word[2:].removeprefix("no_") for word in words if word.startswith("--")}
+            assert flags <= {"help", *(field.name for field in fields(options))}
+        else:
+            parse_options(options, words)
+    links = [page.parent / link for link in re.findall(r"\]\((?!http|#)([^)#]+)", text)]
+    paths = re.findall(r"\b((?:recipes|accelerate_configs|benchmarks|engine|tasks)/[\w./-]+\.(?:yaml|py|sh))", text)
+    assert [path for path in [*links, *map(Path, paths)] if not path.exists()] == []
+
+
+@pytest.mark.parametrize("recipe", sorted(ROOT.glob("recipes/*.yaml")), ids=lambda path: path.name)
+def test_a_recipe_is_documented_names_no_data_and_suits_its_script(recipe):
+    task = {"paligemma": "vlm"}.get(recipe.stem, recipe.stem.split("_")[0])
+    args = parse_options(import_module(f"samestep.train.{task}").Options, ["--config", str(recipe)])
+    assert args.is_demo
+    assert any(recipe.name in page.read_text() for page in PAGES)
+
+
+def test_help_answers_without_importing_torch():
+    modules = sorted({module for module in SCRIPTS.values() if module.startswith("samestep")})
+    program = f"""
+import contextlib, importlib, sys
+from samestep.utils.script import run_script
+for name in {modules}:
+    with contextlib.suppress(SystemExit):
+        run_script(None, importlib.import_module(name).Options, ["--help"])
+sys.exit("torch" in sys.modules)
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
+    assert done.stdout.count("usage:") == len(modules)
+
+
+def run_in(folder, script):
+    import os
+
+    os.chdir(folder)
+    run_path(script)
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_the_task_in_the_docs_trains_and_resumes(tmp_path, processes):
+    code = re.findall(r"```python\n(.*?)```", (ROOT / "docs/your_task.md").read_text(), re.S)[0]
+    assert len([line for line in code.splitlines() if line]) <= 30
+    (tmp_path / "mine.py").write_text(code)
+    whole, killed = (tmp_path / name / "runs/mine" for name in ("whole", "killed"))
+
+    def start(run):
+        run.parents[1].mkdir(exist_ok=True)
+        return Job(run_in, run.parents[1], str(tmp_path / "mine.py"), processes=processes)
+
+    job = start(killed)
+    while job.running and not (killed / "best").exists():
+        time.sleep(0.005)
+    job.send(signal.SIGKILL)
+    assert -signal.SIGKILL in job.wait()
+    assert "Resuming from" in start(killed).finish()
+    assert f"on {processes} cpu process" in start(whole).finish()
+    assert_identical(killed, whole)
+    scores = list(logged(whole, "val/loss").values())
+    assert scores[-1] < scores[0] / 4

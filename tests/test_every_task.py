@@ -1,0 +1,109 @@
+"""The two promises, for each training script: the same step however it is split, and wherever the run was stopped."""
+
+import json
+from contextlib import nullcontext
+from importlib import import_module
+
+import pytest
+
+import samestep as package
+from benchmarks.crash import campaign
+from benchmarks.processes import Job, samestep
+from samestep.cli import TASKS
+from tests.engine.test_launches import FSDP, ZERO
+from tests.runs import assert_same_steps
+
+# On a GPU, each of these waits for the device.
+WAITS = {"item", "tolist", "numpy", "cpu", "nonzero", "unique", "masked_select", "__bool__", "__int__", "__float__"}
+
+
+@pytest.fixture(scope="module", params=TASKS)
+def task(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    flags = import_module(f"benchmarks.cases.{request.param}").flags(folder)
+
+    def train(name, *more, processes=1, env=None):
+        # No case's examples divide by seven, so each epoch ends in a short batch.
+        words = ["--batch_size", 7, "--max_steps", 8, "--log_every", 1, "--checkpoint_dir", folder / name, *more]
+        output = samestep("train", request.param, *flags, *words, processes=processes, env=env).finish()
+        assert f"on {processes} cpu process" in output
+        return folder / name
+
+    train.name, train.folder, train.flags, train.alone = request.param, folder, flags, train("alone")
+    return train
+
+
+def test_two_processes_with_micro_batches_take_the_same_step_as_one(task):
+    assert_same_steps(task("split", "--micro_batch_size", 3, processes=2), task.alone, 1e-4)
+
+
+def test_gradient_checkpointing_and_loader_workers_keep_the_step(task):
+    run = task("lean", "--micro_batch_size", 2, "--gradient_checkpointing", "--num_workers", 1)
+    assert_same_steps(run, task.alone, 1e-4)
+
+
+@pytest.mark.parametrize("env", [FSDP, pytest.param(ZERO, marks=pytest.mark.slow)], ids=["fsdp", "zero"])
+def test_shards_take_the_same_step_and_export_an_ordinary_model(task, env):
+    run = task(next(iter(env)), "--micro_batch_size", 3, processes=2, env=env)
+    assert_same_steps(run, task.alone, 1e-4)
+    shapes = [{k: v.shape for k, v in package.load(each / "model").state_dict().items()} for each in (run, task.alone)]
+    assert shapes[0] == shapes[1]
+
+
+def test_kills_at_random_moments_lose_nothing(task):
+    processes = 1 + list(TASKS).index(task.name) % 2
+    kills = campaign(task.name, task.folder, processes, kills=2, seed=0)
+    assert [each.inside_save for each in kills][-1]
+
+
+def watch(task, words):
+    """Train, and print how often a step read a tensor's value, and how many graphs were compiled and broken."""
+    import torch
+    from torch._dynamo.testing import CompileCounter
+    from torch._dynamo.utils import counters
+
+    from samestep.cli import main
+    from samestep.engine import engine
+
+    backend, compile_module, take_step, reads = CompileCounter(), torch.nn.Module.compile, engine.take_step, []
+    torch.nn.Module.compile = lambda module, dynamic, mode: compile_module(module, dynamic=dynamic, backend=backend)
+
+    class Reads(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **kwargs or {})
+            if func is torch.tensor and "device" not in (kwargs or {}):
+                result.stays_on_host = True
+            elif func is torch.Tensor.to:
+                result.stays_on_host = False
+            by_mask = func.__name__ == "__getitem__" and getattr(args[1], "dtype", None) == torch.bool
+            if (by_mask or func.__name__ in WAITS) and not getattr(args[0], "stays_on_host", False):
+                reads[-1].append(func.__name__)
+            return result
+
+    def counted(*args):
+        reads.append([])
+        with nullcontext() if "--compile" in words else Reads():
+            outcome = take_step(*args)
+        reads[-1] = (reads[-1], backend.frame_count, list(counters["graph_break"]))
+        return outcome
+
+    engine.take_step = counted
+    main(["train", task, *map(str, words)])
+    print("watched", json.dumps(reads), flush=True)
+
+
+def watched(task, name, *more):
+    words = [*task.flags, "--batch_size", 7, "--max_steps", 12, "--eval_every_iteration", 99, *more]
+    output = Job(watch, task.name, [*words, "--checkpoint_dir", task.folder / name]).finish()
+    return json.loads(output.rpartition("watched")[2])
+
+
+def test_a_step_reads_from_the_device_once_however_many_micro_batches_it_has(task):
+    assert [reads for reads, _, _ in watched(task, "reads", "--micro_batch_size", 2)] == [["tolist"]] * 12
+
+
+@pytest.mark.slow
+def test_compiling_breaks_no_graph_and_new_lengths_need_no_new_one(task):
+    steps = watched(task, "compiled", "--micro_batch_size", 4, "--compile")
+    assert steps[-1][2] == []
+    assert 0 < steps[5][1] == steps[-1][1]
