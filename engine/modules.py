@@ -40,8 +40,8 @@ class RunningStatistics:
 
 def enable_checkpointing(module: Any) -> bool:
     """Use transformers' own support where there is some, and otherwise recompute each block."""
-    if getattr(module, "supports_gradient_checkpointing", False) and hasattr(module, "gradient_checkpointing_enable"):
-        module.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+    if getattr(module, "supports_gradient_checkpointing", False) and hasattr(module, "activation_checkpointing_enable"):
+        module.activation_checkpointing_enable({"use_reentrant": False})
         # Only the re-entrant kind needs inputs that require a gradient. They would drag backward into frozen layers.
         if getattr(module, "_require_grads_hooks", None):
             module.disable_input_require_grads()

@@ -63,7 +63,7 @@ def main(args: Options) -> None:
 
     if args.is_demo:
         logger.log_messages(
-            f'Try next:\n  samestep search {logger.folder} {glyph_folder() / "validation"} "black star"\n'
+            f'Try next:\n  samestep search {logger.folder} {glyph_folder()} "latin small letter e with breve"\n'
             "  samestep train contrastive --config recipes/contrastive_frozen.yaml --train_data YOUR_FOLDER"
         )
     elif not args.test_only:
