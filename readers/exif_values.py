@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from numbers import Real
@@ -9,7 +10,7 @@ from numbers import Real
 Writer = Callable[[object], str | None]
 MAX_LENGTH = 80
 _NUMBER = re.compile(r"(?:f/?)?\s*([-+]?\d{1,12}(?:\.\d+)?(?:e[-+]?\d+)?)(?:/(\d{1,12}))?\s*(mm|s|sec|m|ev)?", re.I)
-_NOT_A_VALUE = {"nan", "NaN", "inf", "-inf", "undef", "null"}
+_NOT_A_VALUE = {"nan", "NaN", "inf", "-inf", "undef", "null", "n/a", "N/A"}
 
 
 def text(value: object) -> str | None:
@@ -24,7 +25,8 @@ def text(value: object) -> str | None:
     # Pillow reads every string as Latin-1, and many are UTF-8.
     with suppress(UnicodeError):
         string = string.encode("latin-1").decode()
-    words = "".join(c for c in string[: 10 * MAX_LENGTH] if c.isprintable() or c.isspace()).split()
+    string = unicodedata.normalize("NFKC", string[: 10 * MAX_LENGTH])
+    words = "".join(c for c in string if c.isprintable() or c.isspace()).split()
     string = " ".join(words)[:MAX_LENGTH].rstrip()
     return string if any(c.isalnum() for c in string) and string not in _NOT_A_VALUE else None
 

@@ -1,11 +1,11 @@
 # The towers and settings of EXIF as Language (Zheng, Shrivastava and Owens, CVPR 2023), which trained on 1.5M photos.
-image_model: microsoft/resnet-50
-text_model: distilbert/distilbert-base-uncased
-head: linear # 2048 to 768 on the image tower; the text tower has none
+image_model: microsoft / resnet - 50
+text_model: distilbert / distilbert - base - uncased
+head: linear  # 2048 to 768 on the image tower; the text tower has none
 patch_size: 124
 min_tag_share: 0.49
 min_tags: 11
-temperature: 0.01 # CLIP's scale of 100
+temperature: 0.01  # CLIP's scale of 100
 fixed_temperature: true
 
 # The gradient cache keeps the whole batch's loss in the memory of one micro-batch. Raise it on a larger device.
@@ -22,4 +22,3 @@ eps: 1.0e-6
 weight_decay: 1.0e-4
 clip_gradient: 0
 mixed_precision: auto
-val_fraction: 0.01

@@ -19,7 +19,9 @@ class Options(ExifOptions):
         "patches_per_photo": 4,
         "batch_size": 32,
         "base_lr": 2e-3,
-        "max_epoch": 15,
+        "max_epoch": 12,
+        "eval_every_iteration": 28,
+        "save_every_epochs": 4,
     }
 
     criterion: str = "same_photo_auc"

@@ -58,7 +58,8 @@ class Grid:
         patches = len(self.starts(side))
         offset = np.arange(patches + self.span - 1)[:, None] - np.arange(patches)
         covered = ((offset >= 0) & (offset < self.span)).astype(np.float64)
-        return covered / covered.sum(1, keepdims=True)
+        shares: Floats = covered / covered.sum(1, keepdims=True)
+        return shares
 
     def _blend(self, side: int) -> NDArray[np.float32]:
         starts = self.starts(side)

@@ -27,7 +27,7 @@ class ExifModel(ContrastiveModel):
     def evaluate(self, evaluation: Evaluation) -> dict[str, float]:
         """The whole split is one batch, in which each patch is a query and a candidate of its own."""
         names, device = ("images", "texts", "image_ids", "text_ids"), evaluation.accelerator.device
-        records = []
+        records: list[tuple[np.ndarray, ...]] = []
         for batch in evaluation:
             outputs = self(batch, embed_only=True)
             by_photo = (outputs[name].unflatten(0, (len(batch["views"]), -1)).cpu().numpy() for name in names)

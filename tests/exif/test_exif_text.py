@@ -110,7 +110,7 @@ def test_tags_may_be_named_in_any_spelling_and_order_and_a_typo_gets_a_suggestio
 
 
 def test_odd_values_are_mended_or_dropped(tmp_path):
-    main = {Base.Make: "Acme  \0\0old", Base.Model: "Caméra".encode(), Base.Software: b"v\xff1\x07\n2"}
+    main = {Base.Make: "Acme  \0\0old", Base.Model: "Came\u0301ra".encode(), Base.Software: b"v\xff1\x07\n2"}
     settings = {Base.FNumber: IFDRational(28, 0), Base.DigitalZoomRatio: IFDRational(0, 0), Base.ExposureTime: 0}
     settings |= {Base.ApertureValue: IFDRational(2**31), Base.ISOSpeedRatings: (200, 0), Base.Saturation: 65535}
     expected = "Make: Acme, Model: Caméra, Software: vÿ1 2, ISO Speed Ratings: 200, Saturation: Unknown (65535)"
