@@ -97,7 +97,8 @@ def main(options: Options) -> None:
     with tempfile.TemporaryDirectory() as folder:
         if not options.model:
             write_clip(options, Path(folder))
-        title = f"{options.model or 'CLIP B/32 at a quarter of its widths'}, batch {options.batch_size} in pieces of {options.micro_batch_size}"
+        name = options.model or "CLIP B/32 at a quarter of its widths"
+        title = f"{name}, batch {options.batch_size} in pieces of {options.micro_batch_size}"
         sides = {"samestep": samestep, "sentence-transformers": sentence_transformers}
         compare(title, replace(options, model=options.model or folder), sides, {"samestep": "sentence-transformers"})
 

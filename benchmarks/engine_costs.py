@@ -29,13 +29,13 @@ def make_task(width: int, examples: int) -> tuple[Any, Any]:
     import torch
     from torch import nn
 
-    class Model(nn.Sequential):
+    class Model(nn.ModuleDict):
         def forward(self, batch: Any) -> Any:
-            return {"loss": nn.functional.mse_loss(super().forward(batch[0]), batch[1])}
+            return {"loss": nn.functional.mse_loss(self["layers"](batch[0]), batch[1])}
 
     torch.manual_seed(0)
-    model = Model(*(layer for _ in range(6) for layer in (nn.Linear(width, width), nn.GELU())))
-    return model, torch.utils.data.TensorDataset(*torch.randn(2, examples, width))
+    layers = nn.Sequential(*(layer for _ in range(6) for layer in (nn.Linear(width, width), nn.GELU())))
+    return Model({"layers": layers}), torch.utils.data.TensorDataset(*torch.randn(2, examples, width))
 
 
 def engine(options: Options, clock: Clock) -> None:
@@ -74,8 +74,8 @@ def timed_run(folder: str, width: int, batch_size: int, steps: int, save_every: 
     accelerator, logger = start_run(args)
     model, data = make_task(width, max(20_000 // width * batch_size, 16 * batch_size))
     times, optimizer = [], build_optimizer(args, model)
-    model.begin_step = lambda *_: times.append(time.perf_counter() - began)
     began = time.perf_counter()
+    model.begin_step = lambda *_: times.append(time.perf_counter() - began)
     do_train(args, model, accelerator, optimizer, {"train": make_loader(data)}, {}, logger)
     logger.log_messages("times", *times)
 

@@ -61,7 +61,8 @@ class Run:
         held_out = held_out if isinstance(held_out, list | tuple) else [held_out]
         self.validation = Validation(args, [Source(each) for each in held_out if each is not None], logger)
         self.schedule = Schedule.of(args, self.source.steps_per_epoch(args.seed, args.batch_size))
-        self.model, self.optimizer, self.module = model, optimizer, unwrap(accelerator, model)
+        self.model, self.optimizer = model, optimizer
+        self.module: Any = unwrap(accelerator, model)
         if self.validation.sources and (names := getattr(self.module, "metric_names", None)):
             self.validation.check_criterion(names)
         if args.early_stopping_patience and not self.validation.sources:

@@ -40,4 +40,5 @@ def settle(args: Any, source: Source, accelerator: Accelerator, logger: Logger, 
     values |= {field.name: given[field.name] for field in fields(TrainOptions) if field.name in given.keys() - own}
     trackers = values.get("report_to", ())
     values["report_to"] = (trackers,) if isinstance(trackers, str) else tuple(trackers)
-    return TrainOptions(**values | {"checkpoint_dir": str(logger.folder)})
+    values["checkpoint_dir"] = str(logger.folder)
+    return TrainOptions(**values)

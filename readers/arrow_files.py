@@ -28,7 +28,7 @@ def embedded_columns(schema: pa.Schema) -> list[str]:
         if pa.types.is_list(kind) or pa.types.is_large_list(kind):
             return holds_bytes(kind.value_type)
         if pa.types.is_struct(kind):
-            return kind.get_field_index("bytes") >= 0
+            return bool(kind.get_field_index("bytes") >= 0)
         return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind))
 
     found = [field.name for field in schema if holds_bytes(field.type)]

@@ -116,8 +116,8 @@ def _coco_records(path: Path, images: list[dict[str, Any]], annotations: list[An
     for number, annotation in enumerate(annotations, 1):
         if not isinstance(annotation, dict):
             yield number, annotation
-        elif image := by_id.get(str(annotation.get("image_id"))):
-            yield number, image | annotation
+        elif shown := by_id.get(str(annotation.get("image_id"))):
+            yield number, shown | annotation
         else:
             reason = f"its image_id {annotation.get('image_id')} is not among the images"
             yield number, BadExample(str(path), reason, number)

@@ -31,7 +31,7 @@ class Examples:
         self._files, self._index = files, index
 
     def __len__(self) -> int:
-        return self._index.shape[1]
+        return int(self._index.shape[1])
 
     def __getitem__(self, position: int) -> Example:
         example = row_at(self._columns, int(self._index[_ROW, position]))

@@ -61,7 +61,7 @@ def _shard_rows(dataset: Any, index: int, name: str, file: str, options: SourceO
     notes.layout = str(columns)
     folder = str(Path(options.image_root).expanduser().absolute()) if options.image_root else None
     for number, cells in enumerate(chain(first, records), 1):
-        cell = cells.get(columns.image)
+        cell = cells.get(columns.image or "")
         if isinstance(cell, dict) and not cell.get("bytes"):
             cell["bytes"] = _own_file(str(cell.get("path")), name)
         yield from columns.rows(number, cells, folder)

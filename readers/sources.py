@@ -47,7 +47,7 @@ def _is_hub_name(source: str) -> bool:
 
 def _matching(pattern: str) -> list[Path]:
     pattern = os.path.expanduser(pattern)  # noqa: PTH111
-    paths = []
+    paths: list[Path] = []
     for name in [pattern] if os.path.lexists(pattern) else expand_braces(pattern):
         found = [name] if os.path.exists(name) else sorted(glob.glob(name, recursive=True))  # noqa: PTH110, PTH207
         if not found:

@@ -61,7 +61,7 @@ class Stream:
         random.Random(f"{seed} {epoch}").shuffle(order)
         cursor = cursor or {"block": 0, "opened": 0, "lanes": [], "done": 0}
         number, opened, done = cursor["block"], cursor["opened"], cursor["done"]
-        lanes = [
+        lanes: list[tuple[int, int, Iterator[Record]]] = [
             (piece, taken, islice(self._kept(self.pieces[piece]), taken, None)) for piece, taken in cursor["lanes"]
         ]
         while lanes or opened < len(order):

@@ -3,7 +3,7 @@
 import inspect
 import json
 import math
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -91,7 +91,7 @@ class ImageTower(nn.Module):
         return max(0, count - (self.preprocessing.height // patch) * (self.preprocessing.width // patch))
 
     def skip_unused_patches(self) -> None:
-        """Where the vector is the class token, the last block need not finish the others. `features` then lacks them."""
+        """If the vector is the class token, the last block need not finish the others. `features` then lacks them."""
         if self.pooling == "own" and self.model.config.model_type in _POOL_THE_CLASS_TOKEN:
             last = list(blocks(self.model))[-1]
             for name, layer in last.named_modules():
@@ -141,7 +141,7 @@ def build_image_tower(
             raise UserError(f"--image_model {name} is a {type(model).__name__}, which takes no images.")
         preprocessing = read_preprocessing(name, model.config)
     if whole_picture:
-        preprocessing = Preprocessing(**asdict(preprocessing) | {"shorter_side": None})
+        preprocessing = replace(preprocessing, shorter_side=None)
     return ImageTower(model, preprocessing.resized(size), pooling)
 
 

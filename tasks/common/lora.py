@@ -17,7 +17,7 @@ def add_lora(model: nn.Module, rank: int, alpha: float | None = None, within: st
     layers = {name: layer for name, layer in model.named_modules() if name.startswith(within)}
     linear = [name for name, layer in layers.items() if type(layer).__name__ in ("Linear", "Conv1D")]
     convolutions = [name for name, layer in layers.items() if isinstance(layer, nn.Conv2d) and layer.groups == 1]
-    # A number in the name marks a block. That leaves out embeddings, poolers and heads, whose weights are read directly.
+    # A number in the name marks a block. That leaves out poolers and heads, whose weights may be read directly.
     targets = [name for name in linear or convolutions if re.search(r"\.\d+\.", name)]
     if not targets:
         raise UserError(f"{type(model).__name__} has no layers that LoRA can adapt. Train or freeze it whole.")

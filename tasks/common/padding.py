@@ -22,8 +22,8 @@ def length_groups(lengths: Sequence[int], group_cost: int) -> list[tuple[int, in
 def pack(ids: Tensor, mask: Tensor, lengths: Sequence[int], pad: int) -> dict[str, Tensor]:
     """Several texts to a row, each in the fullest row that has room for it.
 
-    `ids`, `positions` and `owners` (-1 for padding) are [rows, width]. `slots` is like `mask`, and says where each token
-    went. Short texts get rows of twice their length, which leave less over.
+    `ids`, `positions` and `owners` (-1 for padding) are [rows, width]. `slots` is like `mask`, and says where each
+    token went. Short texts get rows of twice their length, which leave less over.
     """
     longest = lengths[0]
     width = min(sum(lengths), max(longest, min(2 * longest, 48)))

@@ -39,7 +39,7 @@ class Preprocessing:
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Preprocessing":
-        return cls(**values | {"mean": tuple(values["mean"]), "std": tuple(values["std"])})
+        return replace(cls(**values), mean=tuple(values["mean"]), std=tuple(values["std"]))
 
     def resized(self, size: int | None) -> "Preprocessing":
         if size is None:
@@ -74,7 +74,8 @@ class Preprocessing:
         box = (left, top, left + self.width, top + self.height)
         if max(width, height) > 16 * self.shorter_side:  # a thin strip would be enlarged to gigabytes first
             scale = shorter / self.shorter_side
-            region = (max(0, left * scale), max(0, top * scale), *np.minimum(np.array(box[2:]) * scale, picture.size))
+            right, bottom = np.minimum(np.array(box[2:]) * scale, picture.size).tolist()
+            region = (max(0, left * scale), max(0, top * scale), right, bottom)
             return _channels_first(picture.resize((self.width, self.height), self.resample, region))
         return _channels_first(picture.resize((width, height), self.resample).crop(box))
 

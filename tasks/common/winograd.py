@@ -1,4 +1,4 @@
-"""3 x 3 convolutions with about a third of the multiplications, for CPUs. cuDNN has this method; torch's CPU kernels do not.
+"""3 x 3 convolutions with a third of the multiplications. cuDNN has this method, and torch's CPU kernels do not.
 
 Winograd's F(3, 3), as Lavin and Gray apply it: a 5 x 5 tile of the input and the kernel are evaluated at five points
 along each axis, multiplied, and interpolated to a 3 x 3 tile of the output. The result is the same to rounding.
@@ -28,7 +28,7 @@ def speed_up_convolutions(model: nn.Module) -> None:
 
 def _forward(layer: nn.Conv2d, inputs: Tensor) -> Tensor:
     if not torch.compiler.is_compiling() and _pays(inputs):
-        outputs: Tensor = _Convolution.apply(inputs, layer.weight)
+        outputs: Tensor = _Convolution.apply(inputs, layer.weight)  # type: ignore[no-untyped-call]
         return outputs if layer.bias is None else outputs + layer.bias[:, None, None]
     return nn.Conv2d.forward(layer, inputs)
 

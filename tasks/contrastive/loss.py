@@ -64,14 +64,14 @@ def _equals(ids: Tensor) -> tuple[Tensor, Tensor]:
 def info_nce(images: Tensor, texts: Tensor, scale: Tensor, tiles: Tiles) -> Tensor:
     """Symmetric cross-entropy, whose target is spread evenly over a row's positives."""
     with torch.autocast(images.device.type, enabled=False):
-        loss: Tensor = _InfoNce.apply(images, texts, scale.reshape(()), tiles)
+        loss: Tensor = _InfoNce.apply(images, texts, scale.reshape(()), tiles)  # type: ignore[no-untyped-call]
     return loss
 
 
 def sigmoid_loss(images: Tensor, texts: Tensor, scale: Tensor, bias: Tensor, tiles: Tiles) -> Tensor:
     """SigLIP's: a binary loss for every pair, summed and divided by the batch size."""
     with torch.autocast(images.device.type, enabled=False):
-        loss: Tensor = _Sigmoid.apply(
+        loss: Tensor = _Sigmoid.apply(  # type: ignore[no-untyped-call]
             images, texts, scale.reshape(()), bias.reshape(()), tiles, torch.is_grad_enabled()
         )
     return loss
@@ -115,7 +115,7 @@ class _InfoNce(torch.autograd.Function):
             by_row, by_column, attraction = parts[:, 0].amax(0), parts[:, 1].logsumexp(0), parts[:, 2].sum(0)
         context.save_for_backward(images, texts, scale, by_row, by_column, share)
         context.tiles = tiles
-        return (by_row + by_column - attraction).mean() / 2
+        return torch.mean(by_row + by_column - attraction) / 2
 
     @staticmethod
     def backward(context: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
@@ -149,7 +149,7 @@ class _Sigmoid(torch.autograd.Function):
         loss, for_bias = tiles.add_up(sums) / len(images)
         if gradients is not None:
             context.save_for_backward(*gradients.finish(scale, 1 / len(images), tiles), for_bias)
-        return loss.clone()
+        return torch.clone(loss)
 
     @staticmethod
     def backward(context: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:

@@ -133,4 +133,5 @@ def _unit(vectors: Tensor) -> Tensor:
 def load(folder: Path) -> ContrastiveModel:
     from samestep.tasks.contrastive.saving import read
 
-    return read(folder)
+    model: ContrastiveModel = read(folder)
+    return model

@@ -1,4 +1,4 @@
-"""A tiny task with a script's shape, whose loss is a mean over a varying number of tokens, and which fails on demand."""
+"""A tiny task with a script's shape. Its loss is a mean over a varying number of tokens, and it fails on demand."""
 
 import os
 import signal
