@@ -13,18 +13,15 @@ class Options(ContrastiveOptions, ImageTextOptions):
     """Image-text contrastive training. With no --train_data, a demo learns to name glyphs."""
 
     task: ClassVar[str] = "contrastive"
+    default_epochs: ClassVar[int] = 8
     may_change: ClassVar[tuple[str, ...]] = ("tower_lr", "image_root")
     demo: ClassVar[dict[str, Any]] = {
         "image_model": "tiny",
         "text_model": "tiny",
-        "image_size": 32,
         "embed_dim": 128,
-        "temperature": 0.1,
         "augment": ("crop",),
         "min_crop_area": 0.9,
-        "max_epoch": 8,
         "batch_size": 128,
-        "base_lr": 2e-3,
     }
 
     base_lr: float | None = None  # type: ignore[assignment]
@@ -32,6 +29,9 @@ class Options(ContrastiveOptions, ImageTextOptions):
     criterion: str = "mean_recall"
 
     def __post_init__(self) -> None:
+        if self.is_demo and self.image_model == "tiny" and not (self.model or self.pretrained_weights):
+            self.image_size, self.temperature = self.image_size or 32, self.temperature or 0.1
+            self.base_lr = 2e-3 if self.base_lr is None else self.base_lr
         if self.base_lr is None:
             self.base_lr = 1e-5 if self.model and not self.lora_rank else 5e-4
         super().__post_init__()

@@ -36,7 +36,7 @@ def build_model(args: ContrastiveOptions, source: Path | None, texts: Iterable[s
             image, text, *heads, args.loss or "infonce", 10 if args.loss == "sigmoid" else 1 / 0.07
         )
     side = model.image_tower.preprocessing.height
-    if args.image_size not in (None, side):
+    if args.image_size not in (None, side) and not args.test_only:
         raise UserError(f"{source or args.model} takes images of {side} pixels. Leave out --image_size.")
     return prepare_for_training(model, args)
 
