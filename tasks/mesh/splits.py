@@ -7,13 +7,12 @@ import numpy as np
 
 from samestep.readers.mesh_folders import MeshFile, list_meshes
 from samestep.readers.meshes import TooManyFaces
+from samestep.readers.split_names import SPLIT_WORDS
 from samestep.tasks.mesh.options import MeshOptions
 from samestep.tasks.mesh.primitives import demo_folder
 from samestep.tasks.mesh.store import Meshes, prepare
 from samestep.utils import Logger, UserError
 from samestep.utils.errors import BadExample
-
-_NAMES = {"train": "training", "val": "validation", "test": "test"}
 
 
 def load_splits(args: MeshOptions, logger: Logger) -> tuple[Meshes, Meshes, Meshes]:
@@ -40,7 +39,7 @@ def load_splits(args: MeshOptions, logger: Logger) -> tuple[Meshes, Meshes, Mesh
         distinct = np.unique(ids[split == "train"])
         count = min(max(1, round(args.val_fraction * len(distinct))), len(distinct) - 1) if args.val_fraction else 0
         split = np.where((split == "train") & np.isin(ids, distinct[:count]), "val", split)
-    for name, word in _NAMES.items():
+    for name, word in SPLIT_WORDS.items():
         needed = bool(named[name]) and not (name == "train" and args.test_only)
         if needed and not (split == name).any():
             logger.write_skipped()
@@ -48,9 +47,11 @@ def load_splits(args: MeshOptions, logger: Logger) -> tuple[Meshes, Meshes, Mesh
             raise UserError(f"{', '.join(named[name])} has no {word} mesh that can be used. {cause}")
         if name != "train" and (copies := np.isin(ids[split == name], ids[split == "train"]).sum()):
             logger.warn(f"{copies:,} {word} meshes equal a training mesh, so their scores will look too good.")
-    logger.log_messages("Meshes: " + ", ".join(f"{(split == name).sum():,} {word}" for name, word in _NAMES.items()))
+    logger.log_messages(
+        "Meshes: " + ", ".join(f"{(split == name).sum():,} {word}" for name, word in SPLIT_WORDS.items())
+    )
 
-    train, val, test = (meshes.select(split == name) for name in _NAMES)
+    train, val, test = (meshes.select(split == name) for name in SPLIT_WORDS)
     if args.text_model and not args.test_only and not any(train.column("text")):
         raise UserError("--text_model needs texts. Add a metadata.csv with the columns file_name and text.")
     return train, val, test
