@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.harness import BenchOptions, Clock, compare, spread, train
+from samestep.tasks.mesh.encodings import PAD, Encoding
 from samestep.tasks.mesh.options import MAX_FACES
 from samestep.train.mesh import Options as RunOptions
 from samestep.utils.script import run_script
@@ -40,7 +41,7 @@ def _cylinders(folder: Path) -> Path:
     return folder
 
 
-def _set_up(options: Options, clock: Clock, encoding: str) -> tuple[Any, Any, Any, Any]:
+def _set_up(options: Options, clock: Clock, encoding: Encoding) -> tuple[Any, Any, Any, Any]:
     from samestep.engine import start_run
     from samestep.tasks.mesh.building import build
     from samestep.tasks.mesh.data import MeshDataset
@@ -48,13 +49,13 @@ def _set_up(options: Options, clock: Clock, encoding: str) -> tuple[Any, Any, An
 
     data = options.data or _cylinders(clock.folder / "cylinders")
     shared = {name: getattr(options, name) for name in ("max_faces", "batch_size", "width", "layers", "heads")}
-    args = RunOptions(train_data=(str(data),), val_fraction=0, **shared | {"encoding": encoding}, **clock.run_options())
+    args = RunOptions(train_data=(str(data),), val_fraction=0, encoding=encoding, **shared, **clock.run_options())
     accelerator, logger = start_run(args)
     model = build(args)
     return args, accelerator, model, MeshDataset(load_splits(args, logger)[0], model.encoding, augment=args)
 
 
-def _ours(options: Options, clock: Clock, encoding: str) -> None:
+def _ours(options: Options, clock: Clock, encoding: Encoding) -> None:
     from samestep.engine import build_optimizer, make_loader
 
     args, accelerator, model, dataset = _set_up(options, clock, encoding)
@@ -75,7 +76,6 @@ def plain(options: Options, clock: Clock) -> None:
     from samestep.engine import build_optimizer, make_loader
     from samestep.engine.order import Position, Source
     from samestep.engine.seeding import seed_globals
-    from samestep.tasks.mesh.encodings import PAD
 
     args, _, ours, dataset = _set_up(options, clock, "meshxl")
     model = ours.decoder.to(options.device).train()

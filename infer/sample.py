@@ -66,7 +66,7 @@ def main(args: Options) -> None:
 
     from samestep.readers.meshes import need_trimesh, read_mesh, write_mesh
     from samestep.tasks.mesh.building import open_model
-    from samestep.tasks.mesh.grid import indexed
+    from samestep.tasks.mesh.grid import Ints, indexed
     from samestep.tasks.mesh.parts import place_part
     from samestep.tasks.mesh.render import mesh_sheet
     from samestep.tasks.mesh.sampling import Sampling, sample_batch
@@ -95,7 +95,8 @@ def main(args: Options) -> None:
     first = _first_free_number(out)
     numbers = range(first, first + args.count)
     given = part.faces if part else None
-    shown, labels, cut = [], [], 0
+    shown: list[Ints] = []
+    labels, cut = [], 0
     with tqdm(total=args.count, unit="mesh", leave=False, disable=None) as bar:
         for start in range(0, args.count, args.batch_size):
             batch = numbers[start : start + args.batch_size]

@@ -26,10 +26,13 @@ def chamfer_distances(clouds: Tensor) -> Floats:
     distances = clouds.new_zeros(len(clouds), len(clouds))
     # A CPU is fastest on what fits its cache, and a GPU on large pieces.
     piece = max(1, (1 << (19 if clouds.is_cpu else 26)) // clouds.shape[1] ** 2)
+    # Used for every piece: fresh memory of this size would be mapped and zeroed by the system each time.
+    buffer = clouds.new_empty(min(piece, len(clouds)), clouds.shape[1], clouds.shape[1])
     with torch.autocast(clouds.device.type, enabled=False):
         for row in range(len(clouds)):
             for start in range(row + 1, len(clouds), piece):
-                squared = left[row] @ right[start : start + piece]
+                others = right[start : start + piece]
+                squared = torch.bmm(left[row].expand(len(others), -1, -1), others, out=buffer[: len(others)])
                 distances[row, start : start + piece] = squared.amin(1).mean(1) + squared.amin(2).mean(1)
     return (distances + distances.T).clamp(min=0).cpu().double().numpy()
 
