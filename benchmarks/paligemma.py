@@ -30,7 +30,7 @@ class Options(BenchOptions):
 
 
 def make_model(options: Options) -> tuple[Any, Any]:
-    """The tower is as much smaller than SigLIP's as the decoder is than Gemma's: half the width, and as deep."""
+    """The image tower is as deep as the decoder and, as in the real model, about half as wide."""
     import torch
     import transformers as hf
     from tokenizers import Tokenizer, models, pre_tokenizers
@@ -86,6 +86,7 @@ def make_rows(options: Options, folder: Path) -> list[dict[str, str]]:
 def ours(options: Options, clock: Clock) -> None:
     from samestep.engine import build_optimizer, start_run
     from samestep.readers.splits import load_splits
+    from samestep.tasks.vlm.building import prepare_for_training
     from samestep.tasks.vlm.datasets import make_loaders
     from samestep.tasks.vlm.options import VlmOptions
     from samestep.tasks.vlm.paligemma import PaliGemma
@@ -96,13 +97,13 @@ def ours(options: Options, clock: Clock) -> None:
         train_data=(str(table),), val_fraction=0, batch_size=options.batch_size, base_lr=RATE, **clock.run_options()
     )
     accelerator, logger = start_run(args)
-    model = PaliGemma(*make_model(options))
+    model = prepare_for_training(PaliGemma(*make_model(options)), args)
     loader, _, _ = make_loaders(args, load_splits(args), model, accelerator, logger)
     train(clock, args, model, accelerator, build_optimizer(args, model), loader)
 
 
 def trainer(options: Options, clock: Clock) -> None:
-    """As transformers' guide to PaliGemma does it. Trainer's AdamW is fused too."""
+    """The processor makes the labels, and the model its own loss. Trainer's AdamW is fused too."""
     import transformers as hf
 
     from samestep.readers.images import open_image

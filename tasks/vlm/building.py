@@ -42,7 +42,14 @@ def build_model(args: VlmOptions, source: Path | None = None, data: Examples | S
         if "question" in kinds and "prefix" not in kinds:
             model.prompting.prompt_template = "answer en {}"
     model.prompting = with_options(model.prompting, args)
+    return prepare_for_training(model, args)
+
+
+def prepare_for_training(model: Answerer, args: VlmOptions) -> Answerer:
+    """Apply the options that say what learns, and how."""
     _choose_what_trains(model, args)
+    # A layer that is recomputed or compiled must be the same layer each time that it runs.
+    model.skips_unread = not (args.gradient_checkpointing or args.compile)
     if args.dropout is not None:
         set_dropout(model, args.dropout)
     if isinstance(model, Assembled):

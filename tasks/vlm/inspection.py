@@ -16,7 +16,9 @@ class Options(PromptSourceOptions, InspectOptions):
 
 
 def main(args: Options) -> None:
-    inspect_examples(args, args, _to_json)
+    from samestep.tasks.vlm.boxes import box_problem
+
+    inspect_examples(args, args, _to_json, problem=lambda example: box_problem(example.text))
 
 
 def _to_json(example: "Example", width: int, height: int) -> dict[str, Any]:

@@ -115,7 +115,9 @@ class _CrossEntropy(torch.autograd.Function):
                     grad *= 1 - (logits / head.cap).square()
                 grad = grad.mul_(factor).to(hidden.dtype)
                 hidden_grad += grad @ weight[words].to(hidden.dtype)
-                if weight_grad is not None:
+                if weight_grad is not None and weight_grad.dtype == grad.dtype:
+                    torch.mm(grad.T, hidden, out=weight_grad[words])
+                elif weight_grad is not None:
                     weight_grad[words] = grad.T @ hidden
                 if bias_grad is not None:
                     bias_grad[words] = grad.sum(0, dtype=log_sum.dtype)

@@ -1,7 +1,7 @@
 """What every vision-language model does alike: the loss on the answer's tokens, and answering in batches."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,7 @@ class Answerer(nn.Module):
     processor: Any = None  # a whole model's
     base_model: str | None = None  # the name that an adapter's weights go with
     merge_lora = True
+    skips_unread = False  # see `_last_layer_only_at`
 
     def __init__(self, network: Any, format: Format) -> None:
         super().__init__()
@@ -80,10 +81,30 @@ class Answerer(nn.Module):
         return self.max_positions - self.format.image_tokens
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        hidden, head = self.hidden_and_head(batch)
+        with self._last_layer_only_at(batch["answer_positions"]):
+            hidden, head = self.hidden_and_head(batch)
         hidden = hidden.flatten(0, 1).index_select(0, batch["answer_positions"])
         total = summed_cross_entropy(hidden, batch["answer_ids"], head)
         return {"loss": total / max(self.count(batch), 1)}
+
+    @contextmanager
+    def _last_layer_only_at(self, positions: Tensor) -> Iterator[None]:
+        """Nothing reads the last feed-forward block's output for the image or the prompt, so it is left at zero."""
+        block = getattr(getattr(self.decoder, "layers", [None])[-1], "mlp", None)
+        if block is None or not self.skips_unread or not type(block).__name__.endswith("MLP"):
+            yield
+            return
+        forward = block.forward
+
+        def sparse(states: Tensor) -> Tensor:
+            rows: Tensor = forward(states.flatten(0, 1).index_select(0, positions))
+            return rows.new_zeros(states.shape).flatten(0, 1).index_copy(0, positions, rows).view_as(states)
+
+        block.forward = sparse
+        try:
+            yield
+        finally:
+            del block.forward
 
     def hidden_and_head(self, batch: Batch) -> tuple[Tensor, Head]:
         return self.hidden(batch), Head.of(self.network)

@@ -129,7 +129,7 @@ def test_a_conversation_keeps_its_earlier_turns_out_of_the_loss(folders):
 
 @pytest.mark.parametrize("name", ["paligemma", "smolvlm"])
 def test_compiling_has_no_graph_break_and_a_new_length_costs_nothing(folders, name):
-    model, graphs = build_model(VlmOptions(model=str(folders[name]))).train(), []
+    model, graphs = build_model(VlmOptions(model=str(folders[name]), compile=True)).train(), []
     torch.compiler.reset()
     model.decoder.compile(backend=lambda graph, _: graphs.append(graph) or graph, dynamic=True, fullgraph=True)
     for extra in ("", "s" * 20, "s" * 33):
@@ -144,3 +144,11 @@ def test_cached_features_give_the_answers_of_the_pictures_whatever_their_tiles(m
     rows = model.embed(IMAGES, torch.device("cpu"))
     questions = [model.format.question(row, prompt) for row, prompt in zip(rows, PROMPTS, strict=True)]
     assert list(model.answer_all(questions, 3)) == model.answer(IMAGES, PROMPTS)
+
+
+@pytest.mark.parametrize("model", ["paligemma", "smolvlm"], indirect=True)
+def test_the_last_feed_forward_block_runs_only_where_an_answer_is_predicted(model):
+    batch, rows = our_batch(model), []
+    model.decoder.layers[-1].mlp.down_proj.register_forward_hook(lambda *args: rows.append(args[2].shape[:-1].numel()))
+    model(batch)
+    assert rows == [len(batch["answer_ids"])]

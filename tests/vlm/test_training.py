@@ -218,6 +218,13 @@ def test_inspect_shows_prompts_and_answers(data, capsys):
     assert lines[1] == {"image": "001.png", "prefix": "answer en is it 1?", "suffix": "yes", "width": 25, "height": 20}
 
 
+def test_inspect_leaves_out_a_miswritten_box(tmp_path, capsys):
+    run("inspect", "vlm", write_rows(tmp_path, [{"suffix": BOX}, {"suffix": "<loc0001> spot"}]), "--jsonl")
+    printed = capsys.readouterr()
+    assert len(printed.out.splitlines()) == 1
+    assert "(row 2): a box does not have four locations" in printed.err
+
+
 def test_shuffling_gives_every_example_another_image():
     ids = [7, 7, 3, 9, 3, 1]
     assert all(ids[other] != own for own, other in zip(ids, other_images(ids), strict=True))
