@@ -60,7 +60,7 @@ def _config(args: MeshOptions) -> Any:
 def _load_meshxl(file: Path) -> MeshModel:
     """The decoder's shape is read off its weights, because the config.json beside them describes OPT for text."""
     try:
-        saved = load_file(file) if file.suffix == ".safetensors" else _unpickle_tensors(file)
+        saved: Any = load_file(file) if file.suffix == ".safetensors" else _unpickle_tensors(file)
         named = {name.removeprefix("module."): value for name, value in saved.get("model", saved).items()}
     except Exception as error:  # a damaged or foreign file fails in every way there is
         raise UserError(

@@ -75,7 +75,7 @@ def choose(logits: Floats, allowed: NDArray[np.bool_], uniform: Floats, sampling
     weights = np.exp((logits - logits[:, :1]) / sampling.temperature)
     weights[weights.cumsum(1) - weights >= sampling.top_p * weights.sum(1, keepdims=True)] = 0
     total = weights.cumsum(1)
-    return ranked[np.arange(len(ranked)), (total > uniform[:, None] * total[:, -1:]).argmax(1)]
+    return np.asarray(ranked[np.arange(len(ranked)), (total > uniform[:, None] * total[:, -1:]).argmax(1)])
 
 
 @torch.no_grad()
