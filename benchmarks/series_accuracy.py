@@ -117,13 +117,18 @@ def run(task: str, folder: Path, seed: int, *flags: object) -> dict[str, Any]:
 
 def minirocket(aeon: Any, train: list[Recording], test: list[Recording], seed: int) -> float:
     """aeon's classifier with its defaults. It needs equal lengths, so series are padded with zeros."""
+    import torch
+
     longest = max(each.length for each in (*train, *test))
 
     def arrays(part: list[Recording]) -> tuple[Array, Array]:
         padded = [np.pad(each.signal.read(), ((0, 0), (0, longest - each.length))) for each in part]
         return np.nan_to_num(np.stack(padded)), np.array([each.label for each in part])
 
-    return float(aeon.MiniRocketClassifier(random_state=seed).fit(*arrays(train)).score(*arrays(test)))
+    threads = torch.get_num_threads()
+    accuracy = aeon.MiniRocketClassifier(random_state=seed).fit(*arrays(train)).score(*arrays(test))
+    torch.set_num_threads(threads)  # Numba shares OpenMP with torch, and leaves it set to all cores
+    return float(accuracy)
 
 
 def report(share: float, results: dict[str, Array]) -> None:
