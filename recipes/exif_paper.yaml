@@ -1,6 +1,6 @@
 # The towers and settings of EXIF as Language (Zheng, Shrivastava and Owens, CVPR 2023), which trained on 1.5M photos.
-image_model: microsoft / resnet - 50
-text_model: distilbert / distilbert - base - uncased
+image_model: microsoft/resnet-50
+text_model: distilbert/distilbert-base-uncased
 head: linear  # 2048 to 768 on the image tower; the text tower has none
 patch_size: 124
 min_tag_share: 0.49

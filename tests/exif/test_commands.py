@@ -21,6 +21,8 @@ from samestep.tasks.contrastive.batches import Collate
 from samestep.tasks.exif import patches, simulated
 from samestep.tasks.exif.metrics import same_photo_auc
 from samestep.tasks.exif.simulated import simulate_photos, write_splice_set
+from samestep.train.exif import Options
+from samestep.utils.config import parse_options
 
 
 def run(*words):
@@ -172,6 +174,12 @@ def test_the_demo_says_that_its_cameras_are_simulated(photos, tmp_path, capsys, 
     monkeypatch.setattr(simulated, "demo_folders", lambda: (photos, tmp_path))
     run("train exif --max_steps 1 --checkpoint_dir", tmp_path)
     assert "cameras are simulated" in capsys.readouterr().out
+
+
+def test_the_papers_recipe_has_its_towers_and_optimizer():
+    args = parse_options(Options, ["--config", "recipes/exif_paper.yaml", "--train_data", "photos"])
+    assert (args.image_model, args.text_model) == ("microsoft/resnet-50", "distilbert/distilbert-base-uncased")
+    assert (args.optimizer, args.base_lr, args.tower_lr, args.warm_lr_epochs) == ("adam", 1e-4, 1e-4, 5)
 
 
 def test_the_papers_recipe_takes_a_step_of_1024_in_small_pieces(photos, tmp_path, monkeypatch):
