@@ -166,10 +166,10 @@ def _marked(raw: Image.Image, marking: Marking) -> NDArray[np.bool_]:
         raw if raw.mode in ("1", "L", "I", "I;16", "F") and marking == "bright" else raw.convert("RGBA")
     )
     if marking == "green":
-        return np.greater(values[..., 1], values[..., 0])
+        return np.asarray(values[..., 1] > values[..., 0])
     if values.ndim == 3:
         colour, alpha = np.maximum(np.maximum(values[..., 0], values[..., 1]), values[..., 2]), values[..., 3]
         # A region painted on a transparent layer is marked whatever its colour.
         values = alpha if alpha.min() == 0 and not colour[alpha > 0].any() else np.where(alpha > 0, colour, 0)
     # JPEG leaves faint ripples around an edge, which are not marks.
-    return np.less(values, 128) if marking == "black" else np.greater(values, int(values.max()) // 2 if lossy else 0)
+    return np.asarray(values < 128 if marking == "black" else values > (int(values.max()) // 2 if lossy else 0))
