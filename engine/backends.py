@@ -119,6 +119,12 @@ class Backend:
         return torch.empty_like(tensor).copy_(value)
 
 
+def make_contiguous(module: nn.Module) -> None:
+    """Neither FSDP nor DeepSpeed can shard channels-last weights."""
+    for parameter in module.parameters():
+        parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
+
+
 def mirrors(parameter: Tensor, key: str, value: Any) -> bool:
     """Whether this piece of optimizer state has one entry per weight."""
     return key != "step" and isinstance(value, Tensor) and value.shape == parameter.shape
@@ -131,8 +137,7 @@ class Fsdp(Backend):
 
     def _prepare(self, model: Any, optimizer: Any) -> Any:
         self.twin = copy.deepcopy(model.cpu())
-        for parameter in model.parameters():  # FSDP cannot shard channels-last weights
-            parameter.data = parameter.data.contiguous()
+        make_contiguous(model)
         # Accelerate looks for the layers to wrap on the outermost module alone.
         if not getattr(model, "_no_split_modules", None):
             model._no_split_modules = sorted({type(each).__name__ for each in blocks(model) if each._modules})

@@ -63,6 +63,8 @@ def _recomputed(block: nn.Module, forward: Callable[..., Any], *args: Any, **kwa
 
 def compile_model(module: Any, args: TrainOptions) -> None:
     """In place, so that parameters keep their names, and with dynamic shapes, so that a new length costs nothing."""
+    # transformers' models all enter through one wrapper, so they share this limit. Past it, nothing more is compiled.
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 32)
     for target in module.compile_targets() if hasattr(module, "compile_targets") else [module]:
         target.compile(dynamic=True, mode=args.compile_mode)
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samestep.engine.backends import Backend, OptimizerState, mirrors
+from samestep.engine.backends import Backend, OptimizerState, make_contiguous, mirrors
 from samestep.engine.collectives import add_up
 from samestep.engine.modules import changing_tensors
 from samestep.utils.errors import UserError
@@ -22,6 +22,7 @@ class Zero(Backend):
         # The engine decides where a window ends, so DeepSpeed's own batch arithmetic is given ones.
         config.update(train_micro_batch_size_per_gpu=1, gradient_accumulation_steps=1)
         config.update(train_batch_size=self.accelerator.num_processes)
+        make_contiguous(model)
         return super()._prepare(model, optimizer)
 
     def loss_factor(self, micro_batches: int) -> float:

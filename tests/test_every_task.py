@@ -71,7 +71,7 @@ def watch(task, words):
     class Reads(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, func, types, args=(), kwargs=None):
             result = func(*args, **kwargs or {})
-            if func is torch.tensor and "device" not in (kwargs or {}):
+            if func is torch.tensor and (kwargs or {}).get("device") in (None, "cpu"):
                 result.stays_on_host = True
             elif func is torch.Tensor.to:
                 result.stays_on_host = False
@@ -106,4 +106,5 @@ def test_a_step_reads_from_the_device_once_however_many_micro_batches_it_has(tas
 def test_compiling_breaks_no_graph_and_new_lengths_need_no_new_one(task):
     steps = watched(task, "compiled", "--micro_batch_size", 4, "--compile")
     assert steps[-1][2] == []
-    assert 0 < steps[5][1] == steps[-1][1]
+    # At most two towers, each with and without gradients, and for one row or several. The lengths are many more.
+    assert 0 < steps[-1][1] <= 6

@@ -86,7 +86,8 @@ class TextTower(nn.Module):
         cost = _GROUP_COST.get(ids.device.type, _GROUP_COST["other"])
         groups = [(0, len(lengths))] if is_sharded(self) else length_groups(lengths, cost)
         grouped = sum((end - start) * lengths[start] + cost for start, end in groups)
-        if "packed" in tokens and tokens["packed"]["ids"].numel() + cost <= grouped:
+        compiled = self.model._compiled_call_impl is not None  # each other way of calling it would be compiled anew
+        if "packed" in tokens and (compiled or tokens["packed"]["ids"].numel() + cost <= grouped):
             return self._pool(self._run_packed(**tokens["packed"]), mask)[tokens["places"]]
         inputs, name = ids, "input_ids"
         if len(groups) > 1 and self._kind in _BERT_LIKE:

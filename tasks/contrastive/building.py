@@ -57,8 +57,8 @@ def prepare_for_training(model: ContrastiveModel, args: DualEncoderOptions) -> C
         elif args.lora_rank:
             add_lora(tower.model, args.lora_rank, args.lora_alpha)
     model.image_tower.skip_unused_patches()  # after LoRA, which wraps the layers that this hooks
-    for head in (model.image_head, model.text_head):
-        set_dropout(head, args.head_dropout)
+    set_dropout(model.image_head, args.head_dropout)
+    set_dropout(model.text_head, args.head_dropout if args.text_head_dropout is None else args.text_head_dropout)
     if args.dropout is not None:
         set_dropout(model, args.dropout)
     return model

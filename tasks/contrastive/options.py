@@ -27,6 +27,8 @@ class DualEncoderOptions(TrainOptions):
     """The projection on each tower."""
     head_dropout: float = 0.0
     """Dropout inside an mlp head."""
+    text_head_dropout: float | None = None
+    """Another rate for the text head, which overfits less where an image has several captions."""
     freeze: Literal["none", "image", "text", "both"] = "none"
     """Towers that stay as they are. Without augmentation, each of their inputs is embedded only once."""
     lora_rank: int = 0
@@ -50,9 +52,9 @@ class DualEncoderOptions(TrainOptions):
         super().__post_init__()
         self.at_least(1, "embed_dim")
         self.at_least(3, "max_text_length")
-        self.at_least(0, "lora_rank", "lora_alpha", "tower_lr", "dropout", "head_dropout")
-        if max(self.dropout or 0, self.head_dropout) >= 1:
-            raise UserError("--dropout and --head_dropout are fractions below 1, such as 0.1.")
+        self.at_least(0, "lora_rank", "lora_alpha", "tower_lr", "dropout", "head_dropout", "text_head_dropout")
+        if max(self.dropout or 0, self.head_dropout, self.text_head_dropout or 0) >= 1:
+            raise UserError("Dropout rates are fractions below 1, such as 0.1.")
         if self.temperature is not None and not 0.001 <= self.temperature <= 1:
             raise UserError(f"--temperature must be between 0.001 and 1, not {self.temperature}.")
         if self.lora_rank and self.freeze == "both":

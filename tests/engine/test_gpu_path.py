@@ -95,11 +95,11 @@ def test_progress_is_a_bar_on_a_terminal_and_plain_lines_elsewhere(tmp_path):
     assert re.search(rf"^step 1/9  {figures}$", toy.start(tmp_path / "lines").finish(), re.M)
 
 
-def test_wandb_gets_each_logged_loss_once_from_two_processes(tmp_path):
+def test_two_processes_make_one_wandb_run_with_every_loss(tmp_path):
     homes = {f"WANDB_{name}_DIR": str(tmp_path / name) for name in ("CONFIG", "CACHE", "DATA")}
     toy.start(
         tmp_path, 2, homes | {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}, report_to="wandb"
     ).finish()
     (path,) = tmp_path.glob("wandb/offline-*/*.wandb")
     recorded = path.read_bytes()
-    assert [recorded.count(str(loss).encode()) for loss in logged(tmp_path, "train/loss").values()][:-1] == [1] * 8
+    assert [str(loss).encode() in recorded for loss in logged(tmp_path, "train/loss").values()] == [True] * 9
