@@ -60,7 +60,7 @@ def prepare_for_training(model: Answerer, args: VlmOptions) -> Answerer:
 def with_options(prompting: Prompting, args: Any) -> Prompting:
     """Whatever the options set wins over what the model was saved with."""
     given = {field.name: getattr(args, field.name, None) for field in fields(Prompting)}
-    return replace(prompting, **{name: value for name, value in given.items() if value is not None})  # type: ignore[arg-type]
+    return replace(prompting, **{name: value for name, value in given.items() if value is not None})
 
 
 def sample(data: Examples | Stream | None) -> Iterator[Example]:

@@ -6,7 +6,8 @@ from accelerate import Accelerator
 from torch import Tensor
 
 from samestep.engine import make_loader
-from samestep.readers.splits import SPLIT_WORDS, Splits
+from samestep.readers.split_names import SPLIT_WORDS
+from samestep.readers.splits import Splits
 from samestep.readers.streams import Stream
 from samestep.tasks.common.embedding_cache import fill_cache
 from samestep.tasks.vlm.data import AnswerDataset, AnswerStream

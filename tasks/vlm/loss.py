@@ -53,7 +53,7 @@ def summed_cross_entropy(hidden: Tensor, targets: Tensor, head: Head) -> Tensor:
         hidden, targets = pad(hidden, (0, 0, 0, extra)), pad(targets, (0, extra), value=-1)
     keep = torch.is_grad_enabled() and len(hidden) * len(head.weight) <= KEPT_LOGITS
     with torch.autocast(device, enabled=False):
-        total: Tensor = _CrossEntropy.apply(
+        total: Tensor = _CrossEntropy.apply(  # type: ignore[no-untyped-call]
             hidden.to(dtype), head.weight, head.bias, targets, head.scale, head.cap, keep
         )
     return total
@@ -133,7 +133,7 @@ def tied_lookup(embedding: Any, ids: Tensor, head: Head) -> tuple[Tensor, Head]:
     plain = type(embedding) is nn.Embedding or type(embedding).__name__.endswith("ScaledWordEmbedding")
     if not (plain and embedding.weight is head.weight and head.weight.is_cpu and head.weight.requires_grad):
         return embedding(ids), head
-    rows, weight = _TiedLookup.apply(head.weight, ids, embedding.padding_idx)
+    rows, weight = _TiedLookup.apply(head.weight, ids, embedding.padding_idx)  # type: ignore[no-untyped-call]
     return rows * getattr(embedding, "embed_scale", 1), replace(head, weight=weight)
 
 

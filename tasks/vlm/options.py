@@ -20,7 +20,7 @@ class VlmOptions(ImagePromptOptions):
         "width": 96,
         "vocab_size": 1000,
         "batch_size": 64,
-        "base_lr": 1.5e-3,
+        "max_epoch": 6,
     }
     may_change: ClassVar[tuple[str, ...]] = (
         *("tower_lr", "projector_lr", "embedding_lr", "image_root", "image_cache", "merge_lora"),
@@ -93,7 +93,7 @@ class VlmOptions(ImagePromptOptions):
 
     def __post_init__(self) -> None:
         if self.base_lr is None:
-            self.base_lr = (2e-4 if self.lora_rank else 1e-5) if self.model else 5e-4
+            self.base_lr = (2e-4 if self.lora_rank else 1e-5) if self.model else 1.5e-3 if self.is_demo else 5e-4
         super().__post_init__()
         self.at_least(1, "image_size", "width", "layers", "vocab_size", "max_new_tokens", "num_beams")
         self.at_least(0, "image_grid", "lora_rank", "lora_alpha", "tower_lr", "dropout", "image_dropout", "val_answers")

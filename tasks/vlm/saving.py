@@ -78,7 +78,7 @@ def read_language_model(name: str | Path) -> tuple[Any, Any]:
     kind = config.model_type
     if config.is_encoder_decoder or type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING:
         raise UserError(f"--text_model {name} is a {kind} model. Name a causal language model, such as GPT-2 or Gemma.")
-    network = load_model(transformers.AutoModelForCausalLM, name, **_attention(config, ""))
+    network = load_model(transformers.AutoModelForCausalLM, name)
     return network, load_pretrained(transformers.AutoTokenizer, name)
 
 
@@ -98,7 +98,7 @@ def _read_whole(name: str | Path, image_size: int | None) -> Answerer:
         raise UserError(f"{name} is not PaliGemma and has no chat template. Name the model's instruction-tuned form.")
     if image_size is not None and not is_paligemma:
         set_image_size(config, processor, image_size)
-    network = load_model(transformers.AutoModelForImageTextToText, base, **_attention(config, "text_config"))
+    network = load_model(transformers.AutoModelForImageTextToText, base)
     if is_adapter:
         peft = require("peft", "peft", f"The adapter in {name}")
         try:
@@ -132,10 +132,3 @@ def _read_config(name: str | Path) -> Any:
             f"{name} is gated, and no Hugging Face token was found. Accept its licence at "
             f"https://huggingface.co/{name}, then run `hf auth login` or set HF_TOKEN."
         ) from None
-
-
-def _attention(config: Any, part: str) -> dict[str, Any]:
-    """Gemma 2 caps its attention scores, which the fused kernel would leave out without a word."""
-    if not getattr(config.get_text_config(), "attn_logit_softcapping", None):
-        return {}
-    return {"attn_implementation": {part: "eager"}}

@@ -124,7 +124,7 @@ def test_a_lora_model_answers_alike_in_transformers_merged_and_in_peft_as_an_ada
     folder, image = tmp_path / "model", tiny.picture(5)
 
     def load(path):
-        return hf.AutoModelForImageTextToText.from_pretrained(path, attn_implementation="eager")
+        return hf.AutoModelForImageTextToText.from_pretrained(path)
 
     processor = hf.AutoProcessor.from_pretrained(folder)
     text = "<bos>user:<image> who?<end>\nassistant:" if size else "<image>who?"
