@@ -66,6 +66,13 @@ def load_model(kind: Any, name: str | Path, strict: bool = False, **settings: An
     found = [f"{len(keys)} {fault} ({', '.join(sorted(keys)[:3])})" for fault, keys in faults.items() if keys]
     if found:
         raise UserError(f"The weights in {name} do not fit its {type(model).__name__}: {'; '.join(found)}.")
+    return blank_pooler(model) if report["missing_keys"] else model
+
+
+def blank_pooler(model: Any) -> Any:
+    """Frozen weights identify a run, and random ones may have other bits on another machine."""
+    for parameter in model.pooler.parameters():
+        nn.init.zeros_(parameter)
     return model
 
 

@@ -17,7 +17,14 @@ from samestep.engine import is_sharded
 from samestep.tasks.common.image_tower import TINY
 from samestep.tasks.common.lora import merged_weights
 from samestep.tasks.common.padding import length_groups, pack
-from samestep.tasks.common.pretrained import load_model, load_pretrained, model_digest, quiet_transformers, save_model
+from samestep.tasks.common.pretrained import (
+    blank_pooler,
+    load_model,
+    load_pretrained,
+    model_digest,
+    quiet_transformers,
+    save_model,
+)
 from samestep.utils.errors import UserError
 
 TextPooling = Literal["own", "mean", "cls"]
@@ -172,7 +179,7 @@ def build_text_tower(
             hidden_dropout_prob=0.0,
             attention_probs_dropout_prob=0.0,
         )
-        return TextTower(transformers.BertModel(config), tokenizer, max_length, pooling)
+        return TextTower(blank_pooler(transformers.BertModel(config)), tokenizer, max_length, pooling)
     model = load_model(transformers.AutoModel, name)
     if hasattr(model, "vision_model") and hasattr(model, "text_model"):
         model = model.text_model
