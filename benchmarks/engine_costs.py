@@ -64,6 +64,14 @@ def bare_loop(options: Options, clock: Clock) -> None:
         clock.tick(loss.item(), options.batch_size)
 
 
+def bare_loop_keeping_memory(options: Options, clock: Clock) -> None:
+    """With the allocator set as `start_run` sets it, so that this gain does not hide the engine's own cost."""
+    from samestep.engine.launch import keep_freed_memory
+
+    keep_freed_memory()
+    bare_loop(options, clock)
+
+
 def timed_run(folder: str, width: int, batch_size: int, steps: int, save_every: int | None = None) -> None:
     """Prints the seconds from calling `do_train` to the start of each step."""
     from samestep.engine import build_optimizer, do_train, make_loader, start_run
@@ -117,10 +125,8 @@ def time_to_help() -> str:
 
 
 def main(options: Options) -> None:
-    sides = {"do_train": engine, "bare loop": bare_loop}
-    found = compare(
-        f"An MLP at batch {options.batch_size}, logging every step", options, sides, {"do_train": "bare loop"}
-    )
+    sides = {"do_train": engine, "bare loop": bare_loop, "bare loop, same allocator": bare_loop_keeping_memory}
+    found = compare(f"An MLP at batch {options.batch_size}", options, sides, {"do_train": "bare loop"})
     print(
         f"  A bare step takes {spread([1000 * options.batch_size / rate for rate in found['bare loop'].rates], 0)} ms."
     )

@@ -25,6 +25,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from samestep.utils.errors import RunError, UserError
+from samestep.utils.options import TrainOptions
 
 Side = Callable[[Any, "Clock"], object]
 
@@ -97,9 +98,16 @@ def train(clock: Clock, args: Any, model: Any, accelerator: Any, optimizer: Any,
     from samestep.utils import Logger
 
     class TickingLogger(Logger):
+        """Sees every step's loss, and writes as often as a run does by default."""
+
         def log_scalars(self, scalars: Mapping[str, Any], *more: Any, **named: Any) -> None:
-            super().log_scalars(scalars, *more, **named)
+            if self.step % TrainOptions.log_every == 0:
+                super().log_scalars(scalars, *more, **named)
             clock.tick(scalars["loss"], args.batch_size)
+
+        def track(self, values: Mapping[str, float], step: int) -> None:
+            if step % TrainOptions.log_every == 0:
+                super().track(values, step)
 
     do_train(args, model, accelerator, optimizer, {"train": loader}, {}, TickingLogger(clock.folder, accelerator))
 

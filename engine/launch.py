@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import ctypes
 import os
 import sys
 import warnings
@@ -25,6 +26,7 @@ from samestep.utils.options import TrainOptions
 
 # The others wait while the first process checks a large data set. One that dies is noticed at once regardless.
 _PATIENCE = InitProcessGroupKwargs(timeout=timedelta(hours=6))
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def start_run(args: TrainOptions) -> tuple[Accelerator, Logger]:
@@ -48,6 +50,8 @@ def start_run(args: TrainOptions) -> tuple[Accelerator, Logger]:
     if accelerator.device.type == "cuda":
         torch.set_float32_matmul_precision("high" if args.tf32 else "highest")
         torch.backends.cudnn.allow_tf32 = args.tf32
+    if accelerator.device.type == "cpu":
+        keep_freed_memory()
     _quieten(accelerator)
 
     logger = Logger(args.checkpoint_dir, accelerator)
@@ -158,6 +162,13 @@ def _with_deepspeed(args: TrainOptions, precision: str, on_cpu: bool) -> Acceler
     config: dict[str, Any] = accelerator.state.deepspeed_plugin.deepspeed_config
     config["torch_autocast"] = {"enabled": precision == "bf16", "dtype": "bfloat16", "lower_precision_safe_modules": []}
     return accelerator
+
+
+def keep_freed_memory() -> None:
+    """glibc hands a step's activations back to the system, which then has to clear each page again in the next step."""
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it allows
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def _leave_group() -> None:

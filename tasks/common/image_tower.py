@@ -69,7 +69,7 @@ class ImageTower(nn.Module):
 
     def features(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         """From uint8 [batch, 3, height, width]: the grid's tokens [batch, rows * columns, width], and one vector."""
-        values = (pixels - self.mean) / self.std
+        values = pixels.to(self.mean.dtype, copy=True).sub_(self.mean).div_(self.std)
         if self._convolutional:
             values = values.contiguous(memory_format=torch.channels_last)
         outputs = self.model(pixel_values=values, **self._settings)

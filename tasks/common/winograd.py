@@ -15,7 +15,7 @@ from torch.nn import functional
 
 _POINTS = (0.0, 1.0, -1.0, 2.0)  # and infinity
 # With fewer channels or tiles, the transforms cost more than the products save.
-_LEAST_CHANNELS, _LEAST_TILES = 256, 64
+_LEAST_CHANNELS, _LEAST_TILES = 128, 64
 
 
 def speed_up_convolutions(model: nn.Module) -> None:
