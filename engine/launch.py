@@ -52,6 +52,7 @@ def start_run(args: TrainOptions) -> tuple[Accelerator, Logger]:
         torch.backends.cudnn.allow_tf32 = args.tf32
     if accelerator.device.type == "cpu":
         keep_freed_memory()
+        _use_all_cores()
     _quieten(accelerator)
 
     logger = Logger(args.checkpoint_dir, accelerator)
@@ -162,6 +163,17 @@ def _with_deepspeed(args: TrainOptions, precision: str, on_cpu: bool) -> Acceler
     config: dict[str, Any] = accelerator.state.deepspeed_plugin.deepspeed_config
     config["torch_autocast"] = {"enabled": precision == "bf16", "dtype": "bfloat16", "lower_precision_safe_modules": []}
     return accelerator
+
+
+def _use_all_cores() -> None:
+    """Unasked, `accelerate launch` gives each process one thread, which suits GPUs. Share out the cores instead."""
+    if not launcher_command() or _launcher_flag("num_cpu_threads_per_process"):
+        return
+    with contextlib.suppress(psutil.Error, AttributeError):  # not every system has these
+        cores = min(psutil.cpu_count(logical=False) or 1, len(psutil.Process().cpu_affinity()))
+        asked = psutil.Process().parent().environ().get("OMP_NUM_THREADS", "")
+        share = cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        torch.set_num_threads(max(1, int(asked) if asked.isdigit() else share))
 
 
 def keep_freed_memory() -> None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import torch
 import transformers
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 from samestep.engine import is_sharded
 from samestep.tasks.common.image_tower import TINY
 from samestep.tasks.common.lora import merged_weights
-from samestep.tasks.common.padding import length_groups, pack
+from samestep.tasks.common.padding import APART, length_groups, pack
 from samestep.tasks.common.pretrained import (
     blank_pooler,
     load_model,
@@ -30,8 +31,9 @@ from samestep.utils.errors import UserError
 TextPooling = Literal["own", "mean", "cls"]
 # These take a ready 4D mask, which lets texts share a row, and spares the wait while transformers looks at a 2D one.
 _BERT_LIKE = ("bert", "distilbert", "roberta", "xlm-roberta")
-# What one more forward pass costs, in tokens: little on a CPU, and much where kernel launches dominate.
-_GROUP_COST = {"cpu": 48, "other": 2048}
+# What one more forward pass costs, and one more attention call in each layer, counted in tokens. It is little on a CPU,
+# and much where kernel launches dominate.
+_COSTS = {"cpu": (48, 4), "other": (2048, 256)}
 
 
 @dataclass
@@ -81,44 +83,47 @@ class TextTower(nn.Module):
         )
         limit = min(positions, tokenizer.model_max_length)
         fixed = self._kind.startswith("siglip")
-        takes_4d_mask = self._kind in _BERT_LIKE and config._attn_implementation == "sdpa"
-        takes_4d_mask &= not getattr(config, "is_decoder", False)
-        self.tokenizing = Tokenizing(
-            tokenizer, limit if fixed else min(limit, max_length or limit), fixed, takes_4d_mask
-        )
+        packs = self._kind in _BERT_LIKE and not getattr(config, "is_decoder", False)
+        if packs:
+            config._attn_implementation = APART
+        self.tokenizing = Tokenizing(tokenizer, limit if fixed else min(limit, max_length or limit), fixed, packs)
 
     def forward(self, tokens: dict[str, Any]) -> Tensor:
         """From what `tokenizing` gives, to [texts, width] in the texts' order."""
         ids, mask, lengths = tokens["ids"], tokens["mask"], tokens["lengths"]
-        cost = _GROUP_COST.get(ids.device.type, _GROUP_COST["other"])
-        groups = [(0, len(lengths))] if is_sharded(self) else length_groups(lengths, cost)
-        grouped = sum((end - start) * lengths[start] + cost for start, end in groups)
-        compiled = self.model._compiled_call_impl is not None  # each other way of calling it would be compiled anew
-        if "packed" in tokens and (compiled or tokens["packed"]["ids"].numel() + cost <= grouped):
-            return self._pool(self._run_packed(**tokens["packed"]), mask)[tokens["places"]]
-        inputs, name = ids, "input_ids"
-        if len(groups) > 1 and self._kind in _BERT_LIKE:
-            # One lookup for all groups: each lookup's gradient is a dense matrix as large as the vocabulary.
-            inputs, name = self.model.get_input_embeddings()(ids), "inputs_embeds"
-        pooled = []
-        for start, end in groups:
-            part = (slice(start, end), slice(lengths[start]))
-            pooled.append(self._run({name: inputs[part]}, mask[part], padded=lengths[start] != lengths[end - 1]))
-        return torch.cat(pooled)[tokens["places"]]
+        pass_cost, text_cost = _COSTS.get(ids.device.type, _COSTS["other"])
+        if "packed" not in tokens:
+            groups = [(0, len(lengths))] if is_sharded(self) else length_groups(lengths, pass_cost)
+            parts = [(np.s_[start:end, : lengths[start]], lengths[start] > lengths[end - 1]) for start, end in groups]
+            return torch.cat([self._run(ids[part], mask[part], padded) for part, padded in parts])[tokens["places"]]
+        compiled = self.model._compiled_call_impl is not None  # a loop over the texts would be compiled anew each time
+        if compiled or tokens["packed"]["ids"].numel() <= sum(lengths) + text_cost * len(lengths):
+            hidden = self._run_packed(**tokens["packed"])
+        else:
+            hidden = self._run_end_to_end(ids, lengths)
+        return self._pool(hidden, mask)[tokens["places"]]
 
     def _run_packed(self, ids: Tensor, positions: Tensor, owners: Tensor, slots: Tensor) -> Tensor:
         """[texts, longest, width]. A token attends only to those of its own text."""
-        first = self.model.config.pad_token_id + 1 if "roberta" in self._kind else 0
         mask = owners[:, None, :, None] == owners[:, None, None, :]
-        inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": positions + first}
-        hidden: Tensor = self.model(**inputs).last_hidden_state
-        return nn.functional.embedding(slots, hidden.flatten(0, 1))
+        return nn.functional.embedding(slots, self._hidden(ids, positions, attention_mask=mask).flatten(0, 1))
 
-    def _run(self, inputs: dict[str, Tensor], mask: Tensor, padded: bool) -> Tensor:
+    def _run_end_to_end(self, ids: Tensor, lengths: list[int]) -> Tensor:
+        """The same from one row with no padding at all, which suits long texts."""
+        row = torch.cat([text[:length] for text, length in zip(ids, lengths, strict=True)])
+        positions = torch.cat([torch.arange(length, device=ids.device) for length in lengths])
+        hidden = self._hidden(row[None], positions[None], text_lengths=lengths)[0]
+        return nn.utils.rnn.pad_sequence(list(hidden.split(lengths)), batch_first=True)
+
+    def _hidden(self, ids: Tensor, positions: Tensor, **apart: Any) -> Tensor:
+        first = self.model.config.pad_token_id + 1 if "roberta" in self._kind else 0
+        hidden: Tensor = self.model(input_ids=ids, position_ids=positions + first, **apart).last_hidden_state
+        return hidden
+
+    def _run(self, ids: Tensor, mask: Tensor, padded: bool) -> Tensor:
         # CLIP's attention is causal, so padding on the right is never seen.
-        if padded and not self._kind.startswith("clip"):
-            inputs["attention_mask"] = mask[:, None, None, :] if self.tokenizing.packs else mask.long()
-        outputs = self.model(**inputs)
+        masked = padded and not self._kind.startswith("clip")
+        outputs = self.model(input_ids=ids, attention_mask=mask.long() if masked else None)
         pooled: Tensor = outputs.pooler_output if self._pools_itself else self._pool(outputs.last_hidden_state, mask)
         return pooled
 

@@ -58,13 +58,13 @@ def image_vectors(kind, folder):
     return IMAGE_TOWERS[kind][2](transformers.AutoModel.from_pretrained(folder)(**pixels))
 
 
-def text_vectors(folder):
+def text_vectors(folder, texts=TEXTS):
     """One at a time, so with no padding at all."""
     model, tokenizer = (
         transformers.AutoModel.from_pretrained(folder),
         transformers.AutoTokenizer.from_pretrained(folder),
     )
-    return torch.cat([model(torch.tensor([tokenizer.encode(text)])).last_hidden_state.mean(1) for text in TEXTS])
+    return torch.cat([model(torch.tensor([tokenizer.encode(text)])).last_hidden_state.mean(1) for text in texts])
 
 
 @pytest.mark.parametrize("kind", IMAGE_TOWERS)
@@ -90,14 +90,15 @@ def test_skipping_the_last_blocks_patches_changes_no_vector_or_gradient(kind, tm
     assert work[1] < 0.9 * work[0]
 
 
-@pytest.mark.parametrize("packs", [True, False])
 @pytest.mark.parametrize("kind", ["bert", "distilbert", "roberta", "mpnet"])
-def test_a_text_tower_packs_or_groups_by_length_and_gives_the_unpadded_vectors(kind, packs, files, tmp_path):
+@pytest.mark.parametrize("long", [False, True], ids=["short", "long"])
+def test_a_text_tower_spends_little_on_padding_and_gives_the_unpadded_vectors(kind, long, files, tmp_path):
+    texts = ["very red " * 30, "a blue " * 150, "green " * 249] if long else TEXTS
     tower, shapes = build_text_tower(str(save_text_tower(kind, files, tmp_path))).eval(), []
     tower.model.register_forward_hook(lambda module, inputs, outputs: shapes.append(outputs[0].shape[:2]))
-    tokens = {name: each for name, each in tower.tokenizing(TEXTS).items() if packs or name != "packed"}
-    torch.testing.assert_close(tower(tokens), text_vectors(tmp_path), rtol=1e-4, atol=1e-5)
-    assert shapes == ([(4, 48)] if packs and kind != "mpnet" else [(4, 25), (12, 7)])
+    torch.testing.assert_close(tower(tower.tokenizing(texts)), text_vectors(tmp_path, texts), rtol=1e-4, atol=1e-5)
+    in_groups, in_rows = ([(1, 302), (1, 251), (1, 62)], [(1, 615)]) if long else ([(4, 25), (12, 7)], [(4, 48)])
+    assert shapes == (in_groups if kind == "mpnet" else in_rows)
 
 
 def test_groups_are_cut_where_that_saves_more_tokens_than_a_pass_costs():

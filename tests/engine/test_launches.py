@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
@@ -32,9 +33,11 @@ def run(command, **env):
     return done.returncode, done.stdout + done.stderr
 
 
-def launch(*words, folder, **options):
+def launch(*words, folder, threads="1", **options):
     script = ["-m", "tests.engine.toy", *toy.flags(folder, **OPTIONS, **options)]
-    return run(["accelerate", "launch", "--main_process_port", str(free_port()), *words, *script])
+    return run(
+        ["accelerate", "launch", "--main_process_port", str(free_port()), *words, *script], OMP_NUM_THREADS=threads
+    )
 
 
 def assert_like_one_process(folder, alone):
@@ -45,7 +48,7 @@ def assert_like_one_process(folder, alone):
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
-        ("single", "processes=1 kind=NO sharded=False"),
+        pytest.param("single", "processes=1 kind=NO sharded=False", marks=pytest.mark.slow),
         ("cpu_2_processes", "processes=2 kind=MULTI_CPU sharded=False"),
         ("fsdp2", "processes=2 kind=FSDP sharded=True"),
         pytest.param("multi_gpu", "processes=2 kind=MULTI_CPU sharded=False", marks=pytest.mark.slow),
@@ -78,6 +81,11 @@ def test_two_machines_started_by_the_slurm_script_resume_a_run(tmp_path, alone):
     assert "Resuming from" in output
     assert output.count("processes=2 kind=MULTI_CPU") == 1
     assert_like_one_process(tmp_path / "run", alone)
+
+
+def test_the_launcher_does_not_leave_a_cpu_run_with_one_thread(tmp_path):
+    cores = min(psutil.cpu_count(logical=False), len(os.sched_getaffinity(0)))
+    assert f"threads={cores}\n" in launch(folder=tmp_path, threads="")[1]
 
 
 def test_two_processes_that_the_launcher_would_make_one_are_refused(tmp_path):

@@ -107,6 +107,7 @@ def main(args):
     best = do_train(args, model, accelerator, build_optimizer(args, model), loaders, {}, logger)
     for tracker in accelerator.trackers:
         tracker.finish()
+    logger.log_messages(f"threads={torch.get_num_threads()}")
     kind = accelerator.distributed_type.value
     logger.log_messages(f"processes={accelerator.num_processes} kind={kind} sharded={is_sharded(model)}")
     return best, data
