@@ -24,17 +24,15 @@ class Tiles:
     accelerator: Accelerator | None = None
     size: int | None = None
 
-    def __iter__(self) -> Iterator[tuple[slice, slice, Tensor]]:
-        """Each tile's rows, its columns, and where its positives are."""
+    def __iter__(self) -> Iterator[tuple[slice, slice]]:
+        """Each tile's rows and columns."""
         count = len(self.image_ids)
         size = self.size or (1024 if self.image_ids.device.type == "cpu" else 8192)
         start, end = count * self.rank // self.processes, count * (self.rank + 1) // self.processes
         for top in range(start, end, size):
             rows = slice(top, min(top + size, end))
             for left in range(0, count, size):
-                columns = slice(left, left + size)
-                positive = self.image_ids[rows, None] == self.image_ids[columns]
-                yield rows, columns, positive.logical_or_(self.text_ids[rows, None] == self.text_ids[columns])
+                yield rows, slice(left, left + size)
 
     @property
     def rank(self) -> int:
@@ -47,18 +45,40 @@ class Tiles:
     def add_up(self, tensor: Tensor) -> Tensor:
         return add_up(self.accelerator, tensor) if self.accelerator else tensor
 
-    def positives(self) -> Tensor:
-        """How many each row has, by inclusion and exclusion. The matrix is symmetric, so also each column."""
-        images, by_image = _equals(self.image_ids)
-        texts, by_text = _equals(self.text_ids)
-        return by_image + by_text - _equals(images * len(images) + texts)[1]
+    def positive(self, rows: slice, columns: slice) -> Tensor:
+        same_image = self.image_ids[rows, None] == self.image_ids[columns]
+        return same_image.logical_or_(self.text_ids[rows, None] == self.text_ids[columns])
 
 
-def _equals(ids: Tensor) -> tuple[Tensor, Tensor]:
-    """A small label for each id, and how often it occurs. Unlike `unique`, this does not wait for the device."""
-    ordered = ids.sort().values
-    first = torch.searchsorted(ordered, ids.contiguous())
-    return first, torch.searchsorted(ordered, ids.contiguous(), right=True) - first
+class _Targets:
+    """InfoNCE's target matrix, both ways added up, as a product that takes linear time and no tile."""
+
+    def __init__(self, tiles: Tiles, like: Tensor) -> None:
+        images, texts = _labels(tiles.image_ids), _labels(tiles.text_ids)
+        self.groups = (images, 1), (texts, 1), (_labels(images * len(images) + texts), -1)
+        self.share = 1 / self._sum_over_positives(like.new_ones(len(like), 1))
+
+    def _sum_over_positives(self, values: Tensor) -> Tensor:
+        """Those of the same image, plus those of the same caption, less those that were counted twice."""
+        total = torch.zeros_like(values)
+        for labels, sign in self.groups:
+            total.add_(torch.zeros_like(values).index_add_(0, labels, values).index_select(0, labels), alpha=sign)
+        return total
+
+    def times(self, vectors: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        """Some of the product's columns at a time."""
+        for start in range(0, vectors.shape[1], 128):
+            columns = slice(start, start + 128)
+            part = vectors[:, columns].contiguous()
+            yield (
+                columns,
+                self._sum_over_positives(part * self.share).addcmul_(self._sum_over_positives(part), self.share),
+            )
+
+
+def _labels(ids: Tensor) -> Tensor:
+    """Equal where the ids are, and below their count. Unlike `unique`, this does not wait for the device."""
+    return torch.searchsorted(ids.sort().values, ids.contiguous())
 
 
 def info_nce(images: Tensor, texts: Tensor, scale: Tensor, tiles: Tiles) -> Tensor:
@@ -99,34 +119,33 @@ class _InfoNce(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, images: Tensor, texts: Tensor, scale: Tensor, tiles: Tiles) -> Tensor:
         count = len(images)
-        share = 1 / tiles.positives().to(images.dtype)
         by_row, by_column = images.new_full((2, count), -torch.inf)  # log of the sum of exponentials
-        attraction = images.new_zeros(count)
-        for rows, columns, positive in tiles:
+        for rows, columns in tiles:
             logits = (images[rows] * scale) @ texts[columns].T
             by_row[rows] = torch.logaddexp(by_row[rows], logits.logsumexp(1))
             by_column[columns] = torch.logaddexp(by_column[columns], logits.logsumexp(0))
-            logits.mul_(positive)
-            attraction[rows] += logits.sum(1) * share[rows] + logits @ share[columns]
         if tiles.processes > 1:
-            parts = images.new_zeros(tiles.processes, 3, count)
-            parts[tiles.rank] = torch.stack([by_row, by_column, attraction])
+            parts = images.new_zeros(tiles.processes, 2, count)
+            parts[tiles.rank] = torch.stack([by_row, by_column])
             parts = tiles.add_up(parts)
-            by_row, by_column, attraction = parts[:, 0].amax(0), parts[:, 1].logsumexp(0), parts[:, 2].sum(0)
-        context.save_for_backward(images, texts, scale, by_row, by_column, share)
-        context.tiles = tiles
+            by_row, by_column = parts[:, 0].amax(0), parts[:, 1].logsumexp(0)
+        context.save_for_backward(images, texts, scale, by_row, by_column)
+        context.tiles, context.targets = tiles, _Targets(tiles, images)
+        attraction = scale * sum((images[:, columns] * part).sum(1) for columns, part in context.targets.times(texts))
         return torch.mean(by_row + by_column - attraction) / 2
 
     @staticmethod
     def backward(context: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        images, texts, scale, by_row, by_column, share = context.saved_tensors
+        images, texts, scale, by_row, by_column = context.saved_tensors
         gradients = _Gradients(images, texts)
         with torch.autocast(images.device.type, enabled=False):
-            for rows, columns, positive in context.tiles:
+            for rows, columns in context.tiles:
                 logits = (images[rows] * scale) @ texts[columns].T
                 tile = (logits - by_row[rows, None]).exp_().add_(logits.sub_(by_column[columns]).exp_())
-                tile.sub_(torch.add(share[rows, None], share[columns], out=logits).mul_(positive))
                 gradients.add(rows, columns, tile)
+        for gradient, others in ((gradients.for_images, texts), (gradients.for_texts, images)):
+            for columns, part in context.targets.times(others):
+                gradient[:, columns].sub_(part, alpha=1 / context.tiles.processes)
         return *gradients.finish(scale, upstream[0] / (2 * len(images)), context.tiles), None
 
 
@@ -139,7 +158,8 @@ class _Sigmoid(torch.autograd.Function):
     ) -> Tensor:
         gradients = _Gradients(images, texts) if differentiate else None
         sums = images.new_zeros(2)  # the loss, and the bias's gradient
-        for rows, columns, positive in tiles:
+        for rows, columns in tiles:
+            positive = tiles.positive(rows, columns)
             logits = torch.addmm(bias, images[rows] * scale, texts[columns].T)
             sums[0] -= functional.logsigmoid(torch.where(positive, logits, -logits)).sum()
             if gradients is not None:

@@ -32,7 +32,7 @@ def tiled(kind, images, texts, scale, bias, tiles):
 @pytest.mark.parametrize("kind", ["infonce", "sigmoid"])
 @pytest.mark.parametrize(("count", "tile", "distinct"), [(1, 4, 9), (13, 4, 10**9), (13, 4, 6), (13, 64, 6), (9, 2, 1)])
 def test_the_tiled_loss_and_gradient_are_those_of_the_whole_matrix(kind, count, tile, distinct):
-    leaves = inputs(count)
+    leaves = inputs(count, width=130)
     image_ids, text_ids = torch.randint(distinct, (2, count))
     positive = ((image_ids[:, None] == image_ids) | (text_ids[:, None] == text_ids)).double()
     losses = tiled(kind, *leaves, Tiles(image_ids, text_ids, size=tile)), whole_matrix(kind, *leaves, positive)

@@ -29,6 +29,7 @@ def alone(tmp_path_factory):
 def run(command, **env):
     path = f"{Path(sys.executable).parent}{os.pathsep}{env.pop('PATH', '')}{os.pathsep}{os.environ['PATH']}"
     env = os.environ | {"PATH": path, "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path]), **env}
+    env = {name: value for name, value in env.items() if value is not None}
     done = subprocess.run(command, env=env, cwd=ROOT, text=True, capture_output=True, timeout=300)
     return done.returncode, done.stdout + done.stderr
 
@@ -85,7 +86,7 @@ def test_two_machines_started_by_the_slurm_script_resume_a_run(tmp_path, alone):
 
 def test_the_launcher_does_not_leave_a_cpu_run_with_one_thread(tmp_path):
     cores = min(psutil.cpu_count(logical=False), len(os.sched_getaffinity(0)))
-    assert f"threads={cores}\n" in launch(folder=tmp_path, threads="")[1]
+    assert f"threads={cores}\n" in launch(folder=tmp_path, threads=None)[1]
 
 
 def test_two_processes_that_the_launcher_would_make_one_are_refused(tmp_path):
