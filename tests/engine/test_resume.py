@@ -34,6 +34,7 @@ def test_a_killed_run_ends_with_the_same_bits_and_logs_each_step_once(tmp_path, 
     for step in (2, 6, 8):
         killed = toy.start(tmp_path, fault="SIGKILL", fault_steps=(step,), num_workers=1, **RANDOM)
         assert killed.wait() == [-signal.SIGKILL]
+        time.sleep(1)  # TensorBoard orders its files by the second that they began in, and these runs start faster
     toy.train(tmp_path, **RANDOM)
     assert_identical(tmp_path, whole)
     board = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("train/loss")
