@@ -33,7 +33,7 @@ class Options(BenchOptions):
 
 
 def _simulated(folder: Path) -> Path:
-    from samestep.readers.exif_tags import TAGS
+    from samestep.readers.exif.tags import TAGS
     from samestep.tasks.exif.simulated import simulate_photos
 
     for number, path in enumerate(simulate_photos(folder, per_camera=4, size=256)):
@@ -44,7 +44,7 @@ def _simulated(folder: Path) -> Path:
 
 def _set_up(options: Options, clock: Clock) -> tuple[Any, Any, Any, Any]:
     from samestep.engine import start_run
-    from samestep.readers.photo_splits import load_photo_splits
+    from samestep.readers.exif.splits import load_photo_splits
     from samestep.tasks.common.pretrained import set_dropout
     from samestep.tasks.exif.building import build_model
     from samestep.tasks.exif.patches import make_loaders

@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from samestep.readers.exif import to_text
-from samestep.readers.images import open_image
-from samestep.readers.photo_splits import PhotoSplits, split_photos
-from samestep.readers.photos import Photo, Photos, choose_tags, scan_photos
-from samestep.readers.splice_sets import find_cases, read_mask
+from samestep.readers.exif.metadata import to_text
+from samestep.readers.exif.photos import Photo, Photos, choose_tags, scan_photos
+from samestep.readers.exif.splice_sets import find_cases, read_mask
+from samestep.readers.exif.splits import PhotoSplits, split_photos
+from samestep.readers.images.files import open_image
 from samestep.tasks.exif.localise import Embed, localise
 from samestep.tasks.exif.metrics import PhotoScores, score_photo, summarise
 from samestep.tasks.exif.simulated import write_splice_set

@@ -20,7 +20,7 @@ class PairOptions(BenchOptions):
 
 
 def read_pairs(options: PairOptions) -> list[tuple[str, str]]:
-    from samestep.readers.options import ImageTextOptions
+    from samestep.readers.image_text.options import ImageTextOptions
     from samestep.readers.splits import load_splits
 
     examples: Any = load_splits(ImageTextOptions(train_data=(options.data,), val_fraction=0)).train

@@ -66,7 +66,7 @@ def make_model(options: Options) -> tuple[Any, Any]:
 def make_rows(options: Options, folder: Path) -> list[dict[str, str]]:
     """One batch, which every step reads from its files again. So both sides see the same steps in any order."""
     from benchmarks.cases.vlm_models import picture
-    from samestep.readers.images import find_images
+    from samestep.readers.images.files import find_images
 
     paths = find_images([options.images]) if options.images else []
     for number in range(len(paths), options.batch_size):
@@ -106,7 +106,7 @@ def trainer(options: Options, clock: Clock) -> None:
     """The processor makes the labels, and the model its own loss. Trainer's AdamW is fused too."""
     import transformers as hf
 
-    from samestep.readers.images import open_image
+    from samestep.readers.images.files import open_image
     from samestep.utils.options import TrainOptions
 
     model, processor = make_model(options)

@@ -22,8 +22,8 @@ import pyarrow.csv
 import pyarrow.parquet
 from PIL import Image
 
-from samestep.readers.examples import Examples
-from samestep.readers.options import ImageTextOptions
+from samestep.readers.image_text.examples import Examples
+from samestep.readers.image_text.options import ImageTextOptions
 from samestep.readers.splits import load_splits
 from samestep.utils.errors import RunError, UserError
 from samestep.utils.script import run_script

@@ -42,7 +42,7 @@ class Options:
 
 
 def main(args: Options) -> None:
-    from samestep.readers.images import find_images, open_image
+    from samestep.readers.images.files import find_images, open_image
 
     for name in ("max_new_tokens", "num_beams", "image_size", "batch_size"):
         if (value := getattr(args, name)) is not None and value < 1:
@@ -76,7 +76,7 @@ def main(args: Options) -> None:
 
 def _readable(paths: list[Path], size: int | None) -> Iterator[tuple[Path, "Image"]]:
     """A bad file among good ones costs a warning. If all are bad, the last is the error."""
-    from samestep.readers.images import open_image
+    from samestep.readers.images.files import open_image
 
     good = 0
     for number, path in enumerate(paths, 1):

@@ -26,7 +26,7 @@ class Options:
 
 
 def main(args: Options) -> None:
-    from samestep.readers.images import find_images
+    from samestep.readers.images.files import find_images
 
     given = args.labels[0].split(",") if len(args.labels) == 1 else args.labels
     labels = list(dict.fromkeys(label.strip() for label in given if label.strip()))

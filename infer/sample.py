@@ -64,7 +64,7 @@ def main(args: Options) -> None:
     import torch
     from tqdm import tqdm
 
-    from samestep.readers.meshes import need_trimesh, read_mesh, write_mesh
+    from samestep.readers.mesh.files import need_trimesh, read_mesh, write_mesh
     from samestep.tasks.mesh.building import open_model
     from samestep.tasks.mesh.grid import Ints, indexed
     from samestep.tasks.mesh.parts import place_part

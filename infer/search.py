@@ -26,7 +26,7 @@ class Options:
 
 
 def main(args: Options) -> None:
-    from samestep.readers.images import find_images, open_image
+    from samestep.readers.images.files import find_images, open_image
 
     if args.top < 1 or not args.text.strip():
         raise UserError("Give a text to look for, and a --top of at least 1.")

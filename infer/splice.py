@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Literal
 
 from tyro.conf import Positional
 
-from samestep.readers.exif_options import MIN_PATCH_SIZE
+from samestep.readers.exif.options import MIN_PATCH_SIZE
 from samestep.utils.csv_output import csv_text
 from samestep.utils.errors import BadExample, UserError
 from samestep.utils.files import replacing_file, write_if_changed
 from samestep.utils.script import run_script
 
 if TYPE_CHECKING:
-    from samestep.readers.splice_sets import Case
+    from samestep.readers.exif.splice_sets import Case
     from samestep.tasks.exif.localise import Embed
     from samestep.tasks.exif.metrics import PhotoScores
 
@@ -59,7 +59,7 @@ class Options:
 
 
 def main(args: Options) -> None:
-    from samestep.readers.splice_sets import find_cases
+    from samestep.readers.exif.splice_sets import find_cases
 
     out = Path(args.out).expanduser()
     if any(out.resolve() == Path(path).expanduser().resolve() for path in args.photos):
@@ -107,8 +107,8 @@ def _examine(case: "Case", embed: "Embed", patch_size: int, args: Options, stem:
     import numpy as np
     from PIL import Image
 
-    from samestep.readers.images import open_image
-    from samestep.readers.splice_sets import read_mask
+    from samestep.readers.exif.splice_sets import read_mask
+    from samestep.readers.images.files import open_image
     from samestep.tasks.exif.localise import localise
     from samestep.tasks.exif.metrics import PhotoScores, score_photo
     from samestep.tasks.exif.overlay import overlay

@@ -11,15 +11,15 @@ import pyarrow.compute as pc
 import xxhash
 from numpy.typing import NDArray
 
-from samestep.readers.examples import Examples, check_rows
-from samestep.readers.image_checks import content_id
-from samestep.readers.options import ImageTextOptions, PromptSourceOptions, SourceOptions
-from samestep.readers.overlaps import overlaps
-from samestep.readers.rows import Notes, Part, Reader, Row
-from samestep.readers.sources import find_parts
+from samestep.readers.image_text.examples import Examples, check_rows
+from samestep.readers.image_text.options import ImageTextOptions, PromptSourceOptions, SourceOptions
+from samestep.readers.image_text.overlaps import overlaps
+from samestep.readers.image_text.row_cache import BAD, SPLIT_CODES, Spool, layouts, map_rows, spool, warnings_of
+from samestep.readers.image_text.rows import Notes, Part, Reader, Row
+from samestep.readers.image_text.sources import find_parts
+from samestep.readers.image_text.streams import Stream, only_splits, spooled_pieces
+from samestep.readers.images.checks import content_id
 from samestep.readers.split_names import SPLIT_WORDS, SPLITS
-from samestep.readers.spool import BAD, SPLIT_CODES, Spool, layouts, map_rows, spool, warnings_of
-from samestep.readers.streams import Stream, only_splits, spooled_pieces
 from samestep.utils.errors import BadExample, UserError
 from samestep.utils.logger import Logger
 

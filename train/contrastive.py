@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-from samestep.readers.options import ImageTextOptions
+from samestep.readers.image_text.options import ImageTextOptions
 from samestep.tasks.contrastive.options import ContrastiveOptions
 from samestep.utils.script import run_script
 

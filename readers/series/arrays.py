@@ -13,7 +13,7 @@ from samestep.readers.series.archive import without_padding
 from samestep.readers.series.options import RecordingOptions
 from samestep.readers.series.recording import Array, Found, Recording, Signal, label_text, listed, positions
 from samestep.readers.split_names import split_in
-from samestep.readers.tables import plain_name
+from samestep.readers.tables.table import plain_name
 from samestep.utils.errors import BadExample, UserError
 
 _VALUES = ("x", "data", "signals", "signal", "values", "series", "samples", "eeg", "arr0")

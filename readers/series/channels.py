@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from samestep.readers.series.recording import Recording, counted, listed, positions
-from samestep.readers.tables import plain_name
+from samestep.readers.tables.table import plain_name
 
 
 def is_unnamed(channels: Sequence[str]) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 
 from samestep.readers.series.options import RecordingOptions
 from samestep.readers.series.recording import Array
-from samestep.readers.tables import find_column, plain_name
+from samestep.readers.tables.table import find_column, plain_name
 
 LABELS = ("label", "class", "activity", "target", "labels", "class_label", "class_name", "class_id", "activity_id",
           "activity_label", "label_id", "category", "gesture", "condition", "state", "stage")  # fmt: skip

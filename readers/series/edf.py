@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from samestep.readers.series.recording import Found, Recording, Signal
-from samestep.readers.tables import plain_name
+from samestep.readers.tables.table import plain_name
 from samestep.utils.errors import BadExample, require
 
 _TO_MICROVOLTS = {"V": 1e6, "mV": 1e3, "nV": 1e-3}

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from samestep.readers.series.columns import FILES, IDS, LABELS
 from samestep.readers.series.options import RecordingOptions
 from samestep.readers.series.recording import Recording, label_text
-from samestep.readers.tables import ROW, column_names, find_column, plain_name, read_table
+from samestep.readers.tables.table import ROW, column_names, find_column, plain_name, read_table
 from samestep.utils.errors import UserError
 
 LABEL_TABLES = ("labels", "label", "metadata", "annotations", "classes")

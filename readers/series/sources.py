@@ -18,7 +18,7 @@ from samestep.readers.series.options import RecordingOptions
 from samestep.readers.series.recording import Found, Recording, label_text
 from samestep.readers.series.table import read_samples
 from samestep.readers.split_names import split_in, split_name
-from samestep.readers.tables import TABLE_SUFFIXES
+from samestep.readers.tables.table import TABLE_SUFFIXES
 from samestep.utils.errors import BadExample, UserError
 
 # In a folder, the first family that is present holds the recordings; other files are notes on them.

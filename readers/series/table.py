@@ -17,7 +17,7 @@ from samestep.readers.series.numbers import MISSING, NUMBER, Numbers, read_numbe
 from samestep.readers.series.options import RecordingOptions
 from samestep.readers.series.recording import Array, Found, Recording, Signal, label_text, listed, positions
 from samestep.readers.split_names import split_in
-from samestep.readers.tables import ROW, column_names, open_table, plain_name, read_table
+from samestep.readers.tables.table import ROW, column_names, open_table, plain_name, read_table
 from samestep.utils.errors import BadExample
 
 _MARGIN = 4

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from tyro.conf import Positional
 
-from samestep.readers.options import SourceOptions
+from samestep.readers.image_text.options import SourceOptions
 from samestep.utils.errors import BadExample, UserError
 from samestep.utils.files import cache_dir, replacing_file
 from samestep.utils.options import TrainOptions
@@ -18,9 +18,9 @@ from samestep.utils.options import TrainOptions
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-    from samestep.readers.examples import Examples
-    from samestep.readers.rows import Example
-    from samestep.readers.spool import Spool
+    from samestep.readers.image_text.examples import Examples
+    from samestep.readers.image_text.row_cache import Spool
+    from samestep.readers.image_text.rows import Example
 
 _PROBLEMS_SHOWN, _SHEET_CELLS = 20, 24
 
@@ -47,8 +47,8 @@ def inspect_examples(
 
     `problem` gives the reason, if there is one, why the task would leave out an example that the readers accept.
     """
+    from samestep.readers.image_text.row_cache import SPLIT_CODES, warnings_of
     from samestep.readers.splits import check_selections, source_options
-    from samestep.readers.spool import SPLIT_CODES, warnings_of
 
     if not args.path:
         raise UserError("Name the data to inspect: a folder, a table, shards or a Hub data set.")
@@ -125,8 +125,8 @@ def save_sheet(cells: Sequence[tuple["Image | None", str]], path: str | Path | N
 
 
 def _spools(source: str, options: SourceOptions, limit: int | None) -> Iterator["Spool"]:
-    from samestep.readers.sources import find_parts
-    from samestep.readers.spool import map_rows, spool
+    from samestep.readers.image_text.row_cache import map_rows, spool
+    from samestep.readers.image_text.sources import find_parts
 
     for part in find_parts(source, options, streaming=limit is not None):
         if limit is None:
@@ -137,10 +137,10 @@ def _spools(source: str, options: SourceOptions, limit: int | None) -> Iterator[
 
 
 def _summarise(spools: Sequence["Spool"], examples: "Examples") -> None:
-    from samestep.readers.overlaps import overlaps
+    from samestep.readers.image_text.overlaps import overlaps
+    from samestep.readers.image_text.row_cache import layouts
     from samestep.readers.split_names import SPLIT_WORDS
     from samestep.readers.splits import hold_out
-    from samestep.readers.spool import layouts
 
     for line in layouts(spools):
         say(line)

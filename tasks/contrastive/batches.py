@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from PIL.Image import Image
 
-from samestep.readers.images import open_image
+from samestep.readers.images.files import open_image
 from samestep.tasks.common.embedding_cache import EmbeddingCache
 from samestep.tasks.common.pixels import Preprocessing
 from samestep.tasks.common.text_tower import Tokenizing

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from samestep.engine import make_loader
 from samestep.engine.loading import to_device
-from samestep.readers.image_checks import content_id
+from samestep.readers.images.checks import content_id
 from samestep.tasks.common.embedding_cache import fill_cache
 from samestep.tasks.contrastive.batches import Collate, Pair, Pairs
 from samestep.tasks.contrastive.model import ContrastiveModel

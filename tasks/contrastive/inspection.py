@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from samestep.readers.options import SourceOptions
+from samestep.readers.image_text.options import SourceOptions
 from samestep.tasks.common.inspection import InspectOptions, inspect_examples
 
 

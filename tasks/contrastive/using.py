@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from samestep.readers.image_checks import check_images
-from samestep.readers.images import ImageRef, open_image
+from samestep.readers.images.checks import check_images
+from samestep.readers.images.files import ImageRef, open_image
 from samestep.tasks.common.embedding_cache import fill_cache
 from samestep.tasks.contrastive.model import ContrastiveModel
 from samestep.tasks.contrastive.saving import read, read_whole

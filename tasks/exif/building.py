@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from samestep.readers.exif_options import PAPER_PATCH_SIZE
-from samestep.readers.photo_splits import PhotoSplits
+from samestep.readers.exif.options import PAPER_PATCH_SIZE
+from samestep.readers.exif.splits import PhotoSplits
 from samestep.tasks.common.image_tower import TINY, ImagePooling, ImageTower, build_image_tower
 from samestep.tasks.common.pixels import Preprocessing
 from samestep.tasks.common.text_tower import TextTower, build_text_tower, load_tokenizer

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from samestep.readers.exif_options import PhotoOptions
+from samestep.readers.exif.options import PhotoOptions
 from samestep.tasks.common.inspection import InspectOptions, print_problems, save_sheet, say, spread
 from samestep.utils.errors import UserError
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-    from samestep.readers.photos import Photo
+    from samestep.readers.exif.photos import Photo
 
 _SHOWN, _SHEET_CELLS = 20, 24
 
@@ -28,8 +28,8 @@ class Options(PhotoOptions, InspectOptions):
 
 
 def main(args: Options) -> None:
-    from samestep.readers.exif import to_text
-    from samestep.readers.photos import choose_tags, scan_photos
+    from samestep.readers.exif.metadata import to_text
+    from samestep.readers.exif.photos import choose_tags, scan_photos
 
     scan = scan_photos(args.path, args)
     tags = choose_tags(scan.photos, args)
@@ -60,7 +60,7 @@ def main(args: Options) -> None:
 
 
 def _describe(photos: Sequence["Photo"], texts: Sequence[str], tags: Sequence[str]) -> None:
-    from samestep.readers.photos import count_tags
+    from samestep.readers.exif.photos import count_tags
 
     cameras, counts = {photo.camera for photo in photos}, count_tags(photos)
     say(f"{len(photos):,} usable photos from {len(cameras):,} camera models, with {len(set(texts)):,} different texts")
@@ -74,7 +74,7 @@ def _describe(photos: Sequence["Photo"], texts: Sequence[str], tags: Sequence[st
 
 
 def _centre(photo: "Photo", side: int) -> "Image":
-    from samestep.readers.images import open_image
+    from samestep.readers.images.files import open_image
 
     left, top = (photo.facts.width - side) // 2, (photo.facts.height - side) // 2
     return open_image(photo.image).crop((left, top, left + side, top + side))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from samestep.readers.exif_options import PhotoTrainOptions
+from samestep.readers.exif.options import PhotoTrainOptions
 from samestep.tasks.contrastive.options import DualEncoderOptions
 
 

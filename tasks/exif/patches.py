@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from accelerate import Accelerator
 
-from samestep.readers.images import open_image
-from samestep.readers.photo_splits import PhotoSplits
-from samestep.readers.photos import Photos
+from samestep.readers.exif.photos import Photos
+from samestep.readers.exif.splits import PhotoSplits
+from samestep.readers.images.files import open_image
 from samestep.tasks.common.pixels import Preprocessing
 from samestep.tasks.contrastive.batches import Pair, Pairs
 from samestep.tasks.contrastive.datasets import pair_loader

@@ -38,7 +38,7 @@ class Options:
 def main(args: Options) -> None:
     import numpy as np
 
-    from samestep.readers.mesh_folders import list_meshes
+    from samestep.readers.mesh.sources import list_meshes
     from samestep.tasks.mesh.encodings import encode
     from samestep.tasks.mesh.render import mesh_sheet
     from samestep.tasks.mesh.store import prepare

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from samestep.readers.meshes import write_mesh
-from samestep.readers.polygons import triangulate
+from samestep.readers.mesh.files import write_mesh
+from samestep.readers.mesh.triangulation import triangulate
 from samestep.tasks.mesh.grid import Floats, Ints
 from samestep.utils.csv_output import csv_text
 from samestep.utils.files import cache_dir, write_if_changed

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from samestep.readers.mesh_folders import MeshFile, list_meshes
-from samestep.readers.meshes import TooManyFaces
+from samestep.readers.mesh.files import TooManyFaces
+from samestep.readers.mesh.sources import MeshFile, list_meshes
 from samestep.readers.split_names import SPLIT_WORDS
 from samestep.tasks.mesh.options import MeshOptions
 from samestep.tasks.mesh.primitives import demo_folder

@@ -13,8 +13,8 @@ import xxhash
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from samestep.readers.mesh_folders import MeshFile
-from samestep.readers.meshes import TooManyFaces
+from samestep.readers.mesh.files import TooManyFaces
+from samestep.readers.mesh.sources import MeshFile
 from samestep.tasks.mesh.grid import Floats, Ints, areas, normalise, to_grid
 from samestep.utils.errors import BadExample, RunError
 from samestep.utils.files import cache_dir, replacing_file

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from samestep.readers.examples import Examples
-from samestep.readers.rows import Example
-from samestep.readers.streams import Stream
+from samestep.readers.image_text.examples import Examples
+from samestep.readers.image_text.rows import Example
+from samestep.readers.image_text.streams import Stream
 from samestep.tasks.common.image_tower import build_image_tower
 from samestep.tasks.common.lora import add_lora
 from samestep.tasks.common.pretrained import set_dropout

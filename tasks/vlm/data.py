@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from samestep.readers.examples import Examples
-from samestep.readers.rows import Example
+from samestep.readers.image_text.examples import Examples
+from samestep.readers.image_text.rows import Example
 from samestep.tasks.common.embedding_cache import EmbeddingCache
 from samestep.tasks.vlm.boxes import box_problem
 from samestep.tasks.vlm.formats import Format, History, Prompting, Question, pack

@@ -6,9 +6,9 @@ from accelerate import Accelerator
 from torch import Tensor
 
 from samestep.engine import make_loader
+from samestep.readers.image_text.streams import Stream
 from samestep.readers.split_names import SPLIT_WORDS
 from samestep.readers.splits import Splits
-from samestep.readers.streams import Stream
 from samestep.tasks.common.embedding_cache import fill_cache
 from samestep.tasks.vlm.data import AnswerDataset, AnswerStream
 from samestep.tasks.vlm.model import Answerer

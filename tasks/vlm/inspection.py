@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from samestep.readers.options import PromptSourceOptions
+from samestep.readers.image_text.options import PromptSourceOptions
 from samestep.tasks.common.inspection import InspectOptions, inspect_examples
 
 if TYPE_CHECKING:
-    from samestep.readers.rows import Example
+    from samestep.readers.image_text.rows import Example
 
 
 @dataclass

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
-from samestep.readers.options import ImagePromptOptions
+from samestep.readers.image_text.options import ImagePromptOptions
 from samestep.utils.errors import UserError
 
 TINY = "tiny"

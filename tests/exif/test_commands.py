@@ -13,9 +13,9 @@ from torch.nn import functional
 
 import samestep
 from samestep.cli import main
-from samestep.readers.exif_options import PhotoOptions
-from samestep.readers.photo_splits import split_photos
-from samestep.readers.photos import Photos, scan_photos
+from samestep.readers.exif.options import PhotoOptions
+from samestep.readers.exif.photos import Photos, scan_photos
+from samestep.readers.exif.splits import split_photos
 from samestep.tasks.common.pixels import Preprocessing
 from samestep.tasks.contrastive.batches import Collate
 from samestep.tasks.exif import patches, simulated

@@ -6,11 +6,11 @@ from PIL import Image
 from PIL.ExifTags import GPS, IFD, Base
 from PIL.TiffImagePlugin import IFDRational
 
-from samestep.readers.exif import read_tags, to_text
-from samestep.readers.exif_options import PhotoOptions
-from samestep.readers.exif_tags import TAGS, named_tags
-from samestep.readers.images import ImageRef
-from samestep.readers.photos import Photos, choose_tags, scan_photos
+from samestep.readers.exif.metadata import read_tags, to_text
+from samestep.readers.exif.options import PhotoOptions
+from samestep.readers.exif.photos import Photos, choose_tags, scan_photos
+from samestep.readers.exif.tags import TAGS, named_tags
+from samestep.readers.images.files import ImageRef
 from samestep.utils.errors import BadExample, UserError
 
 SETTINGS = {

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from samestep.readers.splice_sets import Case, find_cases, read_mask
+from samestep.readers.exif.splice_sets import Case, find_cases, read_mask
 from samestep.utils.errors import BadExample, UserError
 
 TRUTH = np.zeros((32, 48), dtype=bool)

@@ -12,8 +12,8 @@ from transformers import OPTConfig, OPTForCausalLM
 
 import samestep
 from samestep import cli
-from samestep.readers.mesh_folders import list_meshes
-from samestep.readers.meshes import read_mesh, write_mesh
+from samestep.readers.mesh.files import read_mesh, write_mesh
+from samestep.readers.mesh.sources import list_meshes
 from samestep.tasks.mesh.augment import turn
 from samestep.tasks.mesh.data import MeshDataset
 from samestep.tasks.mesh.encodings import decode, encode

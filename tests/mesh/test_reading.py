@@ -6,9 +6,9 @@ import pytest
 import trimesh
 
 from samestep import cli
-from samestep.readers.mesh_folders import list_meshes
-from samestep.readers.meshes import read_mesh, write_mesh
-from samestep.readers.polygons import triangulate
+from samestep.readers.mesh.files import read_mesh, write_mesh
+from samestep.readers.mesh.sources import list_meshes
+from samestep.readers.mesh.triangulation import triangulate
 from samestep.tasks.mesh import store
 from samestep.tasks.mesh.primitives import primitive
 from samestep.utils.errors import BadExample, UserError

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from samestep.readers import images
-from samestep.readers.image_checks import check_image
-from samestep.readers.images import ImageRef, open_image
+from samestep.readers.images import files as images
+from samestep.readers.images.checks import check_image
+from samestep.readers.images.files import ImageRef, open_image
 from samestep.utils.errors import BadExample
 from tests.readers.formats import picture
 

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from samestep.readers.json_files import read_json
-from samestep.readers.tables import ROW, read_table
+from samestep.readers.tables.json_files import read_json
+from samestep.readers.tables.table import ROW, read_table
 from samestep.utils.errors import UserError
 from tests.readers.formats import write
 

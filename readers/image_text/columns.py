@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from samestep.readers.cells import MAX_TEXT, image_in, text_in, texts_in
-from samestep.readers.chats import answers, read_chat
-from samestep.readers.images import IMAGE_SUFFIXES, is_image_name
-from samestep.readers.json_files import parse_json
-from samestep.readers.options import PromptSourceOptions, SourceOptions
-from samestep.readers.rows import Example, Row
+from samestep.readers.image_text.cells import MAX_TEXT, image_in, text_in, texts_in
+from samestep.readers.image_text.chats import answers, read_chat
+from samestep.readers.image_text.options import PromptSourceOptions, SourceOptions
+from samestep.readers.image_text.rows import Example, Row
+from samestep.readers.images.files import IMAGE_SUFFIXES, is_image_name
 from samestep.readers.split_names import split_name
-from samestep.readers.tables import Cells, find_column, plain_name
+from samestep.readers.tables.json_files import parse_json
+from samestep.readers.tables.table import Cells, find_column, plain_name
 from samestep.utils.errors import BadExample, UserError
 
 IMAGE_COLUMNS = (

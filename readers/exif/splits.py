@@ -6,9 +6,9 @@ from itertools import compress
 
 import numpy as np
 
-from samestep.readers.exif_options import PhotoTrainOptions
-from samestep.readers.image_checks import content_id
-from samestep.readers.photos import Photo, Photos, Scan, choose_tags, count_tags, scan_photos
+from samestep.readers.exif.options import PhotoTrainOptions
+from samestep.readers.exif.photos import Photo, Photos, Scan, choose_tags, count_tags, scan_photos
+from samestep.readers.images.checks import content_id
 from samestep.readers.split_names import SPLIT_WORDS, SPLITS, split_name
 from samestep.readers.splits import hold_out
 from samestep.utils.logger import Logger

@@ -10,14 +10,14 @@ from typing import Any
 
 import pyarrow as pa
 
-from samestep.readers.captions import image_folder, table_part
-from samestep.readers.columns import IMAGE_COLUMNS, Columns, choose_columns
-from samestep.readers.images import ImageRef
-from samestep.readers.json_files import read_json
-from samestep.readers.options import SourceOptions
-from samestep.readers.rows import Notes, Part, Row, file_stamp, printable, shard_content
+from samestep.readers.image_text.captions import image_folder, table_part
+from samestep.readers.image_text.columns import IMAGE_COLUMNS, Columns, choose_columns
+from samestep.readers.image_text.options import SourceOptions
+from samestep.readers.image_text.rows import Notes, Part, Row, file_stamp, printable, shard_content
+from samestep.readers.images.files import ImageRef
 from samestep.readers.split_names import split_in
-from samestep.readers.tables import parquet_batches, parquet_file, plain_name
+from samestep.readers.tables.json_files import read_json
+from samestep.readers.tables.table import parquet_batches, parquet_file, plain_name
 from samestep.utils.errors import UserError
 
 _BYTES_NAMES = {"bytes", "data", "content", "imagebytes", "imagedata", "imgbytes", "jpeg"}

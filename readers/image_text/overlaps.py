@@ -6,10 +6,10 @@ from contextlib import suppress
 import numpy as np
 from numpy.typing import NDArray
 
-from samestep.readers.examples import Examples
-from samestep.readers.image_checks import content_id
+from samestep.readers.image_text.examples import Examples
+from samestep.readers.image_text.streams import Stream
+from samestep.readers.images.checks import content_id
 from samestep.readers.split_names import SPLIT_WORDS
-from samestep.readers.streams import Stream
 from samestep.utils.errors import BadExample
 
 _STREAM_SAMPLE = 2000

@@ -9,10 +9,10 @@ from typing import Any
 
 from PIL import ExifTags, Image
 
-from samestep.readers import exif_values
-from samestep.readers.exif_tags import IDENTITY, TAGS, find_tag, plain
-from samestep.readers.images import ImageRef, open_raw
-from samestep.readers.json_files import parse_json
+from samestep.readers.exif import values as exif_values
+from samestep.readers.exif.tags import IDENTITY, TAGS, find_tag, plain
+from samestep.readers.images.files import ImageRef, open_raw
+from samestep.readers.tables.json_files import parse_json
 from samestep.utils.decoding import read_text
 from samestep.utils.errors import BadExample, UserError
 

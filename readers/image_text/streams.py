@@ -10,9 +10,9 @@ from typing import Any
 
 import xxhash
 
-from samestep.readers.image_checks import content_id
-from samestep.readers.rows import Example, Notes, Reader, Row
-from samestep.readers.spool import SPLIT_CODES, Spool, map_rows, row_at
+from samestep.readers.image_text.row_cache import SPLIT_CODES, Spool, map_rows, row_at
+from samestep.readers.image_text.rows import Example, Notes, Reader, Row
+from samestep.readers.images.checks import content_id
 from samestep.utils.errors import BadExample
 
 Record = Example | BadExample

@@ -13,11 +13,11 @@ import xxhash
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from samestep.readers.exif import read_tags, to_text
-from samestep.readers.exif_options import PhotoOptions
-from samestep.readers.exif_tags import TAGS, named_tags
-from samestep.readers.image_checks import ImageFacts, check_images, content_id
-from samestep.readers.images import ImageRef, find_images
+from samestep.readers.exif.metadata import read_tags, to_text
+from samestep.readers.exif.options import PhotoOptions
+from samestep.readers.exif.tags import TAGS, named_tags
+from samestep.readers.images.checks import ImageFacts, check_images, content_id
+from samestep.readers.images.files import ImageRef, find_images
 from samestep.utils.errors import BadExample, UserError
 
 _CAMERA_TAGS = frozenset(tag.name for tag in TAGS if tag.kind == "camera")

@@ -14,10 +14,10 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 import xxhash
 
-from samestep.readers.image_checks import content_id
-from samestep.readers.images import ImageRef
-from samestep.readers.options import SourceOptions
-from samestep.readers.rows import Example, Notes, Part, Row, printable
+from samestep.readers.image_text.options import SourceOptions
+from samestep.readers.image_text.rows import Example, Notes, Part, Row, printable
+from samestep.readers.images.checks import content_id
+from samestep.readers.images.files import ImageRef
 from samestep.readers.split_names import SPLITS
 from samestep.utils import decoding
 from samestep.utils.errors import BadExample, UserError
@@ -103,7 +103,7 @@ def spool(part: Part, options: SourceOptions) -> Spool:
 @cache
 def _readers_version() -> str:
     """Rows that other code has read may differ, in a checkout as much as after an upgrade."""
-    files = [*sorted(Path(__file__).parent.glob("*.py")), Path(decoding.__file__)]
+    files = [*sorted(Path(__file__).parents[1].rglob("*.py")), Path(decoding.__file__)]
     return "".join(map(checksum, files))
 
 

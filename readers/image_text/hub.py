@@ -10,9 +10,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from samestep.readers.arrow_files import arrow_part, schema_columns
-from samestep.readers.options import SourceOptions
-from samestep.readers.rows import Notes, Part, Row
+from samestep.readers.image_text.arrow_files import arrow_part, schema_columns
+from samestep.readers.image_text.options import SourceOptions
+from samestep.readers.image_text.rows import Notes, Part, Row
 from samestep.readers.split_names import split_in
 from samestep.utils.errors import RunError, UserError
 

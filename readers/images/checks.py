@@ -13,7 +13,7 @@ from typing import NamedTuple
 import PIL
 import xxhash
 
-from samestep.readers.images import ImageRef, as_shown, open_raw, orientation
+from samestep.readers.images.files import ImageRef, as_shown, open_raw, orientation
 from samestep.utils.errors import BadExample
 from samestep.utils.files import cache_dir
 

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from samestep.readers.cells import text_in
-from samestep.readers.columns import class_caption
-from samestep.readers.images import ImageRef, is_image_name
-from samestep.readers.options import SourceOptions
-from samestep.readers.rows import Example, Notes, Part, Row, printable
+from samestep.readers.image_text.cells import text_in
+from samestep.readers.image_text.columns import class_caption
+from samestep.readers.image_text.options import SourceOptions
+from samestep.readers.image_text.rows import Example, Notes, Part, Row, printable
+from samestep.readers.images.files import ImageRef, is_image_name
 from samestep.utils.decoding import MAX_LINE, decode
 from samestep.utils.errors import BadExample
 

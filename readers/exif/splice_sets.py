@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from samestep.readers.images import as_shown, find_images, open_raw, orientation
+from samestep.readers.images.files import as_shown, find_images, open_raw, orientation
 from samestep.readers.paths import list_folder, resolve_path
-from samestep.readers.tables import TABLE_SUFFIXES, find_column, open_table, plain_name
+from samestep.readers.tables.table import TABLE_SUFFIXES, find_column, open_table, plain_name
 from samestep.utils.errors import BadExample, UserError
 
 Marking = Literal["bright", "black", "green"]

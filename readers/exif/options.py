@@ -32,7 +32,7 @@ class PhotoOptions:
         if not 0 <= self.min_tag_share <= 1:
             raise UserError(f"--min_tag_share is a fraction, such as 0.49, not {self.min_tag_share}.")
         if self.tags:
-            from samestep.readers.exif_tags import named_tags
+            from samestep.readers.exif.tags import named_tags
 
             named_tags(self.tags)
 

@@ -13,8 +13,8 @@ from typing import Literal
 
 from PIL import ExifTags
 
-from samestep.readers import exif_values as write
-from samestep.readers.exif_values import Writer, apex, choice, quantity
+from samestep.readers.exif import values as write
+from samestep.readers.exif.values import Writer, apex, choice, quantity
 from samestep.utils.errors import UserError
 
 

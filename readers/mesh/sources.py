@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from samestep.readers.meshes import SUFFIXES, Triangles, read_archive, read_mesh
+from samestep.readers.mesh.files import SUFFIXES, Triangles, read_archive, read_mesh
 from samestep.readers.paths import resolve_path, walk
 from samestep.readers.split_names import split_in, split_name
-from samestep.readers.tables import TABLE_SUFFIXES, find_column, open_table
+from samestep.readers.tables.table import TABLE_SUFFIXES, find_column, open_table
 from samestep.utils.errors import BadExample, UserError
 
 _READABLE = (*SUFFIXES, ".npz")

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from samestep.readers.polygon_files import Polygons, read_obj, read_off, read_ply
-from samestep.readers.polygons import triangulate
+from samestep.readers.mesh.polygon_files import Polygons, read_obj, read_off, read_ply
+from samestep.readers.mesh.triangulation import triangulate
 from samestep.utils.errors import BadExample, UserError, require
 from samestep.utils.files import replacing_file
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from PIL.Image import Image
 
-from samestep.readers.images import ImageRef, open_image
+from samestep.readers.images.files import ImageRef, open_image
 from samestep.utils.errors import BadExample, UserError
 
 

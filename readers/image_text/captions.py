@@ -8,15 +8,15 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from samestep.readers.columns import Columns, choose_columns, expected_names
-from samestep.readers.folders import IMAGE_FOLDERS
-from samestep.readers.images import is_image_name
-from samestep.readers.json_files import is_json_lines, read_json
-from samestep.readers.options import SourceOptions
+from samestep.readers.image_text.columns import Columns, choose_columns, expected_names
+from samestep.readers.image_text.folders import IMAGE_FOLDERS
+from samestep.readers.image_text.options import SourceOptions
+from samestep.readers.image_text.rows import Example, Notes, Part, Row, file_stamp, printable
+from samestep.readers.images.files import is_image_name
 from samestep.readers.paths import list_folder
-from samestep.readers.rows import Example, Notes, Part, Row, file_stamp, printable
 from samestep.readers.split_names import split_in, split_name
-from samestep.readers.tables import OpenTable, json_records, json_table, open_table
+from samestep.readers.tables.json_files import is_json_lines, read_json
+from samestep.readers.tables.table import OpenTable, json_records, json_table, open_table
 from samestep.utils.errors import BadExample, UserError
 
 _PROBES = 50

@@ -12,10 +12,10 @@ import pyarrow.compute as pc
 import xxhash
 from numpy.typing import NDArray
 
-from samestep.readers.image_checks import ImageFacts, check_images
-from samestep.readers.images import ImageRef
-from samestep.readers.rows import Example
-from samestep.readers.spool import BAD, SPLIT_CODES, from_cells, map_rows, row_at
+from samestep.readers.image_text.row_cache import BAD, SPLIT_CODES, from_cells, map_rows, row_at
+from samestep.readers.image_text.rows import Example
+from samestep.readers.images.checks import ImageFacts, check_images
+from samestep.readers.images.files import ImageRef
 from samestep.utils.errors import BadExample
 from samestep.utils.files import cache_dir, replacing_file
 

@@ -9,17 +9,17 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from samestep.readers.arrow_files import arrow_part, parquet_part, saved_parts
-from samestep.readers.captions import open_captions, table_part
-from samestep.readers.folders import IMAGE_FOLDERS, loose_part
-from samestep.readers.hub import HUB_NAME, hub_parts
-from samestep.readers.images import is_image_name
-from samestep.readers.options import SourceOptions
+from samestep.readers.image_text.arrow_files import arrow_part, parquet_part, saved_parts
+from samestep.readers.image_text.captions import open_captions, table_part
+from samestep.readers.image_text.folders import IMAGE_FOLDERS, loose_part
+from samestep.readers.image_text.hub import HUB_NAME, hub_parts
+from samestep.readers.image_text.options import SourceOptions
+from samestep.readers.image_text.rows import Part
+from samestep.readers.image_text.webdataset import SHARD_SUFFIXES, shard_part
+from samestep.readers.images.files import is_image_name
 from samestep.readers.paths import expand_braces, list_folder, walk
-from samestep.readers.rows import Part
-from samestep.readers.shards import SHARD_SUFFIXES, shard_part
 from samestep.readers.split_names import SPLITS, split_in, split_name
-from samestep.readers.tables import PARQUET_SUFFIXES, TABLE_SUFFIXES
+from samestep.readers.tables.table import PARQUET_SUFFIXES, TABLE_SUFFIXES
 from samestep.utils.errors import UserError
 
 _METADATA = tuple(f"metadata{suffix}" for suffix in TABLE_SUFFIXES)

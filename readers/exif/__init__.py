@@ -1,0 +1,1 @@
+"""Photos with their EXIF, and the test sets of splice detection."""

@@ -1,0 +1,1 @@
+"""Images with captions, prompts or chats, from the files that users have."""

@@ -1,0 +1,1 @@
+"""Image files, for every task that reads them."""

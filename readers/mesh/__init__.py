@@ -1,0 +1,1 @@
+"""Triangle meshes, from the files that users have."""
