@@ -4,8 +4,12 @@ import os
 from importlib import import_module
 from typing import Any
 
+from samestep import moved
+
 __version__ = "0.1.0"
 __all__ = ["load"]
+
+moved.install()
 
 
 def load(path: str | os.PathLike[str]) -> Any:
