@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from samestep.utils.bad_examples import check_bad_fraction
 from samestep.utils.csv_output import csv_text
 from samestep.utils.errors import BadExample, UserError
 from samestep.utils.files import replacing_file, sync, write_if_changed
@@ -83,16 +84,13 @@ class Logger:
         """Note for skipped.csv those of `total` examples that were left out, and stop if they are too many."""
         bad = list(skipped)
         self.note_skipped(bad)
-        if not bad:
-            return
-        report = f"{len(bad):,} of {total:,} examples cannot be used; {self.folder / 'skipped.csv'} lists them."
-        if len(bad) > max_bad_fraction * total:
+        try:
+            if bad:
+                listing = self.folder / "skipped.csv"
+                self.warn(check_bad_fraction(len(bad), total, max_bad_fraction, listing=listing, first=bad[0]))
+        except UserError:
             self.write_skipped()
-            raise UserError(
-                f"{report} That is above --max_bad_fraction {max_bad_fraction}: mend them, or raise it. "
-                f"The first is {bad[0]}"
-            )
-        self.warn(f"{report} The first is {bad[0]}")
+            raise
 
     def note_skipped(self, skipped: Iterable[BadExample]) -> None:
         """Add to skipped.csv without counting towards `--max_bad_fraction`."""
