@@ -47,7 +47,7 @@ def _set_up(options: Options, clock: Clock) -> tuple[Any, Any, Any, Any]:
     from samestep.readers.exif.splits import load_photo_splits
     from samestep.tasks.common.pretrained import set_dropout
     from samestep.tasks.exif.building import build_model
-    from samestep.tasks.exif.patches import make_loaders
+    from samestep.tasks.exif.data import make_loaders
 
     names = ("image_model", "text_model", "batch_size", "patches_per_photo")
     settings: dict[str, Any] = {name: getattr(options, name) for name in names} | clock.run_options()

@@ -34,7 +34,7 @@ def _repeat(options: Options, clock: Clock, loss_of: Callable[[Any, Any, Any], A
 def tiled(options: Options, clock: Clock) -> None:
     import torch
 
-    from samestep.tasks.contrastive.loss import Tiles, info_nce
+    from samestep.tasks.common.dual_encoder.loss import Tiles, info_nce
 
     ids = torch.arange(options.batch_size, device=options.device)
     _repeat(options, clock, lambda *leaves: info_nce(*leaves, Tiles(ids, ids)))  # type: ignore[call-arg]

@@ -49,7 +49,7 @@ def main(args: Options) -> None:
     from samestep.readers.series.sources import read_recordings
     from samestep.readers.series.windows import Windows, settle_window
     from samestep.tasks.series.card import Card
-    from samestep.tasks.series.predicting import prediction_rows, window_probabilities
+    from samestep.tasks.series.inference import prediction_rows, window_probabilities
     from samestep.utils.csv_output import csv_text
     from samestep.utils.files import write_if_changed
     from samestep.utils.saved import find_model

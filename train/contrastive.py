@@ -50,8 +50,8 @@ def main(args: Options) -> None:
     splits.report(logger, args)
 
     from samestep.engine import build_optimizer, do_test, do_train, starting_model
+    from samestep.tasks.common.dual_encoder.loaders import make_loaders, sample_texts
     from samestep.tasks.contrastive.building import build_model, lr_scales
-    from samestep.tasks.contrastive.datasets import make_loaders, sample_texts
     from samestep.tasks.contrastive.model import load
 
     model = build_model(args, starting_model(args), sample_texts(splits.train))

@@ -32,8 +32,8 @@ def main(args: Options) -> None:
     from samestep.readers.exif.splits import load_photo_splits
     from samestep.tasks.contrastive.building import lr_scales
     from samestep.tasks.exif.building import build_model, saved_settings
+    from samestep.tasks.exif.data import make_loaders
     from samestep.tasks.exif.model import load
-    from samestep.tasks.exif.patches import make_loaders
     from samestep.tasks.exif.simulated import demo_folders
 
     accelerator, logger = start_run(args)

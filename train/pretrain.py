@@ -37,8 +37,8 @@ class Options(SeriesOptions):
 def main(args: Options) -> None:
     from samestep.engine import build_optimizer, do_test, do_train, make_loader, start_run, starting_model
     from samestep.tasks.series import building
-    from samestep.tasks.series.batches import Examples, patch_masks, span_masks
     from samestep.tasks.series.card import Card
+    from samestep.tasks.series.data import Examples, patch_masks, span_masks
     from samestep.tasks.series.model import load
     from samestep.tasks.series.splits import load_splits
 

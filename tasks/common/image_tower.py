@@ -16,7 +16,7 @@ from samestep.engine.modules import blocks
 from samestep.tasks.common.lora import merged_weights
 from samestep.tasks.common.pixels import IMAGENET, Preprocessing
 from samestep.tasks.common.pretrained import load_model, load_pretrained, model_digest, save_model
-from samestep.tasks.common.winograd import speed_up_convolutions
+from samestep.tasks.common.speedups.winograd import speed_up_convolutions
 from samestep.utils.errors import UserError
 
 TINY = "tiny"

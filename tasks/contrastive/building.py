@@ -4,14 +4,14 @@ import math
 from collections.abc import Iterable
 from pathlib import Path
 
+from samestep.tasks.common.dual_encoder.heads import make_head
+from samestep.tasks.common.dual_encoder.saving import read, read_whole
 from samestep.tasks.common.image_tower import TINY, build_image_tower
 from samestep.tasks.common.lora import add_lora
 from samestep.tasks.common.pretrained import set_dropout
 from samestep.tasks.common.text_tower import build_text_tower
-from samestep.tasks.contrastive.heads import make_head
 from samestep.tasks.contrastive.model import ContrastiveModel
 from samestep.tasks.contrastive.options import ContrastiveOptions, DualEncoderOptions
-from samestep.tasks.contrastive.saving import read, read_whole
 from samestep.utils.errors import UserError
 from samestep.utils.saved import saved_model
 

@@ -16,10 +16,10 @@ from torch.nn import functional
 from samestep.engine import Evaluation, Window, gradient_cache
 from samestep.engine.loading import to_device
 from samestep.engine.plans import Closure
+from samestep.tasks.common.dual_encoder.evaluation import RECALLS, evaluate_retrieval
+from samestep.tasks.common.dual_encoder.loss import Tiles, info_nce, sigmoid_loss
 from samestep.tasks.common.image_tower import ImageTower
 from samestep.tasks.common.text_tower import TextTower
-from samestep.tasks.contrastive.loss import Tiles, info_nce, sigmoid_loss
-from samestep.tasks.contrastive.retrieval import RECALLS, evaluate_retrieval
 
 Batch = dict[str, Any]
 
@@ -99,7 +99,7 @@ class ContrastiveModel(nn.Module):
         return [self.image_tower.model, self.text_tower.model]
 
     def export(self, folder: Path) -> None:
-        from samestep.tasks.contrastive.saving import save
+        from samestep.tasks.common.dual_encoder.saving import save
 
         save(self, folder)
 
@@ -131,7 +131,7 @@ def _unit(vectors: Tensor) -> Tensor:
 
 
 def load(folder: Path) -> ContrastiveModel:
-    from samestep.tasks.contrastive.saving import read
+    from samestep.tasks.common.dual_encoder.saving import read
 
     model: ContrastiveModel = read(folder)
     return model

@@ -10,12 +10,12 @@ from torch import nn
 
 from samestep.readers.exif.options import PAPER_PATCH_SIZE
 from samestep.readers.exif.splits import PhotoSplits
+from samestep.tasks.common.dual_encoder.heads import make_head
 from samestep.tasks.common.image_tower import TINY, ImagePooling, ImageTower, build_image_tower
 from samestep.tasks.common.pixels import Preprocessing
 from samestep.tasks.common.text_tower import TextTower, build_text_tower, load_tokenizer
 from samestep.tasks.contrastive.building import prepare_for_training
-from samestep.tasks.contrastive.heads import make_head
-from samestep.tasks.exif import authors
+from samestep.tasks.exif import official_checkpoint
 from samestep.tasks.exif.embedding import PatchEmbedder
 from samestep.tasks.exif.model import ExifModel, load
 from samestep.tasks.exif.options import ExifOptions
@@ -55,8 +55,8 @@ def load_embedder(name: str, patch_size: int | None, device: str | None, bf16: b
     """The image side of a run folder, a saved model or the authors' checkpoint."""
     target, path = _device(device), Path(name).expanduser()
     head: nn.Module
-    if authors.find_checkpoint(path):
-        resnet, head = authors.read_checkpoint(path).image_tower()
+    if official_checkpoint.find_checkpoint(path):
+        resnet, head = official_checkpoint.read_checkpoint(path).image_tower()
         tower = _tower(resnet, patch_size or PAPER_PATCH_SIZE)
     else:
         model = load(find_model(name))
@@ -77,9 +77,9 @@ def _new_model(args: ExifOptions, texts: Iterable[str]) -> ExifModel:
 
 
 def _authors_model(args: ExifOptions, path: Path) -> ExifModel:
-    checkpoint = authors.read_checkpoint(path)
+    checkpoint = official_checkpoint.read_checkpoint(path)
     (resnet, head), distilbert = checkpoint.image_tower(), checkpoint.text_tower()
-    name = authors.TOKENIZER if args.text_model in (None, TINY) else str(args.text_model)
+    name = official_checkpoint.TOKENIZER if args.text_model in (None, TINY) else str(args.text_model)
     tokenizer, known = load_tokenizer(name), distilbert.config.vocab_size
     if len(tokenizer) > known:
         raise UserError(
@@ -89,7 +89,7 @@ def _authors_model(args: ExifOptions, path: Path) -> ExifModel:
     if head.out_features != distilbert.config.dim:
         raise UserError(f"{path}: model.visual.fc and model.transformer differ in width, so they cannot be compared.")
     text = TextTower(distilbert, tokenizer, args.max_text_length, args.text_pooling)
-    return ExifModel(_tower(resnet, args.patch_side), text, head, nn.Identity(), scale=authors.SCALE)
+    return ExifModel(_tower(resnet, args.patch_side), text, head, nn.Identity(), scale=official_checkpoint.SCALE)
 
 
 def _tower(network: Any, side: int, pooling: ImagePooling = "own") -> ImageTower:

@@ -7,9 +7,9 @@ import torch
 from numpy.typing import NDArray
 
 from samestep.engine import Evaluation
+from samestep.tasks.common.dual_encoder.evaluation import recalls
+from samestep.tasks.common.dual_encoder.saving import read, save
 from samestep.tasks.contrastive.model import ContrastiveModel
-from samestep.tasks.contrastive.retrieval import recalls
-from samestep.tasks.contrastive.saving import read, save
 from samestep.tasks.exif import trace_net  # noqa: F401 (registers the small tower with AutoModel)
 from samestep.tasks.exif.embedding import PatchEmbedder
 from samestep.tasks.exif.metrics import same_photo_auc

@@ -9,10 +9,10 @@ import torch
 from safetensors.torch import load_file
 from transformers import LlamaConfig, OPTConfig
 
+from samestep.tasks.mesh.conditioning import text_encoder
 from samestep.tasks.mesh.encodings import BOS, EOS, PAD, WALKS, most_tokens
 from samestep.tasks.mesh.model import MeshModel, load
 from samestep.tasks.mesh.options import MAX_FACES, MeshOptions
-from samestep.tasks.mesh.prompts import text_encoder
 from samestep.utils.errors import UserError
 from samestep.utils.saved import find_model, saved_model
 

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, dropout
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from samestep.tasks.mesh.attention import PACKED
+from samestep.tasks.common.attention import PACKED
+from samestep.tasks.mesh.conditioning import Prompter, described_encoder
 from samestep.tasks.mesh.context import ContextEmbedding
 from samestep.tasks.mesh.data import IGNORED, Packer
 from samestep.tasks.mesh.encodings import WALKS, Encoding
 from samestep.tasks.mesh.evaluation import evaluate
-from samestep.tasks.mesh.prompts import Prompter, described_encoder
 from samestep.tasks.mesh.store import Meshes
 from samestep.utils.errors import UserError
 from samestep.utils.saved import read_card, write_card

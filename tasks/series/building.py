@@ -11,9 +11,9 @@ from torch import Tensor
 from samestep.engine.checkpoints import MANIFEST
 from samestep.readers.series.recording import listed
 from samestep.readers.series.windows import Windows
-from samestep.tasks.series.bank import FilterBank, principal_components
-from samestep.tasks.series.batches import FEATURES, Examples
 from samestep.tasks.series.card import Card
+from samestep.tasks.series.data import FEATURES, Examples
+from samestep.tasks.series.filter_bank import FilterBank, principal_components
 from samestep.tasks.series.model import Classifier, Rebuilder, SeriesModel, load
 from samestep.tasks.series.options import SeriesOptions
 from samestep.tasks.series.signals import Visible, moments

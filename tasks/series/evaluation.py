@@ -7,8 +7,8 @@ import torch
 
 from samestep.engine import Evaluation
 from samestep.readers.series.recording import Array
-from samestep.tasks.series.batches import Examples
-from samestep.tasks.series.pictures import confusion_picture, rebuilt_picture
+from samestep.tasks.series.data import Examples
+from samestep.tasks.series.plots import confusion_picture, rebuilt_picture
 
 if TYPE_CHECKING:
     from samestep.tasks.series.model import Classifier, Rebuilder

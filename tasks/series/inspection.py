@@ -26,7 +26,7 @@ def main(args: Options) -> None:
 
     from samestep.readers.series.sources import read_recordings
     from samestep.readers.series.windows import Windows, settle_window
-    from samestep.tasks.series.pictures import signal_picture
+    from samestep.tasks.series.plots import signal_picture
 
     if not args.path:
         raise UserError("Name the recordings to inspect: files or a folder.")

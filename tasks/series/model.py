@@ -15,11 +15,11 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, pad
 
 from samestep.engine import Evaluation
-from samestep.tasks.series.bank import FilterBank
-from samestep.tasks.series.batches import FEATURES, Batch
 from samestep.tasks.series.card import Card
+from samestep.tasks.series.data import FEATURES, Batch
 from samestep.tasks.series.encoder import Encoder, pooled
 from samestep.tasks.series.evaluation import CLASSIFIER_METRICS, score_classes, score_rebuilding
+from samestep.tasks.series.filter_bank import FilterBank
 from samestep.tasks.series.signals import Scaling, Visible, visible
 from samestep.utils.errors import UserError
 

@@ -4,8 +4,8 @@ from sklearn.metrics import top_k_accuracy_score
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from samestep.tasks.contrastive import retrieval
-from samestep.tasks.contrastive.loss import Tiles, info_nce, sigmoid_loss
+from samestep.tasks.common.dual_encoder import evaluation
+from samestep.tasks.common.dual_encoder.loss import Tiles, info_nce, sigmoid_loss
 
 
 def inputs(count, width=5):
@@ -57,10 +57,10 @@ def test_no_tensor_of_the_loss_is_larger_than_a_tile_or_the_embeddings(kind):
 
 
 def test_recall_agrees_with_scikit_learn(monkeypatch):
-    monkeypatch.setattr(retrieval, "_BLOCK", 100)
+    monkeypatch.setattr(evaluation, "_BLOCK", 100)
     images, noise, *_ = (each.detach() for each in inputs(40))
     texts, ids = images + noise, torch.arange(40)
-    scores, found = images @ texts.T, retrieval.recalls(images, texts, ids, ids)
+    scores, found = images @ texts.T, evaluation.recalls(images, texts, ids, ids)
     for k in (1, 5, 10):
         assert found[f"image_to_text_r{k}"] == top_k_accuracy_score(ids, scores, k=k)
         assert found[f"text_to_image_r{k}"] == top_k_accuracy_score(ids, scores.T, k=k)
@@ -69,11 +69,11 @@ def test_recall_agrees_with_scikit_learn(monkeypatch):
 def test_an_image_is_one_candidate_and_any_of_its_captions_is_a_hit():
     images = torch.eye(2)[[0, 0, 1]]
     texts = torch.tensor([[1.0, 0.0], [0.0, 0.5], [0.0, 1.0]])  # the second is nearer to the wrong image
-    found = retrieval.recalls(images, texts, torch.tensor([7, 7, 8]), torch.tensor([1, 2, 3]))
+    found = evaluation.recalls(images, texts, torch.tensor([7, 7, 8]), torch.tensor([1, 2, 3]))
     assert (found["image_to_text_r1"], found["text_to_image_r1"]) == (1, pytest.approx(2 / 3))
 
 
 @pytest.mark.parametrize("value", [1.0, torch.nan])
 def test_a_collapsed_model_recalls_nothing(value):
     same, ids = torch.full((20, 3), value), torch.arange(20)
-    assert retrieval.recalls(same, same, ids, ids)["mean_recall"] == 0
+    assert evaluation.recalls(same, same, ids, ids)["mean_recall"] == 0

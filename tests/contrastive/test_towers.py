@@ -9,10 +9,10 @@ from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
 import samestep
+from samestep.tasks.common.dual_encoder.saving import read_whole
 from samestep.tasks.common.image_tower import build_image_tower
 from samestep.tasks.common.padding import length_groups
 from samestep.tasks.common.text_tower import build_text_tower
-from samestep.tasks.contrastive.saving import read_whole
 from tests.runs import tensors
 
 SIZES = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}

@@ -3,7 +3,7 @@ import copy
 import pytest
 import torch
 
-from samestep.tasks.common import winograd
+from samestep.tasks.common.speedups import winograd
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-12), (torch.float32, 1e-5)])

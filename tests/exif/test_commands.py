@@ -16,9 +16,9 @@ from samestep.cli import main
 from samestep.readers.exif.options import PhotoOptions
 from samestep.readers.exif.photos import Photos, scan_photos
 from samestep.readers.exif.splits import split_photos
+from samestep.tasks.common.dual_encoder.data import Collate
 from samestep.tasks.common.pixels import Preprocessing
-from samestep.tasks.contrastive.batches import Collate
-from samestep.tasks.exif import patches, simulated
+from samestep.tasks.exif import data, simulated
 from samestep.tasks.exif.metrics import same_photo_auc
 from samestep.tasks.exif.simulated import simulate_photos, write_splice_set
 from samestep.train.exif import Options
@@ -81,12 +81,12 @@ def test_patches_are_the_photos_own_pixels_from_one_decode(tmp_path, monkeypatch
     pixels = np.random.default_rng(0).integers(0, 256, (17, 18, 3), dtype=np.uint8)
     Image.fromarray(pixels).save(tmp_path / "a.png")
     (tmp_path / "a.json").write_text('{"exif": {"Make": "Acme"}}')
-    opened, open_image = [], patches.open_image
-    monkeypatch.setattr(patches, "open_image", lambda image: opened.append(image) or open_image(image))
+    opened, open_image = [], data.open_image
+    monkeypatch.setattr(data, "open_image", lambda image: opened.append(image) or open_image(image))
     found = scan_photos([str(tmp_path)], PhotoOptions(patch_size=16)).photos
 
     np.random.seed(0)
-    pair = patches.Patches(Photos(found, ["Make"]), Preprocessing(16, 16), 60)[0]
+    pair = data.Patches(Photos(found, ["Make"]), Preprocessing(16, 16), 60)[0]
 
     every = {pixels[y : y + 16, x : x + 16].tobytes() for y in range(2) for x in range(3)}
     assert {each.transpose(1, 2, 0).tobytes() for each in pair.images} == every
@@ -96,7 +96,7 @@ def test_patches_are_the_photos_own_pixels_from_one_decode(tmp_path, monkeypatch
 def test_equal_texts_are_encoded_once_and_are_positives(trained, photos):
     model = samestep.load(trained)
     found = scan_photos([str(photos)], PhotoOptions(patch_size=24)).photos
-    dataset = patches.Patches(Photos(found, model.tags), model.image_tower.preprocessing, 2)
+    dataset = data.Patches(Photos(found, model.tags), model.image_tower.preprocessing, 2)
     pairs = [dataset[index] for index in (0, 1, 2, 5)]
     encoded = []
     model.text_tower.register_forward_hook(lambda _, inputs, output: encoded.append(len(output)))

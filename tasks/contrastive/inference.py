@@ -11,9 +11,9 @@ from torch.nn import functional
 
 from samestep.readers.images.checks import check_images
 from samestep.readers.images.files import ImageRef, open_image
+from samestep.tasks.common.dual_encoder.saving import read, read_whole
 from samestep.tasks.common.embedding_cache import fill_cache
 from samestep.tasks.contrastive.model import ContrastiveModel
-from samestep.tasks.contrastive.saving import read, read_whole
 from samestep.utils.errors import BadExample, UserError
 from samestep.utils.saved import find_model, read_card, saved_model
 

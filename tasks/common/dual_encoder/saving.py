@@ -10,12 +10,12 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import nn
 
+from samestep.tasks.common.dual_encoder.heads import describe_head, make_head
 from samestep.tasks.common.image_tower import ImageTower
 from samestep.tasks.common.lora import merged_weights
 from samestep.tasks.common.pixels import Preprocessing
 from samestep.tasks.common.pretrained import load_model, load_pretrained, save_model
 from samestep.tasks.common.text_tower import TextTower, load_tokenizer, save_tokenizer
-from samestep.tasks.contrastive.heads import describe_head, make_head
 from samestep.tasks.contrastive.model import ContrastiveModel
 from samestep.utils.errors import UserError
 from samestep.utils.saved import read_card, write_card

@@ -8,7 +8,7 @@ import torch
 
 from samestep.readers.series.recording import Array
 from samestep.readers.series.windows import Windows
-from samestep.tasks.series.batches import Examples
+from samestep.tasks.series.data import Examples
 from samestep.tasks.series.evaluation import by_recording
 from samestep.tasks.series.model import load
 from samestep.utils.errors import UserError

@@ -12,8 +12,8 @@ from torch.nn import functional
 import samestep
 from samestep.cli import main
 from samestep.tasks.common.text_tower import save_tokenizer, word_tokenizer
-from samestep.tasks.exif.authors import read_checkpoint
 from samestep.tasks.exif.building import load_embedder
+from samestep.tasks.exif.official_checkpoint import read_checkpoint
 from samestep.tasks.exif.simulated import simulate_photos
 from samestep.utils.errors import UserError
 

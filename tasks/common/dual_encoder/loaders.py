@@ -12,8 +12,8 @@ from torch import Tensor
 from samestep.engine import make_loader
 from samestep.engine.loading import to_device
 from samestep.readers.images.checks import content_id
+from samestep.tasks.common.dual_encoder.data import Collate, Pair, Pairs
 from samestep.tasks.common.embedding_cache import fill_cache
-from samestep.tasks.contrastive.batches import Collate, Pair, Pairs
 from samestep.tasks.contrastive.model import ContrastiveModel
 from samestep.utils.logger import Logger
 

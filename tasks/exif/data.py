@@ -8,9 +8,9 @@ from accelerate import Accelerator
 from samestep.readers.exif.photos import Photos
 from samestep.readers.exif.splits import PhotoSplits
 from samestep.readers.images.files import open_image
+from samestep.tasks.common.dual_encoder.data import Pair, Pairs
+from samestep.tasks.common.dual_encoder.loaders import pair_loader
 from samestep.tasks.common.pixels import Preprocessing
-from samestep.tasks.contrastive.batches import Pair, Pairs
-from samestep.tasks.contrastive.datasets import pair_loader
 from samestep.tasks.exif.model import ExifModel
 from samestep.tasks.exif.options import ExifOptions
 from samestep.utils.errors import BadExample

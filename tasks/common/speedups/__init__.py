@@ -1,0 +1,1 @@
+"""What changes the speed and, to rounding, never the result."""
