@@ -112,7 +112,7 @@ def main(options: Options) -> None:
     from samestep.engine.seeding import seed_globals
     from samestep.tasks.exif.building import build_model
     from samestep.tasks.exif.embedding import PatchEmbedder
-    from samestep.tasks.exif.model import load
+    from samestep.tasks.exif.saving import load
     from samestep.utils.saved import find_model
 
     run, train_folder = options.out / "run", options.out / "training_photos"

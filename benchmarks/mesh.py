@@ -43,7 +43,7 @@ def _cylinders(folder: Path) -> Path:
 
 def _set_up(options: Options, clock: Clock, encoding: Encoding) -> tuple[Any, Any, Any, Any]:
     from samestep.engine import start_run
-    from samestep.tasks.mesh.building import build
+    from samestep.tasks.mesh.building import build_model
     from samestep.tasks.mesh.data import MeshDataset
     from samestep.tasks.mesh.splits import load_splits
 
@@ -51,7 +51,7 @@ def _set_up(options: Options, clock: Clock, encoding: Encoding) -> tuple[Any, An
     shared = {name: getattr(options, name) for name in ("max_faces", "batch_size", "width", "layers", "heads")}
     args = RunOptions(train_data=(str(data),), val_fraction=0, encoding=encoding, **shared, **clock.run_options())
     accelerator, logger = start_run(args)
-    model = build(args)
+    model = build_model(args)
     return args, accelerator, model, MeshDataset(load_splits(args, logger)[0], model.encoding, augment=args)
 
 

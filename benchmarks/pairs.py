@@ -41,8 +41,9 @@ def train_ours(options: PairOptions, clock: Clock, adjust: Callable[[Any], objec
 
     from samestep.engine import build_optimizer, start_run
     from samestep.readers.splits import load_splits
-    from samestep.tasks.common.dual_encoder.loaders import make_loaders
-    from samestep.tasks.contrastive.building import build_model, lr_scales
+    from samestep.tasks.common.dual_encoder.building import lr_scales
+    from samestep.tasks.contrastive.building import build_model
+    from samestep.tasks.contrastive.data import make_loaders
     from samestep.train.contrastive import Options
 
     args = Options(train_data=(options.data,), val_fraction=0, base_lr=1e-5, **clock.run_options(), **settings)

@@ -36,7 +36,8 @@ def main(args: Options) -> None:
         raise UserError("--template needs {} where the label goes, as in 'a photo of a {}'.")
     paths = find_images(args.images)
 
-    from samestep.tasks.contrastive.inference import embed_files, open_model
+    from samestep.tasks.contrastive.inference import embed_files
+    from samestep.tasks.contrastive.saving import open_model
 
     model = open_model(args.model)
     paths, images = embed_files(model, paths)

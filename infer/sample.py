@@ -65,11 +65,11 @@ def main(args: Options) -> None:
     from tqdm import tqdm
 
     from samestep.readers.mesh.files import need_trimesh, read_mesh, write_mesh
-    from samestep.tasks.mesh.building import open_model
     from samestep.tasks.mesh.grid import Ints, indexed
     from samestep.tasks.mesh.parts import place_part
     from samestep.tasks.mesh.render import mesh_sheet
     from samestep.tasks.mesh.sampling import Sampling, sample_batch
+    from samestep.tasks.mesh.saving import open_model
 
     if args.format != "obj":
         need_trimesh(f".{args.format}")

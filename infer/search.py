@@ -34,7 +34,8 @@ def main(args: Options) -> None:
         raise UserError(f"--sheet {args.sheet} must be a .png or .jpg file in a folder that exists.")
     paths = find_images([args.folder])
 
-    from samestep.tasks.contrastive.inference import embed_files, open_model
+    from samestep.tasks.contrastive.inference import embed_files
+    from samestep.tasks.contrastive.saving import open_model
     from samestep.utils.sheets import contact_sheet
 
     model = open_model(args.model)

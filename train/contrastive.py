@@ -50,9 +50,11 @@ def main(args: Options) -> None:
     splits.report(logger, args)
 
     from samestep.engine import build_optimizer, do_test, do_train, starting_model
-    from samestep.tasks.common.dual_encoder.loaders import make_loaders, sample_texts
-    from samestep.tasks.contrastive.building import build_model, lr_scales
-    from samestep.tasks.contrastive.model import load
+    from samestep.tasks.common.dual_encoder.building import lr_scales
+    from samestep.tasks.common.dual_encoder.loaders import sample_texts
+    from samestep.tasks.contrastive.building import build_model
+    from samestep.tasks.contrastive.data import make_loaders
+    from samestep.tasks.contrastive.saving import load
 
     model = build_model(args, starting_model(args), sample_texts(splits.train))
     train, val, test = make_loaders(args, splits, model, accelerator, logger)

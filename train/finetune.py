@@ -39,7 +39,7 @@ def main(args: Options) -> None:
     from samestep.tasks.series import building
     from samestep.tasks.series.card import Card
     from samestep.tasks.series.data import Examples
-    from samestep.tasks.series.model import load
+    from samestep.tasks.series.saving import load
     from samestep.tasks.series.splits import load_splits
 
     accelerator, logger = start_run(args)
@@ -47,7 +47,7 @@ def main(args: Options) -> None:
     with accelerator.local_main_process_first():
         splits = load_splits(args, logger, Card.read(source) if source else None, labelled=True)
 
-    train_likeness = val_likeness = None
+    train_similarities = val_similarities = None
     if source and building.is_only_scored(args):
         model = building.scored_model(source, labelled=True)
     else:
@@ -55,13 +55,13 @@ def main(args: Options) -> None:
             args, splits.train, source, logger, args.landmarks, args.class_weights, args.freeze_steps
         )
         if model.bank is not None:
-            train_likeness = building.fit_bank(model, model.bank, splits.train, args.seed, accelerator.device)
-            val_likeness = building.likeness_of(model, model.bank, splits.val)
+            train_similarities = building.fit_bank(model, model.bank, splits.train, args.seed, accelerator.device)
+            val_similarities = building.bank_similarities(model, model.bank, splits.val)
     splits.check_classes(model.card.classes, logger)
 
-    examples = Examples(splits.train, model.card, args.augment, likeness=train_likeness)
+    examples = Examples(splits.train, model.card, args.augment, similarities=train_similarities)
     train = make_loader(examples, examples.collate)
-    val = make_loader(Examples(splits.val, model.card, likeness=val_likeness), examples.collate)
+    val = make_loader(Examples(splits.val, model.card, similarities=val_similarities), examples.collate)
     test = make_loader(Examples(splits.test, model.card), examples.collate)
     if not args.test_only:
         # A weight of the bank's head is about a logit, and has to travel that far in a few hundred steps.

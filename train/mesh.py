@@ -20,7 +20,7 @@ class Options(MeshOptions):
 
 def main(args: Options) -> None:
     from samestep.engine import build_optimizer, do_test, do_train, make_loader, start_run, starting_model
-    from samestep.tasks.mesh.building import build
+    from samestep.tasks.mesh.building import build_model
     from samestep.tasks.mesh.data import MeshDataset
     from samestep.tasks.mesh.model import MeshModel
     from samestep.tasks.mesh.splits import load_splits
@@ -30,7 +30,7 @@ def main(args: Options) -> None:
         train_meshes, val_meshes, test_meshes = load_splits(args, logger)
 
     def load(source: Path | None) -> MeshModel:
-        model = build(args, source)
+        model = build_model(args, source)
         model.training_meshes = train_meshes
         return model
 

@@ -39,7 +39,7 @@ def main(args: Options) -> None:
     from samestep.tasks.series import building
     from samestep.tasks.series.card import Card
     from samestep.tasks.series.data import Examples, patch_masks, span_masks
-    from samestep.tasks.series.model import load
+    from samestep.tasks.series.saving import load
     from samestep.tasks.series.splits import load_splits
 
     accelerator, logger = start_run(args)
@@ -51,7 +51,7 @@ def main(args: Options) -> None:
     if source and building.is_only_scored(args):
         model = building.scored_model(source, labelled=False)
     else:
-        model = building.build_rebuilder(args, splits.train, source, logger, args.feature_weight)
+        model = building.build_autoencoder(args, splits.train, source, logger, args.feature_weight)
         if args.feature_weight and not args.test_only:
             features = building.feature_targets(model, splits.train, args.seed, accelerator.device)
 

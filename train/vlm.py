@@ -28,7 +28,8 @@ def main(args: Options) -> None:
     from samestep.engine import build_optimizer, do_test, do_train, starting_model
     from samestep.tasks.vlm.building import build_model, lr_scales, sample, with_options
     from samestep.tasks.vlm.loaders import make_loaders
-    from samestep.tasks.vlm.model import Answerer, load
+    from samestep.tasks.vlm.model import VisionLanguageModel
+    from samestep.tasks.vlm.saving import load
 
     model = build_model(args, starting_model(args), splits.train or splits.test or splits.val)
     train, val, test = make_loaders(args, splits, model, accelerator, logger)
@@ -36,7 +37,7 @@ def main(args: Options) -> None:
         optimizer = build_optimizer(args, model, lr_scales(args, model))
         do_train(args, model, accelerator, optimizer, {"train": train, "test": [val]}, {}, logger)
 
-    def load_for_test(folder: Path) -> Answerer:
+    def load_for_test(folder: Path) -> VisionLanguageModel:
         best = load(folder)
         best.prompting = with_options(best.prompting, args)
         return best

@@ -2,8 +2,12 @@
 
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from safetensors import SafetensorError
 
 from samestep.utils.errors import UserError
 
@@ -13,7 +17,7 @@ KINDS = ("contrastive", "exif", "vlm", "series", "mesh")
 
 
 def write_card(folder: Path, task: str, **settings: Any) -> None:
-    """`task` names the folder under tasks/ whose `model.load(folder)` opens the model."""
+    """`task` names the folder under tasks/ whose `saving.load(folder)` opens the model."""
     card = {"format": MODEL_FORMAT, "task": task, **settings}
     (folder / CARD).write_text(json.dumps(card, indent=2) + "\n", encoding="utf-8")
 
@@ -45,3 +49,13 @@ def find_model(path: str | os.PathLike[str]) -> Path:
         cause = f"holds no samestep model (no {CARD})" if Path(path).exists() else "does not exist"
         raise UserError(f"{path} {cause}. Name a run folder, or its model/ or best/ folder.")
     return folder
+
+
+@contextmanager
+def reading_model(folder: Path) -> Iterator[None]:
+    """Turns whatever a damaged or incomplete folder raises into one message."""
+    try:
+        yield
+    except (OSError, KeyError, TypeError, ValueError, RuntimeError, SafetensorError) as error:
+        cause = " ".join(str(error).split())[:300]
+        raise UserError(f"{folder} is damaged or incomplete ({cause}). Copy the whole folder again.") from None

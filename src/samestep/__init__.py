@@ -18,4 +18,4 @@ def load(path: str | os.PathLike[str]) -> Any:
 
     folder = find_model(path)
     task = read_card(folder)["task"]
-    return import_module(f"samestep.tasks.{task}.model").load(folder).eval()
+    return import_module(f"samestep.tasks.{task}.saving").load(folder).eval()

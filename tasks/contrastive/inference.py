@@ -11,21 +11,9 @@ from torch.nn import functional
 
 from samestep.readers.images.checks import check_images
 from samestep.readers.images.files import ImageRef, open_image
-from samestep.tasks.common.dual_encoder.saving import read, read_whole
 from samestep.tasks.common.embedding_cache import fill_cache
 from samestep.tasks.contrastive.model import ContrastiveModel
 from samestep.utils.errors import BadExample, UserError
-from samestep.utils.saved import find_model, read_card, saved_model
-
-
-def open_model(name: str) -> ContrastiveModel:
-    """A run folder, a saved model, or any transformers CLIP or SigLIP model."""
-    folder = Path(name).expanduser()
-    is_ours = saved_model(name) is not None or (folder.exists() and not (folder / "config.json").exists())
-    if is_ours:
-        read_card(find_model(name), "contrastive")
-    model: ContrastiveModel = read(find_model(name)) if is_ours else read_whole(name)
-    return model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu").eval()
 
 
 @torch.no_grad()

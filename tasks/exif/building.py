@@ -10,15 +10,16 @@ from torch import nn
 
 from samestep.readers.exif.options import PAPER_PATCH_SIZE
 from samestep.readers.exif.splits import PhotoSplits
+from samestep.tasks.common.dual_encoder.building import prepare_for_training
 from samestep.tasks.common.dual_encoder.heads import make_head
 from samestep.tasks.common.image_tower import TINY, ImagePooling, ImageTower, build_image_tower
 from samestep.tasks.common.pixels import Preprocessing
 from samestep.tasks.common.text_tower import TextTower, build_text_tower, load_tokenizer
-from samestep.tasks.contrastive.building import prepare_for_training
 from samestep.tasks.exif import official_checkpoint
 from samestep.tasks.exif.embedding import PatchEmbedder
-from samestep.tasks.exif.model import ExifModel, load
+from samestep.tasks.exif.model import ExifModel
 from samestep.tasks.exif.options import ExifOptions
+from samestep.tasks.exif.saving import load
 from samestep.tasks.exif.trace_net import TraceConfig, TraceNet
 from samestep.utils.errors import UserError
 from samestep.utils.saved import find_model, read_card, saved_model

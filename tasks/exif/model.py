@@ -7,17 +7,16 @@ import torch
 from numpy.typing import NDArray
 
 from samestep.engine import Evaluation
-from samestep.tasks.common.dual_encoder.evaluation import recalls
-from samestep.tasks.common.dual_encoder.saving import read, save
-from samestep.tasks.contrastive.model import ContrastiveModel
+from samestep.tasks.common.dual_encoder.evaluation import RECALLS, recalls
+from samestep.tasks.common.dual_encoder.model import DualEncoder
+from samestep.tasks.common.dual_encoder.saving import save_towers
 from samestep.tasks.exif import trace_net  # noqa: F401 (registers the small tower with AutoModel)
 from samestep.tasks.exif.embedding import PatchEmbedder
 from samestep.tasks.exif.metrics import same_photo_auc
-from samestep.utils.saved import read_card
 
 
-class ExifModel(ContrastiveModel):
-    metric_names = (*ContrastiveModel.metric_names, "same_photo_auc")
+class ExifModel(DualEncoder):
+    metric_names = ("loss", *RECALLS, "same_photo_auc")
     tags: tuple[str, ...] = ()  # those that its texts were written with
 
     def encode_patches(self, patches: NDArray[np.uint8]) -> torch.Tensor:
@@ -40,11 +39,4 @@ class ExifModel(ContrastiveModel):
         return {"loss": float(loss), "same_photo_auc": same_photo_auc(columns["images"]), **found}
 
     def export(self, folder: Path) -> None:
-        save(self, folder, "exif", tags=self.tags, patch_size=self.image_tower.preprocessing.height)
-
-
-def load(folder: Path) -> ExifModel:
-    tags = tuple(read_card(folder, "exif").get("tags", ()))
-    model: ExifModel = read(folder, ExifModel)
-    model.tags = tags
-    return model
+        save_towers(self, folder, "exif", tags=self.tags, patch_size=self.image_tower.preprocessing.height)

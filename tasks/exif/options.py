@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from samestep.readers.exif.options import PhotoTrainOptions
-from samestep.tasks.contrastive.options import DualEncoderOptions
+from samestep.tasks.common.dual_encoder.options import DualEncoderOptions
 
 
 @dataclass

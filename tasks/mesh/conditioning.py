@@ -35,7 +35,7 @@ class PromptTokenizer:
         return ids.clamp(min=0), ids >= 0
 
 
-class Prompter(nn.Module):
+class TextConditioner(nn.Module):
     def __init__(self, encoder: Any, tokenizer: Any, queries: int, width: int, heads: int) -> None:
         super().__init__()
         self.frozen = tokenizer is not None
@@ -47,7 +47,7 @@ class Prompter(nn.Module):
         self.norm = nn.LayerNorm(width)
         self.attention = nn.MultiheadAttention(width, heads, batch_first=True)
 
-    def train(self, mode: bool = True) -> "Prompter":
+    def train(self, mode: bool = True) -> "TextConditioner":
         super().train(mode)
         self.encoder.train(mode and not self.frozen)
         return self

@@ -6,21 +6,22 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, dropout
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 
 from samestep.tasks.common.attention import PACKED
-from samestep.tasks.mesh.conditioning import Prompter, described_encoder
+from samestep.tasks.mesh.conditioning import TextConditioner
 from samestep.tasks.mesh.context import ContextEmbedding
 from samestep.tasks.mesh.data import IGNORED, Packer
-from samestep.tasks.mesh.encodings import WALKS, Encoding
+from samestep.tasks.mesh.encodings import BOS, EOS, PAD, WALKS, Encoding
 from samestep.tasks.mesh.evaluation import evaluate
 from samestep.tasks.mesh.store import Meshes
 from samestep.utils.errors import UserError
-from samestep.utils.saved import read_card, write_card
+from samestep.utils.saved import write_card
+
+SPECIAL_TOKENS = {"bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": PAD}
 
 
 class MeshModel(nn.Module):
@@ -29,7 +30,7 @@ class MeshModel(nn.Module):
         self.encoding, self.max_faces = encoding, max_faces
         self.decoder = AutoModelForCausalLM.from_config(config, attn_implementation=PACKED, dtype=torch.float32)
         self.context = ContextEmbedding(self.width) if encoding == "compact" else None
-        self.prompter: Prompter | None = None
+        self.prompter: TextConditioner | None = None
         self.training_meshes: Meshes | None = None  # for telling which samples are copies
 
     @property
@@ -44,8 +45,10 @@ class MeshModel(nn.Module):
     def packer(self) -> Packer:
         return Packer(len(self.prompter.queries), self.prompter.tokenizer) if self.prompter else Packer()
 
-    def add_prompter(self, encoder: Any, tokenizer: Any, queries: int) -> None:
-        self.prompter = Prompter(encoder, tokenizer, queries, self.width, self.decoder.config.num_attention_heads)
+    def add_conditioner(self, encoder: Any, tokenizer: Any, queries: int) -> None:
+        self.prompter = TextConditioner(
+            encoder, tokenizer, queries, self.width, self.decoder.config.num_attention_heads
+        )
 
     def add_dropout(self, share: float) -> None:
         """OPT's kind of dropout, for Llama too."""
@@ -118,16 +121,3 @@ class MeshModel(nn.Module):
 
 def _drop(share: float, module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
     return dropout(output, share, module.training)
-
-
-def load(folder: Path) -> MeshModel:
-    card = read_card(folder, "mesh")
-    try:
-        model = MeshModel(AutoConfig.from_pretrained(folder), card["encoding"], card["max_faces"])
-        if text := card["text"]:
-            model.add_prompter(*described_encoder(folder / "text", text["frozen"]), text["queries"])
-        model.load_state_dict(load_file(folder / "model.safetensors"))
-    except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:
-        cause = " ".join(str(error).split())[:300]
-        raise UserError(f"{folder} is damaged or incomplete ({cause}). Copy the whole folder again.") from None
-    return model.eval()

@@ -14,8 +14,9 @@ from samestep.readers.series.windows import Windows
 from samestep.tasks.series.card import Card
 from samestep.tasks.series.data import FEATURES, Examples
 from samestep.tasks.series.filter_bank import FilterBank, principal_components
-from samestep.tasks.series.model import Classifier, Rebuilder, SeriesModel, load
+from samestep.tasks.series.model import Classifier, MaskedAutoencoder, SeriesModel
 from samestep.tasks.series.options import SeriesOptions
+from samestep.tasks.series.saving import load
 from samestep.tasks.series.signals import Visible, moments
 from samestep.tasks.series.splits import classes_of
 from samestep.utils.errors import UserError
@@ -41,12 +42,12 @@ def scored_model(source: Path, labelled: bool) -> SeriesModel:
     return model
 
 
-def build_rebuilder(
+def build_autoencoder(
     args: SeriesOptions, train: Windows, source: Path | None, logger: Logger, feature_weight: float
-) -> Rebuilder:
+) -> MaskedAutoencoder:
     start = load(source) if source else None
-    model = Rebuilder(_describe(args, train, start, logger), args.dropout, feature_weight)
-    if isinstance(start, Rebuilder):
+    model = MaskedAutoencoder(_describe(args, train, start, logger), args.dropout, feature_weight)
+    if isinstance(start, MaskedAutoencoder):
         model.load_state_dict(start.state_dict())
     else:
         _start_encoder(model, train, start)
@@ -100,19 +101,19 @@ def fit_bank(model: SeriesModel, bank: FilterBank, train: Windows, seed: int, de
     window = _look(model, examples, chosen.tolist())
     own = bank.fit(window.values, window.inside, seed, device).cpu()
     model.to(device)
-    return own if len(chosen) == len(train) else likeness_of(model, bank, train)
+    return own if len(chosen) == len(train) else bank_similarities(model, bank, train)
 
 
 @torch.no_grad()
-def likeness_of(model: SeriesModel, bank: FilterBank, windows: Windows) -> Tensor | None:
+def bank_similarities(model: SeriesModel, bank: FilterBank, windows: Windows) -> Tensor | None:
     """The bank has no parameters and sees no augmentation, so a window goes through it once in a run."""
     if not 0 < len(windows) * len(bank.landmarks) <= _MOST_CACHED:
         return None
-    examples, likeness = Examples(windows, model.card), torch.empty(len(windows), len(bank.landmarks))
+    examples, similarities = Examples(windows, model.card), torch.empty(len(windows), len(bank.landmarks))
     for indices in torch.from_numpy(np.argsort(windows.lengths, kind="stable")).split(128):
         window = _look(model, examples, indices.tolist())
-        likeness[indices] = bank(window.values, window.inside).cpu().to(likeness.dtype)
-    return likeness
+        similarities[indices] = bank(window.values, window.inside).cpu().to(similarities.dtype)
+    return similarities
 
 
 def _look(model: SeriesModel, examples: Examples, indices: Sequence[int]) -> Visible:

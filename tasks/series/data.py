@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import InitVar, dataclass
 from typing import Any
 
 import numpy as np
@@ -44,10 +44,12 @@ class Examples:
     card: Card
     augment: bool = False
     masker: Callable[[int, int], Array] | None = None
-    likeness: Tensor | None = None  # [windows, landmarks]: the filter bank's output, where it is worked out once
+    similarities: Tensor | None = None  # [windows, landmarks]: the filter bank's output, where it is worked out once
     features: Mapping[int, Tensor] | None = None  # what pre-training predicts of some windows, beside their values
+    likeness: InitVar[Tensor | None] = None  # the keyword for `similarities` in the scripts of 0.1
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, likeness: Tensor | None) -> None:
+        self.similarities = self.similarities if likeness is None else likeness
         self.lengths, self.fingerprint = self.windows.lengths, self.windows.fingerprint
         self._mean = np.array(self.card.mean, np.float32)[:, None]
         # Classes that the model does not know come after its own, so that they count as its mistakes.
@@ -70,8 +72,8 @@ class Examples:
             example["masks"] = self.masker(*values.shape) & ~np.isnan(values)
         if self.card.classes:
             example["labels"] = self.labels[self.windows.owners[index]]
-        if self.likeness is not None:
-            example["likeness"] = self.likeness[index]
+        if self.similarities is not None:
+            example["similarities"] = self.similarities[index]
         if self.features is not None:
             example |= {
                 "features": self.features.get(index, torch.zeros(FEATURES)),

@@ -8,10 +8,10 @@ import torch
 from samestep.engine import Evaluation
 from samestep.readers.series.recording import Array
 from samestep.tasks.series.data import Examples
-from samestep.tasks.series.plots import confusion_picture, rebuilt_picture
+from samestep.tasks.series.plots import confusion_picture, reconstruction_picture
 
 if TYPE_CHECKING:
-    from samestep.tasks.series.model import Classifier, Rebuilder
+    from samestep.tasks.series.model import Classifier, MaskedAutoencoder
 
 _SCORES = ("accuracy", "balanced_accuracy", "macro_f1")
 CLASSIFIER_METRICS = ("loss", *_SCORES, *(f"recording_{name}" for name in _SCORES), "encoder_accuracy")
@@ -66,20 +66,20 @@ def score_classes(model: "Classifier", evaluation: Evaluation) -> dict[str, floa
     }
 
 
-def score_rebuilding(model: "Rebuilder", evaluation: Evaluation) -> dict[str, float]:
+def score_reconstruction(model: "MaskedAutoencoder", evaluation: Evaluation) -> dict[str, float]:
     """`interpolation_loss` is what a straight line across each gap scores: the figure to beat."""
     sums = []
     shown: list[list[Array]] = []
     for batch in evaluation:
         window = model.see(batch["values"], batch["masks"], batch["lengths"])
-        rebuilt, _ = model.rebuild(window)
-        errors = [model.squared_error(each, batch) for each in (rebuilt, window.values)]
+        reconstructed, _ = model.reconstruct(window)
+        errors = [model.squared_error(each, batch) for each in (reconstructed, window.values)]
         sums.append(torch.stack([*errors, model.count(batch)]))
         if evaluation.is_main and evaluation.is_last and len(shown) < _SHOWN:
-            parts = (batch["values"], model.scaling.undo(rebuilt), batch["masks"])
+            parts = (batch["values"], model.scaling.undo(reconstructed), batch["masks"])
             for row, length in enumerate(batch["lengths"][: _SHOWN - len(shown)].tolist()):
                 shown.append([each[row, :, :length].float().cpu().numpy() for each in parts])
     error, plain, count = evaluation.sum(list(torch.stack(sums).sum(0)) if sums else [0.0] * 3)
     if shown:
-        evaluation.picture("rebuilt", rebuilt_picture(shown, model.card.channels))
+        evaluation.picture("rebuilt", reconstruction_picture(shown, model.card.channels))
     return {"loss": error / max(count, 1), "interpolation_loss": plain / max(count, 1)}

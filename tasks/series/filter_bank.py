@@ -135,7 +135,7 @@ class FilterBank(nn.Module):
     def forward(self, values: Tensor, inside: Tensor) -> Tensor:
         """[batch, landmarks]. A landmark's own row is about 1 at itself and 0 at the others."""
         with torch.no_grad(), torch.autocast(values.device.type, enabled=False):
-            return self._likeness(self._standard(self._measure(values, inside)))
+            return self._similarities(self._standard(self._measure(values, inside)))
 
     def adapt(self, values: Tensor, inside: Tensor, seed: int, device: torch.device) -> Tensor:
         """Draw the filters from these windows, move to `device`, and return the windows' standardised features."""
@@ -160,7 +160,7 @@ class FilterBank(nn.Module):
         # steps. With the kernel matrix divided out, the head converges at once, to a kernel ridge classifier.
         kernel = (-self.sharpness * distances).exp().cpu().double()
         self.unmix.copy_(torch.linalg.inv(kernel + _RIDGE * torch.eye(len(kernel))))
-        return self._likeness(standard)
+        return self._similarities(standard)
 
     def _measure(self, values: Tensor, inside: Tensor) -> Tensor:
         size = max(1, _CHUNK // values.shape[2]) * (1 if values.is_cpu else 32)
@@ -177,7 +177,7 @@ class FilterBank(nn.Module):
         landmarks = self.landmarks.float()
         return (standard.square().sum(1, keepdim=True) + landmarks.square().sum(1) - 2 * standard @ landmarks.T).relu()
 
-    def _likeness(self, standard: Tensor) -> Tensor:
+    def _similarities(self, standard: Tensor) -> Tensor:
         return (-self.sharpness * self._distances(standard)).exp().to(self.unmix.dtype) @ self.unmix
 
 

@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, pad
 
@@ -18,7 +17,7 @@ from samestep.engine import Evaluation
 from samestep.tasks.series.card import Card
 from samestep.tasks.series.data import FEATURES, Batch
 from samestep.tasks.series.encoder import Encoder, pooled
-from samestep.tasks.series.evaluation import CLASSIFIER_METRICS, score_classes, score_rebuilding
+from samestep.tasks.series.evaluation import CLASSIFIER_METRICS, score_classes, score_reconstruction
 from samestep.tasks.series.filter_bank import FilterBank
 from samestep.tasks.series.signals import Scaling, Visible, visible
 from samestep.utils.errors import UserError
@@ -51,7 +50,7 @@ class SeriesModel(nn.Module):
         self.card.write(folder)
 
 
-class Rebuilder(SeriesModel):
+class MaskedAutoencoder(SeriesModel):
     """Rebuilds the hidden values and, in training, also predicts the filter bank's view of the unmasked window.
 
     Rebuilding alone rewards local detail, and on small data sets leaves an encoder no better at telling windows apart.
@@ -67,12 +66,12 @@ class Rebuilder(SeriesModel):
         self.feature_head, self.feature_weight = nn.Linear(2 * card.width, FEATURES), feature_weight
 
     def forward(self, data: Batch | Tensor, masks: Tensor | None = None, lengths: Tensor | None = None) -> Any:
-        """For tensors, the rebuilt signal in the units of `data`."""
+        """For tensors, the reconstructed signal in the units of `data`."""
         if isinstance(data, Tensor):
-            return self.scaling.undo(self.rebuild(self.see(data, masks, lengths))[0])[..., : data.shape[2]]
-        rebuilt, features = self.rebuild(self.see(data["values"], data["masks"], data["lengths"]))
+            return self.scaling.undo(self.reconstruct(self.see(data, masks, lengths))[0])[..., : data.shape[2]]
+        reconstructed, features = self.reconstruct(self.see(data["values"], data["masks"], data["lengths"]))
         count = self.count(data).clamp(min=1)
-        masked = self.squared_error(rebuilt, data) / count
+        masked = self.squared_error(reconstructed, data) / count
         if "features" not in data:
             return {"loss": masked}
         # A window counts once for each of its masked values, so that both terms are means over the same things.
@@ -80,21 +79,21 @@ class Rebuilder(SeriesModel):
         feature = ((features - data["features"]).square().mean(1) * weights).sum() / count
         return {"loss": masked + self.feature_weight * feature, "masked_loss": masked, "feature_loss": feature}
 
-    def rebuild(self, window: Visible) -> tuple[Tensor, Tensor]:
+    def reconstruct(self, window: Visible) -> tuple[Tensor, Tensor]:
         """The normalised signal, and the features."""
         tokens, present = self.encoder(window)
         signal = self.head(tokens).unflatten(2, (-1, self.card.patch)).transpose(1, 2).flatten(2)
         return signal + self.trust[:, None] * window.values, self.feature_head(pooled(tokens, present))
 
-    def squared_error(self, rebuilt: Tensor, batch: Batch) -> Tensor:
+    def squared_error(self, reconstructed: Tensor, batch: Batch) -> Tensor:
         """Summed over the masked values. Masks never cover padding or missing values."""
-        return torch.where(batch["masks"], rebuilt - self.scaling(batch["values"]), 0).square().sum()
+        return torch.where(batch["masks"], reconstructed - self.scaling(batch["values"]), 0).square().sum()
 
     def count(self, batch: Batch) -> Tensor:
         return batch["masks"].sum()
 
     def evaluate(self, evaluation: Evaluation) -> dict[str, float]:
-        return score_rebuilding(self, evaluation)
+        return score_reconstruction(self, evaluation)
 
 
 class Classifier(SeriesModel):
@@ -129,17 +128,17 @@ class Classifier(SeriesModel):
             losses[f"{name}_loss"] = (each * shares).sum()
         return {"loss": sum(losses.values()), **losses}
 
-    def heads(self, window: Visible, likeness: Tensor | None = None) -> dict[str, Tensor]:
+    def heads(self, window: Visible, similarities: Tensor | None = None) -> dict[str, Tensor]:
         with torch.set_grad_enabled(torch.is_grad_enabled() and not self.frozen):
             summary = pooled(*self.encoder(window))
         logits = {"encoder": self.head(summary)}
         if self.bank is not None and self.bank_head is not None:
-            likeness = self.bank(window.values, window.inside) if likeness is None else likeness
-            logits["bank"] = self.bank_head(likeness.to(window.values.dtype))
+            similarities = self.bank(window.values, window.inside) if similarities is None else similarities
+            logits["bank"] = self.bank_head(similarities.to(window.values.dtype))
         return logits
 
     def batch_heads(self, batch: Batch) -> dict[str, Tensor]:
-        return self.heads(self.see(batch["values"], lengths=batch["lengths"]), batch.get("likeness"))
+        return self.heads(self.see(batch["values"], lengths=batch["lengths"]), batch.get("similarities"))
 
     def combined(self, heads: dict[str, Tensor]) -> Tensor:
         return _ENCODER_SHARE * heads["encoder"] + _BANK_SHARE * heads["bank"] if "bank" in heads else heads["encoder"]
@@ -152,15 +151,3 @@ class Classifier(SeriesModel):
 
     def evaluate(self, evaluation: Evaluation) -> dict[str, float]:
         return score_classes(self, evaluation)
-
-
-def load(folder: Path) -> Rebuilder | Classifier:
-    card = Card.read(folder)
-    with torch.random.fork_rng(devices=[]):
-        model = Classifier(card) if card.classes else Rebuilder(card)
-    try:
-        model.load_state_dict(load_file(folder / WEIGHTS))
-    except (OSError, SafetensorError, RuntimeError) as error:
-        cause = " ".join(str(error).split())[:200]
-        raise UserError(f"{folder / WEIGHTS} is missing or damaged ({cause}). Copy the model again.") from None
-    return model

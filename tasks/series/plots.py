@@ -13,7 +13,7 @@ _SIGNAL, _REBUILT, _HIDDEN = "#1f4e79", "#d9480f", "#eeeeee"
 
 
 def signal_picture(
-    values: Array, size: tuple[int, int], rebuilt: Array | None = None, masks: Array | None = None
+    values: Array, size: tuple[int, int], reconstructed: Array | None = None, masks: Array | None = None
 ) -> Image.Image:
     """The first few channels of [channels, time], each in a band of its own."""
     picture = Image.new("RGB", (2 * size[0], 2 * size[1]), "white")
@@ -22,8 +22,8 @@ def signal_picture(
     middles = (edges[1:] + edges[:-1]) / 2
     for row, channel in enumerate(shown):
         lines = {_SIGNAL: channel}
-        if rebuilt is not None and masks is not None:
-            lines[_REBUILT] = np.where(masks[row], rebuilt[row], np.nan)
+        if reconstructed is not None and masks is not None:
+            lines[_REBUILT] = np.where(masks[row], reconstructed[row], np.nan)
             for start, stop in _runs(masks[row] > 0):
                 draw.rectangle((edges[start], row * band, edges[stop], (row + 1) * band), _HIDDEN)
         drawn = np.concatenate([line[np.isfinite(line)] for line in lines.values()])
@@ -41,16 +41,16 @@ def signal_picture(
     return picture.reduce(2)
 
 
-def rebuilt_picture(windows: Sequence[Sequence[Array]], channels: Sequence[str]) -> Image.Image:
-    """Each window is its values, the rebuilt ones and the masks."""
+def reconstruction_picture(windows: Sequence[Sequence[Array]], channels: Sequence[str]) -> Image.Image:
+    """Each window is its values, the reconstructed ones and the masks."""
     names, left, top, width = channels[:_MOST_CHANNELS], 80, 26, 800
     height = max(140, 70 * len(names))
     picture = Image.new("RGB", (left + width + 10, top + len(windows) * (height + 10)), "white")
     draw = ImageDraw.Draw(picture)
-    draw.text((left, 6), "Blue: the signal. Grey: hidden from the model. Orange: rebuilt.", "black", label_font(12))
-    for number, (values, rebuilt, masks) in enumerate(windows):
+    draw.text((left, 6), "Blue: the signal. Grey: masked. Orange: reconstructed.", "black", label_font(12))
+    for number, (values, reconstructed, masks) in enumerate(windows):
         start = top + number * (height + 10)
-        picture.paste(signal_picture(values, (width, height), rebuilt, masks), (left, start))
+        picture.paste(signal_picture(values, (width, height), reconstructed, masks), (left, start))
         for row, name in enumerate(names):
             draw.text((left - 6, start + (row + 0.5) * height / len(names)), name[:10], "black", label_font(), "rm")
     return picture

@@ -18,7 +18,7 @@ from samestep.tasks.vlm.assembled import Assembled
 from samestep.tasks.vlm.data import history
 from samestep.tasks.vlm.decoder import small_decoder, train_tokenizer
 from samestep.tasks.vlm.formats import PrefixFormat, Prompting
-from samestep.tasks.vlm.model import Answerer
+from samestep.tasks.vlm.model import VisionLanguageModel
 from samestep.tasks.vlm.options import TINY, VlmOptions
 from samestep.tasks.vlm.paligemma import PaliGemma
 from samestep.tasks.vlm.saving import open_model, read_language_model
@@ -29,7 +29,9 @@ IMAGE_MODEL = "facebook/dinov2-small"
 _SAMPLE, _STREAM_SAMPLE = 50_000, 2000
 
 
-def build_model(args: VlmOptions, source: Path | None = None, data: Examples | Stream | None = None) -> Answerer:
+def build_model(
+    args: VlmOptions, source: Path | None = None, data: Examples | Stream | None = None
+) -> VisionLanguageModel:
     """`source` is a saved model to start from. A tiny language model takes its vocabulary from `data`."""
     name = source or args.model
     model = open_model(name, args.image_size) if name else _assemble(args, data)
@@ -45,7 +47,7 @@ def build_model(args: VlmOptions, source: Path | None = None, data: Examples | S
     return prepare_for_training(model, args)
 
 
-def prepare_for_training(model: Answerer, args: VlmOptions) -> Answerer:
+def prepare_for_training(model: VisionLanguageModel, args: VlmOptions) -> VisionLanguageModel:
     """Apply the options that say what learns, and how."""
     _choose_what_trains(model, args)
     # A layer that is recomputed or compiled must be the same layer each time that it runs.
@@ -70,7 +72,7 @@ def sample(data: Examples | Stream | None) -> Iterator[Example]:
         yield from data.select(np.arange(0, len(data), -(-len(data) // _SAMPLE)))
 
 
-def lr_scales(args: VlmOptions, model: Answerer) -> dict[str, float]:
+def lr_scales(args: VlmOptions, model: VisionLanguageModel) -> dict[str, float]:
     """Pretrained parts of a new model learn slowly, or its random projection would drag them from what they know.
 
     In the tiny language model, an update of the projection moves the image's tokens hundreds of times further than an
@@ -106,7 +108,7 @@ def _assemble(args: VlmOptions, data: Examples | Stream | None) -> Assembled:
     return Assembled(tower, network, tokenizer, args.image_grid)
 
 
-def _choose_what_trains(model: Answerer, args: VlmOptions) -> None:
+def _choose_what_trains(model: VisionLanguageModel, args: VlmOptions) -> None:
     if args.lora_rank:
         (_adapt_parts if isinstance(model, Assembled) else _adapt_whole)(model, args)
     if not args.merge_lora and model.base_model is None and not args.test_only:
@@ -122,7 +124,7 @@ def _choose_what_trains(model: Answerer, args: VlmOptions) -> None:
         module.requires_grad_(False)
 
 
-def _adapt_whole(model: Answerer, args: VlmOptions) -> None:
+def _adapt_whole(model: VisionLanguageModel, args: VlmOptions) -> None:
     names = {module: name for name, module in model.network.named_modules()}
     within = {"none": "", "image": names[model.decoder], "text": names[model.image_tower]}
     add_lora(model.network, args.lora_rank, args.lora_alpha, within[args.freeze])

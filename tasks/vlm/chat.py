@@ -10,14 +10,14 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from samestep.tasks.common.pretrained import model_digest
 from samestep.tasks.vlm.formats import ChatFormat
-from samestep.tasks.vlm.model import Answerer, Batch
+from samestep.tasks.vlm.model import Batch, VisionLanguageModel
 from samestep.utils.errors import UserError
 
 _TILED = ("idefics3", "smolvlm")
 _OURS = ("in_prompt", "answer_positions", "answer_ids", "features", "index")
 
 
-class ChatModel(Answerer):
+class ChatModel(VisionLanguageModel):
     def __init__(self, network: Any, processor: Any) -> None:
         # A large JPEG may be decoded at a reduced size only when it is known how far it will be shrunk.
         size = processor.image_processor.size["longest_edge"] if network.config.model_type in _TILED else None

@@ -15,12 +15,12 @@ from samestep.utils.files import write_if_changed
 from samestep.utils.sheets import contact_sheet
 
 if TYPE_CHECKING:
-    from samestep.tasks.vlm.model import Answerer
+    from samestep.tasks.vlm.model import VisionLanguageModel
 
 _PICTURES = 12
 
 
-def evaluate(model: "Answerer", evaluation: Any) -> dict[str, float]:
+def evaluate(model: "VisionLanguageModel", evaluation: Any) -> dict[str, float]:
     dataset: AnswerDataset = evaluation.dataset
     args, testing = evaluation.args, evaluation.split == "test"
     total, tokens, seen, batch_size = 0.0, 0, list[int](), 1

@@ -11,7 +11,7 @@ from samestep.readers.split_names import SPLIT_WORDS
 from samestep.readers.splits import Splits
 from samestep.tasks.common.embedding_cache import fill_cache
 from samestep.tasks.vlm.data import AnswerDataset, AnswerStream
-from samestep.tasks.vlm.model import Answerer
+from samestep.tasks.vlm.model import VisionLanguageModel
 from samestep.tasks.vlm.options import VlmOptions
 from samestep.utils.errors import UserError
 from samestep.utils.logger import Logger
@@ -21,7 +21,7 @@ _TOKENS_IN_A_CHUNK = 1 << 15  # of the cache, which is built in memory: 150 MB f
 
 
 def make_loaders(
-    args: VlmOptions, splits: Splits, model: Answerer, accelerator: Accelerator, logger: Logger
+    args: VlmOptions, splits: Splits, model: VisionLanguageModel, accelerator: Accelerator, logger: Logger
 ) -> list[Any]:
     """For training, validation and test. Each is None where there is no such data, or no use for it."""
     wanted = {
@@ -71,7 +71,7 @@ def _report_lengths(dataset: AnswerDataset, name: str, args: VlmOptions, logger:
 
 
 def _use_cache(
-    dataset: AnswerDataset, key: str, what: str, model: Answerer, accelerator: Accelerator, logger: Logger
+    dataset: AnswerDataset, key: str, what: str, model: VisionLanguageModel, accelerator: Accelerator, logger: Logger
 ) -> None:
     def embed(indices: list[int]) -> Tensor:
         pictures = [dataset.examples[index].open(model.format.image_size) for index in indices]

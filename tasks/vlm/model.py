@@ -20,7 +20,7 @@ from samestep.utils.errors import UserError
 Batch = dict[str, Any]
 
 
-class Answerer(nn.Module):
+class VisionLanguageModel(nn.Module):
     """A kind of model supplies `hidden`, `generate` and the image side. `answer` is the way to use one."""
 
     metric_names = ("loss", "perplexity", "exact_match", "cider", "bleu4", "iou")
@@ -185,9 +185,3 @@ class Answerer(nn.Module):
                 f"{name} does not end in a decoder and one linear layer, so samestep cannot compute its loss. "
                 "Name a decoder-only model, such as one of the Gemma, Llama, Qwen or GPT-2 families."
             )
-
-
-def load(folder: Path) -> Answerer:
-    from samestep.tasks.vlm.saving import read
-
-    return read(folder)

@@ -11,10 +11,10 @@ from transformers.masking_utils import create_causal_mask, create_sliding_window
 
 from samestep.tasks.vlm.formats import PrefixFormat
 from samestep.tasks.vlm.loss import Head, tied_lookup
-from samestep.tasks.vlm.model import Answerer, Batch
+from samestep.tasks.vlm.model import Batch, VisionLanguageModel
 
 
-class PrefixModel(Answerer):
+class PrefixModel(VisionLanguageModel):
     """Runs the decoder itself. PaliGemma's own forward pass waits for the device to count the image's tokens."""
 
     format: PrefixFormat

@@ -16,7 +16,7 @@ from samestep.tasks.common.pretrained import load_model, load_pretrained, save_m
 from samestep.tasks.vlm.assembled import Assembled
 from samestep.tasks.vlm.chat import ChatModel, set_image_size
 from samestep.tasks.vlm.formats import Prompting
-from samestep.tasks.vlm.model import Answerer
+from samestep.tasks.vlm.model import VisionLanguageModel
 from samestep.tasks.vlm.paligemma import PaliGemma
 from samestep.utils.errors import UserError, require
 from samestep.utils.saved import find_model, read_card, saved_model, write_card
@@ -24,7 +24,7 @@ from samestep.utils.saved import find_model, read_card, saved_model, write_card
 PROJECTOR, ADAPTER = "projector.safetensors", "adapter_config.json"
 
 
-def save(model: Answerer, folder: Path) -> None:
+def save(model: VisionLanguageModel, folder: Path) -> None:
     prompting = asdict(model.prompting)
     if isinstance(model, Assembled):
         model.tower.save(folder / "image_tower")
@@ -44,20 +44,20 @@ def save(model: Answerer, folder: Path) -> None:
         write_card(place, "vlm", layout="whole", prompting=prompting)
 
 
-def open_model(name: str | Path, image_size: int | None = None) -> Answerer:
+def open_model(name: str | Path, image_size: int | None = None) -> VisionLanguageModel:
     """A run folder, a saved model, a peft adapter, or a transformers model on the Hub or in a folder."""
     path = Path(name).expanduser()
     foreign = not path.exists() or any((path / each).exists() for each in ("config.json", ADAPTER))
     is_ours = saved_model(path) is not None or not foreign
-    model = read(find_model(path), image_size) if is_ours else _read_whole(name, image_size)
+    model = load(find_model(path), image_size) if is_ours else _read_whole(name, image_size)
     if not isinstance(model, ChatModel) and image_size not in (None, model.format.image_size):
         raise UserError(f"{name} takes images of {model.format.image_size} pixels. Leave out --image_size.")
     return model
 
 
-def read(folder: Path, image_size: int | None = None) -> Answerer:
+def load(folder: Path, image_size: int | None = None) -> VisionLanguageModel:
     card = read_card(folder, "vlm")
-    model: Answerer
+    model: VisionLanguageModel
     try:
         if card["layout"] == "whole":
             model = _read_whole(folder, image_size)
@@ -82,7 +82,7 @@ def read_language_model(name: str | Path) -> tuple[Any, Any]:
     return network, load_pretrained(transformers.AutoTokenizer, name)
 
 
-def _read_whole(name: str | Path, image_size: int | None) -> Answerer:
+def _read_whole(name: str | Path, image_size: int | None) -> VisionLanguageModel:
     folder = Path(name).expanduser()
     is_adapter = (folder / ADAPTER).exists() and not (folder / "config.json").exists()
     base = _base_of(folder) if is_adapter else name

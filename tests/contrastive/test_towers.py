@@ -9,10 +9,10 @@ from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
 import samestep
-from samestep.tasks.common.dual_encoder.saving import read_whole
 from samestep.tasks.common.image_tower import build_image_tower
 from samestep.tasks.common.padding import length_groups
 from samestep.tasks.common.text_tower import build_text_tower
+from samestep.tasks.contrastive.saving import load_clip
 from tests.runs import tensors
 
 SIZES = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
@@ -145,7 +145,7 @@ def transformers_outputs(kind, folder, texts=TEXTS):
 
 @pytest.mark.parametrize("kind", ["clip", "siglip"])
 def test_a_whole_model_has_the_loss_that_transformers_gives(kind, files, tmp_path):
-    model, ids = read_whole(save_whole(kind, files, tmp_path)).eval(), torch.arange(2)
+    model, ids = load_clip(save_whole(kind, files, tmp_path)).eval(), torch.arange(2)
     rows = {"images": model.encode_images(PICTURES), "texts": model.encode_texts(TEXTS[:2])}
     loss = model.loss_of(rows | {"image_ids": ids, "text_ids": ids, "scale": model.scale(), "bias": model.logit_bias})
     torch.testing.assert_close(loss, transformers_outputs(kind, tmp_path, TEXTS[:2]).loss)

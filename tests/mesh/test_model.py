@@ -9,7 +9,7 @@ from scipy.spatial import cKDTree
 from transformers import AutoModelForCausalLM, OPTConfig, OPTForCausalLM
 
 import samestep
-from samestep.tasks.mesh.building import build, open_model
+from samestep.tasks.mesh.building import build_model
 from samestep.tasks.mesh.data import IGNORED, Example
 from samestep.tasks.mesh.encodings import encode
 from samestep.tasks.mesh.grid import to_grid
@@ -17,6 +17,7 @@ from samestep.tasks.mesh.primitives import primitive
 from samestep.tasks.mesh.quality import chamfer_distances, set_scores, surface_points
 from samestep.tasks.mesh.render import render
 from samestep.tasks.mesh.sampling import Sampling, choose, sample_batch
+from samestep.tasks.mesh.saving import open_model
 from samestep.train.mesh import Options
 from samestep.utils.config import parse_options
 from samestep.utils.errors import UserError
@@ -29,7 +30,7 @@ KINDS = [
 
 def tiny(**changes):
     torch.manual_seed(0)
-    model = build(Options(**{"width": 16, "layers": 2, "heads": 2, "text_queries": 3} | changes)).eval()
+    model = build_model(Options(**{"width": 16, "layers": 2, "heads": 2, "text_queries": 3} | changes)).eval()
     for parameter in model.parameters():  # large enough for attention to matter
         if parameter.ndim > 1 and parameter.requires_grad:
             torch.nn.init.normal_(parameter, std=0.2)
@@ -162,7 +163,7 @@ def test_weights_in_meshxls_layout_give_the_loss_that_they_give_in_transformers(
 @pytest.mark.parametrize(("size", "width", "layers"), [("125m", 768, 12), ("350m", 1024, 24), ("1.3b", 2048, 24)])
 def test_the_recipes_build_meshxls_decoders(size, width, layers):
     with torch.device("meta"):
-        model = build(parse_options(Options, ["--config", f"recipes/mesh_{size}.yaml", "--train_data", "x"]))
+        model = build_model(parse_options(Options, ["--config", f"recipes/mesh_{size}.yaml", "--train_data", "x"]))
     expected = layers * (12 * width**2 + 13 * width) + (131 + 8194 + 2) * width
     assert sum(parameter.numel() for parameter in model.parameters()) == expected
 

@@ -10,7 +10,7 @@ from samestep.tasks.series.card import Card
 from samestep.tasks.series.data import patch_masks, span_masks
 from samestep.tasks.series.evaluation import confusion, scores
 from samestep.tasks.series.filter_bank import principal_components
-from samestep.tasks.series.model import Classifier, Rebuilder
+from samestep.tasks.series.model import Classifier, MaskedAutoencoder
 from samestep.tasks.series.signals import visible
 
 SIZES = {"channels": ("x", "y"), "mean": (1.0, -2.0), "std": (2.0, 0.5), "patch": 4, "width": 16, "heads": 2}
@@ -26,7 +26,7 @@ def data():
 def make(kind, data, **options):
     """Every weight is random: one that starts at zero would hide a leak."""
     if kind == "rebuilder":
-        model = Rebuilder(Card(**SIZES))
+        model = MaskedAutoencoder(Card(**SIZES))
     else:
         model = Classifier(Card(**SIZES, classes=("a", "b", "c"), bank_length=24, landmarks=4), **options)
         window = model.see(data, lengths=LENGTHS)
@@ -76,7 +76,7 @@ def test_the_loss_is_the_mean_over_masked_values_and_ignores_missing_ones(data):
 def test_features_are_predicted_only_of_the_windows_that_have_them(data):
     model, masks = make("rebuilder", data), torch.zeros(data.shape, dtype=torch.bool)
     model.feature_weight, masks[:, :, 8:12] = 2.0, True
-    predicted = model.rebuild(model.see(data, masks))[1].detach()
+    predicted = model.reconstruct(model.see(data, masks))[1].detach()
     batch = {"values": data, "masks": masks, "lengths": torch.full((4,), 24)}
     losses = model(batch | {"features": predicted + 3, "described": torch.tensor([True, False, False, False])})
     assert_close(losses["loss"], model(batch)["loss"] + 2 * 3**2 / 4)

@@ -8,6 +8,7 @@ from PIL import ImageOps
 from torch import Tensor
 
 from samestep.engine import Evaluation
+from samestep.tasks.common.dual_encoder.model import DualEncoder
 from samestep.utils.sheets import contact_sheet
 
 CUTOFFS = (1, 5, 10)
@@ -51,7 +52,7 @@ def _distinct(ids: Tensor) -> tuple[Tensor, Tensor]:
     return torch.from_numpy(first).to(ids.device), torch.from_numpy(which).to(ids.device)
 
 
-def evaluate_retrieval(model: Any, evaluation: Evaluation) -> dict[str, float]:
+def evaluate_retrieval(model: DualEncoder, evaluation: Evaluation) -> dict[str, float]:
     """The whole split is one batch, for the loss too, so that no score depends on how it was read."""
     names = ("images", "texts", "image_ids", "text_ids")
     records = []

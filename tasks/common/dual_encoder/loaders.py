@@ -13,8 +13,8 @@ from samestep.engine import make_loader
 from samestep.engine.loading import to_device
 from samestep.readers.images.checks import content_id
 from samestep.tasks.common.dual_encoder.data import Collate, Pair, Pairs
+from samestep.tasks.common.dual_encoder.model import DualEncoder
 from samestep.tasks.common.embedding_cache import fill_cache
-from samestep.tasks.contrastive.model import ContrastiveModel
 from samestep.utils.logger import Logger
 
 _SAMPLE = 20_000
@@ -40,26 +40,7 @@ def sample_texts(examples: Any) -> Iterator[str]:
         yield from examples.select(np.arange(0, len(examples), -(-len(examples) // _SAMPLE))).texts()
 
 
-def make_loaders(
-    args: Any, splits: Any, model: ContrastiveModel, accelerator: Accelerator, logger: Logger
-) -> list[Any]:
-    """For training, validation and test. Each is None where there is no such data, or no use for it."""
-    preprocessing = model.image_tower.preprocessing
-    min_area, flip = args.min_crop_area if "crop" in args.augment else 1.0, "flip" in args.augment
-
-    def loader(examples: Any, name: str, *augmentation: Any) -> Any:
-        if examples is None:
-            return None
-        return pair_loader(Pairs(examples, preprocessing, *augmentation), name, model, accelerator, logger)
-
-    return [
-        loader(None if args.test_only else splits.train, "training", min_area, flip),
-        loader(None if args.test_only and splits.test is not None else splits.val, "validation"),
-        loader(splits.test, "test"),
-    ]
-
-
-def pair_loader(pairs: Pairs, name: str, model: ContrastiveModel, accelerator: Accelerator, logger: Logger) -> Any:
+def pair_loader(pairs: Pairs, name: str, model: DualEncoder, accelerator: Accelerator, logger: Logger) -> Any:
     """Measure the texts, warn of those that are cut, and fill the caches of frozen towers. `name` is the split's."""
     tokenizing = model.text_tower.tokenizing
     dataset: Pairs | StreamedPairs = pairs
@@ -74,7 +55,7 @@ def pair_loader(pairs: Pairs, name: str, model: ContrastiveModel, accelerator: A
     return make_loader(dataset, Collate(tokenizing))
 
 
-def _measure_texts(pairs: Pairs, model: ContrastiveModel) -> int:
+def _measure_texts(pairs: Pairs, model: DualEncoder) -> int:
     """Note lengths in characters, which order a batch nearly as tokens would, and count the texts that are cut."""
     tokenizing = model.text_tower.tokenizing
     pairs.lengths = np.fromiter(map(len, pairs.examples.texts()), np.int32, len(pairs))
@@ -83,7 +64,7 @@ def _measure_texts(pairs: Pairs, model: ContrastiveModel) -> int:
     return sum(map(tokenizing.count_cut, iter(lambda: list(islice(long, 1000)), [])))
 
 
-def _use_caches(pairs: Pairs, name: str, model: ContrastiveModel, accelerator: Accelerator, logger: Logger) -> None:
+def _use_caches(pairs: Pairs, name: str, model: DualEncoder, accelerator: Accelerator, logger: Logger) -> None:
     examples, device = pairs.examples, accelerator.device
     image_tower, text_tower = model.image_tower, model.text_tower
 

@@ -1,0 +1,115 @@
+"""Two towers that learn to put an image and its text in the same place."""
+
+import math
+from collections.abc import Iterable, Sequence
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate import Accelerator
+from PIL.Image import Image
+from torch import Tensor, nn
+from torch.nn import functional
+
+from samestep.engine import Window, gradient_cache
+from samestep.engine.loading import to_device
+from samestep.engine.plans import Closure
+from samestep.tasks.common.dual_encoder.loss import Tiles, info_nce, sigmoid_loss
+from samestep.tasks.common.image_tower import ImageTower
+from samestep.tasks.common.text_tower import TextTower
+
+Batch = dict[str, Any]
+
+
+class DualEncoder(nn.Module):
+    """`encode_images` and `encode_texts` give unit vectors, and `logits` scores them against each other."""
+
+    def __init__(
+        self,
+        image_tower: ImageTower,
+        text_tower: TextTower,
+        image_head: nn.Module,
+        text_head: nn.Module,
+        loss: str = "infonce",
+        scale: float = 1 / 0.07,
+        bias: float = -10.0,
+    ) -> None:
+        super().__init__()
+        self.image_tower, self.text_tower = image_tower, text_tower
+        self.image_head, self.text_head = image_head, text_head
+        self.loss = loss
+        # Of shape [1], because FSDP cannot shard a scalar.
+        self.logit_scale = nn.Parameter(torch.tensor([math.log(scale)]))
+        self.logit_bias = nn.Parameter(torch.tensor([bias]), requires_grad=loss == "sigmoid")
+        # CLIP's limit of 100, unless the model starts above it, as SigLIP does.
+        self.max_logit_scale = math.log(max(100.0, scale))
+
+    def forward(self, batch: Batch, embed_only: bool = False) -> dict[str, Tensor]:
+        """One row per image. A batch holds each distinct input once, as the tower's input or as its cached output."""
+        images = batch["image_features"] if "image_features" in batch else self.image_tower(batch["pixels"])
+        texts = batch["text_features"] if "text_features" in batch else self.text_tower(batch["tokens"])
+        rows = {
+            # Cached features go through the head row by row, so that its dropout treats equal rows apart.
+            "images": _unit(self.image_head(images[batch["image_rows"]])),
+            "texts": _unit(self.text_head(texts[batch["text_rows"]])),
+            "image_ids": batch["image_ids"],
+            "text_ids": batch["text_ids"],
+            "scale": self.scale(),
+            "bias": self.logit_bias.clone(),
+        }
+        return rows if embed_only else {**rows, "loss": self.loss_of(rows)}
+
+    def scale(self) -> Tensor:
+        """Clamped in value but not in gradient, so that a temperature at its limit can come back."""
+        excess = self.logit_scale - self.logit_scale.clamp(0, self.max_logit_scale)
+        return (self.logit_scale - excess.detach()).exp()
+
+    def loss_of(self, rows: dict[str, Tensor], accelerator: Accelerator | None = None) -> Tensor:
+        """With an accelerator, every process must pass the same rows, and they share the work."""
+        tiles = Tiles(rows["image_ids"], rows["text_ids"], accelerator)
+        if self.loss == "sigmoid":
+            return sigmoid_loss(rows["images"], rows["texts"], rows["scale"], rows["bias"], tiles)
+        return info_nce(rows["images"], rows["texts"], rows["scale"], tiles)
+
+    def begin_step(self, step: int, total_steps: int) -> None:
+        if self.logit_scale.requires_grad:
+            self.logit_scale.data.clamp_(0, self.max_logit_scale)
+
+    def plan_window(self, window: Window) -> list[Closure]:
+        return gradient_cache(
+            window,
+            embed=lambda batch: window.model(batch, embed_only=True),
+            loss=lambda rows: self.loss_of(rows, window.accelerator),
+            shared=("scale", "bias"),
+        )
+
+    def compile_targets(self) -> list[nn.Module]:
+        """The grouping by length stays outside: it is Python, and differs for each batch."""
+        return [self.image_tower.model, self.text_tower.model]
+
+    @torch.no_grad()
+    def encode_images(self, pictures: Iterable[Image], batch_size: int = 32) -> Tensor:
+        """[pictures, width]"""
+        remaining, parts = iter(pictures), []
+        while part := [self.image_tower.preprocessing(each.convert("RGB")) for each in islice(remaining, batch_size)]:
+            parts.append(
+                self.image_head(self.image_tower(torch.from_numpy(np.stack(part)).to(self.logit_scale.device)))
+            )
+        return _unit(torch.cat(parts))
+
+    @torch.no_grad()
+    def encode_texts(self, texts: Sequence[str], batch_size: int = 256) -> Tensor:
+        """[texts, width]"""
+        parts = [self.text_tower.tokenizing(texts[at : at + batch_size]) for at in range(0, len(texts), batch_size)]
+        features = [self.text_tower(to_device(part, self.logit_scale.device)) for part in parts]
+        return _unit(self.text_head(torch.cat(features)))
+
+    @torch.no_grad()
+    def logits(self, images: Tensor, texts: Tensor) -> Tensor:
+        """[images, texts]"""
+        return self.scale() * images @ texts.T + (self.logit_bias if self.loss == "sigmoid" else 0)
+
+
+def _unit(vectors: Tensor) -> Tensor:
+    return functional.normalize(vectors.to(torch.promote_types(vectors.dtype, torch.float32)), dim=-1)

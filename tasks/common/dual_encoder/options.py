@@ -1,0 +1,61 @@
+"""The options that every dual encoder has."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from samestep.utils.errors import UserError
+from samestep.utils.options import TrainOptions
+
+
+@dataclass
+class DualEncoderOptions(TrainOptions):
+    """Two towers, their heads and the loss."""
+
+    image_model: str | None = None
+    """A transformers vision model (Hub name or folder), or tiny. Default: facebook/dinov2-small."""
+    text_model: str | None = None
+    """A transformers text encoder (Hub name or folder), or tiny. Default: sentence-transformers/all-MiniLM-L6-v2."""
+    image_pooling: Literal["own", "mean", "own_and_mean"] = "own"
+    """The model's own vector for an image, the mean of its patches, or both side by side."""
+    text_pooling: Literal["own", "mean", "cls"] = "own"
+    """own is CLIP's or SigLIP's pooling for those models, and the mean of the tokens for all others."""
+    max_text_length: int | None = None
+    """Tokens after which a text is cut. Default: the text model's limit."""
+    embed_dim: int = 256
+    """The width of the space that both towers are projected into."""
+    head: Literal["linear", "mlp"] = "linear"
+    """The projection on each tower."""
+    head_dropout: float = 0.0
+    """Dropout inside an mlp head."""
+    text_head_dropout: float | None = None
+    """Another rate for the text head, which overfits less where an image has several captions."""
+    freeze: Literal["none", "image", "text", "both"] = "none"
+    """Towers that stay as they are. Without augmentation, each of their inputs is embedded only once."""
+    lora_rank: int = 0
+    """Above 0, the towers that are not frozen train LoRA adapters of this rank instead of their own weights."""
+    lora_alpha: float | None = None
+    """Default: twice the rank."""
+    tower_lr: float | None = None
+    """The peak rate of pretrained towers. Default: a tenth of --base_lr, or all of it for LoRA and for --model."""
+    dropout: float | None = None
+    """Replaces every dropout rate in the model. With 0, the step does not depend on the split."""
+    batch_norm: Literal["fixed", "batch"] = "fixed"
+    """batch normalises by each micro-batch's own statistics, so that the split changes the step."""
+    loss: Literal["infonce", "sigmoid"] | None = None
+    """Default: sigmoid for a SigLIP model, and otherwise infonce."""
+    temperature: float | None = None
+    """The first temperature. Default: the model's own, or 0.07 for infonce and 0.1 for sigmoid."""
+    fixed_temperature: bool = False
+    """Do not learn the temperature."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.at_least(1, "embed_dim")
+        self.at_least(3, "max_text_length")
+        self.at_least(0, "lora_rank", "lora_alpha", "tower_lr", "dropout", "head_dropout", "text_head_dropout")
+        if max(self.dropout or 0, self.head_dropout, self.text_head_dropout or 0) >= 1:
+            raise UserError("Dropout rates are fractions below 1, such as 0.1.")
+        if self.temperature is not None and not 0.001 <= self.temperature <= 1:
+            raise UserError(f"--temperature must be between 0.001 and 1, not {self.temperature}.")
+        if self.lora_rank and self.freeze == "both":
+            raise UserError("--lora_rank adapts the towers that are not frozen, and --freeze both leaves none.")

@@ -1,0 +1,60 @@
+"""Opening a saved contrastive model, or a transformers CLIP or SigLIP model."""
+
+import math
+from pathlib import Path
+
+import torch
+import transformers
+from torch import nn
+
+from samestep.tasks.common.dual_encoder.saving import load_towers
+from samestep.tasks.common.image_tower import ImageTower
+from samestep.tasks.common.pixels import Preprocessing
+from samestep.tasks.common.pretrained import load_model, load_pretrained
+from samestep.tasks.common.text_tower import TextTower, load_tokenizer
+from samestep.tasks.contrastive.model import ContrastiveModel
+from samestep.utils.errors import UserError
+from samestep.utils.saved import find_model, read_card, reading_model, saved_model
+
+
+def load(folder: Path) -> ContrastiveModel:
+    card = read_card(folder, "contrastive", "exif")
+    with reading_model(folder):
+        if card["layout"] != "whole":
+            return load_towers(ContrastiveModel, folder, card)
+        model = load_clip(folder, card["max_text_length"], card["loss"], strict=True)
+        model.logit_bias.data.fill_(card["logit_bias"])
+        model.max_logit_scale = card["max_logit_scale"]
+        return model
+
+
+def load_clip(
+    name: str | Path, max_length: int | None = None, loss: str | None = None, strict: bool = False
+) -> ContrastiveModel:
+    """A transformers CLIP or SigLIP model, with its own preprocessing, padding and pooling."""
+    kind = load_pretrained(transformers.AutoConfig, name).model_type
+    if kind not in ("clip", "siglip"):
+        raise UserError(f"--model {name} is a {kind} model, not CLIP or SigLIP. Use --image_model and --text_model.")
+    clip = load_model(transformers.AutoModel, name, strict)
+    processor = load_pretrained(transformers.AutoImageProcessor, name)
+    model = ContrastiveModel(
+        ImageTower(clip.vision_model, Preprocessing.of(processor)),
+        TextTower(clip.text_model, load_tokenizer(name), max_length),
+        getattr(clip, "visual_projection", nn.Identity()),
+        getattr(clip, "text_projection", nn.Identity()),
+        loss or ("sigmoid" if kind == "siglip" else "infonce"),
+        math.exp(clip.logit_scale.item()),
+        clip.logit_bias.item() if kind == "siglip" else -10.0,
+    )
+    model.clip_config, model.image_processor = clip.config, processor
+    return model
+
+
+def open_model(name: str) -> ContrastiveModel:
+    """A run folder, a saved model, or any transformers CLIP or SigLIP model."""
+    folder = Path(name).expanduser()
+    is_ours = saved_model(name) is not None or (folder.exists() and not (folder / "config.json").exists())
+    if is_ours:
+        read_card(find_model(name), "contrastive")
+    model: ContrastiveModel = load(find_model(name)) if is_ours else load_clip(name)
+    return model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu").eval()
