@@ -80,8 +80,8 @@ def plain(options: Options, clock: Clock) -> None:
     import torch
     from torch.nn import functional
 
-    from samestep.engine.order import Position, Source
-    from samestep.engine.seeding import seed_globals
+    from samestep.engine.data.order import Position, Source
+    from samestep.engine.data.seeding import seed_globals
 
     args, _, model, loader = _set_up(options, clock)
     device = options.device

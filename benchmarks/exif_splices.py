@@ -109,7 +109,7 @@ def match_flat_fields(photos: Sequence[Photo], known: set[str], model: Any, seed
 
 
 def main(options: Options) -> None:
-    from samestep.engine.seeding import seed_globals
+    from samestep.engine.data.seeding import seed_globals
     from samestep.tasks.exif.building import build_model
     from samestep.tasks.exif.embedding import PatchEmbedder
     from samestep.tasks.exif.saving import load

@@ -7,9 +7,9 @@ from typing import Any
 from accelerate import Accelerator
 from torch import nn
 
-from samestep.engine.backends import is_sharded, unwrap
+from samestep.engine.data.order import Source
+from samestep.engine.distributed.backends import is_sharded, unwrap
 from samestep.engine.evaluation import Evaluation
-from samestep.engine.order import Source
 from samestep.engine.run import Run
 from samestep.engine.settings import settle
 from samestep.engine.step import take_step

@@ -10,12 +10,12 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from samestep.engine.backends import is_sharded
-from samestep.engine.collectives import add_up, from_everyone
-from samestep.engine.loading import Loaded, load_steps, to_device
-from samestep.engine.order import Position, Source
+from samestep.engine.data.loading import Loaded, load_steps, to_device
+from samestep.engine.data.order import Position, Source
+from samestep.engine.data.seeding import borrowed_globals, seed_globals
+from samestep.engine.distributed.backends import is_sharded
+from samestep.engine.distributed.collectives import all_gather_objects, all_reduce
 from samestep.engine.plans import losses_of, units_of, wide_float
-from samestep.engine.seeding import borrowed_globals, seed_globals
 from samestep.utils.errors import BadExample
 from samestep.utils.logger import Logger
 
@@ -72,13 +72,13 @@ class Evaluation:
 
     def gather(self, records: Sequence[T]) -> list[T]:
         """From one record per example that this process saw, in that order, to everyone's in the dataset's order."""
-        parts = from_everyone(self.accelerator, list(zip(self._numbers, records, strict=True)))
+        parts = all_gather_objects(self.accelerator, list(zip(self._numbers, records, strict=True)))
         return [record for _, record in sorted((pair for part in parts for pair in part), key=lambda pair: pair[0])]
 
     def sum(self, values: Sequence[float | Tensor]) -> list[float]:
         device = self.accelerator.device
         stacked = torch.stack([torch.as_tensor(value, dtype=wide_float(device), device=device) for value in values])
-        return list(add_up(self.accelerator, stacked).tolist())
+        return list(all_reduce(self.accelerator, stacked).tolist())
 
     def picture(self, name: str, picture: "Image") -> None:
         self.logger.log_picture(f"{self.split}_{name}", picture)
@@ -94,7 +94,7 @@ class Evaluation:
         finally:
             for each, training in modes:
                 each.training = training
-        self.logger.note_skipped(each for part in from_everyone(self.accelerator, self._skipped) for each in part)
+        self.logger.note_skipped(each for part in all_gather_objects(self.accelerator, self._skipped) for each in part)
         return {name: float(value) for name, value in metrics.items()}
 
     def _load(self) -> Iterator[Loaded]:
@@ -127,7 +127,7 @@ class Evaluation:
                     weight = torch.as_tensor(units if name in losses else size, device=value.device)
                     weight = weight.to(wide_float(value.device))
                     sums[name] = sums.get(name, 0) + torch.stack([value * weight, weight])
-        parts = from_everyone(self.accelerator, {name: pair.cpu() for name, pair in sums.items()})
+        parts = all_gather_objects(self.accelerator, {name: pair.cpu() for name, pair in sums.items()})
         totals = {name: torch.stack([p[name] for p in parts if name in p]).sum(0) for part in parts for name in part}
         return {name: float(total / weight) for name, (total, weight) in totals.items()}
 

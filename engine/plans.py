@@ -12,9 +12,9 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from samestep.engine.collectives import add_up, gather_rows
+from samestep.engine.data.seeding import RandomState
+from samestep.engine.distributed.collectives import all_reduce, gather_rows
 from samestep.engine.modules import RunningStatistics
-from samestep.engine.seeding import RandomState
 from samestep.utils.errors import UserError
 
 Closure = Callable[[], Tensor | Mapping[str, Tensor]]
@@ -49,7 +49,7 @@ def weighted_mean(window: Window) -> list[Closure]:
     counts = [units_of(window.module, batch, size) for batch, size in pairs]
     device = window.accelerator.device
     total = torch.as_tensor(sum(counts), dtype=wide_float(device)).to(device, non_blocking=True)
-    total = add_up(window.accelerator, total)
+    total = all_reduce(window.accelerator, total)
     total = torch.where(total > 0, total, 1)
 
     def run(batch: Any, count: Any) -> dict[str, Tensor]:

@@ -12,25 +12,25 @@ from typing import Any, NoReturn
 
 from accelerate import Accelerator
 
-from samestep.engine import run_folder
-from samestep.engine.backends import make_backend, unwrap
-from samestep.engine.checkpoints import State, load_checkpoint, save_checkpoint
-from samestep.engine.collectives import disk_failure, from_everyone, on_main
-from samestep.engine.exporting import export_model
-from samestep.engine.fitting import largest_micro_batch
-from samestep.engine.identity import compare_runs, describe_run
-from samestep.engine.launch import check_launch, precision_in_use
-from samestep.engine.loading import Loaded, load_steps
+from samestep.engine.checkpoints import run_folder
+from samestep.engine.checkpoints.export import export_model
+from samestep.engine.checkpoints.format import State, load_checkpoint, save_checkpoint
+from samestep.engine.checkpoints.identity import compare_runs, describe_run
+from samestep.engine.checkpoints.run_folder import RESULTS, SCORES, read_json
+from samestep.engine.data.loading import Loaded, load_steps
+from samestep.engine.data.micro_batch_search import largest_micro_batch
+from samestep.engine.data.order import Source
+from samestep.engine.data.seeding import derive_seed, repeatable_kernels, seed_globals
+from samestep.engine.distributed.backends import make_backend, unwrap
+from samestep.engine.distributed.collectives import all_gather_objects, disk_failure, on_main
+from samestep.engine.distributed.launch import check_launch, precision_in_use
+from samestep.engine.distributed.stopping import Interrupted, StopRequest, catching_signals, command_to_continue
 from samestep.engine.modules import batch_norms, compile_model, enable_checkpointing
 from samestep.engine.optimizer import Schedule, note_lr_scales, set_rate
-from samestep.engine.order import Source
-from samestep.engine.profiling import profiling
-from samestep.engine.progress import Progress
-from samestep.engine.run_folder import RESULTS, SCORES, read_json
-from samestep.engine.seeding import derive_seed, repeatable_kernels, seed_globals
+from samestep.engine.reporting.profiling import profiling
+from samestep.engine.reporting.progress import Progress
 from samestep.engine.settings import settle
 from samestep.engine.step import Outcome
-from samestep.engine.stopping import Interrupted, StopRequest, catching_signals, command_to_continue
 from samestep.engine.validation import Validation
 from samestep.utils.config import to_yaml
 from samestep.utils.errors import BadExample, RunError, UserError
@@ -237,7 +237,7 @@ class Run:
         state.examples_seen += loaded.examples
         state.examples_dropped += dropped
         if dropped:
-            bad = sorted(itertools.chain(*from_everyone(self.accelerator, loaded.skipped)), key=str)
+            bad = sorted(itertools.chain(*all_gather_objects(self.accelerator, loaded.skipped)), key=str)
             new = [each for each in bad if (each.file, each.row, each.reason) not in self.logger.skipped]
             state.dropped += [[each.file, each.reason, each.row] for each in new]
             self.logger.note_skipped(new)
@@ -285,7 +285,7 @@ class Run:
         self.logger.log_messages(
             f"Stopped at step {self.state.step} and saved. To continue, run:\n  {command_to_continue()}"
         )
-        raise SystemExit(128 + max(from_everyone(self.accelerator, self.request.signal)))
+        raise SystemExit(128 + max(all_gather_objects(self.accelerator, self.request.signal)))
 
     def finish(self) -> dict[str, float]:
         """Write the last checkpoint, model/ and results.json, in that order. Returns the best model's metrics."""

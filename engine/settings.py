@@ -5,7 +5,7 @@ from typing import Any
 
 from accelerate import Accelerator
 
-from samestep.engine.order import Source
+from samestep.engine.data.order import Source
 from samestep.utils.config import ALIASES
 from samestep.utils.logger import Logger
 from samestep.utils.options import TrainOptions

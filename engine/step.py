@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from samestep.engine.backends import Backend
-from samestep.engine.collectives import add_up
-from samestep.engine.loading import Loaded, to_device
+from samestep.engine.data.loading import Loaded, to_device
+from samestep.engine.distributed.backends import Backend
+from samestep.engine.distributed.collectives import all_reduce
 from samestep.engine.modules import RunningStatistics
 from samestep.engine.plans import Window, losses_of, weighted_mean, wide_float
 
@@ -41,7 +41,7 @@ def take_step(backend: Backend, loaded: Loaded, clip: float, votes: dict[str, fl
     summed = torch.cat(
         [*(loss.to(**kind).view(1) for loss in losses.values()), torch.tensor([*votes.values()], **kind)]
     )
-    grad_norm, *values = torch.cat([norm.to(**kind).view(1), add_up(accelerator, summed)]).tolist()
+    grad_norm, *values = torch.cat([norm.to(**kind).view(1), all_reduce(accelerator, summed)]).tolist()
     outcome = Outcome(dict(zip(losses, values, strict=False)), grad_norm, {})
     outcome.votes = dict(zip(votes, values[len(losses) :], strict=True))
 

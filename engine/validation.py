@@ -5,14 +5,14 @@ import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
-from samestep.engine.backends import Backend
-from samestep.engine.checkpoints import State
-from samestep.engine.collectives import on_main
+from samestep.engine.checkpoints.export import export_model
+from samestep.engine.checkpoints.format import State
+from samestep.engine.checkpoints.run_folder import SCORES, read_json
+from samestep.engine.data.order import Source
+from samestep.engine.distributed.backends import Backend
+from samestep.engine.distributed.collectives import on_main
 from samestep.engine.evaluation import Evaluation, lower_is_better
-from samestep.engine.exporting import export_model
-from samestep.engine.order import Source
-from samestep.engine.progress import format_metrics
-from samestep.engine.run_folder import SCORES, read_json
+from samestep.engine.reporting.progress import format_metrics
 from samestep.utils.errors import UserError
 from samestep.utils.logger import Logger
 from samestep.utils.options import TrainOptions

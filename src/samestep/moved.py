@@ -11,6 +11,25 @@ from typing import Any
 # "module": the modules that have its names now, with spaces between them. "module:name": where that name is now.
 MOVED: dict[str, str] = {
     # engine/
+    "engine.backends": "engine.distributed.backends",
+    "engine.checkpoints": "engine.checkpoints.format",
+    "engine.collectives": "engine.distributed.collectives",
+    "engine.exporting": "engine.checkpoints.export",
+    "engine.fitting": "engine.data.micro_batch_search",
+    "engine.identity": "engine.checkpoints.identity",
+    "engine.launch": "engine.distributed.launch",
+    "engine.loading": "engine.data.loading",
+    "engine.order": "engine.data.order",
+    "engine.profiling": "engine.reporting.profiling",
+    "engine.progress": "engine.reporting.progress",
+    "engine.results": "engine.reporting.results",
+    "engine.run_folder": "engine.checkpoints.run_folder",
+    "engine.seeding": "engine.data.seeding",
+    "engine.stopping": "engine.distributed.stopping",
+    "engine.zero": "engine.distributed.zero",
+    "engine.collectives:add_up": "engine.distributed.collectives:all_reduce",
+    "engine.collectives:from_everyone": "engine.distributed.collectives:all_gather_objects",
+    "engine.collectives:together": "engine.distributed.collectives:on_all_ranks",
     # readers/
     "readers.arrow_files": "readers.image_text.arrow_files",
     "readers.captions": "readers.image_text.captions",

@@ -10,8 +10,8 @@ import xxhash
 from accelerate import Accelerator
 from torch import Tensor
 
-from samestep.engine.collectives import together
-from samestep.engine.launch import precision_in_use
+from samestep.engine.distributed.collectives import on_all_ranks
+from samestep.engine.distributed.launch import precision_in_use
 from samestep.utils.files import cache_dir, replacing_file
 from samestep.utils.logger import Logger
 
@@ -84,7 +84,7 @@ def fill_cache(
 ) -> EmbeddingCache:
     """A cache that holds all of `ids`. `compute(indices)` embeds the inputs at those places in `ids`.
 
-    All processes call this together, and those of one machine share the work. Rows are stored as float32, or as
+    All processes call this on_all_ranks, and those of one machine share the work. Rows are stored as float32, or as
     float16 if `compute` returns that.
     """
     cache = EmbeddingCache(f"{key} {precision_in_use(accelerator) if accelerator else 'no'}")
@@ -125,4 +125,4 @@ def _fill_together(
         logger.log_messages(f"Embedding {total:,} {what} once, into {cache.folder}.")
     elif logger:
         logger.log_messages(f"The embeddings of the {what} come from the cache.")
-    together(accelerator, work, f"write to {cache.folder}")
+    on_all_ranks(accelerator, work, f"write to {cache.folder}")

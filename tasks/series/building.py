@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from samestep.engine.checkpoints import MANIFEST
+from samestep.engine.checkpoints.format import MANIFEST
 from samestep.readers.series.recording import listed
 from samestep.readers.series.windows import Windows
 from samestep.tasks.series.card import Card

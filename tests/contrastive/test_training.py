@@ -10,7 +10,7 @@ from PIL import Image
 import samestep
 from samestep.cli import main
 from samestep.engine import Window, gradient_cache
-from samestep.engine.seeding import RandomState
+from samestep.engine.data.seeding import RandomState
 from samestep.tasks.common.image_tower import ImageTower
 from samestep.tasks.contrastive.building import build_model
 from samestep.train.contrastive import Options

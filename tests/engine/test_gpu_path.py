@@ -12,7 +12,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 
 from benchmarks.processes import Job
 from samestep.engine import build_optimizer, do_train, make_loader
-from samestep.engine.loading import Loaded
+from samestep.engine.data.loading import Loaded
 from samestep.utils import Logger
 from samestep.utils.options import TrainOptions
 from tests.engine import toy

@@ -10,7 +10,7 @@ from accelerate import Accelerator
 from torch import Tensor
 
 from samestep.engine import make_loader
-from samestep.engine.loading import to_device
+from samestep.engine.data.loading import to_device
 from samestep.readers.images.checks import content_id
 from samestep.tasks.common.dual_encoder.data import Collate, Pair, Pairs
 from samestep.tasks.common.dual_encoder.model import DualEncoder

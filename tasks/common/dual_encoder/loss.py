@@ -12,7 +12,7 @@ from accelerate import Accelerator
 from torch import Tensor
 from torch.nn import functional
 
-from samestep.engine.collectives import add_up
+from samestep.engine.distributed.collectives import all_reduce
 
 
 @dataclass
@@ -42,8 +42,8 @@ class Tiles:
     def processes(self) -> int:
         return int(self.accelerator.num_processes) if self.accelerator else 1
 
-    def add_up(self, tensor: Tensor) -> Tensor:
-        return add_up(self.accelerator, tensor) if self.accelerator else tensor
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        return all_reduce(self.accelerator, tensor) if self.accelerator else tensor
 
     def positive(self, rows: slice, columns: slice) -> Tensor:
         same_image = self.image_ids[rows, None] == self.image_ids[columns]
@@ -109,7 +109,7 @@ class _Gradients:
         self.for_texts[columns].addmm_(tile.T, self.images[rows])
 
     def finish(self, scale: Tensor, factor: Tensor | float, tiles: Tiles) -> tuple[Tensor, Tensor, Tensor]:
-        for_images, for_texts = tiles.add_up(self.for_images), tiles.add_up(self.for_texts)
+        for_images, for_texts = tiles.all_reduce(self.for_images), tiles.all_reduce(self.for_texts)
         pairs = zip(for_images.split(1024), self.images.split(1024), strict=True)
         for_scale = torch.stack([(gradient * rows).sum() for gradient, rows in pairs]).sum() * factor
         return for_images.mul_(scale * factor), for_texts.mul_(scale * factor), for_scale
@@ -127,7 +127,7 @@ class _InfoNce(torch.autograd.Function):
         if tiles.processes > 1:
             parts = images.new_zeros(tiles.processes, 2, count)
             parts[tiles.rank] = torch.stack([by_row, by_column])
-            parts = tiles.add_up(parts)
+            parts = tiles.all_reduce(parts)
             by_row, by_column = parts[:, 0].amax(0), parts[:, 1].logsumexp(0)
         context.save_for_backward(images, texts, scale, by_row, by_column)
         context.tiles, context.targets = tiles, _Targets(tiles, images)
@@ -166,7 +166,7 @@ class _Sigmoid(torch.autograd.Function):
                 tile = logits.sigmoid_().sub_(positive.to(logits.dtype))
                 sums[1] += tile.sum()
                 gradients.add(rows, columns, tile)
-        loss, for_bias = tiles.add_up(sums) / len(images)
+        loss, for_bias = tiles.all_reduce(sums) / len(images)
         if gradients is not None:
             context.save_for_backward(*gradients.finish(scale, 1 / len(images), tiles), for_bias)
         return torch.clone(loss)

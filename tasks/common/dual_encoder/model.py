@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from samestep.engine import Window, gradient_cache
-from samestep.engine.loading import to_device
+from samestep.engine.data.loading import to_device
 from samestep.engine.plans import Closure
 from samestep.tasks.common.dual_encoder.loss import Tiles, info_nce, sigmoid_loss
 from samestep.tasks.common.image_tower import ImageTower

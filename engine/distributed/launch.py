@@ -17,9 +17,9 @@ from accelerate import Accelerator, DistributedDataParallelKwargs, DistributedTy
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
 from accelerate.utils import FullyShardedDataParallelPlugin
 
-from samestep.engine import run_folder
-from samestep.engine.collectives import on_main
-from samestep.engine.seeding import seed_globals
+from samestep.engine.checkpoints import run_folder
+from samestep.engine.data.seeding import seed_globals
+from samestep.engine.distributed.collectives import on_main
 from samestep.utils.errors import UserError, require
 from samestep.utils.logger import Logger
 from samestep.utils.options import TrainOptions

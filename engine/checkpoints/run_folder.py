@@ -10,7 +10,7 @@ import shutil
 from pathlib import Path
 from typing import IO, Any
 
-from samestep.engine.checkpoints import State, find_damage, read_state
+from samestep.engine.checkpoints.format import State, find_damage, read_state
 from samestep.utils.errors import UserError
 from samestep.utils.files import recover_folder, sync
 from samestep.utils.logger import Logger

@@ -13,8 +13,8 @@ from accelerate import Accelerator
 from accelerate.utils import recursively_apply
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from samestep.engine.order import Item, Position, Source, Step, cut
-from samestep.engine.seeding import seed_globals
+from samestep.engine.data.order import Item, Position, Source, Step, cut
+from samestep.engine.data.seeding import seed_globals
 from samestep.utils.errors import BadExample, UserError
 
 _PR_SET_PDEATHSIG = 1

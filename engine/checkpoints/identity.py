@@ -9,8 +9,8 @@ import torch
 import xxhash
 from torch import nn
 
-from samestep.engine.backends import whole
-from samestep.engine.order import Source
+from samestep.engine.data.order import Source
+from samestep.engine.distributed.backends import whole
 from samestep.utils.errors import UserError
 from samestep.utils.options import TrainOptions
 

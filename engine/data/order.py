@@ -11,7 +11,7 @@ import torch
 from accelerate.data_loader import BatchSamplerShard, IterableDatasetShard
 from torch.utils.data import BatchSampler, IterableDataset, RandomSampler, SequentialSampler, default_collate
 
-from samestep.engine.seeding import derive_seed, seed_globals
+from samestep.engine.data.seeding import derive_seed, seed_globals
 
 # An example's number, which seeds its augmentation, and the key that the dataset is asked for.
 Item = tuple[int, Any]

@@ -9,13 +9,13 @@ import torch
 from accelerate import Accelerator
 from torch import nn
 
-from samestep.engine import run_folder
-from samestep.engine.checkpoints import MANIFEST, find_damage, read_weights
-from samestep.engine.collectives import on_main
+from samestep.engine.checkpoints import run_folder
+from samestep.engine.checkpoints.format import MANIFEST, find_damage, read_weights
+from samestep.engine.checkpoints.run_folder import RESULTS, SCORES, read_json
+from samestep.engine.distributed.collectives import on_main
 from samestep.engine.engine import do_eval
 from samestep.engine.modules import changing_tensors
-from samestep.engine.progress import format_metrics
-from samestep.engine.run_folder import RESULTS, SCORES, read_json
+from samestep.engine.reporting.progress import format_metrics
 from samestep.utils.errors import UserError
 from samestep.utils.files import write_if_changed
 from samestep.utils.logger import Logger, json_numbers

@@ -13,10 +13,10 @@ from accelerate import Accelerator
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from samestep.engine.backends import Backend
-from samestep.engine.collectives import on_main, together
+from samestep.engine.data.order import Position
+from samestep.engine.distributed.backends import Backend
+from samestep.engine.distributed.collectives import on_all_ranks, on_main
 from samestep.engine.modules import changing_tensors
-from samestep.engine.order import Position
 from samestep.utils.errors import UserError
 from samestep.utils.files import checksum, replacing_folder
 
@@ -92,7 +92,7 @@ def save_checkpoint(backend: Backend, state: State, folder: Path) -> None:
             (temporary / MANIFEST).write_text(json.dumps(manifest, indent=1))
             stack.close()
 
-        together(accelerator, write, doing)
+        on_all_ranks(accelerator, write, doing)
         on_main(accelerator, seal, doing)
 
 

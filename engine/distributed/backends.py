@@ -172,7 +172,7 @@ class Fsdp(Backend):
 
 def make_backend(accelerator: Accelerator, model: Any, optimizer: Any) -> Backend:
     if accelerator.distributed_type == DistributedType.DEEPSPEED:
-        from samestep.engine.zero import Zero
+        from samestep.engine.distributed.zero import Zero
 
         return Zero(accelerator, model, optimizer)
     return (Fsdp if accelerator.distributed_type == DistributedType.FSDP else Backend)(accelerator, model, optimizer)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from samestep.engine.launch import launcher_command
+from samestep.engine.distributed.launch import launcher_command
 
 
 class Interrupted(Exception):

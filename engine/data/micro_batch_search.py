@@ -13,11 +13,11 @@ from accelerate import DistributedType
 from accelerate.utils.memory import should_reduce_batch_size
 from torch import Tensor
 
-from samestep.engine.backends import Backend
-from samestep.engine.collectives import from_everyone
-from samestep.engine.loading import StepReader, to_device
+from samestep.engine.data.loading import StepReader, to_device
+from samestep.engine.data.order import Position, Source, Step
+from samestep.engine.distributed.backends import Backend
+from samestep.engine.distributed.collectives import all_gather_objects
 from samestep.engine.modules import batch_norms
-from samestep.engine.order import Position, Source, Step
 from samestep.engine.plans import losses_of
 from samestep.utils.errors import UserError
 
@@ -58,7 +58,7 @@ def largest_micro_batch(backend: Backend, source: Source, seed: int, share: int)
                 torch.cuda.empty_cache()
     for buffer, value in buffers:
         buffer.copy_(value)
-    found = min(from_everyone(accelerator, good))
+    found = min(all_gather_objects(accelerator, good))
     if found == 0:
         raise UserError("Not even one example fits in memory. Try --gradient_checkpointing, bf16, or a smaller model.")
     return found

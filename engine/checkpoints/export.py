@@ -6,9 +6,9 @@ from typing import Any
 
 from safetensors.torch import save_file
 
-from samestep.engine.backends import Backend, is_sharded, whole
-from samestep.engine.collectives import on_main
-from samestep.engine.run_folder import SCORES
+from samestep.engine.checkpoints.run_folder import SCORES
+from samestep.engine.distributed.backends import Backend, is_sharded, whole
+from samestep.engine.distributed.collectives import on_main
 from samestep.utils.files import replacing_folder
 from samestep.utils.logger import json_numbers
 

@@ -16,14 +16,14 @@ from samestep.utils.errors import RunError, UserError
 T = TypeVar("T")
 
 
-def add_up(accelerator: Accelerator, tensor: Tensor) -> Tensor:
+def all_reduce(accelerator: Accelerator, tensor: Tensor) -> Tensor:
     """Sum over processes, in place."""
     if accelerator.num_processes > 1:
         dist.all_reduce(tensor)
     return tensor
 
 
-def from_everyone(accelerator: Accelerator, value: T) -> list[T]:
+def all_gather_objects(accelerator: Accelerator, value: T) -> list[T]:
     return list(gather_object([value])) if accelerator.num_processes > 1 else [value]
 
 
@@ -42,7 +42,7 @@ def gather_rows(accelerator: Accelerator, local: dict[str, Tensor]) -> tuple[dic
     return whole, starts
 
 
-def together(accelerator: Accelerator, action: Callable[[], T], doing: str) -> T:
+def on_all_ranks(accelerator: Accelerator, action: Callable[[], T], doing: str) -> T:
     """Run `action` everywhere and return the main process's result. If it fails anywhere, it fails everywhere."""
     outcome: T | Exception
     try:
@@ -54,7 +54,7 @@ def together(accelerator: Accelerator, action: Callable[[], T], doing: str) -> T
         if failure is None:
             raise
         outcome = failure
-    outcomes = from_everyone(accelerator, outcome)
+    outcomes = all_gather_objects(accelerator, outcome)
     for each in outcomes:
         if isinstance(each, Exception):
             raise each
@@ -64,7 +64,7 @@ def together(accelerator: Accelerator, action: Callable[[], T], doing: str) -> T
 
 def on_main(accelerator: Accelerator, action: Callable[[], T], doing: str) -> T:
     """Run `action` on the main process while the others wait for its result or its error."""
-    return together(accelerator, lambda: [action()] if accelerator.is_main_process else [], doing)[0]
+    return on_all_ranks(accelerator, lambda: [action()] if accelerator.is_main_process else [], doing)[0]
 
 
 def disk_failure(error: Exception, doing: str) -> RunError | None:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samestep.engine.backends import Backend, OptimizerState, make_contiguous, mirrors
-from samestep.engine.collectives import add_up
+from samestep.engine.distributed.backends import Backend, OptimizerState, make_contiguous, mirrors
+from samestep.engine.distributed.collectives import all_reduce
 from samestep.engine.modules import changing_tensors
 from samestep.utils.errors import UserError
 
@@ -81,7 +81,7 @@ class Zero(Backend):
         joined = torch.zeros(parameter.shape, dtype=flat.dtype, device=self.accelerator.device)
         if (slices := _slices(parameter)) is not None:
             joined.view(-1)[slices[0]] = flat.data[slices[1]]
-        return add_up(self.accelerator, joined).cpu()
+        return all_reduce(self.accelerator, joined).cpu()
 
 
 def copy_of(value: Any) -> Any:

@@ -1,0 +1,1 @@
+"""The run folder: checkpoints, what identifies a run, and exported models."""

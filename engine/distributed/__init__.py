@@ -1,0 +1,1 @@
+"""Launching, DDP, FSDP2, DeepSpeed and collectives."""

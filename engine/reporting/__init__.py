@@ -1,0 +1,1 @@
+"""Progress, trackers, the profiler and results."""
