@@ -1,0 +1,50 @@
+"""Give each image the label that a contrastive model finds nearest."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from tyro.conf import Positional
+
+from samestep.utils.errors import UserError
+from samestep.utils.script import run_script
+
+
+@dataclass
+class Options:
+    """Prints a path, a label and its probability among the labels on each line."""
+
+    model: Positional[str]
+    """A run folder, a saved model, or a CLIP or SigLIP model."""
+    images: Positional[tuple[Path, ...]]
+    """Files or folders."""
+    labels: tuple[str, ...]
+    """Two or more, as separate words or as one list with commas."""
+    template: str = "{}"
+    """Makes a caption from a label, such as 'a photo of a {}'."""
+    top: int = 1
+    """How many labels to give for each image."""
+
+
+def main(args: Options) -> None:
+    from samestep.readers.images import find_images
+
+    given = args.labels[0].split(",") if len(args.labels) == 1 else args.labels
+    labels = list(dict.fromkeys(label.strip() for label in given if label.strip()))
+    if len(labels) < 2 or args.top < 1:
+        raise UserError("Give at least two --labels to choose between, and a --top of at least 1.")
+    if "{}" not in args.template:
+        raise UserError("--template needs {} where the label goes, as in 'a photo of a {}'.")
+    paths = find_images(args.images)
+
+    from samestep.tasks.contrastive.using import embed_files, open_model
+
+    model = open_model(args.model)
+    paths, images = embed_files(model, paths)
+    texts = model.encode_texts([args.template.replace("{}", label) for label in labels])
+    best = model.logits(images, texts).softmax(1).topk(min(args.top, len(labels)))
+    for path, chances, indices in zip(paths, best.values.tolist(), best.indices.tolist(), strict=True):
+        print(path, *(f"{labels[i]}\t{chance:.4f}" for i, chance in zip(indices, chances, strict=True)), sep="\t")
+
+
+if __name__ == "__main__":
+    run_script(main, Options)

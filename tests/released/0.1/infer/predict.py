@@ -1,0 +1,88 @@
+"""Classify recordings with a fine-tuned model."""
+
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from tyro.conf import Positional
+
+from samestep.readers.series.options import RecordingOptions, WindowOptions
+from samestep.utils.errors import UserError
+from samestep.utils.script import run_script
+
+
+@dataclass
+class _Arguments:
+    model: Positional[Path]
+    """A run folder of `samestep train finetune`, or its model/ or best/."""
+    files: Positional[tuple[str, ...]]
+    """Recordings, in any form that training reads: files, folders or patterns."""
+
+
+@dataclass
+class Options(RecordingOptions, _Arguments):
+    """Write each recording's most likely class, and the probability of every class, as CSV."""
+
+    out: Path | None = None
+    """The CSV file to write. Default: standard output."""
+    per: Literal["recording", "window"] = "recording"
+    """A row for each recording, which averages its windows' probabilities, or for each window."""
+    window: int | None = None
+    """Samples in a window; 0 is the whole recording. Default: as in training."""
+    stride: int | None = None
+    """Samples from one window's start to the next. Default: as in training."""
+    batch_size: int = 64
+    """Windows classified at once."""
+    device: str | None = None
+    """Such as cpu or cuda:1. Default: the accelerator, if there is one."""
+
+    def __post_init__(self) -> None:
+        WindowOptions(self.window, self.stride)
+        if not self.files:
+            raise UserError("Name the recordings to classify, after the model.")
+        if self.batch_size < 1:
+            raise UserError(f"--batch_size must be at least 1, not {self.batch_size}.")
+
+
+def main(args: Options) -> None:
+    from samestep.readers.series.sources import read_recordings
+    from samestep.readers.series.windows import Windows, settle_window
+    from samestep.tasks.series.card import Card
+    from samestep.tasks.series.predicting import prediction_rows, window_probabilities
+    from samestep.utils.csv_output import csv_text
+    from samestep.utils.files import write_if_changed
+    from samestep.utils.saved import find_model
+
+    folder = find_model(args.model)
+    card = Card.read(folder)
+    if not card.classes:
+        raise UserError(
+            f"{args.model} is pre-trained and knows no classes. "
+            f"Train a classifier first: samestep train finetune --pretrained_weights {args.model} --train_data LABELLED"
+        )
+    found = read_recordings(args.files, args, "test", card.channels, "the model", card.selected)
+    if other := next((each for each in found.recordings if each.rate and card.rate and each.rate != card.rate), None):
+        found.notes.append(f"warning: {other.file} has {other.rate:g} samples a second, and the model {card.rate:g}.")
+    out = args.out.expanduser() if args.out else None
+    if out and out.resolve() in {Path(each.file).resolve() for each in found.recordings}:
+        raise UserError(f"--out {out} is one of the recordings. Name another file.")
+    for line in (*found.notes, *(f"left out: {problem}" for problem in found.skipped)):
+        print(line, file=sys.stderr)
+
+    windows = Windows(found.recordings, *settle_window(card.cutting(args.window, args.stride), found.recordings))
+    probabilities = window_probabilities(folder, windows, args.batch_size, args.device)
+    text = csv_text(*prediction_rows(windows, probabilities, card.classes, args.per == "window"))
+    if out is None:
+        sys.stdout.write(text)
+        return
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        write_if_changed(out, text)
+    except OSError as error:
+        raise UserError(f"--out {out} cannot be written: {error.strerror}. Name another file.") from None
+    print(f"Wrote {out}: {len(found.recordings):,} recordings.", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    run_script(main, Options)

@@ -1,0 +1,131 @@
+"""Generate meshes with a trained model."""
+
+import re
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from tyro.conf import Positional
+
+from samestep.utils.errors import UserError
+from samestep.utils.script import run_script
+
+_MOST_SHOWN = 100
+
+
+@dataclass
+class Options:
+    """Generate meshes, and a contact sheet that shows them."""
+
+    model: Positional[Path]
+    """A run folder, its model/ or best/, or a MeshXL checkpoint."""
+    out: Path = Path("samples")
+    """The folder to write to. Files already there are kept, and the numbers go on after theirs."""
+    count: int = 12
+    """How many meshes."""
+    prompt: str | None = None
+    """What to make, for a model trained with --text_model."""
+    complete: Path | None = None
+    """A part of a mesh. Every sample holds its faces, and is written in its units and place."""
+    part_frame: Literal["auto", "fit", "keep"] = "auto"
+    """fit scales the part to fill the grid; keep takes its coordinates in -1..1 as they are; auto keeps those that
+    already lie on the grid, as a sample's do."""
+    part_fraction: float = 1.0
+    """Keep only this share of the part's faces, from the bottom up: for trying completion on a whole mesh."""
+    format: Literal["obj", "glb", "ply"] = "obj"
+    """The kind of file to write."""
+    top_k: int = 50
+    """Draw from this many of the likeliest tokens. 0 is all."""
+    top_p: float = 0.95
+    """Of those, draw from the fewest that hold this much probability."""
+    temperature: float = 1.0
+    """Lower is tidier and less varied. 0 always takes the likeliest token."""
+    max_faces: int | None = None
+    """Stop a mesh at this many faces. Default: the limit that the model was trained with."""
+    seed: int = 0
+    """The same seed and number give the same mesh."""
+    batch_size: int = 16
+    """Meshes written at once."""
+    device: str | None = None
+    """Such as cpu or cuda:1. Default: the accelerator, if there is one."""
+
+    def __post_init__(self) -> None:
+        lowest = {"count": 1, "batch_size": 1, "max_faces": 1, "top_k": 0, "temperature": 0, "seed": 0}
+        for name, least in lowest.items():
+            if (value := getattr(self, name)) is not None and not least <= value < float("inf"):
+                raise UserError(f"--{name} must be at least {least}, not {value}.")
+        for name in ("top_p", "part_fraction"):
+            if not 0 < getattr(self, name) <= 1:
+                raise UserError(f"--{name} must be above 0 and at most 1, not {getattr(self, name)}.")
+
+
+def main(args: Options) -> None:
+    import torch
+    from tqdm import tqdm
+
+    from samestep.readers.meshes import need_trimesh, read_mesh, write_mesh
+    from samestep.tasks.mesh.building import open_model
+    from samestep.tasks.mesh.grid import Ints, indexed
+    from samestep.tasks.mesh.parts import place_part
+    from samestep.tasks.mesh.render import mesh_sheet
+    from samestep.tasks.mesh.sampling import Sampling, sample_batch
+
+    if args.format != "obj":
+        need_trimesh(f".{args.format}")
+    part = None
+    if args.complete:
+        part = place_part(read_mesh(args.complete.expanduser()), args.part_frame, args.part_fraction)
+    model = open_model(args.model.expanduser())
+    try:
+        model.to(args.device or torch.accelerator.current_accelerator(check_available=True) or "cpu")
+    except (RuntimeError, AssertionError) as error:
+        raise UserError(f"--device {args.device} cannot be used: {error}") from None
+    if args.prompt and not model.prompter:
+        raise UserError(f"{args.model} was trained without texts. Leave out --prompt, or train with --text_model.")
+    sampling = Sampling(args.max_faces or model.max_faces, args.top_k, args.top_p, args.temperature, args.seed)
+    model.check_room(sampling.max_faces)
+    if part and len(part.faces) >= sampling.max_faces:
+        raise UserError(
+            f"{args.complete} has {len(part.faces):,} faces, and samples stop at {sampling.max_faces:,}. "
+            "Lower --part_fraction, or raise --max_faces."
+        )
+
+    out = args.out.expanduser()
+    first = _first_free_number(out)
+    numbers = range(first, first + args.count)
+    given = part.faces if part else None
+    shown: list[Ints] = []
+    labels, cut = [], 0
+    with tqdm(total=args.count, unit="mesh", leave=False, disable=None) as bar:
+        for start in range(0, args.count, args.batch_size):
+            batch = numbers[start : start + args.batch_size]
+            samples = sample_batch(model, batch, sampling, [args.prompt or ""] * len(batch), given)
+            for number, sample in zip(batch, samples, strict=True):
+                vertices, faces = indexed(sample.faces)
+                path = out / f"sample-{number:04}.{args.format}"
+                write_mesh(path, part.restore(vertices) if part else vertices, faces)
+                cut += not sample.finished
+                if len(shown) < _MOST_SHOWN:
+                    shown.append(sample.faces)
+                    labels.append(f"{number:04}: {sample.label}")
+            bar.update(len(batch))
+    sheet = out / (f"sheet-{first:04}.png" if first else "sheet.png")
+    mesh_sheet(shown, labels).save(sheet)
+    print(f"Wrote {args.count:,} meshes to {out}. {sheet} shows {'them' if len(shown) == args.count else len(shown)}.")
+    if cut:
+        print(f"{cut:,} of them were cut off at {sampling.max_faces:,} faces (--max_faces).")
+
+
+def _first_free_number(out: Path) -> int:
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=out).close()
+    except OSError as error:
+        raise UserError(f"--out {out} cannot be written to: {error.strerror}. Name another folder.") from None
+    taken = (re.fullmatch(r"(?:sample|sheet)(?:-(\d+))?", path.stem) for path in out.iterdir())
+    return max((int(match[1] or 0) + 1 for match in taken if match), default=0)
+
+
+if __name__ == "__main__":
+    run_script(main, Options)

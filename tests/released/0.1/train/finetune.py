@@ -1,0 +1,79 @@
+"""Train a classifier of recordings, from a pre-trained encoder or from scratch."""
+
+import shlex
+from dataclasses import dataclass
+from typing import ClassVar
+
+from samestep.tasks.series.options import SeriesOptions
+from samestep.utils.errors import UserError
+from samestep.utils.script import run_script
+
+
+@dataclass
+class Options(SeriesOptions):
+    """Classify sensor, EEG or other multichannel recordings. With no --train_data, it runs on simulated signals."""
+
+    task: ClassVar[str] = "finetune"
+    demo: ClassVar[dict[str, object]] = {"window": 256, "max_steps": 150}
+
+    freeze_steps: int = 0
+    """Train only the heads for this many steps, and then the pre-trained encoder too."""
+    encoder_lr_scale: float | None = None
+    """The encoder's learning rate, as a share of --base_lr. Default: 0.1 with --pretrained_weights, and else 1."""
+    class_weights: tuple[str, ...] = ()
+    """'balanced' weighs each class by the inverse of its windows; or CLASS=WEIGHT pairs, such as seizure=5."""
+    landmarks: int = 1024
+    """The most training windows that the filter bank keeps to compare with. 0 leaves the transformer on its own."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.at_least(0, "freeze_steps", "encoder_lr_scale", "landmarks")
+        if self.encoder_lr_scale is None:
+            self.encoder_lr_scale = 0.1 if self.pretrained_weights else 1.0
+        if self.freeze_steps and not (self.pretrained_weights or self.test_only):
+            raise UserError("--freeze_steps would freeze a random encoder. Add --pretrained_weights, or leave it out.")
+
+
+def main(args: Options) -> None:
+    from samestep.engine import build_optimizer, do_test, do_train, make_loader, start_run, starting_model
+    from samestep.tasks.series import building
+    from samestep.tasks.series.batches import Examples
+    from samestep.tasks.series.card import Card
+    from samestep.tasks.series.model import load
+    from samestep.tasks.series.splits import load_splits
+
+    accelerator, logger = start_run(args)
+    source = starting_model(args)
+    with accelerator.local_main_process_first():
+        splits = load_splits(args, logger, Card.read(source) if source else None, labelled=True)
+
+    train_likeness = val_likeness = None
+    if source and building.is_only_scored(args):
+        model = building.scored_model(source, labelled=True)
+    else:
+        model = building.build_classifier(
+            args, splits.train, source, logger, args.landmarks, args.class_weights, args.freeze_steps
+        )
+        if model.bank is not None:
+            train_likeness = building.fit_bank(model, model.bank, splits.train, args.seed, accelerator.device)
+            val_likeness = building.likeness_of(model, model.bank, splits.val)
+    splits.check_classes(model.card.classes, logger)
+
+    examples = Examples(splits.train, model.card, args.augment, likeness=train_likeness)
+    train = make_loader(examples, examples.collate)
+    val = make_loader(Examples(splits.val, model.card, likeness=val_likeness), examples.collate)
+    test = make_loader(Examples(splits.test, model.card), examples.collate)
+    if not args.test_only:
+        # A weight of the bank's head is about a logit, and has to travel that far in a few hundred steps.
+        optimizer = build_optimizer(args, model, {"encoder": args.encoder_lr_scale or 0.0, "bank_head": 30.0})
+        do_train(args, model, accelerator, optimizer, {"train": train, "test": [val]}, {}, logger)
+    do_test(args, model, accelerator, test, logger, load=load, val=val)
+
+    if args.is_demo:
+        logger.log_messages("Those were simulated signals. Try next: samestep train finetune --train_data YOUR_FOLDER")
+    elif not args.test_only:
+        logger.log_messages(f"Try next: samestep predict {shlex.quote(args.checkpoint_dir)} FILES")
+
+
+if __name__ == "__main__":
+    run_script(main, Options)

@@ -1,0 +1,51 @@
+"""Train a language model to write triangle meshes, in the manner of MeshXL, on a folder of 3D models."""
+
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+from samestep.tasks.mesh.options import MeshOptions
+from samestep.utils.script import run_script
+
+
+@dataclass
+class Options(MeshOptions):
+    """Train a mesh generator on OBJ, PLY, STL, OFF and GLB files. With no data, it learns simple shapes."""
+
+    batch_size: int = 8
+    """Meshes per optimizer step, over all processes."""
+    weight_decay: float = 0.1
+    """Not applied to norms or biases."""
+
+
+def main(args: Options) -> None:
+    from samestep.engine import build_optimizer, do_test, do_train, make_loader, start_run, starting_model
+    from samestep.tasks.mesh.building import build
+    from samestep.tasks.mesh.data import MeshDataset
+    from samestep.tasks.mesh.model import MeshModel
+    from samestep.tasks.mesh.splits import load_splits
+
+    accelerator, logger = start_run(args)
+    with accelerator.local_main_process_first():
+        train_meshes, val_meshes, test_meshes = load_splits(args, logger)
+
+    def load(source: Path | None) -> MeshModel:
+        model = build(args, source)
+        model.training_meshes = train_meshes
+        return model
+
+    model = load(starting_model(args))
+    train = make_loader(MeshDataset(train_meshes, model.encoding, augment=args), model.packer)
+    val, test = (make_loader(MeshDataset(meshes, model.encoding), model.packer) for meshes in (val_meshes, test_meshes))
+
+    if not args.test_only:
+        optimizer = build_optimizer(args, model)
+        do_train(args, model, accelerator, optimizer, {"train": train, "test": [val]}, {}, logger)
+    do_test(args, model, accelerator, test, logger, load=load, val=val)
+    prompt = f" --prompt {shlex.quote(train_meshes.text(0))}" if model.prompter and train_meshes else ""
+    if not args.test_only:
+        logger.log_messages(f"Try next: samestep sample {shlex.quote(args.checkpoint_dir)} --out samples{prompt}")
+
+
+if __name__ == "__main__":
+    run_script(main, Options)

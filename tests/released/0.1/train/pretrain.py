@@ -1,0 +1,81 @@
+"""Teach a transformer encoder to rebuild the hidden parts of unlabelled recordings."""
+
+import shlex
+from dataclasses import dataclass
+from functools import partial
+from typing import ClassVar, Literal
+
+from samestep.tasks.series.options import SeriesOptions
+from samestep.utils.errors import UserError
+from samestep.utils.script import run_script
+
+
+@dataclass
+class Options(SeriesOptions):
+    """Masked pre-training on sensor, EEG or other recordings. With no --train_data, it runs on simulated signals."""
+
+    task: ClassVar[str] = "pretrain"
+    demo: ClassVar[dict[str, object]] = {"window": 256, "max_steps": 300}
+
+    masking: Literal["spans", "patches"] = "spans"
+    """Hide runs of random length in each channel by itself, or whole patches in all channels at once."""
+    mask_ratio: float = 0.15
+    """The share of the values that is hidden."""
+    mask_span: float | None = None
+    """The mean length of a hidden run, in samples. Default: half a patch."""
+    feature_weight: float = 2.0
+    """The weight of a second aim: to predict how a bank of fixed filters describes the unmasked window. 0 is off."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.at_least(1, "mask_span")
+        self.at_least(0, "feature_weight")
+        if not 0 < self.mask_ratio < 1:
+            raise UserError(f"--mask_ratio must be above 0 and below 1, not {self.mask_ratio}.")
+
+
+def main(args: Options) -> None:
+    from samestep.engine import build_optimizer, do_test, do_train, make_loader, start_run, starting_model
+    from samestep.tasks.series import building
+    from samestep.tasks.series.batches import Examples, patch_masks, span_masks
+    from samestep.tasks.series.card import Card
+    from samestep.tasks.series.model import load
+    from samestep.tasks.series.splits import load_splits
+
+    accelerator, logger = start_run(args)
+    source = starting_model(args)
+    with accelerator.local_main_process_first():
+        splits = load_splits(args, logger, Card.read(source) if source else None, labelled=False)
+
+    features = None
+    if source and building.is_only_scored(args):
+        model = building.scored_model(source, labelled=False)
+    else:
+        model = building.build_rebuilder(args, splits.train, source, logger, args.feature_weight)
+        if args.feature_weight and not args.test_only:
+            features = building.feature_targets(model, splits.train, args.seed, accelerator.device)
+
+    masker = partial(patch_masks, ratio=args.mask_ratio, patch=model.card.patch)
+    if args.masking == "spans":
+        masker = partial(span_masks, ratio=args.mask_ratio, span=args.mask_span or max(1, model.card.patch / 2))
+    examples = Examples(splits.train, model.card, args.augment, masker, features=features)
+    train = make_loader(examples, examples.collate)
+    val, test = (
+        make_loader(Examples(part, model.card, masker=masker), examples.collate) for part in (splits.val, splits.test)
+    )
+    if not args.test_only:
+        optimizer = build_optimizer(args, model)
+        do_train(args, model, accelerator, optimizer, {"train": train, "test": [val]}, {}, logger)
+    do_test(args, model, accelerator, test, logger, load=load, val=val)
+
+    if not args.test_only:
+        command = f"samestep train finetune --pretrained_weights {shlex.quote(args.checkpoint_dir)}"
+        logger.log_messages(
+            f"Those were simulated signals. Try next: {command}"
+            if args.is_demo
+            else f"Try next: {command} --train_data LABELLED"
+        )
+
+
+if __name__ == "__main__":
+    run_script(main, Options)

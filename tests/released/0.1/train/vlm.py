@@ -1,0 +1,53 @@
+"""Teach a vision-language model to caption, answer or detect."""
+
+import shlex
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from samestep.tasks.vlm.options import VlmOptions
+from samestep.utils.script import run_script
+
+
+@dataclass
+class Options(VlmOptions):
+    """Tune PaliGemma or a chat model, or build a new model from two parts. With no data, it learns to name glyphs."""
+
+
+def main(args: Options) -> None:
+    from samestep.engine import start_run
+    from samestep.readers.splits import load_splits
+    from samestep.tasks.common.glyphs import glyph_folder
+
+    accelerator, logger = start_run(args)
+    if args.is_demo:
+        logger.log_messages("No --train_data, so this is the demo: glyphs of the DejaVu fonts and their Unicode names.")
+    with accelerator.local_main_process_first():
+        splits = load_splits(replace(args, train_data=(str(glyph_folder()),)) if args.is_demo else args)
+    splits.report(logger, args)
+
+    from samestep.engine import build_optimizer, do_test, do_train, starting_model
+    from samestep.tasks.vlm.building import build_model, lr_scales, sample, with_options
+    from samestep.tasks.vlm.datasets import make_loaders
+    from samestep.tasks.vlm.model import Answerer, load
+
+    model = build_model(args, starting_model(args), splits.train or splits.test or splits.val)
+    train, val, test = make_loaders(args, splits, model, accelerator, logger)
+    if not args.test_only:
+        optimizer = build_optimizer(args, model, lr_scales(args, model))
+        do_train(args, model, accelerator, optimizer, {"train": train, "test": [val]}, {}, logger)
+
+    def load_for_test(folder: Path) -> Answerer:
+        best = load(folder)
+        best.prompting = with_options(best.prompting, args)
+        return best
+
+    do_test(args, model, accelerator, test, logger, load=load_for_test, val=val)
+    if not args.test_only:
+        example = next(sample(splits.val or splits.train))
+        image = example.image.path if example.image.size < 0 and example.image.data is None else "IMAGE"
+        words = [str(logger.folder), image, *(["--prompt", example.prompt] if example.prompt else [])]
+        logger.log_messages(f"Try next: samestep caption {shlex.join(words)}")
+
+
+if __name__ == "__main__":
+    run_script(main, Options)
