@@ -44,9 +44,9 @@ class Examples:
     card: Card
     augment: bool = False
     masker: Callable[[int, int], Array] | None = None
-    similarities: Tensor | None = None  # [windows, landmarks]: the filter bank's output, where it is worked out once
-    features: Mapping[int, Tensor] | None = None  # what pre-training predicts of some windows, beside their values
     likeness: InitVar[Tensor | None] = None  # the keyword for `similarities` in the scripts of 0.1
+    features: Mapping[int, Tensor] | None = None  # what pre-training predicts of some windows, beside their values
+    similarities: Tensor | None = None  # [windows, landmarks]: the filter bank's output, where it is worked out once
 
     def __post_init__(self, likeness: Tensor | None) -> None:
         self.similarities = self.similarities if likeness is None else likeness
