@@ -16,14 +16,6 @@ import xxhash
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
-def cache_dir(kind: str) -> Path:
-    """A folder for things that can be made again: under `$SAMESTEP_CACHE`, or else `~/.cache/samestep`."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    folder = Path(os.environ.get("SAMESTEP_CACHE") or home / "samestep") / kind
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder
-
-
 def checksum(path: Path) -> str:
     digest = xxhash.xxh3_128()
     with path.open("rb") as file:

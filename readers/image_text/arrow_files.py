@@ -10,11 +10,13 @@ from typing import Any
 
 import pyarrow as pa
 
+from samestep.readers.cache import file_stamp
 from samestep.readers.image_text.captions import image_folder, table_part
 from samestep.readers.image_text.columns import IMAGE_COLUMNS, Columns, choose_columns
 from samestep.readers.image_text.options import SourceOptions
-from samestep.readers.image_text.rows import Notes, Part, Row, file_stamp, printable, shard_content
+from samestep.readers.image_text.rows import Notes, Part, Row, shard_content
 from samestep.readers.images.files import ImageRef
+from samestep.readers.paths import printable
 from samestep.readers.split_names import split_in
 from samestep.readers.tables.json_files import read_json
 from samestep.readers.tables.table import parquet_batches, parquet_file, plain_name

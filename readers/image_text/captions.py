@@ -8,12 +8,13 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from samestep.readers.cache import file_stamp
 from samestep.readers.image_text.columns import Columns, choose_columns, expected_names
 from samestep.readers.image_text.folders import IMAGE_FOLDERS
 from samestep.readers.image_text.options import SourceOptions
-from samestep.readers.image_text.rows import Example, Notes, Part, Row, file_stamp, printable
+from samestep.readers.image_text.rows import Example, Notes, Part, Row
 from samestep.readers.images.files import is_image_name
-from samestep.readers.paths import list_folder
+from samestep.readers.paths import list_folder, printable
 from samestep.readers.split_names import split_in, split_name
 from samestep.readers.tables.json_files import is_json_lines, read_json
 from samestep.readers.tables.table import OpenTable, json_records, json_table, open_table
@@ -42,15 +43,17 @@ def _table_rows(path: Path, options: SourceOptions, split_by_path: bool, notes: 
     table, columns = open_captions(path, options)
     first = list(islice(table.rows, _PROBES))
 
-    def found_in(folder: Path) -> int:
+    def found_in(folder: Path) -> list[str]:
         rows = (row for number, cells in first for _, row in columns.rows(number, cells, str(folder)))
-        return sum(os.path.exists(row.image.path) for row in rows if isinstance(row, Example))  # noqa: PTH110
+        return list(filter(os.path.exists, (row.image.path for row in rows if isinstance(row, Example))))
 
     folder = image_folder(path, options)
     notes.layout = str(columns)
-    if not found_in(folder):
+    notes.witness = next(iter(found_in(folder)), "")
+    if not notes.witness:
         notes.reusable = False
-        if not options.image_root and found_in(nearby := max(_nearby_folders(folder, path), key=found_in)):
+        nearby = max(_nearby_folders(folder, path), key=lambda each: len(found_in(each)))
+        if not options.image_root and found_in(nearby):
             folder = nearby
             notes.layout += f", images in {folder}"
     base = str(folder)

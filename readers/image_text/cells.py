@@ -8,9 +8,8 @@ import re
 import warnings
 from typing import Any
 
-from samestep.readers.image_text.rows import printable
 from samestep.readers.images.files import ImageRef
-from samestep.readers.paths import join_path
+from samestep.readers.paths import join_path, printable
 
 MAX_TEXT = 100_000  # characters
 _STRING = r"""(?:"(?:[^"\\]++|\\.)*+"|'(?:[^'\\]++|\\.)*+')"""

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from samestep.readers.image_text.rows import printable
+from samestep.readers.paths import printable
 
 Message = dict[str, Any]
 _ROLES = {

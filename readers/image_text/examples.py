@@ -12,12 +12,12 @@ import pyarrow.compute as pc
 import xxhash
 from numpy.typing import NDArray
 
+from samestep.readers.cache import cached
 from samestep.readers.image_text.row_cache import BAD, SPLIT_CODES, from_cells, map_rows, row_at
 from samestep.readers.image_text.rows import Example
 from samestep.readers.images.checks import ImageFacts, check_images
 from samestep.readers.images.files import ImageRef
 from samestep.utils.errors import BadExample
-from samestep.utils.files import cache_dir, replacing_file
 
 # The lines of an index, which is [6, examples]. Each is contiguous, so no user of one needs a copy of it.
 _ROW, _TEXT, _CONTEXT, _IMAGE, _WIDTH, _HEIGHT = range(6)
@@ -88,11 +88,9 @@ class Examples:
         return {name: self.select(codes == code) for code, name in enumerate(SPLIT_CODES) if name}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        path = cache_dir("data") / f"{xxhash.xxh3_128_hexdigest(self._index.ravel().data)}.npy"
-        if not path.exists():
-            with replacing_file(path) as temporary:
-                np.save(temporary, self._index)
-        return _mapped, (self._files, path)
+        key = xxhash.xxh3_128_hexdigest(self._index.ravel().data)
+        folder = cached("rows", key, lambda folder: np.save(folder / "index.npy", self._index))
+        return _mapped, (self._files, folder / "index.npy")
 
     @cached_property
     def _columns(self) -> list[pa.ChunkedArray]:

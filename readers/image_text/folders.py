@@ -9,8 +9,9 @@ from pathlib import Path
 from samestep.readers.image_text.cells import text_in
 from samestep.readers.image_text.columns import class_caption
 from samestep.readers.image_text.options import SourceOptions
-from samestep.readers.image_text.rows import Example, Notes, Part, Row, printable
+from samestep.readers.image_text.rows import Example, Notes, Part, Row
 from samestep.readers.images.files import ImageRef, is_image_name
+from samestep.readers.paths import printable
 from samestep.utils.decoding import MAX_LINE, decode
 from samestep.utils.errors import BadExample
 

@@ -2,26 +2,23 @@
 
 import json
 import os
-import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import asdict, dataclass
-from functools import cache
+from dataclasses import asdict, dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import pyarrow as pa
-import xxhash
 
+from samestep.readers.cache import cached
 from samestep.readers.image_text.options import SourceOptions
-from samestep.readers.image_text.rows import Example, Notes, Part, Row, printable
+from samestep.readers.image_text.rows import Example, Notes, Part, Row
 from samestep.readers.images.checks import content_id
 from samestep.readers.images.files import ImageRef
+from samestep.readers.paths import printable
 from samestep.readers.split_names import SPLITS
-from samestep.utils import decoding
-from samestep.utils.errors import BadExample, UserError
-from samestep.utils.files import cache_dir, checksum, replacing_file, sync, write_if_changed
+from samestep.utils.errors import BadExample
+from samestep.utils.files import read_json
 
 SPLIT_CODES = (None, *SPLITS)
 BAD = "bad"  # the kind of a row whose text is the reason why it is left out
@@ -78,53 +75,26 @@ def from_cells(
 
 def spool(part: Part, options: SourceOptions) -> Spool:
     """Reads the part, unless it is unchanged since it was last read with these options."""
-    try:
-        folder = cache_dir("data")
-        root = options.image_root and Path(options.image_root).absolute()
-        described = f"{_readers_version()} {part.name} {part.stamp} {part.split} {part.subset} {options} {root}"
-        key = xxhash.xxh3_128_hexdigest(os.fsencode(described))
-        with suppress(OSError, ValueError, KeyError, TypeError, pa.ArrowException):
-            saved = json.loads((folder / f"{key}.json").read_text())
-            if all((folder / name).stat().st_size == size for name, size in saved["sizes"].items()):
-                return Spool(part.name, folder / saved["rows"], Notes(**saved["notes"]), part.warning)
+
+    def write(folder: Path) -> bool:
         notes = Notes()
-        pack = (folder / f"{key}.images").absolute()
-        rows = _write(part, notes, pack)
-        if part.stamp and notes.reusable:
-            sizes = {path.name: path.stat().st_size for path in (rows, pack) if path.exists()}
-            saved = {"rows": rows.name, "sizes": sizes, "notes": asdict(notes)}
-            write_if_changed(folder / f"{key}.json", json.dumps(saved))
-        return Spool(part.name, rows, notes, part.warning)
-    except OSError as error:
-        mend = "If that is the cache, set SAMESTEP_CACHE to a writable folder with room"
-        raise UserError(f"Reading {part.name} failed: {error}. {mend}.") from None
-
-
-@cache
-def _readers_version() -> str:
-    """Rows that other code has read may differ, in a checkout as much as after an upgrade."""
-    files = [*sorted(Path(__file__).parents[1].rglob("*.py")), Path(decoding.__file__)]
-    return "".join(map(checksum, files))
-
-
-def _write(part: Part, notes: Notes, pack: Path) -> Path:
-    temporary = pack.with_name(f".{uuid.uuid4().hex}.tmp")
-    with ExitStack() as stack:
-        stack.callback(temporary.unlink, missing_ok=True)
-        with pa.OSFile(str(temporary), "wb") as file, pa.ipc.new_file(file, SCHEMA) as writer:
-            records = _records(part.read(notes), part.split, pack, stack)
+        with pa.ipc.new_file(str(folder / "rows.arrow"), SCHEMA) as writer, (folder / "images").open("wb") as pack:
+            records = _records(part.read(notes), part.split, pack)
             while batch := list(islice(records, _BATCH)):
                 writer.write_batch(pa.record_batch(list(map(list, zip(*batch, strict=True))), schema=SCHEMA))
-        # Named by content, so that a running job keeps its rows when the source is edited and read again.
-        rows = pack.with_name(f"{checksum(temporary)}.arrow")
-        sync(temporary)
-        temporary.replace(rows)
-    return rows
+        (folder / "notes.json").write_text(json.dumps(asdict(notes)))
+        return bool(part.stamp and notes.reusable)
+
+    root = options.image_root and Path(options.image_root).absolute()
+    folder = cached("rows", (part.name, part.stamp, part.split, part.subset, options, root), write)
+    notes = Notes(**read_json(folder / "notes.json"))
+    if part.stamp and notes.witness and not Path(notes.witness).exists():
+        return spool(replace(part, stamp=None), options)
+    return Spool(part.name, folder / "rows.arrow", notes, part.warning)
 
 
-def _records(rows: Iterator[Row], part_split: str | None, pack: Path, stack: ExitStack) -> Iterator[tuple[Any, ...]]:
+def _records(rows: Iterator[Row], part_split: str | None, pack: BinaryIO) -> Iterator[tuple[Any, ...]]:
     """Images that came as bytes, from Parquet or a compressed shard, go to `pack` to be read from there."""
-    packed: BinaryIO | None = None
     last: tuple[bytes | None, int] = None, 0
     codes = {name: SPLIT_CODES.index(name or part_split) for name in SPLIT_CODES}
     for split, row in rows:
@@ -134,11 +104,10 @@ def _records(rows: Iterator[Row], part_split: str | None, pack: Path, stack: Exi
         image = row.image
         place = os.fsencode(image.path), image.offset, image.size
         if image.data is not None:
-            packed = packed or stack.enter_context(stack.enter_context(replacing_file(pack)).open("wb"))
             if image.data != last[0]:
-                last = image.data, packed.tell()
-                packed.write(image.data)
-            place = bytes(pack), last[1], len(image.data)
+                last = image.data, pack.tell()
+                pack.write(image.data)
+            place = os.fsencode(pack.name), last[1], len(image.data)
         context = content_id(f"{row.kind} {row.prompt} {row.chat}".encode()) if row.prompt or row.chat else 0
         ids = content_id(row.text.encode()), context
         yield row.text, row.prompt, row.kind, row.file, row.chat, image.name, *place, row.row, *ids, codes[split]

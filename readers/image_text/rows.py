@@ -1,7 +1,6 @@
 """What every image-text source is turned into."""
 
 import json
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple
 from PIL.Image import Image
 
 from samestep.readers.images.files import ImageRef, open_image
-from samestep.utils.errors import BadExample, UserError
+from samestep.utils.errors import BadExample
 
 
 class Example(NamedTuple):
@@ -58,6 +57,7 @@ class Notes:
     layout: str = ""  # such as the columns that it chose
     warning: str = ""
     reusable: bool = True  # False if the rows depend on more than the file that `Part.stamp` describes
+    witness: str = ""  # a file without which the rows would differ
 
 
 Reader = Callable[[Notes], Iterator[Row]]
@@ -80,20 +80,6 @@ class Part:
         return replace(self, read=lambda notes: islice(self.read(notes), count), pieces=(), subset=f"first {count}")
 
 
-def file_stamp(path: Path) -> str:
-    try:
-        status = path.stat()
-    except OSError as error:
-        raise UserError(f"{path} cannot be read: {error.strerror}.") from None
-    return f"{path.absolute()} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-
-
 def shard_content(path: Path) -> str:
     """Name and size: reading even a little of each of 100,000 shards would take minutes."""
     return f"{path.name} {path.stat().st_size}"
-
-
-def printable(name: str | os.PathLike[str]) -> str:
-    """File names and JSON may hold what UTF-8 cannot."""
-    text = os.fspath(name)
-    return text if text.isascii() else text.encode(errors="backslashreplace").decode()

@@ -1,7 +1,6 @@
 """From what the user typed to the tables, shards and folders that it means."""
 
 import difflib
-import glob
 import os
 import re
 from collections.abc import Iterable
@@ -17,7 +16,7 @@ from samestep.readers.image_text.options import SourceOptions
 from samestep.readers.image_text.rows import Part
 from samestep.readers.image_text.webdataset import SHARD_SUFFIXES, shard_part
 from samestep.readers.images.files import is_image_name
-from samestep.readers.paths import expand_braces, list_folder, walk
+from samestep.readers.paths import expand_braces, list_folder, matching, walk
 from samestep.readers.split_names import SPLITS, split_in, split_name
 from samestep.readers.tables.table import PARQUET_SUFFIXES, TABLE_SUFFIXES
 from samestep.utils.errors import UserError
@@ -49,7 +48,7 @@ def _matching(pattern: str) -> list[Path]:
     pattern = os.path.expanduser(pattern)  # noqa: PTH111
     paths: list[Path] = []
     for name in [pattern] if os.path.lexists(pattern) else expand_braces(pattern):
-        found = [name] if os.path.exists(name) else sorted(glob.glob(name, recursive=True))  # noqa: PTH110, PTH207
+        found = [Path(name)] if os.path.exists(name) else matching(name)  # noqa: PTH110
         if not found:
             close = []
             with suppress(OSError):
@@ -57,7 +56,7 @@ def _matching(pattern: str) -> list[Path]:
             hint = f"Did you mean {Path(name).parent / close[0]}?" if close and name == pattern else "Check the path."
             hub = " A Hub data set is named OWNER/NAME." if not close and re.fullmatch(r"[\w-]+", name) else ""
             raise UserError(f"{name} does not exist. {hint}{hub}")
-        paths += map(Path, found)
+        paths += found
     return paths
 
 

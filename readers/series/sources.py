@@ -1,13 +1,12 @@
 """From the paths that a user names to recordings with their classes and subjects."""
 
-import glob
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import fields, replace
 from pathlib import Path
 
-from samestep.readers.paths import walk
+from samestep.readers.paths import matching, walk
 from samestep.readers.series.archive import read_ts
 from samestep.readers.series.arrays import label_file, read_npy, read_npz
 from samestep.readers.series.cache import parsed_once
@@ -81,7 +80,7 @@ def _list(name: str, options: RecordingOptions, split: str, notes: list[str]) ->
     if path.is_file():
         return [path], []
     if not path.is_dir():
-        matches = sorted(filter(Path.is_file, map(Path, glob.glob(str(path), recursive=True))))  # noqa: PTH207
+        matches = sorted(filter(Path.is_file, matching(str(path))))
         if not matches:
             raise UserError(f"{name} does not exist. Name a {_KINDS} file, or a folder of them.")
         return matches, []

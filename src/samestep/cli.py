@@ -27,6 +27,7 @@ COMMANDS = {
     "caption": "MODEL IMAGE...           caption, answer or detect",
     "predict": "MODEL FILES              classify recordings",
     "sample": "MODEL --out DIR          generate meshes",
+    "cache": "[--clear]                show the size of the cache, or clear it",
 }
 
 

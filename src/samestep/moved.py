@@ -55,7 +55,7 @@ MOVED: dict[str, str] = {
     "readers.photos": "readers.exif.photos",
     "readers.polygon_files": "readers.mesh.polygon_files",
     "readers.polygons": "readers.mesh.triangulation",
-    "readers.rows": "readers.image_text.rows",
+    "readers.rows": "readers.image_text.rows readers.paths readers.cache",
     "readers.shards": "readers.image_text.webdataset",
     "readers.sources": "readers.image_text.sources",
     "readers.splice_sets": "readers.exif.splice_sets",

@@ -1,8 +1,6 @@
 """The demo's data: glyphs of the DejaVu fonts, captioned with their Unicode names."""
 
 import random
-import shutil
-import tempfile
 import unicodedata
 from collections import Counter
 from pathlib import Path
@@ -10,8 +8,8 @@ from pathlib import Path
 from fontTools.ttLib import TTFont
 from PIL import Image, ImageDraw, ImageFont
 
+from samestep.readers.cache import cached
 from samestep.utils.csv_output import csv_text
-from samestep.utils.files import cache_dir
 from samestep.utils.sheets import font_folder
 
 _FONTS = [f"DejaVu{family}{weight}" for family in ("Sans", "Serif", "SansMono") for weight in ("", "-Bold")]
@@ -20,18 +18,7 @@ _SIDE = 48
 
 def glyph_folder() -> Path:
     """train/ and validation/ with a metadata.csv each. A tenth of the names are only in validation/."""
-    folder = cache_dir("demo") / "glyphs"
-    if not folder.exists():
-        temporary = Path(tempfile.mkdtemp(dir=folder.parent))
-        try:
-            _draw_all(temporary)
-            temporary.rename(folder)
-        except OSError:
-            if not folder.exists():  # if it does, another process was faster
-                raise
-        finally:
-            shutil.rmtree(temporary, ignore_errors=True)
-    return folder
+    return cached("demo", "glyphs", _draw_all)
 
 
 def _draw_all(folder: Path) -> None:

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from tyro.conf import Positional
 
+from samestep.readers.cache import cache_root
 from samestep.readers.image_text.options import SourceOptions
 from samestep.utils.errors import BadExample, UserError
-from samestep.utils.files import cache_dir, replacing_file
+from samestep.utils.files import replacing_file
 from samestep.utils.options import TrainOptions
 
 if TYPE_CHECKING:
@@ -113,7 +114,7 @@ def save_sheet(cells: Sequence[tuple["Image | None", str]], path: str | Path | N
     from samestep.utils.sheets import contact_sheet
 
     try:
-        target = Path(path).expanduser() if path else cache_dir("inspect") / "sheet.png"
+        target = Path(path).expanduser() if path else cache_root() / "inspect" / "sheet.png"
         if target.suffix.lower() not in (".png", ".jpg", ".jpeg"):
             raise UserError(f"--sheet {target} must end in .png or .jpg.")
         target.parent.mkdir(parents=True, exist_ok=True)

@@ -11,10 +11,9 @@ from PIL.ExifTags import IFD, Base
 from PIL.TiffImagePlugin import IFDRational
 from scipy import ndimage
 
-from samestep.utils.files import cache_dir, replacing_file
+from samestep.readers.cache import cached
 
 Pixels = NDArray[np.uint8]
-_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -48,8 +47,7 @@ class Camera:
             }
         )
         photo = Image.fromarray(self.develop(_scene(size, rng), rng))
-        with replacing_file(path) as temporary:
-            photo.save(temporary, exif=exif, quality=self.quality, subsampling=2 if self.bayer else 0)
+        photo.save(path, exif=exif, quality=self.quality, subsampling=2 if self.bayer else 0)
 
 
 CAMERAS = (
@@ -74,14 +72,13 @@ def _scene(size: int, rng: np.random.Generator) -> NDArray[np.float64]:
 
 
 def simulate_photos(folder: Path, per_camera: int, size: int, seed: int = 0) -> list[Path]:
-    """Write JPEGs with EXIF, but for those that are there already. `size` is even."""
+    """Write JPEGs with EXIF. `size` is even."""
     folder.mkdir(parents=True, exist_ok=True)
     paths = []
     for shot in range(per_camera):
         for number, camera in enumerate(CAMERAS):
             paths.append(folder / f"simulated_{camera.name.lower()}_{shot:03}.jpg")
-            if not paths[-1].exists():
-                camera.shoot(paths[-1], size, np.random.default_rng([seed, number, shot]))
+            camera.shoot(paths[-1], size, np.random.default_rng([seed, number, shot]))
     return paths
 
 
@@ -109,19 +106,19 @@ def write_splice_set(folder: Path, pairs: Iterable[tuple[Pixels, Pixels]], rng: 
     for number, (host, guest) in enumerate(pairs):
         names = f"splice_{number:03}.png", f"truth_{number:03}.png"
         for name, pixels in zip(names, make_splice(host, guest, rng), strict=True):
-            with replacing_file(folder / name) as temporary:
-                Image.fromarray(pixels).save(temporary, compress_level=1)
+            Image.fromarray(pixels).save(folder / name, compress_level=1)
         rows.append(",".join(names))
-    with replacing_file(folder / "metadata.csv") as temporary:
-        temporary.write_text("\n".join(rows) + "\n", encoding="utf-8")
+    (folder / "metadata.csv").write_text("\n".join(rows) + "\n", encoding="utf-8")
 
 
 def demo_folders() -> tuple[Path, Path]:
     """The demo's photos, and splices between other photos from the same simulated cameras."""
-    root = cache_dir("demos") / f"simulated-cameras-{_VERSION}"
-    simulate_photos(root / "photos", per_camera=30, size=128)
-    if not (root / "splices" / "metadata.csv").exists():
+
+    def write(root: Path) -> None:
+        simulate_photos(root / "photos", per_camera=30, size=128)
         photos = [np.asarray(Image.open(path)) for path in simulate_photos(root / "sources", 1, size=320, seed=1)]
         pairs = list(zip(photos, photos[1:] + photos[:1], strict=True))
         write_splice_set(root / "splices", pairs, np.random.default_rng(0))
+
+    root = cached("demo", "simulated cameras", write)
     return root / "photos", root / "splices"

@@ -4,11 +4,12 @@ from pathlib import Path
 
 import numpy as np
 
+from samestep.readers.cache import cached
 from samestep.readers.mesh.files import write_mesh
 from samestep.readers.mesh.triangulation import triangulate
 from samestep.tasks.mesh.grid import Floats, Ints
 from samestep.utils.csv_output import csv_text
-from samestep.utils.files import cache_dir, write_if_changed
+from samestep.utils.files import write_if_changed
 
 # Each shape is a stack of regular polygons: their number of sides, and the radius and height of each.
 SHAPES: dict[str, tuple[int, list[tuple[float, float]]]] = {
@@ -51,6 +52,4 @@ def write_primitives(folder: Path, count: int) -> Path:
 
 
 def demo_folder() -> Path:
-    folder = cache_dir("demo") / "primitives-1"
-    # The table is written last, so it marks a whole folder.
-    return folder if (folder / "metadata.csv").exists() else write_primitives(folder, 360)
+    return cached("demo", "primitives", lambda folder: bool(write_primitives(folder, 360)))

@@ -13,13 +13,13 @@ import xxhash
 from numpy.typing import NDArray
 from tqdm import tqdm
 
+from samestep.readers.cache import cached, file_stamp
 from samestep.readers.mesh.files import TooManyFaces
 from samestep.readers.mesh.sources import MeshFile
+from samestep.readers.paths import printable
 from samestep.tasks.mesh.grid import Floats, Ints, areas, normalise, to_grid
-from samestep.utils.errors import BadExample, RunError
-from samestep.utils.files import cache_dir, replacing_file
+from samestep.utils.errors import BadExample
 
-_VERSION = 2  # raise it when reading or quantising changes
 _SCHEMA = pa.schema(
     {
         "name": pa.string(),
@@ -72,19 +72,15 @@ class Meshes:
 
 def prepare(files: Sequence[MeshFile], max_faces: int | None, allow_pickle: bool) -> tuple[Meshes, list[BadExample]]:
     """The usable meshes of these files, and why each of the others is not."""
-    key = xxhash.xxh3_128(repr((_VERSION, max_faces, allow_pickle)).encode())
-    for file in files:
-        stat = file.path.stat()
-        key.update(ascii((file, file.path.resolve(), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)).encode())
-    try:
-        path = cache_dir("meshes") / f"{key.hexdigest()}.arrow"
-        if not _is_whole(path):
-            rows = _rows(files, max_faces, allow_pickle)
-            with replacing_file(path) as temporary, pa.ipc.new_file(str(temporary), _SCHEMA) as writer:
-                while batch := list(islice(rows, 1024)):
-                    writer.write_batch(pa.RecordBatch.from_pylist(batch, _SCHEMA))
-    except OSError as error:
-        raise RunError(f"The mesh cache cannot be written ({error}). Set SAMESTEP_CACHE to another folder.") from None
+
+    def write(folder: Path) -> None:
+        rows = _rows(files, max_faces, allow_pickle)
+        with pa.ipc.new_file(str(folder / "meshes.arrow"), _SCHEMA) as writer:
+            while batch := list(islice(rows, 1024)):
+                writer.write_batch(pa.RecordBatch.from_pylist(batch, _SCHEMA))
+
+    key = [(file, file_stamp(file.path)) for file in files], max_faces, allow_pickle
+    path = cached("meshes", key, write) / "meshes.arrow"
     table = _table(path)
     usable = table["problem"].is_null().to_numpy()
     problems = table.select(["name", "problem", "too_large"]).filter(~usable).to_pylist()
@@ -97,25 +93,12 @@ def _table(path: Path) -> pa.Table:
     return pa.ipc.open_file(pa.memory_map(str(path))).read_all()
 
 
-def _is_whole(path: Path) -> bool:
-    try:
-        pa.ipc.open_file(pa.memory_map(str(path)))
-    except (OSError, pa.ArrowException):
-        return False
-    return True
-
-
-def _printable(text: str) -> str:
-    """Arrow holds only UTF-8, and a file's name need not be."""
-    return text.encode(errors="backslashreplace").decode()
-
-
 def _rows(files: Sequence[MeshFile], max_faces: int | None, allow_pickle: bool) -> Iterator[dict[str, Any]]:
     for file in tqdm(files, "Reading meshes", unit="file", delay=2, leave=False, disable=None):
         for name, mesh in file.read(max_faces, allow_pickle):
-            row = {"name": _printable(name), "text": _printable(file.text), "split": file.split or ""}
+            row = {"name": printable(name), "text": printable(file.text), "split": file.split or ""}
             if isinstance(mesh, BadExample):
-                yield {**row, "problem": _printable(mesh.reason), "too_large": isinstance(mesh, TooManyFaces)}
+                yield {**row, "problem": printable(mesh.reason), "too_large": isinstance(mesh, TooManyFaces)}
             elif not len(faces := to_grid(mesh)):
                 yield {**row, "problem": "has no face left once its vertices are put on the grid"}
             else:

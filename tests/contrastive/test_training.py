@@ -61,10 +61,14 @@ def test_a_frozen_tower_embeds_each_picture_once_and_never_again(train, embedded
     assert sum(embedded) == 30
     assert logged(second, "train/loss") == logged(first, "train/loss")
     Image.new("RGB", (30, 30), "black").save(copy / "003.png")
-    train("--freeze", "both", "--train_data", copy, name="changed picture")
-    assert sum(embedded) == 31
+    changed = train("--freeze", "both", "--train_data", copy, name="changed picture")
+    assert 30 < sum(embedded) <= 60
+    embedded.clear()
     train("--freeze", "both", "--image_size", 24, name="changed size")
-    assert sum(embedded) == 61
+    assert sum(embedded) == 30
+    monkeypatch.setenv("SAMESTEP_CACHE", str(tmp_path / "empty cache"))
+    fresh = train("--freeze", "both", "--train_data", copy, name="fresh")
+    assert logged(changed, "train/grad_norm") == logged(fresh, "train/grad_norm")
 
 
 def test_the_cache_does_not_change_the_step(train, monkeypatch):

@@ -42,4 +42,4 @@ def test_a_stream_never_yields_its_held_out_images(tmp_path, format):
 def test_a_stream_copies_nothing_to_the_disk(tmp_path, monkeypatch, format):
     monkeypatch.setenv("SAMESTEP_CACHE", str(tmp_path / "cache"))
     assert len(load(format(tmp_path / "data", PAIRS), streaming=True).train.sample(99)) == 30
-    assert [path.name for path in tmp_path.glob("cache/data/*") if path.suffix != ".sqlite"] == []
+    assert [path for path in tmp_path.glob("cache/**/*") if path.is_file()] == []
