@@ -4,9 +4,10 @@ trimesh cuts polygons into fans as it reads them, which is wrong for concave one
 binary PLY that mixes triangles with quads. Each parser here raises ValueError with a reason that a user can act on.
 """
 
+import io
 import re
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ _PLY_TYPES = {
     **{"int64": "q", "uint64": "Q", "float32": "f", "float64": "d"},
 }
 _CUT_SHORT = "it ends before all of its vertices and faces are given"
+_TOO_LONG = "it holds more data than its header declares; export it again"
 
 
 def _lines(path: Path) -> Iterator[tuple[int, list[str]]]:
@@ -82,6 +84,9 @@ def read_off(path: Path) -> Polygons:
         raise ValueError(_CUT_SHORT) from None
     except (ValueError, IndexError):
         raise ValueError(f"line {number} is {' '.join(words)[:60]!r}, which does not fit the header") from None
+    # Only edges, of two indices, may follow the faces.
+    if any(len(words) > 3 and words[0].isdecimal() for _, words in lines):
+        raise ValueError(_TOO_LONG)
     return np.array(vertices).reshape(-1, 3), polygons
 
 
@@ -104,35 +109,49 @@ def read_ply(path: Path) -> Polygons:
         # Scans are large, and there is no need to read one to refuse it.
         return np.zeros((int(any(name == "vertex" and count for name, count, _ in elements)), 3)), []
 
-    take = _ply_values(parts[1], formats[0])
+    body = _PlyBody(parts[1], formats[0], sum(count for _, count, properties in elements if properties))
     vertices, polygons = [], []
     for name, count, properties in elements:
         for _ in range(count if properties else 0):
-            row = {
-                key: take(types[-1], int(take(types[0], 1)[0]) if len(types) == 2 else 1)
-                for key, types in properties.items()
-            }
+            row = body.row(properties)
             if name == "vertex":
                 vertices.append(row["x"] + row["y"] + row["z"])
             elif name == "face":
                 polygons.append(list(map(int, row["vertex_index" if "vertex_index" in row else "vertex_indices"])))
+    if body.has_more():
+        raise ValueError(_TOO_LONG)
     return np.array(vertices, np.float64).reshape(-1, 3), polygons
 
 
-def _ply_values(body: bytes, form: str) -> Callable[[str, int], list[Any]]:
-    """A function that takes the next `count` values of a struct type from the body of a PLY file."""
-    words = iter(body.split() if form == "ascii" else ())
-    endian, offset = ">" if "big" in form else "<", 0
+class _PlyBody:
+    """Text with one line for each row is read by line, since MeshLab writes more values than its header declares."""
 
-    def take(kind: str, count: int) -> list[Any]:
-        nonlocal offset
-        if form == "ascii":
-            values = [float(word.replace(b",", b".")) for word in islice(words, count)]
+    def __init__(self, body: bytes, form: str, rows: int) -> None:
+        self.is_text, self.endian = form == "ascii", ">" if "big" in form else "<"
+        self.binary = io.BytesIO(b"" if self.is_text else body)
+        lines = [line for line in body.rstrip(b"\x1a\0").splitlines() if line.strip()] if self.is_text else []
+        self.by_line, self.lines = len(lines) == rows, iter(lines)
+        self.words: Iterator[bytes] = (word for line in self.lines for word in line.split())
+
+    def row(self, properties: dict[str, list[str]]) -> dict[str, list[Any]]:
+        if self.by_line:
+            self.words = iter(next(self.lines).split())
+        return {
+            key: self._take(types[-1], int(self._take(types[0], 1)[0]) if len(types) == 2 else 1)
+            for key, types in properties.items()
+        }
+
+    def has_more(self) -> bool:
+        more_numbers = not self.by_line and re.match(rb"-?\d", next(self.words, b""))
+        return bool(more_numbers or self.binary.read().strip(b"\0\x1a\r\n "))
+
+    def _take(self, kind: str, count: int) -> list[Any]:
+        if self.is_text:
+            values = [float(word.replace(b",", b".")) for word in islice(self.words, count)]
         else:
-            start, offset = offset, offset + count * struct.calcsize(endian + kind)
-            values = list(struct.unpack_from(f"{endian}{count}{kind}", body, start)) if offset <= len(body) else []
+            layout = struct.Struct(f"{self.endian}{count}{kind}")
+            data = self.binary.read(layout.size)
+            values = list(layout.unpack(data)) if len(data) == layout.size else []
         if len(values) < count:
-            raise ValueError(_CUT_SHORT)
+            raise ValueError("a line has fewer values than its header declares" if self.by_line else _CUT_SHORT)
         return values
-
-    return take

@@ -168,3 +168,23 @@ def test_inspect_prints_what_training_would_see_and_why_the_rest_is_left_out(tmp
         ("test/twice.obj", 2, 9 + 2, "", "test"),
     ]
     assert all(part in err for part in ("gone.obj does not exist", "point cloud", "28 faces, over --max_faces 12"))
+
+
+def test_values_beyond_the_header_do_not_become_faces(tmp_path):
+    (tmp_path / "meshlab.ply").write_bytes(ply("ascii").replace(b" 9\n", b" 9 1 1 1 1\n"))
+    assert normals(read_mesh(tmp_path / "meshlab.ply"))[:, 2].sum() == pytest.approx(3.5)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.ply", ply("ascii").replace(b"face 2", b"face 1")),
+        ("a.ply", ply("binary_big_endian").replace(b"face 2", b"face 1")),
+        ("a.off", f"OFF\n{OFF}".replace("7 2 0", "7 1 0").encode()),
+    ],
+    ids=["text", "binary", "off"],
+)
+def test_more_faces_than_the_header_declares_are_refused(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(BadExample, match="more data than its header declares"):
+        read_mesh(tmp_path / name)
