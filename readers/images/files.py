@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import stat
 import warnings
 from collections.abc import Iterable, Iterator
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, UnidentifiedImageError
+from PIL import Image, PngImagePlugin, UnidentifiedImageError
 
 from samestep.readers.paths import walk
 from samestep.utils.errors import BadExample, UserError
@@ -35,12 +36,6 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-
-# Pillow refuses at twice its setting. Its own would turn away a 200-megapixel phone photo.
-Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
-# Complaints about odd EXIF name no file, and would come again in every epoch.
-warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.(Tiff|Jpeg)ImagePlugin")
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,6 +110,7 @@ def open_raw(image: ImageRef | Path) -> Iterator[Image.Image]:
     """The image as Pillow opens it, undecoded and with its EXIF. Any failure in the block becomes a BadExample."""
     ref = image if isinstance(image, ImageRef) else ImageRef.of(image)
     data = ref.read_bytes()
+    _set_up_pillow()
     heic = data[4:8] == b"ftyp" and data[8:12] in _HEIC_BRANDS
     try:
         yield Image.open(io.BytesIO(data), formats=(*_FORMATS, "HEIF") if heic and _load_heic() else _FORMATS)
@@ -130,9 +126,14 @@ def open_raw(image: ImageRef | Path) -> Iterator[Image.Image]:
 
 
 def as_shown(raw: Image.Image) -> Image.Image:
+    # Pillow keeps only the high byte of 16-bit colour, and forgets the depth once it has decoded.
+    deep_colour = raw.mode in ("RGB", "RGBA") and re.search(r";16[BLN]", str(getattr(raw, "tile", "")))
     raw.load()
     turn = _TURNS.get(orientation(raw))
     picture = _to_rgb(raw)
+    if deep_colour:
+        gain = 255 / _white_level(np.asarray(picture).max() + 0.5, 255)
+        picture = picture.point(lambda value: round(value * gain))
     picture = picture if turn is None else picture.transpose(turn)
     # Without this, a library that honours EXIF would turn the picture a second time.
     picture = picture.copy() if picture is raw else picture
@@ -163,11 +164,16 @@ def _to_8_bits(image: Image.Image) -> Image.Image:
     values = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
     peak = float(values.max())
     scales = (1.0, 255.0, 65535.0) if image.mode == "F" else (65535.0,)
-    white = next((scale for scale in scales if peak <= scale), peak)
+    white = _white_level(peak, next((scale for scale in scales if peak <= scale), peak))
     grey = np.rint(values.clip(0) * (255 / white)).astype(np.uint8)
     if isinstance(clear := image.info.get("transparency"), int):
         grey[values == clear] = 255
     return Image.fromarray(grey)
+
+
+def _white_level(peak: float, full_scale: float) -> float:
+    """Scientific cameras store 10 or 12 bits in 16, which is black at full scale. Take the depth that is in use."""
+    return float(2 ** np.ceil(np.log2(peak))) if 0 < peak < full_scale / 8 else full_scale
 
 
 @lru_cache(maxsize=8)
@@ -180,6 +186,18 @@ def _cmyk_transform(profile: bytes | None) -> Any:
         return ImageCms.buildTransform(io.BytesIO(profile), srgb, "CMYK", "RGB") if profile else None
     except (ImageCms.PyCMSError, OSError):
         return None
+
+
+@cache
+def _set_up_pillow() -> None:
+    """Pillow has only global settings, so they are changed when the first image is opened, and not on import."""
+    # Pillow refuses at twice its setting. Its own would turn away a 200-megapixel phone photo.
+    Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2
+    # Photoshop's edit history and ComfyUI's workflows exceed the 1 MB that one chunk may hold by default.
+    PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
+    warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+    # Complaints about odd EXIF name no file, and would come again in every epoch.
+    warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.(Tiff|Jpeg)ImagePlugin")
 
 
 @cache

@@ -4,7 +4,7 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 from samestep.readers.images import files as images
 from samestep.readers.images.checks import check_image
@@ -113,3 +113,25 @@ def test_the_check_and_the_decoder_refuse_a_bad_file_for_one_reason(data, reason
     with pytest.raises(BadExample, match=f"a.jpg: .*{reason}"):
         open_image(image)
     assert reason in check_image(image).reason
+
+
+@pytest.mark.parametrize(("peak", "kind"), [(1023, np.uint16), (4095, np.uint16), (255, np.int32), (2, np.float32)])
+def test_few_bits_in_a_deep_file_are_not_black(peak, kind):
+    ramp = Image.fromarray(np.array([[0, peak / 2, peak]]).astype(kind))
+    assert np.abs(shown(saved(ramp, "TIFF"))[0, :, 0] - [0, 127, 255]).max() <= 1
+
+
+def test_twelve_bit_colour_is_not_black():
+    def chunk(kind, data):
+        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+    pixels = zlib.compress(b"\0" + struct.pack(">3H", 4095, 2048, 0))
+    png = b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", struct.pack(">2I5B", 1, 1, 16, 2, 0, 0, 0)) + chunk(b"IDAT", pixels)
+    assert np.abs(shown(ImageRef("a.png", "", data=png + chunk(b"IEND", b"")))[0, 0] - [255, 127, 0]).max() <= 16
+
+
+def test_a_png_with_megabytes_of_text_is_intact():
+    text = PngImagePlugin.PngInfo()
+    text.add_itxt("workflow", "node " * 600_000, zip=True)
+    image = saved(Image.fromarray(UPRIGHT), "PNG", pnginfo=text)
+    assert (shown(image) == UPRIGHT).all()
