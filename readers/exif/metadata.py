@@ -19,6 +19,7 @@ from samestep.utils.errors import BadExample, UserError
 MAX_SIDECAR_BYTES = 16 << 20
 _JPEG_HEADER_BYTES = 1 << 18
 _GROUPS = {"exif", "tags", "metadata", "0th", "ifd0", "exififd", "exifsubifd", "exififd0", "image", "photo"}
+_GROUPS |= {"xmpexif", "xmptiff"}
 # ExifTool has turned these from EXIF's logarithms into plain numbers, and prints no unit.
 _EXIFTOOL_UNITS = {"Shutter Speed Value": "{} sec", "Aperture Value": "f/{}", "Max Aperture Value": "f/{}"}
 _FREE_TEXT = [tag.name for tag in TAGS if tag.writer is exif_values.text and tag.name != "Make"]
@@ -27,10 +28,12 @@ _SHORTEST_IDENTITY = 4
 
 def read_tags(photo: ImageRef) -> dict[str, str]:
     """Each allowed tag's name and readable value, in the fixed order. JSON beside the photo wins over its own EXIF."""
-    raw = [*_embedded(photo), *_beside(Path(photo.path))]
+    raw = _embedded(photo)
+    names_camera = any(name in ("Make", "Model") for name, _ in raw)
+    raw += _beside(Path(photo.path), names_camera)
     values = {}
     for name, value in raw:
-        if (tag := find_tag(name)) and (words := tag.writer(value)):
+        if _is_standard(name) and (tag := find_tag(name)) and (words := tag.writer(value)):
             values[tag.name] = words
     identities = {exif_values.text(value) or "" for name, value in raw if IDENTITY.search(plain(name))}
     _strike(values, identities)
@@ -39,6 +42,12 @@ def read_tags(photo: ImageRef) -> dict[str, str]:
 
 def to_text(values: Mapping[str, str], tags: Iterable[str]) -> str:
     return ", ".join(f"{name}: {values[name]}" for name in tags if name in values)
+
+
+def _is_standard(name: str) -> bool:
+    """`MakerNotes:ExposureTime` and `Exif.Thumbnail.XResolution` share only their names with the photo's tags."""
+    groups = re.split(r"[:.]", name)[:-1]
+    return not groups or plain(groups[-1]) in _GROUPS
 
 
 def _strike(values: dict[str, str], identities: set[str]) -> None:
@@ -72,7 +81,7 @@ def _entries(raw: Image.Image) -> Iterator[tuple[str, Any]]:
                 yield ExifTags.TAGS[code], folder[code]
 
 
-def _beside(photo: Path) -> list[tuple[str, Any]]:
+def _beside(photo: Path, names_camera: bool) -> list[tuple[str, Any]]:
     names = (f"{photo.name}.json", f"{photo.stem}.json", f"{photo.stem}.JSON")
     path = next(filter(Path.is_file, map(photo.with_name, names)), None)
     if path is None:
@@ -91,7 +100,8 @@ def _beside(photo: Path) -> list[tuple[str, Any]]:
     # The other keys of a data set's record, such as "model" or "orientation", are not about the camera.
     entries = _flatten({key: value for key, value in document.items() if plain(key) == "exif"} or document, str(path))
     if "SourceFile" in document:
-        return [(name, _with_unit(name, value)) for name, value in entries]
+        # ExifTool rewords the photo's own EXIF and mixes in maker notes, so it only stands in for EXIF that is gone.
+        return [] if names_camera else [(name, _with_unit(name, value)) for name, value in entries]
     return list(entries)
 
 

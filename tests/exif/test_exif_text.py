@@ -180,3 +180,17 @@ def test_photos_without_exif_small_ones_and_cut_off_ones_are_listed(tmp_path):
     assert "plain.tif: has no EXIF" in str(scan.unsuited[0])
     assert "small.jpg: is 64x31, smaller than a patch" in str(scan.unsuited[1])
     assert "cut.jpg: is cut off" in str(*scan.broken)
+
+
+@pytest.mark.parametrize("tags", [{"MakerNotes:ExposureTime": 64}, {"Flash": "Off, Did not fire", "Contrast": 3}])
+def test_exiftools_json_does_not_change_a_photo_that_has_its_own_exif(tmp_path, tags):
+    (tmp_path / "a.json").write_text(json.dumps([{"SourceFile": "a.jpg", **EXIFTOOL, **tags}]))
+    assert text_of(photo(tmp_path / "a.jpg")) == TEXT
+
+
+@pytest.mark.parametrize("group", ["MakerNotes:", "Canon:", "Composite:", "EXIF:IFD1:", "Exif.Thumbnail."])
+def test_maker_notes_and_thumbnails_do_not_pass_for_the_photos_tags(tmp_path, group):
+    Image.new("RGB", (32, 32)).save(tmp_path / "a.png")
+    tags = SIDECARS["exiftool -G"][0] | {f"{group}ExposureTime": 64, f"{group}XResolution": 72}
+    (tmp_path / "a.json").write_text(json.dumps(tags))
+    assert text_of(tmp_path / "a.png") == TEXT
