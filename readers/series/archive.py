@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from samestep.readers.series.columns import counts
 from samestep.readers.series.numbers import MISSING
 from samestep.readers.series.recording import Array, Found, Recording, Signal, label_text, positions
 from samestep.utils.decoding import read_lines
@@ -24,7 +25,8 @@ def read_ts(path: Path) -> Found:
             continue
         try:
             fields = _STAMPED.sub(r"\1", line).split(":") if line.startswith("(") else line.split(":")
-            declared = header.get("@classlabel") or header.get("@targetlabel") or []
+            regression = "".join(header.get("@targetlabel", [])).lower() == "true"
+            declared = header["@targetlabel"] if regression else header.get("@classlabel", [])
             labelled = declared[0].lower() == "true" if declared else len(fields) > 1 and "," not in fields[-1]
             if labelled and len(fields) < 2:
                 raise ValueError("has no class after its values; the line may be cut short")
@@ -33,6 +35,7 @@ def read_ts(path: Path) -> Found:
                 raise ValueError(f"ends in '{label[:20]}', which is not a class that @classLabel lists")
             values = _stack([_floats(field.split(",")) for field in fields])
             found.recordings.append(_recording(path, found, values, label, number))
+            found.recordings[-1].regression = regression
         except ValueError as error:
             found.skipped.append(BadExample(str(path), str(error), number))
     return found
@@ -53,6 +56,10 @@ def read_ucr(path: Path) -> Found:
 def starts_with_classes(path: Path) -> bool:
     """Whether the first cell of each line looks like a class: a word or a whole number, of few kinds."""
     rows = [_cells(line) for _, line in islice(_lines(path), 500)]
+    # A log has words or a clock after its first column, or counts its samples in it.
+    worded = sum(any(map(_is_word_or_clock, row[1:])) for row in rows)
+    if worded > len(rows) / 2 or counts(np.array([float(row[0]) for row in rows if row[0].isdecimal()]), 0.9):
+        return False
     firsts = {label_text(row[0]) or "" for row in rows}
     fractional = any(re.fullmatch(r"[-+]?\d*[.,]\d+(e[-+]?\d+)?", first.lower()) for first in firsts)
     return not fractional and len(firsts) <= min(100, max(2, 0.6 * len(rows))) and max(map(len, rows), default=0) > 3
@@ -72,6 +79,10 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
 def _cells(line: str) -> list[str]:
     delimiter = next((each for each in "\t;|," if each in line), None)
     return [cell.strip().strip('"') for cell in line.split(delimiter)]
+
+
+def _is_word_or_clock(cell: str) -> bool:
+    return ":" in cell or (cell[:1].isalpha() and cell.lower() not in (*MISSING, "inf"))
 
 
 def _floats(cells: Sequence[str]) -> Array:

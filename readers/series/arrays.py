@@ -13,7 +13,7 @@ from samestep.readers.series.archive import without_padding
 from samestep.readers.series.options import RecordingOptions
 from samestep.readers.series.recording import Array, Found, Recording, Signal, label_text, listed, positions
 from samestep.readers.split_names import split_in
-from samestep.readers.tables.table import plain_name
+from samestep.readers.tables.table import distinct_names, plain_name
 from samestep.utils.errors import BadExample, UserError
 
 _VALUES = ("x", "data", "signals", "signal", "values", "series", "samples", "eeg", "arr0")
@@ -55,18 +55,24 @@ def read_npz(path: Path, options: RecordingOptions, alone: bool, channels: int |
         keys = {re.sub(r"train(ing)?|test|val(id(ation)?)?", "", plain_name(key)): key for key in own}
         keys |= {plain_name(key): key for key in own}
 
-        def take(usual: Sequence[str | None]) -> Array | None:
-            return next((archive[keys[plain_name(name)]] for name in usual if name and plain_name(name) in keys), None)
+        unused = dict.fromkeys(own)
 
-        values = archive[own[0]] if len(own) == 1 else take(_VALUES)
+        def take(usual: Sequence[str | None]) -> Array | None:
+            key = next((keys[plain_name(name)] for name in usual if name and plain_name(name) in keys), None)
+            unused.pop(key, None)
+            return archive[key] if key else None
+
+        values = take(own) if len(own) == 1 else take(_VALUES)
         if values is None:
             raise BadExample(str(path), f"has no array X or data for {split} (found: {listed(archive.files)})")
         labels = take([options.label_column] if options.label_column else _LABELS)
         found = _from_array(path, values, values, labels, take([options.group]), options, alone, channels)
         names = take(_NAMES)
+    if unused:
+        found.notes.append(f"Arrays passed over: {listed(unused)}.")
     for recording in found.recordings:
         if names is not None and names.shape == (len(recording.channels),):
-            recording.channels = tuple(label_text(name) or "" for name in names)
+            recording.channels = tuple(distinct_names(label_text(name) or "" for name in names))
     return found
 
 
@@ -76,9 +82,9 @@ def _reading(path: Path) -> Iterator[None]:
         yield
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         if "object" in str(error).lower():
-            mend = "Save numbers or strings, with NaN after the end of short recordings"
-            raise BadExample(str(path), f"holds Python objects, which are not safe to load. {mend}") from None
-        raise BadExample(str(path), "is not a whole NumPy file. Copy or save it again") from None
+            fix = "Save numbers or strings, with NaN after the end of short recordings"
+            raise BadExample(str(path), f"holds Python objects, which are not safe to load. {fix}") from None
+        raise BadExample(str(path), "is not an intact NumPy file. Copy or save it again") from None
 
 
 def _from_array(

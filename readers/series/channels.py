@@ -34,8 +34,8 @@ def line_up(recording: Recording, wanted: Sequence[str], owner: str) -> Recordin
         columns = [column for name in wanted if (column := _find(name, own)) is not None]
         if len(columns) == len(wanted):
             return replace(_take(recording, columns), channels=tuple(wanted))
-    mend = "Choose with --channels" if len(own) > len(wanted) else "Use data with the same channels on both sides"
-    raise recording.problem(f"has {described(own)}, and {owner} has {described(wanted)}. {mend}.")
+    fix = "Choose with --channels" if len(own) > len(wanted) else "Use data with the same channels on both sides"
+    raise recording.problem(f"has {described(own)}, and {owner} has {described(wanted)}. {fix}.")
 
 
 def described(channels: Sequence[str]) -> str:
@@ -53,6 +53,14 @@ def usual_channels(recordings: Sequence[Recording]) -> tuple[str, ...]:
         if gaps < each.length
     }
     return usual if is_unnamed(usual) else tuple(name for name in usual if name in filled) or usual
+
+
+def unused_channels(recordings: Sequence[Recording], wanted: Sequence[str]) -> list[str]:
+    """A note, if `line_up` drops any."""
+    kept = set(map(plain_name, wanted))
+    wider = (each.channels for each in recordings if len(each.channels) > len(wanted) and not is_unnamed(each.channels))
+    names = dict.fromkeys(name for channels in wider for name in channels if plain_name(name) not in kept)
+    return [f"Channels passed over as empty, or absent elsewhere: {listed(names, 200)}."] if names else []
 
 
 def _find(name: str, channels: Sequence[str]) -> int | None:

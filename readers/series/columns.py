@@ -24,6 +24,17 @@ _MAYBE_TIME = re.compile(
     r"|n|i|index|idx|row|steps?|ticks?|epoch|counter|(sample|frame|measurement)s?(index|idx|number|num|no)?)$"
 )
 EXPECTED = (*LABELS, *IDS, *_TIMES)
+# What recorders write beside their signals. These are matched against a name's words: EEG.RawCq is "eeg raw cq".
+_BOOKKEEPING = re.compile(
+    r"^(eeg )?(status|trigger|marker|event ?marker|events|counter|sample index|battery( percent| level)?)$"
+    r"|\b(cq|hsi)\b|^time stamp\b"
+)
+_MAYBE_CODE = re.compile(
+    r"\b(markers?|trig(gers?)?|events?|stim(ulus)?|sti|status|annotations?|labels?|class|battery|interpolated|eq"
+    r"|signal quality|head band on|validation|not used|digital channel|sampl(e|ing) rate)\b"
+)
+_MAYBE_COUNTER = re.compile(r"\b(counter|index|idx|packet|package|seq|sequence|sample|frame|number|num)\b")
+_MOST_CODES = 32
 
 
 @dataclass
@@ -58,6 +69,51 @@ def column_roles(names: Sequence[str], options: RecordingOptions, file: str) -> 
 
 def _base(name: str) -> str:
     return plain_name(re.sub(r" \(\d+\)$", "", name))
+
+
+def _words(name: str) -> str:
+    return " ".join(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)).lower()
+
+
+def may_be_bookkeeping(name: str) -> bool:
+    return any(pattern.search(_words(name)) for pattern in (_BOOKKEEPING, _MAYBE_CODE, _MAYBE_COUNTER))
+
+
+def is_bookkeeping(name: str, values: Array) -> bool:
+    """A marker, trigger, counter or device status. Such a column often gives the class away.
+
+    Where the name leaves doubt (marker_x may be motion capture), the values must be codes or count.
+    """
+    words = _words(name)
+    if _MAYBE_CODE.search(words) and (_are_codes(values) or _rarely_changes(values)):
+        return True
+    if re.fullmatch(r"Other( \(\d+\))?", name) and _are_codes(values):  # OpenBCI's packet types and digital inputs
+        return True
+    may_count = _MAYBE_COUNTER.search(words) or name == "0"
+    return bool(_BOOKKEEPING.search(words) or (may_count and counts(values, 0.7 if words else 0.9)))
+
+
+def looks_like_a_class(values: Array) -> bool:
+    """A few whole numbers in long runs. Zeros alone are an unused input."""
+    return _rarely_changes(values) and _are_codes(values) and bool(np.nan_to_num(values).any())
+
+
+def _are_codes(values: Array) -> bool:
+    distinct = np.unique(values[np.isfinite(values)])
+    return 0 < len(distinct) <= _MOST_CODES and not (distinct % 1).any()
+
+
+def _rarely_changes(values: Array) -> bool:
+    return bool(np.count_nonzero(np.diff(values[np.isfinite(values)])) <= 0.1 * len(values))
+
+
+def counts(values: Array, share: float) -> bool:
+    """Whether that share of the steps are equal and upward. A counter may wrap around, and repeat within a packet."""
+    steps = np.diff(values[np.isfinite(values)])
+    steps = steps[steps != 0]
+    if len(steps) < max(3, len(values) / 3):
+        return False
+    return bool(np.median(steps) > 0 and np.isclose(steps, np.median(steps), rtol=0.01).mean() > share)
 
 
 def is_time(name: str, values: Array, first: bool) -> bool:

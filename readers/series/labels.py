@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 
 from samestep.readers.series.columns import FILES, IDS, LABELS
 from samestep.readers.series.options import RecordingOptions
-from samestep.readers.series.recording import Recording, label_text
+from samestep.readers.series.recording import Recording, label_text, listed
 from samestep.readers.tables.table import ROW, column_names, find_column, plain_name, read_table
 from samestep.utils.errors import UserError
 
@@ -37,21 +37,39 @@ def lookalikes(recordings: Sequence[Recording]) -> list[str]:
     return [f"warning: {' and '.join(own)} count as different classes." for own in spellings.values() if len(own) > 1]
 
 
+def are_targets(labels: Sequence[str | None]) -> bool:
+    """Fractions that seldom repeat are values to regress on. A few that do, such as speeds, are classes."""
+    distinct = set(filter(None, labels))
+    fractions = sum(bool(re.fullmatch(r"[-+]?\d*[.,]\d+(e[-+]?\d+)?", label)) for label in distinct)
+    return fractions > len(distinct) / 2 and len(distinct) > min(100, max(4, len(labels) / 2))
+
+
+def refuse_regression(recordings: Sequence[Recording], place: str) -> None:
+    if any(each.regression for each in recordings) or are_targets([each.label for each in recordings]):
+        raise UserError(
+            f"{place} has regression targets, and finetune trains only classifiers. "
+            "Bin the numbers into classes, or use the data for pretrain."
+        )
+
+
 def is_pattern(group: str) -> bool:
     return any(sign in group for sign in "([\\^")
 
 
-def apply_table(path: Path, recordings: Sequence[Recording], options: RecordingOptions) -> None:
-    """Rows are matched to recordings by file or id or, where the table has neither, in order."""
+def apply_table(path: Path, recordings: Sequence[Recording], options: RecordingOptions) -> list[str]:
+    """Rows are matched to recordings by file or id or, where the table has neither, in order. Returns notes."""
     table = read_table(path, [*LABELS, *IDS, options.label_column or "label"])
     names = column_names(table)
     group = next((name for name in names if plain_name(name) == plain_name(options.group or "")), None)
     usual = (*LABELS, "y")
+    keys = (*options.id_column, *FILES, "name", *IDS)
+    asked_for = options.labels or options.label_column or group
+    if not asked_for and set(map(plain_name, names)).isdisjoint(map(plain_name, (*usual, *keys))):
+        return [f"{path} has no column of classes or files, and is passed over."]  # a logger's own metadata.csv
     label = find_column(
         names, usual, options.label_column, file=path, what="label", flag="label_column", required=not group
     )
     others = [name for name in names if name != label]
-    keys = (*options.id_column, *FILES, "name", *IDS)
     key = find_column(others, keys, file=path, what="file", flag="id_column", required=False)
     rows = table.to_pylist()
     if key is None or (key == group and len(rows) == len(recordings) > len(set(table[key].to_pylist()))):
@@ -66,6 +84,8 @@ def apply_table(path: Path, recordings: Sequence[Recording], options: RecordingO
         if row is not None:
             recording.label = label_text(row[label]) if label else recording.label
             recording.group = label_text(row[group]) if group else recording.group
+    unused = [name for name in others if name not in (key, group)]
+    return [f"{path}: columns passed over: {listed(unused, 200)}."] if unused else []
 
 
 def _match(

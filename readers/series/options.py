@@ -11,9 +11,10 @@ class RecordingOptions:
     """Shared by training, `samestep inspect` and `samestep predict`."""
 
     channels: tuple[str, ...] = ()
-    """The channels to use, by name or by position from 0. Default: all numeric columns but times, ids and labels."""
+    """The channels to use, by name or by position from 0. Default: all numeric columns but times, ids, labels,
+    markers, counters and device status."""
     id_column: tuple[str, ...] = ()
-    """The columns that tell a long table's recordings apart. Default: id, recording, trial, subject and the like."""
+    """The columns that identify the recordings in a long table. Default: id, recording, trial, subject and the like."""
     label_column: str | None = None
     """The column, or an .npz file's array, with the class. Default: label, class, activity, target and the like."""
     time_column: str | None = None
@@ -25,11 +26,11 @@ class RecordingOptions:
     group: str | None = None
     """Keep each subject on one side of a split: a column, 'folder', or a pattern on the file name, like 's(\\d+)'."""
     layout: Literal["auto", "long", "rows"] = "auto"
-    """A table's row is one moment (long), or one whole single-channel recording (rows)."""
+    """A table's row is one time step (long), or one single-channel recording (rows)."""
     axes: Literal["auto", "nct", "ntc", "nt", "tc", "ct"] = "auto"
     """An array's axes: n for recordings, c for channels, t for time. Default: time is the longer one."""
     decimal: Literal["auto", "point", "comma"] = "auto"
-    """The decimal mark, for tables in which every number reads both ways, as 1,234 does."""
+    """The decimal mark, for tables in which every number is ambiguous, as 1,234 is."""
 
 
 @dataclass

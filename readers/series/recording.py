@@ -66,6 +66,7 @@ class Recording:
     row: int | None = None
     offset: int | None = None  # where the stretch starts; None for a whole recording
     rate: float | None = None  # samples a second, where the file says
+    regression: bool = False  # the file gives a number to predict, and no class
     # Set by `survey`:
     length: int = 0
     missing: tuple[int, ...] = ()

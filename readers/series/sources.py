@@ -10,7 +10,9 @@ from samestep.readers.paths import matching, walk
 from samestep.readers.series.archive import read_ts
 from samestep.readers.series.arrays import label_file, read_npy, read_npz
 from samestep.readers.series.cache import parsed_once
-from samestep.readers.series.channels import line_up, select, usual_channels
+from samestep.readers.series.channels import line_up, select, unused_channels, usual_channels
+from samestep.readers.series.checks import pass_over_side_tables, refuse_unmatched_labels, refuse_unusable_options
+from samestep.readers.series.columns import may_be_bookkeeping
 from samestep.readers.series.edf import read_edf
 from samestep.readers.series.labels import LABEL_TABLES, apply_table, by_pattern, is_pattern, lookalikes
 from samestep.readers.series.options import RecordingOptions
@@ -37,12 +39,17 @@ def read_recordings(
 
     `selected` is the --channels that a model was trained with. Files like its own need it again, and others do not.
     """
+    if channels and any(map(may_be_bookkeeping, channels)):  # release 0.1 trained on such columns unasked
+        selected = selected or tuple(channels)
     if selected and not options.channels:
         with suppress(UserError):
             return read_recordings(paths, replace(options, channels=selected), split, channels, owner)
     found = Found()
     listings = [_list(name, options, split, found.notes) for name in paths]
     files = list({file.resolve(): file for own, _ in listings for file in own}.values())
+    tables = [Path(name).expanduser() for name in options.labels if not name.endswith(".npy")]
+    tables = tables or [table for _, own in listings for table in own]
+    refuse_unusable_options(options, files, tables)
     for file in files:
         try:
             found.add(_read_file(file, options, len(files) == 1, len(channels) if channels else None, split))
@@ -52,15 +59,18 @@ def read_recordings(
             if " is empty." not in str(error):
                 raise
             found.skipped.append(BadExample(str(file), "is empty"))
-    tables = [Path(name).expanduser() for name in options.labels if not name.endswith(".npy")]
-    _label(found.recordings, files, tables or [table for _, own in listings for table in own], options)
     for recording in found.recordings:
         recording.survey()
+    pass_over_side_tables(found, files)
+    if split == "train" and found.recordings:
+        refuse_unmatched_labels(options, found.recordings, tables)
+    found.notes += _label(found.recordings, files, tables, options)
     if options.channels:
         _keep(found, lambda recording: select(recording, options.channels))
     _keep(found, _with_values)
     if found.recordings:
         wanted = channels or usual_channels(found.recordings)
+        found.notes += unused_channels(found.recordings, wanted)
         _keep(found, lambda recording: line_up(recording, wanted, owner if channels else "the rest of the data"))
     if not found.recordings:
         raise found.skipped[0] if found.skipped else UserError(f"{', '.join(paths)} holds no recordings.")
@@ -140,7 +150,7 @@ def _read_file(path: Path, options: RecordingOptions, alone: bool, channels: int
         raise BadExample(str(path), f"cannot be read: {error.strerror}") from None
 
 
-def _label(recordings: list[Recording], files: list[Path], tables: list[Path], options: RecordingOptions) -> None:
+def _label(recordings: list[Recording], files: list[Path], tables: list[Path], options: RecordingOptions) -> list[str]:
     """A pattern wins over a table, a table over the file's own labels, and those over the folder's name."""
     folders = {str(file): file.absolute().parent.name for file in files}
     for recording in recordings:
@@ -148,8 +158,7 @@ def _label(recordings: list[Recording], files: list[Path], tables: list[Path], o
             recording.group = recording.group or folders[recording.file]
         elif options.group and is_pattern(options.group):
             recording.group = recording.group or by_pattern(options.group, recording.file, "--group")
-    for table in tables if recordings else ():
-        apply_table(table, recordings, options)
+    notes = [note for table in tables if recordings for note in apply_table(table, recordings, options)]
     if options.label_pattern:
         for recording in recordings:
             recording.label = by_pattern(options.label_pattern, recording.file, "--label_pattern")
@@ -158,6 +167,7 @@ def _label(recordings: list[Recording], files: list[Path], tables: list[Path], o
             folders = {str(file): file.absolute().parent.parent.name for file in files}
         for recording in recordings if len(set(folders.values())) > 1 else ():
             recording.label = label_text(folders[recording.file])
+    return notes
 
 
 def _with_values(recording: Recording) -> Recording:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import pairwise, takewhile
+from itertools import pairwise, product
 from pathlib import Path
 from typing import Any
 
@@ -12,81 +12,62 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from samestep.readers.series.archive import read_ucr, starts_with_classes, without_padding
-from samestep.readers.series.columns import EXPECTED, Roles, column_roles, is_time
-from samestep.readers.series.numbers import MISSING, NUMBER, Numbers, read_numbers
+from samestep.readers.series.columns import EXPECTED, Roles, column_roles, is_bookkeeping, is_time, looks_like_a_class
+from samestep.readers.series.labels import are_targets
+from samestep.readers.series.logs import event_rows, open_log, without_margins
+from samestep.readers.series.numbers import MISSING, Numbers, read_numbers
 from samestep.readers.series.options import RecordingOptions
-from samestep.readers.series.recording import Array, Found, Recording, Signal, label_text, listed, positions
+from samestep.readers.series.recording import Array, Found, Recording, Signal, counted, label_text, listed, positions
 from samestep.readers.split_names import split_in
-from samestep.readers.tables.table import ROW, column_names, open_table, plain_name, read_table
-from samestep.utils.errors import BadExample
+from samestep.readers.tables.table import (
+    JSON_SUFFIXES,
+    PARQUET_SUFFIXES,
+    ROW,
+    OpenTable,
+    column_names,
+    plain_name,
+    read_table,
+    to_arrow,
+)
+from samestep.utils.errors import BadExample, UserError
 
-_MARGIN = 4
-_SUMMARY = re.compile(r"(grand |sub)?totals?:?|sum|mean|average")
+_KIND_COLUMNS = ("channel", "variable", "sensor", "sensortype", "sensorname")
 
 
 def read_samples(path: Path, options: RecordingOptions, alone: bool) -> Found:
     """`alone` says that the file is a data set by itself, and not one of a folder of recordings."""
     expected = [*EXPECTED, *options.channels, *options.id_column, options.label_column or "label"]
-    peek = open_table(path, expected)
-    header = not peek.delimiter or _is_header(peek.columns)
-    if not header and options.layout != "long" and options.label_column is None:
-        archive_name = path.suffix.lower() in (".tsv", ".txt") and path.stem.endswith(("_TRAIN", "_TEST"))
-        could_be = alone or split_in(path.stem) is not None
-        if options.layout == "rows" or archive_name or (could_be and starts_with_classes(path)):
-            return read_ucr(path)
-    found = Found()
-    table = read_table(path, expected, header, found.skipped)
+    found, ragged = Found(), list[BadExample]()
+    if path.suffix.lower() in (*JSON_SUFFIXES, *PARQUET_SUFFIXES):
+        log, header, table = OpenTable([], iter(())), True, read_table(path, bad=ragged)
+    else:
+        log, header = open_log(path, expected, found.notes)
+        if not header and options.layout != "long" and options.label_column is None:
+            archive_name = path.suffix.lower() in (".tsv", ".txt") and path.stem.endswith(("_TRAIN", "_TEST"))
+            if options.layout == "rows" or archive_name:
+                return read_ucr(path)
+            if (alone or split_in(path.stem)) and starts_with_classes(path):
+                found.notes.append(f"{path}: each row is read as a class and a recording. If not, add --layout long.")
+                found.add(read_ucr(path))
+                return found
+        table = to_arrow(log, ragged)
     if not len(table):
-        raise found.skipped[0] if found.skipped else BadExample(str(path), "has no rows under its header")
+        raise ragged[0] if ragged else BadExample(str(path), "has no rows under its header")
     if not header:
-        table = _numbered(table)
+        table = table.rename_columns([*positions(len(log.columns)), ROW])
     roles = column_roles(column_names(table), options, str(path))
-    if peek.delimiter:
-        table = _without_margins(table, roles.rest, found)
+    if log.delimiter:
+        table = without_margins(table, roles.rest, found.notes)
     columns = {name: _decoded(table[name]) for name in roles.rest}
-    reader = _Reader(str(path), table, roles, read_numbers(columns, options.decimal, peek.delimiter, str(path)), found)
+    numbers = read_numbers(columns, options.decimal, log.delimiter, str(path))
+    reader = _Reader(str(path), table, roles, numbers, found)
     if options.layout == "rows" or (options.layout == "auto" and alone and reader.has_whole_rows()):
+        found.skipped += ragged
         reader.read_rows()
     else:
+        reader.note_ragged(ragged, log.short_rows)
         reader.read_long(options.channels)
     return found
-
-
-def _is_header(names: list[str]) -> bool:
-    cells = [re.sub(r" \(\d+\)$|^column \d+$", "", name).lower() for name in names]
-    values = " ".join(cells[1:] or cells).replace(",", ".").split()
-    values = [value.strip("()-\N{MINUS SIGN}") for value in values]  # however a negative number is written
-    numbers = sum(bool(re.match(NUMBER, value)) or value in MISSING for value in values)
-    counted = len(cells) > 1 and [cell for cell in cells if cell] == list(positions(sum(map(bool, cells))))
-    named = any(plain_name(name) in map(plain_name, EXPECTED) for name in (names[0], names[-1]))
-    return counted or named or not numbers or numbers < len(values) - 1
-
-
-def _without_margins(table: pa.Table, channels: list[str], found: Found) -> pa.Table:
-    """Drop a row of units under the header, and totals or remarks under the last sample."""
-
-    def is_remark(row: dict[str, Any]) -> bool:
-        cells = [(row[name] or "").lower() for name in column_names(table)]
-        worded = any(cell not in MISSING for cell in cells)
-        numeric = any(re.match(r"\W?\s*[.,]?\d[^a-z]*(e[-+]?\d+)?$", (row[name] or "").lower()) for name in channels)
-        return bool(_SUMMARY.fullmatch(cells[0])) or (worded and not numeric and not re.match(r"\d", cells[0]))
-
-    top = len(list(takewhile(is_remark, table[:_MARGIN].to_pylist())))
-    bottom = len(list(takewhile(is_remark, reversed(table[-_MARGIN:].to_pylist()))))
-    if top + bottom >= len(table) or _MARGIN in (top, bottom):  # these are samples, with their values missing
-        return table
-    if top or bottom:
-        found.notes.append("Rows of units, totals or remarks above or below the samples are passed over.")
-    return table[top : len(table) - bottom]
-
-
-def _numbered(table: pa.Table) -> pa.Table:
-    """Name the columns of a table without a header by position, and part those that only spaces separate."""
-    columns = [table[name] for name in column_names(table)]
-    if len(columns) == 1:
-        rows = [cell.split() for cell in columns[0].to_pylist()]
-        columns = [pa.array([row[n] if n < len(row) else "" for row in rows]) for n in range(max(map(len, rows)))]
-    return pa.table({**dict(zip(positions(len(columns)), columns, strict=True)), ROW: table[ROW]})
 
 
 def _decoded(column: Any) -> Any:
@@ -112,42 +93,56 @@ class _Reader:
 
     def read_rows(self) -> None:
         names = [name for name, each in self.numbers.items() if not each.is_text and not name.startswith("column ")]
+        # Among t0, t1 and so on, a column such as age is no sample.
+        numbered = [name for name in names if re.search(r"\d$", name)]
+        names = numbered if len(numbered) > len(names) / 2 else names
         values = self._values(names)
+        self._note_unused(names, {})
         self.found.notes.append(f"{self.file}: each row is read as one recording. If not, add --layout long.")
         for index in range(len(values)):
             if not self._unreadable(names, np.array([index])):
                 signal = Signal(without_padding(values[index : index + 1]), "ct")
                 self._add(signal, ("0",), index, self._id(index) or str(index), self.labels[index])
 
+    def note_ragged(self, unread: list[BadExample], short: list[int]) -> None:
+        """A malformed row costs one sample, not a recording. Only many of them count as bad examples."""
+        if len(unread) > max(3, 0.05 * len(self.table)):
+            self.found.skipped += unread
+        elif unread:
+            self.found.notes.append(f"warning: {counted(len(unread), 'malformed row')} passed over, as {unread[0]}.")
+        last = column_names(self.table)[-1]
+        if len(short) >= len(self.table) or (short and last in self.numbers and not self.numbers[last].is_text):
+            self.found.notes.append(
+                f"warning: {self.file}: the table has {self.table.num_columns - 1} columns, and "
+                f"{counted(len(short), 'row')} fewer cells (first: row {short[0]}). The last cells are read as missing."
+            )
+
     def read_long(self, chosen: tuple[str, ...]) -> None:
         # An id that differs on every row only counts the rows.
         self.ids = [column for column in self.ids if len(set(column)) < len(column)]
         parts = _parts(self.ids, len(self.table))
         names, time = self._channels(max(parts, key=len), chosen)
-        values = self._values(names)
-        clock = self._clock(time)
-        kinds = next((name for name in self.numbers if plain_name(name) in ("channel", "variable", "sensor")), None)
-        stacked = (
-            self._texts(kinds) if kinds and [plain_name(name) for name in names if name != kinds] == ["value"] else None
-        )
-        for rows in parts:
-            if self._unreadable(names, rows):
+        values, clock, kinds = self._values(names), self._clock(time), self._kinds(names)
+        if (events := event_rows(self.numbers, names, time)).any():
+            self.found.notes.append("Event rows, which hold a remark or a marker and no sample, are passed over.")
+        by_position = all(map(str.isdecimal, names)) and set(names) != set(",".join(chosen).split(","))
+        channels = positions(len(names)) if by_position else tuple(names)
+        regression = are_targets(self.labels.tolist()) and bool((self.labels[1:] != self.labels[:-1]).mean() > 0.5)
+        for rows in (rows[~events[rows]] for rows in parts):
+            if not len(rows) or self._unreadable(names, rows):
                 continue
-            rows = _in_time_order(rows, clock) if stacked is None else rows
-            stretches = list(self._stretches(rows))
+            rows = _in_time_order(rows, clock) if kinds is None else rows
+            stretches = [(0, rows, None)] if regression else list(self._stretches(rows))
             for offset, part, label in stretches:
-                if stacked is None:
-                    signal, channels = Signal(values[part]), tuple(names)
-                else:
-                    signal, channels = _unstacked(
-                        values[part, -1], stacked[part], None if clock is None else clock[part]
-                    )
-                whole = len(stretches) == 1
-                self._add(signal, channels, part[0], self._id(part[0]), label, None if whole else offset)
+                signal, own = Signal(values[part]), channels
+                if kinds is not None:
+                    signal, own = _unstacked(values[part], names, kinds[part], None if clock is None else clock[part])
+                self._add(signal, own, part[0], self._id(part[0]), label, None if len(stretches) == 1 else offset)
+                self.found.recordings[-1].regression = regression
 
     def _channels(self, rows: Array, chosen: tuple[str, ...]) -> tuple[list[str], str | None]:
-        """The numeric columns, and the one that orders the rows."""
-        wanted = {plain_name(name) for name in chosen}
+        """The columns that hold signals, and the one that orders the rows."""
+        wanted = {plain_name(name) for each in chosen for name in ([each] if each in self.numbers else each.split(","))}
         times = [self.roles.time] if self.roles.time else []
         for index, (name, each) in enumerate(self.numbers.items()):
             dated = pa.types.is_temporal(self.table[name].type)
@@ -156,17 +151,47 @@ class _Reader:
                 times.append(name)
         rest = [name for name in self.numbers if name not in times]
         names = [name for name in rest if not self.numbers[name].is_text or plain_name(name) in wanted]
-        if wanted and wanted <= set(map(plain_name, names)) and not all(name.isdecimal() for name in wanted):
+        if not chosen:
+            names = [name for name in names if not is_bookkeeping(name, self.numbers[name].values[rows])] or names
+        codes = [name for name in names if looks_like_a_class(self.numbers[name].values)]
+        unclear = bool(codes) and self._has_unnamed_words()
+        if unclear and not chosen:
+            row = ", ".join(f"{name}: {self.table[name][0]}" for name in column_names(self.table))
+            raise UserError(
+                f"{self.file} has no header, and not all of its columns are signals ({row}). Give their roles by "
+                "position, with --channels and, for classes or subjects, --label_column and --group."
+            )
+        # Positions count the channels. They are the file's columns where only that reading makes sense.
+        by_name = not all(map(str.isdecimal, wanted)) or unclear or any(int(each) >= len(names) for each in wanted)
+        if wanted and by_name and wanted <= set(map(plain_name, names)):
             names = [name for name in names if plain_name(name) in wanted]
-        if unused := [name for name in column_names(self.table) if name not in names]:
-            roles = {**dict.fromkeys(self.roles.ids, " (id)"), self.roles.label or "": " (label)"}
-            roles |= dict.fromkeys(times, " (time)")
-            self.found.notes.append(f"Columns not learned from: {listed(n + roles.get(n, '') for n in unused)}.")
-        if all(name.isdecimal() for name in names) and names:
-            renamed = dict(zip(positions(len(names)), (self.numbers[name] for name in names), strict=True))
-            self.numbers, names = {**self.numbers, **renamed}, list(renamed)
-            times = [name for name in times if name not in renamed]
+        self._note_unused(names, dict.fromkeys(times, " (time)"))
+        if not chosen and (steps := [name for name in codes if np.nanstd(self.numbers[name].values)]):
+            self.found.notes.append(
+                f"warning: these columns look like classes or ids, and are read as signals: {listed(steps)}. "
+                "If that is wrong, set --label_column, --id_column or --channels."
+            )
         return names, next(iter(times), None)
+
+    def _has_unnamed_words(self) -> bool:
+        first = self.table[:1].drop_columns(ROW).to_pylist()[0]
+        words = (cell for cell in first.values() if str(cell)[:1].isalpha() and str(cell).lower() not in MISSING)
+        return all(map(str.isdecimal, first)) and any(words)
+
+    def _note_unused(self, channels: list[str], roles: dict[str, str]) -> None:
+        roles = dict.fromkeys(self.roles.ids, " (id)") | {self.roles.label or "": " (label)"} | roles
+        if unused := [name + roles.get(name, "") for name in column_names(self.table) if name not in set(channels)]:
+            self.found.notes.append(f"Columns passed over as inputs: {listed(unused, 200)}.")
+
+    def _kinds(self, names: list[str]) -> Array | None:
+        """Each row's channel or sensor, in a table whose rows take turns between several."""
+        column = next((name for name in self.numbers if plain_name(name) in _KIND_COLUMNS), None)
+        if column is None:
+            return None
+        kinds = self._texts(column)
+        one_value = [plain_name(name) for name in names if name != column] == ["value"]
+        several = self.numbers[column].is_text and len(set(kinds) - {None}) > 1
+        return kinds if one_value or several else None
 
     def _values(self, names: list[str]) -> Array:
         if not names:
@@ -197,7 +222,7 @@ class _Reader:
     def _unreadable(self, names: list[str], rows: Array) -> bool:
         for name in names:
             if len(wrong := rows[self.numbers[name].unreadable[rows]]):
-                cell = str(self.table[name][int(wrong[0])])[:30] if name in self.table.column_names else "?"
+                cell = str(self.table[name][int(wrong[0])])[:30]
                 reason = f"column {name} holds '{cell}', not a number; leave the cell empty if the value is missing"
                 self.found.skipped.append(BadExample(self.file, reason, int(self.lines[wrong[0]])))
                 return True
@@ -245,12 +270,16 @@ def _in_time_order(rows: Array, clock: Array | None) -> Array:
     return rows[np.argsort(clock[rows], kind="stable")]
 
 
-def _unstacked(values: Array, kinds: Array, clock: Array | None) -> tuple[Signal, tuple[str, ...]]:
-    """From a row for each value, with its channel's name beside it, to [time, channels]."""
-    names = tuple(name for name in dict.fromkeys(kinds) if name)
-    moments = None if clock is None else np.unique(clock, return_inverse=True)[1]
-    grid = np.full((len(values), len(names)), np.nan, np.float32)
-    for column, name in enumerate(names):
-        own = kinds == name
-        grid[np.arange(own.sum()) if moments is None else moments[own], column] = values[own]
-    return Signal(without_padding(grid.T).copy(), "ct"), names
+def _unstacked(values: Array, columns: list[str], kinds: Array, clock: Array | None) -> tuple[Signal, tuple[str, ...]]:
+    """From rows that each name their channel or sensor, to [time, channels]."""
+    moments = np.zeros(len(kinds), int) if clock is None else np.unique(clock, return_inverse=True)[1]
+    # Without a clock that tells a sensor's rows apart, only their order can.
+    timed = len(set(zip(kinds, moments, strict=True))) == len(kinds)
+    measured = [(index, name) for index, name in enumerate(columns) if plain_name(name) not in _KIND_COLUMNS]
+    channels = {}
+    for kind, (index, name) in product(filter(None, dict.fromkeys(kinds)), measured):
+        own = kinds == kind
+        channel = np.full(len(values), np.nan, np.float32)
+        channel[moments[own] if timed else np.arange(own.sum())] = values[own, index]
+        channels[kind if len(measured) == 1 else f"{kind} {name}"] = channel
+    return Signal(without_padding(np.array(list(channels.values()))).copy(), "ct"), tuple(channels)

@@ -102,7 +102,9 @@ def find_layout(lines: list[str], is_expected: Callable[[str], bool], header: bo
             known = len({cell for cell in cells if is_expected(cell)}) if header else 0
             # One familiar word in a later row is more likely a value than a name.
             known = known if known > 1 or number <= first else 0
-            agreeing = max(lengths[len(cells)], widths[filled_width(cells)]) / len(rows)
+            # Recorders leave out the empty cells at a row's end, so a header may be wider than every row.
+            fitting = widths[usual] if number == first else 0
+            agreeing = max(lengths[len(cells)], widths[filled_width(cells)], fitting) / len(rows)
             score = (known if filled_width(cells) > 1 else 0, number == first, agreeing if usual > 1 else 0.5)
             if best is None or score > best[0]:
                 best = score, Layout(delimiter if len(cells) > 1 else _absent(lines), number, cells)

@@ -4,11 +4,10 @@ import difflib
 import json
 import re
 import shlex
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import chain, islice
+from itertools import chain, count, islice
 from pathlib import Path
 from typing import Any, Literal, overload
 
@@ -38,6 +37,7 @@ class OpenTable:
     columns: list[str]
     rows: NumberedRows
     delimiter: str = ""
+    short_rows: list[int] = field(default_factory=list)  # those read so far that were padded with empty cells
 
 
 def read_table(
@@ -50,9 +50,12 @@ def read_table(
     """
     if path.suffix.lower() in PARQUET_SUFFIXES and path.is_file():
         whole = pa.Table.from_batches(list(parquet_batches(path, 1 << 16)), parquet_file(path).schema_arrow)
-        whole = whole.rename_columns(_distinct(whole.column_names))
+        whole = whole.rename_columns(distinct_names(whole.column_names))
         return whole.append_column(ROW, pa.array(range(1, len(whole) + 1), pa.int64()))
-    table = open_table(path, expect, header)
+    return to_arrow(open_table(path, expect, header), bad)
+
+
+def to_arrow(table: OpenTable, bad: list[BadExample] | None) -> pa.Table:
     rows = _good_rows(table.rows, bad)
     if table.delimiter:
         schema = pa.schema([*((name, pa.string()) for name in table.columns), (ROW, pa.int64())])
@@ -83,18 +86,23 @@ def open_table(path: Path, expect: Iterable[str] = (), header: bool = True) -> O
         except OSError as error:
             raise UserError(f"{path} cannot be read: {error.strerror}.") from None
         return json_table(path, json_lines(path) if by_line else json_records(path, read_json(path)))
-    lines = read_lines(path)
+    return delimited_table(path, read_lines(path), expect, header)
+
+
+def delimited_table(path: Path, lines: Iterator[str], expect: Iterable[str], header: bool) -> OpenTable:
     sample = list(islice(lines, SAMPLE_LINES))
     wanted = set(map(plain_name, expect))
     layout = find_layout(sample, lambda cell: len(cell) < 100 and plain_name(cell) in wanted, header)
     if layout is None:
         raise UserError(f"{path} is empty. Check the path.")
     if header:
-        columns = _distinct(layout.names[: filled_width(layout.names)])
+        columns = distinct_names(layout.names[: filled_width(layout.names)])
     else:
         width = max(filled_width(cells or []) for _, cells in split_rows(sample, layout.delimiter))
         columns, layout = [str(n + 1) for n in range(width)], layout._replace(line=layout.line - 1, names=[])
-    return OpenTable(columns, _delimited_rows(str(path), chain(sample, lines), layout, columns), layout.delimiter)
+    short: list[int] = []
+    rows = _delimited_rows(str(path), chain(sample, lines), layout, columns, short)
+    return OpenTable(columns, rows, layout.delimiter, short)
 
 
 @lru_cache(maxsize=4096)
@@ -215,7 +223,9 @@ def json_table(path: Path, values: Iterator[tuple[int, Any]]) -> OpenTable:
     return OpenTable(list(columns), chain(sample, rows))
 
 
-def _delimited_rows(file: str, lines: Iterator[str], layout: Layout, columns: list[str]) -> NumberedRows:
+def _delimited_rows(
+    file: str, lines: Iterator[str], layout: Layout, columns: list[str], short: list[int]
+) -> NumberedRows:
     width = len(columns)
     # The lines above the header are dropped unread, so that a quote in a title opens nothing.
     above = layout.line - 1 if layout.names else layout.line
@@ -233,17 +243,18 @@ def _delimited_rows(file: str, lines: Iterator[str], layout: Layout, columns: li
             reason = f"has {filled} cells under {width} column names; put quotes around a cell that holds"
             yield number, BadExample(file, f"{reason} {layout.delimiter!r}", number)
         else:
+            short += [number] if len(cells) < width else []
             yield number, dict(zip(columns, cells + [""] * width, strict=False))
 
 
-def _distinct(names: Sequence[str]) -> list[str]:
-    seen: Counter[str] = Counter()
-    distinct = []
+def distinct_names(names: Iterable[str]) -> list[str]:
+    """Number the repeats: a, a (2). A blank name becomes its position."""
+    distinct: dict[str, None] = {}
     for position, name in enumerate(names, 1):
         name = name.strip() or f"column {position}"
-        seen[name] += 1
-        distinct.append(name if seen[name] == 1 else f"{name} ({seen[name]})")
-    return distinct
+        spellings = chain([name], (f"{name} ({repeat})" for repeat in count(2)))
+        distinct[next(each for each in spellings if each not in distinct)] = None
+    return list(distinct)
 
 
 def _good_rows(rows: NumberedRows, bad: list[BadExample] | None) -> Iterator[Cells]:

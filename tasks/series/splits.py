@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from samestep.readers.series.channels import described
-from samestep.readers.series.labels import HOW_TO_LABEL
+from samestep.readers.series.labels import HOW_TO_LABEL, refuse_regression
 from samestep.readers.series.recording import Recording, counted, listed, natural_order
 from samestep.readers.series.simulated import simulate
 from samestep.readers.series.sources import has_own_validation, read_recordings
@@ -103,6 +103,7 @@ class _Reader:
                 self.said.add(note)
                 self.logger.log_messages(note)
         if self.labelled:
+            refuse_regression(recordings, place)
             if not any(each.label for each in recordings):
                 raise UserError(f"{place} gives no classes. {HOW_TO_LABEL}")
             # Stretches between labelled ones are how continuous recordings are marked, so they are no fault.

@@ -1,0 +1,61 @@
+"""What shows only once all files are read: options that none of them can use, and tables that hold no recording."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from samestep.readers.series.labels import by_pattern
+from samestep.readers.series.options import RecordingOptions
+from samestep.readers.series.recording import Found, Recording, listed
+from samestep.utils.errors import UserError
+
+_NOT_TABLES = {".edf", ".bdf", ".ts", ".npy", ".npz"}
+_SIDE_TABLE = re.compile(r"trials|events|markers|participants|subjects|sessions|channels|meta|info|index|summary")
+
+
+def refuse_unusable_options(options: RecordingOptions, files: Sequence[Path], label_tables: Sequence[Path]) -> None:
+    kinds = {file.suffix.lower() for file in files}
+    has_table = bool(kinds - _NOT_TABLES)
+    # Each option: whether these files can use it, and what could.
+    needs = {
+        "time_column": (has_table, "tables"),
+        "layout": (has_table, "tables"),
+        "decimal": (has_table, "tables"),
+        "id_column": (has_table or label_tables, "tables"),
+        "label_column": (has_table or label_tables or ".npz" in kinds, "tables and .npz files"),
+        "axes": (kinds & {".npy", ".npz"}, ".npy and .npz files"),
+    }
+    for name, (usable, what) in needs.items():
+        if not usable and getattr(options, name) != getattr(RecordingOptions, name):
+            raise UserError(f"--{name} applies only to {what}, not to {files[0]}. Remove it.")
+    if ".npy" not in kinds and any(name.endswith(".npy") for name in options.labels):
+        raise UserError(f"--labels as an .npy file applies only to .npy files, not to {files[0]}. Name a table.")
+
+
+def refuse_unmatched_labels(
+    options: RecordingOptions, recordings: Sequence[Recording], label_tables: Sequence[Path]
+) -> None:
+    first, pattern = recordings[0], options.label_pattern
+    if options.label_column and not label_tables and not any(each.label or each.regression for each in recordings):
+        cause = f"{first.file} has no such column, or it is empty (its channels: {listed(first.channels)})"
+        raise UserError(f"--label_column {options.label_column}: {cause}. Check the name.")
+    if pattern and not any(by_pattern(pattern, each.file, "--label_pattern") for each in recordings):
+        raise UserError(f"--label_pattern '{pattern}' matches no file's name, such as {first.file}. Check it.")
+
+
+def pass_over_side_tables(found: Found, files: Sequence[Path]) -> None:
+    """A list of trials or subjects has such a name, or at least no number in it, and no channel of the recordings."""
+    tables = {str(file): file.stem.lower() for file in files if file.suffix.lower() not in _NOT_TABLES}
+    suspects = {file for file, stem in tables.items() if _SIDE_TABLE.search(stem)}
+    others = [each for each in found.recordings if each.file not in suspects]
+    samples: Counter[tuple[str, ...]] = Counter()
+    for recording in others:
+        samples[recording.channels] += recording.length
+    channels = {name for usual, _ in samples.most_common(1) for name in usual}
+    suspects |= {each.file for each in others if not re.search(r"\d", tables.get(each.file, "0"))}
+    side = suspects - {each.file for each in found.recordings if channels.intersection(each.channels)}
+    if others and side:
+        found.recordings = [each for each in found.recordings if each.file not in side]
+        found.skipped = [each for each in found.skipped if each.file not in side]
+        found.notes.append(f"These tables hold no recording, and are passed over: {listed(sorted(side))}.")
