@@ -4,7 +4,7 @@ import re
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import ClassVar, Literal
 
 from tyro.conf import Positional
 
@@ -17,6 +17,8 @@ _MOST_SHOWN = 100
 @dataclass
 class Options:
     """Generate meshes, and a contact sheet that shows them."""
+
+    help_groups: ClassVar[dict[str, str]] = {"top_k": "sampling", "batch_size": "speed"}
 
     model: Positional[Path]
     """A run folder, its model/ or best/, or a MeshXL checkpoint."""

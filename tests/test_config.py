@@ -1,10 +1,13 @@
-from dataclasses import asdict, dataclass
+import re
+from dataclasses import asdict, dataclass, field, fields
+from importlib import import_module
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import pytest
 from tyro.conf import Positional
 
+from samestep.cli import TASKS, main
 from samestep.utils.config import parse_options, to_yaml
 from samestep.utils.errors import UserError
 from samestep.utils.options import TrainOptions
@@ -124,6 +127,48 @@ def test_help_wins_over_a_bad_flag(capsys):
         parse("--bogus", "--help")
     assert stopped.value.code == 0
     assert "--batch_size" in capsys.readouterr().out
+
+
+def help_groups(capsys, run, *arguments):
+    """The flags under each title, and all of the text."""
+    with pytest.raises(SystemExit):
+        run(*arguments)
+    text = capsys.readouterr().out
+    parts = re.split(r"(?m)^(.+)\n -{9,} $", text)  # a captured stream gets underlined titles, and no boxes
+    titles, bodies = parts[1::2], parts[2::2]
+    flags = [re.findall(r"(?m)(?:^  |, )--(?!no_)(\w+)", body) for body in bodies]
+    return dict(zip(map(str.strip, titles), flags, strict=True)), " ".join(text.split())
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_help_lists_every_option_in_short_titled_groups(task, capsys):
+    groups, text = help_groups(capsys, main, ["train", task, "--help"])
+    names = {each.name for each in fields(import_module(f"samestep.train.{task}").Options)}
+    assert names <= {flag for flags in groups.values() for flag in flags}
+    assert max(map(len, groups.values())) <= 25
+    assert {"base_lr", "weight_decay"} <= set(groups["learning rate and optimizer options"])
+    assert "gradient accumulation" in text
+
+
+@pytest.mark.parametrize(("command", "usage"), [("search", "MODEL FOLDER TEXT"), ("splice", "MODEL PHOTOS...")])
+def test_help_names_the_arguments(command, usage, capsys):
+    assert usage in help_groups(capsys, main, [command, "--help"])[1]
+
+
+@dataclass(frozen=True)
+class MyToolOptions:
+    source: Positional[str]
+    # Explained by a comment.
+    first: int = 1
+    second: tuple[int, ...] = field(default_factory=lambda: (2, 3))
+    """Explained by a docstring."""
+
+
+def test_help_shows_a_users_own_dataclass_under_its_name(capsys):
+    groups, text = help_groups(capsys, parse_options, MyToolOptions, ["--help"])
+    assert groups["my tool options"] == ["first", "second"]
+    assert "Explained by a comment. (default: 1)" in text
+    assert "Explained by a docstring. (default: 2 3)" in text
 
 
 CLEAN = "train_data: [café, '007']\nlr: 1e-4\nprompt: no\nmixed_precision: no\nbetas: [0.8, 0.9]\ncompile: true\n"

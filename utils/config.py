@@ -14,6 +14,7 @@ import yaml
 
 from samestep.utils.decoding import read_text
 from samestep.utils.errors import UserError
+from samestep.utils.help import show_help
 from samestep.utils.option_values import BOOLEANS, is_optional, item_count, item_kind, read_values
 
 T = TypeVar("T")
@@ -25,7 +26,7 @@ _MAX_BYTES = 1 << 20
 def parse_options(options: type[T], argv: Sequence[str], prog: str | None = None) -> T:
     """Later sources win: the dataclass, its `demo` values if no data is named, `--config`, the command line."""
     if {"-h", "--help"} & set(takewhile("--".__ne__, argv)):
-        tyro.cli(options, args=["--help"], prog=prog, use_underscores=True)
+        show_help(options, prog)
     types = _flag_types(options)
     given, words = _command_line(argv, types, takes_words=len(types) < len(fields(options)))  # type: ignore[arg-type]
     if given.get("config"):

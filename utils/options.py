@@ -21,85 +21,95 @@ class TrainOptions:
     demo: ClassVar[dict[str, Any]] = {}
     # A subclass names here those of its own options that may differ when a run continues. The rest are refused.
     may_change: ClassVar[tuple[str, ...]] = ()
+    # The options at which --help starts a new group, and its title. A subclass may name those of its own.
+    help_groups: ClassVar[dict[str, str]] = {
+        "config": "data and run folder",
+        "batch_size": "batch size and run length",
+        "base_lr": "learning rate and optimizer",
+        "num_workers": "speed and memory",
+        "log_every": "logging and checkpoint",
+        "eval_every_iteration": "validation",
+        "pretrained_weights": "pretrained model, test and tracker",
+    }
 
     config: str | None = None
     """A YAML file that sets any of these options. The command line wins."""
     train_data: tuple[str, ...] = ()
-    """Paths or Hub data sets. Without any, the built-in demo runs."""
+    """The training data: paths or Hub datasets. Without any, the built-in demo runs."""
     val_data: tuple[str, ...] = ()
-    """Without any, the training data's own validation split is used, or a part is held out."""
+    """The validation data. Default: the training data's own validation split, or else a held-out part of it."""
     test_data: tuple[str, ...] = ()
-    """Scored once, at the end, with the best model."""
+    """The test data, which is evaluated once, at the end, with the best model."""
     val_fraction: float = 0.1
-    """The share held out when there is no validation data. 0 trains on everything."""
+    """The fraction held out for validation when there is no validation data. 0 trains on everything."""
     max_bad_fraction: float = 0.1
-    """Stop if more than this share of the examples cannot be used."""
+    """Stop if more than this fraction of the examples is corrupt or unusable."""
     checkpoint_dir: str = ""
-    """The run folder; the same command again continues the run. Default: runs/TASK, or runs/TASK-demo."""
+    """The run's output folder; the same command again resumes from it. Default: runs/TASK, or runs/TASK-demo."""
 
     batch_size: int = 64
-    """Examples per optimizer step, over all processes."""
+    """The global batch size: examples per optimizer step, over all processes."""
     micro_batch_size: Annotated[int | Literal["auto"] | None, arg(aliases=["--batchsize_per_gpu"])] = None
-    """Examples per forward pass: changes memory and speed, never the step. Default: a process's whole share."""
+    """Examples per forward pass, for gradient accumulation, or auto for the most that fit. The step stays the same."""
     max_epoch: Annotated[int | None, arg(aliases=["--num_epochs"])] = None
-    """Passes over the data. Raising it extends a run."""
+    """The number of epochs. Raising it extends a run."""
     max_steps: int | None = None
-    """Optimizer steps. With --max_epoch as well, the run ends at whichever comes first."""
+    """The number of optimizer steps. With --max_epoch as well, the run ends at whichever comes first."""
     start_epoch: int | None = None
-    """Continue from the checkpoint made after this many epochs, and set later ones aside."""
+    """Resume from the checkpoint made after this many epochs, and set later ones aside."""
 
     base_lr: Annotated[float, arg(aliases=["--lr"])] = 5e-4
     """The peak learning rate."""
     warm_lr: float = 1e-6
-    """The rate at the first step of warm-up."""
+    """The learning rate at the first step of warmup."""
     warm_lr_iters: int | None = None
-    """Steps of linear warm-up. Default: a twentieth of the run."""
+    """Steps of linear learning rate warmup. Default: 5 percent of the run."""
     warm_lr_epochs: float | None = None
-    """Warm-up in epochs, where --warm_lr_iters is not given."""
+    """Warmup in epochs, where --warm_lr_iters is not given."""
     final_lr: float = 1e-6
-    """The rate at which the cosine ends."""
+    """The learning rate at the end of the cosine decay schedule."""
     optimizer: Literal["adamw", "adam"] = "adamw"
-    """With adam, weight decay is added to the gradient."""
+    """adamw decouples weight decay; adam adds it to the gradient, as L2 regularization."""
     betas: tuple[float, float] = (0.9, 0.98)
-    """Adam's decay rates."""
+    """Adam's beta1 and beta2."""
     eps: float = 1e-6
     """Adam's epsilon."""
     weight_decay: float = 0.05
-    """Not applied to norms, biases or the temperature."""
+    """Weight decay, for all parameters but normalization layers, biases and the temperature."""
     clip_gradient: float = 1.0
-    """The largest norm of the whole batch's gradient. 0 turns clipping off."""
+    """Gradient clipping: the largest norm of the global batch's gradient. 0 turns it off."""
     max_nonfinite_steps: int = 5
-    """Stop after this many steps in a row were skipped for a non-finite loss or gradient."""
+    """Stop after this many steps in a row were skipped for a NaN or infinite loss or gradient."""
     seed: int = 0
-    """Decides the initial weights, data order, augmentation and dropout."""
+    """The random seed for initialization, data order, augmentation and dropout."""
 
     num_workers: int = 0
-    """Loader processes for each training process."""
+    """DataLoader worker processes for each rank."""
     mixed_precision: Literal["no", "bf16", "fp16", "auto"] | None = None
-    """auto is bf16 where the hardware has it. Default: what `accelerate launch` was told, or else no."""
+    """Automatic mixed precision; auto is bf16 where supported. Default: `accelerate launch`'s setting, or else no."""
     tf32: bool = True
     """Allow TensorFloat-32 matrix products on GPUs that have them."""
     deterministic: bool = False
-    """Use only GPU kernels that repeat their bits, at some cost in speed. On a CPU this is always so."""
+    """Use only deterministic GPU kernels, for bit-identical results at some cost in speed. A CPU's always are."""
     compile: bool = False
     """Use torch.compile."""
     compile_mode: Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = "default"
     """The mode for --compile."""
     gradient_checkpointing: bool = False
-    """Recompute activations in the backward pass, to save memory."""
+    """Activation checkpointing: recompute activations in the backward pass, to save memory."""
     profile: bool = False
     """Write a PyTorch profiler trace of a few steps to profile/."""
 
     log_every: int = 10
-    """Steps between lines of metrics.jsonl."""
+    """Steps between the metrics logged to metrics.jsonl, TensorBoard and other trackers."""
     save_every: int | None = None
-    """Steps between checkpoints, beside those by time and by epoch."""
+    """Steps between checkpoints, in addition to those by time and by epoch."""
     save_every_minutes: float = 15.0
     """Minutes between checkpoints. 0 turns these off."""
     save_every_epochs: int = 1
     """Epochs between checkpoints. 0 turns these off."""
     keep_checkpoints: int = 5
-    """How many of the newest checkpoints stay. 0 keeps all."""
+    """How many of the newest checkpoints are kept. 0 keeps all."""
     eval_every_iteration: int | None = None
     """Steps between evaluations. Default: at each epoch's end. The last step is always evaluated."""
     start_eval_after: int = 0
@@ -107,16 +117,16 @@ class TrainOptions:
     criterion: str = "loss"
     """The validation metric that picks best/. Losses, errors and perplexity are better when lower."""
     early_stopping_patience: int | None = None
-    """Stop after this many evaluations without a better criterion."""
+    """Early stopping: end the run after this many evaluations without a better --criterion."""
 
     pretrained_weights: str | None = None
-    """Start from this saved model."""
+    """Fine-tune from this saved model."""
     test_only: bool = False
-    """Only score a model: --test_ckpt, or else the run folder's best."""
+    """Evaluate a model without training: --test_ckpt, or else the run folder's best."""
     test_ckpt: str | None = None
-    """The saved model or checkpoint that --test_only scores."""
+    """The saved model or checkpoint that --test_only evaluates."""
     report_to: tuple[str, ...] = ()
-    """Accelerate trackers beside TensorBoard, such as wandb."""
+    """Experiment trackers in addition to TensorBoard, such as wandb."""
 
     def __post_init__(self) -> None:
         for field in fields(self):

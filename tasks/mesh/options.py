@@ -13,6 +13,7 @@ MAX_FACES = 800
 class MeshOptions(TrainOptions):
     task: ClassVar[str] = "mesh"
     default_epochs: ClassVar[int] = 30
+    help_groups: ClassVar[dict[str, str]] = {"architecture": "model", "sheet_samples": "validation"}
     demo: ClassVar[dict[str, Any]] = {
         "max_faces": 64,
         "width": 64,

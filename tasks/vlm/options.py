@@ -14,6 +14,7 @@ HEAD_WIDTH = 16
 class VlmOptions(ImagePromptOptions):
     task: ClassVar[str] = "vlm"
     default_epochs: ClassVar[int] = 3
+    help_groups: ClassVar[dict[str, str]] = {"model": "model", "freeze": "tuning", "prompt": "generation"}
     demo: ClassVar[dict[str, Any]] = {
         "image_model": TINY,
         "image_grid": 0,
