@@ -53,11 +53,6 @@ def schema_columns(file: str, schema: pa.Schema, options: SourceOptions) -> Colu
     return choose_columns(file, schema.names, options, embedded_columns(schema), classes)
 
 
-def used_columns(columns: Columns) -> list[str]:
-    used = (columns.image, *columns.texts, columns.prompt, columns.chat, columns.split, columns.name)
-    return list(dict.fromkeys(filter(None, used)))
-
-
 def parquet_part(path: Path, options: SourceOptions) -> Part:
     with parquet_file(path) as file:
         schema = file.schema_arrow
@@ -73,10 +68,9 @@ def parquet_part(path: Path, options: SourceOptions) -> Part:
 def _parquet_rows(
     path: Path, columns: Columns, folder: str, groups: list[int] | None, before: int, notes: Notes
 ) -> Iterator[Row]:
-    notes.layout = str(columns)
-    batches = parquet_batches(path, 64, row_groups=groups, columns=used_columns(columns))
-    for number, cells in enumerate((cells for batch in batches for cells in batch.to_pylist()), before + 1):
-        yield from columns.rows(number, cells, folder)
+    batches = parquet_batches(path, 64, row_groups=groups, columns=columns.used)
+    rows = (cells for batch in batches for cells in batch.to_pylist())
+    return columns.read(enumerate(rows, before + 1), folder, notes)
 
 
 def arrow_part(path: Path, options: SourceOptions, folder: Path | None = None) -> Part:
@@ -95,16 +89,16 @@ def _arrow_rows(path: Path, options: SourceOptions, folder: str, notes: Notes) -
         else:
             batches = reader = pa.ipc.open_stream(whole)
         columns = schema_columns(printable(path), reader.schema, options)
-        notes.layout, number = str(columns), 0
-        others = [name for name in used_columns(columns) if name != columns.image]
-        for batch in batches:
-            batch.validate(full=True)
-            for index, cells in enumerate(batch.select(others).to_pylist()):
-                if columns.image:
-                    cells[columns.image] = _in_place(batch[columns.image][index], whole, str(path.absolute()))
-                yield from columns.rows(number := number + 1, cells, folder)
+        rows = (cells for batch in batches for cells in _arrow_cells(batch, columns, whole, str(path.absolute())))
+        yield from columns.read(enumerate(rows, 1), folder, notes)
     except (pa.ArrowException, OSError) as error:
         raise UserError(f"{path} is not a whole Arrow file ({error}). Copy or write it again.") from None
+
+
+def _arrow_cells(batch: pa.RecordBatch, columns: Columns, whole: pa.Buffer, path: str) -> Iterator[dict[str, Any]]:
+    batch.validate(full=True)
+    for index, cells in enumerate(batch.select([name for name in columns.used if name != columns.image]).to_pylist()):
+        yield cells | ({columns.image: _in_place(batch[columns.image][index], whole, path)} if columns.image else {})
 
 
 def _in_place(cell: pa.Scalar, whole: pa.Buffer, path: str) -> Any:

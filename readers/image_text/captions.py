@@ -1,6 +1,7 @@
 """Tables that name image files: CSV, TSV, JSON Lines, JSON, COCO captions, and Parquet without images inside."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
@@ -17,10 +18,21 @@ from samestep.readers.images.files import is_image_name
 from samestep.readers.paths import list_folder, printable
 from samestep.readers.split_names import split_in, split_name
 from samestep.readers.tables.json_files import is_json_lines, read_json
-from samestep.readers.tables.table import OpenTable, json_records, json_table, open_table
+from samestep.readers.tables.table import (
+    Cells,
+    NumberedRows,
+    OpenTable,
+    json_records,
+    json_table,
+    open_table,
+    plain_name,
+)
+from samestep.utils.decoding import read_lines
 from samestep.utils.errors import BadExample, UserError
 
 _PROBES = 50
+_FLICKR_TOKEN = re.compile(r"\s*([^\t,]+\.[\w.]+)#\d+\s(.*)")  # photo.jpg#0, a tab, and a caption that is never quoted
+_ONE = ("1", "1.0")
 
 
 def table_part(path: Path, options: SourceOptions, split_by_path: bool = False) -> Part:
@@ -34,9 +46,39 @@ def open_captions(path: Path, options: SourceOptions) -> tuple[OpenTable, Column
         table = json_table(path, _records(path, read_json(path)))
     else:
         table = open_table(path, expected_names(options))
+    if table.delimiter and _FLICKR_TOKEN.match(next(filter(None, read_lines(path)))):
+        table = OpenTable(["file_name", "text"], _flickr_tokens(path))
+    elif table.delimiter and not options.text_column:
+        table = _with_one_hot_classes(table)
     columns = choose_columns(printable(path), table.columns, options)
     columns.delimited = bool(table.delimiter)
     return table, columns
+
+
+def _flickr_tokens(path: Path) -> NumberedRows:
+    for number, line in enumerate(read_lines(path), 1):
+        if match := _FLICKR_TOKEN.match(line):
+            yield number, {"file_name": match[1], "text": match[2]}
+        elif line.strip():
+            yield number, BadExample(str(path), "does not start with IMAGE#NUMBER, as the first line does", number)
+
+
+def _with_one_hot_classes(table: OpenTable) -> OpenTable:
+    """Roboflow's _classes.csv: the image, then a column of 0 and 1 for each class. Other tables stay as they are."""
+    first = list(islice(table.rows, _PROBES))
+    table.rows = chain(first, table.rows)
+    classes = [name for name in table.columns[1:] if plain_name(name) != "split"]
+    values = {cells[name] for _, cells in first if isinstance(cells, dict) for name in classes}
+    if len(classes) < 2 or not values or not values <= {"0", "0.0", *_ONE}:
+        return table
+
+    def with_class(cells: Cells | BadExample) -> Cells | BadExample:
+        return (
+            cells | {"class": [name for name in classes if cells[name] in _ONE]} if isinstance(cells, dict) else cells
+        )
+
+    columns = [*(name for name in table.columns if name not in classes), "class"]
+    return OpenTable(columns, ((number, with_class(cells)) for number, cells in table.rows))
 
 
 def _table_rows(path: Path, options: SourceOptions, split_by_path: bool, notes: Notes) -> Iterator[Row]:
@@ -47,22 +89,18 @@ def _table_rows(path: Path, options: SourceOptions, split_by_path: bool, notes: 
         rows = (row for number, cells in first for _, row in columns.rows(number, cells, str(folder)))
         return list(filter(os.path.exists, (row.image.path for row in rows if isinstance(row, Example))))
 
-    folder = image_folder(path, options)
-    notes.layout = str(columns)
+    folder, remark = image_folder(path, options), ""
     notes.witness = next(iter(found_in(folder)), "")
     if not notes.witness:
         notes.reusable = False
         nearby = max(_nearby_folders(folder, path), key=lambda each: len(found_in(each)))
         if not options.image_root and found_in(nearby):
-            folder = nearby
-            notes.layout += f", images in {folder}"
-    base = str(folder)
-    for number, cells in chain(first, table.rows):
-        for split, row in columns.rows(number, cells, base):
-            if split_by_path and not columns.split and isinstance(row, Example):
-                top, slash, _ = row.image.name.replace("\\", "/").removeprefix("./").partition("/")
-                split = split_name(top) if slash else None
-            yield split, row
+            folder, remark = nearby, f"; images in {nearby}"
+    for split, row in columns.read(chain(first, table.rows), str(folder), notes, remark):
+        if split_by_path and not columns.split and isinstance(row, Example):
+            top, slash, _ = row.image.name.replace("\\", "/").removeprefix("./").partition("/")
+            split = split_name(top) if slash else None
+        yield split, row
 
 
 def image_folder(table: Path, options: SourceOptions) -> Path:

@@ -16,7 +16,7 @@ _ROLES = {
 _MARKER = re.compile(r"<image>|<\|image\|>")
 
 
-def read_chat(turns: Any) -> tuple[list[Message], Any]:
+def read_chat(turns: Any, system: str = "") -> tuple[list[Message], Any]:
     """Messages with exactly one image part, and the image if they name it themselves. Raises ValueError."""
     if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
         raise ValueError("its messages are not a list of objects with a role and content")
@@ -33,6 +33,8 @@ def read_chat(turns: Any) -> tuple[list[Message], Any]:
             raise ValueError("an answer is empty")
         if parts or role == "user":
             messages.append({"role": role, "content": parts})
+    if system and messages[:1] and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": [{"type": "text", "text": system}]})
     roles = [message["role"] for message in messages]
     if len(images) > 1:
         raise ValueError(f"it has {len(images)} images, and an example takes one")
@@ -43,6 +45,13 @@ def read_chat(turns: Any) -> tuple[list[Message], Any]:
     if not images:
         messages[roles.index("user")]["content"].insert(0, {"type": "image"})
     return messages, images[0][1] if images else None
+
+
+def pairs_as_turns(pairs: Any) -> list[Message]:
+    """Alpaca's history. Raises ValueError."""
+    if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise ValueError("its history is not a list of [instruction, answer] pairs")
+    return [{"user": asked, "assistant": answer} for asked, answer in pairs]
 
 
 def answers(messages: list[Message]) -> Iterator[tuple[str, str, str]]:
@@ -73,7 +82,7 @@ def _parts(content: Any, marked: bool) -> Iterator[tuple[bool, Any]]:
     has_image = any(isinstance(piece, dict) and str(piece.get("type")).endswith(("image", "_url")) for piece in pieces)
     for piece in pieces:
         if isinstance(piece, dict):
-            kind = str(piece.get("type") or ("image" if piece.get("image") else "text"))
+            kind = str(piece.get("type") or ("image" if piece.get("image") else "text" if "text" in piece else "JSON"))
             if kind in ("image", "image_url", "input_image"):
                 named = next(filter(None, map(piece.get, ("image", "path", "url", "image_url"))), None)
                 yield True, named.get("url", named) if isinstance(named, dict) else named

@@ -7,13 +7,13 @@ from functools import partial
 from typing import Any
 
 from samestep.readers.image_text.cells import MAX_TEXT, image_in, text_in, texts_in
-from samestep.readers.image_text.chats import answers, read_chat
+from samestep.readers.image_text.chats import answers, pairs_as_turns, read_chat
 from samestep.readers.image_text.options import PromptSourceOptions, SourceOptions
-from samestep.readers.image_text.rows import Example, Row
+from samestep.readers.image_text.rows import Example, Notes, Row
 from samestep.readers.images.files import IMAGE_SUFFIXES, is_image_name
 from samestep.readers.split_names import split_name
 from samestep.readers.tables.json_files import parse_json
-from samestep.readers.tables.table import Cells, find_column, plain_name
+from samestep.readers.tables.table import Cells, NumberedRows, find_column, plain_name
 from samestep.utils.errors import BadExample, UserError
 
 IMAGE_COLUMNS = (
@@ -25,6 +25,9 @@ LABEL_COLUMNS = ("label", "class", "class_name", "category", "cls")
 PROMPT_COLUMNS = ("prefix", "question", "prompt", "instruction", "query")
 ANSWER_COLUMNS = ("suffix", "answer", "multiple_choice_answer", "answers", "response", "completion", "output")
 CHAT_COLUMNS = ("messages", "conversations", "conversation", "texts")
+_BOX_COLUMNS = {"bbox", "bboxes", "boxes", "objects", "xmin", "segmentation"}
+_JOIN_CHATS = "Join the two lists into one column named messages."
+NO_BOXES = "holds detection boxes, which are not read. For vlm, write them as a prefix and a suffix with <loc> tokens"
 # What a stray pair of quotes leaves inside one cell: a line that starts, or ends, with an image's name.
 _SUFFIX = "(?:" + "|".join(map(re.escape, IMAGE_SUFFIXES)) + ")"
 _SWALLOWED_ROW = re.compile(rf"\n[^\n,;\t]*{_SUFFIX}[,;\t](?! )|[,;\t][^\s,;]*{_SUFFIX}\n", re.IGNORECASE)
@@ -52,11 +55,35 @@ class Columns:
     template: str | None = None  # set if the text is a class name
     classes: Sequence[str] = field(default=(), repr=False)  # the names of numbered classes
     delimited: bool = False
+    context: dict[str, str] = field(default_factory=dict)  # the columns for Alpaca's input, system and history
+    names: Sequence[str] = ()  # all columns
+
+    @property
+    def used(self) -> list[str]:
+        roles = (self.image, *self.texts, self.prompt, self.chat, self.split, self.name, *self.context.values())
+        return [name for name in self.names if name in (*roles, "status")]
 
     def __str__(self) -> str:
         chosen = {"image": self.image, "text": " or ".join(self.texts), "prompt": self.prompt}
         chosen |= {"chat": self.chat, "split": self.split}
-        return ", ".join(f"{role} from '{name}'" for role, name in chosen.items() if name)
+        chosen |= {role: name for role, name in self.context.items() if name in self.names}
+        roles = ", ".join(f"{role} from '{name}'" for role, name in chosen.items() if name)
+        unused = [name for name in self.names if name not in (*chosen.values(), *self.texts, self.name)]
+        return f"{roles}; passed over: {', '.join(unused)}" if unused else roles
+
+    def read(self, rows: NumberedRows, folder: str | None, notes: Notes, remark: str = "") -> Iterator[Row]:
+        """The examples of these rows. What was chosen and passed over goes to `notes`."""
+        notes.layout = f"{self}{remark}"
+        notes.ignored = ["whole_txt", *(["class_template"] if self.template is None else [])]
+        failed = 0
+        for number, cells in rows:
+            # img2dataset keeps a row for each address that it tried.
+            if isinstance(cells, dict) and str(cells.get("status")).startswith("failed_to_"):
+                failed += 1
+                notes.warning = f"{self.file}: rows passed over as failed downloads: {failed:,}."
+            else:
+                yield from self.rows(number, cells, folder)
+        notes.layout = f"{self}{remark}"  # JSON may bring new keys on any row
 
     def rows(self, number: int, cells: Cells | BadExample, folder: str | None) -> Iterator[Row]:
         """One for each caption or answer."""
@@ -75,42 +102,58 @@ class Columns:
     def _examples(self, number: int, cells: Cells, folder: str | None) -> Iterator[Example | BadExample]:
         cell = cells.get(self.image) if self.image else None
         name = (self.name and text_in(cells.get(self.name))) or f"{self.file}#{number}"
-        if self.chat and (turns := cells.get(self.chat)):
-            messages, own = read_chat(self._parsed(turns) if isinstance(turns, str) else turns)
+        context = {role: cells.get(column) for role, column in self.context.items()}
+        system, history = text_in(context.get("system")), self._parsed(context.get("history") or [])
+
+        def chat_examples(turns: Any) -> Iterator[Example]:
+            messages, own = read_chat(turns, system)
             image = image_in(cell or own, folder, name)
             if not (found := list(answers(messages))):
                 raise ValueError("no answer follows its image")
             if len(found[-1][2]) > MAX_TEXT:
                 raise ValueError(f"its chat is over the limit of {MAX_TEXT:,} characters")
-            yield from (Example(image, text, asked, "chat", self.file, number, chat) for text, asked, chat in found)
+            return (Example(image, text, asked, "chat", self.file, number, chat) for text, asked, chat in found)
+
+        if self.chat and (turns := cells.get(self.chat)):
+            yield from chat_examples(self._parsed(turns))
             return
         image = image_in(cell, folder, name)
-        prompt, kind = "", "caption" if self.template is None else "label"
-        if self.prompt:
-            prompt = text_in(cells.get(self.prompt)).replace("<image>", "").strip()
-            kind = "prefix" if plain_name(self.prompt) == "prefix" else "question" if prompt else "caption"
-        texts = [""]
-        for column in self.texts:
-            if any(texts := texts_in(self._class_name(cells.get(column)) if self.classes else cells.get(column))):
-                break
-        for text in texts:
+        asked = cells.get(self.prompt or "")
+        if asked and isinstance(asked, list) and isinstance(asked[0], dict):
+            raise UserError(f"{self.file} has TRL's prompt and completion chats, which are not read. {_JOIN_CHATS}")
+        asked = "\n".join(filter(None, map(text_in, (asked, context.get("input")))))
+        prompt, kind = asked.replace("<image>", "").strip(), "caption" if self.template is None else "label"
+        if prompt or self.prompt:
+            kind = "prefix" if plain_name(self.prompt or "") == "prefix" else "question" if prompt else "caption"
+        for text in next(filter(any, (self._texts(cells, column, prompt) for column in self.texts)), [""]):
             if not text:
                 yield BadExample(self.file, f"{image.name} has an empty {'answer' if prompt else 'caption'}", number)
             elif self.delimited and "\n" in text and _SWALLOWED_ROW.search(text):
                 # Not a BadExample, which would count any number of lost rows as one.
                 raise UserError(f'{self.file}, line {number}: a stray quote (") takes in the rows below. Remove it.')
+            elif system or history:
+                yield from chat_examples(pairs_as_turns(history) + pairs_as_turns([[asked, text]]))
             else:
                 text = text if self.template is None else class_caption(text, self.template)
                 yield Example(image, text, prompt, kind, self.file, number)
+
+    def _texts(self, cells: Cells, column: str, prompt: str) -> list[str]:
+        cell = self._class_name(cells.get(column)) if self.classes else cells.get(column)
+        is_answer = prompt or plain_name(column) in ANSWER_COLUMNS
+        if is_answer and isinstance(cell, dict) and len(cell) > 1:
+            raise ValueError("its answer is a JSON object; write it as a string")
+        # An answer may itself be a JSON list. Only a plural name, such as `answers`, means several.
+        is_one_string = is_answer and isinstance(cell, str) and not plain_name(column).endswith("s")
+        return [text_in(cell)] if is_one_string else texts_in(cell)
 
     def _class_name(self, cell: Any) -> Any:
         if isinstance(cell, int):
             return self.classes[cell] if 0 <= cell < len(self.classes) else None
         return cell
 
-    def _parsed(self, text: str) -> Any:
+    def _parsed(self, cell: Any) -> Any:
         try:
-            return parse_json(text, self.file)
+            return parse_json(cell, self.file) if isinstance(cell, str) else cell
         except BadExample as bad:
             raise ValueError(f"its chat {bad.reason}") from None
 
@@ -143,9 +186,16 @@ def choose_columns(
         texts = [name for name in [*answer, find_text(CAPTION_COLUMNS)] if name]
     if not texts and not chat:
         label = find_text(LABEL_COLUMNS) or next(iter(classes), None)
+        if _BOX_COLUMNS & set(map(plain_name, names)) and (isinstance(options, PromptSourceOptions) or not label):
+            raise UserError(f"{file} {NO_BOXES}" + (f"; --text_column {label} learns only classes." if label else "."))
+        likely = _only_other(names, (*IMAGE_COLUMNS, *embedded, options.image_column, prompt))
+        if prompt and not label and not likely and plain_name(prompt) != "prompt":
+            raise UserError(
+                f"{file} has questions but no answers to train on (found: {', '.join(names)}). "
+                "To have one answered, run: samestep caption MODEL IMAGE --prompt QUESTION"
+            )
         # Tables of generated images call their caption the prompt.
         alone = label or (None if find_text(ANSWER_COLUMNS) else find_text(["prompt"]))
-        likely = _only_other(names, (*IMAGE_COLUMNS, *embedded, options.image_column))
         texts = [alone or find_column(names, (), file=file, what="caption", flag="text_column", likely=likely)]
     if prompt in texts:
         prompt = None
@@ -162,10 +212,17 @@ def choose_columns(
     ignored = options.split_column == "ignore"
     split = None if ignored else find(["split"], options.split_column, what="split", flag="split_column")
     template = options.class_template if is_label else None
-    return Columns(file, image, texts, prompt, chat, split, name, template, classes.get(texts[0], ()) if texts else ())
+    known = classes.get(texts[0], ()) if texts else ()
+    columns = Columns(file, image, texts, prompt, chat, split, name, template, known, names=names)
+    # As LLaMA-Factory reads them. Beside other prompts, a column named input or history may mean anything.
+    alpaca = any(answer) and plain_name(prompt or "instruction") in ("instruction", "query")
+    applies = {"input": alpaca, "system": alpaca or prompt or chat, "history": alpaca}
+    context = {role: find_text([role, f"{role}_prompt"]) or role for role in applies if applies[role]}
+    columns.context = {role: name for role, name in context.items() if name not in columns.used}
+    return columns
 
 
 def _only_other(names: Sequence[str], taken: Sequence[str | None]) -> str | None:
     known = {plain_name(name) for name in (*taken, "split", "id") if name}
-    others = [name for name in names if plain_name(name) not in known]
+    others = [name for name in names if plain_name(name) not in known and not name.lower().endswith("_id")]
     return others[0] if len(others) == 1 else None

@@ -1,22 +1,27 @@
 """Folders of images with no table: captions in files beside them, or one subfolder for each class."""
 
 import os
+import re
 import unicodedata
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 from samestep.readers.image_text.cells import text_in
-from samestep.readers.image_text.columns import class_caption
-from samestep.readers.image_text.options import SourceOptions
+from samestep.readers.image_text.columns import NO_BOXES, class_caption
+from samestep.readers.image_text.options import PromptSourceOptions, SourceOptions
 from samestep.readers.image_text.rows import Example, Notes, Part, Row
 from samestep.readers.images.files import ImageRef, is_image_name
 from samestep.readers.paths import printable
 from samestep.utils.decoding import MAX_LINE, decode
-from samestep.utils.errors import BadExample
+from samestep.utils.errors import BadExample, UserError
 
 IMAGE_FOLDERS = ("images", "image", "imgs", "img", "photos", "data")
 _CAPTION_SUFFIXES = (".txt", ".caption")
+_YOLO_LINE = re.compile(rb"\s*\d+( +[01](\.[\d.e-]+)?){4}")
+_TABLE_OPTIONS = ("image_column", "text_column", "prompt_column", "image_root")
 
 
 def caption_lines(text: str, options: SourceOptions, notes: Notes) -> list[str]:
@@ -29,6 +34,7 @@ def caption_lines(text: str, options: SourceOptions, notes: Notes) -> list[str]:
 def loose_part(folder: Path, files: list[str], options: SourceOptions, one_class_will_do: bool) -> Part | None:
     """`files` are all those under the folder. None if the images have neither caption files nor classes."""
     images = [name for name in files if is_image_name(name)]
+    _refuse_boxes(folder, files, images, options)
     texts = {name.rpartition(".")[0]: name for name in files if name.lower().endswith(_CAPTION_SUFFIXES)}
     beside = [texts.get(name) or texts.get(name.rpartition(".")[0]) for name in images]
     if any(beside):
@@ -42,10 +48,23 @@ def loose_part(folder: Path, files: list[str], options: SourceOptions, one_class
     return None
 
 
+def _refuse_boxes(folder: Path, files: list[str], images: list[str], options: SourceOptions) -> None:
+    """YOLO's labels would pass for captions, and its folders, like Pascal VOC's, for classes."""
+    stems = {Path(name).stem for name in images[:1000]}
+    for name in islice((name for name in files if name.endswith((".txt", ".xml")) and Path(name).stem in stems), 20):
+        with suppress(OSError), (folder / name).open("rb") as file:
+            head = file.read(4096)
+            # Folders of classes may come with boxes too, and still serve for contrastive training.
+            voc = b"<bndbox>" in head and (isinstance(options, PromptSourceOptions) or name.startswith("Annotations/"))
+            if voc or _YOLO_LINE.match(head):
+                raise UserError(f"{folder / name} {NO_BOXES}.")
+
+
 def _captioned_rows(
     folder: Path, images: list[str], beside: list[str | None], options: SourceOptions, notes: Notes
 ) -> Iterator[Row]:
     notes.layout, base = "captions in text files beside the images", folder.absolute()
+    notes.ignored = [*_TABLE_OPTIONS, "split_column", "class_template"]
     for name, text_name in zip(images, beside, strict=True):
         image, file = ImageRef(printable(name), f"{base}/{name}"), printable(f"{folder}/{name}")
         try:
@@ -66,6 +85,7 @@ def _captioned_rows(
 
 def _class_rows(folder: Path, images: list[str], depth: int, options: SourceOptions, notes: Notes) -> Iterator[Row]:
     notes.layout, base = "one subfolder for each class", folder.absolute()
+    notes.ignored = [*_TABLE_OPTIONS, "split_column", "whole_txt"]
     for name in images:
         file, folders = printable(f"{folder}/{name}"), name.split("/")[depth:-1]
         if not folders:

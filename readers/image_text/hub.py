@@ -58,13 +58,15 @@ def _shard_rows(dataset: Any, index: int, name: str, file: str, options: SourceO
         return
     schema = dataset.features.arrow_schema if dataset.features else pa.RecordBatch.from_pylist(first).schema
     columns = schema_columns(f"{file}, shard {index}", schema, options)
-    notes.layout = str(columns)
     folder = str(Path(options.image_root).expanduser().absolute()) if options.image_root else None
-    for number, cells in enumerate(chain(first, records), 1):
+
+    def with_image(cells: dict[str, Any]) -> dict[str, Any]:
         cell = cells.get(columns.image or "")
         if isinstance(cell, dict) and not cell.get("bytes"):
             cell["bytes"] = _own_file(str(cell.get("path")), name)
-        yield from columns.rows(number, cells, folder)
+        return cells
+
+    yield from columns.read(enumerate(map(with_image, chain(first, records)), 1), folder, notes)
 
 
 def _records(shard: Any, file: str) -> Iterator[dict[str, Any]]:

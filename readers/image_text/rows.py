@@ -58,6 +58,7 @@ class Notes:
     warning: str = ""
     reusable: bool = True  # False if the rows depend on more than the file that `Part.stamp` describes
     witness: str = ""  # a file without which the rows would differ
+    ignored: list[str] = field(default_factory=list)  # the options that cannot apply to this part
 
 
 Reader = Callable[[Notes], Iterator[Row]]

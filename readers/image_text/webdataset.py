@@ -58,6 +58,7 @@ def _shard_rows(path: Path, options: SourceOptions, notes: Notes) -> Iterator[Ro
             if (columns := known.get(names := tuple(cells))) is None:
                 columns = known[names] = _columns(file, printable(key), names, options)
                 notes.layout = notes.layout or f"WebDataset, {columns}"
+                notes.ignored = ["image_root", *(["class_template"] if columns.template is None else [])]
         except BadExample as bad:
             yield None, BadExample(file, f"{bad.file} {bad.reason}".strip(), number)
         else:

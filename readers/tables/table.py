@@ -201,9 +201,10 @@ def json_records(path: Path, document: Any) -> Iterator[tuple[int, Any]]:
 
 
 def json_table(path: Path, values: Iterator[tuple[int, Any]]) -> OpenTable:
-    """The columns are the keys of the first 1,000 rows, each as it was first spelled."""
+    """The columns are the keys of the first 1,000 rows, each as it was first spelled. Later rows add theirs."""
     spelling: dict[str, str] = {}
     settled: set[str] = set()
+    columns: list[str] = []
 
     def row(number: int, value: Any) -> tuple[int, Cells | BadExample]:
         if not isinstance(value, dict | BadExample):
@@ -211,6 +212,7 @@ def json_table(path: Path, values: Iterator[tuple[int, Any]]) -> OpenTable:
         if isinstance(value, dict) and not settled.issuperset(value):
             names = [spelling.setdefault(plain_name(key), key.strip()) for key in value]
             value = dict(zip(names if len(set(names)) == len(names) else value, value.values(), strict=True))
+            columns.extend(name for name in value if name not in settled)
             settled.update(value)
         return number, value
 
@@ -219,8 +221,7 @@ def json_table(path: Path, values: Iterator[tuple[int, Any]]) -> OpenTable:
     if not settled:
         faults = [cells for _, cells in sample if isinstance(cells, BadExample)]
         raise faults[0] if faults else UserError(f"{path} is empty. Check the path.")
-    columns = dict.fromkeys(key for _, cells in sample if isinstance(cells, dict) for key in cells)
-    return OpenTable(list(columns), chain(sample, rows))
+    return OpenTable(columns, chain(sample, rows))
 
 
 def _delimited_rows(
