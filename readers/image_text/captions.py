@@ -73,9 +73,9 @@ def _with_one_hot_classes(table: OpenTable) -> OpenTable:
         return table
 
     def with_class(cells: Cells | BadExample) -> Cells | BadExample:
-        return (
-            cells | {"class": [name for name in classes if cells[name] in _ONE]} if isinstance(cells, dict) else cells
-        )
+        if isinstance(cells, dict):
+            cells["class"] = [name for name in classes if cells[name] in _ONE]
+        return cells
 
     columns = [*(name for name in table.columns if name not in classes), "class"]
     return OpenTable(columns, ((number, with_class(cells)) for number, cells in table.rows))
