@@ -39,6 +39,8 @@ class Options:
     """The longer side that SmolVLM sees. Smaller is faster. Default: as in training."""
     batch_size: int = 8
     """Images at a time."""
+    device: str | None = None
+    """Such as cpu or cuda:1. Default: the accelerator, if there is one."""
 
 
 def main(args: Options) -> None:
@@ -51,13 +53,12 @@ def main(args: Options) -> None:
         raise UserError("Name the images after the model: files, or a folder of them.")
     paths = find_images(args.images)
 
-    import torch
-
+    from samestep.tasks.common.inference import pick_device
     from samestep.tasks.vlm.boxes import draw_boxes, parse_boxes
     from samestep.tasks.vlm.saving import open_model
 
-    model = open_model(args.model, args.image_size)
-    model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu").eval()
+    device = pick_device(args.device)
+    model = open_model(args.model, args.image_size).to(device).eval()
     model.prompting.max_new_tokens = args.max_new_tokens or model.prompting.max_new_tokens
     model.prompting.num_beams = args.num_beams or model.prompting.num_beams
     opened = _readable(paths, model.format.image_size)

@@ -23,6 +23,8 @@ class Options:
     """Makes a caption from a label, such as 'a photo of a {}'."""
     top: int = 1
     """How many labels to give for each image."""
+    device: str | None = None
+    """Such as cpu or cuda:1. Default: the accelerator, if there is one."""
 
 
 def main(args: Options) -> None:
@@ -39,7 +41,7 @@ def main(args: Options) -> None:
     from samestep.tasks.contrastive.inference import embed_files
     from samestep.tasks.contrastive.saving import open_model
 
-    model = open_model(args.model)
+    model = open_model(args.model, args.device)
     paths, images = embed_files(model, paths)
     texts = model.encode_texts([args.template.replace("{}", label) for label in labels])
     best = model.logits(images, texts).softmax(1).topk(min(args.top, len(labels)))

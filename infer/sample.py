@@ -63,10 +63,10 @@ class Options:
 
 
 def main(args: Options) -> None:
-    import torch
     from tqdm import tqdm
 
     from samestep.readers.mesh.files import need_trimesh, read_mesh, write_mesh
+    from samestep.tasks.common.inference import pick_device
     from samestep.tasks.mesh.grid import Ints, indexed
     from samestep.tasks.mesh.parts import place_part
     from samestep.tasks.mesh.render import mesh_sheet
@@ -78,11 +78,8 @@ def main(args: Options) -> None:
     part = None
     if args.complete:
         part = place_part(read_mesh(args.complete.expanduser()), args.part_frame, args.part_fraction)
-    model = open_model(args.model.expanduser())
-    try:
-        model.to(args.device or torch.accelerator.current_accelerator(check_available=True) or "cpu")
-    except (RuntimeError, AssertionError) as error:
-        raise UserError(f"--device {args.device} cannot be used: {error}") from None
+    device = pick_device(args.device)
+    model = open_model(args.model.expanduser()).to(device)
     if args.prompt and not model.prompter:
         raise UserError(f"{args.model} was trained without texts. Leave out --prompt, or train with --text_model.")
     sampling = Sampling(args.max_faces or model.max_faces, args.top_k, args.top_p, args.temperature, args.seed)

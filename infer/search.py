@@ -23,6 +23,8 @@ class Options:
     """How many images to list."""
     sheet: Path | None = None
     """Also draw them into this picture."""
+    device: str | None = None
+    """Such as cpu or cuda:1. Default: the accelerator, if there is one."""
 
 
 def main(args: Options) -> None:
@@ -38,7 +40,7 @@ def main(args: Options) -> None:
     from samestep.tasks.contrastive.saving import open_model
     from samestep.utils.sheets import contact_sheet
 
-    model = open_model(args.model)
+    model = open_model(args.model, args.device)
     paths, images = embed_files(model, paths)
     scores, nearest = (images @ model.encode_texts([args.text])[0]).topk(min(args.top, len(paths)))
     found = [(score, paths[index]) for score, index in zip(scores.tolist(), nearest.tolist(), strict=True)]

@@ -1,8 +1,8 @@
-"""`samestep.json`, the card that says what a saved model is and how to rebuild it."""
+"""Finding a saved model, and its card: `samestep.json`, which says what the model is and how to build it."""
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,49 +13,71 @@ from samestep.utils.errors import UserError
 
 CARD = "samestep.json"
 MODEL_FORMAT = 1
-KINDS = ("contrastive", "exif", "vlm", "series", "mesh")
+WEIGHTS = "model.safetensors"
+WEIGHT_FILES = (WEIGHTS, "pytorch_model.bin", "checkpoint.pth")
+# The engine writes scores.json beside whatever a model's own `export` wrote.
+_SIGNS_OF_A_MODEL = (*WEIGHT_FILES, f"{WEIGHTS}.index.json", "adapter_config.json", "scores.json")
 
 
 def write_card(folder: Path, task: str, **settings: Any) -> None:
-    """`task` names the folder under tasks/ whose `saving.load(folder)` opens the model."""
     card = {"format": MODEL_FORMAT, "task": task, **settings}
     (folder / CARD).write_text(json.dumps(card, indent=2) + "\n", encoding="utf-8")
 
 
 def read_card(folder: Path, *tasks: str) -> dict[str, Any]:
     """The card of the model in `folder`, which must be of one of `tasks` if any are named."""
-    path = folder / CARD
-    try:
-        card: dict[str, Any] = json.loads(path.read_bytes())
+    if not (folder / CARD).exists():
+        raise no_model(folder)
+    with reading_model(folder / CARD):
+        card: dict[str, Any] = json.loads((folder / CARD).read_bytes())
         version, task = int(card["format"]), card["task"]
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{path} is missing or damaged ({error}). Name a run's model/ or best/ folder.") from None
-    if version > MODEL_FORMAT or task not in KINDS:
-        raise UserError(f"{folder} was saved by a newer samestep (format {version}, task {task}). Upgrade samestep.")
+    if version > MODEL_FORMAT:
+        raise UserError(f"{folder} was saved by a newer samestep (format {version}). Upgrade samestep.")
     if tasks and task not in tasks:
         raise UserError(f"{folder} holds a model of the {task} task, and this command needs: {' or '.join(tasks)}.")
     return card
 
 
 def saved_model(path: str | os.PathLike[str]) -> Path | None:
-    """The model that `path` means: the folder itself or, in a run folder, `best/` and failing that `model/`."""
-    root = Path(path).expanduser()
-    return next((folder for folder in (root, root / "best", root / "model") if (folder / CARD).is_file()), None)
+    """The folder with a card that `path` means. This is the one test of whether a model is ours or foreign."""
+    return _first_folder_with([CARD], path)
 
 
 def find_model(path: str | os.PathLike[str]) -> Path:
     folder = saved_model(path)
     if folder is None:
-        cause = f"holds no samestep model (no {CARD})" if Path(path).exists() else "does not exist"
-        raise UserError(f"{path} {cause}. Name a run folder, or its model/ or best/ folder.")
+        raise no_model(path)
     return folder
 
 
+def any_model(path: str | os.PathLike[str]) -> Path | None:
+    """As `saved_model` or, failing that, a file or folder of weights without a card, which a task may know."""
+    root = Path(path).expanduser()
+    return root if root.is_file() else saved_model(root) or _first_folder_with(_SIGNS_OF_A_MODEL, root)
+
+
+def no_model(path: str | os.PathLike[str]) -> UserError:
+    if weights := _first_folder_with(_SIGNS_OF_A_MODEL, path):
+        return UserError(
+            f"{weights} has no {CARD} to say which model its weights belong to. If they are a state dict of your own "
+            "model, open them with samestep.load(path, load=your_function). Otherwise name a samestep run folder."
+        )
+    cause = f"holds no samestep model (no {CARD})" if Path(path).expanduser().exists() else "does not exist"
+    return UserError(f"{path} {cause}. Name a run folder, or its model/ or best/ folder.")
+
+
 @contextmanager
-def reading_model(folder: Path) -> Iterator[None]:
-    """Turns whatever a damaged or incomplete folder raises into one message."""
+def reading_model(path: Path) -> Iterator[None]:
+    """Turns whatever a damaged or incomplete model raises into one message."""
     try:
         yield
     except (OSError, KeyError, TypeError, ValueError, RuntimeError, SafetensorError) as error:
         cause = " ".join(str(error).split())[:300]
-        raise UserError(f"{folder} is damaged or incomplete ({cause}). Copy the whole folder again.") from None
+        raise UserError(f"{path} is damaged or incomplete ({cause}). Copy the model again.") from None
+
+
+def _first_folder_with(names: Sequence[str], path: str | os.PathLike[str]) -> Path | None:
+    """The folder itself or, in a run folder, `best/` and failing that `model/`."""
+    root = Path(path).expanduser()
+    folders = (root, root / "best", root / "model")
+    return next((folder for folder in folders if any((folder / name).is_file() for name in names)), None)

@@ -20,14 +20,14 @@ from samestep.utils.errors import UserError
 from samestep.utils.files import write_if_changed
 from samestep.utils.logger import Logger, json_numbers
 from samestep.utils.options import TrainOptions
-from samestep.utils.saved import find_model, saved_model
+from samestep.utils.saved import any_model, find_model
 
 
 def starting_model(args: TrainOptions) -> Path | None:
     """The saved model that a script should load, or None if it should build one from its options."""
     if args.test_only and args.test_ckpt and _tested_checkpoint(args) is None:
         return _model_at(args.test_ckpt)
-    if args.test_only and not args.test_ckpt and (trained := saved_model(args.checkpoint_dir)):
+    if args.test_only and not args.test_ckpt and (trained := any_model(args.checkpoint_dir)):
         return trained
     if args.pretrained_weights:
         return _model_at(args.pretrained_weights)
@@ -80,9 +80,7 @@ def do_test(
 
 def _model_at(name: str) -> Path:
     """Weights in another project's layout have no card. They go as they are to the task, which may know them."""
-    path = Path(name).expanduser()
-    foreign = path.is_file() or any((path / each).exists() for each in ("pytorch_model.bin", "model.safetensors"))
-    return path if foreign else find_model(name)
+    return any_model(name) or find_model(name)
 
 
 def _tested_checkpoint(args: TrainOptions) -> Path | None:

@@ -1,5 +1,7 @@
 """Accelerate training scripts whose step is the same however the batch is split and wherever the run was stopped."""
 
+from pathlib import Path
+from collections.abc import Callable
 import os
 from importlib import import_module
 from typing import Any
@@ -12,10 +14,22 @@ __all__ = ["load"]
 moved.install()
 
 
-def load(path: str | os.PathLike[str]) -> Any:
-    """Open a saved model (`model/`, `best/`, or the run folder that holds them) on the CPU, in evaluation mode."""
-    from samestep.utils.saved import find_model, read_card
+def load(path: str | os.PathLike[str], load: Callable[[Path], Any] | None = None) -> Any:
+    """Open a saved model (`model/`, `best/`, or the run folder that holds them) on the CPU, in evaluation mode.
 
-    folder = find_model(path)
-    task = read_card(folder)["task"]
-    return import_module(f"samestep.tasks.{task}.saving").load(folder).eval()
+    For a task of your own, `load` makes the model from its folder, as for `do_test`. A card can only choose among
+    the packages under tasks/, so opening a folder never runs code that the folder names.
+    """
+    from samestep import tasks
+    from samestep.utils import UserError, saved
+
+    folder = saved.any_model(path) or saved.find_model(path)
+    if load is None:
+        task = saved.read_card(folder)["task"]
+        if task not in [each.parent.name for each in Path(tasks.__file__).parent.glob("*/model.py")]:
+            raise UserError(
+                f"{folder} holds a model of the task '{task}', which this samestep does not have. If the task is your "
+                "own, open it with samestep.load(path, load=your_function). Otherwise upgrade samestep."
+            )
+        load = import_module(f"samestep.tasks.{task}.saving").load
+    return load(folder).eval()

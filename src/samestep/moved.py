@@ -87,7 +87,6 @@ MOVED: dict[str, str] = {
     "tasks.series.batches": "tasks.series.data",
     "tasks.series.building:build_rebuilder": "tasks.series.building:build_autoencoder",
     "tasks.series.building:likeness_of": "tasks.series.building:bank_similarities",
-    "tasks.series.evaluation:score_rebuilding": "tasks.series.evaluation:score_reconstruction",
     "tasks.series.model:Rebuilder": "tasks.series.model:MaskedAutoencoder",
     "tasks.series.model:load": "tasks.series.saving:load",
     "tasks.series.pictures": "tasks.series.plots",

@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from samestep.utils.errors import UserError
+from samestep.utils.saved import no_model
 
 _DROPOUT_ATTRIBUTES = ("dropout", "dropout_prob", "attention_dropout", "attention_probs_dropout_prob", "attn_pdrop")
 
@@ -51,6 +52,14 @@ def load_pretrained(kind: Any, name: str | Path, **settings: Any) -> Any:
             f"{name} is not a folder, and could not be loaded from the Hugging Face Hub. Check the name and the "
             f"network. For a gated or private model, accept its licence and run `hf auth login`. ({cause})"
         ) from None
+
+
+def load_config(name: str | Path) -> Any:
+    """Of a model on the Hub or in a folder, where a samestep run folder would have been welcome too."""
+    path = Path(name).expanduser()
+    if path.exists() and not (path / "config.json").exists():
+        raise no_model(name)
+    return load_pretrained(transformers.AutoConfig, name)
 
 
 def load_model(kind: Any, name: str | Path, strict: bool = False, **settings: Any) -> Any:

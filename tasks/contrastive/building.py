@@ -18,12 +18,10 @@ IMAGE_MODEL, TEXT_MODEL = "facebook/dinov2-small", "sentence-transformers/all-Mi
 
 def build_model(args: ContrastiveOptions, source: Path | None, texts: Iterable[str] = ()) -> ContrastiveModel:
     """`source` is a saved model to start from. A tiny text tower takes its vocabulary from `texts`."""
-    source = source or (saved_model(args.model) if args.model else None)
-    model: ContrastiveModel
-    if source is not None:
-        model = load(source)
-    elif args.model:
-        model = load_clip(args.model, args.max_text_length, args.loss)
+    name = source or args.model
+    if name:
+        folder = saved_model(name)
+        model = load(folder) if folder else load_clip(name, args.max_text_length, args.loss)
     else:
         image = build_image_tower(
             args.image_model or IMAGE_MODEL, args.image_size, args.image_pooling, args.whole_picture
@@ -35,6 +33,6 @@ def build_model(args: ContrastiveOptions, source: Path | None, texts: Iterable[s
         )
     side = model.image_tower.preprocessing.height
     if args.image_size not in (None, side) and not args.test_only:
-        raise UserError(f"{source or args.model} takes images of {side} pixels. Leave out --image_size.")
+        raise UserError(f"{name} takes images of {side} pixels. Leave out --image_size.")
     prepare_for_training(model, args)
     return model

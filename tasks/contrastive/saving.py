@@ -3,18 +3,18 @@
 import math
 from pathlib import Path
 
-import torch
 import transformers
 from torch import nn
 
 from samestep.tasks.common.dual_encoder.saving import load_towers
 from samestep.tasks.common.image_tower import ImageTower
+from samestep.tasks.common.inference import pick_device
 from samestep.tasks.common.pixels import Preprocessing
-from samestep.tasks.common.pretrained import load_model, load_pretrained
+from samestep.tasks.common.pretrained import load_config, load_model, load_pretrained
 from samestep.tasks.common.text_tower import TextTower, load_tokenizer
 from samestep.tasks.contrastive.model import ContrastiveModel
 from samestep.utils.errors import UserError
-from samestep.utils.saved import find_model, read_card, reading_model, saved_model
+from samestep.utils.saved import read_card, reading_model, saved_model
 
 
 def load(folder: Path) -> ContrastiveModel:
@@ -32,7 +32,7 @@ def load_clip(
     name: str | Path, max_length: int | None = None, loss: str | None = None, strict: bool = False
 ) -> ContrastiveModel:
     """A transformers CLIP or SigLIP model, with its own preprocessing, padding and pooling."""
-    kind = load_pretrained(transformers.AutoConfig, name).model_type
+    kind = load_config(name).model_type
     if kind not in ("clip", "siglip"):
         raise UserError(f"--model {name} is a {kind} model, not CLIP or SigLIP. Use --image_model and --text_model.")
     clip = load_model(transformers.AutoModel, name, strict)
@@ -50,11 +50,9 @@ def load_clip(
     return model
 
 
-def open_model(name: str) -> ContrastiveModel:
-    """A run folder, a saved model, or any transformers CLIP or SigLIP model."""
-    folder = Path(name).expanduser()
-    is_ours = saved_model(name) is not None or (folder.exists() and not (folder / "config.json").exists())
-    if is_ours:
-        read_card(find_model(name), "contrastive")
-    model: ContrastiveModel = load(find_model(name)) if is_ours else load_clip(name)
-    return model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu").eval()
+def open_model(name: str, device: str | None = None) -> ContrastiveModel:
+    """A run folder, a saved model, or any transformers CLIP or SigLIP model, ready to use."""
+    target = pick_device(device)
+    if folder := saved_model(name):
+        read_card(folder, "contrastive")
+    return (load(folder) if folder else load_clip(name)).to(target).eval()

@@ -5,7 +5,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
 from samestep.readers.exif.options import PAPER_PATCH_SIZE
@@ -13,6 +12,7 @@ from samestep.readers.exif.splits import PhotoSplits
 from samestep.tasks.common.dual_encoder.building import prepare_for_training
 from samestep.tasks.common.dual_encoder.heads import make_head
 from samestep.tasks.common.image_tower import TINY, ImagePooling, ImageTower, build_image_tower
+from samestep.tasks.common.inference import pick_device
 from samestep.tasks.common.pixels import Preprocessing
 from samestep.tasks.common.text_tower import TextTower, build_text_tower, load_tokenizer
 from samestep.tasks.exif import official_checkpoint
@@ -22,7 +22,7 @@ from samestep.tasks.exif.options import ExifOptions
 from samestep.tasks.exif.saving import load
 from samestep.tasks.exif.trace_net import TraceConfig, TraceNet
 from samestep.utils.errors import UserError
-from samestep.utils.saved import find_model, read_card, saved_model
+from samestep.utils.saved import read_card, saved_model
 
 # CLIP's, which the paper uses whatever the tower.
 MEAN, STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
@@ -46,7 +46,7 @@ def build_model(args: ExifOptions, source: Path | None, splits: PhotoSplits) -> 
         model = load(source)
         model.image_tower = _tower(model.image_tower.model, args.patch_side, model.image_tower.pooling)
     else:
-        model = _authors_model(args, source)
+        model = _official_model(args, source)
     model.tags = splits.tags
     prepare_for_training(model, args)
     return model
@@ -54,13 +54,13 @@ def build_model(args: ExifOptions, source: Path | None, splits: PhotoSplits) -> 
 
 def load_embedder(name: str, patch_size: int | None, device: str | None, bf16: bool = False) -> PatchEmbedder:
     """The image side of a run folder, a saved model or the authors' checkpoint."""
-    target, path = _device(device), Path(name).expanduser()
+    target = pick_device(device)
     head: nn.Module
-    if official_checkpoint.find_checkpoint(path):
-        resnet, head = official_checkpoint.read_checkpoint(path).image_tower()
+    if (folder := saved_model(name)) is None:
+        resnet, head = official_checkpoint.read_checkpoint(Path(name).expanduser()).image_tower()
         tower = _tower(resnet, patch_size or PAPER_PATCH_SIZE)
     else:
-        model = load(find_model(name))
+        model = load(folder)
         saved, head = model.image_tower, model.image_head
         tower = _tower(saved.model, patch_size, saved.pooling) if patch_size else saved
     return PatchEmbedder(tower.to(target).eval(), head.to(target).eval(), bf16)
@@ -77,7 +77,7 @@ def _new_model(args: ExifOptions, texts: Iterable[str]) -> ExifModel:
     return ExifModel(image, text, image_head, text_head, scale=10 if args.loss == "sigmoid" else 1 / 0.07)
 
 
-def _authors_model(args: ExifOptions, path: Path) -> ExifModel:
+def _official_model(args: ExifOptions, path: Path) -> ExifModel:
     checkpoint = official_checkpoint.read_checkpoint(path)
     (resnet, head), distilbert = checkpoint.image_tower(), checkpoint.text_tower()
     name = official_checkpoint.TOKENIZER if args.text_model in (None, TINY) else str(args.text_model)
@@ -98,10 +98,3 @@ def _tower(network: Any, side: int, pooling: ImagePooling = "own") -> ImageTower
         return ImageTower(network, Preprocessing(side, side, mean=MEAN, std=STD), pooling)
     except UserError as error:
         raise UserError(str(error).replace("--image_size", "--patch_size")) from None
-
-
-def _device(name: str | None) -> torch.device:
-    try:
-        return torch.zeros(1, device=name or torch.accelerator.current_accelerator(check_available=True)).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise UserError(f"--device {name} cannot be used ({str(error).splitlines()[0]}). Try --device cpu.") from None

@@ -1,28 +1,18 @@
 """Checkpoints in the layout of the EXIF as Language authors' code, as transformers models."""
 
-import argparse
-import pickle
 import re
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from samestep.tasks.common.saving import read_foreign_weights
 from samestep.utils.errors import UserError
-from samestep.utils.saved import saved_model
 
 TOKENIZER = "distilbert/distilbert-base-uncased"
 SCALE = 100.0  # CLIP's, which they keep fixed
 State = dict[str, Tensor]
-# Plain containers that training scripts save beside the weights. Building them runs nothing from the file.
-_NUMPY_SCALAR = np.float64(0).__reduce__()[0]
-_HARMLESS: list[Any] = [argparse.Namespace, np.dtype, _NUMPY_SCALAR, (_NUMPY_SCALAR, "numpy.core.multiarray.scalar")]
-_HARMLESS += [type(np.dtype(kind)) for kind in ("f4", "f8", "i4", "i8")]
 _RESNET_NAMES = (
     (r"^conv1\.", "embedder.embedder.convolution."),
     (r"^bn1\.", "embedder.embedder.normalization."),
@@ -98,35 +88,9 @@ class Checkpoint:
             raise UserError(f"{self.path}: the weights under model.{part} are incomplete or odd. {cause}") from None
 
 
-def find_checkpoint(path: Path) -> Path | None:
-    """The file itself, or the weights in a folder that is not one of ours."""
-    files = (path, path / "pytorch_model.bin", path / "model.safetensors")
-    return None if saved_model(path) else next(filter(Path.is_file, files), None)
-
-
 def read_checkpoint(path: Path) -> Checkpoint:
-    """Only tensors and plain values are unpickled."""
-    path = find_checkpoint(path) or path
-    try:
-        with torch.serialization.safe_globals(_HARMLESS), warnings.catch_warnings(action="ignore"):
-            saved = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        if named := re.search(r"GLOBAL (\S+)", str(error)):
-            raise UserError(
-                f"{path} asks to run Python code ({named[1]}) as it loads, so it was not loaded. "
-                "Have its maker save the weights alone: torch.save({'model': state_dict}, FILE)."
-            ) from None
-        saved = None
-    except OSError as error:
-        raise UserError(f"{path} cannot be read: {error.strerror or error}. It may be cut off.") from None
-    except Exception:  # A file that is cut off, or of another kind, raises nearly anything.
-        saved = None
-    state = saved.get("model", saved) if isinstance(saved, dict) else None
-    if not isinstance(state, dict):
-        raise UserError(f"{path} is not a whole PyTorch checkpoint. Download it again, or name a samestep run folder.")
-    # DistributedDataParallel adds `module.` to each name.
-    tensors = {str(name): value for name, value in state.items() if isinstance(value, Tensor)}
-    return Checkpoint(path, {re.sub(r"^(module\.|model\.)+", "", name): value for name, value in tensors.items()})
+    file, state = read_foreign_weights(path)
+    return Checkpoint(file, {re.sub(r"^(module\.|model\.)+", "", name): value for name, value in state.items()})
 
 
 def resnet_name(name: str) -> str:

@@ -1,22 +1,23 @@
 """A transformers causal language model over mesh tokens."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, dropout
 from transformers import AutoModelForCausalLM
 
 from samestep.tasks.common.attention import PACKED
+from samestep.tasks.common.saving import save_weights
 from samestep.tasks.mesh.conditioning import TextConditioner
 from samestep.tasks.mesh.context import ContextEmbedding
 from samestep.tasks.mesh.data import IGNORED, Packer
 from samestep.tasks.mesh.encodings import BOS, EOS, PAD, WALKS, Encoding
-from samestep.tasks.mesh.evaluation import evaluate
+from samestep.tasks.mesh.evaluation import score_samples
 from samestep.tasks.mesh.store import Meshes
 from samestep.utils.errors import UserError
 from samestep.utils.saved import write_card
@@ -28,7 +29,9 @@ class MeshModel(nn.Module):
     def __init__(self, config: Any, encoding: Encoding, max_faces: int) -> None:
         super().__init__()
         self.encoding, self.max_faces = encoding, max_faces
-        self.decoder = AutoModelForCausalLM.from_config(config, attn_implementation=PACKED, dtype=torch.float32)
+        self.decoder = AutoModelForCausalLM.from_config(
+            config, attn_implementation=PACKED, dtype=torch.float32, trust_remote_code=False
+        )
         self.context = ContextEmbedding(self.width) if encoding == "compact" else None
         self.prompter: TextConditioner | None = None
         self.training_meshes: Meshes | None = None  # for telling which samples are copies
@@ -102,15 +105,22 @@ class MeshModel(nn.Module):
         return inputs + self.context(context) if self.context else inputs
 
     def evaluate(self, evaluation: Any) -> dict[str, float]:
-        return evaluate(self, evaluation)
+        nats, tokens, faces = torch.zeros((), device=self.decoder.device), 0, 0
+        for batch in evaluation:
+            nats = nats + self(batch)["loss"] * batch["token_count"]
+            tokens, faces = tokens + batch["token_count"], faces + batch["face_count"]
+        total, tokens, faces = evaluation.sum([nats, tokens, faces])
+        loss = total / tokens
+        scores = {"loss": loss, "perplexity": math.exp(min(loss, 700)), "bits_per_face": total / math.log(2) / faces}
+        if math.isfinite(loss):
+            scores |= score_samples(self, evaluation, self.prompter is not None, self.training_meshes)
+        return scores
 
     def compile_targets(self) -> list[nn.Module]:
         return self.blocks
 
     def export(self, folder: Path) -> None:
-        # Copies, because safetensors refuses the tied embeddings' shared memory.
-        weights = {name: value.detach().to("cpu", copy=True).contiguous() for name, value in self.state_dict().items()}
-        save_file(weights, folder / "model.safetensors")
+        save_weights(self, folder)
         self.decoder.config.to_json_file(folder / "config.json")
         text = None
         if self.prompter:

@@ -2,18 +2,25 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
-from samestep.tasks.mesh.encodings import BOS, EOS, WALKS, Walk
+from samestep.tasks.mesh.encodings import BOS, EOS, WALKS, Encoding, Walk
 from samestep.tasks.mesh.grid import Floats, Ints
 from samestep.utils.errors import UserError
 
-if TYPE_CHECKING:
-    from samestep.tasks.mesh.model import MeshModel
+
+class Decoder(Protocol):
+    """What sampling needs of a MeshModel."""
+
+    encoding: Encoding
+    max_faces: int
+
+    def advance(self, tokens: Tensor, context: Tensor, cache: Any, texts: Sequence[str]) -> tuple[Tensor, Any]: ...
 
 
 @dataclass(frozen=True)
@@ -80,7 +87,7 @@ def choose(logits: Floats, allowed: NDArray[np.bool_], uniform: Floats, sampling
 
 @torch.no_grad()
 def sample_batch(
-    model: "MeshModel",
+    model: Decoder,
     indices: Sequence[int],
     sampling: Sampling,
     texts: Sequence[str] | None = None,

@@ -1,58 +1,43 @@
 """Opening a saved mesh model, or weights in MeshXL's checkpoint layout."""
 
 import json
-from argparse import Namespace
 from pathlib import Path
-from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import load_file
 from transformers import AutoConfig, OPTConfig
 
+from samestep.tasks.common.pretrained import load_pretrained
+from samestep.tasks.common.saving import read_foreign_weights
 from samestep.tasks.mesh.conditioning import described_encoder
 from samestep.tasks.mesh.encodings import PAD
 from samestep.tasks.mesh.model import SPECIAL_TOKENS, MeshModel
 from samestep.tasks.mesh.options import MAX_FACES
 from samestep.utils.errors import UserError
-from samestep.utils.saved import find_model, read_card, saved_model
+from samestep.utils.saved import WEIGHTS, read_card, reading_model, saved_model
 
 _MESHXL_HEADS = {768: 12, 1024: 16, 2048: 32}  # by width; the weights' shapes do not tell
-_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin", "checkpoint.pth")
 
 
 def load(folder: Path) -> MeshModel:
     card = read_card(folder, "mesh")
-    try:
-        model = MeshModel(AutoConfig.from_pretrained(folder), card["encoding"], card["max_faces"])
+    with reading_model(folder):
+        model = MeshModel(load_pretrained(AutoConfig, folder), card["encoding"], card["max_faces"])
         if text := card["text"]:
             model.add_conditioner(*described_encoder(folder / "text", text["frozen"]), text["queries"])
-        model.load_state_dict(load_file(folder / "model.safetensors"))
-    except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:
-        cause = " ".join(str(error).split())[:300]
-        raise UserError(f"{folder} is damaged or incomplete ({cause}). Copy the whole folder again.") from None
+        model.load_state_dict(load_file(folder / WEIGHTS))
     return model.eval()
 
 
 def open_model(path: Path) -> MeshModel:
     """A run folder, its model/ or best/, or a MeshXL checkpoint or the folder that holds one."""
-    if not saved_model(path):
-        for file in (path, *(path / name for name in _WEIGHT_FILES)):
-            if file.is_file():
-                return _load_meshxl(file)
-    return load(find_model(path))
+    folder = saved_model(path)
+    return load(folder) if folder else _load_meshxl(path)
 
 
-def _load_meshxl(file: Path) -> MeshModel:
+def _load_meshxl(path: Path) -> MeshModel:
     """The decoder's shape is read off its weights, because the config.json beside them describes OPT for text."""
-    try:
-        saved: Any = load_file(file) if file.suffix == ".safetensors" else _unpickle_tensors(file)
-        named = {name.removeprefix("module."): value for name, value in saved.get("model", saved).items()}
-    except Exception as error:  # a damaged or foreign file fails in every way there is
-        raise UserError(
-            f"{file} is not a file of plain tensors ({type(error).__name__}). "
-            "Name a samestep model's folder, or a MeshXL checkpoint."
-        ) from None
+    file, named = read_foreign_weights(path)
     weights = {name.removeprefix("transformer."): value for name, value in named.items()}
     inner = {name.removeprefix("model.decoder."): value for name, value in weights.items()}
     if len(inner.get("embed_tokens.weight", ())) != PAD + 1 or "layers.0.fc1.weight" not in inner:
@@ -63,7 +48,7 @@ def _load_meshxl(file: Path) -> MeshModel:
     if extra := [name for name in weights if not name.startswith(("model.", "lm_head.", "tokenizer."))]:
         raise UserError(f"{file} holds more than a decoder ({extra[0]}). Only MeshXL's unconditional models load.")
     mlp_width, width = inner["layers.0.fc1.weight"].shape
-    try:
+    with reading_model(file):
         config = OPTConfig(
             vocab_size=PAD + 1,
             hidden_size=width,
@@ -81,15 +66,7 @@ def _load_meshxl(file: Path) -> MeshModel:
         )
         model = MeshModel(config, "meshxl", min(MAX_FACES, (config.max_position_embeddings - 2) // 9))
         model.decoder.load_state_dict({k: v for k, v in weights.items() if not k.startswith("tokenizer.")})
-    except (KeyError, RuntimeError, ValueError) as error:
-        raise UserError(f"{file} is not a whole MeshXL decoder: {' '.join(str(error).split())[:300]}") from None
     return model.eval()
-
-
-def _unpickle_tensors(file: Path) -> Any:
-    # Training checkpoints carry their options beside the weights.
-    with torch.serialization.safe_globals([Namespace]):
-        return torch.load(file, map_location="cpu", weights_only=True)
 
 
 def _heads(file: Path, width: int) -> int:

@@ -4,8 +4,7 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
 from samestep.readers.series.options import WindowOptions
-from samestep.utils.errors import UserError
-from samestep.utils.saved import CARD, read_card, write_card
+from samestep.utils.saved import CARD, read_card, reading_model, write_card
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,5 @@ class Card:
     def read(cls, folder: Path) -> "Card":
         saved = read_card(folder, "series")
         given = {field.name: saved[field.name] for field in fields(cls) if field.name in saved}
-        try:
+        with reading_model(folder / CARD):
             return cls(**{name: tuple(value) if isinstance(value, list) else value for name, value in given.items()})  # type: ignore[arg-type]
-        except TypeError as error:
-            raise UserError(f"{folder / CARD} is damaged ({error}). Copy the model again.") from None

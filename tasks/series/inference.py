@@ -8,21 +8,17 @@ import torch
 
 from samestep.readers.series.recording import Array
 from samestep.readers.series.windows import Windows
+from samestep.tasks.common.inference import pick_device
 from samestep.tasks.series.data import Examples
 from samestep.tasks.series.evaluation import by_recording
 from samestep.tasks.series.saving import load
-from samestep.utils.errors import UserError
 
 
 @torch.no_grad()
 def window_probabilities(folder: Path, windows: Windows, batch_size: int, device: str | None) -> Array:
     """[windows, classes]"""
-    model = load(folder).eval()
-    try:
-        target = torch.device(device or torch.accelerator.current_accelerator(check_available=True) or "cpu")
-        model.to(target)
-    except (RuntimeError, AssertionError) as error:
-        raise UserError(f"--device {device} cannot be used ({str(error).splitlines()[0]}). Try cpu.") from None
+    target = pick_device(device)
+    model = load(folder).to(target).eval()
     examples, probabilities = Examples(windows, model.card), np.empty((len(windows), len(model.card.classes)))
     by_length = np.argsort(windows.lengths, kind="stable").tolist()
     for start in range(0, len(windows), batch_size):

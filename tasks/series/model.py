@@ -9,21 +9,23 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, pad
 
 from samestep.engine import Evaluation
+from samestep.readers.series.recording import Array
+from samestep.tasks.common.saving import save_weights
 from samestep.tasks.series.card import Card
 from samestep.tasks.series.data import FEATURES, Batch
 from samestep.tasks.series.encoder import Encoder, pooled
-from samestep.tasks.series.evaluation import CLASSIFIER_METRICS, score_classes, score_reconstruction
+from samestep.tasks.series.evaluation import CLASSIFIER_METRICS, score_classes
 from samestep.tasks.series.filter_bank import FilterBank
+from samestep.tasks.series.plots import reconstruction_picture
 from samestep.tasks.series.signals import Scaling, Visible, visible
 from samestep.utils.errors import UserError
 
-WEIGHTS = "model.safetensors"
 _SMOOTHING = 0.1
+_SHOWN = 3  # windows in the picture of reconstructions
 # The bank's head is the more cautious on windows that it has not seen, so its logits count for more.
 _ENCODER_SHARE, _BANK_SHARE = 0.5, 1.5
 
@@ -46,7 +48,7 @@ class SeriesModel(nn.Module):
         return visible(pad(self.scaling(data), extra), lengths, None if masks is None else pad(masks, extra))
 
     def export(self, folder: Path) -> None:
-        save_file({name: each.cpu().contiguous() for name, each in self.state_dict().items()}, folder / WEIGHTS)
+        save_weights(self, folder)
         self.card.write(folder)
 
 
@@ -93,7 +95,22 @@ class MaskedAutoencoder(SeriesModel):
         return batch["masks"].sum()
 
     def evaluate(self, evaluation: Evaluation) -> dict[str, float]:
-        return score_reconstruction(self, evaluation)
+        """`interpolation_loss` is what a straight line across each gap scores: the figure to beat."""
+        sums = []
+        shown: list[list[Array]] = []
+        for batch in evaluation:
+            window = self.see(batch["values"], batch["masks"], batch["lengths"])
+            reconstructed, _ = self.reconstruct(window)
+            errors = [self.squared_error(each, batch) for each in (reconstructed, window.values)]
+            sums.append(torch.stack([*errors, self.count(batch)]))
+            if evaluation.is_main and evaluation.is_last and len(shown) < _SHOWN:
+                parts = (batch["values"], self.scaling.undo(reconstructed), batch["masks"])
+                for row, length in enumerate(batch["lengths"][: _SHOWN - len(shown)].tolist()):
+                    shown.append([each[row, :, :length].float().cpu().numpy() for each in parts])
+        error, plain, count = evaluation.sum(list(torch.stack(sums).sum(0)) if sums else [0.0] * 3)
+        if shown:
+            evaluation.picture("rebuilt", reconstruction_picture(shown, self.card.channels))
+        return {"loss": error / max(count, 1), "interpolation_loss": plain / max(count, 1)}
 
 
 class Classifier(SeriesModel):
@@ -150,4 +167,8 @@ class Classifier(SeriesModel):
         self.frozen = step <= self.frozen_steps
 
     def evaluate(self, evaluation: Evaluation) -> dict[str, float]:
-        return score_classes(self, evaluation)
+        parts = []
+        for batch in evaluation:
+            heads = self.batch_heads(batch)
+            parts.append(torch.stack([self.combined(heads), heads["encoder"]], 1).float().log_softmax(2))
+        return score_classes(parts, evaluation)

@@ -1,15 +1,23 @@
 """A new model in PaliGemma's manner: any image tower, a linear layer, and any causal language model."""
 
+from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.nn import functional
 
 from samestep.tasks.common.image_tower import ImageTower
+from samestep.tasks.common.lora import merged_weights
+from samestep.tasks.common.pretrained import save_model
 from samestep.tasks.vlm.formats import PrefixFormat
 from samestep.tasks.vlm.model import Batch
 from samestep.tasks.vlm.prefix import PrefixModel
+from samestep.utils.saved import write_card
+
+PROJECTOR = "projector.safetensors"
 
 
 class Assembled(PrefixModel):
@@ -52,3 +60,10 @@ class Assembled(PrefixModel):
 
     def compile_targets(self) -> list[nn.Module]:
         return [self.tower.model, self.decoder]
+
+    def export(self, folder: Path) -> None:
+        self.tower.save(folder / "image_tower")
+        save_model(self.network, folder / "text_model", merged_weights(self.network))
+        self.format.tokenizer.save_pretrained(folder / "text_model")
+        save_file(self.projector.state_dict(), folder / PROJECTOR)
+        write_card(folder, "vlm", layout="parts", image_grid=self.grid, prompting=asdict(self.prompting))

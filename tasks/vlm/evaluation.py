@@ -2,31 +2,31 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from samestep.tasks.vlm.boxes import draw_boxes, parse_boxes, without_locations
 from samestep.tasks.vlm.data import AnswerDataset
+from samestep.tasks.vlm.formats import Question
 from samestep.tasks.vlm.metrics import score
 from samestep.utils.files import write_if_changed
 from samestep.utils.sheets import contact_sheet
 
-if TYPE_CHECKING:
-    from samestep.tasks.vlm.model import VisionLanguageModel
-
 _PICTURES = 12
 
 
-def evaluate(model: "VisionLanguageModel", evaluation: Any) -> dict[str, float]:
+def evaluate(
+    evaluation: Any, forward: Callable[..., Any], answer_all: Callable[[Iterable[Question], int], Iterable[str]]
+) -> dict[str, float]:
     dataset: AnswerDataset = evaluation.dataset
     args, testing = evaluation.args, evaluation.split == "test"
     total, tokens, seen, batch_size = 0.0, 0, list[int](), 1
     for batch in evaluation:
-        total = total + model(batch)["loss"].double() * model.count(batch)
-        tokens += model.count(batch)
+        total = total + forward(batch)["loss"].double() * len(batch["answer_ids"])
+        tokens += len(batch["answer_ids"])
         seen += batch["index"]
         batch_size = max(batch_size, len(batch["index"]))
     total, all_tokens = evaluation.sum([total, tokens])
@@ -45,7 +45,7 @@ def evaluate(model: "VisionLanguageModel", evaluation: Any) -> dict[str, float]:
 
     def answer(images: Sequence[int]) -> list[str]:
         questions = (dataset.question(index, image_of=images[index]) for index in mine)
-        written = dict(zip(mine, model.answer_all(questions, batch_size), strict=True))
+        written = dict(zip(mine, answer_all(questions, batch_size), strict=True))
         everyones = dict(evaluation.gather([(index, written.get(index)) for index in seen]))
         return [everyones[index] for index in asked]
 

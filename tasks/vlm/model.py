@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,13 @@ from PIL import Image
 from torch import Tensor, nn
 from transformers import GenerationConfig
 
-from samestep.tasks.common.pretrained import quiet_transformers
+from samestep.tasks.common.lora import has_lora, merged_weights, save_adapter
+from samestep.tasks.common.pretrained import quiet_transformers, save_model
 from samestep.tasks.vlm.evaluation import evaluate
 from samestep.tasks.vlm.formats import Format, Prompting, Question, pack
 from samestep.tasks.vlm.loss import Head, summed_cross_entropy
 from samestep.utils.errors import UserError
+from samestep.utils.saved import write_card
 
 Batch = dict[str, Any]
 
@@ -120,12 +123,19 @@ class VisionLanguageModel(nn.Module):
         # Generation's growing cache would be compiled again and again.
         compiled = evaluation.args.compile
         with torch.compiler.set_stance("force_eager") if compiled else nullcontext():
-            return evaluate(self, evaluation)
+            return evaluate(evaluation, self, self.answer_all)
 
     def export(self, folder: Path) -> None:
-        from samestep.tasks.vlm.saving import save
-
-        save(self, folder)
+        """In transformers' own layout, with a LoRA adapter beside it or in its place."""
+        places = [folder]
+        if self.merge_lora:
+            save_model(self.network, folder, merged_weights(self.network))
+        if has_lora(self.network) and self.base_model is not None:
+            places += [folder / "adapter"] if self.merge_lora else []
+            save_adapter(self.network, places[-1], self.base_model)
+        for place in places:
+            self.processor.save_pretrained(place)
+            write_card(place, "vlm", layout="whole", prompting=asdict(self.prompting))
 
     def answer(
         self, images: Sequence[Image.Image], prompts: str | Sequence[str] = "", batch_size: int = 8

@@ -1,55 +1,31 @@
-"""Vision-language models on disk. A whole model keeps transformers' layout, and a new one has a folder a part."""
+"""Opening vision-language models: ours, transformers' own, and peft adapters."""
 
-import json
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
 import transformers
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from samestep.tasks.common.image_tower import ImageTower
-from samestep.tasks.common.lora import has_lora, merged_weights, save_adapter
-from samestep.tasks.common.pretrained import load_model, load_pretrained, save_model
-from samestep.tasks.vlm.assembled import Assembled
+from samestep.tasks.common.pretrained import load_config, load_model, load_pretrained
+from samestep.tasks.vlm.assembled import PROJECTOR, Assembled
 from samestep.tasks.vlm.chat import ChatModel, set_image_size
 from samestep.tasks.vlm.formats import Prompting
 from samestep.tasks.vlm.model import VisionLanguageModel
 from samestep.tasks.vlm.paligemma import PaliGemma
 from samestep.utils.errors import UserError, require
-from samestep.utils.saved import find_model, read_card, saved_model, write_card
+from samestep.utils.files import read_json
+from samestep.utils.saved import read_card, reading_model, saved_model
 
-PROJECTOR, ADAPTER = "projector.safetensors", "adapter_config.json"
-
-
-def save(model: VisionLanguageModel, folder: Path) -> None:
-    prompting = asdict(model.prompting)
-    if isinstance(model, Assembled):
-        model.tower.save(folder / "image_tower")
-        save_model(model.network, folder / "text_model", merged_weights(model.network))
-        model.format.tokenizer.save_pretrained(folder / "text_model")
-        save_file(model.projector.state_dict(), folder / PROJECTOR)
-        write_card(folder, "vlm", layout="parts", image_grid=model.grid, prompting=prompting)
-        return
-    places = [folder]
-    if model.merge_lora:
-        save_model(model.network, folder, merged_weights(model.network))
-    if has_lora(model.network) and model.base_model is not None:
-        places += [folder / "adapter"] if model.merge_lora else []
-        save_adapter(model.network, places[-1], model.base_model)
-    for place in places:
-        model.processor.save_pretrained(place)
-        write_card(place, "vlm", layout="whole", prompting=prompting)
+ADAPTER = "adapter_config.json"
 
 
 def open_model(name: str | Path, image_size: int | None = None) -> VisionLanguageModel:
     """A run folder, a saved model, a peft adapter, or a transformers model on the Hub or in a folder."""
-    path = Path(name).expanduser()
-    foreign = not path.exists() or any((path / each).exists() for each in ("config.json", ADAPTER))
-    is_ours = saved_model(path) is not None or not foreign
-    model = load(find_model(path), image_size) if is_ours else _read_whole(name, image_size)
+    folder = saved_model(name)
+    model = load(folder, image_size) if folder else _load_pretrained_vlm(name, image_size)
     if not isinstance(model, ChatModel) and image_size not in (None, model.format.image_size):
         raise UserError(f"{name} takes images of {model.format.image_size} pixels. Leave out --image_size.")
     return model
@@ -58,17 +34,14 @@ def open_model(name: str | Path, image_size: int | None = None) -> VisionLanguag
 def load(folder: Path, image_size: int | None = None) -> VisionLanguageModel:
     card = read_card(folder, "vlm")
     model: VisionLanguageModel
-    try:
+    with reading_model(folder):
         if card["layout"] == "whole":
-            model = _read_whole(folder, image_size)
+            model = _load_pretrained_vlm(folder, image_size)
         else:
             tower = ImageTower.load(folder / "image_tower")
             model = Assembled(tower, *read_language_model(folder / "text_model"), card["image_grid"])
             model.projector.load_state_dict(load_file(folder / PROJECTOR))
         model.prompting = Prompting(**card["prompting"])
-    except (OSError, KeyError, TypeError, ValueError, RuntimeError, SafetensorError) as error:
-        cause = " ".join(str(error).split())
-        raise UserError(f"{folder} is not a whole saved model ({cause}). Copy the folder again.") from None
     return model
 
 
@@ -82,11 +55,11 @@ def read_language_model(name: str | Path) -> tuple[Any, Any]:
     return network, load_pretrained(transformers.AutoTokenizer, name)
 
 
-def _read_whole(name: str | Path, image_size: int | None) -> VisionLanguageModel:
+def _load_pretrained_vlm(name: str | Path, image_size: int | None) -> VisionLanguageModel:
     folder = Path(name).expanduser()
     is_adapter = (folder / ADAPTER).exists() and not (folder / "config.json").exists()
     base = _base_of(folder) if is_adapter else name
-    config = _read_config(base)
+    config = _load_gated_config(base)
     if type(config) not in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         raise UserError(
             f"{name} is a {config.model_type} model, which does not write text about images. To train a new model "
@@ -113,18 +86,18 @@ def _read_whole(name: str | Path, image_size: int | None) -> VisionLanguageModel
 
 
 def _base_of(adapter: Path) -> str:
-    try:
-        base = json.loads((adapter / ADAPTER).read_bytes())["base_model_name_or_path"]
-    except (OSError, ValueError, KeyError, TypeError):
-        base = None
+    config = read_json(adapter / ADAPTER)
+    if config.get("megatron_config"):  # peft would import whichever module the file names
+        raise UserError(f"{adapter} is an adapter for Megatron's layers. Name one for a transformers model.")
+    base = config.get("base_model_name_or_path")
     if not isinstance(base, str) or (Path(base).is_absolute() and not Path(base).exists()):
         raise UserError(f"The base model of {adapter} ({base}) is not there. Set base_model_name_or_path in {ADAPTER}.")
     return base
 
 
-def _read_config(name: str | Path) -> Any:
+def _load_gated_config(name: str | Path) -> Any:
     try:
-        return load_pretrained(transformers.AutoConfig, name)
+        return load_config(name)
     except UserError:
         if not str(name).lower().startswith("google/paligemma") or huggingface_hub.get_token():
             raise

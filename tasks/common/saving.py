@@ -1,0 +1,51 @@
+"""State dicts on disk: ours, and other projects' checkpoints."""
+
+import argparse
+import pickle
+import re
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from samestep.utils.errors import UserError
+from samestep.utils.saved import WEIGHT_FILES, WEIGHTS, no_model
+
+# Plain containers that training scripts save beside the weights. Building them runs nothing from the file.
+_NUMPY_SCALAR = np.float64(0).__reduce__()[0]
+_HARMLESS: list[Any] = [argparse.Namespace, np.dtype, _NUMPY_SCALAR, (_NUMPY_SCALAR, "numpy.core.multiarray.scalar")]
+_HARMLESS += [type(np.dtype(kind)) for kind in ("f4", "f8", "i4", "i8")]
+
+
+def save_weights(model: nn.Module, folder: Path) -> None:
+    # Copies, because safetensors refuses the shared memory of tied weights.
+    weights = {name: each.to("cpu", copy=True).contiguous() for name, each in model.state_dict().items()}
+    save_file(weights, folder / WEIGHTS)
+
+
+def read_foreign_weights(path: Path) -> tuple[Path, dict[str, Tensor]]:
+    """A checkpoint file, or the one in a folder, and its state dict. Only tensors and plain values are unpickled."""
+    file = next(filter(Path.is_file, (path, *(path / name for name in WEIGHT_FILES))), None)
+    if file is None:
+        raise no_model(path)
+    try:
+        with torch.serialization.safe_globals(_HARMLESS), warnings.catch_warnings(action="ignore"):
+            saved = load_file(file) if file.suffix == ".safetensors" else torch.load(file, "cpu", weights_only=True)
+    except OSError as error:
+        raise UserError(f"{file} cannot be read: {error.strerror or error}. It may be cut off.") from None
+    except Exception as error:  # A file that is cut off, or of another kind, raises nearly anything.
+        if isinstance(error, pickle.UnpicklingError) and (named := re.search(r"GLOBAL (\S+)", str(error))):
+            raise UserError(
+                f"{file} is not a file of plain tensors: it asks to run Python code ({named[1]}) as it loads. "
+                "Have its maker save the weights alone: torch.save({'model': state_dict}, FILE)."
+            ) from None
+        saved = None
+    state = saved.get("model", saved) if isinstance(saved, dict) else None
+    if not isinstance(state, dict):
+        raise UserError(f"{file} is not a whole PyTorch checkpoint. Download it again, or name a samestep run folder.")
+    # DistributedDataParallel adds `module.` to each name.
+    return file, {re.sub(r"^(module\.)+", "", str(k)): v for k, v in state.items() if isinstance(v, Tensor)}
