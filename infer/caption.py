@@ -4,7 +4,7 @@ import json
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import count, islice
+from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -53,7 +53,7 @@ def main(args: Options) -> None:
         raise UserError("Name the images after the model: files, or a folder of them.")
     paths = find_images(args.images)
 
-    from samestep.tasks.common.inference import pick_device
+    from samestep.tasks.common.inference import batches, pick_device
     from samestep.tasks.vlm.boxes import draw_boxes, parse_boxes
     from samestep.tasks.vlm.saving import open_model
 
@@ -61,8 +61,7 @@ def main(args: Options) -> None:
     model = open_model(args.model, args.image_size).to(device).eval()
     model.prompting.max_new_tokens = args.max_new_tokens or model.prompting.max_new_tokens
     model.prompting.num_beams = args.num_beams or model.prompting.num_beams
-    opened = _readable(paths, model.format.image_size)
-    while group := list(islice(opened, args.batch_size)):
+    for group in batches(_readable(paths, model.format.image_size), args.batch_size):
         answers = model.answer([picture for _, picture in group], args.prompt or "", args.batch_size)
         for (path, _), answer in zip(group, answers, strict=True):
             line: dict[str, object] = {"image": str(path), "answer": answer}

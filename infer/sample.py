@@ -66,7 +66,7 @@ def main(args: Options) -> None:
     from tqdm import tqdm
 
     from samestep.readers.mesh.files import need_trimesh, read_mesh, write_mesh
-    from samestep.tasks.common.inference import pick_device
+    from samestep.tasks.common.inference import batches, pick_device
     from samestep.tasks.mesh.grid import Ints, indexed
     from samestep.tasks.mesh.parts import place_part
     from samestep.tasks.mesh.render import mesh_sheet
@@ -97,9 +97,8 @@ def main(args: Options) -> None:
     shown: list[Ints] = []
     labels, cut = [], 0
     with tqdm(total=args.count, unit="mesh", leave=False, disable=None) as bar:
-        for start in range(0, args.count, args.batch_size):
-            batch = numbers[start : start + args.batch_size]
-            samples = sample_batch(model, batch, sampling, [args.prompt or ""] * len(batch), given)
+        for batch in batches(numbers, args.batch_size):
+            samples = sample_batch(model, batch, sampling, args.prompt, given)
             for number, sample in zip(batch, samples, strict=True):
                 vertices, faces = indexed(sample.faces)
                 path = out / f"sample-{number:04}.{args.format}"

@@ -55,7 +55,7 @@ def fill_cache(
     groups = [distinct[chunk] for chunk in chunks(ids[distinct], rows_per_chunk)]
     files: dict[int, Path] = {}
     shown = 0.0
-    key = xxhash.xxh3_128_hexdigest(f"{key} {_arithmetic(accelerator)}".encode())
+    key = xxhash.xxh3_128_hexdigest(f"{key} {arithmetic(accelerator.device)} {precision_in_use(accelerator)}".encode())
 
     def embed(number: int, folder: Path) -> None:
         nonlocal shown
@@ -81,10 +81,8 @@ def fill_cache(
     return EmbeddingCache([files[number] for number in sorted(files)], [ids[group] for group in groups])
 
 
-def _arithmetic(accelerator: Accelerator) -> object:
+def arithmetic(device: torch.device) -> str:
     """What else decides the last bits."""
-    if accelerator.device.type == "cuda":
-        hardware = f"{torch.cuda.get_device_name()} {torch.get_float32_matmul_precision()}"
-    else:
-        hardware = f"{accelerator.device.type} {torch.backends.cpu.get_cpu_capability()} {torch.get_num_threads()}"
-    return hardware, precision_in_use(accelerator)
+    if device.type == "cuda":
+        return f"{torch.cuda.get_device_name(device)} {torch.get_float32_matmul_precision()}"
+    return f"{device.type} {torch.backends.cpu.get_cpu_capability()} {torch.get_num_threads()}"

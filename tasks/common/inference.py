@@ -1,8 +1,21 @@
 """What using a trained model takes in every task: a device, and inputs as training would have read them."""
 
-import torch
+import os
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import TypeVar
 
+import torch
+from PIL.Image import Image
+from PIL.ImageFile import ImageFile
+
+from samestep.readers.image_text.cells import text_in
+from samestep.readers.images.files import ImageRef, as_shown, open_image
 from samestep.utils.errors import UserError
+
+Picture = Image | str | os.PathLike[str]
+T = TypeVar("T")
 
 
 def pick_device(name: str | None) -> torch.device:
@@ -14,3 +27,35 @@ def pick_device(name: str | None) -> torch.device:
         cause = str(error).partition("\n")[0][:200]
         raise UserError(f"--device {name} cannot be used ({cause}). Try --device cpu.") from None
     return probe.device
+
+
+def open_pictures(pictures: Picture | Iterable[Picture], shrink_to: int | None = None) -> Iterator[Image]:
+    """Upright, 8-bit RGB and on white, as `open_image` gives them to training. One picture is a batch of one."""
+    for picture in [pictures] if isinstance(pictures, Image | str | os.PathLike) else pictures:
+        if not isinstance(picture, Image):
+            yield open_image(Path(picture).expanduser(), shrink_to)
+        elif file := _undecoded_file(picture):
+            yield open_image(file, shrink_to)
+        else:
+            yield as_shown(picture)
+
+
+def _undecoded_file(picture: Image) -> ImageRef | None:
+    """Only the decoder can shrink a JPEG as training does, or see that colours have 16 bits."""
+    if not isinstance(picture, ImageFile) or picture.format not in ("JPEG", "MPO", "PNG", "TIFF"):
+        return None
+    if not picture.tile or picture.fp is None or picture.tell():  # decoded and perhaps edited, or at a later frame
+        return None
+    picture.fp.seek(0)
+    return ImageRef(str(picture.filename or "The image"), "", data=picture.fp.read())
+
+
+def clean_texts(texts: str | Iterable[str]) -> list[str]:
+    """As a table's cells are read for training. One text is a batch of one, and not a batch of its letters."""
+    return [text_in(text) for text in ([texts] if isinstance(texts, str) else texts)]
+
+
+def batches(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    remaining = iter(items)
+    while batch := list(islice(remaining, size)):
+        yield batch

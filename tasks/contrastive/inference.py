@@ -2,23 +2,26 @@
 
 import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
+from samestep.readers.cache import cached, chunks
 from samestep.readers.images.checks import check_images
-from samestep.readers.images.files import ImageRef, open_image
-from samestep.tasks.common.embedding_cache import fill_cache
+from samestep.readers.images.files import ImageRef
+from samestep.tasks.common.embedding_cache import arithmetic
+from samestep.tasks.common.pretrained import model_digest
 from samestep.tasks.contrastive.model import ContrastiveModel
 from samestep.utils.errors import BadExample, UserError
 
+_IMAGES_IN_A_CHUNK = 256
 
-@torch.no_grad()
+
 def embed_files(model: ContrastiveModel, paths: Sequence[Path]) -> tuple[list[Path], Tensor]:
-    """The files that can be read, and their unit vectors. The tower's work is cached, so asking again is quick."""
+    """The files that can be read, and their unit vectors. They are cached, so asking again is quick."""
     usable, ids, bad = [], [], []
     for path, facts in zip(paths, check_images(map(ImageRef.of, paths)), strict=True):
         if isinstance(facts, BadExample):
@@ -30,16 +33,14 @@ def embed_files(model: ContrastiveModel, paths: Sequence[Path]) -> tuple[list[Pa
         raise bad[0] if bad else UserError("There are no images there. Name image files, or a folder of them.")
     for each in bad:
         print(f"warning: left out {each}", file=sys.stderr)
-    tower, device = model.image_tower, model.logit_scale.device
+    device = model.logit_scale.device
+    key = model.image_tower.cache_key(), model_digest(model.image_head), arithmetic(device)
 
-    def embed(indices: list[int]) -> Tensor:
-        pictures = (open_image(usable[index], tower.preprocessing.needed_side()) for index in indices)
-        features: Tensor = tower(
-            torch.from_numpy(np.stack([tower.preprocessing(each) for each in pictures])).to(device)
-        )
-        return features
+    def embed(chunk: np.ndarray, folder: Path) -> None:
+        np.save(folder / "vectors.npy", model.encode_images(usable[index] for index in chunk).cpu().numpy())
 
-    cache = fill_cache(tower.cache_key(), np.array(ids), embed)
-    parts = (np.stack([cache[each] for each in ids[at : at + 4096]]) for at in range(0, len(ids), 4096))
-    vectors = torch.cat([model.image_head(torch.from_numpy(part).to(device)) for part in parts])
-    return usable, functional.normalize(vectors, dim=-1)
+    parts = []
+    for chunk in chunks(np.array(ids), _IMAGES_IN_A_CHUNK):
+        folder = cached("embeddings", (key, [ids[index] for index in chunk]), partial(embed, chunk))
+        parts.append(np.load(folder / "vectors.npy"))
+    return usable, torch.from_numpy(np.concatenate(parts)).to(device)

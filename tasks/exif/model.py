@@ -1,42 +1,54 @@
 """The contrastive model, with patches for pictures and EXIF for captions."""
 
+from collections.abc import Iterable
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
 
 from samestep.engine import Evaluation
-from samestep.tasks.common.dual_encoder.evaluation import RECALLS, recalls
+from samestep.tasks.common.dual_encoder.evaluation import RECALLS, embed_split, recalls
 from samestep.tasks.common.dual_encoder.model import DualEncoder
 from samestep.tasks.common.dual_encoder.saving import save_towers
+from samestep.tasks.common.inference import Picture, batches, open_pictures
 from samestep.tasks.exif import trace_net  # noqa: F401 (registers the small tower with AutoModel)
-from samestep.tasks.exif.embedding import PatchEmbedder
 from samestep.tasks.exif.metrics import same_photo_auc
+from samestep.utils.errors import UserError
 
 
 class ExifModel(DualEncoder):
     metric_names = ("loss", *RECALLS, "same_photo_auc")
     tags: tuple[str, ...] = ()  # those that its texts were written with
 
-    def encode_patches(self, patches: NDArray[np.uint8]) -> torch.Tensor:
-        """From [patches, side, side, 3] to unit vectors. Unlike `encode_images`, this resizes nothing."""
-        return torch.from_numpy(PatchEmbedder(self.image_tower, self.image_head)(patches))
+    def encode_patches(self, patches: NDArray[np.uint8]) -> Tensor:
+        """From bytes of shape [patches, side, side, 3], or one such patch, to unit vectors."""
+        patches = np.array(patches, ndmin=4)
+        if patches.dtype != np.uint8 or patches.shape[3:] != (3,):
+            raise UserError(f"Patches are uint8 [patches, side, side, 3], not {patches.dtype} {patches.shape}.")
+        return self.encode_pixels(patches.transpose(0, 3, 1, 2)).cpu()
+
+    def encode_images(self, pictures: Picture | Iterable[Picture], batch_size: int = 32) -> Tensor:
+        """The mean direction of the patches that tile each photo. Resizing it would erase its camera's traces."""
+        side, vectors = self.image_tower.preprocessing.height, []
+        for picture in open_pictures(pictures):
+            if min(picture.size) < side:
+                raise UserError(f"A photo of {picture.width}x{picture.height} is smaller than a {side}-pixel patch.")
+            corners = product(*(range(0, length - side + 1, side) for length in picture.size))
+            patches = (np.asarray(picture.crop((x, y, x + side, y + side))) for x, y in corners)
+            encoded = [self.encode_patches(np.stack(batch)) for batch in batches(patches, batch_size)]
+            vectors.append(torch.cat(encoded).mean(0))
+        return functional.normalize(torch.stack(vectors)).to(self.logit_scale.device)
 
     def evaluate(self, evaluation: Evaluation) -> dict[str, float]:
-        """The whole split is one batch, in which each patch is a query and a candidate of its own."""
-        names, device = ("images", "texts", "image_ids", "text_ids"), evaluation.accelerator.device
-        records: list[tuple[np.ndarray, ...]] = []
-        for batch in evaluation:
-            outputs = self(batch, embed_only=True)
-            by_photo = (outputs[name].unflatten(0, (len(batch["views"]), -1)).cpu().numpy() for name in names)
-            records += zip(*by_photo, strict=True)
-        columns = dict(zip(names, map(np.stack, zip(*evaluation.gather(records), strict=True)), strict=True))
-        rows = {name: torch.from_numpy(each).flatten(0, 1).to(device) for name, each in columns.items()}
-        with torch.autocast(device.type, enabled=False):
-            loss = self.loss_of(rows | {"scale": self.scale(), "bias": self.logit_bias}, evaluation.accelerator)
-            found = recalls(**rows | {"image_ids": torch.arange(len(rows["images"]), device=device)})
-        return {"loss": float(loss), "same_photo_auc": same_photo_auc(columns["images"]), **found}
+        """Each patch is a query and a candidate of its own."""
+        rows, loss = embed_split(self, evaluation)
+        by_photo = rows["images"].unflatten(0, (-1, evaluation.dataset.count)).cpu().numpy()
+        rows["image_ids"] = torch.arange(len(rows["images"]), device=rows["images"].device)
+        return {"loss": loss, "same_photo_auc": same_photo_auc(by_photo), **recalls(**rows)}
 
     def export(self, folder: Path) -> None:
         save_towers(self, folder, "exif", tags=self.tags, patch_size=self.image_tower.preprocessing.height)

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from accelerate.utils import gather_object
 
+from samestep.tasks.common.inference import batches
 from samestep.tasks.mesh.quality import copy_share, quality
 from samestep.tasks.mesh.render import mesh_sheet
 from samestep.tasks.mesh.sampling import Decoder, Sample, Sampling, sample_batch
@@ -40,8 +41,7 @@ def _draw(model: Decoder, texts: list[str], sampling: Sampling, accelerator: Any
     """One sample for each text. The processes share the work, and each gets them all."""
     mine = range(accelerator.process_index, len(texts), accelerator.num_processes)
     drawn: list[tuple[int, Sample]] = []
-    for start in range(0, len(mine), _SAMPLES_AT_ONCE):
-        indices = mine[start : start + _SAMPLES_AT_ONCE]
+    for indices in batches(mine, _SAMPLES_AT_ONCE):
         drawn += zip(indices, sample_batch(model, indices, sampling, [texts[index] for index in indices]), strict=True)
     gathered = dict(gather_object(drawn))
     return [gathered[index] for index in range(len(texts))]

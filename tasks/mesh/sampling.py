@@ -90,17 +90,18 @@ def sample_batch(
     model: Decoder,
     indices: Sequence[int],
     sampling: Sampling,
-    texts: Sequence[str] | None = None,
+    texts: str | Sequence[str] | None = None,
     part: Ints | None = None,
 ) -> list[Sample]:
     """The samples with these numbers. Each holds every face of `part`, an ordered mesh, if one is given."""
     drafts = [_Draft(WALKS[model.encoding](part), index, sampling) for index in indices]
+    texts = [texts or ""] * len(drafts) if isinstance(texts, str) or not texts else texts
     active, cache = drafts, None
     while active:
         # Rows stay equally long, so that nothing is padded: all advance by as much as the shortest has ready.
         ready = min(len(draft.unread) for draft in active)
         rows = torch.tensor([draft.unread[:ready] for draft in active])
-        logits, cache = model.advance(rows[..., 0], rows[..., 1:], cache, texts or [""] * len(drafts))
+        logits, cache = model.advance(rows[..., 0], rows[..., 1:], cache, texts)
         scores = logits.cpu().double().numpy()
         if not np.isfinite(scores).all():
             raise UserError("The model predicts NaN, so its weights are damaged. Use an earlier checkpoint.")

@@ -117,10 +117,10 @@ def bank_similarities(model: SeriesModel, bank: FilterBank, windows: Windows) ->
 
 
 def _look(model: SeriesModel, examples: Examples, indices: Sequence[int]) -> Visible:
-    batch, device = examples.batch(indices), model.scaling.mean.device
+    batch = examples.batch(indices)
     # In pieces, because bridging gaps takes several times the memory of the values.
     pieces = zip(batch["values"].split(64), batch["lengths"].split(64), strict=True)
-    seen = [model.see(values.to(device), lengths=lengths.to(device)) for values, lengths in pieces]
+    seen = [model.see(values, lengths=lengths) for values, lengths in pieces]
     return Visible(*map(torch.cat, zip(*seen, strict=True)))
 
 

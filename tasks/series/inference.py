@@ -8,7 +8,7 @@ import torch
 
 from samestep.readers.series.recording import Array
 from samestep.readers.series.windows import Windows
-from samestep.tasks.common.inference import pick_device
+from samestep.tasks.common.inference import batches, pick_device
 from samestep.tasks.series.data import Examples
 from samestep.tasks.series.evaluation import by_recording
 from samestep.tasks.series.saving import load
@@ -17,14 +17,12 @@ from samestep.tasks.series.saving import load
 @torch.no_grad()
 def window_probabilities(folder: Path, windows: Windows, batch_size: int, device: str | None) -> Array:
     """[windows, classes]"""
-    target = pick_device(device)
-    model = load(folder).to(target).eval()
+    model = load(folder).to(pick_device(device)).eval()
     examples, probabilities = Examples(windows, model.card), np.empty((len(windows), len(model.card.classes)))
     by_length = np.argsort(windows.lengths, kind="stable").tolist()
-    for start in range(0, len(windows), batch_size):
-        indices = by_length[start : start + batch_size]
+    for indices in batches(by_length, batch_size):
         batch = examples.batch(indices)
-        logits = model(batch["values"].to(target), lengths=batch["lengths"].to(target))
+        logits = model(batch["values"], lengths=batch["lengths"])
         probabilities[indices] = logits.softmax(1).cpu().numpy()
     return probabilities
 

@@ -4,7 +4,8 @@ Both take a batch from the engine, or plain tensors: `model(data, masks, lengths
 [batch, channels, time] in the recordings' own units with NaN for a missing value, and `masks` is 1 where hidden.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -37,15 +38,17 @@ class SeriesModel(nn.Module):
         self.scaling = Scaling(card.mean, card.std)
         self.encoder = Encoder(card, dropout)
 
-    def see(self, data: Tensor, masks: Tensor | None = None, lengths: Tensor | None = None) -> Visible:
+    def see(self, data: Any, masks: Any = None, lengths: Any = None) -> Visible:
+        """From tensors or NumPy arrays."""
+        tensor = partial(torch.as_tensor, device=self.scaling.mean.device)
+        data = tensor(data)
         if data.ndim != 3 or data.shape[1] != len(self.card.channels):
             raise UserError(
                 f"The model takes [batch, {len(self.card.channels)} channels, time], not {list(data.shape)}."
             )
-        if lengths is None:
-            lengths = torch.full((len(data),), data.shape[2], device=data.device)
+        lengths = torch.full((len(data),), data.shape[2], device=data.device) if lengths is None else tensor(lengths)
         extra = (0, -data.shape[2] % self.card.patch)
-        return visible(pad(self.scaling(data), extra), lengths, None if masks is None else pad(masks, extra))
+        return visible(pad(self.scaling(data), extra), lengths, None if masks is None else pad(tensor(masks), extra))
 
     def export(self, folder: Path) -> None:
         save_weights(self, folder)
@@ -69,7 +72,7 @@ class MaskedAutoencoder(SeriesModel):
 
     def forward(self, data: Batch | Tensor, masks: Tensor | None = None, lengths: Tensor | None = None) -> Any:
         """For tensors, the reconstructed signal in the units of `data`."""
-        if isinstance(data, Tensor):
+        if not isinstance(data, Mapping):
             return self.scaling.undo(self.reconstruct(self.see(data, masks, lengths))[0])[..., : data.shape[2]]
         reconstructed, features = self.reconstruct(self.see(data["values"], data["masks"], data["lengths"]))
         count = self.count(data).clamp(min=1)
@@ -136,7 +139,7 @@ class Classifier(SeriesModel):
 
     def forward(self, data: Batch | Tensor, masks: Tensor | None = None, lengths: Tensor | None = None) -> Any:
         """For tensors, the logits of `card.classes`."""
-        if isinstance(data, Tensor):
+        if not isinstance(data, Mapping):
             return self.combined(self.heads(self.see(data, masks, lengths)))
         labels, losses = data["labels"], {}
         shares = self.class_weights[labels] / self.count(data)

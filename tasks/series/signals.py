@@ -25,7 +25,7 @@ def moments(recordings: Sequence[Recording]) -> tuple[list[float], list[float]]:
 
 
 class Scaling(nn.Module):
-    """From the recordings' units to values around 0. NaN stays NaN."""
+    """From the recordings' units to values around 0. NaN stays NaN, and an infinite value is missing too."""
 
     mean: Tensor
     std: Tensor
@@ -36,7 +36,8 @@ class Scaling(nn.Module):
         self.register_buffer("std", torch.tensor(std)[:, None], persistent=False)
 
     def forward(self, values: Tensor) -> Tensor:
-        return ((values.to(self.mean.dtype) - self.mean) / self.std).clamp(-_LIMIT, _LIMIT)
+        values = values.to(self.mean.dtype).nan_to_num(torch.nan, torch.nan, torch.nan)
+        return ((values - self.mean) / self.std).clamp(-_LIMIT, _LIMIT)
 
     def undo(self, values: Tensor) -> Tensor:
         return values * self.std + self.mean

@@ -3,7 +3,6 @@
 import random
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from PIL import Image
 from samestep.readers.image_text.examples import Examples
 from samestep.readers.image_text.rows import Example
 from samestep.tasks.common.embedding_cache import EmbeddingCache
+from samestep.tasks.common.inference import batches
 from samestep.tasks.vlm.boxes import box_problem
 from samestep.tasks.vlm.formats import Format, History, Prompting, Question, pack
 from samestep.utils.errors import BadExample
@@ -115,8 +115,7 @@ class AnswerDataset(_Encoder):
         return list(groups.values())
 
     def _measure(self, examples: Examples) -> Iterator[tuple[Example, int, int]]:
-        remaining = iter(examples)
-        while some := list(islice(remaining, 1000)):
+        for some in batches(examples, 1000):
             prompts = [self._prompt(example) for example in some]
             distinct = list(set(prompts))
             tokens = dict(zip(distinct, map(len, self.format.prompt_ids(distinct)), strict=True))

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
-from itertools import islice
+from itertools import cycle, starmap
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from PIL import Image
 from torch import Tensor, nn
 from transformers import GenerationConfig
 
+from samestep.tasks.common.inference import Picture, batches, clean_texts, open_pictures
 from samestep.tasks.common.lora import has_lora, merged_weights, save_adapter
 from samestep.tasks.common.pretrained import quiet_transformers, save_model
 from samestep.tasks.vlm.evaluation import evaluate
@@ -138,16 +139,15 @@ class VisionLanguageModel(nn.Module):
             write_card(place, "vlm", layout="whole", prompting=asdict(self.prompting))
 
     def answer(
-        self, images: Sequence[Image.Image], prompts: str | Sequence[str] = "", batch_size: int = 8
+        self, images: Picture | Iterable[Picture], prompts: str | Sequence[str] = "", batch_size: int = 8
     ) -> list[str]:
-        """The text for each image. An empty prompt stands for the one that the model was trained with."""
-        prompts = [prompts] * len(images) if isinstance(prompts, str) else prompts
-        pairs = zip((image.convert("RGB") for image in images), prompts, strict=True)
-        return list(self.answer_all((self.format.question(i, self.prompting(p)) for i, p in pairs), batch_size))
+        """The text for each Pillow image or path. An empty prompt stands for the one of the model's training."""
+        pictures, texts = open_pictures(images, self.format.image_size), map(self.prompting, clean_texts(prompts))
+        pairs = zip(pictures, cycle(texts)) if isinstance(prompts, str) else zip(pictures, texts, strict=True)
+        return list(self.answer_all(starmap(self.format.question, pairs), batch_size))
 
     def answer_all(self, questions: Iterable[Question], batch_size: int) -> Iterator[str]:
-        remaining = iter(questions)
-        while group := list(islice(remaining, batch_size)):
+        for group in batches(questions, batch_size):
             room = [min(self.prompting.max_new_tokens, self.max_positions - len(each.ids)) for each in group]
             if min(room) < 1:
                 raise UserError(f"A prompt and its image fill the model's {self.max_positions} positions. Shorten it.")

@@ -52,7 +52,7 @@ class Collate:
             batch["tokens"] = self.tokenizing(texts)
         else:
             batch["text_features"] = torch.from_numpy(np.stack(texts))
-        return batch | {"views": [len(pair.images) for pair in pairs], "varies": pairs[0].varies}
+        return batch | {"views": [len(pair.images) for pair in pairs]}
 
 
 class Pairs:

@@ -24,7 +24,8 @@ def first_hits(queries: Tensor, candidates: Tensor, pairs: Tensor) -> Tensor:
     ranks = []
     size = max(1, _BLOCK // len(candidates))
     for start in range(0, len(queries), size):
-        scores = queries[start : start + size] @ candidates.T
+        with torch.autocast(queries.device.type, enabled=False):
+            scores = queries[start : start + size] @ candidates.T
         rows, columns = pairs[:, (pairs[0] >= start) & (pairs[0] < start + size)]
         rows = rows - start
         best = scores.new_full((len(scores),), -torch.inf).scatter_reduce(0, rows, scores[rows, columns], "amax")
@@ -52,28 +53,25 @@ def _distinct(ids: Tensor) -> tuple[Tensor, Tensor]:
     return torch.from_numpy(first).to(ids.device), torch.from_numpy(which).to(ids.device)
 
 
-def evaluate_retrieval(model: DualEncoder, evaluation: Evaluation) -> dict[str, float]:
-    """The whole split is one batch, for the loss too, so that no score depends on how it was read."""
-    names = ("images", "texts", "image_ids", "text_ids")
-    records = []
+def embed_split(model: DualEncoder, evaluation: Evaluation) -> tuple[dict[str, Tensor], float]:
+    """The arguments of `recalls`, and the loss. The split is one batch, so that no score depends on how it was read."""
+    names, device = ("images", "texts", "image_ids", "text_ids"), evaluation.accelerator.device
+    records: list[tuple[np.ndarray, ...]] = []
     for batch in evaluation:
         outputs = model(batch, embed_only=True)
-        parts = [np.split(outputs[name].cpu().numpy(), np.cumsum(batch["views"])[:-1]) for name in names]
-        records += [(*arrays, batch["varies"]) for arrays in zip(*parts, strict=True)]
-    *columns, varies = zip(*evaluation.gather(records), strict=True)
-    device = evaluation.accelerator.device
+        by_example = [np.split(outputs[name].cpu().numpy(), np.cumsum(batch["views"])[:-1]) for name in names]
+        records += zip(*by_example, strict=True)
+    columns = zip(*evaluation.gather(records), strict=True)
     rows = {name: torch.from_numpy(np.concatenate(each)).to(device) for name, each in zip(names, columns, strict=True)}
-    with torch.autocast(device.type, enabled=False):
-        loss = model.loss_of(rows | {"scale": model.scale(), "bias": model.logit_bias}, evaluation.accelerator)
-        if varies[0]:  # each view is a candidate of its own
-            rows["image_ids"] = torch.arange(len(rows["images"]), device=device)
-        elif (
-            evaluation.is_main
-            and hasattr(evaluation.dataset, "show")
-            and len(evaluation.dataset) == len(rows["images"])
-        ):
-            _show_queries(rows, evaluation)
-        return {"loss": float(loss), **recalls(**rows)}
+    loss = model.loss_of(rows | {"scale": model.scale(), "bias": model.logit_bias}, evaluation.accelerator)
+    return rows, float(loss)
+
+
+def evaluate_retrieval(model: DualEncoder, evaluation: Evaluation) -> dict[str, float]:
+    rows, loss = embed_split(model, evaluation)
+    if evaluation.is_main and hasattr(evaluation.dataset, "show") and len(evaluation.dataset) == len(rows["images"]):
+        _show_queries(rows, evaluation)
+    return {"loss": loss, **recalls(**rows)}
 
 
 def _show_queries(rows: dict[str, Tensor], evaluation: Evaluation, count: int = 6, top: int = 5) -> None:

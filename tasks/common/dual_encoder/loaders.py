@@ -1,7 +1,6 @@
 """From the readers' splits to what the engine loads, with frozen towers' work done once."""
 
 from collections.abc import Iterator
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from samestep.readers.images.checks import content_id
 from samestep.tasks.common.dual_encoder.data import Collate, Pair, Pairs
 from samestep.tasks.common.dual_encoder.model import DualEncoder
 from samestep.tasks.common.embedding_cache import fill_cache
+from samestep.tasks.common.inference import batches
 from samestep.utils.logger import Logger
 
 _SAMPLE = 20_000
@@ -61,7 +61,7 @@ def _measure_texts(pairs: Pairs, model: DualEncoder) -> int:
     pairs.lengths = np.fromiter(map(len, pairs.examples.texts()), np.int32, len(pairs))
     # A token is at least a byte long, so most texts need no tokenizing to know that they fit.
     long = (text for text in pairs.examples.texts() if len(text.encode()) + 3 > tokenizing.max_length)
-    return sum(map(tokenizing.count_cut, iter(lambda: list(islice(long, 1000)), [])))
+    return sum(map(tokenizing.count_cut, batches(long, 1000)))
 
 
 def _use_caches(pairs: Pairs, name: str, model: DualEncoder, accelerator: Accelerator, logger: Logger) -> None:

@@ -1,14 +1,13 @@
 """Two towers that learn to put an image and its text in the same place."""
 
 import math
-from collections.abc import Iterable, Sequence
-from itertools import islice
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import torch
 from accelerate import Accelerator
-from PIL.Image import Image
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -17,6 +16,7 @@ from samestep.engine.data.loading import to_device
 from samestep.engine.plans import Closure
 from samestep.tasks.common.dual_encoder.loss import Tiles, info_nce, sigmoid_loss
 from samestep.tasks.common.image_tower import ImageTower
+from samestep.tasks.common.inference import Picture, batches, clean_texts, open_pictures
 from samestep.tasks.common.text_tower import TextTower
 
 Batch = dict[str, Any]
@@ -88,21 +88,22 @@ class DualEncoder(nn.Module):
         """The grouping by length stays outside: it is Python, and differs for each batch."""
         return [self.image_tower.model, self.text_tower.model]
 
-    @torch.no_grad()
-    def encode_images(self, pictures: Iterable[Image], batch_size: int = 32) -> Tensor:
-        """[pictures, width]"""
-        remaining, parts = iter(pictures), []
-        while part := [self.image_tower.preprocessing(each.convert("RGB")) for each in islice(remaining, batch_size)]:
-            parts.append(
-                self.image_head(self.image_tower(torch.from_numpy(np.stack(part)).to(self.logit_scale.device)))
-            )
-        return _unit(torch.cat(parts))
+    def encode_images(self, pictures: Picture | Iterable[Picture], batch_size: int = 32) -> Tensor:
+        """[pictures, width], from Pillow images or paths."""
+        preprocessing = self.image_tower.preprocessing
+        pixels = map(preprocessing, open_pictures(pictures, preprocessing.needed_side()))
+        return torch.cat([self.encode_pixels(np.stack(batch)) for batch in batches(pixels, batch_size)])
 
     @torch.no_grad()
-    def encode_texts(self, texts: Sequence[str], batch_size: int = 256) -> Tensor:
+    def encode_pixels(self, pixels: NDArray[np.uint8]) -> Tensor:
+        """From [pictures, 3, height, width], as they are."""
+        return _unit(self.image_head(self.image_tower(torch.tensor(pixels, device=self.logit_scale.device))))
+
+    @torch.no_grad()
+    def encode_texts(self, texts: str | Iterable[str], batch_size: int = 256) -> Tensor:
         """[texts, width]"""
-        parts = [self.text_tower.tokenizing(texts[at : at + batch_size]) for at in range(0, len(texts), batch_size)]
-        features = [self.text_tower(to_device(part, self.logit_scale.device)) for part in parts]
+        tokens = map(self.text_tower.tokenizing, batches(clean_texts(texts), batch_size))
+        features = [self.text_tower(to_device(batch, self.logit_scale.device)) for batch in tokens]
         return _unit(self.text_head(torch.cat(features)))
 
     @torch.no_grad()
