@@ -97,6 +97,8 @@ class TrainOptions:
     """The mode for --compile."""
     gradient_checkpointing: bool = False
     """Activation checkpointing: recompute activations in the backward pass, to save memory."""
+    speedups: bool = True
+    """--no_speedups takes the same steps, to rounding, with the plain reference losses and without the CPU tricks."""
     profile: bool = False
     """Write a PyTorch profiler trace of a few steps to profile/."""
 

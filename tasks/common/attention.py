@@ -1,7 +1,7 @@
-"""Causal attention over meshes that lie end to end in one row, without padding and without a mask.
+"""Attention for sequence packing: several sequences in one row, without padding and without a mask.
 
-A block-diagonal mask would have the fused kernels compute the whole row against itself. Giving them one mesh at a
-time costs only each mesh's own triangle.
+A block-diagonal mask would have the fused kernels compute the full row against itself. Giving them one sequence at a
+time costs only each sequence's own block.
 """
 
 from typing import Any
@@ -9,33 +9,33 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
-from transformers import AttentionInterface
+from transformers import AttentionInterface, AttentionMaskInterface
 
-PACKED = "samestep_packed"
+# Values of transformers' `attn_implementation`. Only an encoder's has a mask function: for a decoder, transformers
+# would search the positions for the sequences' ends, which needs a host synchronisation.
+PACKED, PACKED_ENCODER = "samestep_packed", "samestep_packed_encoder"
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float, cached: int = 0) -> Tensor:
-    new = query.shape[2]
-    mask = query.new_ones(new, cached + new, dtype=torch.bool).tril(cached) if cached and new > 1 else None
+def _attend(query: Tensor, key: Tensor, value: Tensor, **settings: Any) -> Tensor:
+    """[rows, heads, tokens, head width] to [rows, tokens, heads, head width]."""
     with torch.autocast("cpu", enabled=False):
-        return scaled_dot_product_attention(query, key, value, mask, is_causal=not cached, scale=scale).transpose(1, 2)
+        return scaled_dot_product_attention(query, key, value, **settings).transpose(1, 2)
 
 
-def _each(query: Tensor, key: Tensor, value: Tensor, lengths: Tensor, scale: float) -> Tensor:
-    """[1, heads, tokens, head width] to [1, tokens, heads, head width]. `lengths` is on the CPU: no device waits."""
-    meshes = zip(*(part.split(lengths.tolist(), dim=2) for part in (query, key, value)), strict=True)
-    return torch.cat([_attend(q, k, v, scale) for q, k, v in meshes], dim=1)
+def _each(query: Tensor, key: Tensor, value: Tensor, lengths: Tensor, **settings: Any) -> Tensor:
+    sequences = zip(*(part.split(lengths.tolist(), dim=2) for part in (query, key, value)), strict=True)
+    return torch.cat([_attend(*sequence, **settings) for sequence in sequences], dim=1)
 
 
 # The compiler would unroll the loop anew for each batch, so it is shown one opaque operator.
 @torch.library.custom_op("samestep::packed_attention", mutates_args=())
 def _opaque(query: Tensor, key: Tensor, value: Tensor, lengths: Tensor, scale: float) -> Tensor:
-    return _each(query, key, value, lengths, scale).contiguous()
+    return _each(query, key, value, lengths, scale=scale, is_causal=True).contiguous()
 
 
 @torch.library.custom_op("samestep::packed_attention_backward", mutates_args=())
 def _opaque_backward(grad: Tensor, inputs: list[Tensor], lengths: Tensor, scale: float) -> list[Tensor]:
-    pull_back = torch.func.vjp(lambda q, k, v: _each(q, k, v, lengths, scale), *inputs)[1]
+    pull_back = torch.func.vjp(lambda q, k, v: _each(q, k, v, lengths, scale=scale, is_causal=True), *inputs)[1]
     return [part.contiguous() for part in pull_back(grad)]
 
 
@@ -61,19 +61,28 @@ def packed_attention(
     value: Tensor,
     attention_mask: Tensor | None,
     scaling: float,
-    mesh_lengths: Tensor | None = None,
+    dropout: float = 0.0,
+    sequence_lengths: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """Without `mesh_lengths`, each row is one mesh, and its keys may begin with those of a cache."""
+    """`sequence_lengths` stays on the CPU. Without it nothing is packed, and the keys may begin with a cache's."""
     # On a CPU, half precision builds a kernel for each new length, which costs more than it saves.
     given = value.dtype
     dtype = torch.promote_types(given, torch.float32) if value.device.type == "cpu" else given
     query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
-    if mesh_lengths is None:
-        output = _attend(query, key, value, scaling, cached=key.shape[2] - query.shape[2])
+    new, cached = query.shape[2], key.shape[2] - query.shape[2]
+    settings = {"scale": scaling, "dropout_p": dropout, "is_causal": bool(module.is_causal and not cached)}
+    if sequence_lengths is None:
+        if cached and new > 1:
+            attention_mask = query.new_ones(new, cached + new, dtype=torch.bool).tril(cached)
+        output = _attend(query, key, value, attn_mask=attention_mask, **settings)
+    elif torch.compiler.is_compiling() and module.is_causal and not dropout:
+        output = _opaque(query, key, value, sequence_lengths, scaling)
     else:
-        output = (_opaque if torch.compiler.is_compiling() else _each)(query, key, value, mesh_lengths, scaling)
+        output = _each(query, key, value, sequence_lengths, **settings)
     return output.to(given).contiguous(), None
 
 
 AttentionInterface.register(PACKED, packed_attention)
+AttentionInterface.register(PACKED_ENCODER, packed_attention)
+AttentionMaskInterface.register(PACKED_ENCODER, AttentionMaskInterface()["sdpa"])

@@ -12,16 +12,13 @@ import transformers
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from samestep.engine.modules import blocks
 from samestep.tasks.common.lora import merged_weights
 from samestep.tasks.common.pixels import IMAGENET, Preprocessing
 from samestep.tasks.common.pretrained import load_model, load_pretrained, model_digest, save_model
-from samestep.tasks.common.speedups.winograd import speed_up_convolutions
 from samestep.utils.errors import UserError
 
 TINY = "tiny"
 ImagePooling = Literal["own", "mean", "own_and_mean"]
-_POOL_THE_CLASS_TOKEN = ("clip_vision_model", "vit", "dinov2")
 
 
 class ImageTower(nn.Module):
@@ -52,7 +49,6 @@ class ImageTower(nn.Module):
         self._convolutional = not hasattr(config, "num_attention_heads")
         if self._convolutional:
             model.to(memory_format=torch.channels_last)
-            speed_up_convolutions(model)
         self.width, self.token_width, self.grid = self._measure()
 
     def _measure(self) -> tuple[int, int, tuple[int, int]]:
@@ -89,15 +85,6 @@ class ImageTower(nn.Module):
         if not isinstance(patch, int):
             return 0
         return max(0, count - (self.preprocessing.height // patch) * (self.preprocessing.width // patch))
-
-    def skip_unused_patches(self) -> None:
-        """If the vector is the class token, the last block need not finish the others. `features` then lacks them."""
-        if self.pooling == "own" and self.model.config.model_type in _POOL_THE_CLASS_TOKEN:
-            last = list(blocks(self.model))[-1]
-            for name, layer in last.named_modules():
-                if name.rpartition(".")[2] in ("o_proj", "out_proj", "mlp"):
-                    layer.register_forward_pre_hook(lambda _, inputs: inputs[0][:, :1])
-            last.register_forward_hook(lambda _, inputs, output: output[:, :1])
 
     def forward(self, pixels: Tensor) -> Tensor:
         return self.features(pixels)[1]

@@ -1,14 +1,10 @@
-"""Ways to spend little on padding, for texts sorted by falling length: in groups, packed in rows, or end to end."""
+"""Ways to spend little on padding, for texts sorted by falling length: grouping by length, and sequence packing."""
 
 from collections.abc import Sequence
 from itertools import groupby, pairwise
-from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface
-
-APART = "samestep_apart"
 
 
 def length_groups(lengths: Sequence[int], group_cost: int) -> list[tuple[int, int]]:
@@ -45,16 +41,3 @@ def pack(ids: Tensor, mask: Tensor, lengths: Sequence[int], pad: int) -> dict[st
         return torch.full((rows * width,), filler).index_put_((slots[mask],), values[mask]).view(rows, width)
 
     return {"ids": packed(ids, pad), "positions": packed(positions, 0), "owners": packed(owners, -1), "slots": slots}
-
-
-def _attend_apart(layer: Any, *inputs: Tensor, text_lengths: list[int] | None = None, **settings: Any) -> Any:
-    """transformers' fused attention, given one text at a time if a row holds several of `text_lengths` end to end."""
-    fused = AttentionInterface()["sdpa"]
-    if text_lengths is None:
-        return fused(layer, *inputs, **settings)
-    texts = zip(*(each.split(text_lengths, dim=2) for each in inputs[:3]), strict=True)
-    return torch.cat([fused(layer, *text, None, **settings)[0] for text in texts], dim=1), None
-
-
-AttentionInterface.register(APART, _attend_apart)
-AttentionMaskInterface.register(APART, AttentionMaskInterface()["sdpa"])

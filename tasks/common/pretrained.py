@@ -62,20 +62,21 @@ def load_config(name: str | Path) -> Any:
     return load_pretrained(transformers.AutoConfig, name)
 
 
-def load_model(kind: Any, name: str | Path, strict: bool = False, **settings: Any) -> Any:
-    """In float32, refusing weights that would stay random. `strict` also refuses weights that the model lacks."""
+def load_model(kind: Any, name: str | Path, strict: bool = False, unused: tuple[str, ...] = (), **settings: Any) -> Any:
+    """In float32. Only weights under `unused` may stay random, and `strict` also refuses those that the model lacks."""
     settings = {"dtype": torch.float32, "output_loading_info": True, "ignore_mismatched_sizes": True} | settings
     model, report = load_pretrained(kind, name, **settings)
+    missing = [key for key in report["missing_keys"] if not key.startswith(unused)]
     faults = {
         # Classifiers are saved without the pooler that the bare model declares, and no tower uses it.
-        "missing": [key for key in report["missing_keys"] if not key.startswith("pooler.")],
+        "missing": [key for key in missing if not key.startswith("pooler.")],
         "of another shape": [each if isinstance(each, str) else each[0] for each in report["mismatched_keys"]],
         "unexpected": list(report["unexpected_keys"]) if strict else [],
     }
     found = [f"{len(keys)} {fault} ({', '.join(sorted(keys)[:3])})" for fault, keys in faults.items() if keys]
     if found:
         raise UserError(f"The weights in {name} do not fit its {type(model).__name__}: {'; '.join(found)}.")
-    return blank_pooler(model) if report["missing_keys"] else model
+    return blank_pooler(model) if missing else model
 
 
 def blank_pooler(model: Any) -> Any:

@@ -15,9 +15,10 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processor
 from torch import Tensor, nn
 
 from samestep.engine import is_sharded
+from samestep.tasks.common.attention import PACKED_ENCODER
 from samestep.tasks.common.image_tower import TINY
 from samestep.tasks.common.lora import merged_weights
-from samestep.tasks.common.padding import APART, length_groups, pack
+from samestep.tasks.common.padding import length_groups, pack
 from samestep.tasks.common.pretrained import (
     blank_pooler,
     load_model,
@@ -29,7 +30,7 @@ from samestep.tasks.common.pretrained import (
 from samestep.utils.errors import UserError
 
 TextPooling = Literal["own", "mean", "cls"]
-# These take a ready 4D mask, which lets texts share a row, and spares the wait while transformers looks at a 2D one.
+# These take a ready 4D mask, which lets texts share a row, and spares the host synchronisation that a 2D one costs.
 _BERT_LIKE = ("bert", "distilbert", "roberta", "xlm-roberta")
 # What one more forward pass costs, and one more attention call in each layer, counted in tokens. It is little on a CPU,
 # and much where kernel launches dominate.
@@ -61,11 +62,55 @@ class Tokenizing:
         rows = self.encode(texts)
         order = sorted(range(len(rows)), key=lambda index: -len(rows[index]))
         lengths = [len(rows[index]) for index in order]
-        pad = self.tokenizer.pad_token_id or 0
+        pad = getattr(self.tokenizer, "pad_token_id", None) or 0
         ids = torch.tensor([rows[index] + [pad] * (lengths[0] - len(rows[index])) for index in order])
         mask = torch.arange(lengths[0]) < torch.tensor(lengths)[:, None]
         tokens = {"ids": ids, "mask": mask, "lengths": lengths, "places": torch.tensor(order).argsort()}
         return tokens | {"packed": pack(ids, mask, lengths, pad)} if self.packs else tokens
+
+
+def enable_packing(model: Any) -> bool:
+    """Whether this model's texts can share a row. If so, it is given the attention that keeps them apart."""
+    packs = model.config.model_type in _BERT_LIKE and not getattr(model.config, "is_decoder", False)
+    if packs:
+        model.config._attn_implementation = PACKED_ENCODER
+    return packs
+
+
+def encode_tokens(model: Any, tokens: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    """From what a `Tokenizing` gives, to hidden states [texts, longest, width] and their mask, in the texts' order."""
+    hidden = _run_packed(model, tokens) if "packed" in tokens else _run_in_groups(model, tokens)
+    return hidden[tokens["places"]], tokens["mask"][tokens["places"]]
+
+
+def _run_packed(model: Any, tokens: dict[str, Any]) -> Tensor:
+    ids, lengths, packed = tokens["ids"], tokens["lengths"], tokens["packed"]
+    first = model.config.pad_token_id + 1 if "roberta" in model.config.model_type else 0
+    _, text_cost = _COSTS.get(ids.device.type, _COSTS["other"])
+    compiled = model._compiled_call_impl is not None  # a loop over the texts would be compiled anew each time
+    if compiled or packed["ids"].numel() <= sum(lengths) + text_cost * len(lengths):
+        same_text = packed["owners"][:, None, :, None] == packed["owners"][:, None, None, :]
+        outputs = model(input_ids=packed["ids"], position_ids=packed["positions"] + first, attention_mask=same_text)
+        return nn.functional.embedding(packed["slots"], outputs.last_hidden_state.flatten(0, 1))
+    # One row with no padding at all, which suits long texts.
+    row = torch.cat([text[:length] for text, length in zip(ids, lengths, strict=True)])
+    positions = torch.cat([torch.arange(first, first + length, device=ids.device) for length in lengths])
+    outputs = model(input_ids=row[None], position_ids=positions[None], sequence_lengths=torch.tensor(lengths))
+    return nn.utils.rnn.pad_sequence(list(outputs.last_hidden_state[0].split(lengths)), batch_first=True)
+
+
+def _run_in_groups(model: Any, tokens: dict[str, Any], pooled: bool = False) -> Tensor:
+    ids, mask, lengths = tokens["ids"], tokens["mask"], tokens["lengths"]
+    pass_cost, _ = _COSTS.get(ids.device.type, _COSTS["other"])
+    parts = []
+    for start, end in [(0, len(lengths))] if is_sharded(model) else length_groups(lengths, pass_cost):
+        group = np.s_[start:end, : lengths[start]]
+        # CLIP's attention is causal, so padding on the right is never seen.
+        masked = lengths[start] > lengths[end - 1] and not model.config.model_type.startswith("clip")
+        outputs = model(input_ids=ids[group], attention_mask=mask[group].long() if masked else None)
+        to_longest = (0, 0, 0, lengths[0] - lengths[start])
+        parts.append(outputs.pooler_output if pooled else nn.functional.pad(outputs.last_hidden_state, to_longest))
+    return torch.cat(parts)
 
 
 class TextTower(nn.Module):
@@ -74,60 +119,21 @@ class TextTower(nn.Module):
         self.model, self.pooling = model, pooling
         config = model.config
         self.width: int = getattr(config, "projection_size", None) or config.hidden_size
-        self._kind: str = config.model_type
-        self._pools_itself = pooling == "own" and self._kind.startswith(("clip", "siglip"))
+        kind: str = config.model_type
+        self._pools_itself = pooling == "own" and kind.startswith(("clip", "siglip"))
         if isinstance(getattr(model, "pooler", None), nn.Module):
             model.pooler.requires_grad_(False)
-        positions = getattr(config, "max_position_embeddings", 512) - (
-            2 if "roberta" in self._kind or self._kind == "mpnet" else 0
-        )
+        positions = getattr(config, "max_position_embeddings", 512) - (2 if "roberta" in kind or kind == "mpnet" else 0)
         limit = min(positions, tokenizer.model_max_length)
-        fixed = self._kind.startswith("siglip")
-        packs = self._kind in _BERT_LIKE and not getattr(config, "is_decoder", False)
-        if packs:
-            config._attn_implementation = APART
-        self.tokenizing = Tokenizing(tokenizer, limit if fixed else min(limit, max_length or limit), fixed, packs)
+        fixed = kind.startswith("siglip")
+        limit = limit if fixed else min(limit, max_length or limit)
+        self.tokenizing = Tokenizing(tokenizer, limit, fixed, enable_packing(model))
 
     def forward(self, tokens: dict[str, Any]) -> Tensor:
         """From what `tokenizing` gives, to [texts, width] in the texts' order."""
-        ids, mask, lengths = tokens["ids"], tokens["mask"], tokens["lengths"]
-        pass_cost, text_cost = _COSTS.get(ids.device.type, _COSTS["other"])
-        if "packed" not in tokens:
-            groups = [(0, len(lengths))] if is_sharded(self) else length_groups(lengths, pass_cost)
-            parts = [(np.s_[start:end, : lengths[start]], lengths[start] > lengths[end - 1]) for start, end in groups]
-            return torch.cat([self._run(ids[part], mask[part], padded) for part, padded in parts])[tokens["places"]]
-        compiled = self.model._compiled_call_impl is not None  # a loop over the texts would be compiled anew each time
-        if compiled or tokens["packed"]["ids"].numel() <= sum(lengths) + text_cost * len(lengths):
-            hidden = self._run_packed(**tokens["packed"])
-        else:
-            hidden = self._run_end_to_end(ids, lengths)
-        return self._pool(hidden, mask)[tokens["places"]]
-
-    def _run_packed(self, ids: Tensor, positions: Tensor, owners: Tensor, slots: Tensor) -> Tensor:
-        """[texts, longest, width]. A token attends only to those of its own text."""
-        mask = owners[:, None, :, None] == owners[:, None, None, :]
-        return nn.functional.embedding(slots, self._hidden(ids, positions, attention_mask=mask).flatten(0, 1))
-
-    def _run_end_to_end(self, ids: Tensor, lengths: list[int]) -> Tensor:
-        """The same from one row with no padding at all, which suits long texts."""
-        row = torch.cat([text[:length] for text, length in zip(ids, lengths, strict=True)])
-        positions = torch.cat([torch.arange(length, device=ids.device) for length in lengths])
-        hidden = self._hidden(row[None], positions[None], text_lengths=lengths)[0]
-        return nn.utils.rnn.pad_sequence(list(hidden.split(lengths)), batch_first=True)
-
-    def _hidden(self, ids: Tensor, positions: Tensor, **apart: Any) -> Tensor:
-        first = self.model.config.pad_token_id + 1 if "roberta" in self._kind else 0
-        hidden: Tensor = self.model(input_ids=ids, position_ids=positions + first, **apart).last_hidden_state
-        return hidden
-
-    def _run(self, ids: Tensor, mask: Tensor, padded: bool) -> Tensor:
-        # CLIP's attention is causal, so padding on the right is never seen.
-        masked = padded and not self._kind.startswith("clip")
-        outputs = self.model(input_ids=ids, attention_mask=mask.long() if masked else None)
-        pooled: Tensor = outputs.pooler_output if self._pools_itself else self._pool(outputs.last_hidden_state, mask)
-        return pooled
-
-    def _pool(self, hidden: Tensor, mask: Tensor) -> Tensor:
+        if self._pools_itself:
+            return _run_in_groups(self.model, tokens, pooled=True)[tokens["places"]]
+        hidden, mask = encode_tokens(self.model, tokens)
         return hidden[:, 0] if self.pooling == "cls" else (hidden * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
 
     def train(self, mode: bool = True) -> "TextTower":

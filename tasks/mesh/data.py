@@ -74,5 +74,5 @@ class Packer:
         batch["face_count"] = sum(example.faces for example in examples)
         if self.prefix:
             batch["prefix_places"] = torch.from_numpy((starts[:-1, None] + np.arange(self.prefix)).ravel())
-            batch["text_ids"], batch["text_mask"] = self.tokenizer([example.text for example in examples])
+            batch["text"] = self.tokenizer([example.text for example in examples])
         return batch

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, dropout
 from transformers import AutoModelForCausalLM
 
+from samestep.engine.data.loading import to_device
 from samestep.tasks.common.attention import PACKED
 from samestep.tasks.common.saving import save_weights
 from samestep.tasks.mesh.conditioning import TextConditioner
@@ -46,7 +47,7 @@ class MeshModel(nn.Module):
 
     @property
     def packer(self) -> Packer:
-        return Packer(len(self.prompter.queries), self.prompter.tokenizer) if self.prompter else Packer()
+        return Packer(len(self.prompter.queries), self.prompter.tokenizing) if self.prompter else Packer()
 
     def add_conditioner(self, encoder: Any, tokenizer: Any, queries: int) -> None:
         self.prompter = TextConditioner(
@@ -82,11 +83,11 @@ class MeshModel(nn.Module):
         """[the packed row's tokens, vocabulary]"""
         inputs = self._embed(batch["tokens"], batch["context"])
         if self.prompter:
-            prefix = self.prompter(batch["text_ids"], batch["text_mask"])
+            prefix = self.prompter(batch["text"])
             inputs = inputs.index_copy(0, batch["prefix_places"], prefix.flatten(0, 1).to(inputs.dtype))
         lengths = torch.tensor(batch["lengths"], device="cpu")
         logits: Tensor = self.decoder(
-            inputs_embeds=inputs[None], position_ids=batch["positions"][None], mesh_lengths=lengths, use_cache=False
+            inputs_embeds=inputs[None], position_ids=batch["positions"][None], sequence_lengths=lengths, use_cache=False
         ).logits[0]
         return logits
 
@@ -95,7 +96,7 @@ class MeshModel(nn.Module):
         device = self.decoder.device
         inputs = self._embed(tokens.flatten().to(device), context.flatten(0, 1).to(device)).unflatten(0, tokens.shape)
         if cache is None and self.prompter:
-            prefix = self.prompter(*(part.to(device) for part in self.prompter.tokenizer(texts)))
+            prefix = self.prompter(to_device(self.prompter.tokenizing(texts), device))
             inputs = torch.cat([prefix.to(inputs.dtype), inputs], dim=1)
         output = self.decoder(inputs_embeds=inputs, cache=cache, use_cache=True, logits_to_keep=1)
         return output.logits[:, -1], output.cache

@@ -50,8 +50,9 @@ def build_model(
 def prepare_for_training(model: VisionLanguageModel, args: VlmOptions) -> VisionLanguageModel:
     """Apply the options that say what learns, and how."""
     _choose_what_trains(model, args)
+    model.speedups = args.speedups
     # A layer that is recomputed or compiled must be the same layer each time that it runs.
-    model.skips_unread = not (args.gradient_checkpointing or args.compile)
+    model.skips_last_mlp = args.speedups and not (args.gradient_checkpointing or args.compile)
     if args.dropout is not None:
         set_dropout(model, args.dropout)
     if isinstance(model, Assembled):

@@ -1,15 +1,15 @@
 """Cross-entropy straight from hidden states, a slice of the vocabulary at a time.
 
 torch's `linear_cross_entropy` cannot cap logits, as Gemma 2 needs. It also cuts the tokens, so that each piece adds to
-the whole output matrix's gradient. Cutting the vocabulary writes each row of that gradient once.
+all of the output matrix's gradient. Cutting the vocabulary writes each row of that gradient once.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn.functional import linear, pad
+from torch import Tensor
+from torch.nn.functional import cross_entropy, linear, pad
 
 # Logits in one slice. A CPU is fastest when they stay in its cache, and a GPU when it launches few kernels.
 CPU_SLICE, GPU_SLICE = 1 << 20, 1 << 26
@@ -33,18 +33,23 @@ class Head:
         scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
         return cls(layer.weight, layer.bias, scale, getattr(config, "final_logit_softcapping", None))
 
-    def logits(self, hidden: Tensor, words: slice = slice(None)) -> Tensor:
-        """[tokens, words], multiplied in `hidden`'s precision and returned in at least float32."""
-        bias = None if self.bias is None else self.bias[words].to(hidden.dtype)
-        logits = linear(hidden, self.weight[words].to(hidden.dtype), bias)
+    def logits(self, hidden: Tensor, part: slice = slice(None)) -> Tensor:
+        """[tokens, part], multiplied in `hidden`'s precision and returned in at least float32."""
+        bias = None if self.bias is None else self.bias[part].to(hidden.dtype)
+        logits = linear(hidden, self.weight[part].to(hidden.dtype), bias)
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         if self.scale != 1:
             logits = logits * self.scale
         return logits if self.cap is None else torch.tanh(logits / self.cap) * self.cap
 
 
+def plain_cross_entropy(hidden: Tensor, targets: Tensor, head: Head) -> Tensor:
+    """The reference: the sum of the losses with which `hidden` [tokens, width] predicts `targets` [tokens]."""
+    return cross_entropy(head.logits(hidden), targets, reduction="sum")
+
+
 def summed_cross_entropy(hidden: Tensor, targets: Tensor, head: Head) -> Tensor:
-    """The sum of the losses with which `hidden` [tokens, width] predicts `targets` [tokens]."""
+    """The same in slices, with a hand-written gradient."""
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.weight.dtype
     if device == "cpu" and dtype == torch.bfloat16:
@@ -65,10 +70,10 @@ def _slices(hidden: Tensor, vocabulary: int) -> list[slice]:
     return [slice(start, min(start + size, vocabulary)) for start in range(0, vocabulary, size)]
 
 
-def _places(targets: Tensor, words: slice) -> tuple[Tensor, Tensor]:
+def _places(targets: Tensor, part: slice) -> tuple[Tensor, Tensor]:
     """Each target's column in this slice, and whether it is there at all. Both [tokens, 1]."""
-    column = targets[:, None] - words.start
-    nearest = column.clamp(0, words.stop - words.start - 1)
+    column = targets[:, None] - part.start
+    nearest = column.clamp(0, part.stop - part.start - 1)
     return nearest, nearest == column
 
 
@@ -86,9 +91,9 @@ class _CrossEntropy(torch.autograd.Function):
     ) -> Tensor:
         head = Head(weight, bias, scale, cap)
         log_sums, chosen, kept = [], [], []
-        for words in _slices(hidden, len(weight)):
-            logits = head.logits(hidden, words)
-            column, present = _places(targets, words)
+        for part in _slices(hidden, len(weight)):
+            logits = head.logits(hidden, part)
+            column, present = _places(targets, part)
             log_sums.append(logits.logsumexp(1, keepdim=True))
             chosen.append(logits.gather(1, column) * present)
             if keep:
@@ -107,43 +112,18 @@ class _CrossEntropy(torch.autograd.Function):
         bias_grad = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         factor = upstream * head.scale * (targets[:, None] >= 0)
         with torch.autocast(hidden.device.type, enabled=False):
-            for number, words in enumerate(_slices(hidden, len(weight))):
-                logits = kept[number] if kept else head.logits(hidden, words)
-                column, present = _places(targets, words)
+            for number, part in enumerate(_slices(hidden, len(weight))):
+                logits = kept[number] if kept else head.logits(hidden, part)
+                column, present = _places(targets, part)
                 grad = (logits - log_sum).exp_().scatter_add_(1, column, -present.to(logits.dtype))
                 if head.cap is not None:
                     grad *= 1 - (logits / head.cap).square()
                 grad = grad.mul_(factor).to(hidden.dtype)
-                hidden_grad += grad @ weight[words].to(hidden.dtype)
+                hidden_grad += grad @ weight[part].to(hidden.dtype)
                 if weight_grad is not None and weight_grad.dtype == grad.dtype:
-                    torch.mm(grad.T, hidden, out=weight_grad[words])
+                    torch.mm(grad.T, hidden, out=weight_grad[part])
                 elif weight_grad is not None:
-                    weight_grad[words] = grad.T @ hidden
+                    weight_grad[part] = grad.T @ hidden
                 if bias_grad is not None:
-                    bias_grad[words] = grad.sum(0, dtype=log_sum.dtype)
+                    bias_grad[part] = grad.sum(0, dtype=log_sum.dtype)
         return hidden_grad.to(hidden.dtype), weight_grad, bias_grad, None, None, None, None
-
-
-def tied_lookup(embedding: Any, ids: Tensor, head: Head) -> tuple[Tensor, Head]:
-    """`embedding(ids)`, and the head to use with it.
-
-    Where the two share a matrix, autograd would make a whole gradient for each and a third for their sum. A CPU pays
-    for that fresh memory by the page, so there the few rows that were looked up are added into the head's gradient.
-    """
-    plain = type(embedding) is nn.Embedding or type(embedding).__name__.endswith("ScaledWordEmbedding")
-    if not (plain and embedding.weight is head.weight and head.weight.is_cpu and head.weight.requires_grad):
-        return embedding(ids), head
-    rows, weight = _TiedLookup.apply(head.weight, ids, embedding.padding_idx)  # type: ignore[no-untyped-call]
-    return rows * getattr(embedding, "embed_scale", 1), replace(head, weight=weight)
-
-
-class _TiedLookup(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, weight: Tensor, ids: Tensor, padding: int | None) -> tuple[Tensor, Tensor]:
-        ctx.ids, ctx.padding = ids.flatten(), -1 if padding is None else padding
-        return weight[ids], weight.view_as(weight)
-
-    @staticmethod
-    def backward(ctx: Any, rows_grad: Tensor, weight_grad: Tensor) -> tuple[Tensor | None, ...]:
-        rows_grad = rows_grad.flatten(0, -2) * (ctx.ids[:, None] != ctx.padding)
-        return weight_grad.index_add_(0, ctx.ids, rows_grad), None, None

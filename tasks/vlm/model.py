@@ -1,7 +1,7 @@
 """What every vision-language model does alike: the loss on the answer's tokens, and answering in batches."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import asdict
 from itertools import cycle, starmap
 from pathlib import Path
@@ -15,9 +15,10 @@ from transformers import GenerationConfig
 from samestep.tasks.common.inference import Picture, batches, clean_texts, open_pictures
 from samestep.tasks.common.lora import has_lora, merged_weights, save_adapter
 from samestep.tasks.common.pretrained import quiet_transformers, save_model
+from samestep.tasks.common.speedups.last_block import last_mlp_only_at
 from samestep.tasks.vlm.evaluation import evaluate
 from samestep.tasks.vlm.formats import Format, Prompting, Question, pack
-from samestep.tasks.vlm.loss import Head, summed_cross_entropy
+from samestep.tasks.vlm.loss import Head, plain_cross_entropy, summed_cross_entropy
 from samestep.utils.errors import UserError
 from samestep.utils.saved import write_card
 
@@ -31,7 +32,7 @@ class VisionLanguageModel(nn.Module):
     processor: Any = None  # a whole model's
     base_model: str | None = None  # the name that an adapter's weights go with
     merge_lora = True
-    skips_unread = False  # see `_last_layer_only_at`
+    speedups, skips_last_mlp = True, False
 
     def __init__(self, network: Any, format: Format) -> None:
         super().__init__()
@@ -85,30 +86,12 @@ class VisionLanguageModel(nn.Module):
         return self.max_positions - self.format.image_tokens
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        with self._last_layer_only_at(batch["answer_positions"]):
+        positions = batch["answer_positions"]
+        with last_mlp_only_at(self.decoder, positions) if self.skips_last_mlp else nullcontext():
             hidden, head = self.hidden_and_head(batch)
-        hidden = hidden.flatten(0, 1).index_select(0, batch["answer_positions"])
-        total = summed_cross_entropy(hidden, batch["answer_ids"], head)
+        loss = summed_cross_entropy if self.speedups else plain_cross_entropy
+        total = loss(hidden.flatten(0, 1).index_select(0, positions), batch["answer_ids"], head)
         return {"loss": total / max(self.count(batch), 1)}
-
-    @contextmanager
-    def _last_layer_only_at(self, positions: Tensor) -> Iterator[None]:
-        """Nothing reads the last feed-forward block's output for the image or the prompt, so it is left at zero."""
-        block = getattr(getattr(self.decoder, "layers", [None])[-1], "mlp", None)
-        if block is None or not self.skips_unread or not type(block).__name__.endswith("MLP"):
-            yield
-            return
-        forward = block.forward
-
-        def sparse(states: Tensor) -> Tensor:
-            rows: Tensor = forward(states.flatten(0, 1).index_select(0, positions))
-            return rows.new_zeros(states.shape).flatten(0, 1).index_copy(0, positions, rows).view_as(states)
-
-        block.forward = sparse
-        try:
-            yield
-        finally:
-            del block.forward
 
     def hidden_and_head(self, batch: Batch) -> tuple[Tensor, Head]:
         return self.hidden(batch), Head.of(self.network)
@@ -121,6 +104,7 @@ class VisionLanguageModel(nn.Module):
         return [self.image_tower, self.decoder]
 
     def evaluate(self, evaluation: Any) -> dict[str, float]:
+        self.speedups = evaluation.args.speedups  # a model that was loaded for the test has not seen the options
         # Generation's growing cache would be compiled again and again.
         compiled = evaluation.args.compile
         with torch.compiler.set_stance("force_eager") if compiled else nullcontext():

@@ -1,6 +1,7 @@
 """PaliGemma's attention: the image and the prefix see each other both ways, and the suffix sees only its past."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,8 +10,9 @@ from torch import Tensor
 from transformers import DynamicCache
 from transformers.masking_utils import create_causal_mask, create_sliding_window_causal_mask
 
+from samestep.tasks.common.speedups.tied_lookup import tied_lookup
 from samestep.tasks.vlm.formats import PrefixFormat
-from samestep.tasks.vlm.loss import Head, tied_lookup
+from samestep.tasks.vlm.loss import Head
 from samestep.tasks.vlm.model import Batch, VisionLanguageModel
 
 
@@ -36,8 +38,11 @@ class PrefixModel(VisionLanguageModel):
         return self._decode(batch, self.network.get_input_embeddings()(batch["input_ids"]), cache)
 
     def hidden_and_head(self, batch: Batch) -> tuple[Tensor, Head]:
-        words, head = tied_lookup(self.network.get_input_embeddings(), batch["input_ids"], Head.of(self.network))
-        return self._decode(batch, words, None), head
+        if not self.speedups:
+            return super().hidden_and_head(batch)
+        head = Head.of(self.network)
+        tokens, weight = tied_lookup(self.network.get_input_embeddings(), batch["input_ids"], head.weight)
+        return self._decode(batch, tokens, None), replace(head, weight=weight)
 
     def _decode(self, batch: Batch, words: Tensor, cache: Any) -> Tensor:
         present = batch["attention_mask"]

@@ -11,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import samestep
 from samestep.tasks.common.image_tower import build_image_tower
 from samestep.tasks.common.padding import length_groups
+from samestep.tasks.common.speedups.last_block import finish_only_class_token
 from samestep.tasks.common.text_tower import build_text_tower
 from samestep.tasks.contrastive.saving import load_clip
 from tests.runs import tensors
@@ -78,7 +79,7 @@ def test_an_image_tower_uses_its_own_preprocessing_and_pooling(kind, tmp_path):
 def test_skipping_the_last_blocks_patches_changes_no_vector_or_gradient(kind, tmp_path):
     whole, lean = (build_image_tower(str(save_image_tower(kind, tmp_path))) for _ in range(2))
     lean.load_state_dict(whole.state_dict())
-    lean.skip_unused_patches()
+    finish_only_class_token(lean.model)
     pixels, results, work = torch.randint(256, (2, 3, 32, 32), dtype=torch.uint8), [], []
     for tower in (whole, lean):
         with FlopCounterMode(display=False) as counter:

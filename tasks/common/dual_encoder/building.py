@@ -7,6 +7,7 @@ from samestep.tasks.common.dual_encoder.options import DualEncoderOptions
 from samestep.tasks.common.image_tower import TINY
 from samestep.tasks.common.lora import add_lora
 from samestep.tasks.common.pretrained import set_dropout
+from samestep.tasks.common.speedups.last_block import finish_only_class_token
 
 
 def prepare_for_training(model: DualEncoder, args: DualEncoderOptions) -> None:
@@ -24,7 +25,9 @@ def prepare_for_training(model: DualEncoder, args: DualEncoderOptions) -> None:
             tower.requires_grad_(False)
         elif args.lora_rank:
             add_lora(tower.model, args.lora_rank, args.lora_alpha)
-    model.image_tower.skip_unused_patches()  # after LoRA, which wraps the layers that this hooks
+    model.speedups = args.speedups
+    if args.speedups and model.image_tower.pooling == "own":
+        finish_only_class_token(model.image_tower.model)  # after LoRA, which wraps the layers that this hooks
     set_dropout(model.image_head, args.head_dropout)
     set_dropout(model.text_head, args.head_dropout if args.text_head_dropout is None else args.text_head_dropout)
     if args.dropout is not None:

@@ -1,6 +1,7 @@
-"""InfoNCE and the sigmoid loss, a tile at a time: the batch x batch matrix never exists.
+"""InfoNCE and the sigmoid loss. Row i and column j are a positive pair when they share an image or a caption.
 
-Row i and column j are a positive pair when they share an image or a caption.
+The `plain_` functions are the reference. The others give the same values and gradients a tile at a time, with
+hand-written backward passes, so that the batch x batch matrix never exists.
 """
 
 from collections.abc import Iterator
@@ -13,6 +14,17 @@ from torch import Tensor
 from torch.nn import functional
 
 from samestep.engine.distributed.collectives import all_reduce
+
+
+def plain_info_nce(logits: Tensor, positive: Tensor) -> Tensor:
+    """Symmetric cross-entropy, whose target is spread evenly over a row's positives."""
+    targets = positive / positive.sum(1, keepdim=True)
+    return (functional.cross_entropy(logits, targets) + functional.cross_entropy(logits.T, targets)) / 2
+
+
+def plain_sigmoid_loss(logits: Tensor, positive: Tensor) -> Tensor:
+    """SigLIP's: a binary loss for every pair, summed and divided by the batch size."""
+    return functional.binary_cross_entropy_with_logits(logits, positive, reduction="sum") / len(logits)
 
 
 @dataclass
@@ -51,7 +63,7 @@ class Tiles:
 
 
 class _Targets:
-    """InfoNCE's target matrix, both ways added up, as a product that takes linear time and no tile."""
+    """InfoNCE's target matrix, summed over both directions, as a product that takes linear time and no tile."""
 
     def __init__(self, tiles: Tiles, like: Tensor) -> None:
         images, texts = _labels(tiles.image_ids), _labels(tiles.text_ids)
@@ -77,23 +89,19 @@ class _Targets:
 
 
 def _labels(ids: Tensor) -> Tensor:
-    """Equal where the ids are, and below their count. Unlike `unique`, this does not wait for the device."""
+    """Equal where the ids are, and below their count. Unlike `unique`, this needs no host synchronisation."""
     return torch.searchsorted(ids.sort().values, ids.contiguous())
 
 
 def info_nce(images: Tensor, texts: Tensor, scale: Tensor, tiles: Tiles) -> Tensor:
-    """Symmetric cross-entropy, whose target is spread evenly over a row's positives."""
-    with torch.autocast(images.device.type, enabled=False):
-        loss: Tensor = _InfoNce.apply(images, texts, scale.reshape(()), tiles)  # type: ignore[no-untyped-call]
+    loss: Tensor = _InfoNce.apply(images, texts, scale.reshape(()), tiles)  # type: ignore[no-untyped-call]
     return loss
 
 
 def sigmoid_loss(images: Tensor, texts: Tensor, scale: Tensor, bias: Tensor, tiles: Tiles) -> Tensor:
-    """SigLIP's: a binary loss for every pair, summed and divided by the batch size."""
-    with torch.autocast(images.device.type, enabled=False):
-        loss: Tensor = _Sigmoid.apply(  # type: ignore[no-untyped-call]
-            images, texts, scale.reshape(()), bias.reshape(()), tiles, torch.is_grad_enabled()
-        )
+    loss: Tensor = _Sigmoid.apply(  # type: ignore[no-untyped-call]
+        images, texts, scale.reshape(()), bias.reshape(()), tiles, torch.is_grad_enabled()
+    )
     return loss
 
 

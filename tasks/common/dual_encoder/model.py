@@ -14,7 +14,7 @@ from torch.nn import functional
 from samestep.engine import Window, gradient_cache
 from samestep.engine.data.loading import to_device
 from samestep.engine.plans import Closure
-from samestep.tasks.common.dual_encoder.loss import Tiles, info_nce, sigmoid_loss
+from samestep.tasks.common.dual_encoder.loss import Tiles, info_nce, plain_info_nce, plain_sigmoid_loss, sigmoid_loss
 from samestep.tasks.common.image_tower import ImageTower
 from samestep.tasks.common.inference import Picture, batches, clean_texts, open_pictures
 from samestep.tasks.common.text_tower import TextTower
@@ -38,7 +38,7 @@ class DualEncoder(nn.Module):
         super().__init__()
         self.image_tower, self.text_tower = image_tower, text_tower
         self.image_head, self.text_head = image_head, text_head
-        self.loss = loss
+        self.loss, self.speedups = loss, True
         # Of shape [1], because FSDP cannot shard a scalar.
         self.logit_scale = nn.Parameter(torch.tensor([math.log(scale)]))
         self.logit_bias = nn.Parameter(torch.tensor([bias]), requires_grad=loss == "sigmoid")
@@ -68,9 +68,16 @@ class DualEncoder(nn.Module):
     def loss_of(self, rows: dict[str, Tensor], accelerator: Accelerator | None = None) -> Tensor:
         """With an accelerator, every process must pass the same rows, and they share the work."""
         tiles = Tiles(rows["image_ids"], rows["text_ids"], accelerator)
-        if self.loss == "sigmoid":
-            return sigmoid_loss(rows["images"], rows["texts"], rows["scale"], rows["bias"], tiles)
-        return info_nce(rows["images"], rows["texts"], rows["scale"], tiles)
+        images, texts, scale, bias = (rows[name] for name in ("images", "texts", "scale", "bias"))
+        with torch.autocast(images.device.type, enabled=False):
+            if self.speedups and self.loss == "sigmoid":
+                return sigmoid_loss(images, texts, scale, bias, tiles)
+            if self.speedups:
+                return info_nce(images, texts, scale, tiles)
+            logits, positive = scale * images @ texts.T, tiles.positive(slice(None), slice(None)).to(images.dtype)
+            if self.loss == "sigmoid":
+                return plain_sigmoid_loss(logits + bias, positive)
+            return plain_info_nce(logits, positive)
 
     def begin_step(self, step: int, total_steps: int) -> None:
         if self.logit_scale.requires_grad:

@@ -1,1 +1,1 @@
-"""What changes the speed and, to rounding, never the result."""
+"""What changes the speed and, beyond rounding, never the result. `--no_speedups` turns all of it off."""

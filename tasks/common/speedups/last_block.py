@@ -1,0 +1,41 @@
+"""Skipping the tokens of a transformer's last block whose output nothing reads."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+
+from samestep.engine.modules import blocks
+
+_POOL_THE_CLASS_TOKEN = ("clip_vision_model", "vit", "dinov2")
+
+
+def finish_only_class_token(model: Any) -> None:
+    """For a vision transformer of which only the pooled vector is used. Its last hidden state then has one token."""
+    if model.config.model_type in _POOL_THE_CLASS_TOKEN:
+        last = list(blocks(model))[-1]
+        for name, layer in last.named_modules():
+            if name.rpartition(".")[2] in ("o_proj", "out_proj", "mlp"):
+                layer.register_forward_pre_hook(lambda _, inputs: inputs[0][:, :1])
+        last.register_forward_hook(lambda _, inputs, output: output[:, :1])
+
+
+@contextmanager
+def last_mlp_only_at(decoder: Any, positions: Tensor) -> Iterator[None]:
+    """Leave the last feed-forward layer's output at zero, except at `positions` of the flattened [batch, tokens]."""
+    mlp = getattr(getattr(decoder, "layers", [None])[-1], "mlp", None)
+    if mlp is None or not type(mlp).__name__.endswith("MLP"):
+        yield
+        return
+    forward = mlp.forward
+
+    def sparse(states: Tensor) -> Tensor:
+        rows: Tensor = forward(states.flatten(0, 1).index_select(0, positions))
+        return rows.new_zeros(states.shape).flatten(0, 1).index_copy(0, positions, rows).view_as(states)
+
+    mlp.forward = sparse
+    try:
+        yield
+    finally:
+        del mlp.forward
