@@ -15,7 +15,7 @@ import yaml
 from samestep.utils.decoding import read_text
 from samestep.utils.errors import UserError
 from samestep.utils.help import show_help
-from samestep.utils.option_values import BOOLEANS, is_optional, item_count, item_kind, read_values
+from samestep.utils.option_values import BOOLEANS, check_values, is_optional, item_count, item_kind, read_values
 
 T = TypeVar("T")
 ALIASES = {"lr": "base_lr", "num_epochs": "max_epoch", "batchsize_per_gpu": "micro_batch_size"}
@@ -39,6 +39,7 @@ def parse_options(options: type[T], argv: Sequence[str], prog: str | None = None
         )
         if extra:
             raise UserError(f"'{extra[0]}' is one argument too many. Put quotes around a text that has spaces.")
+        check_values(parsed)
         return parsed
 
     parsed = parse(given)

@@ -41,7 +41,7 @@ def _titles(options: Any) -> dict[str, str]:
 
 def _member(option: Field[Any], kind: Any, shown: bool) -> tuple[str, Any, Any]:
     if not shown:
-        return option.name, Suppress[Any], field(default=None, kw_only=True)
+        return option.name, Annotated[Any, Suppress], field(default=None, kw_only=True)
     if Positional in get_args(kind):
         several = "..." if item_kind(get_args(kind)[0]) else ""
         kind = Annotated[kind, arg(metavar=option.name.upper() + several, help_behavior_hint="")]

@@ -1,9 +1,43 @@
 """An option's value from its text, read the same way on the command line and in a file."""
 
+import math
 import re
+from dataclasses import fields
+from pathlib import PurePath
 from typing import Any, get_args, get_origin
 
+from samestep.utils.errors import UserError
+
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+# Options that memory or time grows with, and a value far above any real use. Nothing is tried beyond it, because
+# the system may kill the process before an allocation fails. Other whole numbers only have to fit in 64 bits.
+SIZES = {
+    **dict.fromkeys(("num_workers", "layers", "heads", "mlp_ratio", "num_beams", "image_grid"), 2**10),
+    **dict.fromkeys(("width", "embed_dim", "lora_rank", "image_size", "patch_size", "patches_per_photo"), 2**16),
+    **dict.fromkeys(("patch", "text_queries", "sheet_samples", "quality_samples", "quality_points"), 2**20),
+    "vocab_size": 2**22,
+}
+# A NUL, or half of a surrogate pair. U+DC80 to U+DCFF stand for the bytes of a file name that is not UTF-8.
+_NOT_TEXT = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")
+
+
+def check_values(options: Any) -> None:
+    """Refuse the values that no command can use."""
+    for field in fields(options):
+        values = getattr(options, field.name, None)
+        for value in values if isinstance(values, tuple) else [values]:
+            _check_value(field.name, value)
+
+
+def _check_value(name: str, value: Any) -> None:
+    if isinstance(value, str | PurePath) and (found := _NOT_TEXT.search(str(value))):
+        raise UserError(f"--{name} has the character {found[0]!r}, which no path or text can hold. Take it out.")
+    if isinstance(value, float) and math.isnan(value):
+        raise UserError(f"--{name} must be a number, not nan.")
+    if isinstance(value, int) or (isinstance(value, float) and name in SIZES):
+        highest = 2**64 - 1 if name == "seed" else SIZES.get(name, 2**63 - 1)
+        if value > highest:
+            raise UserError(f"--{name} must be at most {highest}, not {value}.")
 
 
 def item_kind(kind: Any) -> Any:

@@ -1,12 +1,17 @@
 """The options that every training script has."""
 
-import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal
 
 from tyro.conf import arg
 
 from samestep.utils.errors import UserError
+from samestep.utils.option_values import check_values
+
+# Near the end of float32's range, with room for the factors that an optimizer applies.
+_LARGEST_FLOAT = 1e30
+# For these, infinity means "never".
+_UNBOUNDED = ("clip_gradient", "save_every_minutes")
 
 
 @dataclass
@@ -131,10 +136,7 @@ class TrainOptions:
     """Experiment trackers in addition to TensorBoard, such as wandb."""
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            value = getattr(self, field.name)
-            if isinstance(value, float) and math.isnan(value):
-                raise UserError(f"--{field.name} must be a number, not nan.")
+        check_values(self)
         self.at_least(1, "batch_size", "micro_batch_size", "log_every", "early_stopping_patience")
         self.at_least(1, "max_nonfinite_steps")
         self.at_least(0, "max_epoch", "max_steps", "start_epoch", "seed", "num_workers", "start_eval_after")
@@ -151,10 +153,13 @@ class TrainOptions:
             self.checkpoint_dir = f"runs/{self.task}{'-demo' if self.is_demo else ''}"
 
     def at_least(self, lowest: float, *names: str) -> None:
+        """Refuse a number below `lowest`, and one that is infinite or nearly so."""
         for name in names:
             value = getattr(self, name)
             if isinstance(value, int | float) and value < lowest:
                 raise UserError(f"--{name} must be at least {lowest}, not {value}.")
+            if isinstance(value, float) and value > _LARGEST_FLOAT and name not in _UNBOUNDED:
+                raise UserError(f"--{name} must be at most {_LARGEST_FLOAT}, not {value}.")
 
     @property
     def is_demo(self) -> bool:

@@ -24,7 +24,8 @@ def span_masks(channels: int, length: int, ratio: float, span: float) -> Array:
     span = between * ratio / (1 - ratio)
     pairs = math.ceil(2 * length / (span + between)) + 8
     hidden = (np.arange(2 * pairs) + (np.random.random((channels, 1)) < ratio)) % 2 == 1
-    runs = np.random.geometric(np.where(hidden, 1 / max(1.0, span), 1 / between))
+    means = np.where(hidden, max(1.0, span), between).clip(max=1e12)  # a longer run overflows as it is drawn
+    runs = np.random.geometric(1 / means).clip(max=length)
     runs[:, -1] = length
     return np.stack([np.repeat(row, counts)[:length] for row, counts in zip(hidden, runs, strict=True)])
 

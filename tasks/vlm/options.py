@@ -100,6 +100,8 @@ class VlmOptions(ImagePromptOptions):
         self.at_least(0, "image_grid", "lora_rank", "lora_alpha", "tower_lr", "dropout", "image_dropout", "val_answers")
         self.at_least(0, "mlp_ratio", "projector_lr", "embedding_lr")
         self.at_least(2, "max_length")
+        if abs(self.length_penalty or 0) > 50:
+            raise UserError(f"--length_penalty is an exponent from -50 to 50, such as 1, not {self.length_penalty}.")
         if self.width % HEAD_WIDTH:
             raise UserError(f"--width must be a multiple of {HEAD_WIDTH}, not {self.width}.")
         if max(self.dropout or 0, self.image_dropout) >= 1 or not 0 < self.min_crop_area <= 1:
