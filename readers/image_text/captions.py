@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from samestep.readers.cache import file_stamp
-from samestep.readers.image_text.columns import Columns, choose_columns, expected_names
+from samestep.readers.image_text.columns import IMAGE_COLUMNS, Columns, choose_columns, expected_names
 from samestep.readers.image_text.folders import IMAGE_FOLDERS
 from samestep.readers.image_text.options import SourceOptions
 from samestep.readers.image_text.rows import Example, Notes, Part, Row
@@ -49,7 +49,7 @@ def open_captions(path: Path, options: SourceOptions) -> tuple[OpenTable, Column
     if table.delimiter and _FLICKR_TOKEN.match(next(filter(None, read_lines(path)))):
         table = OpenTable(["file_name", "text"], _flickr_tokens(path))
     elif table.delimiter and not options.text_column:
-        table = _with_one_hot_classes(table)
+        table = _with_one_hot_classes(table, options.image_column)
     columns = choose_columns(printable(path), table.columns, options)
     columns.delimited = bool(table.delimiter)
     return table, columns
@@ -63,11 +63,12 @@ def _flickr_tokens(path: Path) -> NumberedRows:
             yield number, BadExample(str(path), "does not start with IMAGE#NUMBER, as the first line does", number)
 
 
-def _with_one_hot_classes(table: OpenTable) -> OpenTable:
-    """Roboflow's _classes.csv: the image, then a column of 0 and 1 for each class. Other tables stay as they are."""
+def _with_one_hot_classes(table: OpenTable, image_column: str | None) -> OpenTable:
+    """Roboflow's _classes.csv: the image, and a column of 0 and 1 for each class. Other tables stay as they are."""
     first = list(islice(table.rows, _PROBES))
     table.rows = chain(first, table.rows)
-    classes = [name for name in table.columns[1:] if plain_name(name) != "split"]
+    others = set(map(plain_name, (*IMAGE_COLUMNS, "split", image_column or "image")))
+    classes = [name for name in table.columns if plain_name(name) not in others]
     values = {cells[name] for _, cells in first if isinstance(cells, dict) for name in classes}
     if len(classes) < 2 or not values or not values <= {"0", "0.0", *_ONE}:
         return table

@@ -196,7 +196,7 @@ def choose_columns(
             )
         # Tables of generated images call their caption the prompt.
         alone = label or (None if find_text(ANSWER_COLUMNS) else find_text(["prompt"]))
-        texts = [alone or find_column(names, (), file=file, what="caption", flag="text_column", likely=likely)]
+        texts = [name for name in [alone or find_text((), what="caption", required=True, likely=likely)] if name]
     if prompt in texts:
         prompt = None
     is_label = not prompt and bool(texts) and (label or texts[0] in classes or plain_name(texts[0]) in LABEL_COLUMNS)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, PngImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, PngImagePlugin, UnidentifiedImageError
 
 from samestep.readers.paths import walk
 from samestep.utils.errors import BadExample, UserError
@@ -27,15 +27,6 @@ IMAGE_SUFFIXES = (
 # Not all that Pillow knows: it would hand a PostScript file named .jpg to Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "PPM", "JPEG2000")
 _HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
-_TURNS = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,22 +120,22 @@ def as_shown(raw: Image.Image) -> Image.Image:
     # Pillow keeps only the high byte of 16-bit colour, and forgets the depth once it has decoded.
     deep_colour = raw.mode in ("RGB", "RGBA") and re.search(r";16[BLN]", str(getattr(raw, "tile", "")))
     raw.load()
-    turn = _TURNS.get(orientation(raw))
     picture = _to_rgb(raw)
     if deep_colour:
         gain = 255 / _white_level(np.asarray(picture).max() + 0.5, 255)
         picture = picture.point(lambda value: round(value * gain))
-    picture = picture if turn is None else picture.transpose(turn)
-    # Without this, a library that honours EXIF would turn the picture a second time.
+    # The orientation alone is passed on, since Pillow would write the rest of the EXIF again and may fail on it.
     picture = picture.copy() if picture is raw else picture
     picture.info = {}
+    picture.getexif()[ExifTags.Base.Orientation] = orientation(raw)
+    ImageOps.exif_transpose(picture, in_place=True)
     return picture
 
 
 def orientation(raw: Image.Image) -> int:
     """The EXIF turn that a loaded image still needs. Pillow has already made a TIFF's."""
     try:
-        return int(raw.getexif().get(0x0112, 1))
+        return int(raw.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:  # A viewer shows a photo with broken EXIF as it is stored.
         return 1
 

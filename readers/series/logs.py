@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from samestep.readers.series.columns import EXPECTED
 from samestep.readers.series.numbers import MISSING, NUMBER, Numbers
-from samestep.readers.series.recording import Array, positions
+from samestep.readers.series.recording import Array, counted, positions
 from samestep.readers.tables.delimited import SAMPLE_LINES
 from samestep.readers.tables.table import OpenTable, column_names, delimited_table, plain_name
 from samestep.utils.decoding import read_lines
@@ -30,10 +30,10 @@ def open_log(path: Path, expected: Sequence[str], notes: list[str]) -> tuple[Ope
     peek = delimited_table(path, _table_lines(path, notes), expected, header=True)
     header = _is_header(peek.columns, _next_cells(peek))
     if not header:
-        title = _next_cells(delimited_table(path, _table_lines(path, notes), expected, header=False))
-        names = list(filter(None, title))
-        if 0 < len(names) < len(peek.columns) and _is_header(names):
-            widths = f"its header has {len(names)} cells and the rows {len(peek.columns)}"
+        bare = delimited_table(path, _table_lines(path, notes), expected, header=False)
+        names = list(filter(None, _next_cells(bare)))
+        if 0 < len(names) < len(bare.columns) and _is_header(names):
+            widths = f"its header has {counted(len(names), 'cell')} and the rows {len(bare.columns)}"
             notes.append(f"warning: {path}: {widths}, so the header is passed over and the columns are numbered.")
     return delimited_table(path, _table_lines(path, notes), expected, header), header
 
@@ -114,8 +114,8 @@ def _is_header(names: list[str], below: Sequence[str] = ()) -> bool:
     # A word that comes again in the row below is a class or a device, and no column's name.
     if numbers and any(name == cell and name[:1].isalpha() for name, cell in zip(names, below, strict=False)):
         return False
-    counted = len(cells) > 1 and [cell for cell in cells if cell] == list(positions(sum(map(bool, cells))))
-    return counted or _has_usual_name(names) or not numbers or numbers < len(values) - 1
+    numbered = len(cells) > 1 and [cell for cell in cells if cell] == list(positions(sum(map(bool, cells))))
+    return numbered or _has_usual_name(names) or not numbers or numbers < len(values) - 1
 
 
 def _has_usual_name(names: list[str]) -> bool:

@@ -9,23 +9,8 @@ import pyarrow.compute as pc
 from samestep.readers.series.recording import Array
 from samestep.utils.errors import UserError
 
-MISSING = (
-    "",
-    "?",
-    "-",
-    "--",
-    "\N{EN DASH}",
-    "\N{EM DASH}",
-    ".",
-    "na",
-    "n/a",
-    "n.a.",
-    "nan",
-    "null",
-    "none",
-    "#n/a",
-    "<na>",
-)
+_DASHES = ("-", "--", "\N{EN DASH}", "\N{EM DASH}")
+MISSING = ("", "?", ".", *_DASHES, "na", "n/a", "n.a.", "nan", "null", "none", "#n/a", "<na>")
 NUMBER = r"^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity|nan)$"
 _EITHER = r"^[-+]?[1-9]\d{0,2}[.,]\d{3}$"  # a fraction or a thousand
 # What only a writer with this decimal mark produces, once the cells that read both ways are set aside.

@@ -134,6 +134,8 @@ class _Reader:
             rows = _in_time_order(rows, clock) if kinds is None else rows
             stretches = [(0, rows, None)] if regression else list(self._stretches(rows))
             for offset, part, label in stretches:
+                if len(stretches) > 1 and not label and np.isnan(values[part]).all():  # a gap between two classes
+                    continue
                 signal, own = Signal(values[part]), channels
                 if kinds is not None:
                     signal, own = _unstacked(values[part], names, kinds[part], None if clock is None else clock[part])

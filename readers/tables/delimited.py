@@ -107,7 +107,9 @@ def find_layout(lines: list[str], is_expected: Callable[[str], bool], header: bo
             agreeing = max(lengths[len(cells)], widths[filled_width(cells)], fitting) / len(rows)
             score = (known if filled_width(cells) > 1 else 0, number == first, agreeing if usual > 1 else 0.5)
             if best is None or score > best[0]:
-                best = score, Layout(delimiter if len(cells) > 1 else _absent(lines), number, cells)
+                # Without a header, the first line may be a title. Two cells below one may be a decimal comma.
+                splits = len(cells) > 1 or (not header and usual > 2)
+                best = score, Layout(delimiter if splits else _absent(lines), number, cells)
     return best[1] if best else None
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import chain, count, islice
 from pathlib import Path
-from typing import Any, Literal, overload
+from typing import Any
 
 import pyarrow as pa
 
@@ -111,30 +111,6 @@ def plain_name(name: str) -> str:
     return re.sub(r"[\W_]+", "", name).casefold() or name.strip()
 
 
-@overload
-def find_column(
-    names: Sequence[str],
-    usual: Iterable[str],
-    chosen: str | None = None,
-    *,
-    file: object,
-    what: str,
-    flag: str,
-    required: Literal[True] = True,
-    likely: str | None = None,
-) -> str: ...
-@overload
-def find_column(
-    names: Sequence[str],
-    usual: Iterable[str],
-    chosen: str | None = None,
-    *,
-    file: object,
-    what: str,
-    flag: str,
-    required: bool,
-    likely: str | None = None,
-) -> str | None: ...
 def find_column(
     names: Sequence[str],
     usual: Iterable[str],

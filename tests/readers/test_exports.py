@@ -84,7 +84,7 @@ def test_flickrs_token_file_has_no_header_and_no_quoting(tmp_path):
 
 
 def test_one_hot_columns_are_classes(tmp_path):
-    write(tmp_path / "_classes.csv", "filename, cat, text, sea_lion\n000.jpg, 0, 1, 0\n001.jpg, 1, 0, 1\n")
+    write(tmp_path / "_classes.csv", "cat, text, filename, sea_lion\n0, 1, 000.jpg, 0\n1, 0, 001.jpg, 1\n")
     assert list(load(tmp_path, class_template="a {}").train.texts()) == ["a text", "a cat", "a sea lion"]
 
 

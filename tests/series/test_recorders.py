@@ -48,6 +48,8 @@ LOGS = {
     "a comma in a name": ("x (left,uV),y\n" + lines("{x},{y}"), ""),
     "a wider header": ("x,y,note\n" + lines("{x},{y}"), "has 3 columns, and 60 rows fewer cells"),
     "a narrower header": ("x,y\n" + lines("{n},{x},{y}"), "its header has 2 cells and the rows 3"),
+    "greetings and no header": ("Starting\nready\n" + lines("{n},{x},{y}"), "its header has 1 cell and the rows 3"),
+    "dashes for units": ("x,y,label\n-,-,\n" + lines("{x},{y},up"), "label (label)"),
     "Emotiv": (
         "title:a, rate:128\nTimestamp,EEG.Counter,EEG.Interpolated,EEG.AF3,EEG.F7,EEG.RawCq,MarkerValueInt,CQ.AF3\n"
         + lines("{n},{wrap},0,{x},{y},5{n},{h},4"),
