@@ -1,5 +1,6 @@
 """Classify recordings with a fine-tuned model."""
 
+import glob
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,7 @@ from tyro.conf import Positional
 
 from samestep.readers.series.options import RecordingOptions, WindowOptions
 from samestep.utils.errors import UserError
+from samestep.utils.outputs import check_outputs, claim_folder, starts_with
 from samestep.utils.script import run_script
 
 
@@ -49,7 +51,7 @@ def main(args: Options) -> None:
     from samestep.readers.series.sources import read_recordings
     from samestep.readers.series.windows import Windows, settle_window
     from samestep.tasks.series.card import Card
-    from samestep.tasks.series.inference import prediction_rows, window_probabilities
+    from samestep.tasks.series.inference import COLUMNS, prediction_rows, window_probabilities
     from samestep.utils.csv_output import csv_text
     from samestep.utils.files import write_if_changed
     from samestep.utils.saved import find_model
@@ -61,12 +63,15 @@ def main(args: Options) -> None:
             f"{args.model} is pre-trained and knows no classes. "
             f"Train a classifier first: samestep train finetune --pretrained_weights {args.model} --train_data LABELLED"
         )
+    out = args.out.expanduser() if args.out else None
+    if out:
+        check_outputs("--out", [out], [*args.files, *args.labels])
+        # Release 0.1 left no mark. Any other file is refused here, such as a table of labels beside the recordings.
+        is_ours = starts_with(out, ",".join(COLUMNS)) or (out.is_file() and not out.stat().st_size)
+        claim_folder("--out", out.parent, "predict", [glob.escape(out.name)], adopt=is_ours)
     found = read_recordings(args.files, args, "test", card.channels, "the model", card.selected)
     if other := next((each for each in found.recordings if each.rate and card.rate and each.rate != card.rate), None):
-        found.notes.append(f"warning: {other.file} has {other.rate:g} samples a second, and the model {card.rate:g}.")
-    out = args.out.expanduser() if args.out else None
-    if out and out.resolve() in {Path(each.file).resolve() for each in found.recordings}:
-        raise UserError(f"--out {out} is one of the recordings. Name another file.")
+        found.notes.append(f"warning: {other.file} is sampled at {other.rate:g} Hz, and the model at {card.rate:g}.")
     for line in (*found.notes, *(f"left out: {problem}" for problem in found.skipped)):
         print(line, file=sys.stderr)
 
@@ -77,7 +82,6 @@ def main(args: Options) -> None:
         sys.stdout.write(text)
         return
     try:
-        out.parent.mkdir(parents=True, exist_ok=True)
         write_if_changed(out, text)
     except OSError as error:
         raise UserError(f"--out {out} cannot be written: {error.strerror}. Name another file.") from None

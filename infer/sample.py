@@ -38,9 +38,9 @@ class Options:
     format: Literal["obj", "glb", "ply"] = "obj"
     """The kind of file to write."""
     top_k: int = 50
-    """Draw from this many of the likeliest tokens. 0 is all."""
+    """Top-k sampling: keep this many of the likeliest tokens. 0 keeps all."""
     top_p: float = 0.95
-    """Of those, draw from the fewest that hold this much probability."""
+    """Nucleus sampling: of those, keep the fewest that hold this much probability."""
     temperature: float = 1.0
     """Lower is tidier and less varied. 0 always takes the likeliest token."""
     max_faces: int | None = None
@@ -48,7 +48,7 @@ class Options:
     seed: int = 0
     """The same seed and number give the same mesh."""
     batch_size: int = 16
-    """Meshes written at once."""
+    """Meshes generated at once."""
     device: str | None = None
     """Such as cpu or cuda:1. Default: the accelerator, if there is one."""
 

@@ -1,5 +1,6 @@
 """Find regions of photos that may have come from another photo. A heat map is a lead, not proof."""
 
+import glob
 import json
 import sys
 from dataclasses import dataclass
@@ -11,7 +12,8 @@ from tyro.conf import Positional
 from samestep.readers.exif.options import MIN_PATCH_SIZE
 from samestep.utils.csv_output import csv_text
 from samestep.utils.errors import BadExample, UserError
-from samestep.utils.files import replacing_file, write_if_changed
+from samestep.utils.files import read_json, replacing_file, write_if_changed
+from samestep.utils.outputs import check_outputs, claim_folder, starts_with
 from samestep.utils.script import run_script
 
 if TYPE_CHECKING:
@@ -20,6 +22,9 @@ if TYPE_CHECKING:
     from samestep.tasks.exif.metrics import PhotoScores
 
 MAX_STRIDES = 60
+_HEADER = ("photo", "stem", "score", "spliced", "average_precision", "ciou")
+_SUMMARIES = ("scores.csv", "skipped.csv", "results.json")
+_SUFFIXES = (".npy", ".mask.png", ".overlay.jpg", ".score.json")
 
 
 @dataclass
@@ -70,10 +75,11 @@ def main(args: Options) -> None:
     from samestep.tasks.exif.metrics import summarise
 
     embed = load_embedder(args.model, args.patch_size, args.device, args.mixed_precision == "bf16")
+    stems = _stems(cases)
+    _guard(out, stems, [*args.photos, *(path for case in cases for path in (case.photo, case.mask) if path)])
     scored, rows, skipped = [], [], []
     try:
-        out.mkdir(parents=True, exist_ok=True)
-        for case, stem in zip(cases, _stems(cases), strict=True):
+        for case, stem in zip(cases, stems, strict=True):
             try:
                 scores = _examine(case, embed, embed.tower.preprocessing.height, args, out / stem)
             except BadExample as bad:
@@ -86,8 +92,7 @@ def main(args: Options) -> None:
             scored.append(scores)
             rows.append((case.photo, stem, scores.score, scores.spliced, scores.average_precision, scores.ciou))
         results = {"photos": len(scored), "skipped": len(skipped), **(metrics := summarise(scored))}
-        header = ("photo", "stem", "score", "spliced", "average_precision", "ciou")
-        write_if_changed(out / "scores.csv", csv_text(header, [(str(photo), *rest) for photo, *rest in rows]))
+        write_if_changed(out / "scores.csv", csv_text(_HEADER, [(str(photo), *rest) for photo, *rest in rows]))
         write_if_changed(out / "skipped.csv", csv_text(("file", "row", "reason"), skipped))
         write_if_changed(out / "results.json", json.dumps(results, indent=2) + "\n")
     except BrokenPipeError:
@@ -101,6 +106,18 @@ def main(args: Options) -> None:
             print(f"{label}: {metrics[name]:.4f}")
     left_out = f" ({len(skipped):,} more left out; see skipped.csv)" if skipped else ""
     print(f"Results for {len(scored):,} of the photos are in {out}{left_out}. A heat map is a lead, not proof.")
+
+
+def _guard(out: Path, stems: list[str], inputs: list[str | Path]) -> None:
+    def names(stems: list[str], summaries: bool) -> list[str]:
+        return [stem + suffix for stem in stems for suffix in _SUFFIXES] + list(_SUMMARIES if summaries else ())
+
+    check_outputs("--out", [out / name for name in names(stems, True)], inputs)
+    # Release 0.1 left no mark, so its results are known by their contents.
+    examined = [stem for stem in stems if read_json(out / f"{stem}.score.json").keys() == {"photo", "score"}]
+    earlier = names(examined, starts_with(out / "scores.csv", ",".join(_HEADER)))
+    claim_folder("--out", out, "splice", list(map(glob.escape, earlier)), adopt=True)
+    claim_folder("--out", out, "splice", list(map(glob.escape, names(stems, True))))
 
 
 def _examine(case: "Case", embed: "Embed", patch_size: int, args: Options, stem: Path) -> "PhotoScores":

@@ -1,4 +1,4 @@
-"""Teach a transformer encoder to rebuild the hidden parts of unlabelled recordings."""
+"""Teach a transformer encoder to reconstruct the masked parts of unlabelled recordings."""
 
 import shlex
 from dataclasses import dataclass
@@ -18,13 +18,13 @@ class Options(SeriesOptions):
     demo: ClassVar[dict[str, object]] = {"window": 256, "max_steps": 300}
 
     masking: Literal["spans", "patches"] = "spans"
-    """Hide runs of random length in each channel by itself, or whole patches in all channels at once."""
+    """Mask spans of random length in each channel by itself, or whole patches in all channels at once."""
     mask_ratio: float = 0.15
-    """The share of the values that is hidden."""
+    """The share of the values that is masked."""
     mask_span: float | None = None
-    """The mean length of a hidden run, in samples. Default: half a patch."""
+    """The mean length of a masked span, in samples. Default: half a patch."""
     feature_weight: float = 2.0
-    """The weight of a second aim: to predict how a bank of fixed filters describes the unmasked window. 0 is off."""
+    """The weight of an auxiliary loss that predicts a filter bank's features of the unmasked window. 0 is off."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -62,6 +62,10 @@ def own_paths(folder: Path) -> set[Path]:
     return _matches(folder, [*patterns, *_RUN_LOGS] if "train" in marks else patterns)
 
 
+def starts_with(path: Path, text: str) -> bool:
+    return _head(path).startswith(text)
+
+
 def _marks(folder: Path) -> dict[str, list[str]]:
     marks = {command: own for command, own in read_json(folder / MARK).items() if isinstance(own, list)}
     return {"train": list(RUN_FILES)} | marks if _is_unmarked_run(folder) else marks

@@ -20,7 +20,7 @@ def add_lora(model: nn.Module, rank: int, alpha: float | None = None, within: st
     # A number in the name marks a block. That leaves out poolers and heads, whose weights may be read directly.
     targets = [name for name in linear or convolutions if re.search(r"\.\d+\.", name)]
     if not targets:
-        raise UserError(f"{type(model).__name__} has no layers that LoRA can adapt. Train or freeze it whole.")
+        raise UserError(f"{type(model).__name__} has no layers that LoRA can adapt. Train all of it, or freeze it.")
     config = peft.LoraConfig(
         r=rank,
         lora_alpha=alpha or 2 * rank,

@@ -80,7 +80,7 @@ def load_model(kind: Any, name: str | Path, strict: bool = False, unused: tuple[
 
 
 def blank_pooler(model: Any) -> Any:
-    """Frozen weights identify a run, and random ones may have other bits on another machine."""
+    """Frozen weights identify a run, and random ones may not be bit-identical on another machine."""
     for parameter in model.pooler.parameters():
         nn.init.zeros_(parameter)
     return model

@@ -46,6 +46,6 @@ def read_foreign_weights(path: Path) -> tuple[Path, dict[str, Tensor]]:
         saved = None
     state = saved.get("model", saved) if isinstance(saved, dict) else None
     if not isinstance(state, dict):
-        raise UserError(f"{file} is not a whole PyTorch checkpoint. Download it again, or name a samestep run folder.")
+        raise UserError(f"{file} is cut off, or no PyTorch checkpoint. Download it again, or name a run folder.")
     # DistributedDataParallel adds `module.` to each name.
     return file, {re.sub(r"^(module\.)+", "", str(k)): v for k, v in state.items() if isinstance(v, Tensor)}

@@ -1,7 +1,8 @@
 """The dual encoder, scored by retrieval between images and their captions."""
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import transformers
@@ -18,7 +19,8 @@ from samestep.utils.saved import write_card
 
 
 class ContrastiveModel(DualEncoder):
-    metric_names = ("loss", *RECALLS)
+    metric_directions: Mapping[str, Literal["min", "max"]] = {"loss": "min", **dict.fromkeys(RECALLS, "max")}
+    metric_names = tuple(metric_directions)
     # Set for a CLIP or SigLIP model, which is saved in transformers' own layout.
     clip_config: Any = None
     image_processor: Any = None

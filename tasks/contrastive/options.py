@@ -9,10 +9,10 @@ from samestep.utils.errors import UserError
 
 @dataclass
 class ContrastiveOptions(DualEncoderOptions):
-    """Adds what applies to whole pictures."""
+    """Adds the options for CLIP models, image size and augmentation."""
 
     model: str | None = None
-    """A whole CLIP or SigLIP model (Hub name or folder), in place of --image_model and --text_model."""
+    """A CLIP or SigLIP model (Hub name or folder), in place of --image_model and --text_model."""
     image_size: int | None = None
     """The side of the square that the image tower sees. Default: its own."""
     whole_picture: bool = False

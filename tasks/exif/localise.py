@@ -79,7 +79,7 @@ class Finding:
 
     grid: Grid
     cells: Floats  # [cells, width]
-    unlikeness: Floats  # [cells], the densest mode among the rows of D
+    dissimilarity: Floats  # [cells], the densest mode among the rows of D
 
     @property
     def score(self) -> float:
@@ -87,7 +87,7 @@ class Finding:
         return max(0.0, float(1 - np.square(self.cells.mean(0)).sum()))
 
     def heat_map(self) -> NDArray[np.float32]:
-        return self.grid.to_pixels(self.unlikeness)
+        return self.grid.to_pixels(self.dissimilarity)
 
     def mask(self) -> NDArray[np.bool_]:
         """Cut the cells in two, and mark the hotter part."""
@@ -97,7 +97,9 @@ class Finding:
             affinity = np.maximum(self.cells @ self.cells.T, 1e-4)
             if len(marked) > 2:
                 marked = spectral_clustering(affinity, n_clusters=2, random_state=0) == 1
-            if marked.all() or (marked.any() and self.unlikeness[marked].mean() < self.unlikeness[~marked].mean()):
+            if marked.all() or (
+                marked.any() and self.dissimilarity[marked].mean() < self.dissimilarity[~marked].mean()
+            ):
                 marked = ~marked
         return self.grid.to_pixels(marked.astype(np.float64)) > 0.5
 

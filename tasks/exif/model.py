@@ -1,8 +1,9 @@
 """The contrastive model, with patches for pictures and EXIF for captions."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import product
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import torch
@@ -21,7 +22,11 @@ from samestep.utils.errors import UserError
 
 
 class ExifModel(DualEncoder):
-    metric_names = ("loss", *RECALLS, "same_photo_auc")
+    metric_directions: Mapping[str, Literal["min", "max"]] = {
+        "loss": "min",
+        **dict.fromkeys((*RECALLS, "same_photo_auc"), "max"),
+    }
+    metric_names = tuple(metric_directions)
     tags: tuple[str, ...] = ()  # those that its texts were written with
 
     def encode_patches(self, patches: NDArray[np.uint8]) -> Tensor:

@@ -1,4 +1,4 @@
-"""Examples, and batches in which they lie end to end."""
+"""Examples, and batches made by sequence packing."""
 
 import random
 from collections.abc import Sequence
@@ -51,7 +51,7 @@ class MeshDataset(Dataset[Example]):
 
 @dataclass(frozen=True)
 class Packer:
-    """Lays a batch's meshes end to end in one row, each after `prefix` places for its text."""
+    """Packs a batch's meshes into one row, each after `prefix` positions for its text."""
 
     prefix: int = 0
     tokenizer: Any = None

@@ -1,10 +1,10 @@
 """A transformers causal language model over mesh tokens."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -27,6 +27,12 @@ SPECIAL_TOKENS = {"bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": PAD}
 
 
 class MeshModel(nn.Module):
+    metric_directions: Mapping[str, Literal["min", "max"]] = {
+        "cov": "max",
+        **dict.fromkeys(("loss", "perplexity", "bits_per_face", "mmd", "1nna", "copy_share"), "min"),
+    }
+    metric_names = tuple(metric_directions)
+
     def __init__(self, config: Any, encoding: Encoding, max_faces: int) -> None:
         super().__init__()
         self.encoding, self.max_faces = encoding, max_faces

@@ -49,7 +49,7 @@ class MeshOptions(TrainOptions):
     mlp_ratio: float | None = None
     """The width of the feed-forward layers over --width. Default: 2 for llama, which is gated, and 4 for opt."""
     dropout: float = 0.0
-    """On the output of each attention and feed-forward block."""
+    """Dropout on the output of each attention and feed-forward block."""
 
     text_model: str | None = None
     """Condition on texts: a Hub name or folder, which stays frozen, or `bytes` for a small encoder trained here."""
@@ -61,9 +61,9 @@ class MeshOptions(TrainOptions):
     """The share of training examples seen without their text, so that the model also samples without a prompt."""
 
     sheet_samples: int = 12
-    """Meshes drawn for the contact sheet at each evaluation. 0 turns it off."""
+    """Meshes sampled for the contact sheet at each evaluation. 0 turns it off."""
     quality_samples: int = 0
-    """Draw this many meshes at each evaluation and report cov, mmd, 1nna and copy_share."""
+    """Sample this many meshes at each evaluation and report cov, mmd, 1nna and copy_share."""
     quality_points: int = 1024
     """Points on each surface for the Chamfer distance."""
 

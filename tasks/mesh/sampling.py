@@ -1,4 +1,4 @@
-"""Drawing meshes from a model: in batches, with the key-value cache, and only ever whole faces."""
+"""Sampling meshes in batches, with the key-value cache. Constrained decoding keeps every face complete."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -95,7 +95,8 @@ def sample_batch(
 ) -> list[Sample]:
     """The samples with these numbers. Each holds every face of `part`, an ordered mesh, if one is given."""
     drafts = [_Draft(WALKS[model.encoding](part), index, sampling) for index in indices]
-    texts = [texts or ""] * len(drafts) if isinstance(texts, str) or not texts else texts
+    texts = texts or ""
+    texts = [texts] * len(drafts) if isinstance(texts, str) else texts
     active, cache = drafts, None
     while active:
         # Rows stay equally long, so that nothing is padded: all advance by as much as the shortest has ready.

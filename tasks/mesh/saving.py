@@ -43,7 +43,7 @@ def _load_meshxl(path: Path) -> MeshModel:
     if len(inner.get("embed_tokens.weight", ())) != PAD + 1 or "layers.0.fc1.weight" not in inner:
         raise UserError(
             f"{file} holds no MeshXL decoder (transformer.model.decoder.*, with {PAD + 1} tokens). "
-            "For a samestep model, name its whole folder."
+            "For a samestep model, name its folder."
         )
     if extra := [name for name in weights if not name.startswith(("model.", "lm_head.", "tokenizer."))]:
         raise UserError(f"{file} holds more than a decoder ({extra[0]}). Only MeshXL's unconditional models load.")

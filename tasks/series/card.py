@@ -18,7 +18,7 @@ class Card:
     heads: int = 4
     window: int = 0  # 0: each recording is one window
     stride: int = 0
-    rate: float | None = None  # samples a second, where the files said
+    rate: float | None = None  # the sampling rate in Hz, where the files said
     selected: tuple[str, ...] = ()  # --channels
     classes: tuple[str, ...] = ()  # none in a pre-trained model
     # The filter bank: the window length that its scales span, and how many training windows it keeps.

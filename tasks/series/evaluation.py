@@ -9,7 +9,7 @@ from samestep.tasks.series.data import Examples
 from samestep.tasks.series.plots import confusion_picture
 
 _SCORES = ("accuracy", "balanced_accuracy", "macro_f1")
-CLASSIFIER_METRICS = ("loss", *_SCORES, *(f"recording_{name}" for name in _SCORES), "encoder_accuracy")
+CLASSIFIER_SCORES = (*_SCORES, *(f"recording_{name}" for name in _SCORES), "encoder_accuracy")
 
 
 def confusion(truth: Array, predicted: Array, classes: int) -> Array:
@@ -44,14 +44,18 @@ def score_classes(parts: list[torch.Tensor], evaluation: Evaluation) -> dict[str
     owners, classes = examples.windows.owners, len(examples.classes)
     truth = examples.labels[owners]
     matrix = confusion(truth, both.argmax(1), classes)
-    whole = confusion(examples.labels, by_recording(np.exp(both), owners).argmax(1), classes)
+    per_recording = confusion(examples.labels, by_recording(np.exp(both), owners).argmax(1), classes)
     if evaluation.is_main and evaluation.is_last:
-        matrices = {"windows": matrix, "recordings": whole} if len(truth) > whole.sum() else {"recordings": whole}
+        matrices = (
+            {"windows": matrix, "recordings": per_recording}
+            if len(truth) > per_recording.sum()
+            else {"recordings": per_recording}
+        )
         evaluation.picture("confusion", confusion_picture(matrices, examples.classes))
     known = np.flatnonzero(truth < both.shape[1])
     return {
         **scores(matrix),
-        **{f"recording_{name}": value for name, value in scores(whole).items()},
+        **{f"recording_{name}": value for name, value in scores(per_recording).items()},
         "encoder_accuracy": float(np.mean(encoder.argmax(1) == truth)),
         "loss": float(-both[known, truth[known]].mean()) if len(known) else float("nan"),
     }

@@ -3,7 +3,7 @@
 A few dozen labels cannot train thousands of filters, but they can weigh them. Three families are used, each at
 every scale from one sample to the whole window: thresholded random kernels (as in MiniRocket), kernels that
 compete in groups (as in Hydra) and short pieces of the training signals (as in dilated shapelet transforms).
-The bank's output is how like each of some training windows, the landmarks, a window is in these features.
+The bank's output is a window's RBF kernel similarity, in these features, to some training windows: the landmarks.
 """
 
 import numpy as np
@@ -71,7 +71,7 @@ class Scale(nn.Module):
         kernels = (signs[..., None] * weights / weights.norm(dim=2, keepdim=True)).flatten(1)
         self.kernels[: 2 * third, : channels * TAPS] = kernels[: 2 * third]
         self.kernels[2 * third :, channels * TAPS :] = kernels[2 * third :]
-        # Without these, rounding would settle the ties on flat stretches, and differently for each batch shape.
+        # Without these, rounding would break the ties on flat stretches, and differently for each batch shape.
         self.offsets.copy_(1e-4 * torch.rand(count, 1, generator=generator))
 
         def draw(number: int) -> tuple[Tensor, Tensor]:

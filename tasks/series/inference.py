@@ -13,6 +13,8 @@ from samestep.tasks.series.data import Examples
 from samestep.tasks.series.evaluation import by_recording
 from samestep.tasks.series.saving import load
 
+COLUMNS = ("file", "id", "start", "stop", "label", "probability")
+
 
 @torch.no_grad()
 def window_probabilities(folder: Path, windows: Windows, batch_size: int, device: str | None) -> Array:
@@ -43,4 +45,4 @@ def prediction_rows(
         recording = windows.recordings[number]
         first = (recording.offset or 0) + start
         rows.append([recording.file, recording.id, first, first + length, labels[row.argmax()], row.max(), *row])
-    return ["file", "id", "start", "stop", "label", "probability", *(f"p_{name}" for name in classes)], rows
+    return [*COLUMNS, *(f"p_{name}" for name in classes)], rows

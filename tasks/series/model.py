@@ -1,13 +1,13 @@
-"""The two models: one rebuilds masked values, the other classifies. They share the encoder.
+"""The two models: one reconstructs masked values, the other classifies. They share the encoder.
 
 Both take a batch from the engine, or plain tensors: `model(data, masks, lengths)`, where `data` is
-[batch, channels, time] in the recordings' own units with NaN for a missing value, and `masks` is 1 where hidden.
+[batch, channels, time] in the recordings' own units with NaN for a missing value, and `masks` is 1 where masked.
 """
 
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +19,7 @@ from samestep.tasks.common.saving import save_weights
 from samestep.tasks.series.card import Card
 from samestep.tasks.series.data import FEATURES, Batch
 from samestep.tasks.series.encoder import Encoder, pooled
-from samestep.tasks.series.evaluation import CLASSIFIER_METRICS, score_classes
+from samestep.tasks.series.evaluation import CLASSIFIER_SCORES, score_classes
 from samestep.tasks.series.filter_bank import FilterBank
 from samestep.tasks.series.plots import reconstruction_picture
 from samestep.tasks.series.signals import Scaling, Visible, visible
@@ -56,12 +56,13 @@ class SeriesModel(nn.Module):
 
 
 class MaskedAutoencoder(SeriesModel):
-    """Rebuilds the hidden values and, in training, also predicts the filter bank's view of the unmasked window.
+    """Reconstructs the masked values. An auxiliary loss predicts the filter bank's features of the unmasked window.
 
-    Rebuilding alone rewards local detail, and on small data sets leaves an encoder no better at telling windows apart.
+    Reconstruction alone rewards local detail, and on small data sets does not teach an encoder to tell windows apart.
     """
 
-    metric_names = ("loss", "interpolation_loss")
+    metric_directions: Mapping[str, Literal["min", "max"]] = {"loss": "min", "interpolation_loss": "min"}
+    metric_names = tuple(metric_directions)
 
     def __init__(self, card: Card, dropout: float = 0.0, feature_weight: float = 0.0) -> None:
         super().__init__(card, dropout)
@@ -123,7 +124,8 @@ class Classifier(SeriesModel):
     steps and leave the encoder nothing to learn from.
     """
 
-    metric_names = CLASSIFIER_METRICS
+    metric_directions: Mapping[str, Literal["min", "max"]] = {"loss": "min", **dict.fromkeys(CLASSIFIER_SCORES, "max")}
+    metric_names = tuple(metric_directions)
     class_weights: Tensor
 
     def __init__(self, card: Card, dropout: float = 0.0, class_weights: Sequence[float] = (), frozen_steps: int = 0):

@@ -37,7 +37,7 @@ class SeriesOptions(RecordingOptions, WindowOptions, TrainOptions):
     heads: int | None = None
     """Attention heads. Default: 4, or a pre-trained model's."""
     dropout: float = 0.0
-    """Inside the transformer. Above 0, the step depends on how the batch is split."""
+    """Dropout inside the transformer. Above 0, the step depends on the micro-batch size."""
     augment: bool = True
     """Trim each training window's ends and change its amplitude, each by about a tenth."""
 
@@ -51,7 +51,7 @@ class SeriesOptions(RecordingOptions, WindowOptions, TrainOptions):
             raise UserError(f"--dropout must be at least 0 and below 1, not {self.dropout}.")
 
     def fit_to(self, windows: int) -> None:
-        """Settle the defaults that depend on the data's size: an epoch of a small data set is a step or two."""
+        """Set the defaults that depend on the data's size: an epoch of a small data set is a step or two."""
         steps = math.ceil(windows / self.batch_size)
         epochs = 1 if self.max_epoch is not None else math.ceil(_STEPS_APART / steps)
         if self.max_steps is None and self.max_epoch is None:

@@ -9,7 +9,7 @@ from samestep.readers.series.recording import Array
 from samestep.utils.sheets import label_font
 
 _MOST_CHANNELS, _MOST_POINTS = 4, 2000
-_SIGNAL, _REBUILT, _HIDDEN = "#1f4e79", "#d9480f", "#eeeeee"
+_SIGNAL, _RECONSTRUCTED, _HIDDEN = "#1f4e79", "#d9480f", "#eeeeee"
 
 
 def signal_picture(
@@ -23,7 +23,7 @@ def signal_picture(
     for row, channel in enumerate(shown):
         lines = {_SIGNAL: channel}
         if reconstructed is not None and masks is not None:
-            lines[_REBUILT] = np.where(masks[row], reconstructed[row], np.nan)
+            lines[_RECONSTRUCTED] = np.where(masks[row], reconstructed[row], np.nan)
             for start, stop in _runs(masks[row] > 0):
                 draw.rectangle((edges[start], row * band, edges[stop], (row + 1) * band), _HIDDEN)
         drawn = np.concatenate([line[np.isfinite(line)] for line in lines.values()])

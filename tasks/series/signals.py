@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from samestep.readers.series.recording import Array, Recording
 
-_LIMIT = 50.0  # standard deviations: a recorder's fault must not become a step's whole loss
+_LIMIT = 50.0  # standard deviations: a recorder's fault must not dominate a step's loss
 
 
 def moments(recordings: Sequence[Recording]) -> tuple[list[float], list[float]]:

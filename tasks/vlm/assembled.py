@@ -30,10 +30,10 @@ class Assembled(PrefixModel):
         self.image_dropout = nn.Dropout(0.0)
         embedding = network.get_input_embeddings()
         with torch.no_grad():
-            words = embedding(torch.arange(min(len(embedding.weight), 1000)))
-        # The image's tokens start as large as words, which is what a pretrained decoder can read.
-        self.projector = nn.Linear(tower.token_width, words.shape[1])
-        nn.init.normal_(self.projector.weight, std=float(words.std()) / tower.token_width**0.5)
+            embeddings = embedding(torch.arange(min(len(embedding.weight), 1000)))
+        # The image's tokens start as large as token embeddings, which is what a pretrained decoder can read.
+        self.projector = nn.Linear(tower.token_width, embeddings.shape[1])
+        nn.init.normal_(self.projector.weight, std=float(embeddings.std()) / tower.token_width**0.5)
         nn.init.zeros_(self.projector.bias)
 
     @property
@@ -41,14 +41,14 @@ class Assembled(PrefixModel):
         return self.tower
 
     def image_features(self, batch: Batch) -> Tensor:
-        tokens, whole = self.tower.features(batch["pixels"])
-        whole = (whole if whole.shape[1] == tokens.shape[2] else tokens.mean(1))[:, None]
+        tokens, pooled = self.tower.features(batch["pixels"])
+        pooled = (pooled if pooled.shape[1] == tokens.shape[2] else tokens.mean(1))[:, None]
         if self.grid == 0:
-            return whole
+            return pooled
         if self.pooled_grid != self.tower.grid:
             planes = tokens.transpose(1, 2).unflatten(2, self.tower.grid)
             tokens = functional.adaptive_avg_pool2d(planes, self.pooled_grid).flatten(2).transpose(1, 2)
-        return torch.cat([whole, tokens], 1)
+        return torch.cat([pooled, tokens], 1)
 
     def project(self, features: Tensor) -> Tensor:
         # Towers differ a hundredfold in the size of their outputs.

@@ -36,7 +36,7 @@ def build_model(
     name = source or args.model
     model = open_model(name, args.image_size) if name else _assemble(args, data)
     if not isinstance(model, Assembled) and not args.is_demo and (args.image_grid is not None or args.image_dropout):
-        raise UserError(f"--image_grid and --image_dropout shape a new model, and {name} is whole. Leave them out.")
+        raise UserError(f"--image_grid and --image_dropout apply only to a new model, not to {name}. Leave them out.")
     model.check_head(str(name or args.text_model))
 
     if isinstance(model, PaliGemma) and saved_model(name or "") is None:
@@ -77,7 +77,7 @@ def lr_scales(args: VlmOptions, model: VisionLanguageModel) -> dict[str, float]:
     """Pretrained parts of a new model learn slowly, or its random projection would drag them from what they know.
 
     In the tiny language model, an update of the projection moves the image's tokens hundreds of times further than an
-    update of a word vector moves that word. At one rate for both, the image drowns the prompt.
+    update of a token's embedding moves that token. At one learning rate for both, the image drowns the prompt.
     """
     if not isinstance(model, Assembled):
         return {}
@@ -89,8 +89,8 @@ def lr_scales(args: VlmOptions, model: VisionLanguageModel) -> dict[str, float]:
     scales = {} if args.image_model == TINY else {"tower.": pretrained}
     if args.text_model not in (None, TINY) or args.model or args.pretrained_weights:
         return scales | {"network.": pretrained, "projector.": scale(args.projector_lr, 1.0)}
-    words = "network.model.embed_tokens."
-    return scales | {words: scale(args.embedding_lr, 10.0), "projector.": scale(args.projector_lr, 0.2)}
+    embedding = "network.model.embed_tokens."
+    return scales | {embedding: scale(args.embedding_lr, 10.0), "projector.": scale(args.projector_lr, 0.2)}
 
 
 def _assemble(args: VlmOptions, data: Examples | Stream | None) -> Assembled:
@@ -111,9 +111,9 @@ def _assemble(args: VlmOptions, data: Examples | Stream | None) -> Assembled:
 
 def _choose_what_trains(model: VisionLanguageModel, args: VlmOptions) -> None:
     if args.lora_rank:
-        (_adapt_parts if isinstance(model, Assembled) else _adapt_whole)(model, args)
+        (_adapt_parts if isinstance(model, Assembled) else _adapt_pretrained)(model, args)
     if not args.merge_lora and model.base_model is None and not args.test_only:
-        raise UserError("--no_merge_lora needs a whole --model for the adapter to go on. Leave it out.")
+        raise UserError("--no_merge_lora needs a pretrained --model for the adapter to go on. Leave it out.")
     model.merge_lora = args.merge_lora
     frozen: dict[str, list[nn.Module]] = {
         "none": [],
@@ -125,14 +125,14 @@ def _choose_what_trains(model: VisionLanguageModel, args: VlmOptions) -> None:
         module.requires_grad_(False)
 
 
-def _adapt_whole(model: VisionLanguageModel, args: VlmOptions) -> None:
+def _adapt_pretrained(model: VisionLanguageModel, args: VlmOptions) -> None:
     names = {module: name for name, module in model.network.named_modules()}
     within = {"none": "", "image": names[model.decoder], "text": names[model.image_tower]}
     add_lora(model.network, args.lora_rank, args.lora_alpha, within[args.freeze])
 
 
 def _adapt_parts(model: Any, args: VlmOptions) -> None:
-    """A tiny part has no weights worth keeping, so it trains whole."""
+    """A tiny part has no weights worth keeping, so all of it trains."""
     loaded = bool(args.model or args.pretrained_weights)
     parts = [
         part

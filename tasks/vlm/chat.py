@@ -30,10 +30,10 @@ class ChatModel(VisionLanguageModel):
 
     def hidden(self, batch: Batch) -> Tensor:
         # Padding is on the right, where no real token looks. Without a mask, attention takes its fastest kernel.
-        if "features" in batch:  # merged here, since the model would wait for the device to count the image's tokens
-            words = self.network.get_input_embeddings()(batch["input_ids"])
+        if "features" in batch:  # merged here: the model's own count of image tokens is a host synchronisation
+            embeddings = self.network.get_input_embeddings()(batch["input_ids"])
             places = batch["input_ids"] == self.network.config.image_token_id
-            merged = words.masked_scatter(places[..., None], batch["features"].to(words.dtype))
+            merged = embeddings.masked_scatter(places[..., None], batch["features"].to(embeddings.dtype))
             output = self.decoder(inputs_embeds=merged, use_cache=False)
         else:
             output = self.network.base_model(**_inputs(batch) | {"attention_mask": None}, use_cache=False)

@@ -62,11 +62,11 @@ def _report_lengths(dataset: AnswerDataset, name: str, args: VlmOptions, logger:
         raise UserError(f"None of the {SPLIT_WORDS[name]} examples can be used. The first is {dataset.bad[0]}")
     if dataset.cut:
         first = dataset.examples[dataset.cut[0]]
-        mend = "Raise --max_length" if dataset.max_length == args.max_length else "The model has no more positions"
+        fix = "Raise --max_length" if dataset.max_length == args.max_length else "The model has no more positions"
         logger.warn(
             f"{len(dataset.cut):,} of {len(dataset):,} {SPLIT_WORDS[name]} answers lose their end to the limit of "
             f"{dataset.max_length} tokens. The first is in {first.file}{f' (row {first.row})' if first.row else ''}. "
-            f"{mend}."
+            f"{fix}."
         )
 
 
@@ -77,7 +77,7 @@ def _use_cache(
         pictures = [dataset.examples[index].open(model.format.image_size) for index in indices]
         return model.embed(pictures, accelerator.device)
 
-    # Only the image side goes to the device: under FSDP the whole model may not fit there.
+    # Only the image side goes to the device: under FSDP the unsharded model may not fit there.
     for module in model.image_side():
         module.to(accelerator.device).eval()
     rows = min(max(_TOKENS_IN_A_CHUNK // model.cached_tokens, 32), 1024)

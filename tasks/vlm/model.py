@@ -1,11 +1,11 @@
-"""What every vision-language model does alike: the loss on the answer's tokens, and answering in batches."""
+"""What all vision-language models share: the loss on the answer's tokens, and answering in batches."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict
 from itertools import cycle, starmap
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from PIL import Image
@@ -19,6 +19,7 @@ from samestep.tasks.common.speedups.last_block import last_mlp_only_at
 from samestep.tasks.vlm.evaluation import evaluate
 from samestep.tasks.vlm.formats import Format, Prompting, Question, pack
 from samestep.tasks.vlm.loss import Head, plain_cross_entropy, summed_cross_entropy
+from samestep.tasks.vlm.options import SCORES
 from samestep.utils.errors import UserError
 from samestep.utils.saved import write_card
 
@@ -28,8 +29,13 @@ Batch = dict[str, Any]
 class VisionLanguageModel(nn.Module):
     """A kind of model supplies `hidden`, `generate` and the image side. `answer` is the way to use one."""
 
-    metric_names = ("loss", "perplexity", "exact_match", "cider", "bleu4", "iou")
-    processor: Any = None  # a whole model's
+    metric_directions: Mapping[str, Literal["min", "max"]] = {
+        "loss": "min",
+        "perplexity": "min",
+        **dict.fromkeys(SCORES, "max"),
+    }
+    metric_names = tuple(metric_directions)
+    processor: Any = None  # of a model in transformers' layout
     base_model: str | None = None  # the name that an adapter's weights go with
     merge_lora = True
     speedups, skips_last_mlp = True, False

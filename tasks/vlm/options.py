@@ -8,6 +8,7 @@ from samestep.utils.errors import UserError
 
 TINY = "tiny"
 HEAD_WIDTH = 16
+SCORES = ("exact_match", "cider", "bleu4", "iou")  # of generated answers
 
 
 @dataclass
@@ -29,7 +30,7 @@ class VlmOptions(ImagePromptOptions):
     )
 
     model: str | None = None
-    """A whole model (Hub name or folder): PaliGemma 1 or 2, or one with a chat template, such as SmolVLM."""
+    """A pretrained model (Hub name or folder): PaliGemma 1 or 2, or one with a chat template, such as SmolVLM."""
     image_model: str | None = None
     """Without --model: a new model's image tower (Hub name or folder), or tiny. Default: facebook/dinov2-small."""
     text_model: str | None = None
@@ -45,26 +46,26 @@ class VlmOptions(ImagePromptOptions):
     mlp_ratio: float = 2.0
     """The width of its feed-forward layers over --width."""
     vocab_size: int = 3000
-    """The most tokens that the tiny language model learns from the training texts."""
+    """The size of the tiny language model's vocabulary, which is learned from the training texts."""
 
     freeze: Literal["none", "image", "text", "both"] = "none"
-    """Parts that stay as they are. With both, only the projection between them trains."""
+    """Parts that are not trained. With both, only the projector between them trains."""
     image_cache: bool = True
     """Keep a frozen image tower's output on disk, so that each image is embedded once."""
     lora_rank: int = 0
     """Above 0, the pretrained parts that are not frozen train LoRA adapters of this rank instead of their weights."""
     lora_alpha: float | None = None
-    """Default: twice the rank."""
+    """LoRA's alpha. Default: twice the rank."""
     merge_lora: bool = True
-    """Save a tuned --model whole, with its adapter in a subfolder. Turn it off to save the adapter alone."""
+    """Save --model with LoRA merged, and the adapter in a subfolder. Turn it off to save the adapter alone."""
     tower_lr: float | None = None
-    """The peak rate of a new model's pretrained parts. Default: a tenth of --base_lr, or all of it for LoRA."""
+    """The peak learning rate of a new model's pretrained parts. Default: --base_lr / 10, or --base_lr for LoRA."""
     projector_lr: float | None = None
-    """The peak rate of a new model's projection. Default: --base_lr, or a fifth of it for the tiny language model."""
+    """The peak learning rate of a new model's projector. Default: --base_lr, or a fifth of it for the tiny decoder."""
     embedding_lr: float | None = None
-    """The peak rate of the tiny language model's word vectors. Default: ten times --base_lr."""
+    """The peak learning rate of the tiny language model's token embeddings. Default: ten times --base_lr."""
     dropout: float | None = None
-    """Replaces the model's dropout rates. With 0, the step does not depend on the split."""
+    """Replaces the model's dropout rates. With 0, the step does not depend on the micro-batch size."""
     image_dropout: float = 0.0
     """Dropout on the image's features in a new model."""
     min_crop_area: float = 1.0
@@ -114,5 +115,5 @@ class VlmOptions(ImagePromptOptions):
             raise UserError("--no_merge_lora saves only the adapter, and there is none. Add --lora_rank 8.")
         if self.prompt_template is not None and "{}" not in self.prompt_template:
             raise UserError("--prompt_template needs {} where the prompt goes, as in 'answer en {}'.")
-        if not self.val_answers and self.criterion.removeprefix("val/") in ("exact_match", "cider", "bleu4", "iou"):
+        if not self.val_answers and self.criterion.removeprefix("val/") in SCORES:
             raise UserError(f"--criterion {self.criterion} needs answers to score. Raise --val_answers.")

@@ -17,7 +17,7 @@ from samestep.tasks.vlm.model import Batch, VisionLanguageModel
 
 
 class PrefixModel(VisionLanguageModel):
-    """Runs the decoder itself. PaliGemma's own forward pass waits for the device to count the image's tokens."""
+    """Runs the decoder itself. PaliGemma's own forward pass counts image tokens with a host synchronisation."""
 
     format: PrefixFormat
     first_position = 0
@@ -41,15 +41,17 @@ class PrefixModel(VisionLanguageModel):
         if not self.speedups:
             return super().hidden_and_head(batch)
         head = Head.of(self.network)
-        tokens, weight = tied_lookup(self.network.get_input_embeddings(), batch["input_ids"], head.weight)
-        return self._decode(batch, tokens, None), replace(head, weight=weight)
+        embeddings, weight = tied_lookup(self.network.get_input_embeddings(), batch["input_ids"], head.weight)
+        return self._decode(batch, embeddings, None), replace(head, weight=weight)
 
-    def _decode(self, batch: Batch, words: Tensor, cache: Any) -> Tensor:
+    def _decode(self, batch: Batch, embeddings: Tensor, cache: Any) -> Tensor:
         present = batch["attention_mask"]
-        image = self.project(batch["features"].to(words.dtype) if "features" in batch else self.image_features(batch))
+        image = self.project(
+            batch["features"].to(embeddings.dtype) if "features" in batch else self.image_features(batch)
+        )
         # The image's tokens come first, after any padding on the left.
         places = present.argmax(1, keepdim=True) + torch.arange(image.shape[1], device=image.device)
-        inputs = words.scatter(1, places[..., None].expand_as(image), image.to(words.dtype))
+        inputs = embeddings.scatter(1, places[..., None].expand_as(image), image.to(embeddings.dtype))
         positions = (present.cumsum(1) - 1).clamp(min=0) + self.first_position
         states: Tensor = self.decoder(
             inputs_embeds=inputs,
@@ -73,12 +75,12 @@ class PrefixModel(VisionLanguageModel):
         last, present, in_prompt = beams
         masks = _masks(self.decoder.config, last, present, in_prompt, cache)
 
-        def see_whole_prefix(_: Any, args: Any, kwargs: Any) -> Any:
+        def see_full_prefix(_: Any, args: Any, kwargs: Any) -> Any:
             """That token belongs to the prefix, so it sees further back than a sliding window would let it."""
             hook.remove()
             return args, {**kwargs, "attention_mask": masks}
 
-        with self.decoder.register_forward_pre_hook(see_whole_prefix, with_kwargs=True) as hook:
+        with self.decoder.register_forward_pre_hook(see_full_prefix, with_kwargs=True) as hook:
             ids: Tensor = self.network.generate(
                 input_ids=batch["input_ids"],
                 attention_mask=batch["attention_mask"],

@@ -5,7 +5,7 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from samestep.tasks.common.dual_encoder import evaluation
-from samestep.tasks.common.dual_encoder.loss import Tiles, info_nce, sigmoid_loss
+from samestep.tasks.common.dual_encoder.loss import Tiles, info_nce, plain_info_nce, plain_sigmoid_loss, sigmoid_loss
 
 
 def inputs(count, width=5):
@@ -29,13 +29,19 @@ def tiled(kind, images, texts, scale, bias, tiles):
     )
 
 
+def plain(kind, images, texts, scale, bias, positive):
+    logits = scale * images @ texts.T
+    return plain_sigmoid_loss(logits + bias, positive) if kind == "sigmoid" else plain_info_nce(logits, positive)
+
+
+@pytest.mark.parametrize("reference", [whole_matrix, plain])
 @pytest.mark.parametrize("kind", ["infonce", "sigmoid"])
 @pytest.mark.parametrize(("count", "tile", "distinct"), [(1, 4, 9), (13, 4, 10**9), (13, 4, 6), (13, 64, 6), (9, 2, 1)])
-def test_the_tiled_loss_and_gradient_are_those_of_the_whole_matrix(kind, count, tile, distinct):
+def test_the_tiled_loss_and_gradient_are_those_of_the_whole_matrix(kind, count, tile, distinct, reference):
     leaves = inputs(count, width=130)
     image_ids, text_ids = torch.randint(distinct, (2, count))
     positive = ((image_ids[:, None] == image_ids) | (text_ids[:, None] == text_ids)).double()
-    losses = tiled(kind, *leaves, Tiles(image_ids, text_ids, size=tile)), whole_matrix(kind, *leaves, positive)
+    losses = tiled(kind, *leaves, Tiles(image_ids, text_ids, size=tile)), reference(kind, *leaves, positive)
     ours, expected = ([loss, *torch.autograd.grad(3 * loss, leaves, materialize_grads=True)] for loss in losses)
     torch.testing.assert_close(ours, expected, rtol=1e-10, atol=1e-10)
 

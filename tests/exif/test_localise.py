@@ -39,7 +39,7 @@ def test_heat_map_and_score_equal_the_method_written_as_loops():
     finding = localise(pixels, mean_colour, size, strides=6, batch_size=4)
 
     assert finding.score == pytest.approx(distance.mean())
-    np.testing.assert_allclose(finding.unlikeness, modes[density == density.max()].mean(0), atol=1e-6)
+    np.testing.assert_allclose(finding.dissimilarity, modes[density == density.max()].mean(0), atol=1e-6)
 
 
 @pytest.mark.parametrize("size", [16, 40])

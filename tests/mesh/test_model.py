@@ -4,11 +4,13 @@ from argparse import Namespace
 import numpy as np
 import pytest
 import torch
+import transformers
 from accelerate.utils import send_to_device
 from scipy.spatial import cKDTree
 from transformers import AutoModelForCausalLM, OPTConfig, OPTForCausalLM
 
 import samestep
+from samestep.tasks.common.text_tower import encode_tokens, word_tokenizer
 from samestep.tasks.mesh.building import build_model
 from samestep.tasks.mesh.data import IGNORED, Example
 from samestep.tasks.mesh.encodings import encode
@@ -211,3 +213,18 @@ def test_a_render_shows_the_nearest_face_and_which_way_it_faces():
         pixels = np.asarray(render(corners, 48)).astype(int)
         blue, orange = (pixels[..., 2] > pixels[..., 0]).mean(), (pixels[..., 2] < pixels[..., 0]).mean()
         assert (blue > 0.4 and orange < 0.005) if outward else (orange > 0.4 and blue < 0.005)
+
+
+@pytest.mark.parametrize("kind", ["BertForMaskedLM", "GPT2Model", "T5EncoderModel"])
+def test_a_frozen_text_model_reads_each_prompt_as_it_would_alone(kind, tmp_path):
+    tokenizer, cls = word_tokenizer(["a tall box"]), getattr(transformers, kind)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": len(tokenizer)}
+    network = cls(cls.config_class(**sizes)).eval()
+    network.save_pretrained(tmp_path / "base")
+    tokenizer.save_pretrained(tmp_path / "base")
+    tiny(text_model=str(tmp_path / "base")).export(tmp_path)
+    prompter, texts = samestep.load(tmp_path).prompter, ["box", "a tall " * 50, "", "a box"]
+    hidden, mask = encode_tokens(prompter.encoder, prompter.tokenizing(texts))
+    for text, states, present in zip(texts, hidden, mask, strict=True):
+        alone = network.base_model(torch.tensor([tokenizer.encode(text)])).last_hidden_state[0]
+        torch.testing.assert_close(states[present], alone, atol=1e-4, rtol=1e-4)

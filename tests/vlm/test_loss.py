@@ -3,7 +3,7 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from samestep.tasks.vlm import loss
-from samestep.tasks.vlm.loss import Head, summed_cross_entropy
+from samestep.tasks.vlm.loss import Head, plain_cross_entropy, summed_cross_entropy
 
 
 def inputs(dtype):
@@ -24,9 +24,10 @@ def test_sliced_loss_and_gradients_equal_plain_autograd(monkeypatch, kept, scale
     hidden, weight, bias, targets = inputs(torch.float64)
     logits = (hidden @ weight.T + bias) * scale
     expected = cross_entropy(logits if cap is None else cap * (logits / cap).tanh(), targets)
-    ours = summed_cross_entropy(hidden, targets, Head(weight, bias, scale, cap)) / len(targets)
-    torch.testing.assert_close(ours, expected)
-    torch.testing.assert_close(*(torch.autograd.grad(each, (hidden, weight, bias)) for each in (ours, expected)))
+    head = Head(weight, bias, scale, cap)
+    losses = [expected, *(f(hidden, targets, head) / len(targets) for f in (plain_cross_entropy, summed_cross_entropy))]
+    expected, plain, sliced = ([each, *torch.autograd.grad(each, (hidden, weight, bias))] for each in losses)
+    torch.testing.assert_close([sliced, sliced], [expected, plain])
 
 
 def test_bf16_gives_what_autocast_gives():

@@ -35,7 +35,7 @@ def prepare_for_training(model: DualEncoder, args: DualEncoderOptions) -> None:
 
 
 def lr_scales(args: DualEncoderOptions) -> dict[str, float]:
-    """New heads learn fast, and would drag pretrained towers from what they know at the same rate."""
+    """New heads learn fast, and would drag pretrained towers from what they know at the same learning rate."""
     if args.tower_lr is not None:
         scale = args.tower_lr / args.base_lr if args.base_lr else 1.0
         return {"image_tower.": scale, "text_tower.": scale}

@@ -106,7 +106,7 @@ def sigmoid_loss(images: Tensor, texts: Tensor, scale: Tensor, bias: Tensor, til
 
 
 class _Gradients:
-    """Adds up what each tile's gradient with respect to its logits means for the embeddings and the scale."""
+    """Accumulates what each tile's gradient with respect to its logits means for the embeddings and the scale."""
 
     def __init__(self, images: Tensor, texts: Tensor) -> None:
         self.images, self.texts = images, texts

@@ -20,31 +20,31 @@ class DualEncoderOptions(TrainOptions):
     text_pooling: Literal["own", "mean", "cls"] = "own"
     """own is CLIP's or SigLIP's pooling for those models, and the mean of the tokens for all others."""
     max_text_length: int | None = None
-    """Tokens after which a text is cut. Default: the text model's limit."""
+    """Texts are truncated to this many tokens. Default: the text model's limit."""
     embed_dim: int = 256
-    """The width of the space that both towers are projected into."""
+    """The dimension of the embedding space that both towers are projected into."""
     head: Literal["linear", "mlp"] = "linear"
     """The projection on each tower."""
     head_dropout: float = 0.0
     """Dropout inside an mlp head."""
     text_head_dropout: float | None = None
-    """Another rate for the text head, which overfits less where an image has several captions."""
+    """Another dropout rate for the text head, which overfits less where an image has several captions."""
     freeze: Literal["none", "image", "text", "both"] = "none"
-    """Towers that stay as they are. Without augmentation, each of their inputs is embedded only once."""
+    """Towers that are not trained. Without augmentation, each of their inputs is embedded only once."""
     lora_rank: int = 0
     """Above 0, the towers that are not frozen train LoRA adapters of this rank instead of their own weights."""
     lora_alpha: float | None = None
-    """Default: twice the rank."""
+    """LoRA's alpha. Default: twice the rank."""
     tower_lr: float | None = None
-    """The peak rate of pretrained towers. Default: a tenth of --base_lr, or all of it for LoRA and for --model."""
+    """The peak learning rate of pretrained towers. Default: --base_lr / 10, or --base_lr for LoRA and --model."""
     dropout: float | None = None
-    """Replaces every dropout rate in the model. With 0, the step does not depend on the split."""
+    """Replaces every dropout rate in the model. With 0, the step does not depend on the micro-batch size."""
     batch_norm: Literal["fixed", "batch"] = "fixed"
-    """batch normalises by each micro-batch's own statistics, so that the split changes the step."""
+    """batch normalises by each micro-batch's own statistics, so that the micro-batch size changes the step."""
     loss: Literal["infonce", "sigmoid"] | None = None
     """Default: sigmoid for a SigLIP model, and otherwise infonce."""
     temperature: float | None = None
-    """The first temperature. Default: the model's own, or 0.07 for infonce and 0.1 for sigmoid."""
+    """The initial temperature. Default: the model's own, or 0.07 for infonce and 0.1 for sigmoid."""
     fixed_temperature: bool = False
     """Do not learn the temperature."""
 

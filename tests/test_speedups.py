@@ -1,0 +1,65 @@
+"""`--no_speedups` changes no step, in any task."""
+
+from importlib import import_module
+
+import pytest
+
+import samestep
+from samestep.cli import TASKS, main
+from samestep.tasks.common.dual_encoder import building, loss
+from samestep.tasks.common.speedups import tied_lookup
+from samestep.tasks.vlm import loss as vlm_loss
+from samestep.tasks.vlm import model as vlm_model
+from tests.runs import assert_same_steps, lines
+
+SPEEDUPS = {
+    "class token": (building, "finish_only_class_token"),
+    "infonce": (loss._InfoNce, "apply"),
+    "sigmoid": (loss._Sigmoid, "apply"),
+    "last mlp": (vlm_model, "last_mlp_only_at"),
+    "tied lookup": (tied_lookup._TiedLookup, "apply"),
+    "slices": (vlm_loss._CrossEntropy, "apply"),
+}
+EXPECTED = {
+    "contrastive": {"class token", "infonce"},
+    "contrastive --loss sigmoid": {"class token", "sigmoid"},
+    "exif": {"class token", "infonce"},
+    "vlm": {"last mlp", "tied lookup", "slices"},
+}
+LOWER_IS_BETTER = ("loss", "perplexity", "bits_per_face")
+
+
+@pytest.fixture
+def used(monkeypatch):
+    names = set()
+
+    def watch(name, function):
+        return lambda *args: names.add(name) or function(*args)
+
+    for name, (owner, attribute) in SPEEDUPS.items():
+        monkeypatch.setattr(owner, attribute, watch(name, getattr(owner, attribute)))
+    return names
+
+
+@pytest.mark.parametrize("case", dict.fromkeys([*TASKS, *EXPECTED]))
+def test_the_plain_code_takes_the_same_steps_and_continues_a_fast_run(case, used, tmp_path, capsys):
+    task, *more = case.split()
+    flags = import_module(f"benchmarks.cases.{task}").flags(tmp_path)
+
+    def train(name, *words):
+        shared = ["--batch_size", 7, "--micro_batch_size", 4, "--max_steps", 4, "--log_every", 1]
+        main(["train", task, *flags, *more, *map(str, [*shared, "--checkpoint_dir", tmp_path / name, *words])])
+        return tmp_path / name
+
+    plain = train("plain", "--no_speedups")
+    assert used == set()
+    fast = train("fast")
+    assert used == EXPECTED.get(case, set())
+    assert_same_steps(fast, plain, 1e-4)
+    train("fast", "--no_speedups", "--max_steps", 5)
+    assert "Resuming" in capsys.readouterr().out
+
+    # These runs also show which metrics each task reports.
+    directions = samestep.load(fast).metric_directions
+    for name in (name[4:] for line in lines(fast) for name in line if name.startswith("val/")):
+        assert directions[name] == ("min" if name.endswith(LOWER_IS_BETTER) else "max")
