@@ -44,7 +44,7 @@ def _simulated(folder: Path) -> Path:
 
 def _set_up(options: Options, clock: Clock) -> tuple[Any, Any, Any, Any]:
     from samestep.engine import start_run
-    from samestep.readers.exif.splits import load_photo_splits
+    from samestep.readers.exif.reader import load_photo_splits
     from samestep.tasks.common.pretrained import set_dropout
     from samestep.tasks.exif.building import build_model
     from samestep.tasks.exif.data import make_loaders

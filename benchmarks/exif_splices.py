@@ -13,8 +13,8 @@ import numpy as np
 
 from samestep.readers.exif.metadata import to_text
 from samestep.readers.exif.photos import Photo, Photos, choose_tags, scan_photos
+from samestep.readers.exif.reader import PhotoSplits, split_photos
 from samestep.readers.exif.splice_sets import find_cases, read_mask
-from samestep.readers.exif.splits import PhotoSplits, split_photos
 from samestep.readers.images.files import open_image
 from samestep.tasks.exif.localise import Embed, localise
 from samestep.tasks.exif.metrics import PhotoScores, score_photo, summarise

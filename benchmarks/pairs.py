@@ -21,7 +21,7 @@ class PairOptions(BenchOptions):
 
 def read_pairs(options: PairOptions) -> list[tuple[str, str]]:
     from samestep.readers.image_text.options import ImageTextOptions
-    from samestep.readers.splits import load_splits
+    from samestep.readers.image_text.reader import load_splits
 
     examples: Any = load_splits(ImageTextOptions(train_data=(options.data,), val_fraction=0)).train
     return [(str(example.image.path), example.text) for example in examples]
@@ -40,7 +40,7 @@ def train_ours(options: PairOptions, clock: Clock, adjust: Callable[[Any], objec
     import torch
 
     from samestep.engine import build_optimizer, start_run
-    from samestep.readers.splits import load_splits
+    from samestep.readers.image_text.reader import load_splits
     from samestep.tasks.common.dual_encoder.building import lr_scales
     from samestep.tasks.contrastive.building import build_model
     from samestep.tasks.contrastive.data import make_loaders

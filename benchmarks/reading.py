@@ -24,7 +24,7 @@ from PIL import Image
 
 from samestep.readers.image_text.examples import Examples
 from samestep.readers.image_text.options import ImageTextOptions
-from samestep.readers.splits import load_splits
+from samestep.readers.image_text.reader import load_splits
 from samestep.utils.errors import RunError, UserError
 from samestep.utils.script import run_script
 

@@ -1,213 +1,266 @@
-"""From --train_data, --val_data and --test_data to checked training, validation and test examples."""
+"""The split policy of every task, from --train_data, --val_data and --test_data to checked examples.
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, fields, replace
-from functools import partial
-from itertools import islice
-from typing import Any
+A `Reader` lists and reads one kind of data. This module decides which split each record belongs to, when validation
+data is held out, what counts as a leak, and when there are too many bad examples. `samestep inspect` runs it too.
+"""
+
+from collections.abc import Iterable, Sequence, Sized
+from dataclasses import dataclass, field
+from itertools import chain
+from pathlib import Path
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
-import pyarrow.compute as pc
-import xxhash
 from numpy.typing import NDArray
 
-from samestep.readers.image_text.examples import Examples, check_rows
-from samestep.readers.image_text.options import ImageTextOptions, PromptSourceOptions, SourceOptions
-from samestep.readers.image_text.overlaps import overlaps
-from samestep.readers.image_text.row_cache import BAD, SPLIT_CODES, Spool, layouts, map_rows, spool, warnings_of
-from samestep.readers.image_text.rows import Notes, Part, Reader, Row
-from samestep.readers.image_text.sources import find_parts
-from samestep.readers.image_text.streams import Stream, only_splits, spooled_pieces
-from samestep.readers.images.checks import content_id
+from samestep.readers.hold_out import hold_out, select
 from samestep.readers.split_names import SPLIT_WORDS, SPLITS
+from samestep.utils.bad_examples import check_bad_fraction
 from samestep.utils.errors import BadExample, UserError
 from samestep.utils.logger import Logger
+from samestep.utils.options import TrainOptions
 
-STREAM_SAMPLE = 10_000  # records, of which a stream's validation images are a part
+T = TypeVar("T")  # a reader's set of examples
+Mark = str | None  # the split that the data itself gives a record, by a folder, a file's name or a column
+Listed = list[tuple[Mark, Any]]  # things to read, such as files, each with its mark
 
-# A spooled part, and which of its splits to take.
-Selection = tuple[Spool, set[str | None]]
+# Validation and test sets are small, so each by itself may have this share of bad examples.
+_SMALL_SPLIT_LIMIT = 0.5
+
+
+class Records(NamedTuple):
+    examples: Any
+    bad: Sequence[BadExample] = ()
+    filtered: Sequence[BadExample] = ()  # intact, but left out by an option such as --max_faces
+
+
+class Reader(Generic[T]):
+    """One kind of data."""
+
+    noun = "examples"
+    why_filtered = ""
+    advice = ""  # for when nothing can be used
+    pools_sources = False  # whether several paths after --train_data are judged as one source by `assign`
+
+    def __init__(self, args: TrainOptions, limit: int | None = None) -> None:
+        self.args, self.limit = args, limit
+        self.notes: list[str] = []  # how the data was understood
+        self.warnings: list[str] = []
+
+    def list_source(self, source: str, splits: list[str]) -> Listed:
+        """`splits` are those that the source may serve, starting with the one that it was named for."""
+        raise NotImplementedError
+
+    def read(self, listed: Listed, split: str) -> Records:
+        raise NotImplementedError
+
+    def identities(self, examples: T) -> dict[str, NDArray[Any]]:
+        """What two splits must not share: by its name, a value for each example. The first is a hash of the content."""
+        raise NotImplementedError
+
+    def name(self, examples: T, index: int) -> str:
+        raise NotImplementedError
+
+    def hold_out(self, train: T) -> tuple[T, T | None]:
+        """The training and validation examples. Copies stay together."""
+        held = hold_out(next(iter(self.identities(train).values())), self.args.val_fraction)
+        return select(train, ~held), select(train, held)
+
+    def details(self, examples: T) -> str:
+        """Words to follow a split's count."""
+        return ""
+
+    def review(self, splits: "Splits[T]") -> None:
+        """Warn of, or raise, what keeps the task from learning from the finished splits."""
 
 
 @dataclass
-class Splits:
-    train: Examples | Stream | None = None
-    val: Examples | None = None
-    test: Examples | None = None
-    bad: dict[str, list[BadExample]] = field(default_factory=dict)  # by split
-    warnings: list[str] = field(default_factory=list)
-    val_is_held_out: bool = False
-    layouts: list[str] = field(default_factory=list)  # the columns that were chosen, and the like
+class Splits(Generic[T]):
+    """A split is None where it has no usable example."""
 
-    def report(self, logger: Logger, args: ImageTextOptions) -> None:
+    reader: Reader[T]
+    train: T | None = None
+    val: T | None = None
+    test: T | None = None
+    val_is_held_out: bool = False
+    # These are by split as it was read, before any hold-out. A stream has no total.
+    as_read: dict[str, T] = field(default_factory=dict)
+    totals: dict[str, int] = field(default_factory=dict)
+    bad: dict[str, list[BadExample]] = field(default_factory=dict)
+    filtered: list[BadExample] = field(default_factory=list)
+    fault: UserError | None = None  # kept for `check`, so that the data can be shown first
+
+    @property
+    def parts(self) -> dict[str, T]:
+        return {name: examples for name in SPLITS if (examples := getattr(self, name)) is not None}
+
+    @property
+    def warnings(self) -> list[str]:
+        return list(dict.fromkeys(self.reader.warnings))
+
+    @property
+    def all_bad(self) -> list[BadExample]:
+        return list(chain(*self.bad.values()))
+
+    def counts(self) -> dict[str, str]:
+        lines = {}
+        for name, examples in self.parts.items():
+            count = f"{len(examples):,}" if isinstance(examples, Sized) else "a stream of"
+            held = " (held out)" if name == "val" and self.val_is_held_out else ""
+            lines[name] = f"{count} {SPLIT_WORDS[name]} {self.reader.noun}{held}{self.reader.details(examples)}"
+        return lines
+
+    def leave_out(self, split: str, kept: T, bad: Sequence[BadExample]) -> None:
+        """Count examples that were read but that the task cannot use. They do not change the hold-out."""
+        counted = "train" if split == "val" and self.val_is_held_out and "train" in self.totals else split
+        self.totals.setdefault(counted, len(getattr(self, split)))
+        self.bad.setdefault(counted, []).extend(bad)
+        setattr(self, split, kept or None)
+        if not kept:
+            self.fault = self.fault or self.nothing_usable(split, bad[0])
+
+    def nothing_usable(self, split: str, first: BadExample) -> UserError:
+        advice = f". {self.reader.advice}" if self.reader.advice else ""
+        what = f"{SPLIT_WORDS[split]} {self.reader.noun}"
+        return UserError(f"None of the {what} can be used. The first is {first}{advice}")
+
+    def check(self, max_bad_fraction: float, listing: Path | None = None) -> str:
+        """The verdict: raises if training must stop, and else returns a warning about the bad examples, if any."""
+        if self.fault:
+            raise self.fault
+        # A sound split must not hide a faulty one.
+        for name, bad in self.bad.items():
+            if len(bad) > self.totals[name] * (0 if name == "train" else _SMALL_SPLIT_LIMIT):
+                what = f"{self.reader.noun} of the {SPLIT_WORDS[name]} split"
+                check_bad_fraction(len(bad), self.totals[name], max_bad_fraction, what, listing, bad[0])
+        bad, total = self.all_bad, sum(self.totals.values())
+        return check_bad_fraction(len(bad), total, max_bad_fraction, self.reader.noun, listing, bad[0]) if bad else ""
+
+    def report(self, logger: Logger, args: TrainOptions) -> None:
         """Say what was read and what was left out, and stop if that is too much. Call it on every process."""
-        for line in self.layouts:
-            logger.log_messages(line)
-        sizes = {name: len(each) if isinstance(each := getattr(self, name), Examples) else 0 for name in SPLITS}
-        if self.val_is_held_out:
-            sizes["train"], sizes["val"] = sizes["train"] + sizes["val"], 0
-        bad = [each for name in SPLITS for each in self.bad.get(name, [])]
-        logger.note_skipped(bad)
-        for name, own in self.bad.items():
-            # A sound split must not hide a faulty one. Validation and test sets are small, so they get more room.
-            total = sizes[name] + len(own)
-            if len(own) > total * max(args.max_bad_fraction, 0 if name == "train" else 0.5):
-                logger.log_skipped(own, total, args.max_bad_fraction)
-            if own and not sizes[name]:
-                logger.write_skipped()
-                raise UserError(f"None of the {SPLIT_WORDS[name]} examples can be used. The first is {own[0]}")
-        logger.log_skipped(bad, sum(sizes.values()) + len(bad), args.max_bad_fraction)
+        for note in dict.fromkeys(self.reader.notes):
+            logger.log_messages(note)
         for warning in self.warnings:
             logger.warn(warning)
-        counts = ["training examples are streamed"] if isinstance(self.train, Stream) else []
-        for name in SPLITS:
-            if isinstance(examples := getattr(self, name), Examples):
-                held = ", held out from training" if name == "val" and self.val_is_held_out else ""
-                images = len(np.unique(examples.image_ids))
-                counts.append(f"{len(examples):,} {SPLIT_WORDS[name]} examples of {images:,} images{held}")
-        logger.log_messages(f"Data: {'; '.join(counts)}.")
+        if self.filtered:
+            logger.warn(f"{self.filtered_count()}; skipped.csv lists them. The first is {self.filtered[0]}")
+        self.report_bad(logger, args)
+        logger.log_messages("\n  ".join(["Data:", *self.counts().values()]))
+
+    def report_bad(self, logger: Logger, args: TrainOptions) -> None:
+        logger.note_skipped([*self.filtered, *self.all_bad])
+        try:
+            if warning := self.check(args.max_bad_fraction, logger.folder.joinpath("skipped.csv")):
+                logger.warn(warning)
+        except UserError:
+            if logger.skipped:
+                logger.write_skipped()
+            raise
+
+    def filtered_count(self) -> str:
+        count = f"{len(self.filtered):,} of {sum(self.totals.values()):,} {self.reader.noun}"
+        return f"{count} {self.reader.why_filtered}, and are left out"
 
 
-def load_splits(args: ImageTextOptions) -> Splits:
-    """Reads and checks everything that `args` names. No model is needed, and every process gets the same result."""
-    options, splits = source_options(args), Splits()
-    named = {"train": args.train_data, "val": args.val_data, "test": args.test_data}
-    chosen: dict[str, list[Selection]] = {name: [] for name in SPLITS}
-    pieces: list[Reader] = []
-    contents, countable, spooled = [], True, []
-    for role, sources in named.items():
-        for source in sources:
-            parts = find_parts(source, options, args.streaming)
-            # The training data's own validation and test splits serve unless others are named.
-            roles = [role, *(name for name in SPLITS[1:] if role == "train" and not named[name])]
-            if any(part.split == role for part in parts):
-                parts = [part for part in parts if part.split in (None, *roles)]
-            streams = args.streaming and role == "train"
-            shards = [part for part in parts if streams and part.pieces]
-            spools = [spool(part, options) for part in parts if not (streams and part.pieces)]
-            marked = bool(shards) and _rows_name_splits(shards[0])
-            present = {part.split for part in shards} | _splits_in(spools) | (set(SPLITS) if marked else set())
-            for name, wanted in _assign(source, present, role, roles).items():
-                mine = [part for part in shards if marked or part.split in wanted]
-                if streams and name == "train":
-                    own = [(read, part.split) for part in mine for read in part.pieces]
-                    own += [(read, None) for each in spools for read in spooled_pieces(each)]
-                    pieces += [partial(only_splits, read, split, wanted) for read, split in own]
-                    contents += [*(part.content for part in mine), *map(_spooled_content, spools)]
-                    countable = countable and not mine
-                else:
-                    narrowed = [spool(_narrowed(part, wanted), options) for part in mine]
-                    chosen[name] += [(each, wanted) for each in [*spools, *narrowed]]
-            spooled += spools
-    splits.warnings = warnings_of(spooled)
-    splits.layouts = layouts(spooled)
-
-    if args.streaming and args.train_data:
-        splits.train = stream = Stream(pieces, args.shuffle_buffer, "\n".join(contents), countable)
-        if all(next(piece(Notes()), None) is None for piece in pieces):
-            raise UserError(f"{', '.join(args.train_data)} holds no training examples. Check the path.")
-    for name, selections in chosen.items():
-        examples, bad = check_selections(selections)
-        if len(examples) or bad:
-            setattr(splits, name, examples if len(examples) else None)
-            splits.bad[name] = bad
-        elif named[name] and not (name == "train" and args.streaming):
-            raise UserError(f"{', '.join(named[name])} holds no {SPLIT_WORDS[name]} examples. Check the path.")
-
-    if "val" not in splits.bad and args.val_fraction:
-        if isinstance(splits.train, Examples) and (held := hold_out(splits.train.image_ids, args.val_fraction)).any():
-            splits.train, splits.val = splits.train.select(~held), splits.train.select(held)
-        elif isinstance(splits.train, Stream):
-            splits.val = _hold_out_of_stream(stream, args.val_fraction, options)
-        splits.val_is_held_out = splits.val is not None
-    if splits.train is not None:
-        others = {"val": None if splits.val_is_held_out else splits.val, "test": splits.test}
-        splits.warnings += overlaps(splits.train, others)
+def load(reader: Reader[T], demo: object = "") -> Splits[T]:
+    """Read all that `reader.args` names, or else `demo`. No model is needed, and every process gets the same result."""
+    args, splits = reader.args, Splits(reader)
+    named = {"train": (str(demo),) if args.is_demo else args.train_data, "val": args.val_data, "test": args.test_data}
+    _read_splits(splits, named, _list_splits(reader, named))
+    if splits.train is not None and "val" not in splits.totals:
+        train, val = reader.hold_out(splits.train)
+        splits.train, splits.val, splits.val_is_held_out = train, val or None, bool(val)
+        if args.val_fraction and not val:
+            reader.warnings.append("Too few distinct examples or groups to hold any out, so nothing is validated.")
+    _warn_of_leaks(splits)
+    try:
+        if not splits.fault:
+            reader.review(splits)
+    except UserError as error:
+        splits.fault = error
     return splits
 
 
-def hold_out(ids: NDArray[np.int64], fraction: float) -> NDArray[np.bool_]:
-    """Mark the examples of that share of the distinct `ids`, which are hashes. Order and seed play no part."""
-    distinct = np.unique(ids)
-    count = min(max(1, round(fraction * len(distinct))), len(distinct) - 1) if fraction else 0
-    return np.isin(ids, distinct[: max(count, 0)])
+def assign(source: str, marks: set[Mark], splits: list[str], warnings: list[str]) -> dict[Mark, str]:
+    """The split that the records of each mark go to, for a source that is named for the first of `splits`."""
+    role = splits[0]
+    if len(marks) <= 1:
+        return dict.fromkeys([None, *marks], role)
+    if role == "train" and marks & {"train", None}:
+        return {None: "train"} | {name: name for name in splits}
+    stand_ins = [] if role == "train" else [None, "val", "test"]
+    for mark in [role, *stand_ins]:
+        if mark in marks:
+            if mark != role:
+                own = SPLIT_WORDS[mark] if mark else "unmarked"
+                warnings.append(f"{source} has no {SPLIT_WORDS[role]} data, so its {own} data is used as that.")
+            return {mark: role}
+    raise UserError(f"{source} has validation and test data, but no training data. Name the subfolder or file to use.")
 
 
-def source_options(args: SourceOptions) -> SourceOptions:
-    """Only the options that decide what is read, so that no other one makes the cache stale."""
-    if "{}" not in args.class_template:
-        raise UserError("--class_template needs {} where the class name goes, as in 'a photo of a {}'.")
-    kind = PromptSourceOptions if isinstance(args, PromptSourceOptions) else SourceOptions
-    return kind(**{each.name: getattr(args, each.name) for each in fields(kind)})
+def _list_splits(reader: Reader[T], named: dict[str, tuple[str, ...]]) -> dict[str, Listed]:
+    chosen: dict[str, Listed] = {name: [] for name in SPLITS}
+    for role, sources in named.items():
+        # The training data's own validation and test splits serve unless others are named.
+        splits = [role, *(name for name in SPLITS[1:] if role == "train" and not named[name])]
+        listings = [reader.list_source(source, splits) for source in sources]
+        pooled = _marks(chain(*listings)) if role == "train" and reader.pools_sources else None
+        for source, listed in zip(sources, listings, strict=True):
+            targets = assign(source, pooled or _marks(listed), splits, reader.warnings)
+            room = reader.limit or len(listed)
+            for name in splits:
+                own = [(mark, item) for mark, item in listed if targets.get(mark) == name][:room]
+                chosen[name] += own
+                room -= len(own)
+    return chosen
 
 
-def check_selections(selections: Sequence[Selection]) -> tuple[Examples, list[BadExample]]:
-    rows, start = [np.empty(0, np.int64)], 0
-    for each, wanted in selections:
-        codes = map_rows([each.path])["split"].to_numpy()
-        rows.append(start + np.flatnonzero(np.isin(codes, [SPLIT_CODES.index(name) for name in wanted])))
-        start += len(codes)
-    return check_rows([each.path for each, _ in selections], np.concatenate(rows))
+def _marks(listed: Iterable[tuple[Mark, Any]]) -> set[Mark]:
+    """A malformed row says nothing of how its source is divided."""
+    return {mark for mark, item in listed if mark or not isinstance(item, BadExample)}
 
 
-def _splits_in(spools: Iterable[Spool]) -> set[str | None]:
-    table = map_rows([each.path for each in spools])
-    # A malformed row has no split, whatever the table says of the others.
-    codes = table["split"].filter(pc.or_(pc.not_equal(table["kind"], BAD), pc.not_equal(table["split"], 0)))
-    return {SPLIT_CODES[code] for code in pc.unique(codes).to_pylist()}
-
-
-def _assign(source: str, present: set[str | None], role: str, roles: list[str]) -> dict[str, set[str | None]]:
-    """Which of a source's own splits go to each role, when it is given as `role`."""
-    if len(present) <= 1:
-        return {role: set(SPLIT_CODES) if not present else {None, *present}}
-    if role not in present and None not in present:
-        has = " and ".join(SPLIT_WORDS[name] for name in SPLITS if name in present)
-        raise UserError(f"{source} has {has} data, but no {SPLIT_WORDS[role]} data. Name the subfolder or file to use.")
-    # Rows of no split are training rows, except where nothing else can be meant.
-    return {
-        name: {name, None} if name == role and (role == "train" or role not in present) else {name} for name in roles
-    }
-
-
-def _rows_name_splits(part: Part) -> bool:
-    return any(split not in (None, part.split) for split, _ in islice(part.read(Notes()), 100))
-
-
-def _narrowed(part: Part, wanted: set[str | None]) -> Part:
-    return replace(part, read=partial(only_splits, part.read, part.split, wanted), subset=str(sorted(map(str, wanted))))
-
-
-def _spooled_content(each: Spool) -> str:
-    table, digest = map_rows([each.path]), xxhash.xxh3_128()
-    for name in ("text_id", "context_id", "split"):
-        digest.update(table[name].to_numpy().tobytes())
-    return digest.hexdigest()
-
-
-def _hold_out_of_stream(stream: Stream, fraction: float, options: SourceOptions) -> Examples | None:
-    """As `hold_out`, among the stream's first records. Training then passes over those images wherever they come."""
-
-    def start() -> Iterator[Any]:
-        return (record for _, record in islice(stream.records(0, 0), STREAM_SAMPLE))
-
-    found: dict[int, tuple[int, int]] = {}  # by position: the image's id and size
-    for position, record in enumerate(start()):
+def _read_splits(splits: Splits[T], named: dict[str, tuple[str, ...]], chosen: dict[str, Listed]) -> None:
+    reader = splits.reader
+    room = 0  # with a limit, since one file may hold many examples
+    for name, listed in chosen.items():
+        room += (reader.limit or 0) * len(named[name])
         try:
-            data = stream[record].image.read_bytes()
-            found[position] = content_id(data), len(data)
-        except BadExample:
+            wanted = listed and (room or not reader.limit)
+            examples, bad, filtered = reader.read(listed, name) if wanted else Records([])
+        except UserError as error:
+            if name != "test" or named[name]:
+                raise
+            # Nobody asked for it by name, and competitions ship theirs without labels.
+            reader.warnings.append(f"The test split of the training data is not used. {error}")
             continue
-    held = hold_out(np.array([each for each, _ in found.values()], np.int64), fraction)
-    found = {position: each for (position, each), is_held in zip(found.items(), held, strict=True) if is_held}
+        if reader.limit:
+            examples = select(examples, np.arange(len(examples)) < room)
+            room -= len(examples)
+        if examples:
+            splits.as_read[name] = examples
+            setattr(splits, name, examples)
+        elif bad or (filtered and named[name]):
+            splits.fault = splits.fault or splits.nothing_usable(name, [*bad, *filtered][0])
+        elif named[name]:
+            raise UserError(f"{', '.join(named[name])} holds no {SPLIT_WORDS[name]} {reader.noun}. Check the path.")
+        if isinstance(examples, Sized) and (total := len(examples) + len(bad) + len(filtered)):
+            splits.totals[name], splits.bad[name] = total, list(bad)
+            splits.filtered += filtered
 
-    def read(notes: Notes) -> Iterator[Row]:
-        return ((None, record) for position, record in enumerate(start()) if position in found)
 
-    examples, _ = check_selections([(spool(Part(f"{stream.fingerprint} {fraction}", read), options), {None})])
-    # A damaged image stays in the stream, which lists it and counts it like any other.
-    usable = set(examples.image_ids.tolist())
-    for each, size in found.values():
-        if each in usable:
-            stream.held_out.setdefault(size, set()).add(each)
-    return examples if len(examples) else None
+def _warn_of_leaks(splits: Splits[T]) -> None:
+    reader = splits.reader
+    others = {name: examples for name, examples in splits.as_read.items() if name != "train"}
+    if splits.train is None or not others:
+        return
+    seen = reader.identities(splits.train)
+    least = "" if isinstance(splits.train, Sized) else "At least "  # a stream shows only a sample
+    for name, examples in others.items():
+        for noun, ids in reader.identities(examples).items():
+            if noun in seen and (shared := np.isin(ids, seen[noun])).any():
+                reader.warnings.append(
+                    f"{least}{len(np.unique(ids[shared])):,} of {len(np.unique(ids)):,} {SPLIT_WORDS[name]} {noun} "
+                    "also occur in the training data, so the scores will flatter the model. "
+                    f"The first is {reader.name(examples, int(shared.argmax()))}."
+                )

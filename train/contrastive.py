@@ -39,7 +39,7 @@ class Options(ContrastiveOptions, ImageTextOptions):
 
 def main(args: Options) -> None:
     from samestep.engine import start_run
-    from samestep.readers.splits import load_splits
+    from samestep.readers.image_text.reader import load_splits
     from samestep.tasks.common.glyphs import glyph_folder
 
     accelerator, logger = start_run(args)

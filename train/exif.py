@@ -29,7 +29,7 @@ class Options(ExifOptions):
 
 def main(args: Options) -> None:
     from samestep.engine import build_optimizer, do_test, do_train, start_run, starting_model
-    from samestep.readers.exif.splits import load_photo_splits
+    from samestep.readers.exif.reader import load_photo_splits
     from samestep.tasks.common.dual_encoder.building import lr_scales
     from samestep.tasks.exif.building import build_model, saved_settings
     from samestep.tasks.exif.data import make_loaders

@@ -21,12 +21,18 @@ class PhotoOptions:
     """Leave out photos with fewer usable tags."""
     dates: bool = False
     """Also write when each photo was taken."""
+    hold_out: Literal["photos", "cameras"] = "photos"
+    """What --val_fraction is a share of. With cameras, validation sees only camera models that training does not."""
 
     @property
     def patch_side(self) -> int:
         return PAPER_PATCH_SIZE if self.patch_size is None else self.patch_size
 
-    def check_photo_options(self) -> None:
+
+@dataclass
+class PhotoTrainOptions(PhotoOptions, TrainOptions):
+    def __post_init__(self) -> None:
+        super().__post_init__()
         if self.patch_side < MIN_PATCH_SIZE:
             raise UserError(f"--patch_size must be at least {MIN_PATCH_SIZE}, not {self.patch_size}.")
         if not 0 <= self.min_tag_share <= 1:
@@ -35,13 +41,3 @@ class PhotoOptions:
             from samestep.readers.exif.tags import named_tags
 
             named_tags(self.tags)
-
-
-@dataclass
-class PhotoTrainOptions(PhotoOptions, TrainOptions):
-    hold_out: Literal["photos", "cameras"] = "photos"
-    """What --val_fraction is a share of. With cameras, validation sees only camera models that training does not."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.check_photo_options()

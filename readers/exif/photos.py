@@ -3,7 +3,6 @@
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -39,32 +38,10 @@ class PhotoText(NamedTuple):
     text: str
 
 
-@dataclass
-class Scan:
-    """The photos under some paths, and those left out."""
-
-    photos: list[Photo] = field(default_factory=list)
-    # Photos without EXIF and small ones are usual in a collection, so only the broken ones can stop a run.
-    unsuited: list[BadExample] = field(default_factory=list)
-    broken: list[BadExample] = field(default_factory=list)
-
-    @property
-    def total(self) -> int:
-        return len(self.photos) + len(self.unsuited) + len(self.broken)
-
-    def keep_those_with(self, tags: Sequence[str]) -> None:
-        wanted = set(tags)
-        lacking = [photo for photo in self.photos if wanted.isdisjoint(photo.values)]
-        self.unsuited += [BadExample(photo.image.path, "has none of the chosen EXIF tags") for photo in lacking]
-        self.photos = [photo for photo in self.photos if not wanted.isdisjoint(photo.values)]
-
-    def nothing_usable(self, paths: Sequence[str]) -> UserError:
-        first = [*self.unsuited, *self.broken][0]
-        return UserError(
-            f"None of the {self.total:,} photos in {', '.join(paths)} can be used. The first is {first}. "
-            "Use the cameras' own files, since editors and websites often strip EXIF and shrink photos; "
-            "check also --patch_size, --tags and --min_tags."
-        )
+class Scan(NamedTuple):
+    photos: list[Photo]
+    broken: list[BadExample]
+    unsuited: list[BadExample]  # without EXIF or too small, which is usual in a collection and no fault
 
 
 class Photos:
@@ -88,14 +65,19 @@ class Photos:
         return (text.as_py() for text in self._texts)
 
 
-def scan_photos(paths: Sequence[str], args: PhotoOptions) -> Scan:
+def list_photos(path: str) -> list[ImageRef]:
     """Each photo is named as it lies under the folder that was given."""
-    found: dict[str, ImageRef] = {}
-    for root in (Path(path).expanduser() for path in paths):
-        for path in find_images([root]):
-            image = ImageRef.of(path, path.relative_to(root).as_posix() if root.is_dir() else None)
-            found.setdefault(image.path, image)
-    scan = Scan()
+    root = Path(path).expanduser()
+    files = find_images([root])
+    return [ImageRef.of(each, each.relative_to(root).as_posix() if each != root else None) for each in files]
+
+
+def scan_photos(paths: Sequence[str], args: PhotoOptions) -> Scan:
+    return read_photos([image for path in paths for image in list_photos(path)], args)
+
+
+def read_photos(listed: Sequence[ImageRef], args: PhotoOptions) -> Scan:
+    found, scan = {image.path: image for image in listed}, Scan([], [], [])
     images = tqdm(found.values(), desc="Reading EXIF", unit=" photos", delay=2, leave=False, disable=None)
     for image, facts in zip(images, check_images(found.values(), len(found)), strict=True):
         if isinstance(facts, BadExample):

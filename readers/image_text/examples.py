@@ -13,7 +13,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from samestep.readers.cache import cached
-from samestep.readers.image_text.row_cache import BAD, SPLIT_CODES, from_cells, map_rows, row_at
+from samestep.readers.image_text.row_cache import BAD, from_cells, map_rows, row_at
 from samestep.readers.image_text.rows import Example
 from samestep.readers.images.checks import ImageFacts, check_images
 from samestep.readers.images.files import ImageRef
@@ -81,11 +81,6 @@ class Examples:
         chosen = np.asarray(positions)
         chosen = np.flatnonzero(chosen) if chosen.dtype == bool else chosen.astype(np.int64)
         return Examples(self._files, self._index.take(chosen, axis=1))
-
-    def by_split(self) -> dict[str, "Examples"]:
-        """As the sources divide them, with the rows of no split under "train"."""
-        codes = self._columns[-1].to_numpy()[self._line(_ROW)].clip(1)
-        return {name: self.select(codes == code) for code, name in enumerate(SPLIT_CODES) if name}
 
     def __reduce__(self) -> tuple[Any, ...]:
         key = xxhash.xxh3_128_hexdigest(self._index.ravel().data)

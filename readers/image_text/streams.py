@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import islice
@@ -54,6 +55,16 @@ class Stream:
         """The same examples whatever the run's seed."""
         examples = (record for _, record in self.records(0, 0) if isinstance(record, Example))
         return list(islice(examples, size))
+
+    def first_images(self, size: int) -> dict[int, tuple[int, int]]:
+        """By position among the first `size` records: the content id and the size of each image that can be read."""
+        found = {}
+        for position, (_, record) in enumerate(islice(self.records(0, 0), size)):
+            with suppress(BadExample):
+                if isinstance(record, Example):
+                    data = record.image.read_bytes()
+                    found[position] = content_id(data), len(data)
+        return found
 
     def records(self, seed: int, epoch: int, cursor: Any = None) -> Iterator[tuple[Any, Record]]:
         """Each record with a JSON-able cursor, from which another call goes on just after that record."""

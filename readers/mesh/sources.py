@@ -39,7 +39,7 @@ class MeshFile:
 @dataclass
 class Listing:
     files: list[MeshFile] = field(default_factory=list)
-    bad: list[BadExample] = field(default_factory=list)  # rows of metadata that cannot be used
+    bad: list[tuple[str | None, BadExample]] = field(default_factory=list)  # unusable rows, each with its split
     warnings: list[str] = field(default_factory=list)
 
 
@@ -51,11 +51,11 @@ def list_meshes(path: Path, text_column: str | None = None) -> Listing:
     elif not path.exists():
         raise UserError(f"{path} does not exist. Name a folder of 3D models, a table that lists them, or one model.")
     elif path.suffix.lower() in TABLE_SUFFIXES:
-        listing.files += _rows(path, path.parent, text_column, listing)
+        listing.files += _rows(path, None, text_column, listing)
     else:
         listing.files.append(MeshFile(path, path.name))
     if not listing.files:
-        causes = "".join(f" {cause}" for cause in [*listing.bad[:1], *listing.warnings])
+        causes = "".join(f" {cause}" for cause in [*(bad for _, bad in listing.bad[:1]), *listing.warnings])
         raise UserError(f"{path} holds no OBJ, PLY, STL, OFF, GLB or .npz file.{causes}")
     return listing
 
@@ -76,13 +76,18 @@ def _list_folder(folder: Path, text_column: str | None, listing: Listing) -> Non
     if others := [path for path in paths if path.suffix.lower() in _OTHER_3D]:
         listing.warnings.append(f"{len(others):,} files, such as {others[0]}, are not read. Convert them to GLB.")
     for file in described + [MeshFile(path, path.relative_to(folder).as_posix()) for path in rest]:
-        # ModelNet has chair/train/*.off, and MeshXL has 03001627_train.npz.
-        splits = [file.split, *map(split_name, file.name.split("/")[:-1])]
-        splits.append(split_in(file.path.stem) if file.path.suffix.lower() == ".npz" else None)
-        listing.files.append(replace(file, split=next(filter(None, splits), None)))
+        archive = split_in(file.path.stem) if file.path.suffix.lower() == ".npz" else None  # MeshXL's 03001627_train
+        listing.files.append(replace(file, split=file.split or _folder_split(file.name) or archive))
 
 
-def _rows(path: Path, root: Path, text_column: str | None, listing: Listing) -> Iterator[MeshFile]:
+def _folder_split(name: str) -> str | None:
+    """At any depth, as in ModelNet's chair/train/*.off."""
+    return next(filter(None, map(split_name, name.split("/")[:-1])), None)
+
+
+def _rows(path: Path, folder: Path | None, text_column: str | None, listing: Listing) -> Iterator[MeshFile]:
+    """`folder` is the one that the user named, if not the table itself."""
+    root = folder or path.parent
     table = open_table(path, expect=(*_FILE_COLUMNS, *_TEXT_COLUMNS, "split"))
     file_key = find_column(table.columns, _FILE_COLUMNS, file=path, what="file", flag="", required=False)
     if file_key is None:
@@ -93,15 +98,17 @@ def _rows(path: Path, root: Path, text_column: str | None, listing: Listing) -> 
     split_key = find_column(table.columns, ("split",), file=path, what="split", flag="", required=False)
     for row, cells in table.rows:
         if isinstance(cells, BadExample):
-            listing.bad.append(cells)
+            listing.bad.append((None, cells))
             continue
         values = (cells.get(key or "") for key in (file_key, text_key, split_key))
         name, text, split = ("" if value is None else " ".join(str(value).split()) for value in values)
         mesh = resolve_path(path.parent, str(cells.get(file_key) or ""))
+        shown = (mesh.relative_to(root) if mesh.is_relative_to(root) else mesh).as_posix()
         if not (name and os.path.isfile(mesh)):  # noqa: PTH113  (Path.is_file raises on a name that is too long)
-            listing.bad.append(BadExample(str(path), f"{name} does not exist" if name else "names no file", row))
+            bad = BadExample(str(path), f"{name} does not exist" if name else "names no file", row)
+            listing.bad.append((split_name(split) or (_folder_split(shown) if folder else None), bad))
         elif split and not split_name(split):
-            listing.bad.append(BadExample(str(path), f"has the split '{split}'; use train, validation or test", row))
+            bad = BadExample(str(path), f"has the split '{split}'; use train, validation or test", row)
+            listing.bad.append((None, bad))
         else:
-            shown = mesh.relative_to(root) if mesh.is_relative_to(root) else mesh
-            yield MeshFile(mesh, shown.as_posix(), text, split_name(split))
+            yield MeshFile(mesh, shown, text, split_name(split))

@@ -4,7 +4,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -44,6 +44,15 @@ def read_npy(path: Path, options: RecordingOptions, alone: bool, channels: int |
     beside = label_file(path) or next((file for file in given if len(load_array(file)) == len(load_array(path))), None)
     labels = load_array(beside) if beside else None
     return _from_array(path, path.absolute(), load_array(path), labels, None, options, alone, channels)
+
+
+def archive_splits(path: Path) -> set[str]:
+    """The splits that an .npz file's arrays are named for, if there are several."""
+    if path.suffix.lower() == ".npz":
+        with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+            marks = set(filter(None, map(split_in, archive.namelist())))
+            return marks if len(marks) > 1 else set()
+    return set()
 
 
 def read_npz(path: Path, options: RecordingOptions, alone: bool, channels: int | None, split: str) -> Found:

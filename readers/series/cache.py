@@ -22,7 +22,7 @@ def parsed_once(path: Path, settings: object, parse: Callable[[], Found]) -> Fou
     path.open("rb").close()  # an unreadable file is no fault of the cache
     folder = cached("series", (str(path), file_stamp(path), settings), lambda folder: _save(folder, parse()))
     saved = read_json(folder / "found.json")
-    found = Found(**saved | {"recordings": [], "skipped": [BadExample(*each) for each in saved["skipped"]]})
+    found = Found([], [BadExample(*each) for each in saved["skipped"]], saved["notes"])
     for (name, start, stop), fields in saved["recordings"]:
         signal = Signal(folder / name, start=start, stop=stop)
         found.recordings.append(Recording(**fields | {"signal": signal, "channels": tuple(fields["channels"])}))

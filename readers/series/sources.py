@@ -4,11 +4,13 @@ import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import fields, replace
+from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 from samestep.readers.paths import matching, walk
 from samestep.readers.series.archive import read_ts
-from samestep.readers.series.arrays import label_file, read_npy, read_npz
+from samestep.readers.series.arrays import archive_splits, label_file, read_npy, read_npz
 from samestep.readers.series.cache import parsed_once
 from samestep.readers.series.channels import line_up, select, unused_channels, usual_channels
 from samestep.readers.series.checks import pass_over_side_tables, refuse_unmatched_labels, refuse_unusable_options
@@ -18,13 +20,20 @@ from samestep.readers.series.labels import LABEL_TABLES, apply_table, by_pattern
 from samestep.readers.series.options import RecordingOptions
 from samestep.readers.series.recording import Found, Recording, label_text
 from samestep.readers.series.table import read_samples
-from samestep.readers.split_names import split_in, split_name
+from samestep.readers.split_names import SPLIT_WORDS, split_in, split_name
+from samestep.readers.splits import assign
 from samestep.readers.tables.table import TABLE_SUFFIXES
 from samestep.utils.errors import BadExample, UserError
 
 # In a folder, the first family that is present holds the recordings; other files are notes on them.
 _FAMILIES = ((".edf", ".bdf"), (".ts",), (".npy", ".npz", ".csv", ".tsv", ".tab", ".parquet", ".pq"), (".txt", ".dat"))
 _KINDS = ".ts, .tsv, .csv, .parquet, .npy, .npz or .edf"
+
+
+class RecordingFile(NamedTuple):
+    path: Path
+    split: str | None = None
+    tables: tuple[Path, ...] = ()  # of labels, which lie with it
 
 
 def read_recordings(
@@ -35,7 +44,30 @@ def read_recordings(
     owner: str = "the training data",
     selected: tuple[str, ...] = (),
 ) -> Found:
-    """Read files and folders. `split` picks the part of a folder that has several; `owner` has `channels`.
+    """As `read_files`, for the files and folders that serve as `split`. Raises if nothing can be used."""
+    files, notes = [], list[str]()
+    for path in paths:
+        own = list_recordings(path, options, [split], notes)
+        marks = assign(path, {each.split for each in own}, [split], notes)
+        files += [each for each in own if each.split in marks]
+        if any(each.split not in marks for each in own):
+            notes.append(f"{path} is divided into splits; its {SPLIT_WORDS[split]} split is read.")
+    found = read_files(files, options, split, channels, owner, selected)
+    if not found.recordings:
+        raise found.skipped[0] if found.skipped else UserError(f"{', '.join(paths)} holds no recordings.")
+    found.notes += notes
+    return found
+
+
+def read_files(
+    listed: Sequence[RecordingFile],
+    options: RecordingOptions,
+    split: str,
+    channels: Sequence[str] | None,
+    owner: str,
+    selected: tuple[str, ...] = (),
+) -> Found:
+    """`channels` are those that the recordings must have, as `owner` does.
 
     `selected` is the --channels that a model was trained with. Files like its own need it again, and others do not.
     """
@@ -43,16 +75,18 @@ def read_recordings(
         selected = selected or tuple(channels)
     if selected and not options.channels:
         with suppress(UserError):
-            return read_recordings(paths, replace(options, channels=selected), split, channels, owner)
+            found = read_files(listed, replace(options, channels=selected), split, channels, owner)
+            if found.recordings:
+                return found
     found = Found()
-    listings = [_list(name, options, split, found.notes) for name in paths]
-    files = list({file.resolve(): file for own, _ in listings for file in own}.values())
+    marks = {each.path: each.split or split for each in listed}
+    files = list({file.resolve(): file for file in marks}.values())
     tables = [Path(name).expanduser() for name in options.labels if not name.endswith(".npy")]
-    tables = tables or [table for _, own in listings for table in own]
+    tables = tables or list(dict.fromkeys(chain(*dict.fromkeys(each.tables for each in listed))))
     refuse_unusable_options(options, files, tables)
     for file in files:
         try:
-            found.add(_read_file(file, options, len(files) == 1, len(channels) if channels else None, split))
+            found.add(_read_file(file, options, len(files) == 1, len(channels) if channels else None, marks[file]))
         except BadExample as error:
             found.skipped.append(error)
         except UserError as error:
@@ -72,43 +106,53 @@ def read_recordings(
         wanted = channels or usual_channels(found.recordings)
         found.notes += unused_channels(found.recordings, wanted)
         _keep(found, lambda recording: line_up(recording, wanted, owner if channels else "the rest of the data"))
-    if not found.recordings:
-        raise found.skipped[0] if found.skipped else UserError(f"{', '.join(paths)} holds no recordings.")
     found.notes += lookalikes(found.recordings)
     return found
 
 
-def has_own_validation(paths: Sequence[str]) -> list[str]:
-    """Those of the folders that are laid out as train/ and val/, or as X_train and X_val."""
-    folders = [name for name in paths if Path(name).expanduser().is_dir()]
-    return [name for name in folders if {"train", "val"} <= set(map(_part, walk(Path(name).expanduser())))]
-
-
-def _list(name: str, options: RecordingOptions, split: str, notes: list[str]) -> tuple[list[Path], list[Path]]:
-    """The files of recordings that `name` means, and the tables of labels that lie with them."""
+def list_recordings(
+    name: str, options: RecordingOptions, splits: list[str], warnings: list[str]
+) -> list[RecordingFile]:
+    """An archive that holds X_train and X_test is listed once for each. `splits` are those that `name` may serve."""
     path = Path(name).expanduser()
-    if path.is_file():
-        return [path], []
-    if not path.is_dir():
-        matches = sorted(filter(Path.is_file, matching(str(path))))
-        if not matches:
-            raise UserError(f"{name} does not exist. Name a {_KINDS} file, or a folder of them.")
-        return matches, []
-    names = [each for each in walk(path) if not re.match(r"readme|licen[cs]e", Path(each).name.lower())]
-    if len((parts := set(map(_part, names))) - {None}) > 1:
-        if split not in parts:
-            raise UserError(f"{path} is divided into parts, and none is for {split}. Name one of them.")
-        notes.append(f"{path} is divided into parts; its {split} part is read.")
-        names = [each for each in names if _part(each) == split or (_part(each) is None and _holds_labels(path / each))]
-    files = [path / each for each in names]
-    tables = [file for file in files if _holds_labels(file)]
-    others = {*tables, *(label_file(file) for file in files if file.suffix == ".npy")}
+    if path.is_dir():
+        files = _list_folder(path, options, warnings)
+    else:
+        files = [RecordingFile(each) for each in ([path] if path.is_file() else matching(str(path))) if each.is_file()]
+    if not files:
+        raise UserError(f"{name} does not exist. Name a {_KINDS} file, or a folder of them.")
+    listed = []
+    for file in files:
+        marks = set() if file.split else archive_splits(file.path)
+        if "val" in marks and "val" in splits[1:]:  # Using it unasked would change the hold-outs of existing runs.
+            warnings.append(f"The validation arrays of {file.path} are used only if --val_data names it too.")
+            marks.remove("val")
+        listed += [file._replace(split=mark) for mark in sorted(marks)] or [file]
+    return listed
+
+
+def _list_folder(folder: Path, options: RecordingOptions, warnings: list[str]) -> list[RecordingFile]:
+    names = [each for each in walk(folder) if not re.match(r"readme|licen[cs]e", Path(each).name.lower())]
+    is_divided = len(set(map(_part, names)) - {None}) > 1  # by itself, `train` may be a class
+    marks = {folder / each: _part(each) if is_divided else None for each in names}
+    tables = [file for file in marks if _holds_labels(file)]
+    others = {*tables, *(label_file(file) for file in marks if file.suffix == ".npy")}
     given = {Path(each).expanduser().resolve() for each in options.labels}
-    files = [file for file in files if file not in others and file.resolve() not in given]
-    for family in _FAMILIES:
-        if own := [file for file in files if file.suffix.lower() in family]:
-            return own, tables
-    raise UserError(f"{path} holds no {_KINDS} file. Check the path.")
+    files = [file for file in marks if file not in others and file.resolve() not in given]
+    found: dict[str | None, list[RecordingFile]] = {}
+    for mark in dict.fromkeys(marks.values()):
+        own_tables = tuple(table for table in tables if marks[table] in (mark, None))
+        families = (
+            [file for file in files if marks[file] == mark and file.suffix.lower() in each] for each in _FAMILIES
+        )
+        found[mark] = [RecordingFile(file, mark, own_tables) for file in next(filter(None, families), [])]
+    if "train" in found:
+        kinds = {each.path.suffix for each in found["train"]}
+        if unread := [each.path for each in found.pop(None, []) if each.path.suffix in kinds]:
+            warnings.append(f"{len(unread):,} files, such as {unread[0]}, are in no split and are not read.")
+    if not found.get("train", any(found.values())):
+        raise UserError(f"{folder} holds no {_KINDS} file{' for training' * ('train' in found)}. Check the path.")
+    return list(chain(*found.values()))
 
 
 def _holds_labels(file: Path) -> bool:

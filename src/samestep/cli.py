@@ -66,7 +66,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         print(f"error: {error}", file=sys.stderr)
         raise SystemExit(2) from None
     script = import_module(module)
-    run_script(script.main, script.Options, rest, prog)
+    # pretrain and finetune share a module, and differ in whether the recordings need classes.
+    options = script.FinetuneOptions if prog == "samestep inspect finetune" else script.Options
+    run_script(script.main, options, rest, prog)
 
 
 if __name__ == "__main__":

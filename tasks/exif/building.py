@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from samestep.readers.exif.options import PAPER_PATCH_SIZE
-from samestep.readers.exif.splits import PhotoSplits
+from samestep.readers.exif.reader import PhotoSplits
 from samestep.tasks.common.dual_encoder.building import prepare_for_training
 from samestep.tasks.common.dual_encoder.heads import make_head
 from samestep.tasks.common.image_tower import TINY, ImagePooling, ImageTower, build_image_tower

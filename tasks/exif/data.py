@@ -6,7 +6,7 @@ import numpy as np
 from accelerate import Accelerator
 
 from samestep.readers.exif.photos import Photos
-from samestep.readers.exif.splits import PhotoSplits
+from samestep.readers.exif.reader import PhotoSplits
 from samestep.readers.images.files import open_image
 from samestep.tasks.common.dual_encoder.data import Pair, Pairs
 from samestep.tasks.common.dual_encoder.loaders import pair_loader

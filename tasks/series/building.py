@@ -66,10 +66,7 @@ def build_classifier(
     """The heads are always new. `fit_bank` completes the model."""
     start = load(source) if source else None
     card = _describe(args, train, start, logger)
-    if len(classes := classes_of(train.recordings)) < 2:
-        raise UserError(
-            f"All the training data has the class {classes[0]}, and a classifier needs two. Check its labels."
-        )
+    classes = classes_of(train.recordings)
     card = replace(
         card, classes=tuple(classes), bank_length=int(train.lengths.max()), landmarks=min(landmarks, len(train))
     )

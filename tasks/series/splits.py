@@ -1,23 +1,31 @@
-"""The training, validation and test windows of a run. Recordings are divided first, and cut afterwards."""
+"""Recordings, as the split policy reads them. They are divided first, and cut into windows afterwards."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain, count
+from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from samestep.readers import splits as policy
+from samestep.readers.hold_out import select, stratified_hold_out
 from samestep.readers.series.channels import described
 from samestep.readers.series.labels import HOW_TO_LABEL, refuse_regression
 from samestep.readers.series.recording import Recording, counted, listed, natural_order
 from samestep.readers.series.simulated import simulate
-from samestep.readers.series.sources import has_own_validation, read_recordings
-from samestep.readers.series.splits import hold_out, overlap
+from samestep.readers.series.sources import list_recordings, read_files
 from samestep.readers.series.windows import Windows, settle_window
+from samestep.readers.split_names import SPLIT_WORDS, SPLITS
 from samestep.tasks.series.card import Card
 from samestep.tasks.series.options import SeriesOptions
 from samestep.utils.errors import UserError
 from samestep.utils.logger import Logger
 
 _FEW_WINDOWS = 1000
-_WORDS = {"train": "Training", "val": "Validation", "test": "Test"}
+_DEMO_SIZES = {"train": 60, "val": 12, "test": 24}
 
 
 @dataclass
@@ -27,136 +35,164 @@ class Splits:
     test: Windows
 
     def check_classes(self, known: Sequence[str], logger: Logger) -> None:
-        for name, part in (("validation", self.val), ("test", self.test)):
-            classes = classes_of(part.recordings)
-            if classes and not set(classes) & set(known):
-                raise UserError(
-                    f"The {name} data has the classes {listed(classes)}, and the model {listed(known)}. "
-                    "Spell them alike."
-                )
-            if unknown := [each for each in classes if each not in known]:
-                logger.warn(
-                    f"these classes of the {name} data are not trained on, and count as mistakes: {listed(unknown)}."
-                )
+        """For a saved model's classes. `load_splits` has compared the splits with each other."""
+        if list(known) != classes_of(self.train.recordings):
+            for warning in _unknown_classes({"val": self.val.recordings, "test": self.test.recordings}, known):
+                logger.warn(warning)
+
+
+def load_splits(args: SeriesOptions, logger: Logger, start: Card | None, labelled: bool) -> Splits:
+    """`start` describes the model that the run starts from or scores, whose channels the data must have."""
+    reader = RecordingReader(args, labelled, start)
+    if args.is_demo:
+        logger.log_messages("No --train_data, so this is the demo: simulated four-electrode EEG with three rhythms.")
+    splits = policy.load(reader, "the demo")
+    splits.report(logger, args)
+    windows = Splits(*(reader.cut(splits.parts.get(name, [])) for name in SPLITS))
+    if splits.train:
+        args.fit_to(len(windows.train))
+    return windows
 
 
 def classes_of(recordings: Sequence[Recording]) -> list[str]:
     return sorted({each.label for each in recordings if each.label}, key=natural_order)
 
 
-def load_splits(args: SeriesOptions, logger: Logger, start: Card | None, labelled: bool) -> Splits:
-    """`start` describes the model that the run starts from or scores, whose channels the data must have."""
-    reader = _Reader(args, logger, start, labelled)
-    if args.is_demo:
-        logger.log_messages("No --train_data, so this is the demo: simulated four-electrode EEG with three rhythms.")
-        train, val, test = (reader.simulated(count, seed) for seed, count in enumerate((60, 12, 24), 3 * labelled))
-    else:
-        train = reader.read(args.train_data, "train")
-        val = reader.read(args.val_data or has_own_validation(args.train_data), "val")
-        test = reader.read(args.test_data, "test")
-
-    cutting = start.cutting(args.window, args.stride) if start and args.test_only else args
-    window, stride = settle_window(cutting, train or test or val)
-    if args.window is None and window and not args.test_only:
-        logger.log_messages(f"The recordings are long, so they are cut into windows of {window}. See --window.")
-    if train and not val:
-        train, val = _hold_out(args, logger, train, len(Windows(train, window, stride)), bool(test), labelled)
-
-    parts = {"train": train, "val": val, "test": test}
-    windows = {name: Windows(part, window, stride) for name, part in parts.items()}
-    for name, part in windows.items():
-        if len(part):
-            logger.log_messages(f"{_WORDS[name]}: {_summary(part, labelled)}.")
-            if name != "train":
-                _warn_of_leaks(logger, train, part.recordings, _WORDS[name].lower())
-    if train:
-        args.fit_to(len(windows["train"]))
-    return Splits(**windows)
+def hold_out(
+    recordings: list[Recording], fraction: float, seed: int, by_class: bool = True
+) -> tuple[list[Recording], list[Recording]]:
+    """The stretches of a recording, its copies and the recordings of a subject stay on one side."""
+    keys: list[list[Hashable]] = [[("recording", each.file, each.id)] for each in recordings]
+    for own, each in zip(keys, recordings, strict=True):
+        own += [("content", each.digest)] if each.offset is None else []
+        own += [("group", each.group)] if each.group else []
+    held = stratified_hold_out(keys, [each.label if by_class else None for each in recordings], fraction, seed)
+    return select(recordings, ~held), select(recordings, held)
 
 
-class _Reader:
-    def __init__(self, args: SeriesOptions, logger: Logger, start: Card | None, labelled: bool) -> None:
-        self.args, self.logger, self.labelled = args, logger, labelled
-        self.channels = start.channels if start else None
-        self.selected = start.selected if start else ()
+class RecordingReader(policy.Reader[list[Recording]]):
+    args: SeriesOptions
+    noun = "recordings"
+
+    def __init__(
+        self, args: SeriesOptions, labelled: bool, start: Card | None = None, limit: int | None = None
+    ) -> None:
+        super().__init__(args, limit)
+        self.labelled, self.start = labelled, start
         self.owner = "the training data" if start is None else "the model" if args.test_only else "--pretrained_weights"
-        self.rate, self.said = start.rate if start else None, set[str]()
+        self.first: list[Recording] = []  # the first split that is read decides the channels and the window
 
-    def simulated(self, count: int, seed: int) -> list[Recording]:
-        recordings = simulate(count, seed)
-        if self.args.channels:
-            raise UserError("--channels chooses among the channels of --train_data, and the demo has none. Add it.")
-        if self.channels and tuple(self.channels) != recordings[0].channels:
-            own = described(recordings[0].channels)
-            raise UserError(f"The demo has {own}, and {self.owner} has {described(self.channels)}. Add --train_data.")
-        return recordings
+    def list_source(self, source: str, splits: list[str]) -> policy.Listed:
+        if self.args.is_demo:
+            return [(name, (size, 3 * self.labelled + SPLITS.index(name))) for name, size in _DEMO_SIZES.items()]
+        files = list_recordings(source, self.args, splits, self.warnings)
+        if self.limit:  # folders take turns, since they may be the classes
+            turns: dict[object, count[int]] = defaultdict(count)
+            files.sort(key=lambda each: next(turns[each.path.parent]))
+        return [(each.split, each) for each in files]
 
-    def read(self, paths: Sequence[str], split: str) -> list[Recording]:
-        if not paths:
-            return []
-        args, place = self.args, ", ".join(paths)
-        found = read_recordings(paths, args, split, self.channels, self.owner, self.selected)
-        recordings, total = found.recordings, len(found.recordings) + len(found.skipped)
-        self.channels = self.channels or recordings[0].channels
-        for note in found.notes:
-            if note not in self.said:
-                self.said.add(note)
-                self.logger.log_messages(note)
-        if self.labelled:
-            refuse_regression(recordings, place)
-            if not any(each.label for each in recordings):
-                raise UserError(f"{place} gives no classes. {HOW_TO_LABEL}")
+    def read(self, listed: policy.Listed, split: str) -> policy.Records:
+        start, items = self.start, [each for _, each in listed]
+        channels = start.channels if start else self.first[0].channels if self.first else None
+        if self.args.is_demo:
+            recordings, bad = self._simulated(*items[0]), []
+        else:
+            found = read_files(items, self.args, split, channels, self.owner, start.selected if start else ())
+            recordings, bad = found.recordings, found.skipped
+            self.notes += found.notes
+        if self.labelled and classes_of(recordings):
             # Stretches between labelled ones are how continuous recordings are marked, so they are no fault.
-            found.skipped += [
-                each.problem("has no class") for each in recordings if not each.label and each.offset is None
-            ]
+            bad += [each.problem("has no class") for each in recordings if not each.label and each.offset is None]
             recordings = [each for each in recordings if each.label]
-        if args.group and split == "train" and (lacking := [each for each in recordings if not each.group]):
+        elif self.labelled and recordings and split == "test":
+            raise UserError(f"{recordings[0].file} gives no classes. {HOW_TO_LABEL}")
+        self.first = self.first or recordings
+        return policy.Records(recordings, bad)
+
+    def cut(self, recordings: list[Recording]) -> Windows:
+        return Windows(recordings, *self.window_and_stride)
+
+    @cached_property
+    def window_and_stride(self) -> tuple[int, int]:
+        args, start = self.args, self.start
+        return settle_window(start.cutting(args.window, args.stride) if start and args.test_only else args, self.first)
+
+    def hold_out(self, train: list[Recording]) -> tuple[list[Recording], list[Recording]]:
+        args = self.args
+        if args.val_fraction is None:
+            wanted = args.group or args.early_stopping_patience or args.criterion != "loss"
+            args.val_fraction = 0.0 if args.test_data and len(self.cut(train)) < _FEW_WINDOWS and not wanted else 0.1
+            if not args.val_fraction:
+                self.notes.append("The examples are few, so all are trained on. --val_fraction holds some out.")
+        train, val = hold_out(train, args.val_fraction, args.seed, by_class=self.labelled)
+        if val and self.labelled and (absent := [name for name in classes_of(train) if name not in classes_of(val)]):
+            self.warnings.append(f"These classes have too few recordings to validate as well: {listed(absent)}.")
+        return train, val
+
+    def identities(self, examples: list[Recording]) -> dict[str, NDArray[Any]]:
+        groups = {"groups": np.array([each.group or each.name for each in examples])}
+        return {"recordings": np.array([each.digest for each in examples])} | (groups if _groups(examples) else {})
+
+    def name(self, examples: list[Recording], index: int) -> str:
+        return examples[index].name
+
+    def details(self, examples: list[Recording]) -> str:
+        text = f" with {described(examples[0].channels)}"
+        if groups := _groups(examples):
+            text += f", from {counted(len(groups), 'group')}"
+        if (windows := self.cut(examples)).window:
+            text += f", in {counted(len(windows), 'window')} of {windows.window:,} samples (--window)"
+        if self.labelled and (classes := classes_of(examples)):
+            counts = Counter(each.label for each in examples)
+            text += f"; classes {listed(f'{name} ({counts[name]:,})' for name in classes)}"
+        return text
+
+    def review(self, splits: policy.Splits[list[Recording]]) -> None:
+        args, rate = self.args, (self.start and self.start.rate) or self.first[0].rate
+        rated = (each for each in chain(*splits.parts.values()) if rate and each.rate)
+        if other := next((each for each in rated if each.rate != rate), None):
+            self.warnings.append(f"{other.file} has {other.rate:g} samples a second, not {rate:g}; none is resampled.")
+        if args.group and (lacking := [each for each in splits.as_read.get("train", []) if not each.group]):
             raise UserError(
                 f"--group {args.group} gives no subject for {lacking[0].name}. Name a column of the data or of "
                 "--labels, or 'folder', or a pattern on the file's name, such as 's(\\d+)'."
             )
-        self.logger.log_skipped(found.skipped, total, args.max_bad_fraction)
-        self.rate = self.rate or recordings[0].rate
-        if other := next((each for each in recordings if each.rate and self.rate and each.rate != self.rate), None):
-            self.logger.warn(f"{other.file} has {other.rate:g} samples a second, not {self.rate:g}; none is resampled.")
+        if not self.labelled or self.limit:  # the first few recordings say little about the classes
+            return
+        for name, recordings in splits.as_read.items():
+            place = ", ".join(getattr(args, f"{name}_data")) or f"The {SPLIT_WORDS[name]} split"
+            refuse_regression(recordings, place)
+            if not classes_of(recordings):
+                raise UserError(f"{place} gives no classes. {HOW_TO_LABEL}")
+        if classes := classes_of(splits.train or []):
+            if len(classes) < 2 and not args.test_only:
+                raise UserError(f"All training data has the class {classes[0]}, and a classifier needs two.")
+            self.warnings += _unknown_classes(splits.parts, classes)
+
+    def _simulated(self, size: int, seed: int) -> list[Recording]:
+        recordings = simulate(size, seed)
+        if self.args.channels:
+            raise UserError("--channels chooses among the channels of --train_data, and the demo has none. Add it.")
+        if self.start and tuple(self.start.channels) != recordings[0].channels:
+            own, other = described(recordings[0].channels), described(self.start.channels)
+            raise UserError(f"The demo has {own}, and {self.owner} has {other}. Add --train_data.")
         return recordings
 
 
-def _hold_out(
-    args: SeriesOptions, logger: Logger, recordings: list[Recording], windows: int, tested: bool, labelled: bool
-) -> tuple[list[Recording], list[Recording]]:
-    wanted = args.group or args.early_stopping_patience or args.criterion != "loss"
-    if args.val_fraction is None:
-        args.val_fraction = 0.0 if tested and windows < _FEW_WINDOWS and not wanted else 0.1
-        if not args.val_fraction:
-            logger.log_messages("The examples are few, so all are trained on. --val_fraction holds some out.")
-    train, val = hold_out(recordings, args.val_fraction, args.seed, by_class=labelled)
-    if args.val_fraction and not val:
-        unit = "subject" if args.group else "recording"
-        kept = " with every class still trained on" if labelled else ""
-        logger.warn(f"no whole {unit} can be held out{kept}, so there is no validation. Add --val_data.")
-    elif val and labelled and (absent := [name for name in classes_of(train) if name not in classes_of(val)]):
-        logger.warn(f"too few recordings to validate these classes as well as train on them: {listed(absent)}.")
-    return train, val
+def _groups(recordings: Sequence[Recording]) -> set[str]:
+    return {each.group for each in recordings if each.group}
 
 
-def _summary(windows: Windows, labelled: bool) -> str:
-    recordings = windows.recordings
-    text = counted(len(recordings), "recording")
-    if groups := {each.group for each in recordings if each.group}:
-        text += f" from {counted(len(groups), 'group')}"
-    text += f", {counted(len(windows), 'window')}" if windows.window else ""
-    text += f", {described(recordings[0].channels)}"
-    if labelled:
-        counts = Counter(each.label for each in recordings)
-        text += f"; classes {listed(f'{name} ({counts[name]:,})' for name in classes_of(recordings))}"
-    return text
-
-
-def _warn_of_leaks(logger: Logger, train: list[Recording], other: list[Recording], name: str) -> None:
-    copies, groups = overlap(train, other)
-    if copies:
-        logger.warn(f"{len(copies):,} {name} recordings, such as {copies[0].name}, are also in the training data.")
-    if groups:
-        logger.warn(f"these groups are in both the training and the {name} data: {listed(sorted(groups))}.")
+def _unknown_classes(parts: dict[str, list[Recording]], known: Sequence[str]) -> list[str]:
+    """Warnings of classes that the model cannot predict. Raises if a split has no other."""
+    warnings = []
+    for name, recordings in parts.items():
+        word, classes = SPLIT_WORDS[name], classes_of(recordings)
+        unknown = [each for each in classes if each not in known]
+        if unknown and unknown == classes:
+            raise UserError(
+                f"The {word} data has the classes {listed(classes)}, and the model {listed(known)}. Spell them alike."
+            )
+        if unknown:
+            warnings.append(f"The {word} classes {listed(unknown)} are not trained on, and count as mistakes.")
+    return warnings

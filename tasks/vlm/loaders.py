@@ -21,7 +21,7 @@ _TOKENS_IN_A_CHUNK = 1 << 15  # of the cache, which is built in memory: 150 MB f
 
 
 def make_loaders(
-    args: VlmOptions, splits: Splits, model: VisionLanguageModel, accelerator: Accelerator, logger: Logger
+    args: VlmOptions, splits: Splits[Any], model: VisionLanguageModel, accelerator: Accelerator, logger: Logger
 ) -> list[Any]:
     """For training, validation and test. Each is None where there is no such data, or no use for it."""
     wanted = {
@@ -39,9 +39,12 @@ def make_loaders(
             datasets[name] = AnswerStream(examples, model.format, model.prompting, limit, crop)
         elif examples is not None:
             datasets[name] = dataset = AnswerDataset(examples, model.format, model.prompting, limit, crop)
+            splits.leave_out(name, dataset.examples, dataset.bad)
             _report_lengths(dataset, name, args, logger)
 
     measured = {name: each for name, each in datasets.items() if isinstance(each, AnswerDataset)}
+    if any(each.bad for each in measured.values()):
+        splits.report_bad(logger, args)
     # The limit is saved as part of the model, so the test's answers play no part in it.
     if args.max_new_tokens is None and (known := measured.get("train") or measured.get("val")) and not args.test_only:
         model.prompting.max_new_tokens = max(int(known.answer_lengths.max()), _FEWEST_NEW_TOKENS)
@@ -56,10 +59,6 @@ def make_loaders(
 
 
 def _report_lengths(dataset: AnswerDataset, name: str, args: VlmOptions, logger: Logger) -> None:
-    share = max(args.max_bad_fraction, 0 if name == "train" else 0.5)
-    logger.log_skipped(dataset.bad, len(dataset) + len(dataset.bad), share)
-    if not len(dataset):
-        raise UserError(f"None of the {SPLIT_WORDS[name]} examples can be used. The first is {dataset.bad[0]}")
     if dataset.cut:
         first = dataset.examples[dataset.cut[0]]
         fix = "Raise --max_length" if dataset.max_length == args.max_length else "The model has no more positions"

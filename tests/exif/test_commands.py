@@ -15,7 +15,7 @@ import samestep
 from samestep.cli import main
 from samestep.readers.exif.options import PhotoOptions
 from samestep.readers.exif.photos import Photos, scan_photos
-from samestep.readers.exif.splits import split_photos
+from samestep.readers.exif.reader import split_photos
 from samestep.tasks.common.dual_encoder.data import Collate
 from samestep.tasks.common.pixels import Preprocessing
 from samestep.tasks.exif import data, simulated
@@ -75,6 +75,14 @@ def test_a_saved_model_brings_its_patch_size_and_tags(trained, photos, tmp_path,
     assert "Tags: Model, ISO Speed Ratings." in capsys.readouterr().out
     again, first = read_json(tmp_path / "results.json"), read_json(trained / "results.json")
     assert again["val/loss"] == pytest.approx(first["val/loss"], abs=1e-5)
+
+
+def test_only_the_test_photos_of_a_divided_folder_are_scored(trained, photos, tmp_path, capsys):
+    for number, path in enumerate(sorted(photos.iterdir())):
+        (folder := tmp_path / "data" / ("train" if number % 4 else "test")).mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, folder)
+    run("train exif --test_only --test_ckpt", trained, "--test_data", tmp_path / "data", "--checkpoint_dir", tmp_path)
+    assert "10 test photos" in capsys.readouterr().out
 
 
 def test_patches_are_the_photos_own_pixels_from_one_decode(tmp_path, monkeypatch):

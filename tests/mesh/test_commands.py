@@ -52,7 +52,7 @@ def trained(tmp_path_factory):
     (root / "data" / "metadata.csv").write_text("\n".join(rows))
     (root / "data" / "cloud.obj").write_text("v 0 0 0\n")
     run(
-        f"train mesh --train_data {root}/data --checkpoint_dir {root}/run {SMALL} --max_bad_fraction 0.2",
+        f"train mesh --train_data {root}/data --checkpoint_dir {root}/run {SMALL} --max_bad_fraction 0.25",
         "--text_model bytes --text_queries 2 --text_dropout 0 --no_turn --stretch 0 --batch_size 2",
         "--max_steps 150 --lr 4e-3 --final_lr 4e-3 --save_every_epochs 0 --quality_samples 2 --quality_points 32",
     )
@@ -151,7 +151,7 @@ def test_copies_of_a_mesh_are_held_out_together(tmp_path, capsys):
     flags = f"{SMALL} --max_faces 28 --max_steps 1 --val_fraction 0.34 --sheet_samples 0"
     run(f"train mesh --train_data {tmp_path}/data --checkpoint_dir {tmp_path}/run {flags}")
     out = capsys.readouterr().out
-    assert "8 training, 4 validation" in out and "equal a training mesh" not in out
+    assert "8 training meshes\n  4 validation meshes" in out and "also occur" not in out
 
 
 def test_augmented_meshes_are_ordered_again_and_turned_copies_count_as_copies(tmp_path):

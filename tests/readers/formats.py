@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from PIL import Image
 
 from samestep.readers.image_text.options import ImagePromptOptions, ImageTextOptions
-from samestep.readers.splits import load_splits
+from samestep.readers.image_text.reader import load_splits
 
 TEXTS = ["NA", "null", "007", 'a sign, "open"; late', "café €5", "=1+1", "[not a list]", "a\ttab"]
 

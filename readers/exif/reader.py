@@ -1,0 +1,102 @@
+"""Photos with their EXIF text, as the split policy reads them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import compress
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from samestep.readers.exif.metadata import to_text
+from samestep.readers.exif.options import PhotoTrainOptions
+from samestep.readers.exif.photos import Photo, Photos, choose_tags, count_tags, list_photos, read_photos
+from samestep.readers.hold_out import hold_out
+from samestep.readers.images.checks import content_id
+from samestep.readers.split_names import split_name
+from samestep.readers.splits import Listed, Reader, Records, Splits, load
+from samestep.utils.errors import BadExample
+from samestep.utils.logger import Logger
+
+
+@dataclass
+class PhotoSplits:
+    tags: tuple[str, ...]
+    train: Photos | None = None
+    val: Photos | None = None
+    test: Photos | None = None
+
+
+def load_photo_splits(args: PhotoTrainOptions, logger: Logger, usual_tags: Sequence[str] = ()) -> PhotoSplits:
+    """Says what was read and what was left out. `usual_tags` are a saved model's."""
+    reader = PhotoReader(args, usual_tags=usual_tags)
+    splits = load(reader)
+    splits.report(logger, args)
+    return PhotoSplits(reader.tags, **{name: Photos(photos, reader.tags) for name, photos in splits.parts.items()})
+
+
+def split_photos(photos: Sequence[Photo], fraction: float, by_camera: bool) -> tuple[list[Photo], list[Photo]]:
+    """Those kept and those held out."""
+    ids = [content_id(photo.camera.encode()) if by_camera else photo.facts.id for photo in photos]
+    held = hold_out(np.array(ids, np.int64), fraction)
+    return list(compress(photos, ~held)), list(compress(photos, held))
+
+
+class PhotoReader(Reader[list[Photo]]):
+    args: PhotoTrainOptions
+    noun, why_filtered, pools_sources = "photos", "lack EXIF or are too small", True
+    advice = (
+        "Use the cameras' own files, since editors and websites often strip EXIF and shrink photos; "
+        "check also --patch_size, --tags and --min_tags."
+    )
+
+    def __init__(self, args: PhotoTrainOptions, limit: int | None = None, usual_tags: Sequence[str] = ()) -> None:
+        super().__init__(args, limit)
+        self.usual_tags = usual_tags
+        self.tags: tuple[str, ...] = ()  # the first split that is read decides them
+        self._train_listings = {source: _marked(source) for source in args.train_data}
+        self._train_marks = {mark for listed in self._train_listings.values() for mark, _ in listed}
+
+    def list_source(self, source: str, splits: list[str]) -> Listed:
+        listed = self._train_listings[source] if splits[0] == "train" else _marked(source)
+        marks = self._train_marks if splits[0] == "train" else {mark for mark, _ in listed}
+        if marks not in ({None, "val"}, {None, "test"}):
+            return listed
+        self.warnings.append("There is no train folder, so a lone val or test folder is read like any other folder.")
+        return [(None, image) for _, image in listed]
+
+    def read(self, listed: Listed, split: str) -> Records:
+        # The order is part of a run's identity: the photos of train/ come before unmarked ones.
+        images = [image for _, image in sorted(listed, key=lambda each: each[0] is None)]
+        photos, bad, unsuited = read_photos(images, self.args)
+        if photos and not self.tags:
+            self.tags, counts = choose_tags(photos, self.args, self.usual_tags), count_tags(photos)
+            self.notes.append(f"Tags: {', '.join(self.tags)}.")
+            if absent := [name for name in self.tags if self.args.tags and not counts[name]]:
+                self.warnings.append(f"No photo has {', '.join(absent)}, which --tags names.")
+        lacks = set(self.tags).isdisjoint
+        lacking = (each.image.path for each in photos if lacks(each.values))
+        unsuited += [BadExample(path, "has none of the chosen EXIF tags") for path in lacking]
+        return Records([each for each in photos if not lacks(each.values)], bad, unsuited)
+
+    def identities(self, examples: list[Photo]) -> dict[str, NDArray[Any]]:
+        return {"photos": np.array([photo.facts.id for photo in examples], np.int64)}
+
+    def name(self, examples: list[Photo], index: int) -> str:
+        return examples[index].image.name
+
+    def hold_out(self, train: list[Photo]) -> tuple[list[Photo], list[Photo]]:
+        return split_photos(train, self.args.val_fraction, self.args.hold_out == "cameras")
+
+    def details(self, examples: list[Photo]) -> str:
+        return f" from {len({photo.camera for photo in examples}):,} camera models"
+
+    def review(self, splits: Splits[list[Photo]]) -> None:
+        if len({to_text(photo.values, self.tags) for photo in splits.train or ()}) == 1:
+            self.warnings.append(
+                "All training photos have the same text, so nothing is learned. Add cameras or --tags."
+            )
+
+
+def _marked(source: str) -> Listed:
+    return [(split_name(image.name.partition("/")[0]), image) for image in list_photos(source)]

@@ -1,0 +1,57 @@
+"""Choosing validation examples by whole groups. A run's identity depends on these choices, so they cannot change."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from itertools import compress
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+def select(examples: Any, mask: NDArray[np.bool_]) -> Any:
+    return list(compress(examples, mask)) if isinstance(examples, list) else examples.select(mask)
+
+
+def hold_out(ids: NDArray[Any], fraction: float) -> NDArray[np.bool_]:
+    """Mark the examples of that share of the distinct `ids`, which are hashes. Order and seed play no part."""
+    distinct = np.unique(ids)
+    count = min(max(1, round(fraction * len(distinct))), len(distinct) - 1) if fraction else 0
+    return np.isin(ids, distinct[: max(count, 0)])
+
+
+def stratified_hold_out(
+    keys: Sequence[Iterable[Hashable]], labels: Sequence[str | None], fraction: float, seed: int
+) -> NDArray[np.bool_]:
+    """Mark about `fraction` of each class, and at least one group of it, as long as training keeps every class.
+
+    Examples that share any of their `keys` are one group.
+    """
+    groups = _groups(keys)
+    order = [groups[index] for index in np.random.default_rng(seed).permutation(len(groups))]
+    counts = [Counter(labels[index] for index in group) for group in order]
+    total = Counter(labels)
+    held: Counter[str | None] = Counter()
+    chosen = np.zeros(len(labels), bool)
+    # The rarest class chooses first, because it has the fewest groups to choose from.
+    for label in sorted(total, key=lambda label: (total[label], label or "")) if fraction else ():
+        for group, own in zip(order, counts, strict=True):
+            if label not in own or chosen[group[0]] or any(held[each] + own[each] >= total[each] for each in own):
+                continue
+            if held[label] and held[label] + own[label] / 2 > fraction * total[label]:
+                break
+            held += own
+            chosen[group] = True
+    return chosen
+
+
+def _groups(keys: Sequence[Iterable[Hashable]]) -> list[list[int]]:
+    from scipy.sparse import coo_array, csgraph
+
+    first: dict[Hashable, int] = {}
+    links = [(index, first.setdefault(key, index)) for index, own in enumerate(keys) for key in own]
+    graph = coo_array((np.ones(len(links)), tuple(np.array(links).T)), shape=(len(keys),) * 2)
+    groups = defaultdict(list)
+    for index, group in enumerate(csgraph.connected_components(graph, directed=False)[1]):
+        groups[group].append(index)
+    return list(groups.values())

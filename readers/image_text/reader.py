@@ -1,0 +1,174 @@
+"""Images with captions, prompts or chats, as the split policy reads them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import pyarrow.compute as pc
+import xxhash
+from numpy.typing import NDArray
+
+from samestep.readers.hold_out import hold_out
+from samestep.readers.image_text import rows
+from samestep.readers.image_text.examples import Examples, check_rows
+from samestep.readers.image_text.options import ImageTextOptions, PromptSourceOptions, SourceOptions
+from samestep.readers.image_text.row_cache import BAD, SPLIT_CODES, Spool, layouts, map_rows, spool, warnings_of
+from samestep.readers.image_text.rows import Notes, Part, Row
+from samestep.readers.image_text.sources import find_parts
+from samestep.readers.image_text.streams import Stream, only_splits, spooled_pieces
+from samestep.readers.split_names import SPLITS
+from samestep.readers.splits import Listed, Mark, Reader, Records, Splits, load
+from samestep.utils.errors import BadExample, UserError
+
+# Of a stream's first records, so many give its held-out images, and so many are searched for leaks.
+_HOLD_OUT_SAMPLE, _LEAK_SAMPLE = 10_000, 2000
+
+
+def load_splits(args: ImageTextOptions, limit: int | None = None) -> Splits[Any]:
+    """The splits are `Examples`, except that training data may be a `Stream`. Call their `report` next."""
+    return load(ImageTextReader(args, limit))
+
+
+@dataclass(eq=False)
+class _Source:
+    """It is listed once for each of its marks, since the rows of one table may have several."""
+
+    spools: list[Spool]
+    shards: list[Part]  # streamed, and so not read yet
+    rows_are_marked: bool  # in the shards
+    marks: set[Mark]
+
+
+class ImageTextReader(Reader[Any]):
+    args: ImageTextOptions
+
+    def list_source(self, source: str, splits: list[str]) -> Listed:
+        options = source_options(self.args)
+        parts = find_parts(source, options, self.args.streaming or bool(self.limit))
+        if any(part.split == splits[0] for part in parts):
+            parts = [part for part in parts if part.split in (None, *splits)]
+        streams = self.args.streaming and splits[0] == "train"
+        shards = [part for part in parts if streams and part.pieces]
+        spools = list(self._spools([part for part in parts if not (streams and part.pieces)]))
+        self.notes += layouts(spools)
+        self.warnings += warnings_of(spools)
+        marked = bool(shards) and _rows_name_splits(shards[0])
+        marks = {part.split for part in shards} | _marks_in(spools) | set(SPLITS if marked else ())
+        found = _Source(spools, shards, marked, marks)
+        return [(mark, found) for mark in marks or [None]]
+
+    def read(self, listed: Listed, split: str) -> Records:
+        wanted: dict[_Source, set[Mark]] = {}
+        for mark, source in listed:
+            # A malformed row has no mark, whatever the table says of the others.
+            wanted.setdefault(source, {None} if split == "train" or len(source.marks) <= 1 else set()).add(mark)
+        shards = {
+            source: [part for part in source.shards if source.rows_are_marked or part.split in marks]
+            for source, marks in wanted.items()
+        }
+        if self.args.streaming and split == "train":
+            return Records(_stream(wanted, shards, self.args.shuffle_buffer))
+        selections = []
+        for source, marks in wanted.items():
+            narrowed = self._spools([_narrowed(part, marks) for part in shards[source]])
+            selections += [(each, marks) for each in (*source.spools, *narrowed)]
+        return Records(*check_selections(selections))
+
+    def identities(self, examples: Examples | Stream) -> dict[str, NDArray[Any]]:
+        if isinstance(examples, Examples):
+            return {"images": examples.image_ids}
+        return {"images": np.array([each for each, _ in examples.first_images(_LEAK_SAMPLE).values()], np.int64)}
+
+    def name(self, examples: Examples, index: int) -> str:
+        return examples[index].image.name
+
+    def details(self, examples: Examples | Stream) -> str:
+        return f" of {len(np.unique(examples.image_ids)):,} images" if isinstance(examples, Examples) else ""
+
+    def hold_out(self, train: Examples | Stream) -> tuple[Any, Any]:
+        """A stream gives images of its first records, and training then passes over those wherever they come."""
+        if isinstance(train, Examples):
+            return super().hold_out(train)
+        stream, fraction = train, self.args.val_fraction
+        found = stream.first_images(_HOLD_OUT_SAMPLE if fraction else 0)
+        held = hold_out(np.array([each for each, _ in found.values()], np.int64), fraction)
+        found = {position: each for (position, each), is_held in zip(found.items(), held, strict=True) if is_held}
+        if not found:
+            return stream, None
+
+        def read(notes: Notes) -> Iterator[Row]:
+            start = islice(stream.records(0, 0), _HOLD_OUT_SAMPLE)
+            return ((None, record) for position, (_, record) in enumerate(start) if position in found)
+
+        examples, _ = check_selections([(spool(Part("held out", read), source_options(self.args)), {None})])
+        # A damaged image stays in the stream, which lists it and counts it like any other.
+        usable = set(examples.image_ids.tolist())
+        for each, size in found.values():
+            if each in usable:
+                stream.held_out.setdefault(size, set()).add(each)
+        return stream, examples
+
+    def _spools(self, parts: list[Part]) -> Iterator[Spool]:
+        options, room = source_options(self.args), self.limit
+        if room is None:
+            yield from (spool(part, options) for part in parts)
+            return
+        for part in sorted(parts, key=lambda part: SPLITS.index(part.split or "train")):
+            if room > 0:
+                yield (some := spool(part.first(room), options))
+                room -= len(map_rows([some.path]))
+
+
+def source_options(args: SourceOptions) -> SourceOptions:
+    """Only the options that decide what is read, so that no other one makes the cache stale."""
+    if "{}" not in args.class_template:
+        raise UserError("--class_template needs {} where the class name goes, as in 'a photo of a {}'.")
+    kind = PromptSourceOptions if isinstance(args, PromptSourceOptions) else SourceOptions
+    return kind(**{each.name: getattr(args, each.name) for each in fields(kind)})
+
+
+def check_selections(selections: Sequence[tuple[Spool, set[Mark]]]) -> tuple[Examples, list[BadExample]]:
+    """Check those rows of each spool that have one of the marks beside it."""
+    positions, start = [np.empty(0, np.int64)], 0
+    for each, marks in selections:
+        codes = map_rows([each.path])["split"].to_numpy()
+        positions.append(start + np.flatnonzero(np.isin(codes, [SPLIT_CODES.index(mark) for mark in marks])))
+        start += len(codes)
+    return check_rows([each.path for each, _ in selections], np.concatenate(positions))
+
+
+def _stream(wanted: dict[_Source, set[Mark]], shards: dict[_Source, list[Part]], block_size: int) -> Stream | list[Any]:
+    pieces: list[rows.Reader] = []
+    contents = []
+    for source, marks in wanted.items():
+        own = [(read, part.split) for part in shards[source] for read in part.pieces]
+        own += [(read, None) for each in source.spools for read in spooled_pieces(each)]
+        pieces += [partial(only_splits, read, mark, marks) for read, mark in own]
+        contents += [*(part.content for part in shards[source]), *map(_spooled_content, source.spools)]
+    if all(next(piece(Notes()), None) is None for piece in pieces):
+        return []
+    return Stream(pieces, block_size, "\n".join(contents), countable=not any(shards.values()))
+
+
+def _marks_in(spools: Sequence[Spool]) -> set[Mark]:
+    table = map_rows([each.path for each in spools])
+    codes = table["split"].filter(pc.or_(pc.not_equal(table["kind"], BAD), pc.not_equal(table["split"], 0)))
+    return {SPLIT_CODES[code] for code in pc.unique(codes).to_pylist()}
+
+
+def _rows_name_splits(part: Part) -> bool:
+    return any(split not in (None, part.split) for split, _ in islice(part.read(Notes()), 100))
+
+
+def _narrowed(part: Part, marks: set[Mark]) -> Part:
+    return replace(part, read=partial(only_splits, part.read, part.split, marks), subset=str(sorted(map(str, marks))))
+
+
+def _spooled_content(each: Spool) -> str:
+    table, digest = map_rows([each.path]), xxhash.xxh3_128()
+    for name in ("text_id", "context_id", "split"):
+        digest.update(table[name].to_numpy().tobytes())
+    return digest.hexdigest()
