@@ -92,7 +92,7 @@ def _arrow_rows(path: Path, options: SourceOptions, folder: str, notes: Notes) -
         rows = (cells for batch in batches for cells in _arrow_cells(batch, columns, whole, str(path.absolute())))
         yield from columns.read(enumerate(rows, 1), folder, notes)
     except (pa.ArrowException, OSError) as error:
-        raise UserError(f"{path} is not a whole Arrow file ({error}). Copy or write it again.") from None
+        raise UserError(f"{path} is not an intact Arrow file ({error}). Copy or write it again.") from None
 
 
 def _arrow_cells(batch: pa.RecordBatch, columns: Columns, whole: pa.Buffer, path: str) -> Iterator[dict[str, Any]]:

@@ -15,13 +15,14 @@ from samestep.readers.image_text.options import PromptSourceOptions, SourceOptio
 from samestep.readers.image_text.rows import Example, Notes, Part, Row
 from samestep.readers.images.files import ImageRef, is_image_name
 from samestep.readers.paths import printable
+from samestep.readers.split_names import split_name
 from samestep.utils.decoding import MAX_LINE, decode
 from samestep.utils.errors import BadExample, UserError
 
 IMAGE_FOLDERS = ("images", "image", "imgs", "img", "photos", "data")
 _CAPTION_SUFFIXES = (".txt", ".caption")
 _YOLO_LINE = re.compile(rb"\s*\d+( +[01](\.[\d.e-]+)?){4}")
-_TABLE_OPTIONS = ("image_column", "text_column", "prompt_column", "image_root")
+_TABLE_OPTIONS = ("image_column", "text_column", "prompt_column", "split_column", "image_root")
 
 
 def caption_lines(text: str, options: SourceOptions, notes: Notes) -> list[str]:
@@ -44,6 +45,9 @@ def loose_part(folder: Path, files: list[str], options: SourceOptions, one_class
     shared = len(os.path.commonprefix([name.split("/") for name in folders]))  # noqa: RUF071
     if len(folders) > 1 or (one_class_will_do and folders and folders[0].lower() not in IMAGE_FOLDERS):
         depth = shared if len(folders) > 1 else 0
+        if depth and all(split_name(name.split("/")[depth]) for name in folders if name.count("/") >= depth):
+            inner = folder.joinpath(*folders[0].split("/")[:depth])
+            raise UserError(f"{inner} has subfolders that are splits, not classes. Name that folder, or a table.")
         return Part(str(folder), partial(_class_rows, folder, images, depth, options))
     return None
 
@@ -64,7 +68,7 @@ def _captioned_rows(
     folder: Path, images: list[str], beside: list[str | None], options: SourceOptions, notes: Notes
 ) -> Iterator[Row]:
     notes.layout, base = "captions in text files beside the images", folder.absolute()
-    notes.ignored = [*_TABLE_OPTIONS, "split_column", "class_template"]
+    notes.ignored = [*_TABLE_OPTIONS, "class_template"]
     for name, text_name in zip(images, beside, strict=True):
         image, file = ImageRef(printable(name), f"{base}/{name}"), printable(f"{folder}/{name}")
         try:
@@ -85,7 +89,7 @@ def _captioned_rows(
 
 def _class_rows(folder: Path, images: list[str], depth: int, options: SourceOptions, notes: Notes) -> Iterator[Row]:
     notes.layout, base = "one subfolder for each class", folder.absolute()
-    notes.ignored = [*_TABLE_OPTIONS, "split_column", "whole_txt"]
+    notes.ignored = [*_TABLE_OPTIONS, "whole_txt"]
     for name in images:
         file, folders = printable(f"{folder}/{name}"), name.split("/")[depth:-1]
         if not folders:

@@ -44,6 +44,7 @@ class _Source:
 
 class ImageTextReader(Reader[Any]):
     args: ImageTextOptions
+    _ignored: frozenset[str] | None = None  # the options that no part listed so far can use
 
     def list_source(self, source: str, splits: list[str]) -> Listed:
         options = source_options(self.args)
@@ -55,12 +56,17 @@ class ImageTextReader(Reader[Any]):
         spools = list(self._spools([part for part in parts if not (streams and part.pieces)]))
         self.notes += layouts(spools)
         self.warnings += warnings_of(spools)
+        for names in [*(each.notes.ignored for each in spools), *([] for _ in shards)]:
+            self._ignored = frozenset(names) if self._ignored is None else self._ignored.intersection(names)
         marked = bool(shards) and _rows_name_splits(shards[0])
         marks = {part.split for part in shards} | _marks_in(spools) | set(SPLITS if marked else ())
         found = _Source(spools, shards, marked, marks)
         return [(mark, found) for mark in marks or [None]]
 
     def read(self, listed: Listed, split: str) -> Records:
+        for name in sorted(self._ignored or ()):
+            if getattr(self.args, name, None) not in (getattr(PromptSourceOptions, name), "ignore"):
+                raise UserError(f"--{name} does not apply to this data ({self.notes[0]}). Remove it.")
         wanted: dict[_Source, set[Mark]] = {}
         for mark, source in listed:
             # A malformed row has no mark, whatever the table says of the others.

@@ -92,7 +92,7 @@ def _folder_parts(folder: Path, options: SourceOptions, is_split: bool = False) 
     if splits and all(_has_metadata(folder / name) for name in splits):
         return _split_parts(folder, splits, options)
     if tables := _caption_tables(folder, files, options, faults):
-        return tables
+        return [replace(each, warning=f"A table is passed over: {faults[0]}") if faults else each for each in tables]
     if annotations := next((name for name in folders if name.lower() == "annotations"), None):
         names = list_folder(folder / annotations)[0]
         names = [name for name in names if "caption" in name.lower()] or names

@@ -52,7 +52,7 @@ def shard_part(path: Path, options: SourceOptions) -> Part:
 def _shard_rows(path: Path, options: SourceOptions, notes: Notes) -> Iterator[Row]:
     file, number = printable(path), 0
     known: dict[tuple[str, ...], Columns] = {}
-    for number, (key, sample) in enumerate(_samples(path, options), 1):
+    for number, (key, sample) in enumerate(_samples(path, options, notes), 1):
         try:
             cells = _cells(printable(key), sample, options, notes)
             if (columns := known.get(names := tuple(cells))) is None:
@@ -90,12 +90,12 @@ def _cells(key: str, sample: Sample, options: SourceOptions, notes: Notes) -> di
     return cells | {_IMAGE: sample[_IMAGE]}
 
 
-def _samples(path: Path, options: SourceOptions) -> Iterator[tuple[str, Sample]]:
+def _samples(path: Path, options: SourceOptions, notes: Notes) -> Iterator[tuple[str, Sample]]:
     """A sample's members are adjacent by the format's rule. Plain `tar` breaks it, so half a sample may wait."""
     waiting: dict[str, Sample] = {}
     last, held, fault = None, 0, None
     try:
-        for key, field, value in _members(path, options):
+        for key, field, value in _members(path, options, notes):
             if key != last and last is not None and _IMAGE in waiting[last] and len(waiting[last]) > 1:
                 held -= _bytes_held(waiting[last])
                 yield last, waiting.pop(last)
@@ -128,9 +128,9 @@ def _open(path: Path) -> Iterator[tuple[tarfile.TarFile, bool]]:
             yield archive, not packed
 
 
-def _members(path: Path, options: SourceOptions) -> Iterator[tuple[str, str, Any]]:
+def _members(path: Path, options: SourceOptions, notes: Notes) -> Iterator[tuple[str, str, Any]]:
     chosen = [name.lower() for name in (options.image_column, options.text_column) if name]
-    location = str(path.absolute())
+    location, unread = str(path.absolute()), set[str]()
     with _open(path) as (archive, in_place):
         for member in iter(archive.next, None):
             archive.members.clear()  # type: ignore[attr-defined]
@@ -150,6 +150,8 @@ def _members(path: Path, options: SourceOptions) -> Iterator[tuple[str, str, Any
             elif named or f".{field}" in _TEXT_SUFFIXES:
                 field, limit = named if named and field != "json" else field, MAX_LINE
             else:
+                unread.add(printable(f".{field}"))
+                notes.warning = f"Members of shards are passed over: {', '.join(sorted(unread)[:20])}."
                 continue
             if member.size > limit:
                 yield key, field, f"is over the limit of {limit:,} bytes"

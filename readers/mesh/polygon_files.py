@@ -96,7 +96,7 @@ def read_ply(path: Path) -> Polygons:
     header = [words for line in parts[0].splitlines() if (words := line.decode("latin-1").split())]
     formats = [words[1] for words in header if words[0] == "format" and len(words) > 1]
     if len(parts) < 2 or not formats or header[0][0].lower() != "ply":
-        raise ValueError("it has no whole PLY header")
+        raise ValueError("it has no complete PLY header")
     elements: list[tuple[str, int, dict[str, list[str]]]] = []  # name, count, and each property's types
     for kind, *words in header:
         if kind == "element":

@@ -41,6 +41,7 @@ class Listing:
     files: list[MeshFile] = field(default_factory=list)
     bad: list[tuple[str | None, BadExample]] = field(default_factory=list)  # unusable rows, each with its split
     warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
 
 def list_meshes(path: Path, text_column: str | None = None) -> Listing:
@@ -52,6 +53,8 @@ def list_meshes(path: Path, text_column: str | None = None) -> Listing:
         raise UserError(f"{path} does not exist. Name a folder of 3D models, a table that lists them, or one model.")
     elif path.suffix.lower() in TABLE_SUFFIXES:
         listing.files += _rows(path, None, text_column, listing)
+    elif text_column:
+        raise UserError(f"--text_column applies only to tables, not to {path}. Remove it.")
     else:
         listing.files.append(MeshFile(path, path.name))
     if not listing.files:
@@ -96,6 +99,8 @@ def _rows(path: Path, folder: Path | None, text_column: str | None, listing: Lis
         table.columns, _TEXT_COLUMNS, text_column, file=path, what="text", flag="text_column", required=False
     )
     split_key = find_column(table.columns, ("split",), file=path, what="split", flag="", required=False)
+    if unused := [name for name in table.columns if name not in (file_key, text_key, split_key)]:
+        listing.notes.append(f"{path}: columns passed over: {', '.join(unused)}.")
     for row, cells in table.rows:
         if isinstance(cells, BadExample):
             listing.bad.append((None, cells))

@@ -1,4 +1,4 @@
-"""Tables of samples: one recording, or many told apart by an id; a row for each moment, or for each recording."""
+"""Tables of samples: one recording, or many told apart by an id; a row for each time step or recording."""
 
 import re
 from collections.abc import Iterator
@@ -42,7 +42,8 @@ def read_samples(path: Path, options: RecordingOptions, alone: bool) -> Found:
         log, header, table = OpenTable([], iter(())), True, read_table(path, bad=ragged)
     else:
         log, header = open_log(path, expected, found.notes)
-        if not header and options.layout != "long" and options.label_column is None:
+        has_roles = options.label_column or options.time_column or (options.id_column and not options.labels)
+        if not header and options.layout != "long" and not has_roles:
             archive_name = path.suffix.lower() in (".tsv", ".txt") and path.stem.endswith(("_TRAIN", "_TEST"))
             if options.layout == "rows" or archive_name:
                 return read_ucr(path)
@@ -83,7 +84,7 @@ class _Reader:
         self.ids = [column for column in ids if any(column)]
 
     def has_whole_rows(self) -> bool:
-        """Columns numbered like moments (0, t1, X2), in a table whose rows cannot be the moments of recordings."""
+        """Columns numbered like time steps (0, t1, X2), in a table whose rows cannot be the steps of recordings."""
         stems = {re.sub(r"_?\d+$", "#", name.lower()) for name, each in self.numbers.items() if not each.is_text}
         if len(self.numbers) < 4 or len(stems) != 1 or not min(stems).endswith("#") or self.roles.label is None:
             return False

@@ -31,6 +31,7 @@ class MeshReader(Reader[Meshes]):
     def list_source(self, source: str, splits: list[str]) -> Listed:
         args, listing = self.args, list_meshes(Path(source).expanduser(), self.args.text_column)
         self.warnings += listing.warnings
+        self.notes += listing.notes
         several = len([*args.train_data, *args.val_data, *args.test_data]) > 1
         files = [replace(file, name=str(file.path)) if several else file for file in listing.files]
         return [*((file.split, file) for file in files), *listing.bad]

@@ -189,3 +189,11 @@ def test_more_faces_than_the_header_declares_are_refused(tmp_path, name, content
     (tmp_path / name).write_bytes(content)
     with pytest.raises(BadExample, match="more data than its header declares"):
         read_mesh(tmp_path / name)
+
+
+def test_unused_columns_are_named_and_a_text_column_needs_a_table(tmp_path):
+    (tmp_path / "a.obj").write_text(TRIANGLE)
+    (tmp_path / "metadata.csv").write_text("file_name,title\na.obj,a roof\n")
+    assert list_meshes(tmp_path).notes[0].endswith("columns passed over: title.")
+    with pytest.raises(UserError, match="--text_column applies only to tables"):
+        list_meshes(tmp_path / "a.obj", "title")

@@ -8,7 +8,17 @@ import pytest
 
 from samestep.cli import main
 from samestep.utils.errors import UserError
-from tests.readers.formats import load, pairs, write, write_csv, write_images, write_jsonl
+from tests.readers.formats import (
+    load,
+    members,
+    pairs,
+    text_files,
+    write,
+    write_csv,
+    write_images,
+    write_jsonl,
+    write_tar,
+)
 
 PAIRS = pairs(2)
 
@@ -65,6 +75,8 @@ def test_every_field_that_is_not_used_is_named(tmp_path, capsys):
     assert "passed over: history, hint" in inspected(capsys, "vlm", "a.jsonl")
     pq.write_table(pa.table({"jpg": [PAIRS[0].data], "text": ["a"], "German": ["ein"]}), "a.parquet")
     assert "passed over: German" in inspected(capsys, "contrastive", "a.parquet")
+    write_tar(tmp_path / "a.tar", [*members(PAIRS), ("001.npy", b"")])
+    assert "passed over: .npy" in inspected(capsys, "contrastive", "a.tar")
 
 
 def test_failed_downloads_are_counted_and_are_no_bad_examples():
@@ -110,3 +122,28 @@ def test_what_is_not_read_is_refused_for_what_it_is(tmp_path, name, text, source
     write(tmp_path / name, text)
     with pytest.raises(UserError, match=message):
         load(source, prompts=True)
+
+
+def test_split_folders_one_level_down_are_no_classes(tmp_path):
+    write_images(tmp_path / "set/images/train", PAIRS[:1])
+    write_images(tmp_path / "set/images/val", PAIRS[1:])
+    with pytest.raises(UserError, match="images has subfolders that are splits"):
+        load("set")
+
+
+@pytest.mark.parametrize(
+    ("source", "flag", "value"),
+    [
+        *(("classes", "text_column", "note"), ("classes", "whole_txt", True), ("beside", "image_root", ".")),
+        *(("beside", "class_template", "a {}"), ("a.csv", "class_template", "a {}"), ("a.tar", "image_root", ".")),
+    ],
+)
+def test_a_flag_that_applies_to_no_source_is_refused_by_name(tmp_path, source, flag, value):
+    for pair in PAIRS:
+        write_images(tmp_path / "classes" / pair.text, [pair])
+    text_files(tmp_path / "beside", PAIRS)
+    write_tar(tmp_path / "a.tar", members(PAIRS))
+    write_csv(tmp_path / "a.csv", [("image", "text", "note"), ("000.jpg", "a", "b")])
+    with pytest.raises(UserError, match=f"--{flag} does not apply"):
+        load(source, **{flag: value})
+    assert len(load("classes", "beside", "a.csv", **{flag: value}).train) == 5

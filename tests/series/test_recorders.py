@@ -209,3 +209,9 @@ def test_regression_targets_are_not_trained_on_as_classes(tmp_path, capsys, name
         )
     assert "has regression targets" in capsys.readouterr().err
     assert min(each.length for each in read(path)[0]) >= 3
+
+
+def test_numbers_without_a_header_are_no_archive_once_a_column_has_a_role(tmp_path):
+    path = write(tmp_path / "a.csv", lines("7{h},{n},{x},{y}"))
+    assert "each row is read as a class and a recording" in read(path)[1]
+    assert_allclose(samples(read(path, id_column=("0",), time_column="1")[0]), [X, Y], rtol=1e-6)
