@@ -7,10 +7,10 @@ from functools import partial
 from typing import Any
 
 from samestep.readers.image_text.cells import MAX_TEXT, image_in, text_in, texts_in
-from samestep.readers.image_text.chats import answers, pairs_as_turns, read_chat
+from samestep.readers.image_text.chats import Message, answers, pairs_as_turns, read_chat
 from samestep.readers.image_text.options import PromptSourceOptions, SourceOptions
 from samestep.readers.image_text.rows import Example, Notes, Row
-from samestep.readers.images.files import IMAGE_SUFFIXES, is_image_name
+from samestep.readers.images.files import IMAGE_SUFFIXES, ImageRef, is_image_name
 from samestep.readers.split_names import split_name
 from samestep.readers.tables.json_files import parse_json
 from samestep.readers.tables.table import Cells, NumberedRows, find_column, plain_name
@@ -26,7 +26,6 @@ PROMPT_COLUMNS = ("prefix", "question", "prompt", "instruction", "query")
 ANSWER_COLUMNS = ("suffix", "answer", "multiple_choice_answer", "answers", "response", "completion", "output")
 CHAT_COLUMNS = ("messages", "conversations", "conversation", "texts")
 _BOX_COLUMNS = {"bbox", "bboxes", "boxes", "objects", "xmin", "segmentation"}
-_JOIN_CHATS = "Join the two lists into one column named messages."
 NO_BOXES = "holds detection boxes, which are not read. For vlm, write them as a prefix and a suffix with <loc> tokens"
 # What a stray pair of quotes leaves inside one cell: a line that starts, or ends, with an image's name.
 _SUFFIX = "(?:" + "|".join(map(re.escape, IMAGE_SUFFIXES)) + ")"
@@ -102,40 +101,48 @@ class Columns:
     def _examples(self, number: int, cells: Cells, folder: str | None) -> Iterator[Example | BadExample]:
         cell = cells.get(self.image) if self.image else None
         name = (self.name and text_in(cells.get(self.name))) or f"{self.file}#{number}"
-        context = {role: cells.get(column) for role, column in self.context.items()}
-        system, history = text_in(context.get("system")), self._parsed(context.get("history") or [])
-
-        def chat_examples(turns: Any) -> Iterator[Example]:
-            messages, own = read_chat(turns, system)
-            image = image_in(cell or own, folder, name)
-            if not (found := list(answers(messages))):
-                raise ValueError("no answer follows its image")
-            if len(found[-1][2]) > MAX_TEXT:
-                raise ValueError(f"its chat is over the limit of {MAX_TEXT:,} characters")
-            return (Example(image, text, asked, "chat", self.file, number, chat) for text, asked, chat in found)
-
+        system = text_in(cells.get(self.context["system"])) if "system" in self.context else ""
+        history = "history" in self.context and cells.get(self.context["history"])
         if self.chat and (turns := cells.get(self.chat)):
-            yield from chat_examples(self._parsed(turns))
+            messages, own = read_chat(self._parsed(turns), system)
+            yield from self._answers(messages, image_in(cell or own, folder, name), number)
             return
         image = image_in(cell, folder, name)
-        asked = cells.get(self.prompt or "")
-        if asked and isinstance(asked, list) and isinstance(asked[0], dict):
-            raise UserError(f"{self.file} has TRL's prompt and completion chats, which are not read. {_JOIN_CHATS}")
-        asked = "\n".join(filter(None, map(text_in, (asked, context.get("input")))))
-        prompt, kind = asked.replace("<image>", "").strip(), "caption" if self.template is None else "label"
-        if prompt or self.prompt:
+        asked, prompt, kind = "", "", "caption" if self.template is None else "label"
+        if self.prompt or "input" in self.context:
+            asked = self._asked(cells)
+            prompt = asked.replace("<image>", "").strip()
             kind = "prefix" if plain_name(self.prompt or "") == "prefix" else "question" if prompt else "caption"
-        for text in next(filter(any, (self._texts(cells, column, prompt) for column in self.texts)), [""]):
+        texts = [""]
+        for column in self.texts:
+            if any(texts := self._texts(cells, column, prompt)):
+                break
+        for text in texts:
             if not text:
                 yield BadExample(self.file, f"{image.name} has an empty {'answer' if prompt else 'caption'}", number)
             elif self.delimited and "\n" in text and _SWALLOWED_ROW.search(text):
                 # Not a BadExample, which would count any number of lost rows as one.
                 raise UserError(f'{self.file}, line {number}: a stray quote (") takes in the rows below. Remove it.')
             elif system or history:
-                yield from chat_examples(pairs_as_turns(history) + pairs_as_turns([[asked, text]]))
+                turns = pairs_as_turns(self._parsed(history or [])) + pairs_as_turns([[asked, text]])
+                yield from self._answers(read_chat(turns, system)[0], image, number)
             else:
                 text = text if self.template is None else class_caption(text, self.template)
                 yield Example(image, text, prompt, kind, self.file, number)
+
+    def _answers(self, messages: list[Message], image: ImageRef, number: int) -> list[Example]:
+        if not (found := list(answers(messages))):
+            raise ValueError("no answer follows its image")
+        if len(found[-1][2]) > MAX_TEXT:
+            raise ValueError(f"its chat is over the limit of {MAX_TEXT:,} characters")
+        return [Example(image, text, asked, "chat", self.file, number, chat) for text, asked, chat in found]
+
+    def _asked(self, cells: Cells) -> str:
+        prompt, more = (cells.get(name) if name else None for name in (self.prompt, self.context.get("input")))
+        if prompt and isinstance(prompt, list) and isinstance(prompt[0], dict):
+            fix = "Join the two lists into one column named messages"
+            raise UserError(f"{self.file} has TRL's prompt and completion chats, which are not read. {fix}.")
+        return f"{text_in(prompt)}\n{text_in(more)}".strip()
 
     def _texts(self, cells: Cells, column: str, prompt: str) -> list[str]:
         cell = self._class_name(cells.get(column)) if self.classes else cells.get(column)
