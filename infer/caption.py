@@ -2,7 +2,6 @@
 
 import json
 import sys
-from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from tyro.conf import Positional
 
-from samestep.utils.errors import BadExample, UserError
+from samestep.utils.errors import UserError
 from samestep.utils.script import run_script
 
 if TYPE_CHECKING:
@@ -53,7 +52,7 @@ def main(args: Options) -> None:
         raise UserError("Name the images after the model: files, or a folder of them.")
     paths = find_images(args.images)
 
-    from samestep.tasks.common.inference import batches, pick_device
+    from samestep.tasks.common.inference import batches, pick_device, readable_images
     from samestep.tasks.vlm.boxes import draw_boxes, parse_boxes
     from samestep.tasks.vlm.saving import open_model
 
@@ -61,9 +60,8 @@ def main(args: Options) -> None:
     model = open_model(args.model, args.image_size).to(device).eval()
     model.prompting.max_new_tokens = args.max_new_tokens or model.prompting.max_new_tokens
     model.prompting.num_beams = args.num_beams or model.prompting.num_beams
-    for group in batches(_readable(paths, model.format.image_size), args.batch_size):
-        answers = model.answer([picture for _, picture in group], args.prompt or "", args.batch_size)
-        for (path, _), answer in zip(group, answers, strict=True):
+    for group in batches(readable_images(paths)[0], args.batch_size):
+        for path, answer in zip(group, model.answer(group, args.prompt or "", args.batch_size), strict=True):
             line: dict[str, object] = {"image": str(path), "answer": answer}
             if boxes := parse_boxes(answer):
                 picture = open_image(path)
@@ -72,23 +70,6 @@ def main(args: Options) -> None:
                 line |= {"boxes": found, "picture": str(drawn)}
                 print(f"Boxes: {drawn}", file=sys.stderr)
             print(json.dumps(line) if args.jsonl else f"{_one_line(str(path))}\t{_one_line(answer)}", flush=True)
-
-
-def _readable(paths: list[Path], size: int | None) -> Iterator[tuple[Path, "Image"]]:
-    """A bad file among good ones costs a warning. If all are bad, the last is the error."""
-    from samestep.readers.images.files import open_image
-
-    good = 0
-    for number, path in enumerate(paths, 1):
-        try:
-            picture = open_image(path, size)
-        except BadExample as bad:
-            if number == len(paths) and not good:
-                raise
-            print(f"warning: left out {bad}", file=sys.stderr)
-        else:
-            good += 1
-            yield path, picture
 
 
 def _save(picture: "Image", folder: Path, stem: str) -> Path:

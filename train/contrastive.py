@@ -1,6 +1,6 @@
 """Teach an image tower and a text tower to put matching pictures and captions in the same place."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from samestep.readers.image_text.options import ImageTextOptions
@@ -39,15 +39,10 @@ class Options(ContrastiveOptions, ImageTextOptions):
 
 def main(args: Options) -> None:
     from samestep.engine import start_run
-    from samestep.readers.image_text.reader import load_splits
-    from samestep.tasks.common.glyphs import glyph_folder
+    from samestep.tasks.common.glyphs import glyph_folder, load_splits_or_demo
 
     accelerator, logger = start_run(args)
-    if args.is_demo:
-        logger.log_messages("No --train_data, so this is the demo: glyphs of the DejaVu fonts and their Unicode names.")
-    with accelerator.local_main_process_first():
-        splits = load_splits(replace(args, train_data=(str(glyph_folder()),)) if args.is_demo else args)
-    splits.report(logger, args)
+    splits = load_splits_or_demo(args, accelerator, logger)
 
     from samestep.engine import build_optimizer, do_test, do_train, starting_model
     from samestep.tasks.common.dual_encoder.building import lr_scales

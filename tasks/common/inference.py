@@ -1,7 +1,8 @@
 """What using a trained model takes in every task: a device, and inputs as training would have read them."""
 
 import os
-from collections.abc import Iterable, Iterator
+import sys
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import TypeVar
@@ -11,8 +12,9 @@ from PIL.Image import Image
 from PIL.ImageFile import ImageFile
 
 from samestep.readers.image_text.cells import text_in
+from samestep.readers.images.checks import check_images
 from samestep.readers.images.files import ImageRef, as_shown, open_image
-from samestep.utils.errors import UserError
+from samestep.utils.errors import BadExample, UserError
 
 Picture = Image | str | os.PathLike[str]
 T = TypeVar("T")
@@ -27,6 +29,22 @@ def pick_device(name: str | None) -> torch.device:
         cause = str(error).partition("\n")[0][:200]
         raise UserError(f"--device {name} cannot be used ({cause}). Try --device cpu.") from None
     return probe.device
+
+
+def readable_images(paths: Sequence[Path]) -> tuple[list[Path], list[int]]:
+    """With their content ids. A bad file among good ones costs a warning, and no good one is an error."""
+    usable, ids, bad = [], [], []
+    for path, facts in zip(paths, check_images(map(ImageRef.of, paths)), strict=True):
+        if isinstance(facts, BadExample):
+            bad.append(facts)
+        else:
+            usable.append(path)
+            ids.append(facts.id)
+    if not usable:
+        raise bad[0] if bad else UserError("There are no images there. Name image files, or a folder of them.")
+    for each in bad:
+        print(f"warning: left out {each}", file=sys.stderr)
+    return usable, ids
 
 
 def open_pictures(pictures: Picture | Iterable[Picture], shrink_to: int | None = None) -> Iterator[Image]:

@@ -1,6 +1,5 @@
 """A trained model at work on a user's own images."""
 
-import sys
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -10,29 +9,17 @@ import torch
 from torch import Tensor
 
 from samestep.readers.cache import cached, chunks
-from samestep.readers.images.checks import check_images
-from samestep.readers.images.files import ImageRef
 from samestep.tasks.common.embedding_cache import arithmetic
+from samestep.tasks.common.inference import readable_images
 from samestep.tasks.common.pretrained import model_digest
 from samestep.tasks.contrastive.model import ContrastiveModel
-from samestep.utils.errors import BadExample, UserError
 
 _IMAGES_IN_A_CHUNK = 256
 
 
 def embed_files(model: ContrastiveModel, paths: Sequence[Path]) -> tuple[list[Path], Tensor]:
     """The files that can be read, and their unit vectors. They are cached, so asking again is quick."""
-    usable, ids, bad = [], [], []
-    for path, facts in zip(paths, check_images(map(ImageRef.of, paths)), strict=True):
-        if isinstance(facts, BadExample):
-            bad.append(facts)
-        else:
-            usable.append(path)
-            ids.append(facts.id)
-    if not usable:
-        raise bad[0] if bad else UserError("There are no images there. Name image files, or a folder of them.")
-    for each in bad:
-        print(f"warning: left out {each}", file=sys.stderr)
+    usable, ids = readable_images(paths)
     device = model.logit_scale.device
     key = model.image_tower.cache_key(), model_digest(model.image_head), arithmetic(device)
 

@@ -36,7 +36,7 @@ def build_model(
     name = source or args.model
     model = open_model(name, args.image_size) if name else _assemble(args, data)
     if not isinstance(model, Assembled) and not args.is_demo and (args.image_grid is not None or args.image_dropout):
-        raise UserError(f"--image_grid and --image_dropout apply only to a new model, not to {name}. Leave them out.")
+        raise UserError(f"--image_grid and --image_dropout shape a new model, and {name} is not one. Leave them out.")
     model.check_head(str(name or args.text_model))
 
     if isinstance(model, PaliGemma) and saved_model(name or "") is None:
