@@ -17,7 +17,8 @@ install: .venv/installed
 demo: install
 	$(BIN)/python train/contrastive.py
 
-test: install
+test: install .venv/deepspeed
+	PYTHONPATH=$(CURDIR)/.venv/deepspeed $(BIN)/python -m pytest --quiet -m deepspeed
 	$(BIN)/python -m pytest --quiet --numprocesses 2 --dist loadfile
 
 # In a folder of its own, because Accelerate imports DeepSpeed in every run once it is installed.

@@ -1,16 +1,19 @@
 """The training loop and what it needs. Nothing here knows a task."""
 
+from samestep.engine.callbacks import Event
 from samestep.engine.data.loading import make_loader
 from samestep.engine.distributed.backends import is_sharded
 from samestep.engine.distributed.launch import start_run
 from samestep.engine.engine import do_eval, do_train
 from samestep.engine.evaluation import Evaluation
 from samestep.engine.optimizer import build_optimizer
-from samestep.engine.plans import Window, gradient_cache, weighted_mean
+from samestep.engine.plans import gradient_cache, weighted_mean
+from samestep.engine.protocols import Window
 from samestep.engine.reporting.results import do_test, starting_model
 
 __all__ = [
     "Evaluation",
+    "Event",
     "Window",
     "build_optimizer",
     "do_eval",

@@ -1,18 +1,28 @@
-"""The training loop, and evaluation."""
+"""The training loop, its step, and evaluation."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
-from typing import Any
+from typing import Any, NoReturn
 
+import torch
 from accelerate import Accelerator
-from torch import nn
+from torch import Tensor, nn
 
+from samestep.engine.callbacks import Callback
+from samestep.engine.data.loading import Loaded, to_device
 from samestep.engine.data.order import Source
+from samestep.engine.data.seeding import seed_globals
 from samestep.engine.distributed.backends import is_sharded, unwrap
+from samestep.engine.distributed.internals import accumulation_steps
+from samestep.engine.distributed.stopping import Interrupted
 from samestep.engine.evaluation import Evaluation
-from samestep.engine.run import Run
-from samestep.engine.settings import settle
-from samestep.engine.step import take_step
+from samestep.engine.modules import RunningStatistics
+from samestep.engine.outcome import Counts, Outcome
+from samestep.engine.plans import losses_of, plan_window
+from samestep.engine.protocols import BeginsStep, Window, implements
+from samestep.engine.run import Run, close_run, open_run, remaining_steps
+from samestep.engine.settings import resolve_options
 from samestep.utils.logger import Logger
 
 
@@ -24,34 +34,140 @@ def do_train(
     dataloaders: Mapping[str, Any],
     best_val_metrics: dict[str, float] | None,
     logger: Logger,
+    scheduler: Any = None,
+    callbacks: Callback | Sequence[Callback] = (),
 ) -> dict[str, float]:
-    """Train, or continue the run that the logger's folder holds, and return the best model's validation metrics.
+    """Train, or resume the run that the logger's folder holds, and return the best model's validation metrics.
 
-    `dataloaders` is `{"train": loader, "test": [loader, ...]}`; the second are for validation. The model, optimizer
-    and loaders may be prepared or not. `best_val_metrics` holds any score to beat, and is updated in place.
+    `dataloaders` is `{"train": loader, "test": [loader, ...]}`; the second are for validation. `optimizer` and
+    `scheduler` may be lists, and anything may be prepared or not. `best_val_metrics` holds any score to beat, and is
+    updated in place. Each of `callbacks` gets an `Event` after a step, an evaluation and a checkpoint.
     """
     best = {} if best_val_metrics is None else best_val_metrics
-    run = Run(args, model, accelerator, optimizer, dataloaders, logger)
-    with run.opened(best), closing(run.windows()) as windows:
-        run.evaluate_if_due()  # one that a stop cut short
-        for window in windows:
-            outcome = take_step(run.backend, window, run.args.clip_gradient, run.votes(window))
-            run.record(window, outcome)
-            if outcome.votes["stop"]:
-                run.stop()
-            run.evaluate_if_due()
-            if run.save_is_due(outcome):
-                run.save()
-        best.update(run.finish())
+    opened = open_run(args, model, accelerator, optimizer, dataloaders, best, logger, scheduler, callbacks)
+    with opened as run, closing(remaining_steps(run)) as steps:
+        state = run.state
+
+        def validate_if_due() -> None:
+            if not run.validation.is_due(run.is_over):
+                return
+            save(run, provisional=not run.is_over)  # so that a crash in validation costs no step
+            metrics: dict[str, float] = {}
+            try:
+                with run.backend.unsharded_model(on_device=True) as module:
+                    for each in run.validation.sets:
+                        split, check = f"val{each.suffix}", run.stop_request.check
+                        found = do_eval(each.args, module, accelerator, each.source, logger, split, run.is_over, check)
+                        metrics |= {name + each.suffix: value for name, value in found.items()}
+            except Interrupted:
+                stop(run)
+            run.validation.record(run.backend, metrics)
+            run.learning_rate.after_evaluation(run.validation.criterion.value(metrics))
+            run.notify("evaluation", metrics=metrics)
+
+        validate_if_due()  # a checkpoint is from before its step's validation
+        for loaded in steps:
+            state.step = logger.step = state.step + 1
+            run.learning_rate.set_for_step(state.step)
+            outcome = take_step(run, loaded)
+            state.position = loaded.after
+            log_step(run, loaded, outcome)
+            run.health.check()
+            if outcome.counts.save_requests or run.checkpointer.is_scheduled:
+                save(run)
+            if outcome.counts.stop_requests:
+                stop(run)
+            validate_if_due()
+
+        if not run.was_finished:
+            run.health.check_at_end(run.validation.went_well)
+            save(run)
+        best.update(close_run(run))
     return best
 
 
+def take_step(run: Run, loaded: Loaded) -> Outcome:
+    """One optimizer step on the global batch, with one host synchronisation however many micro-batches it has."""
+    args, backend, accelerator = run.args, run.backend, run.backend.accelerator
+    seed_globals(args.seed, "step", run.state.step, accelerator.process_index, device=accelerator.device)
+    if implements(backend.module, BeginsStep):
+        backend.module.begin_step(run.state.step, run.total_steps)
+    backend.begin_step(args.clip_gradient)
+    statistics = RunningStatistics(backend.module)
+
+    totals: dict[str, Tensor] = {"loss": torch.tensor(0.0 if loaded.batches else math.nan)}
+    grad_norm = torch.tensor(math.nan)  # stays so if no process could read any example
+    if loaded.batches:
+        batches, sizes = to_device(loaded.batches, accelerator.device), [len(each) for each in loaded.numbers]
+        with accelerator.autocast():
+            closures = plan_window(Window(backend.model, backend.module, batches, sizes, accelerator, loaded.batches))
+        with accumulation_steps(accelerator, len(closures)):
+            for closure in closures:
+                with accelerator.accumulate(backend.model):
+                    with accelerator.autocast():
+                        outputs = closure()
+                    losses = losses_of({"loss": outputs} if isinstance(outputs, Tensor) else outputs)
+                    # Backward runs even on NaN: a process that skips it leaves the others waiting.
+                    accelerator.backward(backend.for_backward(losses["loss"], len(closures)))
+                totals |= {name: totals.get(name, 0) + loss.detach() for name, loss in losses.items()}
+        grad_norm = accelerator.clip_grad_norm_(backend.reduced_parameters(), args.clip_gradient or math.inf)
+        grad_norm = backend.checked_norm(grad_norm)
+
+    counts = Counts(loaded.examples, len(loaded.skipped), bool(run.stop_request.signal), run.checkpointer.is_overdue)
+    outcome = Outcome.of(accelerator, totals, grad_norm, counts, run.learning_rate.in_use())
+    if outcome.finite:
+        backend.optimizer_step()
+    else:
+        statistics.restore()
+    if accelerator.scaler is not None and loaded.batches:
+        accelerator.scaler.update()
+    backend.zero_grad()
+    run.learning_rate.after_step()
+    return outcome
+
+
+def log_step(run: Run, loaded: Loaded, outcome: Outcome) -> None:
+    state, logger = run.state, run.logger
+    run.progress.update(state.step, outcome.loss, outcome.lrs.get("lr", math.nan), int(outcome.counts.examples))
+    run.health.note(loaded, outcome)
+    run.checkpointer.prune_spare()
+    is_logged = state.step % run.args.log_every == 0 or run.is_over or not outcome.finite
+    if is_logged or run.callbacks:
+        scalars = {**outcome.losses(logger.accelerator), "grad_norm": outcome.grad_norm, **outcome.lrs}
+        scalars |= {"skipped_steps": state.skipped_steps} if state.skipped_steps else {}
+        if is_logged:
+            logger.log_scalars(scalars, state.step, "train/", epoch=loaded.epoch)
+            logger.track(run.progress.speeds(), state.step)
+        run.notify("step", metrics=scalars)
+
+
+def save(run: Run, provisional: bool = False) -> None:
+    if not run.checkpointer.is_current:
+        run.health.check_weights()
+        with run.checkpointer.writing(provisional) as folder:
+            run.backend.accelerator.save_state(folder)
+        run.notify("save", path=run.checkpointer.path)
+
+
+def stop(run: Run) -> NoReturn:
+    save(run)
+    run.stop_request.leave(run.logger, run.state.step)
+
+
 def do_eval(
-    args: Any, model: nn.Module, accelerator: Accelerator, dataloader: Any, logger: Logger, split: str = "val"
+    args: Any,
+    model: nn.Module,
+    accelerator: Accelerator,
+    dataloader: Any,
+    logger: Logger,
+    split: str = "val",
+    is_last: bool = True,
+    between_batches: Callable[[], None] | None = None,
 ) -> dict[str, float]:
     """The model's metrics over the loader's examples, each counted once. Equal on all processes."""
-    source = Source(dataloader)
+    source = dataloader if isinstance(dataloader, Source) else Source(dataloader, accelerator.num_processes)
     module = unwrap(accelerator, model)
     if not is_sharded(module):
         module.to(accelerator.device)
-    return Evaluation(settle(args, source, accelerator, logger), source, accelerator, logger, split).run(module)
+    options = resolve_options(args, source, accelerator, logger)
+    return Evaluation(options, source, accelerator, logger, split, is_last, between_batches).run(module)

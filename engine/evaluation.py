@@ -11,11 +11,13 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 
 from samestep.engine.data.loading import Loaded, load_steps, to_device
-from samestep.engine.data.order import Position, Source
+from samestep.engine.data.order import UNCUT, Position, Source
 from samestep.engine.data.seeding import borrowed_globals, seed_globals
 from samestep.engine.distributed.backends import is_sharded
-from samestep.engine.distributed.collectives import all_gather_objects, all_reduce
-from samestep.engine.plans import losses_of, units_of, wide_float
+from samestep.engine.distributed.collectives import all_gather_objects, all_reduce, wide_float
+from samestep.engine.modules import evaluation_mode
+from samestep.engine.plans import losses_of, units_of
+from samestep.engine.protocols import Evaluates, implements
 from samestep.utils.errors import BadExample
 from samestep.utils.logger import Logger
 
@@ -23,26 +25,6 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 T = TypeVar("T")
-_LOWER_IS_BETTER = {
-    "loss",
-    "perplexity",
-    "ppl",
-    "error",
-    "err",
-    "bits",
-    "mmd",
-    "mse",
-    "rmse",
-    "mae",
-    "nll",
-    "wer",
-    "cer",
-}
-
-
-def lower_is_better(metric: str) -> bool:
-    words = metric.lower().replace("/", "_").replace("-", "_").split("_")
-    return "loss" in metric.lower() or not _LOWER_IS_BETTER.isdisjoint(words)
 
 
 @dataclass
@@ -84,24 +66,20 @@ class Evaluation:
         self.logger.log_picture(f"{self.split}_{name}", picture)
 
     def run(self, module: nn.Module) -> dict[str, float]:
-        modes = [(each, each.training) for each in module.modules()]
-        module.eval()
-        try:
-            with borrowed_globals(self.accelerator.device), torch.no_grad(), self.accelerator.autocast():
-                seed_globals(self.args.seed, "evaluation", device=self.accelerator.device)
-                evaluate = getattr(module, "evaluate", None)
-                metrics = evaluate(self) if callable(evaluate) else self._means(module)
-        finally:
-            for each, training in modes:
-                each.training = training
-        self.logger.note_skipped(each for part in all_gather_objects(self.accelerator, self._skipped) for each in part)
+        device = self.accelerator.device
+        with evaluation_mode(module), borrowed_globals(device), torch.no_grad(), self.accelerator.autocast():
+            seed_globals(self.args.seed, "evaluation", device=device)
+            metrics = module.evaluate(self) if implements(module, Evaluates) else self._means(module)
+        skipped = all_gather_objects(self.accelerator, self._skipped)
+        self.logger.note_skipped(each for part in skipped for each in part)
         return {name: float(value) for name, value in metrics.items()}
 
     def _load(self) -> Iterator[Loaded]:
         args, processes = self.args, self.accelerator.num_processes
         share = math.ceil(args.batch_size / processes)
         size = min(share, args.micro_batch_size) if isinstance(args.micro_batch_size, int) else share
-        steps = self.source.steps(args.seed, size * processes, Position(), training=False)
+        per_process, size = (self.source.batch_size or 1, UNCUT) if self.source.makes_batches else (size, size)
+        steps = self.source.steps(args.seed, per_process * processes, Position(), training=False)
         with closing(load_steps(self.source, steps, self.accelerator, args.seed, size, args.num_workers)) as loader:
             yield from loader
 
@@ -126,7 +104,8 @@ class Evaluation:
                 for name, value in (_scalars(outputs) | losses).items():
                     weight = torch.as_tensor(units if name in losses else size, device=value.device)
                     weight = weight.to(wide_float(value.device))
-                    sums[name] = sums.get(name, 0) + torch.stack([value * weight, weight])
+                    weighted = torch.where(weight > 0, value * weight, 0)  # a mean over nothing is NaN
+                    sums[name] = sums.get(name, 0) + torch.stack([weighted, weight])
         parts = all_gather_objects(self.accelerator, {name: pair.cpu() for name, pair in sums.items()})
         totals = {name: torch.stack([p[name] for p in parts if name in p]).sum(0) for part in parts for name in part}
         return {name: float(total / weight) for name, (total, weight) in totals.items()}

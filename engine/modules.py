@@ -1,14 +1,16 @@
 """Things done to any model: finding its blocks, recomputing and compiling them, and minding BatchNorm."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.checkpoint import checkpoint
 
+from samestep.engine.distributed import internals
+from samestep.engine.protocols import CheckpointsActivations, ChoosesCompileTargets, UsesHubKernels, implements
 from samestep.utils.options import TrainOptions
 
 
@@ -23,7 +25,7 @@ def blocks(module: nn.Module) -> Iterator[nn.Module]:
 
 def batch_norms(module: nn.Module) -> list[nn.Module]:
     """The layers whose output depends on the other examples in the micro-batch."""
-    return [each for each in module.modules() if isinstance(each, _BatchNorm) and each.training]
+    return [each for each in module.modules() if isinstance(each, internals.BatchNorm) and each.training]
 
 
 class RunningStatistics:
@@ -38,13 +40,12 @@ class RunningStatistics:
             buffer.data.copy_(value)
 
 
-def enable_checkpointing(module: Any) -> bool:
+def enable_checkpointing(module: nn.Module) -> bool:
     """Use transformers' own support where there is some, and otherwise recompute each block."""
-    if getattr(module, "supports_gradient_checkpointing", False) and hasattr(module, "activation_checkpointing_enable"):
+    if implements(module, CheckpointsActivations) and module.supports_gradient_checkpointing:
         module.activation_checkpointing_enable({"use_reentrant": False})
         # Only the re-entrant kind needs inputs that require a gradient. They would drag backward into frozen layers.
-        if getattr(module, "_require_grads_hooks", None):
-            module.disable_input_require_grads()
+        internals.stop_requiring_input_gradients(module)
         return True
     if not isinstance(module, nn.ModuleList):
         return any([enable_checkpointing(child) for child in module.children()])  # noqa: C419 (no short circuit)
@@ -61,19 +62,67 @@ def _recomputed(block: nn.Module, forward: Callable[..., Any], *args: Any, **kwa
     return checkpoint(forward, *args, use_reentrant=False, **kwargs)
 
 
-def compile_model(module: Any, args: TrainOptions) -> None:
+def enable_hub_kernels(module: nn.Module) -> bool:
+    if implements(module, UsesHubKernels):
+        module.set_use_kernels(True)
+        return True
+    return any([enable_hub_kernels(child) for child in module.children()])  # noqa: C419 (no short circuit)
+
+
+def compile_model(module: nn.Module, args: TrainOptions) -> None:
     """In place, so that parameters keep their names, and with dynamic shapes, so that a new length costs nothing."""
     # transformers' models all enter through one wrapper, so they share this limit. Past it, nothing more is compiled.
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 32)
-    for target in module.compile_targets() if hasattr(module, "compile_targets") else [module]:
+    internals.allow_recompilations(32)
+    for target in module.compile_targets() if implements(module, ChoosesCompileTargets) else [module]:
         target.compile(dynamic=True, mode=args.compile_mode)
 
 
-def changing_tensors(module: nn.Module) -> dict[str, Tensor]:
-    """What training can change, and so what a checkpoint holds: trainable parameters and persistent buffers."""
-    tensors: dict[str, Tensor] = {name: each for name, each in module.named_parameters() if each.requires_grad}
+def state_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """The parameters, each once, and the persistent buffers."""
+    tensors: dict[str, Tensor] = dict(module.named_parameters())
     for prefix, layer in module.named_modules():
-        for name, buffer in layer.named_buffers(recurse=False):
-            if name not in layer._non_persistent_buffers_set:
-                tensors[f"{prefix}.{name}".lstrip(".")] = buffer
-    return {name.replace("_orig_mod.", ""): tensor for name, tensor in tensors.items()}
+        for name, buffer in internals.persistent_buffers(layer).items():
+            tensors[f"{prefix}.{name}".lstrip(".")] = buffer
+    return {internals.uncompiled_name(name): tensor for name, tensor in tensors.items()}
+
+
+def changing_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """What training is expected to change: trainable parameters and persistent buffers."""
+    tensors = state_tensors(module).items()
+    return {name: each for name, each in tensors if each.requires_grad or not isinstance(each, nn.Parameter)}
+
+
+def layers_with_extra_state(module: nn.Module) -> dict[str, nn.Module]:
+    """By the key that their `get_extra_state()` has in a state dict."""
+    return {
+        internals.uncompiled_name(f"{prefix}._extra_state".lstrip(".")): layer
+        for prefix, layer in module.named_modules()
+        if type(layer).get_extra_state is not nn.Module.get_extra_state
+    }
+
+
+@contextmanager
+def keeping_buffers_shared(module: nn.Module) -> Iterator[None]:
+    """A move to another device gives each layer its own copy of a buffer that several hold."""
+    holders: dict[Tensor, list[tuple[nn.Module, str]]] = {}
+    for layer in module.modules():
+        for name, buffer in layer.named_buffers(recurse=False, remove_duplicate=False):
+            holders.setdefault(buffer, []).append((layer, name))
+    yield
+    for first, *others in holders.values():
+        for layer, name in others:
+            setattr(layer, name, getattr(*first))
+
+
+@contextmanager
+def evaluation_mode(module: nn.Module) -> Iterator[None]:
+    """Each layer's mode comes back through `train`, which some override, as transformers does to pick kernels."""
+    modes = [(layer, layer.training) for layer in module.modules()]
+    module.eval()
+    try:
+        yield
+    finally:
+        for layer, training in modes:
+            if layer.training != training:
+                layer.train(training)
+                layer.training = training

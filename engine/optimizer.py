@@ -1,13 +1,14 @@
-"""The optimizer and its learning rate."""
+"""Building an optimizer, and stepping any."""
 
-import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+import inspect
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from accelerate.optimizer import AcceleratedOptimizer
+from torch import Tensor, nn
 
+from samestep.engine.protocols import SwitchesWeights, implements
 from samestep.utils.errors import UserError
 from samestep.utils.options import TrainOptions
 
@@ -15,7 +16,7 @@ from samestep.utils.options import TrainOptions
 def build_optimizer(
     args: TrainOptions, model: nn.Module, lr_scales: Mapping[str, float] | None = None
 ) -> torch.optim.Optimizer:
-    """AdamW or Adam. `lr_scales` multiplies the rate of the parameters whose names start with a key."""
+    """AdamW or Adam. `lr_scales` multiplies the learning rate of parameters whose names start with a key."""
     groups: dict[tuple[float, bool], list[nn.Parameter]] = {}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
@@ -24,7 +25,7 @@ def build_optimizer(
             # Norms, biases and the temperature are the parameters with fewer than two dimensions.
             groups.setdefault((scale, parameter.ndim >= 2), []).append(parameter)
     if not groups:
-        raise UserError("Every weight is frozen, so there is nothing to train. Freeze less, or add LoRA.")
+        raise UserError("Every parameter is frozen, so there is nothing to train. Freeze less, or add LoRA.")
     settings = [
         {"params": parameters, "lr_scale": scale, "weight_decay": args.weight_decay if decays else 0.0}
         for (scale, decays), parameters in groups.items()
@@ -35,52 +36,52 @@ def build_optimizer(
     return kind(settings, lr=args.base_lr, betas=args.betas, eps=args.eps, fused=fused)
 
 
-@dataclass(frozen=True)
-class Schedule:
-    """Linear warm-up, then cosine. A function of the step, since a prepared scheduler advances once per process."""
+class Optimizers:
+    """The optimizer or optimizers of a run, as the user made them, stepping as one."""
 
-    base_lr: float
-    warm_lr: float
-    final_lr: float
-    warm_steps: int
-    total_steps: int
+    def __init__(self, given: Any) -> None:
+        self.all = [unwrap_optimizer(each) for each in (given if isinstance(given, list | tuple) else [given])]
+        if not self.all or not all(isinstance(getattr(each, "param_groups", None), list) for each in self.all):
+            raise UserError(f"do_train needs an optimizer or a list of them, not {type(given).__name__}.")
+        for each in self.all:
+            if needs_arguments(each.step):
+                raise UserError(
+                    f"{type(each).__name__}.step needs a closure, and the engine computes one gradient a step. "
+                    "Use an optimizer that does without."
+                )
 
-    @classmethod
-    def of(cls, args: TrainOptions, steps_per_epoch: int | None) -> "Schedule":
-        epochs = args.default_epochs if args.max_epoch is None and args.max_steps is None else args.max_epoch
-        by_epoch = None if epochs is None or steps_per_epoch is None else epochs * steps_per_epoch
-        limits = [limit for limit in (args.max_steps, by_epoch) if limit is not None]
-        if not limits:
-            raise UserError("The stream does not say how long it is, and the schedule needs to know. Add --max_steps.")
-        total = min(limits)
-        if total == 0 or steps_per_epoch == 0:
-            cause = "the training data has less than one batch" if steps_per_epoch == 0 else "its length is 0"
-            raise UserError(f"This run would take no step: {cause}. Check --max_epoch, --max_steps and --batch_size.")
-        warm = args.warm_lr_iters
-        if warm is None and args.warm_lr_epochs is not None and steps_per_epoch is not None:
-            warm = round(args.warm_lr_epochs * steps_per_epoch)
-        base = args.base_lr
-        return cls(
-            base, min(args.warm_lr, base), min(args.final_lr, base), total // 20 if warm is None else warm, total
-        )
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return [group for each in self.all for group in each.param_groups]
 
-    def rate(self, step: int) -> float:
-        """Step 1 runs at `warm_lr`, the step after warm-up at `base_lr`, and the last one at `final_lr`."""
-        done = step - 1
-        if done < self.warm_steps:
-            return self.warm_lr + (self.base_lr - self.warm_lr) * done / self.warm_steps
-        progress = (done - self.warm_steps) / max(1, self.total_steps - 1 - self.warm_steps)
-        return self.final_lr + (self.base_lr - self.final_lr) * (1 + math.cos(math.pi * progress)) / 2
+    def parameters(self) -> list[Tensor]:
+        return [parameter for group in self.param_groups for parameter in group["params"]]
 
+    def takes_sparse_gradient(self, parameter: Tensor) -> bool:
+        kinds = (torch.optim.SparseAdam, torch.optim.Adagrad, torch.optim.SGD)
+        groups = [group for each in self.all if isinstance(each, kinds) for group in each.param_groups]
+        plain = [group for group in groups if not (group.get("weight_decay") or group.get("fused"))]
+        return any(parameter is each for group in plain for each in group["params"])
 
-def note_lr_scales(optimizer: Any, base_lr: float) -> None:
-    """Groups of a user's optimizer keep the ratios of the rates that they were given."""
-    rates = [float(group.setdefault("initial_lr", group["lr"])) for group in optimizer.param_groups]
-    reference = base_lr if base_lr in rates else rates[0]
-    for group, rate in zip(optimizer.param_groups, rates, strict=True):
-        group.setdefault("lr_scale", rate / reference if reference else 1.0)
+    def step(self, scaler: Any) -> None:
+        """Not through Accelerate's wrappers: each would update fp16's loss scale before the next had used it."""
+        for each in self.all:
+            each.step() if scaler is None else scaler.step(each)
+
+    def train(self, mode: bool = True) -> None:
+        for each in self.all:
+            if implements(each, SwitchesWeights):
+                each.train() if mode else each.eval()
 
 
-def set_rate(optimizer: Any, rate: float) -> None:
-    for group in optimizer.param_groups:
-        group["lr"] = rate * group["lr_scale"]
+def unwrap_optimizer(optimizer: Any) -> Any:
+    return unwrap_optimizer(optimizer.optimizer) if isinstance(optimizer, AcceleratedOptimizer) else optimizer
+
+
+def needs_arguments(method: Callable[..., Any]) -> bool:
+    try:
+        # A scheduler replaces `step` by a wrapper, whose signature still shows `self`.
+        parameters = [each for name, each in inspect.signature(method).parameters.items() if name != "self"]
+    except ValueError:
+        return False
+    return any(each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD for each in parameters)

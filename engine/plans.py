@@ -1,34 +1,20 @@
-"""How a window of micro-batches becomes the whole batch's loss.
+"""How a window of micro-batches becomes the global batch's loss.
 
 A plan returns one closure per micro-batch. The closures' losses, summed over all processes, are the objective.
 """
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
-from accelerate import Accelerator
 from torch import Tensor, nn
 
 from samestep.engine.data.seeding import RandomState
-from samestep.engine.distributed.collectives import all_reduce, gather_rows
+from samestep.engine.distributed.collectives import all_reduce, gather_rows, wide_float
 from samestep.engine.modules import RunningStatistics
+from samestep.engine.protocols import Closure, Counts, PlansWindow, Window, implements
 from samestep.utils.errors import UserError
-
-Closure = Callable[[], Tensor | Mapping[str, Tensor]]
-
-
-@dataclass
-class Window:
-    """This process's micro-batches of one optimizer step."""
-
-    model: Callable[..., Any]  # as prepared: call this, so that gradients are synchronised
-    module: nn.Module  # the same model, unwrapped
-    batches: list[Any]
-    sizes: list[int]  # examples in each; 0 marks a filler, which must be run but must add nothing
-    accelerator: Accelerator
 
 
 def losses_of(outputs: Any) -> dict[str, Tensor]:
@@ -38,28 +24,59 @@ def losses_of(outputs: Any) -> dict[str, Tensor]:
     return {name: torch.as_tensor(value).mean() for name, value in numbers.items() if "loss" in name}
 
 
-def units_of(module: Any, batch: Any, size: int) -> Any:
+def units_of(module: nn.Module, batch: Any, size: int) -> Any:
     """How many things the micro-batch's loss is a mean over."""
-    return module.count(batch) if size and callable(getattr(module, "count", None)) else size
+    return module.count(batch) if size and implements(module, Counts) else size
+
+
+def plan_window(window: Window) -> list[Closure]:
+    return window.module.plan_window(window) if implements(window.module, PlansWindow) else weighted_mean(window)
 
 
 def weighted_mean(window: Window) -> list[Closure]:
-    """The mean over the whole batch's examples, or over whatever `model.count(batch)` counts."""
-    pairs = zip(window.batches, window.sizes, strict=True)
-    counts = [units_of(window.module, batch, size) for batch, size in pairs]
+    """The mean over the global batch's examples, or over whatever `model.count(batch)` counts."""
+    counts = _counts(window)
     device = window.accelerator.device
-    total = torch.as_tensor(sum(counts), dtype=wide_float(device)).to(device, non_blocking=True)
+    total = torch.tensor(sum(counts), dtype=wide_float(device)).to(device, non_blocking=True)
     total = all_reduce(window.accelerator, total)
-    total = torch.where(total > 0, total, 1)
 
-    def run(batch: Any, count: Any) -> dict[str, Tensor]:
-        return {name: loss * (count / total) for name, loss in losses_of(window.model(batch)).items()}
+    def run(batch: Any, count: float) -> dict[str, Tensor]:
+        losses = losses_of(window.model(batch))
+        if count:
+            return {name: loss * (count / total) for name, loss in losses.items()}
+        # A mean over nothing is usually 0 / 0. It adds nothing, unless the global batch has nothing to count either.
+        _zero_gradients(losses["loss"])
+        return {name: torch.where(total > 0, 0, loss) for name, loss in losses.items()}
 
     return [partial(run, batch, count) for batch, count in zip(window.batches, counts, strict=True)]
 
 
-def wide_float(device: torch.device) -> torch.dtype:
-    return torch.float32 if device.type == "mps" else torch.float64
+def _counts(window: Window) -> list[float]:
+    """Counted on the host where `count` allows it, which spares a host synchronisation."""
+
+    def count(batches: list[Any]) -> list[float]:
+        return [float(units_of(window.module, each, size)) for each, size in zip(batches, window.sizes, strict=True)]
+
+    try:
+        return count(window.host_batches or window.batches)
+    except RuntimeError:  # it mixes the batch with the model's own tensors
+        return count(window.batches)
+
+
+def _zero_gradients(loss: Tensor) -> None:
+    """Make backward send zeros through the whole graph. Scaling the loss by 0 would leave a NaN as it is."""
+
+    def zeros(gradients: tuple[Tensor | None, ...], _: object) -> tuple[Tensor | None, ...]:
+        return tuple(each if each is None or each.is_sparse else torch.zeros_like(each) for each in gradients)
+
+    seen, pending = set(), [loss.grad_fn]
+    while pending:
+        node = pending.pop()
+        # A parameter's own node has no successor, and outlives this graph.
+        if node is not None and node not in seen and node.next_functions:
+            seen.add(node)
+            node.register_hook(zeros)
+            pending += [successor for successor, _ in node.next_functions]
 
 
 def gradient_cache(
@@ -68,7 +85,7 @@ def gradient_cache(
     loss: Callable[[dict[str, Tensor]], Tensor],
     shared: Collection[str] = (),
 ) -> list[Closure]:
-    """A loss that needs the whole batch at once, in the memory of one micro-batch.
+    """A loss that needs the global batch at once, in the memory of one micro-batch.
 
     `embed(batch)` calls `window.model` and returns tensors of rows, and under the names in `shared` values that
     belong to no row, such as a temperature. `loss` gets the rows of all micro-batches and processes joined.
@@ -98,10 +115,10 @@ def gradient_cache(
             {name: each[name].detach()[: None if size else 0] for name in names}
             for each, size in zip(outputs, window.sizes, strict=True)
         ]
-        whole, starts = gather_rows(accelerator, {name: torch.cat([each[name] for each in real]) for name in names})
-        whole |= {name: outputs[0][name].detach() for name in shared}
-        leaves = {name: whole[name].requires_grad_() for name in whole if outputs[0][name].requires_grad}
-        value = loss(whole)
+        joined, starts = gather_rows(accelerator, {name: torch.cat([each[name] for each in real]) for name in names})
+        joined |= {name: outputs[0][name].detach() for name in shared}
+        leaves = {name: joined[name].requires_grad_() for name in joined if outputs[0][name].requires_grad}
+        value = loss(joined)
         found = torch.autograd.grad(value, list(leaves.values()), materialize_grads=True)
         gradients.extend({} for _ in outputs)
         for name, gradient in zip(leaves, found, strict=True):

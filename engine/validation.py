@@ -1,74 +1,112 @@
-"""Evaluating during a run, picking the best model, and stopping early."""
+"""When a run evaluates, which model is the best, and when it stops early."""
 
-import difflib
-import math
-from collections.abc import Callable, Collection, Mapping
+import json
+from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
+from torch import Tensor
+
+from samestep.engine.checkpoints import run_folder
 from samestep.engine.checkpoints.export import export_model
-from samestep.engine.checkpoints.format import State
-from samestep.engine.checkpoints.run_folder import SCORES, read_json
+from samestep.engine.checkpoints.model_state import ModelState
+from samestep.engine.checkpoints.run_folder import SCORES
+from samestep.engine.criterion import Criterion
 from samestep.engine.data.order import Source
 from samestep.engine.distributed.backends import Backend
 from samestep.engine.distributed.collectives import on_main
-from samestep.engine.evaluation import Evaluation, lower_is_better
 from samestep.engine.reporting.progress import format_metrics
-from samestep.utils.errors import UserError
-from samestep.utils.logger import Logger
+from samestep.engine.state import State
+from samestep.utils.files import read_json
+from samestep.utils.logger import Logger, json_numbers
 from samestep.utils.options import TrainOptions
+
+
+@dataclass
+class ValidationSet:
+    suffix: str  # of its metrics' names
+    source: Source
+    args: TrainOptions  # with its own loader's batch size, where the script's options give none
 
 
 @dataclass
 class Validation:
     args: TrainOptions
-    sources: list[Source]
+    state: State
+    sets: list[ValidationSet]
+    criterion: Criterion
     logger: Logger
+    went_well: bool = True  # the last evaluation's criterion and loss were finite
 
     @property
-    def criterion(self) -> str:
-        return self.args.criterion.removeprefix("val/")
+    def best(self) -> Path:
+        return self.logger.folder / "best"
 
-    def check_criterion(self, names: Collection[str]) -> None:
-        if self.criterion not in names:
-            close = difflib.get_close_matches(self.criterion, names, n=1)
-            hint = f" Did you mean {close[0]}?" if close else ""
-            raise UserError(f"--criterion {self.criterion} is not one of the metrics: {', '.join(names)}.{hint}")
+    @property
+    def has_stalled(self) -> bool:
+        patience = self.args.early_stopping_patience
+        return patience is not None and self.state.stale_evaluations >= patience
 
-    def is_due(self, state: State, is_last: bool) -> bool:
-        every = self.args.eval_every_iteration
+    def is_due(self, is_last: bool) -> bool:
+        state, every = self.state, self.args.eval_every_iteration
         regular = state.step % every == 0 if every else state.position.step == 0
         wanted = is_last or (regular and state.step >= self.args.start_eval_after)
-        return bool(self.sources) and wanted and state.step > state.evaluated_at
+        return bool(self.sets) and wanted and state.step > state.evaluated_at
 
-    def has_stalled(self, state: State) -> bool:
-        patience = self.args.early_stopping_patience
-        return patience is not None and state.stale_evaluations >= patience
-
-    def run(self, backend: Backend, state: State, is_last: bool, check: Callable[[], None] | None) -> None:
-        accelerator, logger = backend.accelerator, self.logger
-        metrics: dict[str, float] = {}
-        with backend.whole_model(on_device=True) as module:
-            for number, source in enumerate(self.sources, 1):
-                suffix = f"_{number}" if number > 1 else ""
-                found = Evaluation(self.args, source, accelerator, logger, f"val{suffix}", is_last, check).run(module)
-                metrics |= {name + suffix: value for name, value in found.items()}
-        self.check_criterion(metrics)
-        improved = self._beats(metrics, state.best_metrics)
+    def record(self, backend: Backend, metrics: dict[str, float]) -> None:
+        """Log the scores, and export the model if it is the best so far."""
+        state, logger = self.state, self.logger
+        improved = self.criterion.beats(metrics, state.best_metrics)
         state.evaluated_at = state.step
         state.stale_evaluations = 0 if improved else state.stale_evaluations + 1
         if improved:
             state.best_metrics = metrics
+        numbers = json_numbers(metrics)
+        self.went_well = None not in (numbers[self.criterion.name], numbers.get("loss", 0))
         logger.log_scalars(metrics, state.step, "val/", epoch=state.position.epoch - (state.position.step == 0))
         logger.log_messages(f"step {state.step}  val: {format_metrics(metrics)}{'  (best)' if improved else ''}")
 
-        # best/ answers for itself: it may be ahead of the checkpoint that the run resumed from, or have been set aside.
-        best = logger.folder / "best"
-        saved = on_main(accelerator, lambda: read_json(best / SCORES), f"read {best}")
-        if self._beats(metrics, saved.get("metrics", {})):
-            export_model(backend, best, state.step, metrics)
+        # best/ answers for itself: the caller's score to beat is not its score, and it may be from this very step.
+        saved = self.best_scores()
+        state.best_step = saved.get("step", 0)
+        if self.criterion.beats(metrics, saved.get("metrics", {})):
+            folder = logger.folder
+            on_main(backend.accelerator, lambda: run_folder.keep_best_weights(folder, state.step), f"write to {folder}")
+            export_model(backend, self.best, state.step, metrics)
+            state.best_step = state.step
 
-    def _beats(self, metrics: Mapping[str, float], other: Mapping[str, float | None]) -> bool:
-        score, to_beat = metrics[self.criterion], other.get(self.criterion)
-        if math.isnan(score) or to_beat is None:
-            return not math.isnan(score)
-        return score < to_beat if lower_is_better(self.criterion) else score > to_beat
+    def best_scores(self) -> dict[str, Any]:
+        return on_main(self.logger.accelerator, lambda: read_json(self.best / SCORES), f"read {self.best}")
+
+    def restore_best(self, model: ModelState, as_built: Mapping[str, Tensor]) -> bool:
+        """Export best/ again if it was deleted or set aside. Says whether that has overwritten the model's weights.
+
+        `as_built` has the frozen parameters that have changed since the start, perhaps only after the best step.
+        """
+        accelerator, folder = self.logger.accelerator, self.logger.folder
+        if self.best_scores():
+            return False
+        step, metrics = on_main(accelerator, self._logged_best, f"read {folder}")
+        weights = on_main(accelerator, lambda: run_folder.best_weights(folder, step), f"read {folder}")
+        if weights is not None:
+            model.backend.load_weights(as_built)
+            model.load(weights)
+            export_model(model.backend, self.best, step, metrics)
+            self.logger.log_messages(f"{self.best} is the model of step {step} again.")
+        elif step:
+            self.logger.warn(f"the best model so far, of step {step}, is gone. best/ will hold the best from here on.")
+        return weights is not None
+
+    def _logged_best(self) -> tuple[int, dict[str, float]]:
+        """Format 1 does not record the best step, so it is found by its scores."""
+        log, state = self.logger.folder / "metrics.jsonl", self.state
+        for text in log.read_bytes()[: state.log_bytes].splitlines() if log.exists() else ():
+            line = json.loads(text)
+            metrics = {name.removeprefix("val/"): value for name, value in line.items() if name.startswith("val/")}
+            is_best = (
+                line["step"] == state.best_step if state.best_step else metrics == json_numbers(state.best_metrics)
+            )
+            if metrics and is_best:
+                return line["step"], metrics
+        return state.best_step, state.best_metrics

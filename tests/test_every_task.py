@@ -1,7 +1,6 @@
 """The two promises, for each training script: the same step however it is split, and wherever the run was stopped."""
 
 import json
-from contextlib import nullcontext
 from importlib import import_module
 
 import pytest
@@ -10,11 +9,9 @@ import samestep as package
 from benchmarks.crash import campaign
 from benchmarks.processes import Job, samestep
 from samestep.cli import TASKS
+from tests import pretend_device
 from tests.engine.test_launches import FSDP, ZERO
 from tests.runs import assert_same_steps
-
-# On a GPU, each of these waits for the device.
-WAITS = {"item", "tolist", "numpy", "cpu", "nonzero", "unique", "masked_select", "__bool__", "__int__", "__float__"}
 
 
 @pytest.fixture(scope="module", params=TASKS)
@@ -57,7 +54,7 @@ def test_kills_at_random_moments_lose_nothing(task):
 
 
 def watch(task, words):
-    """Train, and print how often a step read a tensor's value, and how many graphs were compiled and broken."""
+    """Train, and print each step's host synchronisations, and how many graphs were compiled and broken."""
     import torch
     from torch._dynamo.testing import CompileCounter
     from torch._dynamo.utils import counters
@@ -65,31 +62,20 @@ def watch(task, words):
     from samestep.cli import main
     from samestep.engine import engine
 
-    backend, compile_module, take_step, reads = CompileCounter(), torch.nn.Module.compile, engine.take_step, []
+    if "--compile" not in words:
+        pretend_device.install()
+    backend, compile_module, take_step, steps = CompileCounter(), torch.nn.Module.compile, engine.take_step, []
     torch.nn.Module.compile = lambda module, dynamic, mode: compile_module(module, dynamic=dynamic, backend=backend)
 
-    class Reads(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, func, types, args=(), kwargs=None):
-            result = func(*args, **kwargs or {})
-            if func is torch.tensor and (kwargs or {}).get("device") in (None, "cpu"):
-                result.stays_on_host = True
-            elif func is torch.Tensor.to:
-                result.stays_on_host = False
-            by_mask = func.__name__ == "__getitem__" and getattr(args[1], "dtype", None) == torch.bool
-            if (by_mask or func.__name__ in WAITS) and not getattr(args[0], "stays_on_host", False):
-                reads[-1].append(func.__name__)
-            return result
-
     def counted(*args):
-        reads.append([])
-        with nullcontext() if "--compile" in words else Reads():
-            outcome = take_step(*args)
-        reads[-1] = (reads[-1], backend.frame_count, list(counters["graph_break"]))
+        pretend_device.waits.clear()
+        outcome = take_step(*args)
+        steps.append((list(pretend_device.waits.elements()), backend.frame_count, list(counters["graph_break"])))
         return outcome
 
     engine.take_step = counted
     main(["train", task, *map(str, words)])
-    print("watched", json.dumps(reads), flush=True)
+    print("watched", json.dumps(steps), flush=True)
 
 
 def watched(task, name, *more):
@@ -98,8 +84,9 @@ def watched(task, name, *more):
     return json.loads(output.rpartition("watched")[2])
 
 
-def test_a_step_reads_from_the_device_once_however_many_micro_batches_it_has(task):
-    assert [reads for reads, _, _ in watched(task, "reads", "--micro_batch_size", 2)] == [["tolist"]] * 12
+def test_a_step_synchronises_with_the_host_once_however_many_micro_batches_it_has(task):
+    steps = watched(task, "reads", "--micro_batch_size", 2, "--max_steps", 3)
+    assert [[wait.partition(":")[0] for wait in waits] for waits, _, _ in steps] == [["to host engine/outcome.py"]] * 3
 
 
 @pytest.mark.slow

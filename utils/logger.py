@@ -5,6 +5,7 @@ import math
 import os
 import sys
 from collections.abc import Iterable, Mapping
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,7 @@ from samestep.utils.bad_examples import check_bad_fraction
 from samestep.utils.csv_output import csv_text
 from samestep.utils.errors import BadExample, UserError
 from samestep.utils.files import replacing_file, sync, write_if_changed
+from samestep.utils.outputs import RUN_FILES, claim_run_files
 
 if TYPE_CHECKING:
     from accelerate import Accelerator
@@ -32,6 +34,7 @@ class Logger:
         self.speaks: bool = accelerator.is_main_process
         self.step = 0
         self.skipped: dict[tuple[str, int | None, str], None] = {}  # a set that keeps its order
+        self._warnings: set[str] = set()
         self._unwritten: list[str] = []
         self._board: Any = None
 
@@ -49,6 +52,11 @@ class Logger:
 
     def warn(self, message: str) -> None:
         self.log_messages(f"warning: {message}")
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._warnings:
+            self._warnings.add(message)
+            self.warn(message)
 
     def log_scalars(self, scalars: Mapping[str, Any], step: int, prefix: str = "", epoch: int | None = None) -> None:
         """Add a line to metrics.jsonl, and send it to TensorBoard and the other trackers."""
@@ -74,6 +82,7 @@ class Logger:
             return
         import numpy as np
 
+        claim_run_files(self.folder, [each for each in RUN_FILES if fnmatch(f"pictures/{name}.png", each)])
         (self.folder / "pictures").mkdir(parents=True, exist_ok=True)
         with replacing_file(self.folder / "pictures" / f"{name}.png") as temporary:
             picture.save(temporary)
@@ -98,7 +107,7 @@ class Logger:
 
     def write_skipped(self) -> None:
         if self.speaks:
-            self.folder.mkdir(parents=True, exist_ok=True)
+            claim_run_files(self.folder, ["skipped.csv"])
             write_if_changed(self.folder / "skipped.csv", csv_text(["file", "row", "reason"], self.skipped))
 
     def open(self, resumed_step: int | None = None) -> None:
@@ -108,6 +117,7 @@ class Logger:
         from torch.utils.tensorboard import SummaryWriter
 
         self.close()
+        claim_run_files(self.folder, ["metrics.jsonl"])
         purge_step = None if resumed_step is None else resumed_step + 1
         self._board = SummaryWriter(str(self.folder / "tensorboard"), purge_step=purge_step, flush_secs=30)
         self._write_messages()

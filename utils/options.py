@@ -100,6 +100,8 @@ class TrainOptions:
     """Use torch.compile."""
     compile_mode: Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = "default"
     """The mode for --compile."""
+    use_kernels: bool = False
+    """Let transformers download GPU kernels from the Hugging Face Hub and run them."""
     gradient_checkpointing: bool = False
     """Activation checkpointing: recompute activations in the backward pass, to save memory."""
     speedups: bool = True
@@ -122,7 +124,9 @@ class TrainOptions:
     start_eval_after: int = 0
     """No evaluation before this step."""
     criterion: str = "loss"
-    """The validation metric that picks best/. Losses, errors and perplexity are better when lower."""
+    """The validation metric that picks the best model, best/."""
+    criterion_direction: Literal["min", "max"] | None = None
+    """Whether the lowest or the highest --criterion is best. Default: as the task declares, or as is usual."""
     early_stopping_patience: int | None = None
     """Early stopping: end the run after this many evaluations without a better --criterion."""
 

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
 from samestep.utils.errors import UserError
@@ -13,7 +13,8 @@ MARK = ".samestep.json"
 # What a training run replaces or deletes in its folder.
 RUN_FILES = (
     *("best", "model", "checkpoints/step-[0-9]*", "config.yaml", "metrics.jsonl", "results.json", "test_only.json"),
-    *("skipped.csv", "pictures/val_*.png", "pictures/test_*.png", "profile/process-*"),
+    *("tests.jsonl", "best_history", "skipped.csv", "pictures/val_*.png", "pictures/test_*.png"),
+    "profile/process-*",
 )
 # What it only adds to, so that these may exist beforehand.
 _RUN_LOGS = ("train.log", "tensorboard", "set_aside", "wandb")
@@ -43,16 +44,26 @@ def claim_folder(flag: str, folder: Path, command: str, patterns: Collection[str
         return
     foreign = sorted(_matches(folder, new) - _matches(folder, own))
     if foreign and not adopt:
-        more = f" and {len(foreign) - 1:,} more" if len(foreign) > 1 else ""
-        raise UserError(
-            f"{flag} {folder} holds {foreign[0].relative_to(folder)}{more}, which `samestep {command}` did not write "
-            "and would replace. Name another folder, or move that away."
-        )
+        raise _would_replace(flag, folder, command, foreign)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         write_if_changed(folder / MARK, json.dumps(marks | {command: [*own, *new]}) + "\n")
     except OSError as error:
         raise UserError(f"{flag} {folder} cannot be written to: {error.strerror}. Name another folder.") from None
+
+
+def claim_run_files(folder: Path, patterns: Collection[str]) -> None:
+    """`claim_folder` for some of RUN_FILES. A name that was claimed and never written may since have been taken."""
+    looks_ours: dict[str, Callable[[Path], bool]] = {
+        "best": _is_model,
+        "model": _is_model,
+        "config.yaml": lambda path: "max_nonfinite_steps:" in _head(path),
+        "results.json": lambda path: '"step"' in _head(path) or not _head(path),
+    }
+    taken = [folder / name for name in looks_ours if name in patterns and (folder / name).exists()]
+    if foreign := [path for path in taken if not looks_ours[path.name](path)]:
+        raise _would_replace("--checkpoint_dir", folder, "train", foreign)
+    claim_folder("--checkpoint_dir", folder, "train", patterns, adopt=_holds_only_reports(folder))
 
 
 def own_paths(folder: Path) -> set[Path]:
@@ -75,14 +86,31 @@ def _is_unmarked_run(folder: Path) -> bool:
     """Release 0.1 left no mark, so its runs are known by what they wrote."""
     if any("xxh3_128" in _head(path) for path in folder.glob("checkpoints/step-*/manifest.json")):
         return True
-    has_skipped = _head(folder / "skipped.csv").startswith("file,row,reason\n")
-    if has_skipped and "max_nonfinite_steps:" in _head(folder / "config.yaml"):
-        return True
-    # One that stopped at its data, or only scored a model, wrote no more than this.
-    results = read_json(folder / "results.json")
-    has_scores = {name.partition("/")[0] for name in results} in ({"step", "val"}, {"step", "test"})
-    found = {"results.json": has_scores, "skipped.csv": has_skipped, "pictures": has_scores, ".lock": True}
+    return _has_skipped(folder) and "max_nonfinite_steps:" in _head(folder / "config.yaml")
+
+
+def _holds_only_reports(folder: Path) -> bool:
+    """A run of 0.1 that stopped at its data, or only scored a model, wrote no more than this."""
+    prefixes = {name.partition("/")[0] for name in read_json(folder / "results.json")}
+    has_scores, has_skipped = prefixes in ({"step", "val"}, {"step", "test"}), _has_skipped(folder)
+    found = {"results.json": has_scores, "skipped.csv": has_skipped, "pictures": has_scores, ".lock": True, MARK: True}
     return (has_scores or has_skipped) and all(found.get(path.name) for path in folder.iterdir())
+
+
+def _has_skipped(folder: Path) -> bool:
+    return _head(folder / "skipped.csv").startswith("file,row,reason\n")
+
+
+def _is_model(folder: Path) -> bool:
+    return (folder / "scores.json").exists() or (folder.is_dir() and not any(folder.iterdir()))
+
+
+def _would_replace(flag: str, folder: Path, command: str, foreign: list[Path]) -> UserError:
+    more = f" and {len(foreign) - 1:,} more" if len(foreign) > 1 else ""
+    return UserError(
+        f"{flag} {folder} holds {foreign[0].relative_to(folder)}{more}, which `samestep {command}` did not write "
+        "and would replace. Name another folder, or move that away."
+    )
 
 
 def _head(path: Path) -> str:

@@ -1,26 +1,39 @@
-"""The run folder: its lock, which checkpoint to go on from, and what is set aside or pruned. For the main process."""
+"""The run folder: its claim, which checkpoint to go on from, and what is set aside or pruned. For the main process."""
 
 import errno
-import fcntl
 import itertools
-import json
 import os
 import re
 import shutil
 from pathlib import Path
 from typing import IO, Any
 
-from samestep.engine.checkpoints.format import State, find_damage, read_state
+from samestep.engine.checkpoints.format import EXTRA_STATE, MANIFEST, STATE, WEIGHTS, find_damage, read_state
+from samestep.engine.checkpoints.identity import pretrained_path
+from samestep.engine.state import State
 from samestep.utils.errors import UserError
-from samestep.utils.files import recover_folder, sync
+from samestep.utils.files import read_json, recover_folder, replacing_folder, sync
 from samestep.utils.logger import Logger
+from samestep.utils.options import TrainOptions
+from samestep.utils.outputs import RUN_FILES, check_outputs, claim_run_files
 
-SCORES, RESULTS = "scores.json", "results.json"
+SCORES, RESULTS, BEST_HISTORY = "scores.json", "results.json", "best_history"
+_MODEL_FILES = (WEIGHTS, EXTRA_STATE)
 _locks: dict[Path, IO[str]] = {}
 
 
+def claim(folder: Path, args: TrainOptions) -> bool:
+    """Mark and lock the folder, unless an input or a foreign file is in the way. Says if this call locked it."""
+    inputs: list[Any] = [*args.train_data, *args.val_data, *args.test_data, *filter(None, [pretrained_path(args)])]
+    check_outputs("--checkpoint_dir", [path for pattern in RUN_FILES for path in folder.glob(pattern)], inputs)
+    claim_run_files(folder, RUN_FILES)
+    return lock(folder)
+
+
 def lock(folder: Path) -> bool:
-    """Claim the folder, and say whether this call did. The system lets go when the process dies, however it dies."""
+    """The system lets go when the process dies, however it dies."""
+    import fcntl
+
     folder = folder.resolve()
     if folder in _locks:
         return False
@@ -47,27 +60,32 @@ def unlock(folder: Path) -> None:
         file.close()
 
 
-def checkpoint_path(folder: Path, step: int) -> Path:
-    return folder / "checkpoints" / f"step-{step:08d}"
+def checkpoint_path(folder: Path, step: int, kind: str = "checkpoints") -> Path:
+    return folder / kind / f"step-{step:08d}"
 
 
-def list_checkpoints(folder: Path) -> dict[int, Path]:
+def list_checkpoints(folder: Path, kind: str = "checkpoints") -> dict[int, Path]:
     """By step, oldest first."""
-    found = [path for path in folder.glob("checkpoints/step-*") if re.fullmatch(r"step-\d+", path.name)]
+    found = [path for path in folder.glob(f"{kind}/step-*") if re.fullmatch(r"step-\d+", path.name)]
     return dict(sorted((int(path.name[5:]), path) for path in found))
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError):
-        return {}
+def model_step(model: Path) -> int | None:
+    """The step that model/ or best/ is from."""
+    return read_json(model / SCORES).get("step")
+
+
+def resume_point(logger: Logger, start_epoch: int | None) -> tuple[Path, State] | None:
+    """The checkpoint to go on from, or None to start at the beginning."""
+    path = choose_checkpoint(logger, start_epoch)
+    return None if path is None else (path, read_state(path))
 
 
 def choose_checkpoint(logger: Logger, start_epoch: int | None) -> Path | None:
-    """The checkpoint to go on from, or None to start at the beginning."""
     folder = logger.folder
-    for leftover in [*folder.glob(".*.old"), *folder.glob("checkpoints/.step-*")]:
+    for name in ("best", "model"):
+        recover_folder(folder / name)
+    for leftover in [*folder.glob("checkpoints/.step-*"), *folder.glob(f"{BEST_HISTORY}/.step-*")]:
         recover_folder(leftover.with_name(leftover.stem[1:]))
     checkpoints = list_checkpoints(folder)
     if start_epoch is not None:
@@ -79,14 +97,14 @@ def choose_checkpoint(logger: Logger, start_epoch: int | None) -> Path | None:
         logger.warn(f"{path} is damaged ({damage}) and is passed over.")
     if checkpoints or (folder / "model").exists():
         raise UserError(
-            f"{folder} holds a run, but no whole checkpoint to continue from. Restore one, name another "
+            f"{folder} holds a run, but no intact checkpoint to continue from. Restore one, name another "
             "--checkpoint_dir, or start again with --start_epoch 0, which sets the old files aside."
         )
     return None
 
 
 def _after_epoch(checkpoints: dict[int, Path], epoch: int, folder: Path) -> Path:
-    positions = {path: read_json(path / "state.json").get("position", {}) for path in checkpoints.values()}
+    positions = {path: read_json(path / STATE).get("position", {}) for path in checkpoints.values()}
     by_epoch = {position["epoch"]: path for path, position in positions.items() if position.get("step") == 0}
     others = ", ".join(f"{each} ({path.name})" for each, path in by_epoch.items() if each != epoch)
     choices = f"There are checkpoints after these epochs: {others}." if others else "It has no other to offer."
@@ -97,15 +115,13 @@ def _after_epoch(checkpoints: dict[int, Path], epoch: int, folder: Path) -> Path
     return by_epoch[epoch]
 
 
-def rewind(logger: Logger, state: State, deliberate: bool) -> None:
-    """Make the folder what it was at `state`. Later checkpoints, and on a deliberate rewind later models, are kept."""
+def set_aside(logger: Logger, step: int, models: bool = True) -> None:
+    """Move away the checkpoints and models from after `step`. Nothing is deleted."""
     folder = logger.folder
-    metrics = folder / "metrics.jsonl"
-    later = [path for step, path in list_checkpoints(folder).items() if step > state.step]
-    if deliberate:
-        models = [folder / name for name in ("model", "best") if (folder / name).exists()]
-        later += [path for path in models if read_json(path / SCORES).get("step", state.step + 1) > state.step]
-    if later:
+    later = [path for each, path in list_checkpoints(folder).items() if each > step]
+    exported = [folder / name for name in ("model", "best") if models and (folder / name).exists()]
+    later += [path for path in exported if step == 0 or (model_step(path) or step + 1) > step]
+    if later or (step == 0 and (folder / RESULTS).exists()):
         aside = next(path for n in itertools.count(1) if not (path := folder / "set_aside" / str(n)).exists())
         aside.mkdir(parents=True)
         for name in ("metrics.jsonl", "config.yaml", RESULTS):
@@ -114,18 +130,45 @@ def rewind(logger: Logger, state: State, deliberate: bool) -> None:
         for path in reversed(later):
             path.rename(aside / path.name)
         sync(aside)
-        logger.log_messages(f"Set aside in {aside}: {', '.join(path.name for path in later)}.")
-    (folder / RESULTS).unlink(missing_ok=True)
+        logger.log_messages(f"Set aside in {aside}: {', '.join(path.name for path in later) or RESULTS}.")
+
+
+def rewind(logger: Logger, state: State, models: bool) -> None:
+    """Make the folder what it was at `state`."""
+    set_aside(logger, state.step, models)
+    (logger.folder / RESULTS).unlink(missing_ok=True)
+    metrics = logger.folder / "metrics.jsonl"
     if metrics.exists() and metrics.stat().st_size > state.log_bytes:
         os.truncate(metrics, state.log_bytes)
 
 
-def prune(folder: Path, keep: int) -> None:
-    for path in list(list_checkpoints(folder).values())[:-keep] if keep else []:
-        # Renamed first, so that a kill cannot leave half a checkpoint under a whole one's name.
+def keep_best_weights(folder: Path, step: int) -> None:
+    """A rewind may need best/ back after a later model has replaced it. Hard links to the checkpoint cost nothing."""
+    checkpoint = checkpoint_path(folder, step)
+    with replacing_folder(checkpoint_path(folder, step, BEST_HISTORY)) as kept:
+        for path in filter(Path.exists, (checkpoint / name for name in (*_MODEL_FILES, MANIFEST))):
+            try:
+                os.link(path, kept / path.name)
+            except OSError:
+                shutil.copy(path, kept)
+
+
+def best_weights(folder: Path, step: int) -> Path | None:
+    places = (checkpoint_path(folder, step, kind) for kind in (BEST_HISTORY, "checkpoints"))
+    return next((path for path in places if find_damage(path, only=_MODEL_FILES) is None), None)
+
+
+def prune(folder: Path, keep: int, state: State) -> bool:
+    """The newest checkpoint that is known to be sound always stays. Says whether it stayed for that reason alone."""
+    checkpoints = list_checkpoints(folder)
+    states = {step: read_json(path / STATE) for step, path in checkpoints.items()}
+    regular = [step for step in checkpoints if not states[step].get("provisional")]
+    wanted = {*regular[-keep:], *list(checkpoints)[-1:]}
+    sound = [step for step in checkpoints if step <= state.sound_step][-1:]
+    bests = {state.best_step, *(states[step].get("best_step") for step in (*wanted, *sound))}
+    unwanted = [path for step, path in checkpoints.items() if step not in (*wanted, *sound)]
+    unwanted += [path for step, path in list_checkpoints(folder, BEST_HISTORY).items() if step not in bests]
+    for path in unwanted:
+        # Renamed first, so that a kill cannot leave half a checkpoint under an intact one's name.
         shutil.rmtree(path.rename(path.with_name(f".{path.name}.tmp")))
-
-
-def resume_point(logger: Logger, start_epoch: int | None) -> tuple[Path, State] | None:
-    path = choose_checkpoint(logger, start_epoch)
-    return None if path is None else (path, read_state(path))
+    return not wanted.issuperset(sound)

@@ -11,10 +11,12 @@ from typing import Any
 import torch
 from accelerate import Accelerator
 from accelerate.utils import recursively_apply
-from torch.utils.data import DataLoader, Dataset, Sampler
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
-from samestep.engine.data.order import Item, Position, Source, Step, cut
+from samestep.engine.data.order import Item, Position, Source, Step, examples_in, micro_batches
 from samestep.engine.data.seeding import seed_globals
+from samestep.engine.distributed import internals
+from samestep.engine.protocols import Streams, implements
 from samestep.utils.errors import BadExample, UserError
 
 _PR_SET_PDEATHSIG = 1
@@ -24,7 +26,8 @@ def make_loader(dataset: Any, collate: Callable[[list[Any]], Any] | None = None)
     """Tell the engine what to read and how to collate it. The options decide batch sizes and workers."""
     if dataset is None:
         return None
-    if callable(getattr(dataset, "records", None)):
+    is_stream = implements(dataset, Streams) or isinstance(dataset, IterableDataset)
+    if is_stream:
         return DataLoader(dataset, collate_fn=collate)
     return DataLoader(dataset, collate_fn=collate, shuffle=True) if len(dataset) else None
 
@@ -35,7 +38,7 @@ class Loaded:
 
     epoch: int
     after: Position
-    examples: int  # over all processes
+    examples: int  # with those that were skipped
     batches: list[Any] = field(default_factory=list)
     numbers: list[list[int]] = field(default_factory=list)  # of each micro-batch's examples; none in a filler
     skipped: list[BadExample] = field(default_factory=list)
@@ -49,6 +52,7 @@ class StepReader(Dataset[Any]):
     def __init__(self, source: Source, seed: int, processes: int, rank: int, micro_batch_size: int) -> None:
         self.dataset, self.collate, self.worker_init_fn = source.dataset, source.collate, source.worker_init_fn
         self.seed, self.processes, self.rank, self.micro_batch_size = seed, processes, rank, micro_batch_size
+        self.items_are_batches = source.items_are_batches
 
     def __getitem__(self, step: Any) -> Loaded | UserError:
         try:
@@ -58,15 +62,21 @@ class StepReader(Dataset[Any]):
             return error
 
     def load(self, step: Step) -> Loaded:
-        loaded = Loaded(step.epoch, step.after, len(step.items))
-        for piece in cut(step.items, self.processes, self.rank, self.micro_batch_size):
+        loaded = Loaded(step.epoch, step.after, 0)
+        for piece in micro_batches(step, self.processes, self.rank, self.micro_batch_size):
             examples = list(self._read(piece, step.epoch, loaded.skipped))
-            loaded.numbers.append([number for number, _ in examples])
+            numbers = [number for number, _ in examples]
             if not examples:
                 # Every process must run forward and backward equally often, so this one runs a filler of no weight.
-                examples = list(islice(self._read(step.items, step.epoch, []), min(2, self.micro_batch_size)))
-            if examples:
+                size = 1 if self.items_are_batches else min(2, self.micro_batch_size)
+                examples = list(islice(self._read(step.items, step.epoch, []), size))
+            if examples and self.items_are_batches:
+                loaded.batches.append(self.collate(examples[0][1]))
+                numbers *= examples_in(loaded.batches[-1])
+            elif examples:
                 loaded.batches.append(self.collate([example for _, example in examples]))
+            loaded.numbers.append(numbers)
+        loaded.examples = sum(map(len, loaded.numbers)) + len(loaded.skipped)
         return loaded
 
     def _read(self, items: Iterable[Item], epoch: int, skipped: list[BadExample]) -> Iterator[tuple[int, Any]]:
@@ -126,4 +136,4 @@ def load_steps(
             yield loaded
     finally:
         if workers:
-            iterator._shutdown_workers()
+            internals.shut_down_workers(iterator)

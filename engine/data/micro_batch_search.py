@@ -1,7 +1,9 @@
-"""`--micro_batch_size auto`: the largest micro-batch that fits in memory."""
+"""The micro-batch size of a run, and for `--micro_batch_size auto` the largest that fits in memory."""
 
 import contextlib
+import copy
 import gc
+import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,12 +16,29 @@ from accelerate.utils.memory import should_reduce_batch_size
 from torch import Tensor
 
 from samestep.engine.data.loading import StepReader, to_device
-from samestep.engine.data.order import Position, Source, Step
-from samestep.engine.distributed.backends import Backend
+from samestep.engine.data.order import UNCUT, Position, Source, Step
+from samestep.engine.distributed.backends import Backend, copy_into
 from samestep.engine.distributed.collectives import all_gather_objects
-from samestep.engine.modules import batch_norms
+from samestep.engine.modules import batch_norms, layers_with_extra_state
 from samestep.engine.plans import losses_of
+from samestep.engine.state import State
 from samestep.utils.errors import UserError
+from samestep.utils.options import TrainOptions
+
+
+def choose_micro_batch(args: TrainOptions, state: State, backend: Backend, source: Source) -> int:
+    processes, asked = backend.accelerator.num_processes, args.micro_batch_size
+    share = math.ceil(args.batch_size / processes)
+    if source.items_are_batches and asked is not None and (asked == "auto" or asked < (source.batch_size or 1)):
+        raise UserError(f"The loader's items are batches already, so --micro_batch_size {asked} cannot cut them.")
+    if asked == "auto":
+        # A resumed run keeps the size that it had for as long as that fits, so that its sums keep their order.
+        share = min(share, state.micro_batch_size) if state.step and state.processes == processes else share
+        return largest_micro_batch(backend, source, args.seed, share)
+    # The loader's own batches stay as they are, unless there are too few for every process to get one.
+    if source.items_are_batches or (source.makes_batches and source.units_per_step(args.batch_size) >= processes):
+        share = UNCUT
+    return share if asked is None else min(share, asked)
 
 
 def largest_micro_batch(backend: Backend, source: Source, seed: int, share: int) -> int:
@@ -31,6 +50,8 @@ def largest_micro_batch(backend: Backend, source: Source, seed: int, share: int)
     if source.lengths is not None:
         items = [(index, index) for index in np.argsort(source.lengths)[::-1][:share].tolist()]
     buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
+    layers = layers_with_extra_state(module).values()
+    extra_states = [copy.deepcopy(layer.get_extra_state()) for layer in layers]
 
     def fits(size: int) -> bool:
         batches = StepReader(source, seed, 1, 0, size).load(Step(0, items[:size], Position())).batches
@@ -51,13 +72,15 @@ def largest_micro_batch(backend: Backend, source: Source, seed: int, share: int)
     while good + 1 < bad:
         good, bad = (size, bad) if fits(size) else (good, size)
         size = min(2 * good, len(items)) if bad > len(items) else (good + bad) // 2
-        module.zero_grad(set_to_none=True)
+        backend.zero_grad()
         if bad <= len(items):
             gc.collect()
             if accelerator.device.type == "cuda":
                 torch.cuda.empty_cache()
     for buffer, value in buffers:
-        buffer.copy_(value)
+        copy_into(buffer, value)
+    for layer, extra_state in zip(layers, extra_states, strict=True):
+        layer.set_extra_state(extra_state)
     found = min(all_gather_objects(accelerator, good))
     if found == 0:
         raise UserError("Not even one example fits in memory. Try --gradient_checkpointing, bf16, or a smaller model.")

@@ -2,19 +2,25 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from accelerate.data_loader import BatchSamplerShard, IterableDatasetShard
-from torch.utils.data import BatchSampler, IterableDataset, RandomSampler, SequentialSampler, default_collate
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, default_collate
 
-from samestep.engine.data.seeding import derive_seed, seed_globals
+from samestep.engine.data.samplers import Order
+from samestep.engine.data.seeding import borrowed_globals, derive_seed, seed_globals
+from samestep.engine.protocols import HasLengths, SetsEpoch, Streams, implements
+from samestep.utils.errors import UserError
 
 # An example's number, which seeds its augmentation, and the key that the dataset is asked for.
 Item = tuple[int, Any]
+# The micro-batch size that leaves a loader's own batches as they are.
+UNCUT = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -31,45 +37,74 @@ class Step:
     epoch: int
     items: list[Item]  # of all processes
     after: Position
+    batch_sizes: list[int] | None = None  # in items, where the loader has made the batches
 
 
 class Source:
-    """What a DataLoader, prepared or not, says about its data. The engine does the batching itself."""
+    """What a DataLoader, prepared or not, says about its data.
 
-    def __init__(self, loader: Any) -> None:
-        dataset = loader.dataset
-        batches = loader.batch_sampler
-        while isinstance(batches, BatchSamplerShard):
-            batches = batches.batch_sampler
-        sharded = isinstance(dataset, IterableDatasetShard)
-        self.dataset: Any = dataset.dataset if sharded else dataset
-        if isinstance(self.dataset, IterableDataset) and not hasattr(self.dataset, "records"):
-            self.dataset = _IterableStream(self.dataset)
-        self.batch_size: int | None = getattr(batches, "batch_size", None)
-        self.drop_last: bool = getattr(batches, "drop_last", False)
-        self.sampler: Any = batches.sampler if type(batches) is BatchSampler else batches or loader.sampler
-        self.yields_batches = batches is not None and type(batches) is not BatchSampler
-        self.collate = default_collate if batches is None else loader.collate_fn
+    The engine does the batching itself, unless the loader has a batch sampler or its items are batches already. Then
+    a step takes as many of those batches as the batch size holds. Runs of format 1 go on without `keep_batches`.
+    """
+
+    def __init__(self, loader: Any, processes: int = 1, keep_batches: bool = True) -> None:
+        if not isinstance(loader, DataLoader):
+            raise UserError(f"The data must come as a DataLoader, not as {type(loader).__name__}. Use make_loader().")
+        dataset = loader.dataset.dataset if isinstance(loader.dataset, IterableDatasetShard) else loader.dataset
+        is_foreign_stream = isinstance(dataset, IterableDataset) and not implements(dataset, Streams)
+        self.dataset: Any = IterableStream(dataset) if is_foreign_stream else dataset
+        self.is_stream = implements(self.dataset, Streams)
         self.num_workers: int = loader.num_workers
         self.worker_init_fn = loader.worker_init_fn
-        self.is_stream = hasattr(self.dataset, "records") and callable(self.dataset.records)
-        lengths = getattr(self.dataset, "lengths", None)
-        self.lengths = None if lengths is None or self.is_stream else np.asarray(lengths)
 
-    def count(self, seed: int) -> int | None:
-        """Examples in an epoch. A stream may not know."""
-        if self.is_stream:
-            return getattr(self.dataset, "count", None)
-        return len(self._order(seed, 0)) if self.yields_batches else len(self.sampler)
+        batches = _unsharded(loader.batch_sampler)
+        is_plain = type(batches) is BatchSampler
+        self.samples_batches = batches is not None and not is_plain
+        self.items_are_batches = batches is None and keep_batches
+        self.makes_batches = keep_batches and not is_plain
+        self.collate = default_collate if batches is None and not keep_batches else loader.collate_fn
+        self.drop_last: bool = getattr(batches, "drop_last", False) and not self.makes_batches
+        sampler = batches.sampler if is_plain else _unsharded(loader.sampler) if batches is None else batches
+        self.order: Any = None if self.is_stream else Order(sampler, self.dataset, processes)
+        self.lengths = None
+        if not (self.is_stream or self.makes_batches) and implements(self.dataset, HasLengths):
+            self.lengths = np.asarray(self.dataset.lengths)
+
+        self.batch_size: int | None = getattr(batches, "batch_size", None)
+        if self.makes_batches and not isinstance(self.batch_size, int):
+            self.batch_size = self._usual_batch_size()
+        # Accelerate's `split_batches` makes the loader's batch size the global one.
+        self.is_global_size: bool = keep_batches and getattr(loader.batch_sampler, "split_batches", False)
 
     def steps_per_epoch(self, seed: int, batch_size: int) -> int | None:
-        count = self.count(seed)
-        return None if count is None else count // batch_size if self.drop_last else math.ceil(count / batch_size)
+        """A stream may not know."""
+        return next(self.epoch_lengths(seed, batch_size))
+
+    def epoch_lengths(self, seed: int, batch_size: int) -> Iterator[int | None]:
+        """The steps of each epoch. They may differ where a sampler makes its own batches."""
+        counts: Iterator[int | None]
+        if self.is_stream:
+            counts = itertools.repeat(getattr(self.dataset, "count", None))
+        elif self.samples_batches or not isinstance(self.order.sampler, Sized):
+            counts = (len(self._units(order)) for order in self.order.epochs(seed))
+        else:
+            counts = itertools.repeat(len(self.order.sampler))
+        size = self.units_per_step(batch_size)
+        return (count and (count // size if self.drop_last else math.ceil(count / size)) for count in counts)
+
+    def units_per_step(self, batch_size: int) -> int:
+        """Examples, or the loader's own batches."""
+        return max(1, batch_size // (self.batch_size or 1)) if self.makes_batches else batch_size
 
     def steps(self, seed: int, batch_size: int, start: Position, training: bool) -> Iterator[Step]:
-        """Training goes on for ever. Evaluation is one pass, in the dataset's order, that drops nothing."""
-        while True:
-            epoch = (self._stream_epoch if self.is_stream else self._epoch)(seed, batch_size, start, training)
+        """Training goes on for ever. Evaluation is one pass, in the dataset's order, that drops and repeats nothing."""
+        size = self.units_per_step(batch_size)
+        orders = itertools.repeat(None) if self.is_stream else self.order.epochs(seed, start.epoch)
+        for order in orders:
+            if self.is_stream:
+                epoch = self._stream_epoch(seed, size, start, training)
+            else:
+                epoch = self._epoch(self._units(order), size, start, training)
             first = next(epoch, None)
             if first is not None:
                 yield first
@@ -78,15 +113,27 @@ class Source:
                 return
             start = Position(start.epoch + 1)
 
-    def _epoch(self, seed: int, size: int, start: Position, training: bool) -> Iterator[Step]:
-        order = self._order(seed, start.epoch) if training else self._evaluation_order(seed)
-        steps = len(order) // size if self.drop_last and training else math.ceil(len(order) / size)
+    def _units(self, order: Any) -> Any:
+        if not self.samples_batches:
+            return order
+        return [batch for batch in order if batch] if self.makes_batches else list(itertools.chain(*order))
+
+    def _epoch(self, units: Any, size: int, start: Position, training: bool) -> Iterator[Step]:
+        if self.order.is_custom:
+            units = _numbered(units if self.samples_batches and self.makes_batches else [[key] for key in units])
+            units = units if training else _each_once(units, in_key_order=not self.makes_batches)
+        elif not training:
+            units = np.sort(units)
+        steps = len(units) // size if self.drop_last and training else math.ceil(len(units) / size)
         for step in range(start.step, steps):
-            indices = order[step * size : (step + 1) * size]
+            taken = units[step * size : (step + 1) * size]
+            batches = taken if self.order.is_custom else [[(index, index)] for index in taken.tolist()]
+            items = list(itertools.chain(*batches))
             if self.lengths is not None and training:
-                indices = indices[np.argsort(-self.lengths[indices].astype(np.int64), kind="stable")]
+                lengths = self.lengths[[key for _, key in items]].astype(np.int64)
+                items = [items[at] for at in np.argsort(-lengths, kind="stable")]
             after = Position(start.epoch, step + 1) if step + 1 < steps else Position(start.epoch + 1)
-            yield Step(start.epoch, [(index, index) for index in indices.tolist()], after)
+            yield Step(start.epoch, items, after, [len(each) for each in batches] if self.makes_batches else None)
 
     def _stream_epoch(self, seed: int, size: int, start: Position, training: bool) -> Iterator[Step]:
         records = iter(self.dataset.records(seed, start.epoch, start.cursor))
@@ -97,45 +144,84 @@ class Source:
             following = list(itertools.islice(records, size))
             more = len(following) >= least
             after = Position(start.epoch, step + 1, taken[-1][0]) if more else Position(start.epoch + 1)
-            yield Step(start.epoch, [(step * size + i, record) for i, (_, record) in enumerate(taken)], after)
+            items = [(step * size + at, record) for at, (_, record) in enumerate(taken)]
+            yield Step(start.epoch, items, after, [1] * len(items) if self.makes_batches else None)
             taken, step = following, step + 1
 
-    def _order(self, seed: int, epoch: int) -> np.ndarray:
-        sampler = self.sampler
-        if isinstance(sampler, SequentialSampler):
-            return np.arange(len(sampler))
-        if isinstance(sampler, RandomSampler) and not sampler.replacement and len(sampler) == len(self.dataset):
-            # NumPy has frozen RandomState's stream, so an upgrade cannot reorder a run that is under way.
-            return np.random.RandomState(derive_seed(seed, "order", epoch) % 2**32).permutation(len(sampler))
-        seed_globals(seed, "order", epoch)
-        if isinstance(getattr(sampler, "generator", None), torch.Generator):
-            sampler.generator.manual_seed(derive_seed(seed, "order", epoch))
-        if hasattr(sampler, "set_epoch"):
-            sampler.set_epoch(epoch)
-        return np.fromiter(itertools.chain.from_iterable(sampler) if self.yields_batches else sampler, np.int64)
+    def _usual_batch_size(self) -> int:
+        """A batch sampler's largest batch, or the size of the first item."""
+        if self.samples_batches:
+            return max(map(len, self.order.first_epoch(0)), default=1)
+        with borrowed_globals(torch.device("cpu")):
+            step = next(self.steps(0, 1, Position(), training=False), None)
+            return examples_in(self.collate(self.dataset[step.items[0][1]])) if step else 1
 
-    def _evaluation_order(self, seed: int) -> np.ndarray:
-        return np.unique(self._order(seed, 0))
+
+def examples_in(batch: Any) -> int:
+    """The length of a ready-made batch's first tensor, or 1 if it has none."""
+    pending = [batch]
+    while pending:
+        part = pending.pop(0)
+        if isinstance(part, torch.Tensor | np.ndarray) and part.ndim:
+            return len(part)
+        if isinstance(part, Mapping | list | tuple):
+            pending += part.values() if isinstance(part, Mapping) else part
+    return 1
+
+
+def _unsharded(sampler: Any) -> Any:
+    return _unsharded(sampler.batch_sampler) if isinstance(sampler, BatchSamplerShard) else sampler
+
+
+def _number(key: Any) -> int:
+    return key if isinstance(key, int) else derive_seed(repr(key))
+
+
+def _numbered(batches: list[list[Any]]) -> list[list[Item]]:
+    """An example that an epoch repeats gets another number each time, and so another augmentation."""
+    seen: Counter[int] = Counter()
+
+    def item(key: Any) -> Item:
+        number = _number(key)
+        seen[number] += 1
+        return number if seen[number] == 1 else derive_seed(number, "repeat", seen[number]), key
+
+    return [[item(key) for key in batch] for batch in batches]
+
+
+def _each_once(batches: list[list[Item]], in_key_order: bool) -> list[list[Item]]:
+    firsts = ([(number, key) for number, key in batch if number == _number(key)] for batch in batches)
+    kept = [batch for batch in firsts if batch]
+    return sorted(kept, key=lambda batch: batch[0][0]) if in_key_order else kept
+
+
+def micro_batches(step: Step, processes: int, rank: int, size: int) -> list[list[Item]]:
+    """One process's part of a step. Every process gets the same number of micro-batches, so some may be empty."""
+    if step.batch_sizes is None:
+        return cut(step.items, processes, rank, size)
+    bounds = itertools.pairwise([0, *itertools.accumulate(step.batch_sizes)])
+    pieces = [piece for start, end in bounds for piece in cut(step.items[start:end], 1, 0, size)]
+    pieces += [[] for _ in range(-len(pieces) % processes)]
+    return pieces[rank::processes]
 
 
 def cut(items: Sequence[Item], processes: int, rank: int, micro_batch_size: int) -> list[list[Item]]:
-    """One process's micro-batches. Every process gets the same number of them, so some may be empty."""
     pieces = math.ceil(math.ceil(len(items) / processes) / micro_batch_size)
-    # Dealing like cards gives each process as many long examples as the next.
+    # Taking every n-th example gives each process as many long ones as the next.
     share = items[rank::processes]
     bounds = [math.ceil(len(share) * piece / pieces) for piece in range(pieces + 1)]
     return [list(share[start:end]) for start, end in itertools.pairwise(bounds)]
 
 
-class _IterableStream:
+class IterableStream:
     """Any IterableDataset as a stream. It cannot seek, so resuming reads the epoch's earlier examples again."""
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
-        self.count = len(dataset) if hasattr(dataset, "__len__") else None
+        self.count = len(dataset) if isinstance(dataset, Sized) else None
 
     def records(self, seed: int, epoch: int, cursor: int | None) -> Iterator[tuple[int, Any]]:
-        if hasattr(self.dataset, "set_epoch"):
+        if implements(self.dataset, SetsEpoch):
             self.dataset.set_epoch(epoch)
         seed_globals(seed, "stream", epoch, 0)
         for number, example in enumerate(self.dataset, 1):

@@ -1,30 +1,53 @@
-"""What differs between one process or DDP, FSDP2 and DeepSpeed.
+"""One process, or DDP: every process holds the whole model. FSDP2 and DeepSpeed change what they must of this.
 
-Each gives and takes whole tensors by name, so any checkpoint resumes on any of them.
+Each backend gives and takes unsharded tensors by name, so any checkpoint resumes on any of them.
 """
 
-import copy
-from collections.abc import Iterator
+import math
+import warnings
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from accelerate import Accelerator, DistributedType
+from accelerate import Accelerator
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.nn.parallel import DistributedDataParallel
 
-from samestep.engine.modules import batch_norms, blocks, changing_tensors
-
-OptimizerState = dict[str, dict[str, Any]]  # by parameter name
+from samestep.engine.distributed import internals
+from samestep.engine.distributed.collectives import all_reduce, gather_rows
+from samestep.engine.modules import keeping_buffers_shared, state_tensors
+from samestep.engine.optimizer import Optimizers, unwrap_optimizer
+from samestep.utils.errors import UserError
 
 
 def is_sharded(module: nn.Module) -> bool:
     """Under FSDP each layer's forward is a collective, so every process must call it equally often."""
-    return any(hasattr(parameter, "full_tensor") for parameter in module.parameters())
+    return any(isinstance(parameter, DTensor) for parameter in module.parameters())
 
 
-def whole(tensor: Any) -> Any:
-    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+def unsharded(tensor: Any) -> Any:
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def like(tensor: Tensor, value: Tensor) -> Tensor:
+    """`value` with `tensor`'s device, shards and memory layout, as a fused optimizer needs its state."""
+    if isinstance(tensor, DTensor):
+        return distribute_tensor(value.to(tensor.device), tensor.device_mesh, tensor.placements, src_data_rank=None)
+    return torch.empty_like(tensor, dtype=value.dtype).copy_(value)
+
+
+@torch.no_grad()
+def copy_into(tensor: Tensor, value: Tensor) -> None:
+    if isinstance(tensor, DTensor):
+        tensor.copy_(like(tensor, value))
+    elif tensor.layout == torch.strided and 0 in tensor.stride():  # expanded, so its elements share memory
+        first = tuple(slice(None if stride else 1) for stride in tensor.stride())
+        tensor[first].copy_(value[first])
+    else:
+        tensor.copy_(value)
 
 
 def unwrap(accelerator: Accelerator, model: nn.Module) -> nn.Module:
@@ -33,90 +56,170 @@ def unwrap(accelerator: Accelerator, model: nn.Module) -> nn.Module:
 
 
 class Backend:
-    """One process, or DDP: every process holds everything."""
+    def __init__(self, accelerator: Accelerator, model: Any, optimizers: Optimizers) -> None:
+        self.accelerator, self.optimizers = accelerator, optimizers
+        self.module = unwrap(accelerator, model)
+        inside = set(self.module.parameters())
+        # Parameters that an optimizer trains and the model does not hold, such as a loss's own.
+        self.outside = [each for each in optimizers.parameters() if each not in inside]
+        embeddings = [each for each in self.module.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag)]
+        self.sparse: list[Tensor] = [each.weight for each in embeddings if each.sparse]
+        prepared = [each for each in internals.prepared_models(accelerator) if unwrap(accelerator, each) is self.module]
+        self.model: Any = (prepared[-1] if model is self.module else model) if prepared else self._prepare(model)
+        known = [unwrap_optimizer(each) for each in internals.prepared_optimizers(accelerator)]
+        for optimizer in optimizers.all if prepared else ():
+            if optimizer not in known:
+                accelerator.prepare(optimizer)
+        self._parameters = list(self.module.parameters())
+        self._requires_grad = [each.requires_grad for each in self._parameters]
+        self._set_up()
 
-    def __init__(self, accelerator: Accelerator, model: Any, optimizer: Any) -> None:
-        self.accelerator = accelerator
-        self.module: Any = unwrap(accelerator, model)
-        prepared = any(each is model or each is self.module for each in accelerator._models)
-        if not prepared:
-            model, optimizer = self._prepare(model, optimizer)
-        elif not hasattr(optimizer, "optimizer"):
-            optimizer = accelerator.prepare(optimizer)
-        self.model, self.optimizer = model, optimizer
-        self.trainable = [parameter for parameter in self.module.parameters() if parameter.requires_grad]
+    @property
+    def trainable(self) -> list[Tensor]:
+        return [each for each in (*self._parameters, *self.outside) if each.requires_grad]
 
-    def _prepare(self, model: Any, optimizer: Any) -> Any:
-        return self.accelerator.prepare(model, optimizer)
+    def _prepare(self, model: Any) -> Any:
+        with keeping_buffers_shared(self.module):
+            return self.accelerator.prepare(model, *self.optimizers.all)[0]
 
-    def loss_factor(self, micro_batches: int) -> float:
-        """Undoes the averaging over micro-batches and processes."""
-        return float(micro_batches * self.accelerator.num_processes)
+    def _set_up(self) -> None:
+        if self.accelerator.num_processes == 1:
+            return
+        for parameter in (*self.outside, *self.sparse):
+            dist.broadcast(parameter.data, src=0)
+        ddp = internals.uncompiled(self.model)
+        if isinstance(ddp, DistributedDataParallel) and (self.sparse or not ddp.find_unused_parameters):
+            self._wrap_again()
+
+    def _wrap_again(self) -> None:
+        """Looking for unused parameters also keeps DDP from reordering its buckets after the first step, which would
+        change the order of the sums, and so the bits, of a resumed run. The user's other settings stay."""
+        old = internals.uncompiled(self.model)
+        if not isinstance(old, DistributedDataParallel):
+            return
+        sparse = set(self.sparse)
+        internals.ignore_in_ddp(old.module, [name for name, each in old.module.named_parameters() if each in sparse])
+        if not any(each.requires_grad and each not in sparse for each in self._parameters):
+            return
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            new = DistributedDataParallel(
+                old.module,
+                device_ids=old.device_ids,
+                process_group=old.process_group,
+                bucket_cap_mb=old.bucket_bytes_cap / 2**20,
+                gradient_as_bucket_view=old.gradient_as_bucket_view,
+                broadcast_buffers=old.broadcast_buffers,
+                find_unused_parameters=True,
+            )
+        for hook, state in internals.communication_hooks(old):
+            new.register_comm_hook(state, hook)
+        self.model = new if self.model is old else torch.compile(new)
 
     def begin_step(self, clip: float) -> None:
-        self.clip = clip or float("inf")
+        """DDP reduces only what required a gradient when it was made, and a model may freeze or unfreeze layers."""
+        requires_grad = [each.requires_grad for each in self._parameters]
+        if requires_grad != self._requires_grad:
+            self._requires_grad = requires_grad
+            self._wrap_again()
 
-    def gradient_norm(self) -> Tensor:
-        """The whole batch's, before it is clipped here. Equal on all processes."""
-        norm: Tensor = self.accelerator.clip_grad_norm_(self.trainable, self.clip)
-        return norm
+    def for_backward(self, loss: Tensor, micro_batches: int) -> Tensor:
+        """Undoes the averaging over micro-batches and processes. A non-finite loss spoils the gradient on purpose,
+        so that the reduced norm tells every process to skip the step."""
+        if not loss.requires_grad:
+            raise UserError("The model's loss has no gradient. Compute it from the parameters, even where it is 0.")
+        return loss * torch.where(loss.isfinite(), self._averaged_over(micro_batches), math.nan)
 
-    def end_step(self, finite: bool) -> None:
-        if finite:
-            self.optimizer.step()
-        elif self.accelerator.scaler is not None:
-            self.accelerator.scaler.update()  # lowers fp16's loss scale
-        self.optimizer.zero_grad(set_to_none=True)
+    def _averaged_over(self, micro_batches: int) -> float:
+        return float(micro_batches * self.accelerator.num_processes)
 
-    def share_statistics(self) -> None:
-        """Each process has seen other examples. Evaluate and save with the main one's BatchNorm statistics."""
-        if self.accelerator.num_processes > 1:
-            for layer in batch_norms(self.module):
-                for buffer in layer.buffers():
-                    dist.broadcast(buffer, src=0)
+    def reduced_parameters(self) -> list[Tensor]:
+        """What `clip_grad_norm_` takes, after an all-reduce of the gradients that DDP does not see."""
+        if self.accelerator.num_processes > 1 and (self.outside or self.sparse):
+            self._reduce([*self.outside, *self.sparse])
+        return [self._clippable(each) for each in self.trainable if each.grad is not None]
 
-    def weights(self) -> dict[str, Tensor]:
-        return {name: self._kept(tensor).contiguous() for name, tensor in changing_tensors(self.module).items()}
+    def _clippable(self, parameter: Any) -> Any:
+        if not parameter.grad.is_sparse:
+            return parameter
+        if not self.optimizers.takes_sparse_gradient(parameter):
+            parameter.grad = parameter.grad.to_dense()
+            return parameter
+        # torch cannot take a sparse gradient's norm, so its values stand in for it.
+        parameter.grad = parameter.grad.coalesce()
+        stand_in = torch.empty_like(parameter.grad.values())
+        stand_in.grad = parameter.grad.values()
+        return stand_in
 
-    def load_weights(self, weights: dict[str, Tensor]) -> None:
-        with torch.no_grad():
-            for name, tensor in changing_tensors(self.module).items():
-                tensor.copy_(self._like(tensor, weights[name]))
+    def _reduce(self, parameters: list[Tensor]) -> None:
+        accelerator = self.accelerator
+        kinds = [[each.grad is not None, each.grad is not None and not each.grad.is_sparse] for each in parameters]
+        counts = all_reduce(accelerator, torch.tensor(kinds, dtype=torch.int32, device=accelerator.device)).tolist()
+        for parameter, (used, dense) in zip(parameters, counts, strict=True):
+            gradient = parameter.grad
+            if dense:
+                gradient = torch.zeros_like(parameter) if gradient is None else gradient.to_dense()
+                parameter.grad = all_reduce(accelerator, gradient) / accelerator.num_processes
+            elif used:
+                gradient = (parameter.detach()[:0].to_sparse(1) if gradient is None else gradient).coalesce()
+                rows, _ = gather_rows(accelerator, {"indices": gradient.indices().T, "values": gradient.values()})
+                values = rows["values"] / accelerator.num_processes
+                indices = rows["indices"].T
+                parameter.grad = torch.sparse_coo_tensor(indices, values, parameter.shape, check_invariants=False)
 
-    def optimizer_state(self) -> OptimizerState:
-        state = self.optimizer.state
-        return {
-            name: {key: self._kept(value) for key, value in state[parameter].items()}
-            for name, parameter in changing_tensors(self.module).items()
-            if parameter in state
-        }
+    def checked_norm(self, norm: Any) -> Tensor:
+        """What `clip_grad_norm_` returned, and NaN if the step must be skipped."""
+        return torch.as_tensor(norm)
 
-    def load_optimizer_state(self, saved: OptimizerState) -> None:
-        """Rates, decay and betas stay as this run's options set them."""
-        names = {parameter: name for name, parameter in changing_tensors(self.module).items()}
-        parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
-        state = {
-            index: {
-                key: self._like(parameter, value) if mirrors(parameter, key, value) else value
-                for key, value in saved[names[parameter]].items()
-            }
-            for index, parameter in enumerate(parameters)
-            if names.get(parameter) in saved
-        }
-        self.optimizer.load_state_dict({"state": state, "param_groups": self.optimizer.state_dict()["param_groups"]})
+    def optimizer_step(self) -> None:
+        self.optimizers.step(self.accelerator.scaler)
+
+    def zero_grad(self) -> None:
+        """Of every parameter: one that no optimizer holds would otherwise add up for ever, and swell the norm."""
+        for parameter in (*self._parameters, *self.outside):
+            parameter.grad = None
+
+    def share_buffers(self) -> None:
+        """Each process has seen other examples. Evaluate and save with the main one's statistics."""
+        for tensor in state_tensors(self.module).values() if self.accelerator.num_processes > 1 else ():
+            if not isinstance(tensor, nn.Parameter) and tensor.layout == torch.strided and tensor.numel():
+                shared = tensor.detach().clone(memory_format=torch.contiguous_format)
+                dist.broadcast(shared.view(-1).view(torch.uint8), src=0)
+                copy_into(tensor, shared)
+
+    def gather_weights(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {name: self.gather(tensor) for name, tensor in tensors.items()}
+
+    def gather(self, tensor: Tensor) -> Tensor:
+        return tensor.detach()
+
+    def load_weights(self, weights: Mapping[str, Tensor]) -> None:
+        tensors = state_tensors(self.module)
+        for name, value in weights.items():
+            copy_into(tensors[name], value)
+
+    def stateful_optimizers(self) -> list[Any]:
+        """Objects with `param_groups`, `state_dict` and `load_state_dict`, over the model's own parameters."""
+        return self.optimizers.all
 
     @contextmanager
-    def whole_model(self, on_device: bool) -> Iterator[nn.Module]:
-        """An ordinary model with the current weights. All processes must enter together."""
-        self.share_statistics()
+    def unsharded_model(self, on_device: bool) -> Iterator[nn.Module]:
+        """An ordinary model with the weights to evaluate or export. All processes must enter together."""
+        self.share_buffers()
+        self.optimizers.train(False)
+        try:
+            with self._ordinary_model(on_device) as module:
+                yield module
+        finally:
+            self.optimizers.train()
+
+    @contextmanager
+    def _ordinary_model(self, on_device: bool) -> Iterator[nn.Module]:
         yield self.module
 
-    def _kept(self, value: Any) -> Any:
-        return value.detach() if isinstance(value, Tensor) else value
-
-    def _like(self, tensor: Any, value: Tensor) -> Tensor:
-        """A fused optimizer needs its state in the parameter's own memory layout."""
-        return torch.empty_like(tensor).copy_(value)
+    def _refuse_unsharded_gradients(self, name: str) -> None:
+        if self.outside or self.sparse:
+            what = "a parameter that is not in the model" if self.outside else "an embedding with sparse=True"
+            raise UserError(f"{name} cannot train {what}. Make it an ordinary parameter of the model, or use DDP.")
 
 
 def make_contiguous(module: nn.Module) -> None:
@@ -126,53 +229,6 @@ def make_contiguous(module: nn.Module) -> None:
 
 
 def mirrors(parameter: Tensor, key: str, value: Any) -> bool:
-    """Whether this piece of optimizer state has one entry per weight."""
-    return key != "step" and isinstance(value, Tensor) and value.shape == parameter.shape
-
-
-class Fsdp(Backend):
-    """Weights and optimizer state are sharded. A copy in host memory serves evaluation and export."""
-
-    twin: nn.Module | None = None
-
-    def _prepare(self, model: Any, optimizer: Any) -> Any:
-        self.twin = copy.deepcopy(model.cpu())
-        make_contiguous(model)
-        # Accelerate looks for the layers to wrap on the outermost module alone.
-        if not getattr(model, "_no_split_modules", None):
-            model._no_split_modules = sorted({type(each).__name__ for each in blocks(model) if each._modules})
-        return super()._prepare(model, optimizer)
-
-    def _kept(self, value: Any) -> Any:
-        return whole(value.detach()).cpu() if isinstance(value, Tensor) else value
-
-    def _like(self, tensor: Any, value: Tensor) -> Tensor:
-        from torch.distributed.tensor import DTensor, distribute_tensor
-
-        if not isinstance(tensor, DTensor):
-            return super()._like(tensor, value)
-        return distribute_tensor(value.to(tensor.device), tensor.device_mesh, tensor.placements, src_data_rank=None)
-
-    @contextmanager
-    def whole_model(self, on_device: bool) -> Iterator[nn.Module]:
-        self.share_statistics()
-        if self.twin is None:  # the caller sharded the model before the engine saw it
-            yield self.module
-            self.module.reshard()
-            return
-        weights = self.weights()
-        with torch.no_grad():
-            for name, tensor in changing_tensors(self.twin).items():
-                tensor.copy_(weights.pop(name))
-        try:
-            yield self.twin.to(self.accelerator.device if on_device else "cpu")
-        finally:
-            self.twin.cpu()
-
-
-def make_backend(accelerator: Accelerator, model: Any, optimizer: Any) -> Backend:
-    if accelerator.distributed_type == DistributedType.DEEPSPEED:
-        from samestep.engine.distributed.zero import Zero
-
-        return Zero(accelerator, model, optimizer)
-    return (Fsdp if accelerator.distributed_type == DistributedType.FSDP else Backend)(accelerator, model, optimizer)
+    """Whether this piece of optimizer state has one entry for each of the parameter's."""
+    is_dense = isinstance(value, Tensor) and value.layout == torch.strided
+    return key != "step" and is_dense and value.shape == parameter.shape

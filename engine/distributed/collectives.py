@@ -1,7 +1,8 @@
 """What the processes tell each other."""
 
 import errno
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
@@ -23,6 +24,11 @@ def all_reduce(accelerator: Accelerator, tensor: Tensor) -> Tensor:
     return tensor
 
 
+def wide_float(device: torch.device) -> torch.dtype:
+    """The type that sums are made in. Apple's MPS has no float64."""
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
 def all_gather_objects(accelerator: Accelerator, value: T) -> list[T]:
     return list(gather_object([value])) if accelerator.num_processes > 1 else [value]
 
@@ -33,33 +39,37 @@ def gather_rows(accelerator: Accelerator, local: dict[str, Tensor]) -> tuple[dic
         return local, dict.fromkeys(local, 0)
     mine = torch.tensor([[len(rows) for rows in local.values()]], device=accelerator.device)
     counts = accelerator.gather(mine).T.tolist()  # [tensor, process]
-    whole, starts = {}, {}
+    joined, starts = {}, {}
     for (name, rows), sizes in zip(local.items(), counts, strict=True):
         padded = torch.cat([rows, rows.new_zeros(max(sizes) - len(rows), *rows.shape[1:])])
         parts = accelerator.gather(padded).split(max(sizes))
-        whole[name] = torch.cat([part[:size] for part, size in zip(parts, sizes, strict=True)])
+        joined[name] = torch.cat([part[:size] for part, size in zip(parts, sizes, strict=True)])
         starts[name] = sum(sizes[: accelerator.process_index])
-    return whole, starts
+    return joined, starts
 
 
-def on_all_ranks(accelerator: Accelerator, action: Callable[[], T], doing: str) -> T:
-    """Run `action` everywhere and return the main process's result. If it fails anywhere, it fails everywhere."""
-    outcome: T | Exception
+@contextmanager
+def failing_together(accelerator: Accelerator, doing: str) -> Iterator[None]:
+    """All processes enter. A known error in one is raised in all, so that none waits for the others."""
+    failure: Exception | None = None
     try:
-        outcome = action()
+        yield
     except (UserError, RunError) as error:
-        outcome = error
+        failure = error
     except (OSError, SafetensorError, RuntimeError) as error:
         failure = disk_failure(error, doing)
         if failure is None:
             raise
-        outcome = failure
-    outcomes = all_gather_objects(accelerator, outcome)
-    for each in outcomes:
-        if isinstance(each, Exception):
+    for each in all_gather_objects(accelerator, failure):
+        if each is not None:
             raise each
-    assert not isinstance(outcomes[0], Exception)
-    return outcomes[0]
+
+
+def on_all_ranks(accelerator: Accelerator, action: Callable[[], T], doing: str) -> T:
+    """Run `action` everywhere and return the main process's result. If it fails anywhere, it fails everywhere."""
+    with failing_together(accelerator, doing):
+        result = action()
+    return all_gather_objects(accelerator, result)[0]
 
 
 def on_main(accelerator: Accelerator, action: Callable[[], T], doing: str) -> T:
@@ -79,9 +89,9 @@ def disk_failure(error: Exception, doing: str) -> RunError | None:
         "iostream error",
     )
     if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or any(sign in text for sign in signs):
-        cause, mend = f"the disk is full or a size limit was reached ({text})", "Free some space"
+        cause, fix = f"the disk is full or a size limit was reached ({text})", "Free some space"
     elif isinstance(error, OSError):
-        cause, mend = text, "Mend that"
+        cause, fix = text, "Fix that"
     else:
         return None
-    return RunError(f"Could not {doing}: {cause}. Earlier checkpoints are intact. {mend}, then run the same command.")
+    return RunError(f"Could not {doing}: {cause}. Earlier checkpoints are intact. {fix}, then run the same command.")

@@ -19,6 +19,7 @@ from accelerate.utils import FullyShardedDataParallelPlugin
 
 from samestep.engine.checkpoints import run_folder
 from samestep.engine.data.seeding import seed_globals
+from samestep.engine.distributed import internals
 from samestep.engine.distributed.collectives import on_main
 from samestep.utils.errors import UserError, require
 from samestep.utils.logger import Logger
@@ -37,8 +38,6 @@ def start_run(args: TrainOptions) -> tuple[Accelerator, Logger]:
     if _asked("DEEPSPEED"):
         accelerator = _with_deepspeed(args, precision, on_cpu)
     else:
-        # Looking for unused parameters also keeps DDP from reordering its buckets after the first step, which
-        # would change the order of the sums, and so the bits, of a resumed run.
         ddp = DistributedDataParallelKwargs(find_unused_parameters=True, broadcast_buffers=False)
         accelerator = Accelerator(
             cpu=on_cpu, mixed_precision=precision, log_with=_trackers(args), kwargs_handlers=[ddp, _PATIENCE]
@@ -51,14 +50,15 @@ def start_run(args: TrainOptions) -> tuple[Accelerator, Logger]:
         torch.set_float32_matmul_precision("high" if args.tf32 else "highest")
         torch.backends.cudnn.allow_tf32 = args.tf32
     if accelerator.device.type == "cpu":
-        keep_freed_memory()
+        if args.speedups:
+            keep_freed_memory()
         _use_all_cores()
     _quieten(accelerator)
 
     logger = Logger(args.checkpoint_dir, accelerator)
     check_launch(accelerator, args, precision)
-    if not args.test_only:
-        on_main(accelerator, lambda: run_folder.lock(logger.folder), f"lock {logger.folder}")
+    if not args.test_only:  # which claims each file as it writes it
+        on_main(accelerator, lambda: run_folder.claim(logger.folder, args), f"claim {logger.folder}")
     seed_globals(args.seed, "model", device=accelerator.device)
     return accelerator, logger
 
@@ -121,7 +121,7 @@ def _precision(args: TrainOptions, on_cpu: bool) -> str:
     if args.mixed_precision != "auto":
         return args.mixed_precision or os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
     if on_cpu:
-        fast = torch.cpu._is_avx512_bf16_supported()
+        fast = internals.cpu_has_bf16()
     else:
         fast = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
     return "bf16" if fast else "no"
@@ -156,7 +156,7 @@ def _with_deepspeed(args: TrainOptions, precision: str, on_cpu: bool) -> Acceler
         os.environ.setdefault("DS_ACCELERATOR", "cpu")
     deepspeed = require("deepspeed", "deepspeed", "This launch")
     if on_cpu:
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        internals.disable_shared_memory_op(deepspeed)
         PartialState(cpu=True, timeout=_PATIENCE.timeout)
     accelerator = Accelerator(mixed_precision="no", log_with=_trackers(args), kwargs_handlers=[_PATIENCE])
     # DeepSpeed's own bf16 mode casts the weights. Autocast keeps them in fp32, as every other launch does.

@@ -9,8 +9,11 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import NoReturn
 
+from samestep.engine.distributed.collectives import all_gather_objects
 from samestep.engine.distributed.launch import launcher_command
+from samestep.utils.logger import Logger
 
 
 class Interrupted(Exception):
@@ -19,6 +22,7 @@ class Interrupted(Exception):
 
 @dataclass
 class StopRequest:
+    processes: int = 1
     signal: int = 0
     since: float = 0.0
 
@@ -30,13 +34,18 @@ class StopRequest:
             self.signal, self.since = number, time.monotonic()
 
     def check(self) -> None:
-        if self.signal:
+        """Only a lone process can drop an evaluation without asking the others."""
+        if self.signal and self.processes == 1:
             raise Interrupted
+
+    def leave(self, logger: Logger, step: int) -> NoReturn:
+        logger.log_messages(f"Stopped at step {step} and saved. To continue, run:\n  {command_to_continue()}")
+        raise SystemExit(128 + max(all_gather_objects(logger.accelerator, self.signal)))
 
 
 @contextmanager
-def catching_signals() -> Iterator[StopRequest]:
-    request = StopRequest()
+def catching_signals(processes: int = 1) -> Iterator[StopRequest]:
+    request = StopRequest(processes)
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
     before = {number: signal.signal(number, request.note) for number in numbers}
     try:

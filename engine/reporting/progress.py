@@ -2,7 +2,9 @@
 
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
 
 import psutil
 import torch
@@ -18,32 +20,42 @@ def format_metrics(metrics: Mapping[str, float]) -> str:
 
 
 class Progress:
-    def __init__(self, logger: Logger, step: int, total: int) -> None:
-        self.logger, self.first, self.total = logger, step, total
-        self.began = self.last_shown = time.perf_counter()
+    def __init__(self, logger: Logger) -> None:
+        self.logger = logger
+        self.bar: Any = None
         self.examples = 0
         self.working = self.waiting = 0.0  # seconds inside steps, and seconds of those spent waiting for data
+
+    def start(self, step: int, total: int) -> None:
+        self.first, self.total = step, total
+        self.began = self.last_shown = time.perf_counter()
         self.bar = tqdm(
             total=total,
             initial=step,
             file=sys.stdout,
-            disable=not (logger.speaks and sys.stdout.isatty()),
+            disable=not (self.logger.speaks and sys.stdout.isatty()),
             dynamic_ncols=True,
             leave=False,
             bar_format="{n_fmt}/{total_fmt} |{bar}| {desc}",
         )
 
-    def update(self, step: int, loss: float, rate: float, examples: int, waiting: float, working: float) -> None:
-        self.examples += examples
-        self.waiting += waiting
-        self.working += waiting + working
+    @contextmanager
+    def waiting_for_data(self) -> Iterator[None]:
+        """A step begins with this."""
+        self.step_began = time.perf_counter()
+        yield
+        self.waiting += time.perf_counter() - self.step_began
+
+    def update(self, step: int, loss: float, lr: float, examples: int) -> None:
         now = time.perf_counter()
+        self.examples += examples
+        self.working += now - self.step_began
         pause = _SECONDS_BETWEEN_LINES if self.bar.disable else 0.2
         if self.logger.speaks and (now - self.last_shown >= pause or step in (self.first + 1, self.total)):
             self.last_shown = now
             left = tqdm.format_interval((now - self.began) / (step - self.first) * (self.total - step))
             speed = self.examples / self.working
-            text = f"loss {loss:.4f}  lr {rate:.2e}  {speed:,.1f} examples/s  {self._memory():.1f} GB  {left} left"
+            text = f"loss {loss:.4f}  lr {lr:.2e}  {speed:,.1f} examples/s  {self._memory():.1f} GB  {left} left"
             if self.bar.disable:
                 self.logger.log_messages(f"step {step}/{self.total}  {text}")
             else:
@@ -57,7 +69,8 @@ class Progress:
         }
 
     def close(self) -> None:
-        self.bar.close()
+        if self.bar is not None:
+            self.bar.close()
         if self.examples:
             took = tqdm.format_interval(time.perf_counter() - self.began)
             self.logger.log_messages(

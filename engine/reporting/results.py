@@ -1,26 +1,32 @@
 """Before and after training: the model to start from, the one test, and the closing summary."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
+import yaml
 from accelerate import Accelerator
 from torch import nn
 
 from samestep.engine.checkpoints import run_folder
-from samestep.engine.checkpoints.format import MANIFEST, find_damage, read_weights
-from samestep.engine.checkpoints.run_folder import RESULTS, SCORES, read_json
+from samestep.engine.checkpoints.format import MANIFEST, find_damage
+from samestep.engine.checkpoints.model_state import load_weights
+from samestep.engine.checkpoints.run_folder import RESULTS, SCORES
+from samestep.engine.data.fingerprints import describe_data, describe_examples, describe_values
+from samestep.engine.data.order import Source
 from samestep.engine.distributed.collectives import on_main
 from samestep.engine.engine import do_eval
-from samestep.engine.modules import changing_tensors
 from samestep.engine.reporting.progress import format_metrics
 from samestep.utils.errors import UserError
-from samestep.utils.files import write_if_changed
+from samestep.utils.files import read_json, write_if_changed
 from samestep.utils.logger import Logger, json_numbers
 from samestep.utils.options import TrainOptions
+from samestep.utils.outputs import claim_run_files
 from samestep.utils.saved import any_model, find_model
+
+_HISTORY = "tests.jsonl"
+_SIGNS_OF_A_RUN = ("checkpoints", "metrics.jsonl", "model/scores.json", "best/scores.json")
 
 
 def starting_model(args: TrainOptions) -> Path | None:
@@ -48,34 +54,86 @@ def do_test(
     """End a script: score the test data once, write results.json, and say where things are.
 
     After training, the model scored is best/ (or else model/) as `load` reads it back. Under `--test_only` it is
-    `model`, on the test data or, if there is none, on `val`.
+    `model`, on the test data or, if there is none, on `val`. Every score is also kept in tests.jsonl, with its data.
     """
     folder = logger.folder
-    results = on_main(accelerator, lambda: read_json(folder / RESULTS), f"read {folder}")
-    path = folder / RESULTS
-    tested = any(name.startswith("test/") for name in results)
-    scores: dict[str, float] = {}
+    path, results = folder / RESULTS, on_main(accelerator, lambda: read_json(folder / RESULTS), f"read {folder}")
     if args.test_only:
-        split, loader = ("val", val) if dataloader is None else ("test", dataloader)
-        scores = _score(args, _with_tested_weights(args, model), accelerator, loader, logger, split)
-        if (folder / "checkpoints").exists() and (tested or args.test_ckpt or split == "val" or not results):
-            path, results = folder / "test_only.json", {}  # the run's own results stay as they are
-        elif not (folder / "checkpoints").exists():
-            results = {}
-        source = starting_model(args)
-        results = {"step": read_json(source / SCORES).get("step", 0) if source else 0} | results
-    elif dataloader is not None and not tested:
-        chosen = next(each for each in (folder / "best", folder / "model") if each.exists())
-        scores = _score(args, load(chosen), accelerator, dataloader, logger, "test")
-        accelerator.log(scores, step=results.get("step"))
-    if scores:
-        results |= json_numbers(scores)
-        on_main(accelerator, lambda: _write(path, results, logger), f"write {path}")
+        path, results = _test_only(args, model, dataloader, val, results, logger)
+    elif dataloader is not None:
+        results = _final_test(args, load, dataloader, results, logger)
     _summarise(results, path, logger, trained=not args.test_only)
     for tracker in accelerator.trackers:
         tracker.finish()
     run_folder.unlock(folder)
     return results
+
+
+def _final_test(
+    args: TrainOptions, load: Callable[[Path], nn.Module], loader: Any, results: dict[str, Any], logger: Logger
+) -> dict[str, Any]:
+    accelerator, folder = logger.accelerator, logger.folder
+    source = Source(loader, accelerator.num_processes)
+    chosen = next(each for each in (folder / "best", folder / "model") if each.exists())
+    record = _describe_test(args, args.test_data or args.train_data, source, chosen) | {"file": RESULTS}
+    if _has_test(results) and on_main(accelerator, lambda: _is_on_record(args, record, folder), f"read {folder}"):
+        return results
+    scores = _score(args, load(chosen), source, logger, "test")
+    accelerator.log(scores, step=results.get("step"))
+    results = {name: value for name, value in results.items() if not name.startswith("test/")} | json_numbers(scores)
+    _write(record, scores, results, logger)
+    logger.write_skipped()
+    return results
+
+
+def _test_only(
+    args: TrainOptions, model: nn.Module, test: Any, val: Any, results: dict[str, Any], logger: Logger
+) -> tuple[Path, dict[str, Any]]:
+    """No score of a run is replaced. One that was never tested gets these; else they go to test_only.json."""
+    folder = logger.folder
+    if test is None and val is None:
+        raise UserError("--test_only has nothing to score. Add --test_data.")
+    split, data = ("val", args.val_data) if test is None else ("test", args.test_data)
+    source = Source(val if test is None else test, logger.accelerator.num_processes)
+    record = _describe_test(args, data or args.train_data, source, _tested_checkpoint(args) or starting_model(args))
+    holds_run = "best_step" in results or any((folder / name).exists() for name in _SIGNS_OF_A_RUN)
+    is_own_test = split == "test" and not args.test_ckpt and (folder / "checkpoints").exists()
+    completes_run = is_own_test and bool(results) and not _has_test(results)
+    record["file"] = RESULTS if completes_run or not holds_run else "test_only.json"
+    on_main(logger.accelerator, lambda: claim_run_files(folder, [record["file"], _HISTORY]), f"claim {folder}")
+
+    scores = _score(args, _with_tested_weights(args, model), source, logger, split)
+    named = {name: record[name] for name in ("step", "data", "model")}
+    results = (results if completes_run else named) | json_numbers(scores)
+    _write(record, scores, results, logger)
+    if logger.skipped and not holds_run:
+        logger.write_skipped()
+    return folder / record["file"], results
+
+
+def _describe_test(args: TrainOptions, data: Sequence[str], source: Source, model: Path | None) -> dict[str, Any]:
+    step = read_json(model / SCORES).get("step") or read_json(model / MANIFEST).get("step") if model else None
+    fingerprint = describe_values([describe_data(source), describe_examples(source, args.seed)])
+    name = str(model or getattr(args, "model", None))
+    return {"data": list(data), "fingerprint": fingerprint, "model": name, "step": step or 0}
+
+
+def _has_test(results: dict[str, Any]) -> bool:
+    return any(name.startswith("test/") for name in results)
+
+
+def _is_on_record(args: TrainOptions, record: dict[str, Any], folder: Path) -> bool:
+    """Whether the test scores in results.json are of this data. Release 0.1 recorded only its name."""
+    earlier = [each for each in _history(folder) if each.get("file") == RESULTS]
+    if earlier:
+        return bool(earlier[-1].get("fingerprint") == record["fingerprint"])
+    options = yaml.safe_load((folder / "config.yaml").read_bytes()) if (folder / "config.yaml").exists() else {}
+    return bool(options.get("test_data") == list(args.test_data))
+
+
+def _history(folder: Path) -> list[dict[str, Any]]:
+    path = folder / _HISTORY
+    return [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()] if path.exists() else []
 
 
 def _model_at(name: str) -> Path:
@@ -92,27 +150,27 @@ def _with_tested_weights(args: TrainOptions, model: nn.Module) -> nn.Module:
     if (checkpoint := _tested_checkpoint(args)) is not None:
         if damage := find_damage(checkpoint):
             raise UserError(f"{checkpoint} is damaged ({damage}). Name another --test_ckpt.")
-        weights = read_weights(checkpoint, model)
-        with torch.no_grad():
-            for name, tensor in changing_tensors(model).items():
-                tensor.copy_(weights[name])
+        load_weights(checkpoint, model)
     return model
 
 
-def _score(
-    args: TrainOptions, model: nn.Module, accelerator: Accelerator, loader: Any, logger: Logger, split: str
-) -> dict[str, float]:
-    if loader is None:
-        raise UserError("--test_only has nothing to score. Add --test_data.")
-    metrics = do_eval(args, model, accelerator, loader, logger, split)
+def _score(args: TrainOptions, model: nn.Module, source: Source, logger: Logger, split: str) -> dict[str, float]:
+    metrics = do_eval(args, model, logger.accelerator, source, logger, split)
     return {f"{split}/{name}": value for name, value in metrics.items()}
 
 
-def _write(path: Path, results: dict[str, Any], logger: Logger) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if path.name == RESULTS and logger.skipped:
-        logger.write_skipped()
-    write_if_changed(path, json.dumps(results, indent=1) + "\n")
+def _write(record: dict[str, Any], scores: dict[str, float], results: dict[str, Any], logger: Logger) -> None:
+    folder, name = logger.folder, record["file"]
+
+    def write() -> None:
+        history, replaced = _history(folder), read_json(folder / name)
+        if _has_test(replaced) and not any(each.get("file") == name for each in history):  # written by release 0.1
+            history.append({"data": None, "file": name, **replaced})
+        history.append(record | json_numbers(scores))
+        write_if_changed(folder / name, json.dumps(results, indent=1) + "\n")
+        write_if_changed(folder / _HISTORY, "".join(json.dumps(each) + "\n" for each in history))
+
+    on_main(logger.accelerator, write, f"write {folder / name}")
 
 
 def _summarise(results: dict[str, Any], path: Path, logger: Logger, trained: bool) -> None:

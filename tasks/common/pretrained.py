@@ -65,7 +65,8 @@ def load_config(name: str | Path) -> Any:
 def load_model(kind: Any, name: str | Path, strict: bool = False, unused: tuple[str, ...] = (), **settings: Any) -> Any:
     """In float32. Only weights under `unused` may stay random, and `strict` also refuses those that the model lacks."""
     settings = {"dtype": torch.float32, "output_loading_info": True, "ignore_mismatched_sizes": True} | settings
-    model, report = load_pretrained(kind, name, **settings)
+    # By default, each `.train()` and `.eval()` on a GPU would download kernels from the Hub and run them.
+    model, report = load_pretrained(kind, name, use_kernels=False, **settings)
     missing = [key for key in report["missing_keys"] if not key.startswith(unused)]
     faults = {
         # Classifiers are saved without the pooler that the bare model declares, and no tower uses it.

@@ -136,7 +136,8 @@ class Classifier(SeriesModel):
         self.bank_head = nn.Linear(card.landmarks, classes, bias=False) if card.landmarks else None
         for head in filter(None, (self.head, self.bank_head)):
             nn.init.zeros_(head.weight)
-        self.register_buffer("class_weights", torch.tensor(class_weights or [1.0] * classes), persistent=False)
+        self.host_class_weights = torch.tensor(class_weights or [1.0] * classes)  # to count without synchronising
+        self.register_buffer("class_weights", self.host_class_weights.clone(), persistent=False)
         self.frozen_steps, self.frozen = frozen_steps, False
 
     def forward(self, data: Batch | Tensor, masks: Tensor | None = None, lengths: Tensor | None = None) -> Any:
@@ -166,7 +167,8 @@ class Classifier(SeriesModel):
         return _ENCODER_SHARE * heads["encoder"] + _BANK_SHARE * heads["bank"] if "bank" in heads else heads["encoder"]
 
     def count(self, batch: Batch) -> Tensor:
-        return self.class_weights[batch["labels"]].sum()
+        labels = batch["labels"]
+        return (self.host_class_weights if labels.is_cpu else self.class_weights)[labels].sum()
 
     def begin_step(self, step: int, total: int) -> None:
         self.frozen = step <= self.frozen_steps

@@ -51,7 +51,7 @@ def test_with_no_whole_checkpoint_the_run_stops_rather_than_start_afresh(cut_sho
     for path in cut_short.glob("checkpoints/*/optimizer.bin"):
         flip_a_byte(path)
     before = snapshot(cut_short)
-    with pytest.raises(UserError, match="no whole checkpoint"):
+    with pytest.raises(UserError, match="no intact checkpoint"):
         toy.train(cut_short)
     assert snapshot(cut_short) == before
 
@@ -77,7 +77,7 @@ def test_loading_runs_no_code_even_if_the_checksums_agree(cut_short, tmp_path):
 
 
 def test_a_newer_format_is_refused_and_not_taken_for_damage(cut_short):
-    (cut_short / "checkpoints" / "step-00000009" / "manifest.json").write_text('{"format": 2}')
+    (cut_short / "checkpoints" / "step-00000009" / "manifest.json").write_text('{"format": 3}')
     with pytest.raises(UserError, match="Upgrade samestep"):
         toy.train(cut_short)
 

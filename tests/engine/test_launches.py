@@ -53,7 +53,7 @@ def assert_like_one_process(folder, alone):
         ("cpu_2_processes", "processes=2 kind=MULTI_CPU sharded=False"),
         ("fsdp2", "processes=2 kind=FSDP sharded=True"),
         pytest.param("multi_gpu", "processes=2 kind=MULTI_CPU sharded=False", marks=pytest.mark.slow),
-        pytest.param("deepspeed_zero2", "processes=2 kind=DEEPSPEED sharded=False", marks=pytest.mark.slow),
+        pytest.param("deepspeed_zero2", "processes=2 kind=DEEPSPEED sharded=False", marks=pytest.mark.deepspeed),
     ],
 )
 def test_each_config_takes_the_steps_of_one_process(tmp_path, alone, name, expected):
@@ -95,7 +95,7 @@ def test_two_processes_that_the_launcher_would_make_one_are_refused(tmp_path):
     assert "2 processes were asked for, but this run has 1" in output
 
 
-@pytest.mark.parametrize("env", [FSDP, pytest.param(ZERO, marks=pytest.mark.slow)], ids=["fsdp", "zero"])
+@pytest.mark.parametrize("env", [FSDP, pytest.param(ZERO, marks=pytest.mark.deepspeed)], ids=["fsdp", "zero"])
 class TestSharded:
     def test_a_killed_run_ends_with_the_same_bits(self, tmp_path, env):
         options = OPTIONS | {"dropout": 0.3, "save_every": 2}

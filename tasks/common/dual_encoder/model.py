@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from samestep.engine import Window, gradient_cache
 from samestep.engine.data.loading import to_device
-from samestep.engine.plans import Closure
+from samestep.engine.protocols import Closure
 from samestep.tasks.common.dual_encoder.loss import Tiles, info_nce, plain_info_nce, plain_sigmoid_loss, sigmoid_loss
 from samestep.tasks.common.image_tower import ImageTower
 from samestep.tasks.common.inference import Picture, batches, clean_texts, open_pictures

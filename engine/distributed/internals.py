@@ -1,0 +1,136 @@
+"""Every private name of torch, Accelerate, transformers and DeepSpeed that samestep touches.
+
+pyproject.toml bounds the versions that these are known in. Check this module when a bound moves.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.parallel import DistributedDataParallel
+
+BatchNorm = _BatchNorm
+
+# Accelerate
+
+
+def prepared_models(accelerator: Accelerator) -> list[Any]:
+    return list(accelerator._models)
+
+
+def prepared_optimizers(accelerator: Accelerator) -> list[Any]:
+    return list(accelerator._optimizers)
+
+
+def registered_objects(accelerator: Accelerator) -> list[Any]:
+    return list(accelerator._custom_objects)
+
+
+def load_state_hooks(accelerator: Accelerator) -> list[Callable[[list[nn.Module], str], None]]:
+    return list(accelerator._load_model_state_pre_hook.values())
+
+
+@contextmanager
+def accumulation_steps(accelerator: Accelerator, steps: int) -> Iterator[None]:
+    """Tell `accumulate` the window's length, which it would guess from a loader's end. The caller's setting returns."""
+    state = accelerator.gradient_state
+    before = state.plugin_kwargs, accelerator.step, state.sync_gradients
+    state.plugin_kwargs = state.plugin_kwargs | {"num_steps": steps, "sync_with_dataloader": False}
+    accelerator.step = 0
+    try:
+        yield
+    finally:
+        state.plugin_kwargs, accelerator.step, state.sync_gradients = before
+
+
+@contextmanager
+def nothing_prepared(accelerator: Accelerator) -> Iterator[None]:
+    """Left alone, `save_state` writes frozen weights, and pickled shards that are tied to one layout."""
+    hidden = {name: getattr(accelerator, name) for name in ("_models", "_optimizers", "_schedulers", "_dataloaders")}
+    naming = accelerator.project_configuration.automatic_checkpoint_naming
+    vars(accelerator).update({name: [] for name in hidden})
+    accelerator.project_configuration.automatic_checkpoint_naming = False
+    try:
+        yield
+    finally:
+        vars(accelerator).update(hidden)
+        accelerator.project_configuration.automatic_checkpoint_naming = naming
+
+
+# torch
+
+
+def persistent_buffers(layer: nn.Module) -> dict[str, Tensor]:
+    buffers = layer.named_buffers(recurse=False)
+    return {name: buffer for name, buffer in buffers if name not in layer._non_persistent_buffers_set}
+
+
+def uncompiled_name(name: str) -> str:
+    return name.replace("_orig_mod.", "")
+
+
+def uncompiled(model: Any) -> Any:
+    return getattr(model, "_orig_mod", model)
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return module._compiled_call_impl is not None
+
+
+def allow_recompilations(count: int) -> None:
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, count)
+
+
+def has_scheduler(optimizer: torch.optim.Optimizer) -> bool:
+    """Building one of torch's schedulers wraps the optimizer's `step`."""
+    return hasattr(optimizer.step, "_wrapped_by_lr_sched")
+
+
+def cpu_has_bf16() -> bool:
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def shut_down_workers(loader_iterator: Any) -> None:
+    loader_iterator._shutdown_workers()
+
+
+def ignore_in_ddp(module: nn.Module, names: list[str]) -> None:
+    ignored = [*getattr(module, "_ddp_params_and_buffers_to_ignore", ()), *names]
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, ignored)
+
+
+def communication_hooks(ddp: DistributedDataParallel) -> list[tuple[Any, Any]]:
+    """Each hook, and its state."""
+    return list(ddp._comm_hooks)
+
+
+# transformers
+
+
+def name_fsdp_blocks(model: Any, classes: list[str]) -> None:
+    """Accelerate looks for the layers to wrap on the outermost module alone."""
+    model._no_split_modules = getattr(model, "_no_split_modules", None) or classes
+
+
+def stop_requiring_input_gradients(model: Any) -> None:
+    if getattr(model, "_require_grads_hooks", None):
+        model.disable_input_require_grads()
+
+
+# DeepSpeed
+
+
+def disable_shared_memory_op(deepspeed: Any) -> None:
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+
+def zero_slices(parameter: Any) -> list[slice] | None:
+    """The part of the parameter that this process owns, and where it lies in the flat vector."""
+    mapping = parameter._hp_mapping
+    if mapping is None:
+        return None
+    return [slice(at.start, at.start + at.numel) for at in (mapping.lp_fragment_address, mapping.hp_fragment_address)]

@@ -1,0 +1,139 @@
+"""The optional methods of a model, a data set, a sampler and an optimizer. None needs to inherit from these."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal, Protocol, TypeGuard, TypeVar, cast
+
+from accelerate import Accelerator
+from torch import Tensor, nn
+
+P = TypeVar("P")
+Closure = Callable[[], Tensor | Mapping[str, Tensor]]
+Direction = Literal["min", "max"]
+
+
+def implements(value: object, protocol: type[P]) -> TypeGuard[P]:
+    """Unlike `isinstance`, this sees through wrappers that forward attributes, and wants a method to be callable."""
+    methods, attributes = _members(cast(Any, protocol))
+    has_methods = all(callable(getattr(value, name, None)) for name in methods)
+    return has_methods and all(getattr(value, name, None) is not None for name in attributes)
+
+
+@cache
+def _members(protocol: type) -> tuple[list[str], list[str]]:
+    return [name for name in vars(protocol) if not name.startswith("_")], list(protocol.__annotations__)
+
+
+# What the engine hands to a model.
+
+
+@dataclass
+class Window:
+    """This process's micro-batches of one optimizer step."""
+
+    model: Callable[..., Any]  # as prepared: call this, so that gradients are synchronised
+    module: nn.Module  # the same model, unwrapped
+    batches: list[Any]
+    sizes: list[int]  # examples in each; 0 marks a filler, which must be run but must add nothing
+    accelerator: Accelerator
+    host_batches: list[Any] | None = None  # the same before their copy to the device, so reading them is free
+
+
+# A model.
+
+
+class Counts(Protocol):
+    def count(self, batch: Any) -> float | Tensor:
+        """How many things the loss is a mean over, such as tokens. Default: the examples."""
+
+
+class PlansWindow(Protocol):
+    def plan_window(self, window: Window) -> list[Closure]:
+        """For a loss that is no mean. The closures' losses, summed over all processes, are the objective."""
+
+
+class BeginsStep(Protocol):
+    def begin_step(self, step: int, total_steps: int, /) -> None:
+        """Called before each step, with the learning rate already set. The first step is 1."""
+
+
+class Evaluates(Protocol):
+    def evaluate(self, evaluation: Any, /) -> Mapping[str, float]:
+        """Metrics from an `Evaluation`, equal on all processes. Default: the means of what `forward` returns."""
+
+
+class DeclaresMetrics(Protocol):
+    metric_directions: Mapping[str, Direction]  # for each metric, whether the lowest or the highest value is best
+
+
+class NamesMetrics(Protocol):
+    metric_names: Sequence[str]  # all of them, so that a mistyped --criterion is refused before the first step
+
+
+class Exports(Protocol):
+    def export(self, folder: Path, /) -> None:
+        """Write model/ or best/. Default: the state dict."""
+
+
+class ChoosesCompileTargets(Protocol):
+    def compile_targets(self) -> Sequence[nn.Module]:
+        """What --compile compiles. Default: the whole model."""
+
+
+class CheckpointsActivations(Protocol):
+    """transformers' models. In any other, the engine recomputes the members of each ModuleList."""
+
+    supports_gradient_checkpointing: bool
+
+    def activation_checkpointing_enable(self, settings: dict[str, Any], /) -> None: ...
+
+
+class UsesHubKernels(Protocol):
+    """transformers' models, for --use_kernels."""
+
+    def set_use_kernels(self, use_kernels: bool, /) -> None: ...
+
+
+# A data set or a sampler.
+
+
+class HasLengths(Protocol):
+    lengths: Sequence[int]  # each batch is sorted by these before it is cut, so micro-batches need little padding
+
+
+class HasFingerprint(Protocol):
+    fingerprint: str  # changes with the data, so that a resume on other data is refused
+
+
+class Streams(Protocol):
+    """Read in order. `dataset[record]` makes the example, and an integer `count` gives an epoch's length."""
+
+    def records(self, seed: int, epoch: int, cursor: Any) -> Iterator[tuple[Any, Any]]:
+        """The epoch's records after `cursor`, each with the cursor that follows it."""
+
+
+class SetsEpoch(Protocol):
+    def set_epoch(self, epoch: int, /) -> None: ...
+
+
+# An optimizer or a scheduler.
+
+
+class SwitchesWeights(Protocol):
+    """A schedule-free optimizer, which trains at one point and is evaluated at another."""
+
+    def train(self) -> None: ...
+
+    def eval(self) -> None: ...
+
+
+class Scheduler(Protocol):
+    optimizer: Any
+
+    def step(self, *metric: float) -> None: ...
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any], /) -> None: ...

@@ -1,0 +1,57 @@
+"""What a run says and writes about itself as it starts, at each step, and as it ends."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+from samestep.engine.checkpoints.run_folder import RESULTS
+from samestep.engine.data.order import UNCUT, Source
+from samestep.engine.data.seeding import derive_seed
+from samestep.engine.distributed.backends import Backend
+from samestep.engine.distributed.collectives import on_main
+from samestep.engine.distributed.launch import precision_in_use
+from samestep.engine.modules import batch_norms
+from samestep.engine.state import State
+from samestep.utils.config import to_yaml
+from samestep.utils.files import write_if_changed
+from samestep.utils.logger import Logger
+from samestep.utils.options import TrainOptions
+
+
+def start_logs(args: TrainOptions, state: State, logger: Logger) -> None:
+    """config.yaml, TensorBoard and the other trackers. For the main process."""
+    accelerator, folder = logger.accelerator, logger.folder
+    options = {name: value for name, value in asdict(args).items() if name != "config"} | {"start_epoch": None}
+    options = json.loads(json.dumps(options, default=str))
+    write_if_changed(folder / "config.yaml", to_yaml(options))
+    logger.open(resumed_step=state.step)
+    logger.write_skipped()
+    if accelerator.log_with and not accelerator.trackers:
+        name = f"{derive_seed(str(folder.resolve()), json.dumps(state.identity['fixed'])):x}"
+        wandb = {"id": name, "resume": "allow", "name": folder.name, "dir": str(folder)}
+        accelerator.init_trackers("samestep", options, {"wandb": wandb})
+
+
+def announce(args: TrainOptions, state: State, backend: Backend, source: Source, steps: int, logger: Logger) -> None:
+    accelerator = backend.accelerator
+    trained = sum(each.numel() for each in backend.trainable)
+    total = sum(each.numel() for each in (*backend.module.parameters(), *backend.outside))
+    batch = f"{args.batch_size} examples"
+    if source.makes_batches:
+        batch = f"{source.units_per_step(args.batch_size)} of the loader's own batches (of about {source.batch_size})"
+    micro = "" if state.micro_batch_size == UNCUT else f"in micro-batches of {state.micro_batch_size} "
+    plural = f"es ({accelerator.distributed_type.value})" if state.processes > 1 else ""
+    logger.log_messages(
+        f"Training {trained:,} of {total:,} parameters for {steps:,} steps of {batch}, {micro}on {state.processes} "
+        f"{accelerator.device.type} process{plural}, mixed precision: {precision_in_use(accelerator)}."
+    )
+    if batch_norms(backend.module):
+        logger.warn("BatchNorm uses batch statistics, so the step depends on the micro-batch size and process count.")
+
+
+def write_results(state: State, best: Mapping[str, Any], logger: Logger) -> None:
+    results = {"step": state.step, **({"best_step": best["step"]} if best else {})}
+    results |= {f"val/{name}": value for name, value in best.get("metrics", {}).items()}
+    path, text = logger.folder / RESULTS, json.dumps(results, indent=1) + "\n"
+    on_main(logger.accelerator, lambda: write_if_changed(path, text), f"write {path}")

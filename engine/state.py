@@ -1,0 +1,33 @@
+"""Where a run is: all that it needs to go on, beside its tensors. Random generators are seeded afresh at each step."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from samestep.engine.data.order import Position
+
+
+@dataclass
+class State:
+    identity: dict[str, Any]
+    step: int = 0
+    position: Position = field(default_factory=Position)
+    processes: int = 1
+    micro_batch_size: int = 1
+    keep_batches: bool = True  # false in runs that began in format 1; see Source
+    trainable: list[str] | None = None  # the parameters that require a gradient now
+    provisional: bool = False  # saved only because an evaluation follows, and pruned by the next checkpoint
+    log_bytes: int = 0
+
+    evaluated_at: int = 0
+    best_step: int = 0  # of the model in best/
+    best_metrics: dict[str, float] = field(default_factory=dict)
+    stale_evaluations: int = 0
+
+    skipped_steps: int = 0
+    skipped_in_a_row: int = 0
+    sound_step: int = 0  # the last step whose weights went on to give an ordinary loss
+    loss_ceiling: float = 0.0  # above which a loss is not ordinary
+
+    examples_seen: int = 0
+    examples_dropped: int = 0
+    dropped: list[list[Any]] = field(default_factory=list)  # file, reason and row of each
