@@ -75,9 +75,8 @@ def _entry(root: Path, kind: str, key: object, make: Callable[[Path], bool | Non
                 return listing.parent
             listing.unlink()
     # Each writer has a folder of its own, so that writers need no lock and no running job's files are replaced.
-    copies.mkdir(parents=True, exist_ok=True)
     folder = copies / os.urandom(4).hex()
-    folder.mkdir()
+    folder.mkdir(parents=True)
     try:
         if make(folder) is False:
             atexit.register(_remove, folder)

@@ -26,6 +26,7 @@ Listed = list[tuple[Mark, Any]]  # things to read, such as files, each with its 
 
 # Validation and test sets are small, so each by itself may have this share of bad examples.
 _SMALL_SPLIT_LIMIT = 0.5
+_NOTES_SHOWN = 12
 
 
 class Records(NamedTuple):
@@ -95,6 +96,14 @@ class Splits(Generic[T]):
         return {name: examples for name in SPLITS if (examples := getattr(self, name)) is not None}
 
     @property
+    def notes(self) -> list[str]:
+        notes = list(dict.fromkeys(self.reader.notes))
+        rest = len(notes) - _NOTES_SHOWN
+        return (
+            notes if rest <= 1 else [*notes[:_NOTES_SHOWN], f"... and {rest:,} more notes, which inspect --jsonl lists"]
+        )
+
+    @property
     def warnings(self) -> list[str]:
         return list(dict.fromkeys(self.reader.warnings))
 
@@ -138,7 +147,7 @@ class Splits(Generic[T]):
 
     def report(self, logger: Logger, args: TrainOptions) -> None:
         """Say what was read and what was left out, and stop if that is too much. Call it on every process."""
-        for note in dict.fromkeys(self.reader.notes):
+        for note in self.notes:
             logger.log_messages(note)
         for warning in self.warnings:
             logger.warn(warning)
@@ -179,6 +188,12 @@ def load(reader: Reader[T], demo: object = "") -> Splits[T]:
     except UserError as error:
         splits.fault = error
     return splits
+
+
+def needed(splits: Any, test_only: bool) -> dict[str, Any]:
+    """The examples of each split, or None where there are none or the run has no use for them."""
+    unused = () if not test_only else ("train", "val") if splits.test else ("train",)
+    return {name: None if name in unused else getattr(splits, name) for name in SPLITS}
 
 
 def assign(source: str, marks: set[Mark], splits: list[str], warnings: list[str]) -> dict[Mark, str]:

@@ -15,7 +15,7 @@ from samestep.readers.hold_out import hold_out
 from samestep.readers.image_text import rows
 from samestep.readers.image_text.examples import Examples, check_rows
 from samestep.readers.image_text.options import ImageTextOptions, PromptSourceOptions, SourceOptions
-from samestep.readers.image_text.row_cache import BAD, SPLIT_CODES, Spool, layouts, map_rows, spool, warnings_of
+from samestep.readers.image_text.row_cache import BAD, SPLIT_CODES, Spool, map_rows, spool
 from samestep.readers.image_text.rows import Notes, Part, Row
 from samestep.readers.image_text.sources import find_parts
 from samestep.readers.image_text.streams import Stream, only_splits, spooled_pieces
@@ -54,10 +54,10 @@ class ImageTextReader(Reader[Any]):
         streams = self.args.streaming and splits[0] == "train"
         shards = [part for part in parts if streams and part.pieces]
         spools = list(self._spools([part for part in parts if not (streams and part.pieces)]))
-        self.notes += layouts(spools)
-        self.warnings += warnings_of(spools)
         for names in [*(each.notes.ignored for each in spools), *([] for _ in shards)]:
             self._ignored = frozenset(names) if self._ignored is None else self._ignored.intersection(names)
+        self.notes += [f"{each.name}: {each.notes.layout}" for each in spools if each.notes.layout]
+        self.warnings += [text for each in spools for text in (each.beside, each.notes.warning) if text]
         marked = bool(shards) and _rows_name_splits(shards[0])
         marks = {part.split for part in shards} | _marks_in(spools) | set(SPLITS if marked else ())
         found = _Source(spools, shards, marked, marks)

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -40,16 +40,6 @@ class Spool:
     path: Path
     notes: Notes
     beside: str  # the part's own warning, which the cache must not keep
-
-
-def layouts(spools: Sequence[Spool], most: int = 6) -> list[str]:
-    """Lines that tell the user how each part was understood."""
-    lines = list(dict.fromkeys(f"{each.name}: {each.notes.layout}" for each in spools if each.notes.layout))
-    return lines if len(lines) <= most else [*lines[: most - 1], f"... and {len(lines) - most + 1:,} more files"]
-
-
-def warnings_of(spools: Sequence[Spool]) -> list[str]:
-    return list(dict.fromkeys(filter(None, (text for each in spools for text in (each.beside, each.notes.warning)))))
 
 
 def map_rows(paths: list[Path]) -> pa.Table:

@@ -72,7 +72,7 @@ def inspect(
 ) -> None:
     """The three functions show one split. `images` are the files that the contact sheet must not replace."""
     sheet = _sheet_path(args, images)
-    for note in dict.fromkeys(splits.reader.notes):
+    for note in dict.fromkeys(splits.reader.notes) if args.jsonl else splits.notes:
         say(note, args.jsonl)
     if args.jsonl:
         for examples in splits.as_read.values():

@@ -4,6 +4,8 @@ from typing import Any
 
 from accelerate import Accelerator
 
+from samestep.readers.split_names import SPLIT_WORDS
+from samestep.readers.splits import needed
 from samestep.tasks.common.dual_encoder.data import Pairs
 from samestep.tasks.common.dual_encoder.loaders import pair_loader
 from samestep.tasks.contrastive.model import ContrastiveModel
@@ -17,13 +19,8 @@ def make_loaders(
     preprocessing = model.image_tower.preprocessing
     min_area, flip = args.min_crop_area if "crop" in args.augment else 1.0, "flip" in args.augment
 
-    def loader(examples: Any, name: str, *augmentation: Any) -> Any:
-        if examples is None:
-            return None
-        return pair_loader(Pairs(examples, preprocessing, *augmentation), name, model, accelerator, logger)
+    def loader(name: str, examples: Any) -> Any:
+        pairs = Pairs(examples, preprocessing, min_area, flip) if name == "train" else Pairs(examples, preprocessing)
+        return pair_loader(pairs, SPLIT_WORDS[name], model, accelerator, logger)
 
-    return [
-        loader(None if args.test_only else splits.train, "training", min_area, flip),
-        loader(None if args.test_only and splits.test is not None else splits.val, "validation"),
-        loader(splits.test, "test"),
-    ]
+    return [examples and loader(name, examples) for name, examples in needed(splits, args.test_only).items()]

@@ -8,6 +8,8 @@ from accelerate import Accelerator
 from samestep.readers.exif.photos import Photos
 from samestep.readers.exif.reader import PhotoSplits
 from samestep.readers.images.files import open_image
+from samestep.readers.split_names import SPLIT_WORDS
+from samestep.readers.splits import needed
 from samestep.tasks.common.dual_encoder.data import Pair, Pairs
 from samestep.tasks.common.dual_encoder.loaders import pair_loader
 from samestep.tasks.common.pixels import Preprocessing
@@ -45,11 +47,8 @@ def make_loaders(
     """For training, validation and test. Each is None where there is no such data, or no use for it."""
     preprocessing = model.image_tower.preprocessing
 
-    def loader(photos: Photos | None, name: str, count: int) -> Any:
-        return pair_loader(Patches(photos, preprocessing, count), name, model, accelerator, logger) if photos else None
+    def loader(name: str, photos: Photos) -> Any:
+        patches = Patches(photos, preprocessing, args.patches_per_photo if name == "train" else SCORED_PATCHES)
+        return pair_loader(patches, SPLIT_WORDS[name], model, accelerator, logger)
 
-    return [
-        loader(None if args.test_only else splits.train, "training", args.patches_per_photo),
-        loader(None if args.test_only and splits.test else splits.val, "validation", SCORED_PATCHES),
-        loader(splits.test, "test", SCORED_PATCHES),
-    ]
+    return [photos and loader(name, photos) for name, photos in needed(splits, args.test_only).items()]

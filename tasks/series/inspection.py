@@ -1,6 +1,5 @@
 """`samestep inspect pretrain|finetune`: what training would see of some recordings."""
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -8,13 +7,13 @@ from typing import Any, ClassVar
 import numpy as np
 
 from samestep.readers.series.options import RecordingOptions, WindowOptions
-from samestep.readers.series.recording import Recording, listed, natural_order
+from samestep.readers.series.recording import Recording
 from samestep.readers.series.windows import Windows
 from samestep.readers.splits import load
 from samestep.tasks.common.inspection import Cell, InspectOptions, inspect, shown, spread
 from samestep.tasks.series.options import SeriesOptions
 from samestep.tasks.series.plots import signal_picture
-from samestep.tasks.series.splits import RecordingReader
+from samestep.tasks.series.splits import RecordingReader, tally
 
 _SAMPLES_SHOWN = 1000
 
@@ -73,8 +72,5 @@ def _describe(recordings: list[Recording]) -> Iterator[str]:
     yield f"samples: {spread(each.length for each in recordings)}"
     if gaps := sum(sum(each.missing) for each in recordings):
         yield f"missing values: {gaps:,} of {sum(each.length * len(each.channels) for each in recordings):,}"
-    kinds = {"classes": [each.label for each in recordings], "groups": [each.group for each in recordings]}
-    for word, names in kinds.items():
-        if counts := Counter(filter(None, names)):
-            each = listed((f"{name} ({counts[name]:,})" for name in sorted(counts, key=natural_order)), 30)
-            yield f"{len(counts):,} {word}: {each}"
+    if groups := tally(each.group for each in recordings):
+        yield f"groups: {groups}"

@@ -1,7 +1,7 @@
 """Recordings, as the split policy reads them. They are divided first, and cut into windows afterwards."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, count
@@ -56,6 +56,11 @@ def load_splits(args: SeriesOptions, logger: Logger, start: Card | None, labelle
 
 def classes_of(recordings: Sequence[Recording]) -> list[str]:
     return sorted({each.label for each in recordings if each.label}, key=natural_order)
+
+
+def tally(names: Iterable[str | None]) -> str:
+    counts = Counter(filter(None, names))
+    return listed((f"{name} ({counts[name]:,})" for name in sorted(counts, key=natural_order)), 30)
 
 
 def hold_out(
@@ -142,9 +147,8 @@ class RecordingReader(policy.Reader[list[Recording]]):
             text += f", from {counted(len(groups), 'group')}"
         if (windows := self.cut(examples)).window:
             text += f", in {counted(len(windows), 'window')} of {windows.window:,} samples (--window)"
-        if self.labelled and (classes := classes_of(examples)):
-            counts = Counter(each.label for each in examples)
-            text += f"; classes {listed(f'{name} ({counts[name]:,})' for name in classes)}"
+        if classes_of(examples):
+            text += f"; classes {tally(each.label for each in examples)}"
         return text
 
     def review(self, splits: policy.Splits[list[Recording]]) -> None:

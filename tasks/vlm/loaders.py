@@ -8,7 +8,7 @@ from torch import Tensor
 from samestep.engine import make_loader
 from samestep.readers.image_text.streams import Stream
 from samestep.readers.split_names import SPLIT_WORDS
-from samestep.readers.splits import Splits
+from samestep.readers.splits import Splits, needed
 from samestep.tasks.common.embedding_cache import fill_cache
 from samestep.tasks.vlm.data import AnswerDataset, AnswerStream
 from samestep.tasks.vlm.model import VisionLanguageModel
@@ -24,11 +24,7 @@ def make_loaders(
     args: VlmOptions, splits: Splits[Any], model: VisionLanguageModel, accelerator: Accelerator, logger: Logger
 ) -> list[Any]:
     """For training, validation and test. Each is None where there is no such data, or no use for it."""
-    wanted = {
-        "train": None if args.test_only else splits.train,
-        "val": None if args.test_only and splits.test is not None else splits.val,
-        "test": splits.test,
-    }
+    wanted = needed(splits, args.test_only)
     limit = min(args.max_length, model.text_positions)
     if limit < 2:
         raise UserError(f"The image fills the model's {model.max_positions} positions. Lower --image_grid.")
@@ -54,7 +50,7 @@ def make_loaders(
     if args.image_cache and is_frozen and (key := model.cache_key()):
         for name, dataset in measured.items():
             if dataset.min_crop == 1:
-                _use_cache(dataset, key, f"{SPLIT_WORDS[name]} images", model, accelerator, logger)
+                _use_cache(dataset, f"{key} {args.speedups}", f"{SPLIT_WORDS[name]} images", model, accelerator, logger)
     return [make_loader(datasets[name], datasets[name].collate) if name in datasets else None for name in wanted]
 
 

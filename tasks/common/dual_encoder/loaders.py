@@ -79,7 +79,7 @@ def _use_caches(pairs: Pairs, name: str, model: DualEncoder, accelerator: Accele
         return features
 
     if _is_frozen(image_tower) and not pairs.varies:
-        key = image_tower.eval().to(device).cache_key()
+        key = f"{image_tower.eval().to(device).cache_key()} {model.speedups}"
         pairs.image_cache = fill_cache(key, examples.image_ids, embed_images, accelerator, logger, f"{name} images")
     if _is_frozen(text_tower) and pairs.lengths is not None:
         by_length = np.argsort(pairs.lengths, kind="stable")
