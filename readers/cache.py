@@ -4,7 +4,6 @@ An entry is a folder of files. It is used only if the same code and libraries ma
 is as it was written, so the cache changes how long a run takes and never its result.
 """
 
-import atexit
 import json
 import os
 import shutil
@@ -14,6 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from importlib import metadata
+from multiprocessing.util import Finalize  # unlike atexit, it also runs in a process that torch.multiprocessing began
 from pathlib import Path
 
 import numpy as np
@@ -79,7 +79,7 @@ def _entry(root: Path, kind: str, key: object, make: Callable[[Path], bool | Non
     folder.mkdir(parents=True)
     try:
         if make(folder) is False:
-            atexit.register(_remove, folder)
+            Finalize(None, _remove, (folder,), exitpriority=0)
         else:
             (folder / _CHECKSUMS).write_text(json.dumps(_checksums(folder)))
     except BaseException:
@@ -110,7 +110,7 @@ def _version() -> str:
 @cache
 def _temporary_root() -> Path:
     folder = tempfile.mkdtemp(prefix="samestep-")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    Finalize(None, shutil.rmtree, (folder,), {"ignore_errors": True}, exitpriority=0)
     return Path(folder)
 
 
