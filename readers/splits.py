@@ -175,7 +175,7 @@ def load(reader: Reader[T], demo: object = "") -> Splits[T]:
     """Read all that `reader.args` names, or else `demo`. No model is needed, and every process gets the same result."""
     args, splits = reader.args, Splits(reader)
     named = {"train": (str(demo),) if args.is_demo else args.train_data, "val": args.val_data, "test": args.test_data}
-    _read_splits(splits, named, _list_splits(reader, named))
+    _read_splits(splits, named, _list_splits(splits, named))
     if splits.train is not None and "val" not in splits.totals:
         train, val = reader.hold_out(splits.train)
         splits.train, splits.val, splits.val_is_held_out = train, val or None, bool(val)
@@ -213,7 +213,8 @@ def assign(source: str, marks: set[Mark], splits: list[str], warnings: list[str]
     raise UserError(f"{source} has validation and test data, but no training data. Name the subfolder or file to use.")
 
 
-def _list_splits(reader: Reader[T], named: dict[str, tuple[str, ...]]) -> dict[str, Listed]:
+def _list_splits(found: Splits[T], named: dict[str, tuple[str, ...]]) -> dict[str, Listed]:
+    reader = found.reader
     chosen: dict[str, Listed] = {name: [] for name in SPLITS}
     for role, sources in named.items():
         # The training data's own validation and test splits serve unless others are named.
@@ -221,7 +222,10 @@ def _list_splits(reader: Reader[T], named: dict[str, tuple[str, ...]]) -> dict[s
         listings = [reader.list_source(source, splits) for source in sources]
         pooled = _marks(chain(*listings)) if role == "train" and reader.pools_sources else None
         for source, listed in zip(sources, listings, strict=True):
-            targets = assign(source, pooled or _marks(listed), splits, reader.warnings)
+            try:
+                targets = assign(source, pooled or _marks(listed), splits, reader.warnings)
+            except UserError as error:
+                found.fault, targets = error, {name: name for name in splits}
             room = reader.limit or len(listed)
             for name in splits:
                 own = [(mark, item) for mark, item in listed if targets.get(mark) == name][:room]
@@ -257,7 +261,7 @@ def _read_splits(splits: Splits[T], named: dict[str, tuple[str, ...]], chosen: d
             setattr(splits, name, examples)
         elif bad or (filtered and named[name]):
             splits.fault = splits.fault or splits.nothing_usable(name, [*bad, *filtered][0])
-        elif named[name]:
+        elif named[name] and not splits.fault:
             raise UserError(f"{', '.join(named[name])} holds no {SPLIT_WORDS[name]} {reader.noun}. Check the path.")
         if isinstance(examples, Sized) and (total := len(examples) + len(bad) + len(filtered)):
             splits.totals[name], splits.bad[name] = total, list(bad)

@@ -123,7 +123,7 @@ def test_every_task_and_inspect_give_the_same_splits_counts_and_verdict(task, ca
 
     monkeypatch.setattr(Splits, "report", end_before_the_model)
     training = run(capsys, "train", task, f"--train_data d --checkpoint_dir run {flags}")
-    inspection = run(capsys, "inspect", task, f"d {flags}")
+    inspection = run(capsys, "inspect", task, f"d --check {flags}")
 
     for status, printed in (training, inspection):
         assert status == (0 if expected.counts else 2), printed
@@ -134,6 +134,23 @@ def test_every_task_and_inspect_give_the_same_splits_counts_and_verdict(task, ca
     if expected.bad:
         assert f"\n{expected.bad} of " in inspection[1]
         assert len(list(csv.DictReader(Path("run/skipped.csv").read_text().splitlines()))) == expected.bad
+
+
+@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("case", ["no training split", "many bad training files", "a split of bad files"])
+def test_without_check_inspect_succeeds_if_it_can_list_examples_and_still_gives_the_verdict(task, case, capsys):
+    folders, _, expected = CASES[case]
+    write_folders(task, folders)
+    status, printed = run(capsys, "inspect", task, "d")
+    assert status == 0 and "No problems" not in printed
+    assert re.match(f"Training would stop: .*{expected.says}", printed.splitlines()[-1])
+    assert run(capsys, "inspect", task, "d --jsonl")[0] == 0
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_inspect_fails_if_no_example_can_be_listed(task, capsys):
+    write_folders(task, {"d": [BAD, BAD]})
+    assert run(capsys, "inspect", task, "d")[0] == 2
 
 
 @pytest.mark.parametrize("task", TASKS)
@@ -164,9 +181,9 @@ def test_inspect_knows_that_only_finetune_needs_classes(numbers, cause, capsys):
     write_folders("finetune", {"d": numbers})
     if not numbers:
         Path("d/a.csv").write_text("x,y\n1,2\n3,4\n")
-    status, printed = run(capsys, "inspect", "finetune", "d")
+    status, printed = run(capsys, "inspect", "finetune", "d --check")
     assert status == 2 and cause in printed
-    assert run(capsys, "inspect", "pretrain", "d")[0] == 0
+    assert run(capsys, "inspect", "pretrain", "d --check")[0] == 0
 
 
 @pytest.mark.parametrize(("data", "folder"), [(".", "runs/a"), (".", "."), ("**/*.csv", "test")])

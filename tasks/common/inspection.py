@@ -1,4 +1,4 @@
-"""`samestep inspect` for every task. It runs training's own split policy, and ends as training would begin.
+"""`samestep inspect` for every task. It runs training's own split policy, so its verdict is training's.
 
 Nothing here imports torch, so it answers at once.
 """
@@ -50,7 +50,9 @@ class InspectOptions:
     val_fraction: float | None = None
     """As in training, with the same default."""
     max_bad_fraction: float = TrainOptions.max_bad_fraction
-    """As in training: above this share of bad examples, the exit status is 2."""
+    """As in training."""
+    check: bool = False
+    """Exit with status 2 where training would stop. Without it, the status is 0 if any example can be listed."""
 
     def for_training(self, kind: type[Training]) -> Training:
         """The options of a training run on this data."""
@@ -92,7 +94,11 @@ def inspect(
     try:
         splits.check(args.max_bad_fraction)
     except UserError as error:
-        raise UserError(f"Training would stop: {printed(str(error))}") from None
+        verdict = f"Training would stop: {printed(str(error))}"
+        if args.check or not splits.parts:
+            raise UserError(verdict) from None
+        say(verdict, args.jsonl)
+        return
     if not args.jsonl:
         sample = f" in the first {total:,} {splits.reader.noun}" if args.limit else ""
         troubled = bad or splits.filtered or splits.warnings

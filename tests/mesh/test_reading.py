@@ -160,8 +160,7 @@ def test_inspect_prints_what_training_would_see_and_why_the_rest_is_left_out(tmp
     write_mesh(tmp_path / "box.obj", *primitive("box"))
     write_mesh(tmp_path / "large.obj", *primitive("cylinder"))
     (tmp_path / "metadata.csv").write_text("File Name;Text;Split\nbox.obj;a box;Validation\ngone.obj;;train\n")
-    with pytest.raises(SystemExit, match="2"):  # no training mesh is left
-        cli.main(["inspect", "mesh", str(tmp_path), "--jsonl", "--encoding", "meshxl", "--max_faces", "12"])
+    cli.main(["inspect", "mesh", str(tmp_path), "--jsonl", "--encoding", "meshxl", "--max_faces", "12"])
     out, err = capsys.readouterr()
     keys = ("mesh", "faces", "tokens", "text", "split")
     assert [tuple(json.loads(line)[key] for key in keys) for line in out.splitlines()] == [

@@ -19,7 +19,7 @@ def data(tmp_path):
 
 
 def test_jsonl_prints_only_the_usable_examples(data, capsys):
-    main(["inspect", "contrastive", data, "--jsonl", "--max_bad_fraction", "0.2"])
+    main(["inspect", "contrastive", data, "--jsonl"])
     out, err = capsys.readouterr()
     assert list(map(json.loads, out.splitlines())) == [
         {"image": each.name, "text": each.text, "width": 16 + n, "height": 20} for n, each in enumerate(PAIRS)
@@ -28,9 +28,8 @@ def test_jsonl_prints_only_the_usable_examples(data, capsys):
 
 
 def test_the_summary_gives_columns_counts_lengths_problems_and_a_sheet(data, tmp_path, capsys):
-    with pytest.raises(SystemExit, match="2"):
-        main(["inspect", "contrastive", data, "--sheet", str(tmp_path / "sheet.png")])
-    out = "".join(capsys.readouterr())
+    main(["inspect", "contrastive", data, "--sheet", str(tmp_path / "sheet.png")])
+    out = capsys.readouterr().out
     for part in (
         *(
             "image from 'file_name', text from 'text'",
@@ -51,7 +50,7 @@ def test_the_summary_gives_columns_counts_lengths_problems_and_a_sheet(data, tmp
 
 
 def test_a_task_may_leave_out_more(data, capsys):
-    args = Options((data,), jsonl=True, val_fraction=0, max_bad_fraction=1)
+    args = Options((data,), jsonl=True)
     inspect_examples(args, args, lambda each, *_: each.row, lambda each: None if each.text == "007" else "no number")
     out, err = capsys.readouterr()
     assert out == "4\n"

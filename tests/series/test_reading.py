@@ -209,7 +209,7 @@ def test_inspect_shows_what_training_would_see(tmp_path, capsys):
     write(tmp_path / "data/walk/a.csv", SIGNAL)
     write(tmp_path / "data/run/b.csv", SIGNAL)
     write(tmp_path / "data/run/c.csv", "")
-    samestep(["inspect", "finetune", str(tmp_path / "data"), "--jsonl", "--max_bad_fraction", "0.5"])
+    samestep(["inspect", "finetune", str(tmp_path / "data"), "--jsonl"])
     out, errors = capsys.readouterr()
     lines = [json.loads(line) for line in out.splitlines()]
     assert [(line["label"], line["length"], line["mean"]) for line in lines] == [
@@ -217,7 +217,6 @@ def test_inspect_shows_what_training_would_see(tmp_path, capsys):
         ("walk", 3, [1.5, 20]),
     ]
     assert "c.csv: is empty" in errors
-    (tmp_path / "data/run/c.csv").unlink()
     samestep(["inspect", "pretrain", str(tmp_path / "data"), "--sheet", str(tmp_path / "sheet.png")])
     assert "2 training recordings with 2 channels (x, y)" in capsys.readouterr().out
     assert (tmp_path / "sheet.png").exists()

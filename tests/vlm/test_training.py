@@ -219,8 +219,7 @@ def test_inspect_shows_prompts_and_answers(data, capsys):
 
 
 def test_inspect_leaves_out_a_miswritten_box(tmp_path, capsys):
-    with pytest.raises(SystemExit, match="2"):
-        run("inspect", "vlm", write_rows(tmp_path, [{"suffix": BOX}, {"suffix": "<loc0001> spot"}]), "--jsonl")
+    run("inspect", "vlm", write_rows(tmp_path, [{"suffix": BOX}, {"suffix": "<loc0001> spot"}]), "--jsonl")
     printed = capsys.readouterr()
     assert len(printed.out.splitlines()) == 1
     assert "(row 2): a box does not have four locations" in printed.err
