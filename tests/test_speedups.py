@@ -7,13 +7,15 @@ import pytest
 import samestep
 from samestep.cli import TASKS, main
 from samestep.tasks.common.dual_encoder import building, loss
-from samestep.tasks.common.speedups import tied_lookup
+from samestep.tasks.common.speedups import tied_lookup, winograd
 from samestep.tasks.vlm import loss as vlm_loss
 from samestep.tasks.vlm import model as vlm_model
+from tests.contrastive.test_towers import save_image_tower
 from tests.runs import assert_same_steps, lines
 
 SPEEDUPS = {
     "class token": (building, "finish_only_class_token"),
+    "winograd": (winograd._Convolution, "apply"),
     "infonce": (loss._InfoNce, "apply"),
     "sigmoid": (loss._Sigmoid, "apply"),
     "last mlp": (vlm_model, "last_mlp_only_at"),
@@ -63,3 +65,15 @@ def test_the_plain_code_takes_the_same_steps_and_continues_a_fast_run(case, used
     directions = samestep.load(fast).metric_directions
     for name in (name[4:] for line in lines(fast) for name in line if name.startswith("val/")):
         assert directions[name] == ("min" if name.endswith(LOWER_IS_BETTER) else "max")
+
+
+@pytest.mark.parametrize("speedups", ["--speedups", "--no_speedups"])
+def test_the_switch_governs_winograd_in_training_and_in_a_model_loaded_for_the_test(
+    speedups, used, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(winograd, "_LEAST_CHANNELS", 1)
+    monkeypatch.setattr(winograd, "_pays", lambda inputs: len(inputs) > 1)  # a new tower tries one image
+    flags = [*import_module("benchmarks.cases.contrastive").flags(tmp_path), "--test_data", tmp_path / "pictures"]
+    flags += ["--image_model", save_image_tower("resnet", tmp_path / "resnet"), "--checkpoint_dir", tmp_path / "run"]
+    main(["train", "contrastive", *map(str, flags), "--max_steps", "1", speedups])
+    assert ("winograd" in used) == (speedups == "--speedups")

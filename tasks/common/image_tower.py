@@ -15,6 +15,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from samestep.tasks.common.lora import merged_weights
 from samestep.tasks.common.pixels import IMAGENET, Preprocessing
 from samestep.tasks.common.pretrained import load_model, load_pretrained, model_digest, save_model
+from samestep.tasks.common.speedups.winograd import speed_up_convolutions
 from samestep.utils.errors import UserError
 
 TINY = "tiny"
@@ -49,6 +50,7 @@ class ImageTower(nn.Module):
         self._convolutional = not hasattr(config, "num_attention_heads")
         if self._convolutional:
             model.to(memory_format=torch.channels_last)
+            speed_up_convolutions(model)
         self.width, self.token_width, self.grid = self._measure()
 
     def _measure(self) -> tuple[int, int, tuple[int, int]]:

@@ -14,6 +14,7 @@ from samestep.readers.image_text.streams import Stream
 from samestep.tasks.common.image_tower import build_image_tower
 from samestep.tasks.common.lora import add_lora
 from samestep.tasks.common.pretrained import set_dropout
+from samestep.tasks.common.speedups import use_speedups
 from samestep.tasks.vlm.assembled import Assembled
 from samestep.tasks.vlm.data import history
 from samestep.tasks.vlm.decoder import small_decoder, train_tokenizer
@@ -50,7 +51,7 @@ def build_model(
 def prepare_for_training(model: VisionLanguageModel, args: VlmOptions) -> VisionLanguageModel:
     """Apply the options that say what learns, and how."""
     _choose_what_trains(model, args)
-    model.speedups = args.speedups
+    use_speedups(model, args.speedups)
     # A layer that is recomputed or compiled must be the same layer each time that it runs.
     model.skips_last_mlp = args.speedups and not (args.gradient_checkpointing or args.compile)
     if args.dropout is not None:

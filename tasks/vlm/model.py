@@ -15,6 +15,7 @@ from transformers import GenerationConfig
 from samestep.tasks.common.inference import Picture, batches, clean_texts, open_pictures
 from samestep.tasks.common.lora import has_lora, merged_weights, save_adapter
 from samestep.tasks.common.pretrained import quiet_transformers, save_model
+from samestep.tasks.common.speedups import use_speedups
 from samestep.tasks.common.speedups.last_block import last_mlp_only_at
 from samestep.tasks.vlm.evaluation import evaluate
 from samestep.tasks.vlm.formats import Format, Prompting, Question, pack
@@ -110,7 +111,7 @@ class VisionLanguageModel(nn.Module):
         return [self.image_tower, self.decoder]
 
     def evaluate(self, evaluation: Any) -> dict[str, float]:
-        self.speedups = evaluation.args.speedups  # a model that was loaded for the test has not seen the options
+        use_speedups(self, evaluation.args.speedups)  # a model that was loaded for the test has not seen the options
         # Generation's growing cache would be compiled again and again.
         compiled = evaluation.args.compile
         with torch.compiler.set_stance("force_eager") if compiled else nullcontext():

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from samestep.engine import Evaluation
 from samestep.tasks.common.dual_encoder.model import DualEncoder
+from samestep.tasks.common.speedups import use_speedups
 from samestep.utils.sheets import contact_sheet
 
 CUTOFFS = (1, 5, 10)
@@ -56,6 +57,7 @@ def _distinct(ids: Tensor) -> tuple[Tensor, Tensor]:
 def embed_split(model: DualEncoder, evaluation: Evaluation) -> tuple[dict[str, Tensor], float]:
     """The arguments of `recalls`, and the loss. The split is one batch, so that no score depends on how it was read."""
     names, device = ("images", "texts", "image_ids", "text_ids"), evaluation.accelerator.device
+    use_speedups(model, evaluation.args.speedups)  # a model that was loaded for the test has not seen the options
     records: list[tuple[np.ndarray, ...]] = []
     for batch in evaluation:
         outputs = model(batch, embed_only=True)
@@ -63,7 +65,6 @@ def embed_split(model: DualEncoder, evaluation: Evaluation) -> tuple[dict[str, T
         records += zip(*by_example, strict=True)
     columns = zip(*evaluation.gather(records), strict=True)
     rows = {name: torch.from_numpy(np.concatenate(each)).to(device) for name, each in zip(names, columns, strict=True)}
-    model.speedups = evaluation.args.speedups  # a model that was loaded for the test has not seen the options
     loss = model.loss_of(rows | {"scale": model.scale(), "bias": model.logit_bias}, evaluation.accelerator)
     return rows, float(loss)
 
