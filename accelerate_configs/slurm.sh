@@ -14,8 +14,10 @@ set -euo pipefail
 first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=170  # seconds that the launcher allows for that save
 
-# The rank differs on each machine, so it is expanded there.
-srun --kill-on-bad-exit bash -c 'exec accelerate launch --machine_rank "$SLURM_NODEID" "$@"' launch \
+# In SLURM 22.05 and 23.02, srun does not inherit --cpus-per-task (see that option in sbatch's manual), which leaves a
+# machine's processes and loader workers one core. The rank differs on each machine, so it is expanded there.
+srun --kill-on-bad-exit --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
+    bash -c 'exec accelerate launch --machine_rank "$SLURM_NODEID" "$@"' launch \
     --config_file accelerate_configs/multi_node.yaml \
     --num_machines "$SLURM_NNODES" \
     --num_processes $((SLURM_NNODES * SLURM_GPUS_ON_NODE)) \

@@ -75,6 +75,18 @@ def compile_model(module: nn.Module, args: TrainOptions) -> None:
     internals.allow_recompilations(32)
     for target in module.compile_targets() if implements(module, ChoosesCompileTargets) else [module]:
         target.compile(dynamic=True, mode=args.compile_mode)
+    begin_compiled_step(args)
+
+
+def begin_compiled_step(args: TrainOptions) -> None:
+    """Tell CUDA graphs that the last step's outputs may be overwritten, and that nothing later may be.
+
+    Left to guess, they take any compiled call with no backward pass pending for a new step (`can_start_new_generation`
+    in torch/_inductor/cudagraph_trees.py). One tower would then overwrite the other's output in the gradient cache and
+    in evaluation, and a micro-batch the gradients of the one before.
+    """
+    if args.compile and args.compile_mode in ("reduce-overhead", "max-autotune"):
+        torch.compiler.cudagraph_mark_step_begin()
 
 
 def state_tensors(module: nn.Module) -> dict[str, Tensor]:

@@ -28,11 +28,11 @@ from samestep.engine.data.seeding import repeatable_kernels
 from samestep.engine.distributed.backends import Backend, unwrap
 from samestep.engine.distributed.collectives import disk_failure, on_main
 from samestep.engine.distributed.fsdp import Fsdp
-from samestep.engine.distributed.launch import check_launch
+from samestep.engine.distributed.launch import check_launch, limit_waiting
 from samestep.engine.distributed.stopping import StopRequest, catching_signals
 from samestep.engine.distributed.zero import Zero
 from samestep.engine.health import Health
-from samestep.engine.modules import compile_model, enable_checkpointing, enable_hub_kernels
+from samestep.engine.modules import begin_compiled_step, compile_model, enable_checkpointing, enable_hub_kernels
 from samestep.engine.optimizer import Optimizers
 from samestep.engine.protocols import BeginsStep, implements
 from samestep.engine.reporting.profiling import profiling
@@ -227,6 +227,7 @@ def _resume(run: Run, checkpoint: Path | None, changes: list[str]) -> Run:
     if args.compile:
         compile_model(run.backend.module, args)
     run.backend.optimizers.train()
+    limit_waiting(accelerator, args)
     return replace(run, was_finished=was_finished)
 
 
@@ -246,6 +247,7 @@ def remaining_steps(run: Run) -> Generator[Loaded, None, None]:
                 loaded = next(loader, None)
             if loaded is None:
                 raise UserError("This run would take no step: the training data has less than one batch.")
+            begin_compiled_step(args)
             yield loaded
             if profile_step:
                 profile_step()

@@ -1,6 +1,7 @@
 """Writing files and folders so that a kill at any moment leaves the old one or the new one, whole."""
 
 import ctypes
+import errno
 import json
 import os
 import shutil
@@ -8,12 +9,14 @@ import sys
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import xxhash
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_WINDOWS = sys.platform == "win32"
 
 
 def checksum(path: Path) -> str:
@@ -34,11 +37,32 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def sync(path: Path) -> None:
     """Push a file, or a folder's list of names, to the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
+    # Windows opens no folder, and flushes only a file that is open for writing.
+    if _WINDOWS and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDWR if _WINDOWS else os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def try_lock(file: IO[str]) -> bool:
+    """False if another process holds the lock. The system lets go when the file is closed or its process dies.
+
+    The filelock package uses flock, which loader workers inherit, and they may outlive a killed run for a moment.
+    """
+    try:
+        if _WINDOWS:
+            msvcrt = import_module("msvcrt")
+            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+        else:
+            fcntl = import_module("fcntl")
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (OSError, ImportError) as error:
+        # Any other error: this system or file system has no locks.
+        return getattr(error, "errno", None) not in (errno.EACCES, errno.EAGAIN)
+    return True
 
 
 def sync_tree(folder: Path) -> None:

@@ -106,6 +106,8 @@ class TrainOptions:
     """Activation checkpointing: recompute activations in the backward pass, to save memory."""
     speedups: bool = True
     """--no_speedups takes the same steps, to rounding, with the plain reference losses and without the CPU tricks."""
+    collective_timeout_minutes: float = 20.0
+    """Stop when a process keeps the others waiting this long, in training or evaluation. Reading data gets 6 hours."""
     profile: bool = False
     """Write a PyTorch profiler trace of a few steps to profile/."""
 
@@ -147,6 +149,8 @@ class TrainOptions:
         self.at_least(0, "base_lr", "warm_lr", "final_lr", "warm_lr_iters", "warm_lr_epochs", "eps", "weight_decay")
         self.at_least(0, "save_every", "save_every_minutes", "save_every_epochs", "keep_checkpoints")
         self.at_least(0, "clip_gradient", "eval_every_iteration", "val_fraction", "max_bad_fraction")
+        if not 0.001 <= self.collective_timeout_minutes <= 10_000:
+            raise UserError("--collective_timeout_minutes must be from 0.001 to 10000.")
         if self.val_fraction >= 1 or self.max_bad_fraction > 1 or not all(0 <= beta < 1 for beta in self.betas):
             raise UserError("--val_fraction, --max_bad_fraction and --betas are fractions, such as 0.1.")
         if self.test_ckpt and not self.test_only:

@@ -1,6 +1,5 @@
 """The run folder: its claim, which checkpoint to go on from, and what is set aside or pruned. For the main process."""
 
-import errno
 import itertools
 import os
 import re
@@ -12,7 +11,7 @@ from samestep.engine.checkpoints.format import EXTRA_STATE, MANIFEST, STATE, WEI
 from samestep.engine.checkpoints.identity import pretrained_path
 from samestep.engine.state import State
 from samestep.utils.errors import UserError
-from samestep.utils.files import read_json, recover_folder, replacing_folder, sync
+from samestep.utils.files import read_json, recover_folder, replacing_folder, sync, try_lock
 from samestep.utils.logger import Logger
 from samestep.utils.options import TrainOptions
 from samestep.utils.outputs import RUN_FILES, check_outputs, claim_run_files
@@ -32,8 +31,6 @@ def claim(folder: Path, args: TrainOptions) -> bool:
 
 def lock(folder: Path) -> bool:
     """The system lets go when the process dies, however it dies."""
-    import fcntl
-
     folder = folder.resolve()
     if folder in _locks:
         return False
@@ -42,15 +39,9 @@ def lock(folder: Path) -> bool:
         file = (folder / ".lock").open("a")
     except OSError as error:
         raise UserError(f"{folder} cannot be a run folder: {error.strerror}. Name another --checkpoint_dir.") from None
-    try:
-        # Unlike flock, this lock is not inherited by loader workers, which may outlive a killed run for a moment.
-        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        if error.errno in (errno.EACCES, errno.EAGAIN):  # any other error: this file system has no locks
-            file.close()
-            raise UserError(
-                f"{folder} is in use by another run. Wait for it, or name another --checkpoint_dir."
-            ) from None
+    if not try_lock(file):
+        file.close()
+        raise UserError(f"{folder} is in use by another run. Wait for it, or name another --checkpoint_dir.")
     _locks[folder] = file
     return True
 

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 import xxhash
 
+from samestep.engine.devices import repeatable_resizing
+
 
 def derive_seed(*place: int | str) -> int:
     return xxhash.xxh3_64_intdigest(" ".join(map(str, place)).encode()) >> 1
@@ -62,7 +64,8 @@ def repeatable_kernels(device: torch.device, asked: bool) -> Iterator[None]:
     fills, settings.fill_uninitialized_memory = settings.fill_uninitialized_memory, False
     torch.use_deterministic_algorithms(True, warn_only=not asked)
     try:
-        yield
+        with repeatable_resizing(device):
+            yield
     finally:
         torch.use_deterministic_algorithms(False)
         settings.fill_uninitialized_memory = fills

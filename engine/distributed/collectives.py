@@ -12,6 +12,7 @@ from accelerate.utils import gather_object
 from safetensors import SafetensorError
 from torch import Tensor
 
+from samestep.engine.devices import has_float64
 from samestep.utils.errors import RunError, UserError
 
 T = TypeVar("T")
@@ -25,8 +26,8 @@ def all_reduce(accelerator: Accelerator, tensor: Tensor) -> Tensor:
 
 
 def wide_float(device: torch.device) -> torch.dtype:
-    """The type that sums are made in. Apple's MPS has no float64."""
-    return torch.float32 if device.type == "mps" else torch.float64
+    """The type that sums are made in."""
+    return torch.float64 if has_float64(device) else torch.float32
 
 
 def all_gather_objects(accelerator: Accelerator, value: T) -> list[T]:

@@ -14,6 +14,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
 BatchNorm = _BatchNorm
+scoped_library = torch.library._scoped_library  # its kernels are removed again when the block ends
 
 # Accelerate
 
@@ -96,6 +97,11 @@ def cpu_has_bf16() -> bool:
 
 def shut_down_workers(loader_iterator: Any) -> None:
     loader_iterator._shutdown_workers()
+
+
+def process_groups() -> list[Any]:
+    """The default one, and those that FSDP and DeepSpeed make."""
+    return list(torch.distributed.distributed_c10d._world.pg_map)
 
 
 def ignore_in_ddp(module: nn.Module, names: list[str]) -> None:

@@ -9,6 +9,7 @@ import warnings
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import psutil
 import torch
@@ -19,15 +20,17 @@ from accelerate.utils import FullyShardedDataParallelPlugin
 
 from samestep.engine.checkpoints import run_folder
 from samestep.engine.data.seeding import seed_globals
+from samestep.engine.devices import allow_tf32, avoid_planned_attention
 from samestep.engine.distributed import internals
-from samestep.engine.distributed.collectives import on_main
+from samestep.engine.distributed.collectives import all_gather_objects, on_main
 from samestep.utils.errors import UserError, require
 from samestep.utils.logger import Logger
 from samestep.utils.options import TrainOptions
 
-# The others wait while the first process checks a large data set. One that dies is noticed at once regardless.
+# The others wait while the first process checks a large data set. `limit_waiting` then shortens this.
 _PATIENCE = InitProcessGroupKwargs(timeout=timedelta(hours=6))
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_started: WeakSet[Accelerator] = WeakSet()  # a script that makes its own Accelerator keeps its own timeout
 
 
 def start_run(args: TrainOptions) -> tuple[Accelerator, Logger]:
@@ -46,13 +49,15 @@ def start_run(args: TrainOptions) -> tuple[Accelerator, Logger]:
             _use_fsdp(accelerator)
     if dist.is_initialized():
         atexit.register(_leave_group)
-    if accelerator.device.type == "cuda":
-        torch.set_float32_matmul_precision("high" if args.tf32 else "highest")
-        torch.backends.cudnn.allow_tf32 = args.tf32
+        _started.add(accelerator)
+        _set_timeout(max(_PATIENCE.timeout, timedelta(minutes=args.collective_timeout_minutes)))
     if accelerator.device.type == "cpu":
         if args.speedups:
             keep_freed_memory()
         _use_all_cores()
+    else:
+        allow_tf32(args.tf32)
+        avoid_planned_attention()
     _quieten(accelerator)
 
     logger = Logger(args.checkpoint_dir, accelerator)
@@ -61,6 +66,19 @@ def start_run(args: TrainOptions) -> tuple[Accelerator, Logger]:
         on_main(accelerator, lambda: run_folder.claim(logger.folder, args), f"claim {logger.folder}")
     seed_globals(args.seed, "model", device=accelerator.device)
     return accelerator, logger
+
+
+def limit_waiting(accelerator: Accelerator, args: TrainOptions) -> None:
+    """Once the data is ready, a process that keeps the others waiting has hung. One that dies is noticed at once."""
+    if accelerator in _started:
+        all_gather_objects(accelerator, None)  # waits for the slowest, which may still be reading
+        _set_timeout(timedelta(minutes=args.collective_timeout_minutes))
+
+
+def _set_timeout(timeout: timedelta) -> None:
+    """Of the collectives that start from now on."""
+    for group in internals.process_groups():
+        group.set_timeout(timeout)
 
 
 def check_launch(accelerator: Accelerator, args: TrainOptions, precision: str | None = None) -> None:

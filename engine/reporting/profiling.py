@@ -20,7 +20,7 @@ def profiling(logger: Logger, steps_left: int) -> Iterator[Callable[[], None]]:
         folder.mkdir(exist_ok=True)
         profiler.export_chrome_trace(str(folder / f"{name}.json"))
         key = "self_cpu_time_total" if logger.accelerator.device.type == "cpu" else "self_device_time_total"
-        (folder / f"{name}.txt").write_text(profiler.key_averages().table(sort_by=key, row_limit=30))
+        (folder / f"{name}.txt").write_text(profiler.key_averages().table(sort_by=key, row_limit=30), "utf-8")
         logger.log_messages(f"The profiler's trace and its table of operators are in {folder}.")
 
     skipped = max(0, min(2, steps_left - _STEPS))

@@ -16,6 +16,7 @@ from samestep.engine.checkpoints.run_folder import RESULTS, SCORES
 from samestep.engine.data.fingerprints import describe_data, describe_examples, describe_values
 from samestep.engine.data.order import Source
 from samestep.engine.distributed.collectives import on_main
+from samestep.engine.distributed.launch import limit_waiting
 from samestep.engine.engine import do_eval
 from samestep.engine.reporting.progress import format_metrics
 from samestep.utils.errors import UserError
@@ -56,6 +57,7 @@ def do_test(
     After training, the model scored is best/ (or else model/) as `load` reads it back. Under `--test_only` it is
     `model`, on the test data or, if there is none, on `val`. Every score is also kept in tests.jsonl, with its data.
     """
+    limit_waiting(accelerator, args)
     folder = logger.folder
     path, results = folder / RESULTS, on_main(accelerator, lambda: read_json(folder / RESULTS), f"read {folder}")
     if args.test_only:

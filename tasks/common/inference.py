@@ -11,6 +11,7 @@ import torch
 from PIL.Image import Image
 from PIL.ImageFile import ImageFile
 
+from samestep.engine.devices import avoid_planned_attention
 from samestep.readers.image_text.cells import text_in
 from samestep.readers.images.checks import check_images
 from samestep.readers.images.files import ImageRef, as_shown, open_image
@@ -28,6 +29,7 @@ def pick_device(name: str | None) -> torch.device:
     except (RuntimeError, AssertionError, ImportError) as error:
         cause = str(error).partition("\n")[0][:200]
         raise UserError(f"--device {name} cannot be used ({cause}). Try --device cpu.") from None
+    avoid_planned_attention()
     return probe.device
 
 

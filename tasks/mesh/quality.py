@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from samestep.engine.devices import full_float32
 from samestep.tasks.mesh.augment import TURNS, turn
 from samestep.tasks.mesh.grid import Floats, Ints, areas, dequantise, to_grid
 from samestep.tasks.mesh.store import Meshes
@@ -28,7 +29,7 @@ def chamfer_distances(clouds: Tensor) -> Floats:
     piece = max(1, (1 << (19 if clouds.is_cpu else 26)) // clouds.shape[1] ** 2)
     # Used for every piece: fresh memory of this size would be mapped and zeroed by the system each time.
     buffer = clouds.new_empty(min(piece, len(clouds)), clouds.shape[1], clouds.shape[1])
-    with torch.autocast(clouds.device.type, enabled=False):
+    with full_float32(clouds.device):
         for row in range(len(clouds)):
             for start in range(row + 1, len(clouds), piece):
                 others = right[start : start + piece]

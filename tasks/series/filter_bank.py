@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from samestep.engine.devices import full_float32
+
 TAPS = 9
 GROUP = 8  # kernels that compete with each other
 THRESHOLDS = 3
@@ -134,7 +136,7 @@ class FilterBank(nn.Module):
 
     def forward(self, values: Tensor, inside: Tensor) -> Tensor:
         """[batch, landmarks]. A landmark's own row is about 1 at itself and 0 at the others."""
-        with torch.no_grad(), torch.autocast(values.device.type, enabled=False):
+        with torch.no_grad(), full_float32(values.device):
             return self._similarities(self._standard(self._measure(values, inside)))
 
     def adapt(self, values: Tensor, inside: Tensor, seed: int, device: torch.device) -> Tensor:
@@ -144,7 +146,8 @@ class FilterBank(nn.Module):
             assert isinstance(scale, Scale)
             scale.fit(signal, inside, generator)
         self.to(device)
-        features = self._measure(values.to(device), inside.to(device))
+        with full_float32(device):
+            features = self._measure(values.to(device), inside.to(device))
         self.centre.copy_(features.mean(0))
         spreads = features.std(0, correction=0).split(_FAMILIES)
         self.spread.copy_(torch.cat([each + 0.05 * each.mean() + 1e-4 for each in spreads]))
@@ -175,10 +178,13 @@ class FilterBank(nn.Module):
 
     def _distances(self, standard: Tensor) -> Tensor:
         landmarks = self.landmarks.float()
-        return (standard.square().sum(1, keepdim=True) + landmarks.square().sum(1) - 2 * standard @ landmarks.T).relu()
+        with full_float32(standard.device):
+            products = 2 * standard @ landmarks.T
+        return (standard.square().sum(1, keepdim=True) + landmarks.square().sum(1) - products).relu()
 
     def _similarities(self, standard: Tensor) -> Tensor:
-        return (-self.sharpness * self._distances(standard)).exp().to(self.unmix.dtype) @ self.unmix
+        with full_float32(standard.device):
+            return (-self.sharpness * self._distances(standard)).exp().to(self.unmix.dtype) @ self.unmix
 
 
 def principal_components(features: Tensor, count: int) -> Tensor:

@@ -1,5 +1,6 @@
 """A new model in PaliGemma's manner: any image tower, a linear layer, and any causal language model."""
 
+import math
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -46,8 +47,9 @@ class Assembled(PrefixModel):
         if self.grid == 0:
             return pooled
         if self.pooled_grid != self.tower.grid:
-            planes = tokens.transpose(1, 2).unflatten(2, self.tower.grid)
-            tokens = functional.adaptive_avg_pool2d(planes, self.pooled_grid).flatten(2).transpose(1, 2)
+            planes = tokens.unflatten(1, self.tower.grid)  # [batch, rows, columns, width]
+            rows, columns = self.pooled_grid
+            tokens = _average_down(_average_down(planes, 1, rows), 2, columns).flatten(1, 2)
         return torch.cat([pooled, tokens], 1)
 
     def project(self, features: Tensor) -> Tensor:
@@ -67,3 +69,10 @@ class Assembled(PrefixModel):
         self.format.tokenizer.save_pretrained(folder / "text_model")
         save_file(self.projector.state_dict(), folder / PROJECTOR)
         write_card(folder, "vlm", layout="parts", image_grid=self.grid, prompting=asdict(self.prompting))
+
+
+def _average_down(values: Tensor, dim: int, size: int) -> Tensor:
+    """Adaptive average pooling along one dimension. torch's own has no deterministic gradient on a GPU."""
+    length = values.shape[dim]
+    bounds = [(cell * length // size, math.ceil((cell + 1) * length / size)) for cell in range(size)]
+    return torch.stack([values.narrow(dim, start, end - start).mean(dim) for start, end in bounds], dim)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from samestep.engine.distributed.collectives import wide_float
 from samestep.tasks.vlm.boxes import draw_boxes, parse_boxes, without_locations
 from samestep.tasks.vlm.data import AnswerDataset
 from samestep.tasks.vlm.formats import Question
@@ -24,8 +25,9 @@ def evaluate(
     dataset: AnswerDataset = evaluation.dataset
     args, testing = evaluation.args, evaluation.split == "test"
     total, tokens, seen, batch_size = 0.0, 0, list[int](), 1
+    wide = wide_float(evaluation.accelerator.device)
     for batch in evaluation:
-        total = total + forward(batch)["loss"].double() * len(batch["answer_ids"])
+        total = total + forward(batch)["loss"].to(wide) * len(batch["answer_ids"])
         tokens += len(batch["answer_ids"])
         seen += batch["index"]
         batch_size = max(batch_size, len(batch["index"]))

@@ -66,19 +66,20 @@ def test_each_config_takes_the_steps_of_one_process(tmp_path, alone, name, expec
 def test_two_machines_started_by_the_slurm_script_resume_a_run(tmp_path, alone):
     stand_ins = {
         "scontrol": "echo 127.0.0.1; echo 127.0.0.1",
-        "srun": 'shift; SLURM_NODEID=1 "$@" & SLURM_NODEID=0 "$@" && wait $!',
+        "srun": 'echo "srun $1 $2"; shift 2; SLURM_NODEID=1 "$@" & SLURM_NODEID=0 "$@" && wait $!',
     }
     for name, body in stand_ins.items():
         (tmp_path / name).write_text(f"#!/bin/bash\n{body}\n")
         (tmp_path / name).chmod(0o755)
     toy.start(tmp_path / "run", 2, fault="SIGTERM", fault_steps=(4,), **OPTIONS).wait()
-    slurm = {"NNODES": 2, "GPUS_ON_NODE": 1, "JOB_NODELIST": "two", "JOB_ID": free_port()}
+    slurm = {"NNODES": 2, "GPUS_ON_NODE": 1, "JOB_NODELIST": "two", "JOB_ID": free_port(), "CPUS_PER_TASK": 32}
     status, output = run(
         ["bash", "accelerate_configs/slurm.sh", "-m", "tests.engine.toy", *toy.flags(tmp_path / "run", **OPTIONS)],
         PATH=str(tmp_path),
         **{f"SLURM_{name}": str(value) for name, value in slurm.items()},
     )
     assert status == 0, output
+    assert "--cpus-per-task=32" in output
     assert "Resuming from" in output
     assert output.count("processes=2 kind=MULTI_CPU") == 1
     assert_like_one_process(tmp_path / "run", alone)

@@ -1,0 +1,114 @@
+"""What differs between kinds of device: their settings, their arithmetic and their memory."""
+
+import gc
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from samestep.engine.distributed import internals
+from samestep.engine.protocols import implements
+
+# Their CUDA kernels add with atomics, so they raise in deterministic mode: see the list in the docstring of
+# torch.use_deterministic_algorithms. Vision transformers resize their position embeddings with the first two.
+_UNREPEATABLE = (
+    "upsample_bicubic2d_backward",
+    "_upsample_bicubic2d_aa_backward",
+    "_upsample_bilinear2d_aa_backward",
+    "_adaptive_avg_pool2d_backward",
+)
+
+
+class MeasuresMemory(Protocol):
+    """torch.cuda and torch.xpu, but not torch.mps."""
+
+    def mem_get_info(self, device: torch.device) -> tuple[int, int]:
+        """Free and total bytes."""
+
+    def memory_reserved(self, device: torch.device) -> int: ...
+
+    def max_memory_allocated(self, device: torch.device) -> int: ...
+
+    def reset_peak_memory_stats(self, device: torch.device) -> None: ...
+
+
+class _NamesDevices(Protocol):
+    def get_device_name(self, device: torch.device) -> str: ...
+
+
+class _CachesMemory(Protocol):
+    def empty_cache(self) -> None: ...
+
+
+def memory_meter(device: torch.device) -> MeasuresMemory | None:
+    module = torch.get_device_module(device)
+    return module if implements(module, MeasuresMemory) else None
+
+
+def device_name(device: torch.device) -> str:
+    module = torch.get_device_module(device)
+    return module.get_device_name(device) if implements(module, _NamesDevices) else device.type
+
+
+def free_memory(device: torch.device) -> None:
+    gc.collect()
+    if implements(module := torch.get_device_module(device), _CachesMemory):
+        module.empty_cache()
+
+
+def has_float64(device: torch.device) -> bool:
+    """Apple's MPS refuses even an empty tensor of it."""
+    try:
+        torch.empty(0, dtype=torch.float64, device=device)
+    except TypeError:
+        return False
+    return True
+
+
+def allow_tf32(allowed: bool) -> None:
+    torch.set_float32_matmul_precision("high" if allowed else "highest")
+    torch.backends.cudnn.allow_tf32 = allowed
+
+
+def avoid_planned_attention() -> None:
+    """On an H100 or a B200, torch prefers cuDNN's attention, which builds a plan for each new shape.
+
+    Its cache is keyed by the batch size and both lengths (MHACacheKeyWrapper in aten/src/ATen/native/cudnn/MHA.cpp),
+    and here nearly every micro-batch, and every generated token, has new ones. The other kernels take any shape.
+    """
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+@contextmanager
+def full_float32(device: torch.device) -> Iterator[None]:
+    """Neither autocast nor TF32, whose 10-bit mantissa ruins a distance that is a difference of large products."""
+    before = "highest" if device.type == "cpu" else torch.get_float32_matmul_precision()
+    if before != "highest":
+        torch.set_float32_matmul_precision("highest")
+    try:
+        with torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        if before != "highest":
+            torch.set_float32_matmul_precision(before)
+
+
+@contextmanager
+def repeatable_resizing(device: torch.device) -> Iterator[None]:
+    """Compute on the host those gradients of resizing and pooling that have no deterministic GPU kernel."""
+    with internals.scoped_library("aten", "IMPL") as library:
+        with warnings.catch_warnings(action="ignore"):  # torch warns of each kernel that is replaced
+            for name in _UNREPEATABLE if device.type != "cpu" else ():
+                operator = getattr(torch.ops.aten, name).default
+                torch.library.register_kernel(operator, device.type, partial(_on_host, operator), lib=library)
+        yield
+
+
+def _on_host(operator: Any, gradient: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    on_host = [each.cpu() if isinstance(each, Tensor) else each for each in args]
+    result: Tensor = operator(gradient.cpu(), *on_host, **kwargs)
+    return result.to(gradient.device)
