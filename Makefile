@@ -51,4 +51,5 @@ bench: install peers
 	run $(BIN)/python -m benchmarks.paligemma; \
 	run $(BIN)/python -m benchmarks.mesh; \
 	run $(BIN)/python -m benchmarks.engine_costs; \
+	run $(BIN)/python -m benchmarks.same_step_costs --data $(DATA)/flickr8k/train; \
 	exit $$failed

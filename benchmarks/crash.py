@@ -21,7 +21,7 @@ class Options:
     """Dropout, augmentation, micro-batches and loader workers are all on."""
 
     kills: int = 50
-    """At least this many, spread over the tasks and over one and two processes."""
+    """At least this many, spread over the tasks and over one process, two, and --bitwise on a changing number."""
     tasks: tuple[str, ...] = tuple(TASKS)
     seed: int = 0
 
@@ -32,16 +32,21 @@ class Kill:
     inside_save: bool  # a half-written checkpoint or model was left behind
 
 
-def campaign(task: str, folder: Path, processes: int, kills: int, seed: int) -> list[Kill]:
-    """Raises unless the killed run ends as one that was left alone. Every second kill waits for a save to begin."""
+def campaign(task: str, folder: Path, processes: int | None, kills: int, seed: int) -> list[Kill]:
+    """Raises unless the killed run ends as one that was left alone. Every second kill waits for a save to begin.
+
+    Without `processes` the runs are --bitwise: the calm one has one process, and the other two, three, one and so on.
+    """
     case, chance, steps = import_module(f"benchmarks.cases.{task}"), random.Random(seed), 8 * kills + 8
     flags = [*case.flags(folder), *case.DROPOUT, "--batch_size", 7, "--micro_batch_size", 2, "--num_workers", 1]
     flags += ["--max_steps", steps, "--max_epoch", steps, "--save_every", 2, "--keep_checkpoints", 2]
     flags += ["--log_every", 1, "--eval_every_iteration", 7]
+    flags += [] if processes else ["--bitwise"]
+    counts = itertools.repeat(processes) if processes else itertools.cycle((1, 2, 3))
     calm, killed = (folder / f"{name}-{processes}" for name in ("calm", "killed"))
 
     def start(run: Path) -> Job:
-        return samestep("train", task, *flags, "--checkpoint_dir", run, processes=processes)
+        return samestep("train", task, *flags, "--checkpoint_dir", run, processes=next(counts))
 
     start(calm).finish()
     done: list[Kill] = []
@@ -63,7 +68,9 @@ def campaign(task: str, folder: Path, processes: int, kills: int, seed: int) -> 
     start(killed).finish()
     for path in [*calm.glob("model/**/*.*"), *calm.glob("best/**/*.*"), calm / "metrics.jsonl", calm / "results.json"]:
         if path.read_bytes() != (killed / path.relative_to(calm)).read_bytes():
-            raise RunError(f"{task} on {processes} processes: {path.relative_to(calm)} differs after {done}.")
+            raise RunError(
+                f"{task} on {processes or '1 to 3'} processes: {path.relative_to(calm)} differs after {done}."
+            )
     return done
 
 
@@ -96,13 +103,14 @@ def _last_step(run: Path) -> int:
 
 
 def main(args: Options) -> None:
-    settings = list(itertools.product(args.tasks, (1, 2)))
+    settings = list(itertools.product(args.tasks, (1, 2, None)))
     total: list[Kill] = []
     for number, (task, processes) in enumerate(settings):
         with tempfile.TemporaryDirectory() as folder:
             kills = campaign(task, Path(folder), processes, -(-args.kills // len(settings)), args.seed + number)
         moments = ", ".join(f"{each.step}{'*' * each.inside_save}" for each in kills)
-        print(f"{task:12} {processes} process(es): killed after steps {moments}; identical at the end", flush=True)
+        launch = f"{processes} process(es)" if processes else "--bitwise on 1 to 3"
+        print(f"{task:12} {launch}: killed after steps {moments}; identical at the end", flush=True)
         total += kills
     print(f"{len(total)} kills, {sum(each.inside_save for each in total)} inside a save (*); nothing was lost.")
 

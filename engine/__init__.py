@@ -1,6 +1,7 @@
 """The training loop and what it needs. Nothing here knows a task."""
 
 from samestep.engine.callbacks import Event
+from samestep.engine.data.dropout_masks import dropout_keys
 from samestep.engine.data.loading import make_loader
 from samestep.engine.distributed.backends import is_sharded
 from samestep.engine.distributed.launch import start_run
@@ -19,6 +20,7 @@ __all__ = [
     "do_eval",
     "do_test",
     "do_train",
+    "dropout_keys",
     "gradient_cache",
     "is_sharded",
     "make_loader",

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from samestep.engine.callbacks import Callback
 from samestep.engine.data.loading import Loaded, to_device
 from samestep.engine.data.order import Source
-from samestep.engine.data.seeding import seed_globals
 from samestep.engine.distributed.backends import is_sharded, unwrap
+from samestep.engine.distributed.bitwise import Alone
 from samestep.engine.distributed.internals import accumulation_steps
 from samestep.engine.distributed.stopping import Interrupted
 from samestep.engine.evaluation import Evaluation
@@ -89,27 +89,16 @@ def do_train(
 def take_step(run: Run, loaded: Loaded) -> Outcome:
     """One optimizer step on the global batch, with one host synchronisation however many micro-batches it has."""
     args, backend, accelerator = run.args, run.backend, run.backend.accelerator
-    seed_globals(args.seed, "step", run.state.step, accelerator.process_index, device=accelerator.device)
+    run.randomness.seed(run.state.step)
     if implements(backend.module, BeginsStep):
         backend.module.begin_step(run.state.step, run.total_steps)
     backend.begin_step(args.clip_gradient)
     statistics = RunningStatistics(backend.module)
 
-    totals: dict[str, Tensor] = {"loss": torch.tensor(0.0 if loaded.batches else math.nan)}
-    grad_norm = torch.tensor(math.nan)  # stays so if no process could read any example
+    grad_norm = torch.tensor(math.nan)  # stays so if no process could read any of the examples
+    totals = {"loss": grad_norm}
     if loaded.batches:
-        batches, sizes = to_device(loaded.batches, accelerator.device), [len(each) for each in loaded.numbers]
-        with accelerator.autocast():
-            closures = plan_window(Window(backend.model, backend.module, batches, sizes, accelerator, loaded.batches))
-        with accumulation_steps(accelerator, len(closures)):
-            for closure in closures:
-                with accelerator.accumulate(backend.model):
-                    with accelerator.autocast():
-                        outputs = closure()
-                    losses = losses_of({"loss": outputs} if isinstance(outputs, Tensor) else outputs)
-                    # Backward runs even on NaN: a process that skips it leaves the others waiting.
-                    accelerator.backward(backend.for_backward(losses["loss"], len(closures)))
-                totals |= {name: totals.get(name, 0) + loss.detach() for name, loss in losses.items()}
+        totals = accumulate_gradients(run, loaded)
         grad_norm = accelerator.clip_grad_norm_(backend.reduced_parameters(), args.clip_gradient or math.inf)
         grad_norm = backend.checked_norm(grad_norm)
 
@@ -124,6 +113,28 @@ def take_step(run: Run, loaded: Loaded) -> Outcome:
     backend.zero_grad()
     run.learning_rate.after_step()
     return outcome
+
+
+def accumulate_gradients(run: Run, loaded: Loaded) -> dict[str, Tensor]:
+    """Forward and backward for each micro-batch. Returns this process's part of the losses."""
+    backend, accelerator = run.backend, run.backend.accelerator
+    batches, sizes = to_device(loaded.batches, accelerator.device), [len(each) for each in loaded.numbers]
+    with run.randomness.of_step(run.state.step, loaded) as running:
+        window = Window(
+            backend.model, backend.module, batches, sizes, accelerator, loaded.batches, running, loaded.places
+        )
+        with accelerator.autocast():
+            closures = plan_window(window)
+        with accumulation_steps(accelerator, backend.begin_window(window, len(closures))):
+            for index, closure in enumerate(closures):
+                with accelerator.accumulate(backend.model):
+                    with accelerator.autocast(), running(index):
+                        outputs = closure()
+                    losses = losses_of({"loss": outputs} if isinstance(outputs, Tensor) else outputs)
+                    # Backward runs even on NaN: a process that skips it leaves the others waiting.
+                    accelerator.backward(backend.for_backward(losses["loss"], len(closures)))
+                backend.add_micro_batch(losses)
+    return backend.end_window()
 
 
 def log_step(run: Run, loaded: Loaded, outcome: Outcome) -> None:
@@ -170,4 +181,5 @@ def do_eval(
     if not is_sharded(module):
         module.to(accelerator.device)
     options = resolve_options(args, source, accelerator, logger)
+    accelerator = Alone(accelerator) if options.bitwise else accelerator
     return Evaluation(options, source, accelerator, logger, split, is_last, between_batches).run(module)

@@ -3,6 +3,8 @@
 A plan returns one closure per micro-batch. The closures' losses, summed over all processes, are the objective.
 """
 
+import itertools
+import math
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any
@@ -11,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from samestep.engine.data.seeding import RandomState
-from samestep.engine.distributed.collectives import all_reduce, gather_rows, wide_float
+from samestep.engine.distributed.collectives import all_gather_objects, all_reduce, gather_rows, wide_float
 from samestep.engine.modules import RunningStatistics
 from samestep.engine.protocols import Closure, Counts, PlansWindow, Window, implements
 from samestep.utils.errors import UserError
@@ -37,8 +39,10 @@ def weighted_mean(window: Window) -> list[Closure]:
     """The mean over the global batch's examples, or over whatever `model.count(batch)` counts."""
     counts = _counts(window)
     device = window.accelerator.device
-    total = torch.tensor(sum(counts), dtype=wide_float(device)).to(device, non_blocking=True)
-    total = all_reduce(window.accelerator, total)
+    bitwise = window.places is not None
+    own = math.fsum(itertools.chain(*all_gather_objects(window.accelerator, counts)) if bitwise else counts)
+    total = torch.tensor(own, dtype=wide_float(device)).to(device, non_blocking=True)
+    total = total if bitwise else all_reduce(window.accelerator, total)
 
     def run(batch: Any, count: float) -> dict[str, Tensor]:
         losses = losses_of(window.model(batch))
@@ -91,23 +95,33 @@ def gradient_cache(
     belong to no row, such as a temperature. `loss` gets the rows of all micro-batches and processes joined.
     """
     accelerator = window.accelerator
-    states: list[RandomState] = []
+    states: dict[int, RandomState] = {}
     gradients: list[dict[str, Tensor]] = []
+    # A process's first micro-batch keeps its graph, so it alone is not run twice, and carries its share of the loss.
+    # Under --bitwise only the step's first does, with all of the loss.
+    keeps_first = window.places is None or accelerator.is_main_process
+    share = 1 / accelerator.num_processes if window.places is None else float(keeps_first)
+
+    def run(index: int) -> dict[str, Tensor]:
+        with window.running(index):
+            return embed(window.batches[index])
 
     def first() -> Tensor:
-        others = []
-        statistics = RunningStatistics(window.module) if len(window.batches) > 1 else None
-        for batch in window.batches[1:]:
-            states.append(RandomState(accelerator.device))
+        others, twice = [], range(keeps_first, len(window.batches))
+        statistics = RunningStatistics(window.module) if twice else None
+        for index in twice:
+            states[index] = RandomState(accelerator.device)
             with torch.no_grad():
-                others.append(embed(batch))
+                others.append(run(index))
         if statistics is not None:
             statistics.restore()  # the replay counts these micro-batches
             torch.clear_autocast_cache()  # weights that were cast under no_grad would get no gradient
-        # The first micro-batch keeps its graph, so it alone is not run twice.
-        outputs = embed(window.batches[0])
+        if not keeps_first:
+            differentiate(others)
+            return replay(0)
+        outputs = run(0)
         value = differentiate([outputs, *others])
-        return _push(outputs, gradients[0], value / accelerator.num_processes)
+        return _push(outputs, gradients[0], value * share)
 
     def differentiate(outputs: list[dict[str, Tensor]]) -> Tensor:
         names = [name for name in outputs[0] if name not in shared]
@@ -117,13 +131,17 @@ def gradient_cache(
         ]
         joined, starts = gather_rows(accelerator, {name: torch.cat([each[name] for each in real]) for name in names})
         joined |= {name: outputs[0][name].detach() for name in shared}
-        leaves = {name: joined[name].requires_grad_() for name in joined if outputs[0][name].requires_grad}
+
+        def is_differentiated(name: str) -> bool:
+            return outputs[0][name].requires_grad if window.places is None else joined[name].is_floating_point()
+
+        leaves = {name: joined[name].requires_grad_() for name in joined if is_differentiated(name)}
         value = loss(joined)
         found = torch.autograd.grad(value, list(leaves.values()), materialize_grads=True)
         gradients.extend({} for _ in outputs)
         for name, gradient in zip(leaves, found, strict=True):
             if name in shared:
-                gradients[0][name] = gradient / accelerator.num_processes
+                gradients[0][name] = gradient * share
                 continue
             rows = [len(each[name]) for each in real]
             parts = gradient[starts[name] : starts[name] + sum(rows)].split(rows)
@@ -133,8 +151,8 @@ def gradient_cache(
         return value.detach()
 
     def replay(index: int) -> Tensor:
-        states[index - 1].restore()
-        return _push(embed(window.batches[index]), gradients[index], 0.0)
+        states[index].restore()
+        return _push(run(index), gradients[index], 0.0)
 
     return [first, *(partial(replay, index) for index in range(1, len(window.batches)))]
 

@@ -1,6 +1,7 @@
 """The optional methods of a model, a data set, a sampler and an optimizer. None needs to inherit from these."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -39,6 +40,9 @@ class Window:
     sizes: list[int]  # examples in each; 0 marks a filler, which must be run but must add nothing
     accelerator: Accelerator
     host_batches: list[Any] | None = None  # the same before their copy to the device, so reading them is free
+    # Run the micro-batch of an index inside this, for its dropout masks. The closure of that index is inside already.
+    running: Callable[[int], AbstractContextManager[None]] = lambda index: nullcontext()
+    places: range | None = None  # under --bitwise: of these micro-batches among the step's
 
 
 # A model.

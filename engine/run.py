@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+import torch
 from accelerate import Accelerator, DistributedType
 from torch import nn
 
@@ -24,8 +25,10 @@ from samestep.engine.data.agreement import check_same_data, checked_stream
 from samestep.engine.data.loading import Loaded, load_steps
 from samestep.engine.data.micro_batch_search import choose_micro_batch
 from samestep.engine.data.order import Source
+from samestep.engine.data.randomness import StepRandomness
 from samestep.engine.data.seeding import repeatable_kernels
 from samestep.engine.distributed.backends import Backend, unwrap
+from samestep.engine.distributed.bitwise import Bitwise
 from samestep.engine.distributed.collectives import disk_failure, on_main
 from samestep.engine.distributed.fsdp import Fsdp
 from samestep.engine.distributed.launch import check_launch, limit_waiting
@@ -58,6 +61,7 @@ class Run:
     state: State
     source: Source
     backend: Backend
+    randomness: StepRandomness
     learning_rate: LearningRate
     validation: Validation
     checkpointer: Checkpointer
@@ -97,11 +101,11 @@ def open_run(
     """Until everything has been checked, the folder's contents stay as they are."""
     args, source, held_out = _read_loaders(given, loaders, accelerator, logger, optimizer)
     check_launch(accelerator, args)
-    with _holding_folder(args, logger), repeatable_kernels(accelerator.device, args.deterministic):
+    with _holding_folder(args, logger), repeatable_kernels(accelerator.device, args.deterministic or args.bitwise):
         folder = logger.folder
         found = on_main(accelerator, partial(run_folder.resume_point, logger, args.start_epoch), f"read {folder}")
         checkpoint, state = found or (None, State({}))
-        if not state.keep_batches:
+        if state.first_format == 1:
             args, source, held_out = _read_loaders(given, loaders, accelerator, logger, optimizer, keep_batches=False)
 
         module, optimizers = unwrap(accelerator, model), Optimizers(optimizer)
@@ -121,7 +125,13 @@ def open_run(
 
         backend = _prepare(args, accelerator, model, optimizers, logger)
         checkpointer = Checkpointer(args, state, backend, learning_rate.schedulers, logger)
-        state.micro_batch_size = choose_micro_batch(args, state, backend, source)
+        before = (state.micro_batch_size, state.threads)
+        state.micro_batch_size, state.threads = (
+            choose_micro_batch(args, state, backend, source),
+            torch.get_num_threads(),
+        )
+        if args.bitwise and checkpoint and before != (state.micro_batch_size, state.threads):
+            changes.append(f"the micro-batch size and threads were {before[0]} and {before[1]}, so the bits now differ")
         if args.micro_batch_size == "auto" and checkpointer.model.update():
             raise UserError("--micro_batch_size auto would disturb a model whose forward pass changes frozen weights.")
         state.processes = accelerator.num_processes
@@ -129,7 +139,8 @@ def open_run(
         with catching_signals(accelerator.num_processes) as stop_request, closing(Progress(logger)) as progress:
             health = Health(args, state, backend, source, logger)
             functions = [callbacks] if callable(callbacks) else list(callbacks)
-            parts = (learning_rate, validation, checkpointer, health, progress, stop_request, functions)
+            randomness = StepRandomness(args, module, logger, args.native_dropout or state.first_format == 1)
+            parts = (randomness, learning_rate, validation, checkpointer, health, progress, stop_request, functions)
             yield _resume(Run(args, logger, state, source, backend, *parts), checkpoint, changes)
 
 
@@ -147,6 +158,7 @@ def _read_loaders(
         logger.warn_once(f'dataloaders["{unknown[0]}"] is not used. Validation loaders go in a list under "test".')
     source = Source(loaders["train"], accelerator.num_processes, keep_batches)
     args = resolve_options(given, source, accelerator, logger, optimizer)
+    source.bitwise = args.bitwise
     listed = loaders.get("test") if isinstance(loaders.get("test"), list | tuple) else [loaders.get("test")]
     held_out = []
     for number, loader in enumerate((each for each in listed or () if each is not None), 1):
@@ -184,7 +196,11 @@ def _prepare(
 ) -> Backend:
     if args.gradient_checkpointing and not enable_checkpointing(unwrap(accelerator, model)):
         logger.warn("--gradient_checkpointing does nothing here: the model has no nn.ModuleList of blocks.")
-    backend = _BACKENDS.get(accelerator.distributed_type, Backend)(accelerator, model, optimizers)
+    kind = _BACKENDS.get(accelerator.distributed_type)
+    if args.bitwise and kind is not None:
+        name = "FSDP" if kind is Fsdp else "DeepSpeed"
+        raise UserError(f"--bitwise cannot cover {name}, which sums the gradients in its own order. Launch with DDP.")
+    backend = (kind or (Bitwise if args.bitwise else Backend))(accelerator, model, optimizers)
     if args.use_kernels and not enable_hub_kernels(backend.module):
         logger.warn("--use_kernels does nothing here: no part of the model is from transformers.")
     backend.module.train()

@@ -13,7 +13,8 @@ class State:
     position: Position = field(default_factory=Position)
     processes: int = 1
     micro_batch_size: int = 1
-    keep_batches: bool = True  # false in runs that began in format 1; see Source
+    first_format: int = 2  # a run that began in format 1 keeps that release's batches and dropout
+    threads: int = 0
     trainable: list[str] | None = None  # the parameters that require a gradient now
     provisional: bool = False  # saved only because an evaluation follows, and pruned by the next checkpoint
     log_bytes: int = 0

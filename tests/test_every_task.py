@@ -17,12 +17,13 @@ from tests.runs import assert_same_steps
 @pytest.fixture(scope="module", params=TASKS)
 def task(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
-    flags = import_module(f"benchmarks.cases.{request.param}").flags(folder)
+    case = import_module(f"benchmarks.cases.{request.param}")
+    flags = case.flags(folder)
 
     def train(name, *more, processes=1, env=None):
         # No case's examples divide by seven, so each epoch ends in a short batch.
         words = ["--batch_size", 7, "--max_steps", 8, "--log_every", 1, "--checkpoint_dir", folder / name, *more]
-        output = samestep("train", request.param, *flags, *words, processes=processes, env=env).finish()
+        output = samestep("train", request.param, *flags, *case.DROPOUT, *words, processes=processes, env=env).finish()
         assert f"on {processes} cpu process" in output
         return folder / name
 
@@ -30,8 +31,9 @@ def task(request, tmp_path_factory):
     return train
 
 
-def test_two_processes_with_micro_batches_take_the_same_step_as_one(task):
-    assert_same_steps(task("split", "--micro_batch_size", 3, processes=2), task.alone, 1e-4)
+def test_three_processes_with_uneven_micro_batches_take_the_same_step_as_one_with_dropout_on(task):
+    assert_same_steps(task("split", "--micro_batch_size", 2, processes=3), task.alone, 1e-4)
+    assert "not tied to an example" not in (task.folder / "split" / "train.log").read_text()
 
 
 def test_gradient_checkpointing_and_loader_workers_keep_the_step(task):
@@ -51,6 +53,10 @@ def test_kills_at_random_moments_lose_nothing(task):
     processes = 1 + list(TASKS).index(task.name) % 2
     kills = campaign(task.name, task.folder, processes, kills=2, seed=0)
     assert [each.inside_save for each in kills][-1]
+
+
+def test_a_bitwise_run_that_is_killed_and_resumed_on_other_process_counts_ends_bit_identical(task):
+    assert len(campaign(task.name, task.folder, None, kills=2, seed=0)) == 2
 
 
 def watch(task, words):
@@ -85,7 +91,7 @@ def watched(task, name, *more):
 
 
 def test_a_step_synchronises_with_the_host_once_however_many_micro_batches_it_has(task):
-    steps = watched(task, "reads", "--micro_batch_size", 2, "--max_steps", 3)
+    steps = watched(task, "reads", "--micro_batch_size", 2, "--max_steps", 3, "--dropout", 0.1)
     assert [[wait.partition(":")[0] for wait in waits] for waits, _, _ in steps] == [["to host engine/outcome.py"]] * 3
 
 

@@ -56,10 +56,7 @@ def test_imports_run_one_way_and_no_task_imports_another():
     assert wrong_way(import_graph(ROOT)) == []
 
 
-ENGINE = pytest.param("engine", marks=pytest.mark.xfail(reason="backends.py and zero.py import each other"))
-
-
-@pytest.mark.parametrize("folder", [ENGINE if each == "engine" else each for each in LEVELS])
+@pytest.mark.parametrize("folder", LEVELS)
 def test_no_modules_import_each_other_in_a_circle(folder):
     assert circle({name: own for name, own in import_graph(ROOT).items() if name.startswith(folder)}) == []
 

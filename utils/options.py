@@ -96,6 +96,10 @@ class TrainOptions:
     """Allow TensorFloat-32 matrix products on GPUs that have them."""
     deterministic: bool = False
     """Use only deterministic GPU kernels, for bit-identical results at some cost in speed. A CPU's always are."""
+    bitwise: bool = False
+    """Bit-identical results on any number of processes, for one --micro_batch_size, thread count and device."""
+    native_dropout: bool = False
+    """torch's own dropout, whose masks depend on the micro-batches. Attention with dropout then stays fused."""
     compile: bool = False
     """Use torch.compile."""
     compile_mode: Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = "default"

@@ -40,7 +40,7 @@ def read_state(folder: Path) -> State:
     values = json.loads((folder / STATE).read_bytes())
     state = State(**values | {"position": Position(**values["position"])})
     if format_of(folder) == 1:
-        state.keep_batches = False
+        state.first_format = 1
         state.sound_step = state.step - state.skipped_in_a_row - bool(state.skipped_in_a_row)
     return state
 

@@ -18,6 +18,7 @@ _FIXED = ("seed", "batch_size", "optimizer", "pretrained_weights")
 _REPORTED = (
     *("base_lr", "warm_lr", "final_lr", "warm_lr_iters", "warm_lr_epochs", "weight_decay", "clip_gradient"),
     *("betas", "eps", "max_epoch", "max_steps", "mixed_precision", "criterion", "criterion_direction"),
+    *("native_dropout", "bitwise"),
 )
 _WEIGHT_FILES = (".safetensors", ".bin", ".pt", ".pth")
 

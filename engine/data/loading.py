@@ -14,7 +14,7 @@ from accelerate.utils import recursively_apply
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
 from samestep.engine.data.order import Item, Position, Source, Step, examples_in, micro_batches
-from samestep.engine.data.seeding import seed_globals
+from samestep.engine.data.seeding import derive_seed, host_generators, seed_globals
 from samestep.engine.distributed import internals
 from samestep.engine.protocols import Streams, implements
 from samestep.utils.errors import BadExample, UserError
@@ -42,6 +42,9 @@ class Loaded:
     batches: list[Any] = field(default_factory=list)
     numbers: list[list[int]] = field(default_factory=list)  # of each micro-batch's examples; none in a filler
     skipped: list[BadExample] = field(default_factory=list)
+    keys: list[list[int]] = field(default_factory=list)  # for dropout: of each micro-batch's examples, a filler's too
+    places: range | None = None  # under --bitwise: of these micro-batches among the step's
+    collate_is_random: bool = False  # looked at in the first step
 
     def pin_memory(self) -> "Loaded":
         self.batches = recursively_apply(torch.Tensor.pin_memory, self.batches)
@@ -52,7 +55,7 @@ class StepReader(Dataset[Any]):
     def __init__(self, source: Source, seed: int, processes: int, rank: int, micro_batch_size: int) -> None:
         self.dataset, self.collate, self.worker_init_fn = source.dataset, source.collate, source.worker_init_fn
         self.seed, self.processes, self.rank, self.micro_batch_size = seed, processes, rank, micro_batch_size
-        self.items_are_batches = source.items_are_batches
+        self.items_are_batches, self.bitwise = source.items_are_batches, source.bitwise
 
     def __getitem__(self, step: Any) -> Loaded | UserError:
         try:
@@ -63,21 +66,32 @@ class StepReader(Dataset[Any]):
 
     def load(self, step: Step) -> Loaded:
         loaded = Loaded(step.epoch, step.after, 0)
-        for piece in micro_batches(step, self.processes, self.rank, self.micro_batch_size):
+        pieces, loaded.places = micro_batches(step, self.processes, self.rank, self.micro_batch_size, self.bitwise)
+        for piece in pieces:
             examples = list(self._read(piece, step.epoch, loaded.skipped))
-            numbers = [number for number, _ in examples]
-            if not examples:
+            is_filler = not examples
+            if is_filler:
                 # Every process must run forward and backward equally often, so this one runs a filler of no weight.
                 size = 1 if self.items_are_batches else min(2, self.micro_batch_size)
                 examples = list(islice(self._read(step.items, step.epoch, []), size))
-            if examples and self.items_are_batches:
-                loaded.batches.append(self.collate(examples[0][1]))
-                numbers *= examples_in(loaded.batches[-1])
-            elif examples:
-                loaded.batches.append(self.collate([example for _, example in examples]))
-            loaded.numbers.append(numbers)
+            numbers = self._add_batch(loaded, examples) if examples else []
+            loaded.numbers.append([] if is_filler else numbers)
         loaded.examples = sum(map(len, loaded.numbers)) + len(loaded.skipped)
         return loaded
+
+    def _add_batch(self, loaded: Loaded, examples: list[tuple[int, Any]]) -> list[int]:
+        """Returns its examples' numbers."""
+        numbers, contents = map(list, zip(*examples, strict=True))
+        before = host_generators() if loaded.epoch == 0 and loaded.after.step <= 1 else None
+        loaded.batches.append(self.collate(contents[0] if self.items_are_batches else contents))
+        if before is not None and not self.items_are_batches:  # those are never cut
+            loaded.collate_is_random |= host_generators() != before
+        keys = numbers
+        if self.items_are_batches:
+            numbers = numbers * examples_in(loaded.batches[-1])
+            keys = [derive_seed(number, row) for row, number in enumerate(numbers)]
+        loaded.keys.append(keys)
+        return numbers
 
     def _read(self, items: Iterable[Item], epoch: int, skipped: list[BadExample]) -> Iterator[tuple[int, Any]]:
         for number, key in items:

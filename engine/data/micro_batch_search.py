@@ -28,7 +28,10 @@ from samestep.utils.options import TrainOptions
 
 def choose_micro_batch(args: TrainOptions, state: State, backend: Backend, source: Source) -> int:
     processes, asked = backend.accelerator.num_processes, args.micro_batch_size
+    processes = 1 if args.bitwise else processes  # then the micro-batches are those of a single process
     share = math.ceil(args.batch_size / processes)
+    if args.bitwise and asked == "auto":
+        raise UserError("--bitwise needs one --micro_batch_size on every machine. Give a number in place of auto.")
     if source.items_are_batches and asked is not None and (asked == "auto" or asked < (source.batch_size or 1)):
         raise UserError(f"The loader's items are batches already, so --micro_batch_size {asked} cannot cut them.")
     if asked == "auto":

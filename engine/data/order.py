@@ -54,6 +54,7 @@ class Source:
         is_foreign_stream = isinstance(dataset, IterableDataset) and not implements(dataset, Streams)
         self.dataset: Any = IterableStream(dataset) if is_foreign_stream else dataset
         self.is_stream = implements(self.dataset, Streams)
+        self.bitwise = False  # whether the micro-batches are fixed before the processes take them
         self.num_workers: int = loader.num_workers
         self.worker_init_fn = loader.worker_init_fn
 
@@ -195,14 +196,22 @@ def _each_once(batches: list[list[Item]], in_key_order: bool) -> list[list[Item]
     return sorted(kept, key=lambda batch: batch[0][0]) if in_key_order else kept
 
 
-def micro_batches(step: Step, processes: int, rank: int, size: int) -> list[list[Item]]:
-    """One process's part of a step. Every process gets the same number of micro-batches, so some may be empty."""
-    if step.batch_sizes is None:
-        return cut(step.items, processes, rank, size)
-    bounds = itertools.pairwise([0, *itertools.accumulate(step.batch_sizes)])
+def micro_batches(
+    step: Step, processes: int, rank: int, size: int, bitwise: bool = False
+) -> tuple[list[list[Item]], range | None]:
+    """One process's part of a step. Every process gets the same number of micro-batches, so some may be empty.
+
+    Under `bitwise` the micro-batches are those of a single process, and each takes a run of them, at the places given.
+    """
+    if step.batch_sizes is None and not bitwise:
+        return cut(step.items, processes, rank, size), None
+    bounds = itertools.pairwise([0, *itertools.accumulate(step.batch_sizes or [len(step.items)])])
     pieces = [piece for start, end in bounds for piece in cut(step.items[start:end], 1, 0, size)]
+    if bitwise:
+        first, end = (math.ceil(len(pieces) * each / processes) for each in (rank, rank + 1))
+        return pieces[first:end] or [[]], range(first, end)
     pieces += [[] for _ in range(-len(pieces) % processes)]
-    return pieces[rank::processes]
+    return pieces[rank::processes], None
 
 
 def cut(items: Sequence[Item], processes: int, rank: int, micro_batch_size: int) -> list[list[Item]]:

@@ -2,7 +2,7 @@
 
 import os
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,6 +17,11 @@ def derive_seed(*place: int | str) -> int:
     return xxhash.xxh3_64_intdigest(" ".join(map(str, place)).encode()) >> 1
 
 
+def content_keys(inputs: Iterable[np.ndarray]) -> torch.Tensor:
+    """For `dropout_keys`, where equal inputs are run once in a micro-batch and so must have equal masks."""
+    return torch.tensor([xxhash.xxh3_64_intdigest(np.ascontiguousarray(each).data) >> 1 for each in inputs])
+
+
 def seed_globals(*place: int | str, device: torch.device | None = None) -> None:
     """Seed Python's, NumPy's and torch's global generators, and the device's if one is given."""
     seed = derive_seed(*place)
@@ -27,13 +32,26 @@ def seed_globals(*place: int | str, device: torch.device | None = None) -> None:
         torch.get_device_module(device).manual_seed(seed)
 
 
+def host_generators() -> dict[str, object]:
+    """Their states, to compare."""
+    _, key, *position = np.random.get_state()
+    numpy = (np.asarray(key).tobytes(), *position)
+    return {"random": random.getstate(), "numpy.random": numpy, "torch": torch.get_rng_state().numpy().tobytes()}
+
+
 class RandomState:
     """torch's generators as they are now, for drawing the same dropout masks again."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.on_cpu = torch.get_rng_state()
+        self.on_cpu, self.seed = torch.get_rng_state(), torch.initial_seed()
         self.on_device = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+
+    def has_advanced(self) -> bool:
+        """Whether anything was drawn since. To seed the CPU's generator anew is not to draw from it."""
+        now = RandomState(self.device)
+        on_cpu = now.seed == self.seed and not now.on_cpu.equal(self.on_cpu)
+        return on_cpu or not (now.on_device is None or self.on_device is None or now.on_device.equal(self.on_device))
 
     def restore(self) -> None:
         torch.set_rng_state(self.on_cpu)

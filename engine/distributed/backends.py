@@ -20,6 +20,7 @@ from samestep.engine.distributed import internals
 from samestep.engine.distributed.collectives import all_reduce, gather_rows
 from samestep.engine.modules import keeping_buffers_shared, state_tensors
 from samestep.engine.optimizer import Optimizers, unwrap_optimizer
+from samestep.engine.protocols import Window
 from samestep.utils.errors import UserError
 
 
@@ -121,6 +122,19 @@ class Backend:
         if requires_grad != self._requires_grad:
             self._requires_grad = requires_grad
             self._wrap_again()
+
+    def begin_window(self, window: Window, closures: int) -> int:
+        """Returns the number of micro-batches that Accelerate is to accumulate."""
+        self._totals: dict[str, Tensor] = {}
+        return closures
+
+    def add_micro_batch(self, losses: Mapping[str, Tensor]) -> None:
+        """After its backward pass."""
+        self._totals |= {name: self._totals.get(name, 0) + loss.detach() for name, loss in losses.items()}
+
+    def end_window(self) -> dict[str, Tensor]:
+        """This process's part of the global batch's losses."""
+        return self._totals
 
     def for_backward(self, loss: Tensor, micro_batches: int) -> Tensor:
         """Undoes the averaging over micro-batches and processes. A non-finite loss spoils the gradient on purpose,

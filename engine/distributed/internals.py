@@ -122,6 +122,10 @@ def name_fsdp_blocks(model: Any, classes: list[str]) -> None:
     model._no_split_modules = getattr(model, "_no_split_modules", None) or classes
 
 
+def set_attention(config: Any, name: str) -> None:
+    config._attn_implementation = name
+
+
 def stop_requiring_input_gradients(model: Any) -> None:
     if getattr(model, "_require_grads_hooks", None):
         model.disable_input_require_grads()

@@ -46,6 +46,10 @@ def announce(args: TrainOptions, state: State, backend: Backend, source: Source,
         f"Training {trained:,} of {total:,} parameters for {steps:,} steps of {batch}, {micro}on {state.processes} "
         f"{accelerator.device.type} process{plural}, mixed precision: {precision_in_use(accelerator)}."
     )
+    if args.bitwise:
+        logger.log_messages(f"Bit-identical on any number of processes that each have {state.threads} thread(s).")
+        if state.processes > 1 and state.micro_batch_size == args.batch_size:
+            logger.warn("--bitwise leaves the batch as one micro-batch, so one process works. Add --micro_batch_size.")
     if batch_norms(backend.module):
         logger.warn("BatchNorm uses batch statistics, so the step depends on the micro-batch size and process count.")
 

@@ -8,8 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn import functional
 from transformers import AttentionInterface, AttentionMaskInterface
+
+from samestep.engine.data.dropout import attention_by_sequence
+from samestep.engine.data.dropout_masks import example_keys
 
 # Values of transformers' `attn_implementation`. Only an encoder's has a mask function: for a decoder, transformers
 # would search the positions for the sequences' ends, which needs a host synchronisation.
@@ -19,12 +22,20 @@ PACKED, PACKED_ENCODER = "samestep_packed", "samestep_packed_encoder"
 def _attend(query: Tensor, key: Tensor, value: Tensor, **settings: Any) -> Tensor:
     """[rows, heads, tokens, head width] to [rows, tokens, heads, head width]."""
     with torch.autocast("cpu", enabled=False):
-        return scaled_dot_product_attention(query, key, value, **settings).transpose(1, 2)
+        return functional.scaled_dot_product_attention(query, key, value, **settings).transpose(1, 2)
 
 
 def _each(query: Tensor, key: Tensor, value: Tensor, lengths: Tensor, **settings: Any) -> Tensor:
+    if settings.get("dropout_p") and example_keys() is not None:
+        with torch.autocast("cpu", enabled=False):
+            keyed = attention_by_sequence(query, key, value, lengths.tolist(), **settings)
+        if keyed is not None:
+            return torch.cat(keyed, dim=2).transpose(1, 2)
     sequences = zip(*(part.split(lengths.tolist(), dim=2) for part in (query, key, value)), strict=True)
     return torch.cat([_attend(*sequence, **settings) for sequence in sequences], dim=1)
+
+
+_each_uncompiled = torch.compiler.disable(_each)
 
 
 # The compiler would unroll the loop anew for each batch, so it is shown one opaque operator.
@@ -79,7 +90,7 @@ def packed_attention(
     elif torch.compiler.is_compiling() and module.is_causal and not dropout:
         output = _opaque(query, key, value, sequence_lengths, scaling)
     else:
-        output = _each(query, key, value, sequence_lengths, **settings)
+        output = (_each_uncompiled if dropout else _each)(query, key, value, sequence_lengths, **settings)
     return output.to(given).contiguous(), None
 
 

@@ -10,8 +10,8 @@ from typing import Any, Literal
 import torch
 import transformers
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from samestep.engine.distributed import internals
 from samestep.tasks.common.lora import merged_weights
 from samestep.tasks.common.pixels import IMAGENET, Preprocessing
 from samestep.tasks.common.pretrained import load_model, load_pretrained, model_digest, save_model
@@ -95,7 +95,7 @@ class ImageTower(nn.Module):
         """A frozen tower has no dropout, and BatchNorm keeps its statistics unless `batch_statistics` is set."""
         super().train(mode and any(each.requires_grad for each in self.parameters()))
         for layer in self.modules():
-            if isinstance(layer, _BatchNorm) and not self.batch_statistics:
+            if isinstance(layer, internals.BatchNorm) and not self.batch_statistics:
                 layer.eval()
         return self
 

@@ -14,7 +14,9 @@ import transformers
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 from torch import Tensor, nn
 
-from samestep.engine import is_sharded
+from samestep.engine import dropout_keys, is_sharded
+from samestep.engine.data.seeding import content_keys
+from samestep.engine.distributed import internals
 from samestep.tasks.common.attention import PACKED_ENCODER
 from samestep.tasks.common.image_tower import TINY
 from samestep.tasks.common.lora import merged_weights
@@ -66,6 +68,7 @@ class Tokenizing:
         ids = torch.tensor([rows[index] + [pad] * (lengths[0] - len(rows[index])) for index in order])
         mask = torch.arange(lengths[0]) < torch.tensor(lengths)[:, None]
         tokens = {"ids": ids, "mask": mask, "lengths": lengths, "places": torch.tensor(order).argsort()}
+        tokens["keys"] = content_keys(np.array(rows[index]) for index in order)
         return tokens | {"packed": pack(ids, mask, lengths, pad)} if self.packs else tokens
 
 
@@ -73,7 +76,7 @@ def enable_packing(model: Any) -> bool:
     """Whether this model's texts can share a row. If so, it is given the attention that keeps them apart."""
     packs = model.config.model_type in _BERT_LIKE and not getattr(model.config, "is_decoder", False)
     if packs:
-        model.config._attn_implementation = PACKED_ENCODER
+        internals.set_attention(model.config, PACKED_ENCODER)
     return packs
 
 
@@ -87,15 +90,17 @@ def _run_packed(model: Any, tokens: dict[str, Any]) -> Tensor:
     ids, lengths, packed = tokens["ids"], tokens["lengths"], tokens["packed"]
     first = model.config.pad_token_id + 1 if "roberta" in model.config.model_type else 0
     _, text_cost = _COSTS.get(ids.device.type, _COSTS["other"])
-    compiled = model._compiled_call_impl is not None  # a loop over the texts would be compiled anew each time
+    compiled = internals.is_compiled(model)  # a loop over the texts would be compiled anew each time
     if compiled or packed["ids"].numel() <= sum(lengths) + text_cost * len(lengths):
         same_text = packed["owners"][:, None, :, None] == packed["owners"][:, None, None, :]
-        outputs = model(input_ids=packed["ids"], position_ids=packed["positions"] + first, attention_mask=same_text)
+        with dropout_keys("text", tokens["keys"], packed["positions"], packed["owners"]):
+            outputs = model(input_ids=packed["ids"], position_ids=packed["positions"] + first, attention_mask=same_text)
         return nn.functional.embedding(packed["slots"], outputs.last_hidden_state.flatten(0, 1))
     # One row with no padding at all, which suits long texts.
     row = torch.cat([text[:length] for text, length in zip(ids, lengths, strict=True)])
     positions = torch.cat([torch.arange(first, first + length, device=ids.device) for length in lengths])
-    outputs = model(input_ids=row[None], position_ids=positions[None], sequence_lengths=torch.tensor(lengths))
+    with dropout_keys("text", tokens["keys"], positions[None]):
+        outputs = model(input_ids=row[None], position_ids=positions[None], sequence_lengths=torch.tensor(lengths))
     return nn.utils.rnn.pad_sequence(list(outputs.last_hidden_state[0].split(lengths)), batch_first=True)
 
 
@@ -107,7 +112,8 @@ def _run_in_groups(model: Any, tokens: dict[str, Any], pooled: bool = False) -> 
         group = np.s_[start:end, : lengths[start]]
         # CLIP's attention is causal, so padding on the right is never seen.
         masked = lengths[start] > lengths[end - 1] and not model.config.model_type.startswith("clip")
-        outputs = model(input_ids=ids[group], attention_mask=mask[group].long() if masked else None)
+        with dropout_keys("text", tokens["keys"][start:end]):
+            outputs = model(input_ids=ids[group], attention_mask=mask[group].long() if masked else None)
         to_longest = (0, 0, 0, lengths[0] - lengths[start])
         parts.append(outputs.pooler_output if pooled else nn.functional.pad(outputs.last_hidden_state, to_longest))
     return torch.cat(parts)

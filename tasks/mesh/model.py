@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, dropout
 from transformers import AutoModelForCausalLM
 
+from samestep.engine import dropout_keys
 from samestep.engine.data.loading import to_device
 from samestep.tasks.common.attention import PACKED
 from samestep.tasks.common.saving import save_weights
@@ -92,9 +93,12 @@ class MeshModel(nn.Module):
             prefix = self.prompter(batch["text"])
             inputs = inputs.index_copy(0, batch["prefix_places"], prefix.flatten(0, 1).to(inputs.dtype))
         lengths = torch.tensor(batch["lengths"], device="cpu")
-        logits: Tensor = self.decoder(
-            inputs_embeds=inputs[None], position_ids=batch["positions"][None], sequence_lengths=lengths, use_cache=False
-        ).logits[0]
+        positions = batch["positions"][None]
+        with dropout_keys("mesh", positions=positions):
+            output = self.decoder(
+                inputs_embeds=inputs[None], position_ids=positions, sequence_lengths=lengths, use_cache=False
+            )
+        logits: Tensor = output.logits[0]
         return logits
 
     def advance(self, tokens: Tensor, context: Tensor, cache: Any, texts: Sequence[str]) -> tuple[Tensor, Any]:

@@ -37,7 +37,7 @@ class SeriesOptions(RecordingOptions, WindowOptions, TrainOptions):
     heads: int | None = None
     """Attention heads. Default: 4, or a pre-trained model's."""
     dropout: float = 0.0
-    """Dropout inside the transformer. Above 0, the step depends on the micro-batch size."""
+    """Dropout inside the transformer."""
     augment: bool = True
     """Trim each training window's ends and change its amplitude, each by about a tenth."""
 

@@ -8,6 +8,8 @@ from PIL.Image import Image
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
+from samestep.engine.data.dropout_masks import dropout_keys, example_keys
+from samestep.engine.data.seeding import derive_seed
 from samestep.tasks.common.pretrained import model_digest
 from samestep.tasks.vlm.formats import ChatFormat
 from samestep.tasks.vlm.model import Batch, VisionLanguageModel
@@ -36,9 +38,19 @@ class ChatModel(VisionLanguageModel):
             merged = embeddings.masked_scatter(places[..., None], batch["features"].to(embeddings.dtype))
             output = self.decoder(inputs_embeds=merged, use_cache=False)
         else:
-            output = self.network.base_model(**_inputs(batch) | {"attention_mask": None}, use_cache=False)
+            inputs = _inputs(batch) | {"attention_mask": None}
+            if self.network.config.model_type in _TILED and (keys := example_keys()) is not None:
+                inputs["mm_encoder_outputs"] = {"image": self._encode_tiles(inputs, keys)}
+            output = self.network.base_model(**inputs, use_cache=False)
         states: Tensor = output.last_hidden_state
         return states
+
+    def _encode_tiles(self, inputs: Batch, keys: Tensor) -> Any:
+        """The tower's first axis is the tiles that are not padding, so its dropout needs a key for each."""
+        pixels, mask = inputs.pop("pixel_values"), inputs.pop("pixel_attention_mask", None)
+        tile_keys = torch.tensor([[derive_seed(key, tile) for tile in range(pixels.shape[1])] for key in keys.tolist()])
+        with dropout_keys("image", tile_keys.to(pixels.device, non_blocking=True)[pixels.flatten(2).any(2)]):
+            return self.network.get_image_features(pixel_values=pixels, pixel_attention_mask=mask)
 
     def generate(self, batch: Batch, config: Any) -> Tensor:
         inputs = _inputs(batch)

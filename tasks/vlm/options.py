@@ -65,7 +65,7 @@ class VlmOptions(ImagePromptOptions):
     embedding_lr: float | None = None
     """The peak learning rate of the tiny language model's token embeddings. Default: ten times --base_lr."""
     dropout: float | None = None
-    """Replaces the model's dropout rates. With 0, the step does not depend on the micro-batch size."""
+    """Replaces the model's dropout rates."""
     image_dropout: float = 0.0
     """Dropout on the image's features in a new model."""
     min_crop_area: float = 1.0

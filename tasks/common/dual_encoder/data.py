@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from PIL.Image import Image
 
+from samestep.engine.data.seeding import content_keys
 from samestep.readers.images.files import open_image
 from samestep.tasks.common.embedding_cache import EmbeddingCache
 from samestep.tasks.common.pixels import Preprocessing
@@ -48,6 +49,7 @@ class Collate:
         columns = torch.tensor(rows).T.contiguous()
         batch: dict[str, Any] = dict(zip(("image_rows", "text_rows", "image_ids", "text_ids"), columns, strict=True))
         batch["pixels" if images[0].dtype == np.uint8 else "image_features"] = torch.from_numpy(np.stack(images))
+        batch["image_keys"] = content_keys(images)
         if isinstance(texts[0], str):
             batch["tokens"] = self.tokenizing(texts)
         else:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
-from samestep.engine import Window, gradient_cache
+from samestep.engine import Window, dropout_keys, gradient_cache
 from samestep.engine.data.loading import to_device
 from samestep.engine.protocols import Closure
 from samestep.tasks.common.dual_encoder.loss import Tiles, info_nce, plain_info_nce, plain_sigmoid_loss, sigmoid_loss
@@ -47,7 +47,8 @@ class DualEncoder(nn.Module):
 
     def forward(self, batch: Batch, embed_only: bool = False) -> dict[str, Tensor]:
         """One row per image. A batch holds each distinct input once, as the tower's input or as its cached output."""
-        images = batch["image_features"] if "image_features" in batch else self.image_tower(batch["pixels"])
+        with dropout_keys("image", batch.get("image_keys")):
+            images = batch["image_features"] if "image_features" in batch else self.image_tower(batch["pixels"])
         texts = batch["text_features"] if "text_features" in batch else self.text_tower(batch["tokens"])
         rows = {
             # Cached features go through the head row by row, so that its dropout treats equal rows apart.
@@ -87,7 +88,8 @@ class DualEncoder(nn.Module):
         return gradient_cache(
             window,
             embed=lambda batch: window.model(batch, embed_only=True),
-            loss=lambda rows: self.loss_of(rows, window.accelerator),
+            # Sharing the work would make the order of its sums depend on the number of processes.
+            loss=lambda rows: self.loss_of(rows, window.accelerator if window.places is None else None),
             shared=("scale", "bias"),
         )
 

@@ -38,7 +38,7 @@ class DualEncoderOptions(TrainOptions):
     tower_lr: float | None = None
     """The peak learning rate of pretrained towers. Default: --base_lr / 10, or --base_lr for LoRA and --model."""
     dropout: float | None = None
-    """Replaces every dropout rate in the model. With 0, the step does not depend on the micro-batch size."""
+    """Replaces every dropout rate in the model."""
     batch_norm: Literal["fixed", "batch"] = "fixed"
     """batch normalises by each micro-batch's own statistics, so that the micro-batch size changes the step."""
     loss: Literal["infonce", "sigmoid"] | None = None

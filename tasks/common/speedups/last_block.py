@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from samestep.engine.modules import blocks
 
@@ -25,7 +25,7 @@ def finish_only_class_token(model: Any) -> None:
 def last_mlp_only_at(decoder: Any, positions: Tensor) -> Iterator[None]:
     """Leave the last feed-forward layer's output at zero, except at `positions` of the flattened [batch, tokens]."""
     mlp = getattr(getattr(decoder, "layers", [None])[-1], "mlp", None)
-    if mlp is None or not type(mlp).__name__.endswith("MLP"):
+    if mlp is None or not type(mlp).__name__.endswith("MLP") or _has_dropout(mlp):
         yield
         return
     forward = mlp.forward
@@ -39,3 +39,8 @@ def last_mlp_only_at(decoder: Any, positions: Tensor) -> Iterator[None]:
         yield
     finally:
         del mlp.forward
+
+
+def _has_dropout(mlp: nn.Module) -> bool:
+    """Its masks go by each token's place in the batch."""
+    return mlp.training and any(isinstance(layer, nn.Dropout) and layer.p for layer in mlp.modules())

@@ -1,0 +1,178 @@
+"""torch's dropout, attention dropout and drop-path with keyed masks, put in place for the length of a step."""
+
+import math
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from samestep.engine.data.dropout_masks import keep_mask, next_offsets
+
+# What drew random numbers in this step that could not be keyed, by the layer that it was in.
+unkeyed: dict[str, str] = {}
+_torch_attention = functional.scaled_dot_product_attention
+
+
+def calling_layer() -> str:
+    """The innermost layer on the stack that is not torch's own, for a message."""
+    layers = [frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None)]
+    kinds = [type(each) for each in layers if isinstance(each, nn.Module)]
+    return next((each.__name__ for each in kinds if not each.__module__.startswith("torch.")), "the model")
+
+
+def _mask(like: Tensor, shape: Sequence[int], p: float, attention: bool) -> Tensor:
+    offsets = next_offsets(shape, like.device, attention)
+    if offsets is not None:
+        return keep_mask(offsets, shape[-1], p)
+    unkeyed.setdefault(calling_layer(), "dropout on a tensor whose first axis is not the batch")
+    return torch.rand(list(shape), device=like.device) >= p
+
+
+# The compiler is shown one opaque operator, which it must run at each call and in the program's order.
+_opaque_mask = torch.library.custom_op("samestep::keep_mask", _mask, mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
+_opaque_mask.register_fake(lambda like, shape, p, attention: like.new_empty(shape, dtype=torch.bool))
+_opaque_mask.register_effect(torch.library.EffectType.ORDERED)  # type: ignore[attr-defined]
+
+
+def _dropped(values: Tensor, shape: Sequence[int], p: float, attention: bool = False, scaled: bool = True) -> Tensor:
+    draw = _opaque_mask if torch.compiler.is_compiling() else _mask
+    return _masked(values, draw(values.detach(), list(shape), p, attention), 1 / (1 - p) if scaled else 1.0)
+
+
+def _masked(values: Tensor, keep: Tensor, scale: float) -> Tensor:
+    if values.is_cpu:  # a product of two types is not vectorised there
+        return values * keep.view(torch.uint8).to(values.dtype).mul_(scale)
+    return values * keep * scale
+
+
+def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    if not (training and 0 < p < 1 and input.ndim and input.numel()):
+        return torch.dropout_(input, p, training) if inplace else torch.dropout(input, p, training)
+    shape = list(input.shape) if input.ndim > 1 else [len(input), 1]
+    output = _dropped(input.view(shape), shape, p).view_as(input)
+    return input.copy_(output) if inplace else output
+
+
+def _channel_dropout(original: Callable[..., Tensor], batched_axes: int) -> Callable[..., Tensor]:
+    def channel_dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+        if not (training and 0 < p < 1 and input.ndim == batched_axes):
+            return original(input, p, training, inplace)
+        output = input * _noise(input, 2, p)
+        return input.copy_(output) if inplace else output
+
+    return channel_dropout
+
+
+def _noise(values: Tensor, axes: int, p: float, scaled: bool = True) -> Tensor:
+    """One factor for each index of the first one or two axes."""
+    ones = values.new_ones(len(values), values.shape[1] if axes == 2 else 1)
+    return _dropped(ones, ones.shape, p, scaled=scaled).view(*ones.shape[:axes], *[1] * (values.ndim - axes))
+
+
+def _drop_path(layer: Any, values: Tensor) -> Tensor:
+    p = getattr(layer, "drop_prob", None) or getattr(layer, "p", 0)
+    if not (layer.training and p and p < 1):
+        return type(layer).forward(layer, values)  # type: ignore[no-any-return]
+    return values * _noise(values, 1, p, getattr(layer, "scale_by_keep", True))
+
+
+def _is_drop_path(layer: nn.Module) -> bool:
+    """As transformers, timm and torchvision write it."""
+    name = type(layer).__name__
+    is_by_row = name == "StochasticDepth" and getattr(layer, "mode", None) == "row"
+    return is_by_row or (name.endswith("DropPath") and "drop_prob" in vars(layer))
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """A fused kernel takes no mask from outside, so only attention with dropout does without one."""
+    if not 0 < dropout_p < 1:
+        return _torch_attention(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+    if enable_gqa:
+        key, value = (each.repeat_interleave(query.shape[-3] // each.shape[-3], -3) for each in (key, value))
+    weights = _attention_weights(query, key, attn_mask, is_causal, scale)
+    return _dropped(weights, weights.shape, dropout_p, attention=True) @ value
+
+
+def attention_by_sequence(
+    query: Tensor, key: Tensor, value: Tensor, lengths: list[int], dropout_p: float, is_causal: bool, scale: float
+) -> list[Tensor] | None:
+    """For sequences packed in one row, each attending to itself: one dropout call. None where it is not keyed."""
+    offsets = next_offsets([*query.shape[:-1], key.shape[-2]], query.device, attention=True)
+    if offsets is None:
+        return None
+    outputs, start = [], 0
+    for *parts, own in zip(*(each.split(lengths, 2) for each in (query, key, value, offsets)), strict=True):
+        weights = _attention_weights(parts[0], parts[1], None, is_causal, scale)
+        keep = keep_mask(own + start, own.shape[2], dropout_p)
+        outputs.append(_masked(weights, keep, 1 / (1 - dropout_p)) @ parts[2])
+        start += own.shape[2]
+    return outputs
+
+
+def _attention_weights(query: Tensor, key: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None) -> Tensor:
+    # In float32, as the fused kernels: a half-precision product is too coarse for a softmax, and may overflow.
+    wide = torch.promote_types(query.dtype, torch.float32)
+    with torch.autocast(query.device.type, enabled=False):
+        scores = (query.to(wide) * (1 / math.sqrt(query.shape[-1]) if scale is None else scale)) @ key.to(wide).mT
+    if is_causal:
+        mask = scores.new_ones(scores.shape[-2:], dtype=torch.bool).tril()
+    if mask is not None:
+        # Not -inf, which would make NaN of a padding token that may attend to nothing.
+        lowest = torch.finfo(wide).min / 2
+        bias = torch.where(mask, 0.0, scores.new_full((), lowest)) if mask.dtype == torch.bool else mask.to(wide)
+        scores = scores + bias.clamp(min=lowest)
+    return scores.softmax(-1).to(query.dtype)
+
+
+_KEYED: dict[Any, Any] = {
+    functional.dropout: dropout,
+    functional.scaled_dot_product_attention: attention,
+    functional.dropout1d: _channel_dropout(functional.dropout1d, 3),
+    functional.dropout2d: _channel_dropout(functional.dropout2d, 4),
+    functional.dropout3d: _channel_dropout(functional.dropout3d, 5),
+}
+
+
+class KeyedDropout:
+    """Finds once where a model looks those functions up: in `functional`, and where its code imported them by name."""
+
+    def __init__(self, module: nn.Module) -> None:
+        layers = list(module.modules())
+        sources = {kind.__module__ for layer in layers for kind in type(layer).__mro__} | {functional.__name__}
+        spaces = [vars(sys.modules[name]) for name in sources if name in sys.modules]
+        spaces += [getattr(type(layer).forward, "__globals__", {}) for layer in layers]
+        spaces = list({id(space): space for space in spaces}.values())
+        keyed = {id(original): replacement for original, replacement in _KEYED.items()}
+        entries = [(space, name, value) for space in spaces for name, value in space.items()]
+        self.names = [(space, name, value, keyed[id(value)]) for space, name, value in entries if id(value) in keyed]
+        self.drop_paths = [(layer, partial(_drop_path, layer)) for layer in layers if _is_drop_path(layer)]
+
+    @contextmanager
+    def in_place(self) -> Iterator[None]:
+        for space, name, _, replacement in self.names:
+            space[name] = replacement
+        for layer, forward in self.drop_paths:
+            layer.forward = forward
+        try:
+            yield
+        finally:
+            for space, name, original, _ in self.names:
+                space[name] = original
+            for layer, _ in self.drop_paths:
+                del layer.forward

@@ -1,0 +1,184 @@
+"""Dropout masks as a function of the seed, the step, the layer, the example and the position within it.
+
+A layer is known by its number among the dropout calls of a scope, which is a micro-batch or a tower within one. The
+CPU generator's seed names that place. So whatever restores the generator to run something again, as activation
+checkpointing and the gradient cache do, gets the same masks again without knowing of them.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from samestep.engine.data.seeding import derive_seed
+
+# Along its last axis, a mask is a window on a fixed pool of random values. That is one copy where a generator would
+# draw each value, and padding on the right cannot change it.
+_POOL_BITS, _WINDOW = 22, 1 << 16
+_POOL = 1 << _POOL_BITS
+
+
+@dataclass
+class Layout:
+    """Which example each row of an activation belongs to or, with `positions`, each token."""
+
+    keys: Tensor  # [examples]
+    positions: Tensor | None = None  # [rows, tokens], within the token's own example
+    owners: Tensor | None = None  # [rows, tokens], into `keys`. Default: the examples follow each other in one row
+    hashes: dict[object, Tensor] = field(default_factory=dict)
+
+    @property
+    def rows(self) -> int:
+        return len(self.keys if self.positions is None else self.positions)
+
+    @cached_property
+    def starts(self) -> Tensor:
+        """[rows, tokens]: where in its row each token's example begins."""
+        assert self.positions is not None
+        return torch.arange(self.positions.shape[1], device=self.positions.device) - self.positions
+
+    def hashed(self, shape: Sequence[int], device: torch.device, token_axis: int | None) -> Tensor:
+        """A 64-bit hash of the example and the coordinates, for each index of `shape`, which begins with the rows."""
+        if (*shape, token_axis) not in self.hashes:
+            keys = self.keys.to(device, non_blocking=True)
+            total = _along(keys, shape, 0) if token_axis is None else _along(keys[self._owners()], shape, token_axis)
+            # Axes count from the end, so that merging the batch with the heads or the tokens changes nothing.
+            for axis in range(1, len(shape)):
+                places = self.positions if axis == token_axis else torch.arange(shape[axis], device=device)
+                assert places is not None
+                total = total + _along(places, shape, axis) * _odd("axis", len(shape) - axis)
+            self.hashes[*shape, token_axis] = _mix(total)
+        return self.hashes[*shape, token_axis]
+
+    def _owners(self) -> Tensor:
+        if self.owners is not None:
+            return self.owners
+        assert self.positions is not None
+        return ((self.positions == 0).cumsum(1) - 1).clamp(max=len(self.keys) - 1)
+
+
+@dataclass(frozen=True)
+class _Place:
+    layout: Layout
+    step_seed: int
+    scope: str
+    calls: int = 0
+
+
+_places: dict[int, _Place] = {}  # by the seed that the CPU generator has there
+
+
+def _go_to(place: _Place, *path: int | str) -> None:
+    seed = derive_seed(*path)
+    _places[seed] = place
+    torch.default_generator.manual_seed(seed)
+
+
+def _here() -> tuple[int, _Place | None]:
+    seed = torch.default_generator.initial_seed()
+    return seed, _places.get(seed)
+
+
+def begin_micro_batch(layout: Layout, step_seed: int, *path: int | str) -> None:
+    """`path` tells this micro-batch from the step's others."""
+    _go_to(_Place(layout, step_seed, ""), step_seed, *path)
+
+
+def end_step() -> None:
+    _places.clear()
+
+
+def example_keys() -> Tensor | None:
+    """One for each example of the micro-batch, on the host. None where dropout is not keyed, as in evaluation."""
+    place = _here()[1]
+    return None if place is None else place.layout.keys
+
+
+@contextmanager
+def dropout_keys(
+    scope: str, keys: Tensor | None = None, positions: Tensor | None = None, owners: Tensor | None = None
+) -> Iterator[None]:
+    """For a part of a model whose first axis is not the micro-batch's examples, in their order.
+
+    `keys` has an int64 for each input that identifies it, by default the examples'. Packed or left-padded rows also
+    need `positions`, and `owners` unless they are one row of the inputs in order. `scope` names the part.
+    """
+    seed, outer = (0, None) if torch.compiler.is_compiling() else _here()
+    if outer is None:
+        yield
+        return
+    layout = Layout(outer.layout.keys if keys is None else keys, positions, owners)
+    _go_to(_Place(layout, outer.step_seed, f"{outer.scope}/{scope}"), seed, scope)
+    try:
+        yield
+    finally:
+        _go_to(outer, seed, "after", scope)
+
+
+def next_offsets(shape: Sequence[int], device: torch.device, attention: bool = False) -> Tensor | None:
+    """Where in the pool each row of the next dropout call's mask begins. None if the first axis is not the batch.
+
+    `attention` says that the last two axes are queries and keys.
+    """
+    seed, place = _here()
+    if place is None:
+        return None
+    _go_to(_Place(place.layout, place.step_seed, place.scope, place.calls + 1), seed, "next")
+    layout, leading = place.layout, list(shape[:-1])
+    if not leading or leading[0] % layout.rows:
+        return None
+    inner = [layout.rows, leading[0] // layout.rows, *leading[1:]]
+    tokens = None if layout.positions is None else layout.positions.shape[1]
+    attention |= len(shape) == 4 and shape[-1] == shape[-2] == tokens
+    axes = [len(inner) - 1] if attention else range(len(inner) - 1, 0, -1)
+    token_axis = next((axis for axis in axes if inner[axis] == tokens), None)
+    if token_axis is None and layout.rows != len(layout.keys):
+        return None
+    # Multiply and shift: the product's top bits are a universal hash.
+    offsets = layout.hashed(inner, device, token_axis) * _odd(place.step_seed, place.scope, place.calls)
+    offsets >>= 64 - _POOL_BITS
+    if attention and token_axis is not None and shape[-1] == tokens:
+        offsets -= _along(layout.starts, inner, token_axis)
+    return offsets.view(leading)
+
+
+def keep_mask(offsets: Tensor, width: int, p: float) -> Tensor:
+    """[*offsets.shape, width], false at a fraction `p` of the places."""
+    if width > _WINDOW:
+        starts = range(0, width, _WINDOW)
+        parts = [keep_mask(offsets + at * _odd("window") % _POOL, min(_WINDOW, width - at), p) for at in starts]
+        return torch.cat(parts, -1)
+    windows = _pool(offsets.device).unfold(0, width, 1)
+    values = windows.index_select(0, offsets.flatten() & (_POOL - 1))
+    return (values >= min(round(p * 2**16), 2**16 - 1) - 2**15).view(*offsets.shape, width)
+
+
+@cache
+def _pool(device: torch.device) -> Tensor:
+    """It wraps around. NumPy has frozen RandomState's stream, so an upgrade cannot change the masks."""
+    values = np.frombuffer(np.random.RandomState(0).bytes(2 * _POOL), "<i2")
+    return torch.from_numpy(np.concatenate([values, values[:_WINDOW]])).to(device, non_blocking=True)
+
+
+def _along(values: Tensor, shape: Sequence[int], axis: int) -> Tensor:
+    """For broadcasting over `shape`: a vector along `axis`, or a matrix along the rows and `axis`."""
+    sizes = [1] * len(shape)
+    sizes[0] = len(values) if values.ndim == 2 else 1
+    sizes[axis] = values.shape[-1]
+    return values.reshape(sizes)
+
+
+def _odd(*name: int | str) -> int:
+    return (derive_seed(*name) << 1 | 1) - 2**63
+
+
+def _mix(values: Tensor) -> Tensor:
+    """Xor-shifts and multiplications. The shift of a signed integer is arithmetic, so its top bits are masked off."""
+    values = values + _odd("mix")  # or the first example's first row would hash to 0 in every layer and step
+    for turn in range(2):
+        values = (values ^ (values >> 32) & 0xFFFFFFFF) * _odd("mix", turn)
+    return values ^ (values >> 32) & 0xFFFFFFFF
