@@ -69,15 +69,15 @@ class DualEncoder(nn.Module):
     def loss_of(self, rows: dict[str, Tensor], accelerator: Accelerator | None = None) -> Tensor:
         """With an accelerator, every process must pass the same rows, and they share the work."""
         tiles = Tiles(rows["image_ids"], rows["text_ids"], accelerator)
-        images, texts, scale, bias = (rows[name] for name in ("images", "texts", "scale", "bias"))
+        images, texts, scale = rows["images"], rows["texts"], rows["scale"]
         with torch.autocast(images.device.type, enabled=False):
             if self.speedups and self.loss == "sigmoid":
-                return sigmoid_loss(images, texts, scale, bias, tiles)
+                return sigmoid_loss(images, texts, scale, rows["bias"], tiles)
             if self.speedups:
                 return info_nce(images, texts, scale, tiles)
             logits, positive = scale * images @ texts.T, tiles.positive(slice(None), slice(None)).to(images.dtype)
             if self.loss == "sigmoid":
-                return plain_sigmoid_loss(logits + bias, positive)
+                return plain_sigmoid_loss(logits + rows["bias"], positive)
             return plain_info_nce(logits, positive)
 
     def begin_step(self, step: int, total_steps: int) -> None:
