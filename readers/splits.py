@@ -4,7 +4,8 @@ A `Reader` lists and reads one kind of data. This module decides which split eac
 data is held out, what counts as a leak, and when there are too many bad examples. `samestep inspect` runs it too.
 """
 
-from collections.abc import Iterable, Sequence, Sized
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
@@ -18,6 +19,7 @@ from samestep.readers.split_names import SPLIT_WORDS, SPLITS
 from samestep.utils.bad_examples import check_bad_fraction
 from samestep.utils.errors import BadExample, UserError
 from samestep.utils.logger import Logger
+from samestep.utils.old_runs import began_in_0_1, kept_from_0_1, read_differently
 from samestep.utils.options import TrainOptions
 
 T = TypeVar("T")  # a reader's set of examples
@@ -47,6 +49,19 @@ class Reader(Generic[T]):
         self.args, self.limit = args, limit
         self.notes: list[str] = []  # how the data was understood
         self.warnings: list[str] = []
+        self.run_folder = Path(args.checkpoint_dir).expanduser()
+        # Such a run must get the examples that it began with, or it could not resume.
+        self.continues_0_1 = bool(args.train_data) and args.start_epoch != 0 and began_in_0_1(self.run_folder)
+
+    @contextmanager
+    def refusing_new_runs(self) -> Iterator[None]:
+        """For a check that release 0.1 did not make. Its runs get a warning instead."""
+        try:
+            yield
+        except UserError as error:
+            if not self.continues_0_1:
+                raise
+            self.warnings.append(kept_from_0_1(error))
 
     def list_source(self, source: str, splits: list[str]) -> Listed:
         """`splits` are those that the source may serve, starting with the one that it was named for."""
@@ -161,7 +176,10 @@ class Splits(Generic[T]):
         try:
             if warning := self.check(args.max_bad_fraction, logger.folder.joinpath("skipped.csv")):
                 logger.warn(warning)
-        except UserError:
+        except UserError as error:
+            if self.reader.continues_0_1 and not self.fault:  # its fingerprints show if more examples went bad
+                logger.warn(kept_from_0_1(error))
+                return
             if logger.skipped:
                 logger.write_skipped()
             raise
@@ -175,7 +193,12 @@ def load(reader: Reader[T], demo: object = "") -> Splits[T]:
     """Read all that `reader.args` names, or else `demo`. No model is needed, and every process gets the same result."""
     args, splits = reader.args, Splits(reader)
     named = {"train": (str(demo),) if args.is_demo else args.train_data, "val": args.val_data, "test": args.test_data}
-    _read_splits(splits, named, _list_splits(splits, named))
+    try:
+        _read_splits(splits, named, _list_splits(splits, named))
+    except UserError as error:
+        if reader.continues_0_1:
+            raise UserError(f"{error}\n{read_differently(reader.run_folder)}") from None
+        raise
     if splits.train is not None and "val" not in splits.totals:
         train, val = reader.hold_out(splits.train)
         splits.train, splits.val, splits.val_is_held_out = train, val or None, bool(val)
@@ -259,6 +282,8 @@ def _read_splits(splits: Splits[T], named: dict[str, tuple[str, ...]], chosen: d
         if examples:
             splits.as_read[name] = examples
             setattr(splits, name, examples)
+        elif bad and reader.continues_0_1 and name != "train" and not named[name]:
+            reader.warnings.append(kept_from_0_1(splits.nothing_usable(name, bad[0])))
         elif bad or (filtered and named[name]):
             splits.fault = splits.fault or splits.nothing_usable(name, [*bad, *filtered][0])
         elif named[name] and not splits.fault:

@@ -26,6 +26,7 @@ EVERY_COMMAND = [
     *(name for name in COMMANDS if name not in WITH_TASK),
 ]
 NEVER = {"clip_gradient", "save_every_minutes"}
+HASHED = {"seed"}  # of any size, as in release 0.1
 
 
 def refusal(capsys, run, *arguments):
@@ -42,7 +43,7 @@ def test_every_number_has_an_upper_bound(command):
     kinds = {name: str(kind) for name, kind in get_type_hints(options).items()}
     required = {each.name: "x" for each in fields(options) if each.default is each.default_factory is MISSING}
     accepted = []
-    for name in (each.name for each in fields(options) if each.name not in NEVER):
+    for name in (each.name for each in fields(options) if each.name not in NEVER | HASHED):
         if found := re.search(r"\b(int|float)\b", kinds[name]):
             value = math.inf if found[1] == "float" else 10**30
             try:
@@ -61,7 +62,6 @@ def test_every_number_has_an_upper_bound(command):
         ("train mesh --lr 1e400", "--base_lr must be at most"),
         ("train pretrain --eps 1e300", "--eps must be at most"),
         ("train finetune --batch_size 1e30", "--batch_size must be at most"),
-        (f"train finetune --seed {2**64}", f"--seed must be at most {2**64 - 1}"),
         ("train exif --num_workers 1e12", "--num_workers must be at most 1024"),
         ("train contrastive --image_size 1e6", "--image_size must be at most"),
         ("train vlm --layers 1e9", "--layers must be at most"),
@@ -83,7 +83,7 @@ def test_an_absurd_value_gives_one_line_and_status_2(command, message, tmp_path,
 
 def test_values_that_mean_never_still_train(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "released/format-1/mesh", tmp_path / "copy"))
-    never = f"--clip_gradient inf --save_every_minutes inf --max_epoch 1e18 --save_every 1e18 --seed {2**64 - 1}"
+    never = f"--clip_gradient inf --save_every_minutes inf --max_epoch 1e18 --save_every 1e18 --seed {2**70}"
     main(["train", "mesh", "--config", "run/config.yaml", "--checkpoint_dir", "new", *never.split()])
     assert Path("new/results.json").exists()
 

@@ -10,7 +10,7 @@ from samestep.utils.errors import UserError
 
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 # Options that memory or time grows with, and a value far above any real use. Nothing is tried beyond it, because
-# the system may kill the process before an allocation fails. Other whole numbers only have to fit in 64 bits.
+# the system may kill the process before an allocation fails. Other counts only have to fit in 64 bits.
 SIZES = {
     **dict.fromkeys(("num_workers", "layers", "heads", "mlp_ratio", "num_beams", "image_grid"), 2**10),
     **dict.fromkeys(("width", "embed_dim", "lora_rank", "image_size", "patch_size", "patches_per_photo"), 2**16),
@@ -34,8 +34,8 @@ def _check_value(name: str, value: Any) -> None:
         raise UserError(f"--{name} has the character {found[0]!r}, which no path or text can hold. Take it out.")
     if isinstance(value, float) and math.isnan(value):
         raise UserError(f"--{name} must be a number, not nan.")
-    if isinstance(value, int) or (isinstance(value, float) and name in SIZES):
-        highest = 2**64 - 1 if name == "seed" else SIZES.get(name, 2**63 - 1)
+    if name != "seed" and (isinstance(value, int) or (isinstance(value, float) and name in SIZES)):
+        highest = SIZES.get(name, 2**63 - 1)
         if value > highest:
             raise UserError(f"--{name} must be at most {highest}, not {value}.")
 

@@ -10,6 +10,7 @@ from samestep.engine.data.fingerprints import describe_data, describe_examples, 
 from samestep.engine.data.order import Source
 from samestep.utils.errors import UserError
 from samestep.utils.files import checksum
+from samestep.utils.old_runs import began_in_0_1, read_differently
 from samestep.utils.options import TrainOptions
 from samestep.utils.saved import any_model
 
@@ -62,6 +63,8 @@ def compare_runs(saved: dict[str, Any], now: dict[str, Any], folder: object) -> 
         refused.append("the model's frozen weights differ (if they are random, seed torch before building the model)")
     for part in _differing({"schedulers": "none"} | saved, now, "optimizers", "schedulers"):
         refused.append(f"the {part[:-1]} was {saved.get(part, 'none')} and is now {now[part]}")
+    if data and len(refused) == len(data) and began_in_0_1(run := Path(str(folder))):
+        raise UserError(f"{different_run(folder, '; '.join(refused))}\n{read_differently(run)}")
     if refused:
         raise different_run(folder, "; ".join(refused))
     changes = _changed_options(saved["reported"], now["reported"])

@@ -66,7 +66,8 @@ class ImageTextReader(Reader[Any]):
     def read(self, listed: Listed, split: str) -> Records:
         for name in sorted(self._ignored or ()):
             if getattr(self.args, name, None) not in (getattr(PromptSourceOptions, name), "ignore"):
-                raise UserError(f"--{name} does not apply to this data ({self.notes[0]}). Remove it.")
+                with self.refusing_new_runs():
+                    raise UserError(f"--{name} does not apply to this data ({self.notes[0]}). Remove it.")
         wanted: dict[_Source, set[Mark]] = {}
         for mark, source in listed:
             # A malformed row has no mark, whatever the table says of the others.

@@ -53,8 +53,6 @@ def list_meshes(path: Path, text_column: str | None = None) -> Listing:
         raise UserError(f"{path} does not exist. Name a folder of 3D models, a table that lists them, or one model.")
     elif path.suffix.lower() in TABLE_SUFFIXES:
         listing.files += _rows(path, None, text_column, listing)
-    elif text_column:
-        raise UserError(f"--text_column applies only to tables, not to {path}. Remove it.")
     else:
         listing.files.append(MeshFile(path, path.name))
     if not listing.files:

@@ -12,7 +12,7 @@ class RecordingOptions:
 
     channels: tuple[str, ...] = ()
     """The channels to use, by name or by position from 0. Default: all numeric columns but times, ids, labels,
-    markers, counters and device status."""
+    markers, counters and device status. '*' keeps the last three too."""
     id_column: tuple[str, ...] = ()
     """The columns that identify the recordings in a long table. Default: id, recording, trial, subject and the like."""
     label_column: str | None = None

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import fields, replace
 from itertools import chain
 from pathlib import Path
@@ -28,6 +28,8 @@ from samestep.utils.errors import BadExample, UserError
 # In a folder, the first family that is present holds the recordings; other files are notes on them.
 _FAMILIES = ((".edf", ".bdf"), (".ts",), (".npy", ".npz", ".csv", ".tsv", ".tab", ".parquet", ".pq"), (".txt", ".dat"))
 _KINDS = ".ts, .tsv, .csv, .parquet, .npy, .npz or .edf"
+# As --channels, this names none. A parser then keeps markers and counters too, as release 0.1 did.
+EVERY_COLUMN = ("*",)
 
 
 class RecordingFile(NamedTuple):
@@ -66,16 +68,18 @@ def read_files(
     channels: Sequence[str] | None,
     owner: str,
     selected: tuple[str, ...] = (),
+    checking: Callable[[], AbstractContextManager[None]] = nullcontext,
 ) -> Found:
     """`channels` are those that the recordings must have, as `owner` does.
 
     `selected` is the --channels that a model was trained with. Files like its own need it again, and others do not.
+    The options are checked inside `checking`.
     """
     if channels and any(map(may_be_bookkeeping, channels)):  # release 0.1 trained on such columns unasked
         selected = selected or tuple(channels)
     if selected and not options.channels:
         with suppress(UserError):
-            found = read_files(listed, replace(options, channels=selected), split, channels, owner)
+            found = read_files(listed, replace(options, channels=selected), split, channels, owner, (), checking)
             if found.recordings:
                 return found
     found = Found()
@@ -83,7 +87,8 @@ def read_files(
     files = list({file.resolve(): file for file in marks}.values())
     tables = [Path(name).expanduser() for name in options.labels if not name.endswith(".npy")]
     tables = tables or list(dict.fromkeys(chain(*dict.fromkeys(each.tables for each in listed))))
-    refuse_unusable_options(options, files, tables)
+    with checking():
+        refuse_unusable_options(options, files, tables)
     for file in files:
         try:
             found.add(_read_file(file, options, len(files) == 1, len(channels) if channels else None, marks[file]))
@@ -97,9 +102,10 @@ def read_files(
         recording.survey()
     pass_over_side_tables(found, files)
     if split == "train" and found.recordings:
-        refuse_unmatched_labels(options, found.recordings, tables)
+        with checking():
+            refuse_unmatched_labels(options, found.recordings, tables)
     found.notes += _label(found.recordings, files, tables, options)
-    if options.channels:
+    if options.channels not in ((), EVERY_COLUMN):
         _keep(found, lambda recording: select(recording, options.channels))
     _keep(found, _with_values)
     if found.recordings:

@@ -5,6 +5,7 @@ Nothing here imports torch, so it answers at once.
 
 import glob
 import json
+import os
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -55,13 +56,13 @@ class InspectOptions:
     """Exit with status 2 where training would stop. Without it, the status is 0 if any example can be listed."""
 
     def for_training(self, kind: type[Training]) -> Training:
-        """The options of a training run on this data."""
+        """The options of a new training run on this data."""
         if not self.path:
             raise UserError("Name the data to inspect, as --train_data would name it.")
         if self.limit is not None and self.limit < 1:
             raise UserError(f"--limit must be at least 1, not {self.limit}.")
         given = {each.name: value for each in fields(kind) if (value := getattr(self, each.name, None)) is not None}
-        return kind(train_data=self.path, **given)
+        return kind(train_data=self.path, checkpoint_dir=os.devnull, **given)
 
 
 def inspect(

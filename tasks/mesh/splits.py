@@ -9,11 +9,13 @@ from numpy.typing import NDArray
 from samestep.readers.mesh.files import TooManyFaces
 from samestep.readers.mesh.sources import MeshFile, list_meshes
 from samestep.readers.splits import Listed, Reader, Records, Splits, load
+from samestep.readers.tables.table import TABLE_SUFFIXES
 from samestep.tasks.mesh.options import MeshOptions
 from samestep.tasks.mesh.primitives import demo_folder
 from samestep.tasks.mesh.store import Meshes, prepare
 from samestep.utils.errors import BadExample, UserError
 from samestep.utils.logger import Logger
+from samestep.utils.old_runs import kept_from_0_1
 
 
 def load_splits(args: MeshOptions, logger: Logger) -> tuple[Meshes, Meshes, Meshes]:
@@ -29,11 +31,19 @@ class MeshReader(Reader[Meshes]):
     noun, why_filtered, pools_sources = "meshes", "are over --max_faces", True
 
     def list_source(self, source: str, splits: list[str]) -> Listed:
-        args, listing = self.args, list_meshes(Path(source).expanduser(), self.args.text_column)
+        args, path = self.args, Path(source).expanduser()
+        listing = list_meshes(path, args.text_column)
+        if args.text_column and path.is_file() and path.suffix.lower() not in TABLE_SUFFIXES:
+            with self.refusing_new_runs():
+                raise UserError(f"--text_column applies only to tables, not to {path}. Remove it.")
         self.warnings += listing.warnings
         self.notes += listing.notes
         several = len([*args.train_data, *args.val_data, *args.test_data]) > 1
         files = [replace(file, name=str(file.path)) if several else file for file in listing.files]
+        marks = {file.split for file in files}
+        if self.continues_0_1 and splits[0] == "val" and "val" not in marks and None in marks and len(marks) > 1:
+            self.warnings.append(kept_from_0_1(f"meshes of another split in {source} are validation data."))
+            files = [replace(file, split="val") for file in files if file.split == "test" or "test" not in marks]
         return [*((file.split, file) for file in files), *listing.bad]
 
     def read(self, listed: Listed, split: str) -> Records:

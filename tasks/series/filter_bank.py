@@ -141,7 +141,7 @@ class FilterBank(nn.Module):
 
     def adapt(self, values: Tensor, inside: Tensor, seed: int, device: torch.device) -> Tensor:
         """Draw the filters from these windows, move to `device`, and return the windows' standardised features."""
-        generator, signal = torch.Generator().manual_seed(seed), _signal(values, inside)
+        generator, signal = torch.Generator().manual_seed(seed % 2**64), _signal(values, inside)
         for scale in self.scales:
             assert isinstance(scale, Scale)
             scale.fit(signal, inside, generator)

@@ -13,18 +13,21 @@ from numpy.typing import NDArray
 from samestep.readers import splits as policy
 from samestep.readers.hold_out import select, stratified_hold_out
 from samestep.readers.series.channels import described
+from samestep.readers.series.columns import is_bookkeeping
 from samestep.readers.series.labels import HOW_TO_LABEL, refuse_regression
 from samestep.readers.series.recording import Recording, counted, listed, natural_order
 from samestep.readers.series.simulated import simulate
-from samestep.readers.series.sources import list_recordings, read_files
+from samestep.readers.series.sources import EVERY_COLUMN, list_recordings, read_files
 from samestep.readers.series.windows import Windows, settle_window
 from samestep.readers.split_names import SPLIT_WORDS, SPLITS
 from samestep.tasks.series.card import Card
 from samestep.tasks.series.options import SeriesOptions
 from samestep.utils.errors import UserError
 from samestep.utils.logger import Logger
+from samestep.utils.old_runs import kept_from_0_1
 
 _FEW_WINDOWS = 1000
+_SAMPLES_JUDGED = 100_000
 _DEMO_SIZES = {"train": 60, "val": 12, "test": 24}
 
 
@@ -102,7 +105,10 @@ class RecordingReader(policy.Reader[list[Recording]]):
         if self.args.is_demo:
             recordings, bad = self._simulated(*items[0]), []
         else:
-            found = read_files(items, self.args, split, channels, self.owner, start.selected if start else ())
+            selected = start.selected if start else ()
+            if self.continues_0_1:
+                selected = selected or EVERY_COLUMN
+            found = read_files(items, self.args, split, channels, self.owner, selected, self.refusing_new_runs)
             recordings, bad = found.recordings, found.skipped
             self.notes += found.notes
         if self.labelled and classes_of(recordings):
@@ -156,6 +162,12 @@ class RecordingReader(policy.Reader[list[Recording]]):
         rated = (each for each in chain(*splits.parts.values()) if rate and each.rate)
         if other := next((each for each in rated if each.rate != rate), None):
             self.warnings.append(f"{other.file} has {other.rate:g} samples a second, not {rate:g}; none is resampled.")
+        if self.continues_0_1 and not args.channels:
+            first = self.first[0]
+            inputs = zip(first.channels, first.signal.read(0, _SAMPLES_JUDGED), strict=True)
+            if codes := [name for name, values in inputs if is_bookkeeping(name, values)]:
+                fault = f"it learns from markers or counters ({listed(codes)}), which may give the class away."
+                self.warnings.append(kept_from_0_1(fault))
         if args.group and (lacking := [each for each in splits.as_read.get("train", []) if not each.group]):
             raise UserError(
                 f"--group {args.group} gives no subject for {lacking[0].name}. Name a column of the data or of "
@@ -165,7 +177,8 @@ class RecordingReader(policy.Reader[list[Recording]]):
             return
         for name, recordings in splits.as_read.items():
             place = ", ".join(getattr(args, f"{name}_data")) or f"The {SPLIT_WORDS[name]} split"
-            refuse_regression(recordings, place)
+            with self.refusing_new_runs():
+                refuse_regression(recordings, place)
             if not classes_of(recordings):
                 raise UserError(f"{place} gives no classes. {HOW_TO_LABEL}")
         if classes := classes_of(splits.train or []):

@@ -10,7 +10,9 @@ from samestep.readers.mesh.files import read_mesh, write_mesh
 from samestep.readers.mesh.sources import list_meshes
 from samestep.readers.mesh.triangulation import triangulate
 from samestep.tasks.mesh import store
+from samestep.tasks.mesh.options import MeshOptions
 from samestep.tasks.mesh.primitives import primitive
+from samestep.tasks.mesh.splits import MeshReader
 from samestep.utils.errors import BadExample, UserError
 
 # An L of area 3 whose fan from the first corner would cover more, and a triangle of area 1/2 beside it.
@@ -195,4 +197,4 @@ def test_unused_columns_are_named_and_a_text_column_needs_a_table(tmp_path):
     (tmp_path / "metadata.csv").write_text("file_name,title\na.obj,a roof\n")
     assert list_meshes(tmp_path).notes[0].endswith("columns passed over: title.")
     with pytest.raises(UserError, match="--text_column applies only to tables"):
-        list_meshes(tmp_path / "a.obj", "title")
+        MeshReader(MeshOptions(text_column="title")).list_source(str(tmp_path / "a.obj"), ["train"])
