@@ -139,7 +139,7 @@ def accumulate_gradients(run: Run, loaded: Loaded) -> dict[str, Tensor]:
 
 def log_step(run: Run, loaded: Loaded, outcome: Outcome) -> None:
     state, logger = run.state, run.logger
-    run.progress.update(state.step, outcome.loss, outcome.lrs.get("lr", math.nan), int(outcome.counts.examples))
+    run.progress.update(state.step, loaded, outcome)
     run.health.note(loaded, outcome)
     run.checkpointer.prune_spare()
     is_logged = state.step % run.args.log_every == 0 or run.is_over or not outcome.finite

@@ -54,7 +54,11 @@ class Health:
             self.logger.warn(f"step {state.step} is skipped: none of its examples can be used.")
             return
         # fp16 overflows on purpose while its scale settles.
-        state.skipped_in_a_row += not (scaler is not None and math.isfinite(outcome.loss) and scaler.get_scale() > 1)
+        if scaler is not None and math.isfinite(outcome.loss) and scaler.get_scale() > 1:
+            scale = scaler.get_scale()
+            self.logger.warn(f"step {state.step} is skipped: fp16 overflowed. The loss scale is now {scale:g}.")
+            return
+        state.skipped_in_a_row += 1
         self.logger.warn(f"step {state.step} is skipped: its loss or gradient is not finite.")
 
     def check(self) -> None:
@@ -72,6 +76,11 @@ class Health:
         """A short run may end before its skipped steps reach the limit. Other batches show if the model is at fault."""
         state = self.state
         if state.skipped_steps == state.step:
+            if self.backend.accelerator.scaler and not (state.skipped_in_a_row or state.examples_dropped):
+                raise RunError(
+                    f"All {state.step:,} steps were skipped while fp16's loss scale settled. Train for longer, or use "
+                    "--mixed_precision bf16."
+                )
             self._diverged(f"All {state.step:,} steps were skipped")
         if (state.skipped_in_a_row or not validated_well) and not self._has_finite_loss():
             self._diverged(f"The loss is not finite after step {state.step}, the last")

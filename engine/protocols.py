@@ -53,6 +53,11 @@ class Counts(Protocol):
         """How many things the loss is a mean over, such as tokens. Default: the examples."""
 
 
+class CountsWork(Protocol):
+    def count_work(self, batch: Any, /) -> Mapping[str, int]:
+        """Such as {"tokens": 512, "images": 4}, logged as rates. FLOPs are taken to grow with the first."""
+
+
 class PlansWindow(Protocol):
     def plan_window(self, window: Window) -> list[Closure]:
         """For a loss that is no mean. The closures' losses, summed over all processes, are the objective."""

@@ -40,10 +40,12 @@ from samestep.engine.optimizer import Optimizers
 from samestep.engine.protocols import BeginsStep, implements
 from samestep.engine.reporting.profiling import profiling
 from samestep.engine.reporting.progress import Progress
+from samestep.engine.reporting.throughput import Throughput
 from samestep.engine.reporting.training_log import announce, start_logs, write_results
 from samestep.engine.schedule import LearningRate, Schedule
 from samestep.engine.settings import resolve_options
 from samestep.engine.state import State
+from samestep.engine.trial import Trial
 from samestep.engine.validation import Validation, ValidationSet
 from samestep.utils.errors import BadExample, UserError
 from samestep.utils.files import read_json
@@ -125,21 +127,18 @@ def open_run(
 
         backend = _prepare(args, accelerator, model, optimizers, logger)
         checkpointer = Checkpointer(args, state, backend, learning_rate.schedulers, logger)
+        randomness = StepRandomness(args, module, logger, args.native_dropout or state.first_format == 1)
+        trial = Trial(backend, randomness, source, args.seed)
         before = (state.micro_batch_size, state.threads)
-        state.micro_batch_size, state.threads = (
-            choose_micro_batch(args, state, backend, source),
-            torch.get_num_threads(),
-        )
+        state.micro_batch_size, state.threads = choose_micro_batch(args, state, trial, logger), torch.get_num_threads()
         if args.bitwise and checkpoint and before != (state.micro_batch_size, state.threads):
             changes.append(f"the micro-batch size and threads were {before[0]} and {before[1]}, so the bits now differ")
-        if args.micro_batch_size == "auto" and checkpointer.model.update():
-            raise UserError("--micro_batch_size auto would disturb a model whose forward pass changes frozen weights.")
         state.processes = accelerator.num_processes
         validation = Validation(args, state, held_out, criterion or Criterion("loss", "min"), logger)
-        with catching_signals(accelerator.num_processes) as stop_request, closing(Progress(logger)) as progress:
+        progress = Progress(logger, Throughput.of(args, trial, state.micro_batch_size))
+        with catching_signals(accelerator.num_processes) as stop_request, closing(progress):
             health = Health(args, state, backend, source, logger)
             functions = [callbacks] if callable(callbacks) else list(callbacks)
-            randomness = StepRandomness(args, module, logger, args.native_dropout or state.first_format == 1)
             parts = (randomness, learning_rate, validation, checkpointer, health, progress, stop_request, functions)
             yield _resume(Run(args, logger, state, source, backend, *parts), checkpoint, changes)
 
@@ -237,8 +236,9 @@ def _resume(run: Run, checkpoint: Path | None, changes: list[str]) -> Run:
     if checkpoint is not None and run.validation.restore_best(model, as_built):
         model.load(checkpoint)
 
+    was_cut = state.micro_batch_size * state.processes < args.batch_size
     for options in (args, *(each.args for each in run.validation.sets)):
-        if options.micro_batch_size == "auto":
+        if options.micro_batch_size == "auto" or (options.micro_batch_size is None and was_cut):
             options.micro_batch_size = state.micro_batch_size  # evaluation and the final test use it too
     if args.compile:
         compile_model(run.backend.module, args)

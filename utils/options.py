@@ -55,7 +55,7 @@ class TrainOptions:
     batch_size: int = 64
     """The global batch size: examples per optimizer step, over all processes."""
     micro_batch_size: Annotated[int | Literal["auto"] | None, arg(aliases=["--batchsize_per_gpu"])] = None
-    """Examples per forward pass, for gradient accumulation, or auto for the most that fit. The step stays the same."""
+    """Examples per forward pass; the step stays the same. auto: the most that fit. A GPU's default fits too."""
     max_epoch: Annotated[int | None, arg(aliases=["--num_epochs"])] = None
     """The number of epochs. Raising it extends a run."""
     max_steps: int | None = None

@@ -5,21 +5,20 @@ import os
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import fields
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 from samestep.utils.config import parse_options
 from samestep.utils.errors import RunError, UserError
-from samestep.utils.option_values import SIZES
+from samestep.utils.memory import explain_out_of_memory, is_out_of_memory
 
 T = TypeVar("T")
 # Read when torch is imported. Huge pages make a large tensor's first touch several times cheaper.
 _ENVIRONMENT = {"HF_HUB_DISABLE_TELEMETRY": "1", "TORCH_CPP_LOG_LEVEL": "ERROR", "THP_MEM_ALLOC_ENABLE": "1"}
 _PEER_GONE = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "remote process exited")
-# On a CPU, torch reports these as plain RuntimeErrors, and NumPy as a ValueError.
-_NO_MEMORY = ("out of memory", "can't allocate memory", "size calculation overflowed", "array is too big")
+# gloo's words. NCCL's watchdog prints its own and ends the process.
+_TIMED_OUT = ("Timed out waiting", "Application timeout caused pair closure")
 
 
 def prepare_environment() -> None:
@@ -33,13 +32,9 @@ def run_script(
     """Parse the options and call `main`. Known errors end in one message and no traceback."""
     prepare_environment()
     try:
-        with _explaining_limits(options):
-            main(parse_options(options, sys.argv[1:] if argv is None else argv, prog))
+        _run(main, options, sys.argv[1:] if argv is None else argv, prog)
     except (UserError, RunError) as error:
-        if int(os.environ.get("LOCAL_RANK", "0")) > 0:
-            # When all processes meet the error, the first one speaks and the launcher ends the others in this pause.
-            time.sleep(3)
-        print(f"error: {error}", file=sys.stderr, flush=True)
+        _speak(str(error))
         raise SystemExit(error.status) from None
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
@@ -55,11 +50,30 @@ def run_script(
         raise SystemExit(1) from None
 
 
-def _explained(error: Exception, options: Any) -> str | None:
+def _run(main: Callable[[T], object], options: type[T], argv: Sequence[str], prog: str | None) -> None:
+    args: Any = options
+    try:
+        args = parse_options(options, argv, prog)
+        main(args)
+    except (MemoryError, OSError, RuntimeError, ValueError) as error:
+        if message := _explained(error, args):
+            raise UserError(message) from None
+        if "RANK" in os.environ and any(sign in str(error) for sign in _TIMED_OUT):
+            raise RunError(
+                f"Process {os.environ['RANK']} waited too long for another one, which may have hung. The same command "
+                "continues from the last checkpoint. If a step or an evaluation is slow, raise "
+                "--collective_timeout_minutes."
+            ) from None
+        raise
+
+
+def _explained(error: Exception, args: Any) -> str | None:
     """The system refuses an allocation or a path wherever it is first used, so these are explained here."""
     number, text = getattr(error, "errno", None), str(error)
-    if isinstance(error, MemoryError) or number == errno.ENOMEM or any(sign in text for sign in _NO_MEMORY):
-        return _out_of_memory(error, options)
+    if is_out_of_memory(error):
+        return explain_out_of_memory(error, args)
+    if unrepeatable := re.match(r"(.+?) does not have a deterministic implementation", text):
+        return f"The model uses {unrepeatable[1]}, which has no deterministic GPU kernel. Leave out --deterministic."
     if isinstance(error, OSError) and number in (errno.ENAMETOOLONG, errno.ELOOP):
         path = str(error.filename)
         return f"The path {path[:100]}{'...' if path[100:] else ''} cannot be used: {error.strerror}. Name another."
@@ -70,22 +84,19 @@ def _explained(error: Exception, options: Any) -> str | None:
     return None
 
 
-@contextmanager
-def _explaining_limits(options: Any) -> Iterator[None]:
-    try:
-        yield
-    except (MemoryError, OSError, RuntimeError, ValueError) as error:
-        if message := _explained(error, options):
-            raise UserError(message) from None
-        raise
-
-
-def _out_of_memory(error: Exception, options: Any) -> str:
-    names = [field.name for field in fields(options)]
-    amount = re.search(r"allocate ([\d.]+ \w+)", str(error))
-    message = f"Out of memory: {amount[1]} could not be allocated." if amount else "Out of memory."
-    if "micro_batch_size" in names:
-        message += " A lower --micro_batch_size (or auto) and --gradient_checkpointing save memory and keep the step."
-    if sizes := [f"--{name}" for name in names if name in SIZES or name == "batch_size"]:
-        message += f" Memory grows with {', '.join(sizes)}."
-    return message
+def _speak(message: str) -> None:
+    """When several processes of a machine fail, one says why, and the launcher ends the others while they pause."""
+    is_first = int(os.environ.get("LOCAL_RANK", "0")) == 0
+    # torchrun names a file in a new folder for each process: ATTEMPT/RANK/error.json.
+    if error_file := os.environ.get("TORCHELASTIC_ERROR_FILE"):
+        try:
+            Path(error_file).parent.with_name("samestep-has-spoken").touch(exist_ok=False)
+            is_first = True
+        except FileExistsError:
+            time.sleep(3)
+            return
+        except (OSError, ValueError):
+            pass
+    if not is_first:
+        time.sleep(3)
+    print(f"error: {message}", file=sys.stderr, flush=True)

@@ -1,124 +1,198 @@
-"""The micro-batch size of a run, and for `--micro_batch_size auto` the largest that fits in memory."""
+"""The micro-batch size of a run: as asked, or else on a GPU one that fits in memory."""
 
 import contextlib
-import copy
-import gc
 import math
 import os
 from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 import psutil
 import torch
 from accelerate import DistributedType
-from accelerate.utils.memory import should_reduce_batch_size
+from accelerate.utils import recursively_apply
 from torch import Tensor
 
-from samestep.engine.data.loading import StepReader, to_device
-from samestep.engine.data.order import UNCUT, Position, Source, Step
-from samestep.engine.distributed.backends import Backend, copy_into
+from samestep.engine.data.loading import Loaded
+from samestep.engine.data.order import UNCUT, Item, Position
+from samestep.engine.devices import MeasuresMemory, free_memory, memory_meter
+from samestep.engine.distributed.backends import Backend, is_sharded
 from samestep.engine.distributed.collectives import all_gather_objects
-from samestep.engine.modules import batch_norms, layers_with_extra_state
-from samestep.engine.plans import losses_of
+from samestep.engine.modules import batch_norms
 from samestep.engine.state import State
+from samestep.engine.trial import Trial
 from samestep.utils.errors import UserError
+from samestep.utils.logger import Logger
+from samestep.utils.memory import is_out_of_memory
 from samestep.utils.options import TrainOptions
 
+# The part of a device's memory that is left for fragmentation. A resumed run asks for less, so that a little more
+# use by other programs does not change its size, and with it the order of its sums.
+_MARGIN, _MARGIN_ON_RESUME = 0.06, 0.02
 
-def choose_micro_batch(args: TrainOptions, state: State, backend: Backend, source: Source) -> int:
-    processes, asked = backend.accelerator.num_processes, args.micro_batch_size
-    processes = 1 if args.bitwise else processes  # then the micro-batches are those of a single process
+
+def choose_micro_batch(args: TrainOptions, state: State, trial: Trial, logger: Logger) -> int:
+    accelerator, source, asked = trial.backend.accelerator, trial.source, args.micro_batch_size
+    processes = 1 if args.bitwise else accelerator.num_processes  # then the micro-batches are those of a single process
     share = math.ceil(args.batch_size / processes)
     if args.bitwise and asked == "auto":
         raise UserError("--bitwise needs one --micro_batch_size on every machine. Give a number in place of auto.")
     if source.items_are_batches and asked is not None and (asked == "auto" or asked < (source.batch_size or 1)):
         raise UserError(f"The loader's items are batches already, so --micro_batch_size {asked} cannot cut them.")
-    if asked == "auto":
-        # A resumed run keeps the size that it had for as long as that fits, so that its sums keep their order.
-        share = min(share, state.micro_batch_size) if state.step and state.processes == processes else share
-        return largest_micro_batch(backend, source, args.seed, share)
     # The loader's own batches stay as they are, unless there are too few for every process to get one.
-    if source.items_are_batches or (source.makes_batches and source.units_per_step(args.batch_size) >= processes):
-        share = UNCUT
+    uncut = source.items_are_batches or (source.makes_batches and source.units_per_step(args.batch_size) >= processes)
+    searches_unasked = asked is None and accelerator.device.type != "cpu" and not (uncut or args.bitwise)
+    if asked == "auto" or searches_unasked:
+        is_resumed = bool(state.step) and state.processes == processes
+        search = Search(trial, share, _MARGIN_ON_RESUME if is_resumed else _MARGIN)
+        most = min(share, state.micro_batch_size) if is_resumed else share
+        return search.largest(most) if asked == "auto" else _default(search, most, logger)
+    share = UNCUT if uncut else share
     return share if asked is None else min(share, asked)
 
 
-def largest_micro_batch(backend: Backend, source: Source, seed: int, share: int) -> int:
-    """Try forward and backward on the longest examples: double until it fails, then bisect."""
-    accelerator, module = backend.accelerator, backend.module
-    if accelerator.distributed_type in (DistributedType.FSDP, DistributedType.DEEPSPEED):
-        raise UserError("--micro_batch_size auto cannot try sizes under FSDP or DeepSpeed. Give a number.")
-    items = next(source.steps(seed, share, Position(), training=False)).items
-    if source.lengths is not None:
-        items = [(index, index) for index in np.argsort(source.lengths)[::-1][:share].tolist()]
-    buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
-    layers = layers_with_extra_state(module).values()
-    extra_states = [copy.deepcopy(layer.get_extra_state()) for layer in layers]
+def _default(search: "Search", most: int, logger: Logger) -> int:
+    """Nobody asked for this search, so it never ends a run: the first step will show any real fault."""
+    if not search.is_possible:
+        return most
+    try:
+        size = max(1, search.run(most, bisect=False))
+    except Exception as error:
+        if is_sharded(search.backend.module):  # the others are inside a collective
+            raise
+        size = most
+        logger.warn(f"No micro-batch size could be tried, so all examples go at once. model(batch) raised {error!r}.")
+    size = min(all_gather_objects(search.backend.accelerator, size))
+    if size < most:
+        logger.log_messages(f"{most} examples at once do not fit in the device's memory. The step stays the same.")
+    return size
 
-    def fits(size: int) -> bool:
-        batches = StepReader(source, seed, 1, 0, size).load(Step(0, items[:size], Position())).batches
+
+@dataclass
+class Search:
+    """Tries forward and backward on the longest examples."""
+
+    trial: Trial
+    share: int  # one process's examples in a step
+    margin: float
+
+    @property
+    def backend(self) -> Backend:
+        return self.trial.backend
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device(self.backend.accelerator.device)
+
+    @property
+    def is_possible(self) -> bool:
+        return not is_sharded(self.backend.module) or memory_meter(self.device) is not None
+
+    def largest(self, most: int) -> int:
+        if not self.is_possible:
+            raise UserError("Under FSDP, --micro_batch_size auto needs a GPU that reports its memory. Give a number.")
+        found = min(all_gather_objects(self.backend.accelerator, self.run(most, bisect=True)))
+        if found == 0:
+            raise UserError("Not even one example fits in memory. Try --gradient_checkpointing, bf16 or LoRA.")
+        return found
+
+    def run(self, most: int, bisect: bool) -> int:
+        """0 if nothing fits. Halving alone takes few trials, and its result seldom depends on what else is running."""
+        items, meter = self._longest(most), memory_meter(self.device)
+        smallest = 2 if batch_norms(self.backend.module) else 1
+        sizes = [len(items)]
+        while sizes[-1] > smallest:
+            sizes.append(math.ceil(sizes[-1] / 2))
         try:
-            with _memory_limit(backend), accelerator.no_sync(backend.model):
-                for batch in to_device(batches, accelerator.device):
-                    with accelerator.autocast():
-                        loss = losses_of(module(batch))["loss"]
-                    loss.backward()
-        except (MemoryError, RuntimeError) as error:
-            if not isinstance(error, MemoryError | torch.OutOfMemoryError) and not should_reduce_batch_size(error):
+            with self.trial.restoring():
+                if is_sharded(self.backend.module) and meter is not None:
+                    good = self._predict(items, sizes[::-1], meter)
+                else:
+                    good = next((size for size in sizes if self._fits(items[:size])), 0)
+                    bad = min((size for size in sizes if size > good), default=good)
+                    while bisect and good and good + 1 < bad:
+                        size = (good + bad) // 2
+                        good, bad = (size, bad) if self._fits(items[:size]) else (good, size)
+        finally:
+            free_memory(self.device)
+            if meter is not None:
+                meter.reset_peak_memory_stats(self.device)
+        return most if good == len(items) else good
+
+    def _longest(self, count: int) -> list[Item]:
+        if self.trial.source.lengths is None:
+            return next(self.trial.source.steps(self.trial.seed, count, Position(), training=False)).items[:count]
+        return [(index, index) for index in np.argsort(self.trial.source.lengths)[::-1][:count].tolist()]
+
+    def _fits(self, items: list[Item]) -> bool:
+        try:
+            loaded = self.trial.load(items)
+            with self._limited(self._reserve(loaded)):
+                self.trial.run(loaded)
+            return True
+        except Exception as error:
+            if not is_out_of_memory(error):
                 raise
-            return False
-        return True
+        free_memory(self.device)  # only now has the error let go of the activations
+        return False
 
-    good, bad = 0, len(items) + 1
-    size = min(len(items), 2 if batch_norms(module) else 1)
-    while good + 1 < bad:
-        good, bad = (size, bad) if fits(size) else (good, size)
-        size = min(2 * good, len(items)) if bad > len(items) else (good + bad) // 2
-        backend.zero_grad()
-        if bad <= len(items):
-            gc.collect()
-            if accelerator.device.type == "cuda":
-                torch.cuda.empty_cache()
-    for buffer, value in buffers:
-        copy_into(buffer, value)
-    for layer, extra_state in zip(layers, extra_states, strict=True):
-        layer.set_extra_state(extra_state)
-    found = min(all_gather_objects(accelerator, good))
-    if found == 0:
-        raise UserError("Not even one example fits in memory. Try --gradient_checkpointing, bf16, or a smaller model.")
-    return found
+    def _predict(self, items: list[Item], sizes: list[int], meter: MeasuresMemory) -> int:
+        """FSDP does not survive a failed allocation, so a size is taken only if the smaller ones say that it fits."""
+        room = meter.mem_get_info(self.device)[0] + meter.memory_reserved(self.device)
+        meter.reset_peak_memory_stats(self.device)
+        last_size, last_peak = 0, meter.max_memory_allocated(self.device)
+        for size, larger in pairwise(sizes):
+            loaded = self.trial.load(items[:size])
+            self.trial.run(loaded)
+            peak = meter.max_memory_allocated(self.device)
+            per_example = (peak - last_peak) / (size - last_size)
+            needed = peak + per_example * (larger - size) + self._reserve(loaded)
+            if not all(all_gather_objects(self.backend.accelerator, needed <= room)):
+                return size
+            last_size, last_peak = size, peak
+        return sizes[-1]
 
+    def _reserve(self, loaded: Loaded) -> int:
+        """Bytes that a real step adds: two moments and an accumulated gradient, and the examples of two steps."""
+        accelerator = self.backend.accelerator
+        is_split = accelerator.distributed_type in (DistributedType.FSDP, DistributedType.DEEPSPEED)
+        state = 3 * sum(each.numel() * each.element_size() for each in self.backend.trainable)
+        state //= accelerator.num_processes if is_split else 1
+        if self.device.type == "cpu":
+            return state
+        sizes: list[int] = []
+        recursively_apply(lambda tensor: sizes.append(tensor.numel() * tensor.element_size()), loaded.batches)
+        meter = memory_meter(self.device)
+        margin = int(self.margin * meter.mem_get_info(self.device)[1]) if meter else 0
+        return state + 2 * sum(sizes) * self.share // loaded.examples + margin
 
-@contextlib.contextmanager
-def _memory_limit(backend: Backend) -> Iterator[None]:
-    """Leave room for what a real step adds: two moments and an accumulated gradient for each weight."""
-    reserve = 3 * sum(each.numel() * each.element_size() for each in backend.trainable)
-    device = backend.accelerator.device
-    if device.type != "cpu":
-        margin = torch.cuda.mem_get_info(device)[1] // 20 if device.type == "cuda" else 0
-        ballast = torch.empty(reserve + margin, dtype=torch.uint8, device=device)
-        yield
-        del ballast
-        return
+    @contextlib.contextmanager
+    def _limited(self, reserve: int) -> Iterator[None]:
+        if self.device.type != "cpu":
+            ballast = torch.empty(reserve, dtype=torch.uint8, device=self.device)
+            yield
+            del ballast
+            return
 
-    # Linux kills a process that runs out of memory, so count what autograd keeps and stop in time. Half is left
-    # for the backward pass's own temporaries.
-    left = (_available_memory() // int(os.environ.get("LOCAL_WORLD_SIZE", "1")) - reserve) // 2
-    counted = {each.untyped_storage().data_ptr() for each in backend.module.parameters()}
+        # Linux kills a process that runs out of memory, so count what autograd keeps and stop in time. Half is left
+        # for the backward pass's own temporaries.
+        left = (_available_memory() // int(os.environ.get("LOCAL_WORLD_SIZE", "1")) - reserve) // 2
+        counted = {each.untyped_storage().data_ptr() for each in self.backend.module.parameters()}
 
-    def count(tensor: Tensor) -> Tensor:
-        nonlocal left
-        storage = tensor.untyped_storage()
-        if storage.data_ptr() not in counted:
-            counted.add(storage.data_ptr())
-            left -= storage.nbytes()
-        if left < 0:
-            raise MemoryError
-        return tensor.detach()
+        def count(tensor: Tensor) -> Tensor:
+            nonlocal left
+            storage = tensor.untyped_storage()
+            if storage.data_ptr() not in counted:
+                counted.add(storage.data_ptr())
+                left -= storage.nbytes()
+            if left < 0:
+                raise MemoryError
+            return tensor.detach()
 
-    with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
-        yield
+        with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+            yield
 
 
 def _available_memory() -> int:

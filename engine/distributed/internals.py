@@ -3,7 +3,7 @@
 pyproject.toml bounds the versions that these are known in. Check this module when a bound moves.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,8 +12,10 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode
 
 BatchNorm = _BatchNorm
+DispatchMode = TorchDispatchMode
 scoped_library = torch.library._scoped_library  # its kernels are removed again when the block ends
 
 # Accelerate
@@ -97,6 +99,19 @@ def cpu_has_bf16() -> bool:
 
 def shut_down_workers(loader_iterator: Any) -> None:
     loader_iterator._shutdown_workers()
+
+
+def written_tensors(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+    """The arguments that an operator changes in place."""
+    declared = operator._schema.arguments
+    given = dict(zip((each.name for each in declared), args, strict=False)) | dict(kwargs)
+    written = [given.get(each.name) for each in declared if each.alias_info and each.alias_info.is_write]
+    flat = [each for value in written for each in (value if isinstance(value, list) else [value])]
+    return [each for each in flat if isinstance(each, Tensor)]
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
 
 def process_groups() -> list[Any]:

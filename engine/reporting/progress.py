@@ -1,15 +1,20 @@
 """What the user sees while a run goes: a bar on a terminal, plain lines anywhere else."""
 
+import math
 import sys
 import time
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import psutil
-import torch
 from tqdm import tqdm
 
+from samestep.engine.data.loading import Loaded
+from samestep.engine.devices import memory_meter
+from samestep.engine.outcome import Outcome
+from samestep.engine.reporting.throughput import Throughput
 from samestep.utils.logger import Logger
 
 _SECONDS_BETWEEN_LINES = 10
@@ -20,8 +25,11 @@ def format_metrics(metrics: Mapping[str, float]) -> str:
 
 
 class Progress:
-    def __init__(self, logger: Logger) -> None:
-        self.logger = logger
+    def __init__(self, logger: Logger, throughput: Throughput) -> None:
+        self.logger, self.throughput = logger, throughput
+        # Counts and seconds: since the first step, which compiles and warms up, and since the trackers last heard.
+        self.settled: Counter[str] = Counter()
+        self.recent: Counter[str] = Counter()
         self.bar: Any = None
         self.examples = 0
         self.working = self.waiting = 0.0  # seconds inside steps, and seconds of those spent waiting for data
@@ -46,16 +54,21 @@ class Progress:
         yield
         self.waiting += time.perf_counter() - self.step_began
 
-    def update(self, step: int, loss: float, lr: float, examples: int) -> None:
-        now = time.perf_counter()
+    def update(self, step: int, loaded: Loaded, outcome: Outcome) -> None:
+        now, examples = time.perf_counter(), int(outcome.counts.examples)
         self.examples += examples
         self.working += now - self.step_began
+        work = self.throughput.work(loaded, examples) | {"seconds": now - self.step_began}
+        if step == self.first + 2:
+            self.settled.clear()
+        self.settled.update(work)
+        self.recent.update(work)
         pause = _SECONDS_BETWEEN_LINES if self.bar.disable else 0.2
         if self.logger.speaks and (now - self.last_shown >= pause or step in (self.first + 1, self.total)):
             self.last_shown = now
             left = tqdm.format_interval((now - self.began) / (step - self.first) * (self.total - step))
-            speed = self.examples / self.working
-            text = f"loss {loss:.4f}  lr {lr:.2e}  {speed:,.1f} examples/s  {self._memory():.1f} GB  {left} left"
+            lr = outcome.lrs.get("lr", math.nan)
+            text = f"loss {outcome.loss:.4f}  lr {lr:.2e}  {self._speed()}  {self._memory():.1f} GB  {left} left"
             if self.bar.disable:
                 self.logger.log_messages(f"step {step}/{self.total}  {text}")
             else:
@@ -63,10 +76,12 @@ class Progress:
                 self.bar.set_description_str(text)
 
     def speeds(self) -> dict[str, float]:
-        return {
-            "speed/examples_per_second": self.examples / self.working,
-            "speed/data_wait_share": self.waiting / self.working,
-        }
+        """For the trackers: the rates since the last call."""
+        rates = self.throughput.rates(self.recent)
+        self.recent.clear()
+        named = {name if name == "mfu" else f"{name}_per_second": rate for name, rate in rates.items()}
+        named["data_wait_share"] = self.waiting / self.working
+        return {f"speed/{name}": value for name, value in named.items()}
 
     def close(self) -> None:
         if self.bar is not None:
@@ -78,7 +93,14 @@ class Progress:
                 f"{self.waiting / self.working:.0%} of that time went to waiting for data."
             )
 
+    def _speed(self) -> str:
+        rates = self.throughput.rates(self.settled)
+        examples, mfu = rates.pop("examples"), rates.pop("mfu", None)
+        parts = [f"{examples:,.1f} examples/s", *(f"{rate:,.0f} {name}/s" for name, rate in rates.items())][:2]
+        return "  ".join(parts if mfu is None else [*parts, f"MFU {mfu:.1%}"])
+
     def _memory(self) -> float:
         device = self.logger.accelerator.device
-        used = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else psutil.Process().memory_info().rss
+        meter = memory_meter(device)
+        used = meter.max_memory_allocated(device) if meter else psutil.Process().memory_info().rss
         return float(used / 2**30)

@@ -86,6 +86,9 @@ class MeshModel(nn.Module):
     def count(self, batch: dict[str, Any]) -> int:
         return int(batch["token_count"])
 
+    def count_work(self, batch: dict[str, Any]) -> dict[str, int]:
+        return {"tokens": batch["token_count"], "faces": batch["face_count"]}
+
     def logits(self, batch: dict[str, Any]) -> Tensor:
         """[the packed row's tokens, vocabulary]"""
         inputs = self._embed(batch["tokens"], batch["context"])

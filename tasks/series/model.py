@@ -50,6 +50,10 @@ class SeriesModel(nn.Module):
         extra = (0, -data.shape[2] % self.card.patch)
         return visible(pad(self.scaling(data), extra), lengths, None if masks is None else pad(tensor(masks), extra))
 
+    def count_work(self, batch: Batch) -> dict[str, int]:
+        """A token is one patch of all channels."""
+        return {"tokens": int((batch["lengths"] / self.card.patch).ceil().sum())}
+
     def export(self, folder: Path) -> None:
         save_weights(self, folder)
         self.card.write(folder)

@@ -106,6 +106,10 @@ class VisionLanguageModel(nn.Module):
     def count(self, batch: Batch) -> int:
         return len(batch["answer_ids"])
 
+    def count_work(self, batch: Batch) -> dict[str, int]:
+        """The tokens of images, prompts and answers, without padding."""
+        return {"tokens": int(batch["attention_mask"].sum()), "images": len(batch["input_ids"])}
+
     def compile_targets(self) -> list[nn.Module]:
         """Masks and the loss stay outside: the loss's slices are a Python loop whose length varies."""
         return [self.image_tower, self.decoder]

@@ -61,6 +61,11 @@ class DualEncoder(nn.Module):
         }
         return rows if embed_only else {**rows, "loss": self.loss_of(rows)}
 
+    def count_work(self, batch: Batch) -> dict[str, int]:
+        """What the towers are given, or else what their caches stand in for."""
+        images = batch["image_features" if "image_features" in batch else "pixels"]
+        return {"images": len(images)} | ({"tokens": sum(batch["tokens"]["lengths"])} if "tokens" in batch else {})
+
     def scale(self) -> Tensor:
         """Clamped in value but not in gradient, so that a temperature at its limit can come back."""
         excess = self.logit_scale - self.logit_scale.clamp(0, self.max_logit_scale)

@@ -1,0 +1,102 @@
+"""How much a run gets through: examples, tokens and images a second, and model FLOPs utilisation (MFU)."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.flop_counter import flop_registry
+
+from samestep.engine.data.loading import Loaded
+from samestep.engine.data.order import Position
+from samestep.engine.devices import device_name
+from samestep.engine.distributed import internals
+from samestep.engine.distributed.backends import is_sharded
+from samestep.engine.distributed.collectives import all_gather_objects
+from samestep.engine.protocols import CountsWork, implements
+from samestep.engine.trial import Trial
+from samestep.utils.options import TrainOptions
+
+# Dense bf16 TFLOPs a second, as the makers state them. The first pattern that the device's name has counts.
+_PEAKS = {
+    "A100": 312,
+    "H100 NVL": 835,
+    "H100 PCIe": 756,
+    "H100|H200": 989,
+    "GB200|GB300": 2500,
+    "B200|B300": 2250,
+    "L40S": 362,
+    "RTX A6000": 155,
+    "MI300X|MI325X": 1300,
+}
+_SAMPLE = 8  # examples whose FLOPs are counted
+
+
+def peak_flops(name: str) -> float | None:
+    return next((peak * 1e12 for pattern, peak in _PEAKS.items() if re.search(rf"\b({pattern})\b", name)), None)
+
+
+@dataclass
+class Throughput:
+    module: nn.Module
+    peak_flops: float | None = None  # of all devices together
+    flops_per_unit: float = 0.0  # of the first thing that the model counts, or else of an example
+
+    @classmethod
+    def of(cls, args: TrainOptions, trial: Trial, micro_batch_size: int) -> "Throughput":
+        """Where the device's peak is known, this counts the FLOPs of a few examples. All processes call it."""
+        accelerator, module = trial.backend.accelerator, trial.backend.module
+        peak = peak_flops(device_name(accelerator.device))
+        # Under FSDP a pass is a collective, so either all processes make it or none does.
+        if not all(all_gather_objects(accelerator, peak is not None)) or peak is None:
+            return cls(module)
+        try:
+            step = next(trial.source.steps(args.seed, args.batch_size, Position(), training=True))
+            count = 1 if trial.source.items_are_batches else min(_SAMPLE, micro_batch_size)
+            stride = math.ceil(len(step.items) / count)
+            items = step.items[stride // 2 :: stride]  # they may be sorted by length
+            with trial.restoring():
+                loaded = trial.load(items)
+                with _FlopCounter() as counter:
+                    trial.run(loaded)
+            units = next(iter(cls(module).work(loaded, loaded.examples).values()))
+            return cls(module, peak * accelerator.num_processes, counter.flops / units)
+        except Exception:  # a figure for the curious must not end a run, and the first step shows any real fault
+            if is_sharded(module):
+                raise
+            return cls(module)
+
+    def work(self, loaded: Loaded, examples: int) -> dict[str, float]:
+        """A step's counts. Each process has a like share of the lengths, so this one's are scaled up to all."""
+        own: Counter[str] = Counter()
+        for batch, numbers in zip(loaded.batches, loaded.numbers, strict=False):
+            if numbers and implements(self.module, CountsWork):
+                own.update(self.module.count_work(batch))
+        work = {name: count * examples / loaded.examples for name, count in own.items()} | {"examples": examples}
+        if self.peak_flops:
+            work["flops"] = self.flops_per_unit * next(iter(work.values()))
+        return work
+
+    def rates(self, work: Mapping[str, float]) -> dict[str, float]:
+        """From counts and the "seconds" that they took. "mfu" is a fraction of the peak."""
+        rates = {name: count / work["seconds"] for name, count in work.items() if name != "seconds"}
+        if self.peak_flops:
+            rates["mfu"] = rates.pop("flops") / self.peak_flops
+        return rates
+
+
+class _FlopCounter(internals.DispatchMode):
+    """By torch's own formulas. Unlike its FlopCounterMode, this leaves out what activation checkpointing repeats."""
+
+    flops = 0
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = operator(*args, **kwargs or {})
+        is_recomputed = internals.is_in_backward() and torch.is_grad_enabled()
+        if operator.overloadpacket in flop_registry and not is_recomputed:
+            self.flops += flop_registry[operator.overloadpacket](*args, **kwargs or {}, out_val=result)
+        return result
