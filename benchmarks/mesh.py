@@ -45,7 +45,7 @@ def _set_up(options: Options, clock: Clock, encoding: Encoding) -> tuple[Any, An
     from samestep.engine import start_run
     from samestep.tasks.mesh.building import build_model
     from samestep.tasks.mesh.data import MeshDataset
-    from samestep.tasks.mesh.splits import load_splits
+    from samestep.tasks.mesh.reader import load_splits
 
     data = options.data or _cylinders(clock.folder / "cylinders")
     shared = {name: getattr(options, name) for name in ("max_faces", "batch_size", "width", "layers", "heads")}

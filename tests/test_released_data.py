@@ -17,7 +17,7 @@ from samestep.readers.exif.reader import split_photos
 from samestep.readers.splits import load
 from samestep.tasks.exif.options import ExifOptions
 from samestep.tasks.mesh.options import MeshOptions
-from samestep.tasks.mesh.splits import MeshReader
+from samestep.tasks.mesh.reader import MeshReader
 from samestep.utils.files import checksum
 from tests.runs import logged
 

@@ -23,7 +23,7 @@ def main(args: Options) -> None:
     from samestep.tasks.mesh.building import build_model
     from samestep.tasks.mesh.data import MeshDataset
     from samestep.tasks.mesh.model import MeshModel
-    from samestep.tasks.mesh.splits import load_splits
+    from samestep.tasks.mesh.reader import load_splits
 
     accelerator, logger = start_run(args)
     with accelerator.local_main_process_first():

@@ -39,8 +39,8 @@ def main(args: Options) -> None:
     from samestep.tasks.series import building
     from samestep.tasks.series.card import Card
     from samestep.tasks.series.data import Examples, patch_masks, span_masks
+    from samestep.tasks.series.reader import load_splits
     from samestep.tasks.series.saving import load
-    from samestep.tasks.series.splits import load_splits
 
     accelerator, logger = start_run(args)
     source = starting_model(args)

@@ -12,8 +12,8 @@ from samestep.tasks.common.inspection import Cell, InspectOptions, inspect, show
 from samestep.tasks.mesh.encodings import encode
 from samestep.tasks.mesh.grid import dequantise
 from samestep.tasks.mesh.options import MeshOptions
+from samestep.tasks.mesh.reader import MeshReader
 from samestep.tasks.mesh.render import render
-from samestep.tasks.mesh.splits import MeshReader
 from samestep.tasks.mesh.store import Meshes
 
 

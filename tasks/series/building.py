@@ -16,9 +16,9 @@ from samestep.tasks.series.data import FEATURES, Examples
 from samestep.tasks.series.filter_bank import FilterBank, principal_components
 from samestep.tasks.series.model import Classifier, MaskedAutoencoder, SeriesModel
 from samestep.tasks.series.options import SeriesOptions
+from samestep.tasks.series.reader import classes_of
 from samestep.tasks.series.saving import load
 from samestep.tasks.series.signals import Visible, moments
-from samestep.tasks.series.splits import classes_of
 from samestep.utils.errors import UserError
 from samestep.utils.logger import Logger
 

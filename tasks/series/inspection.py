@@ -13,7 +13,7 @@ from samestep.readers.splits import load
 from samestep.tasks.common.inspection import Cell, InspectOptions, inspect, shown, spread
 from samestep.tasks.series.options import SeriesOptions
 from samestep.tasks.series.plots import signal_picture
-from samestep.tasks.series.splits import RecordingReader, tally
+from samestep.tasks.series.reader import RecordingReader, tally
 
 _SAMPLES_SHOWN = 1000
 

@@ -12,7 +12,7 @@ from samestep.readers.mesh.triangulation import triangulate
 from samestep.tasks.mesh import store
 from samestep.tasks.mesh.options import MeshOptions
 from samestep.tasks.mesh.primitives import primitive
-from samestep.tasks.mesh.splits import MeshReader
+from samestep.tasks.mesh.reader import MeshReader
 from samestep.utils.errors import BadExample, UserError
 
 # An L of area 3 whose fan from the first corner would cover more, and a triangle of area 1/2 beside it.

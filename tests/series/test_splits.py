@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from benchmarks.cases.finetune import write_recordings
 from samestep.readers.series.recording import Recording, Signal
 from samestep.tasks.series.options import SeriesOptions
-from samestep.tasks.series.splits import hold_out, load_splits
+from samestep.tasks.series.reader import hold_out, load_splits
 from samestep.utils.errors import UserError
 
 
