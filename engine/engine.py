@@ -106,6 +106,7 @@ def take_step(run: Run, loaded: Loaded) -> Outcome:
     outcome = Outcome.of(accelerator, totals, grad_norm, counts, run.learning_rate.in_use())
     if outcome.finite:
         backend.optimizer_step()
+        backend.average.update(args.ema_decay, run.state.step - run.state.skipped_steps)
     else:
         statistics.restore()
     if accelerator.scaler is not None and loaded.batches:

@@ -83,6 +83,8 @@ class TrainOptions:
     """Weight decay, for all parameters but normalization layers, biases and the temperature."""
     clip_gradient: float = 1.0
     """Gradient clipping: the largest norm of the global batch's gradient. 0 turns it off."""
+    ema_decay: float = 0.0
+    """Evaluate and export an exponential moving average (EMA) of the weights with this decay, such as 0.999."""
     max_nonfinite_steps: int = 5
     """Stop after this many steps in a row were skipped for a NaN or infinite loss or gradient."""
     seed: int = 0
@@ -157,6 +159,8 @@ class TrainOptions:
             raise UserError("--collective_timeout_minutes must be from 0.001 to 10000.")
         if self.val_fraction >= 1 or self.max_bad_fraction > 1 or not all(0 <= beta < 1 for beta in self.betas):
             raise UserError("--val_fraction, --max_bad_fraction and --betas are fractions, such as 0.1.")
+        if not 0 <= self.ema_decay < 1:
+            raise UserError(f"--ema_decay must be at least 0 and below 1, such as 0.999, not {self.ema_decay}.")
         if self.test_ckpt and not self.test_only:
             raise UserError("--test_ckpt goes with --test_only. To train from a model, use --pretrained_weights.")
         if not self.train_data and (self.val_data or self.test_data) and not self.test_only:

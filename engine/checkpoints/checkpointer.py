@@ -9,7 +9,15 @@ from typing import Any
 from torch import Tensor, nn
 
 from samestep.engine.checkpoints import run_folder
-from samestep.engine.checkpoints.format import EXTRA_STATE, check_loadable, format_of, load_data, numbered, seal
+from samestep.engine.checkpoints.format import (
+    AVERAGE,
+    EXTRA_STATE,
+    check_loadable,
+    format_of,
+    load_data,
+    numbered,
+    seal,
+)
 from samestep.engine.checkpoints.identity import different_run
 from samestep.engine.checkpoints.model_state import ModelState, frozen_digest, saved_names
 from samestep.engine.checkpoints.optimizer_state import OptimizerState
@@ -143,6 +151,7 @@ class Checkpointer:
             self.state.identity["frozen weights"] = self._frozen_digest()
         weights, extra = self.model.gather()
         files: dict[str, Any] = {EXTRA_STATE: extra} if extra else {}
+        files |= {AVERAGE: average} if (average := self.backend.gather_weights(self.backend.average.tensors)) else {}
         files |= {numbered("optimizer", index): each.gather() for index, each in enumerate(self.optimizers)}
         files |= {numbered("scheduler", index): each.state_dict() for index, each in enumerate(self.schedulers)}
         return weights, files

@@ -19,7 +19,7 @@ from samestep.utils.files import checksum, read_json
 
 FORMAT = 2
 MANIFEST, STATE, WEIGHTS, OPTIMIZER = "manifest.json", "state.json", "model.safetensors", "optimizer.bin"
-EXTRA_STATE = "extra_state.bin"
+EXTRA_STATE, AVERAGE = "extra_state.bin", "ema.bin"
 # Data only, like the types that `weights_only` allows by itself.
 _PLAIN_TYPES: list[Any] = [
     *(deque, np.dtype, np.ndarray, np.float64(0).__reduce__()[0], np.zeros(1).__reduce__()[0]),

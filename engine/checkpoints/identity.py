@@ -20,7 +20,10 @@ _REPORTED = (
     *("base_lr", "warm_lr", "final_lr", "warm_lr_iters", "warm_lr_epochs", "weight_decay", "clip_gradient"),
     *("betas", "eps", "max_epoch", "max_steps", "mixed_precision", "criterion", "criterion_direction"),
     *("native_dropout", "bitwise"),
+    *("ema_decay",),
 )
+# What a run had if it began before these options existed.
+_IMPLIED = {"ema_decay": 0.0}
 _WEIGHT_FILES = (".safetensors", ".bin", ".pt", ".pth")
 
 
@@ -67,7 +70,7 @@ def compare_runs(saved: dict[str, Any], now: dict[str, Any], folder: object) -> 
         raise UserError(f"{different_run(folder, '; '.join(refused))}\n{read_differently(run)}")
     if refused:
         raise different_run(folder, "; ".join(refused))
-    changes = _changed_options(saved["reported"], now["reported"])
+    changes = _changed_options(_IMPLIED | saved["reported"], now["reported"])
     if _differing(saved, now, "scheduler settings"):
         changes.append("the scheduler was built with other settings, and goes on with those in the checkpoint")
     return changes

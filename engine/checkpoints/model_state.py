@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from samestep.engine.checkpoints.format import EXTRA_STATE, WEIGHTS, check_loadable, format_of, load_data
+from samestep.engine.checkpoints.format import AVERAGE, EXTRA_STATE, WEIGHTS, check_loadable, format_of, load_data
 from samestep.engine.data.fingerprints import tensors_digest
 from samestep.engine.distributed.backends import Backend, copy_into, unsharded
 from samestep.engine.distributed.collectives import all_gather_objects
@@ -64,6 +64,7 @@ class ModelState:
         for parameter, value in zip(self.backend.outside, outside, strict=False):
             copy_into(parameter, value)
         self.backend.load_weights(_set_extra_state(self.module, saved))
+        self.backend.load_average(read_average(folder))
         self.unchanged = {name: digest for name, digest in self.unchanged.items() if name not in saved}
 
 
@@ -110,9 +111,13 @@ def read_weights(folder: Path, module: nn.Module) -> dict[str, Any]:
     return saved
 
 
+def read_average(folder: Path) -> dict[str, Tensor]:
+    return load_data(folder / AVERAGE) if (folder / AVERAGE).exists() else {}
+
+
 def load_weights(folder: Path, module: nn.Module) -> None:
-    """Into a model that is not being trained."""
-    saved, tensors = read_weights(folder, module), state_tensors(module)
+    """Into a model that is not being trained, and so with the EMA if the checkpoint has one."""
+    saved, tensors = read_weights(folder, module) | read_average(folder), state_tensors(module)
     saved.pop(_OUTSIDE, None)
     for name, value in _set_extra_state(module, saved).items():
         copy_into(tensors[name], value)

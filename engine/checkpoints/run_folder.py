@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 from typing import IO, Any
 
-from samestep.engine.checkpoints.format import EXTRA_STATE, MANIFEST, STATE, WEIGHTS, find_damage, read_state
+from samestep.engine.checkpoints.format import AVERAGE, EXTRA_STATE, MANIFEST, STATE, WEIGHTS, find_damage, read_state
 from samestep.engine.checkpoints.identity import pretrained_path
 from samestep.engine.state import State
 from samestep.utils.errors import UserError
@@ -17,7 +17,7 @@ from samestep.utils.options import TrainOptions
 from samestep.utils.outputs import RUN_FILES, check_outputs, claim_run_files
 
 SCORES, RESULTS, BEST_HISTORY = "scores.json", "results.json", "best_history"
-_MODEL_FILES = (WEIGHTS, EXTRA_STATE)
+_MODEL_FILES = (WEIGHTS, EXTRA_STATE, AVERAGE)
 _locks: dict[Path, IO[str]] = {}
 
 

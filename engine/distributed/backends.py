@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from samestep.engine.average import Average
 from samestep.engine.distributed import internals
 from samestep.engine.distributed.collectives import all_reduce, gather_rows
 from samestep.engine.modules import keeping_buffers_shared, state_tensors
@@ -60,6 +61,7 @@ class Backend:
     def __init__(self, accelerator: Accelerator, model: Any, optimizers: Optimizers) -> None:
         self.accelerator, self.optimizers = accelerator, optimizers
         self.module = unwrap(accelerator, model)
+        self.average = Average(self.module)
         inside = set(self.module.parameters())
         # Parameters that an optimizer trains and the model does not hold, such as a loss's own.
         self.outside = [each for each in optimizers.parameters() if each not in inside]
@@ -211,6 +213,10 @@ class Backend:
         for name, value in weights.items():
             copy_into(tensors[name], value)
 
+    def load_average(self, weights: Mapping[str, Tensor]) -> None:
+        tensors = state_tensors(self.module)
+        self.average.tensors = {name: like(tensors[name], value) for name, value in weights.items()}
+
     def stateful_optimizers(self) -> list[Any]:
         """Objects with `param_groups`, `state_dict` and `load_state_dict`, over the model's own parameters."""
         return self.optimizers.all
@@ -221,8 +227,11 @@ class Backend:
         self.share_buffers()
         self.optimizers.train(False)
         try:
-            with self._ordinary_model(on_device) as module:
-                yield module
+            with self.average.in_model():
+                if self.average.tensors:
+                    self.share_buffers()
+                with self._ordinary_model(on_device) as module:
+                    yield module
         finally:
             self.optimizers.train()
 
