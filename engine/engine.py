@@ -10,7 +10,7 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 
 from samestep.engine.callbacks import Callback
-from samestep.engine.data.loading import Loaded, to_device
+from samestep.engine.data.loading import Loaded
 from samestep.engine.data.order import Source
 from samestep.engine.distributed.backends import is_sharded, unwrap
 from samestep.engine.distributed.bitwise import Alone
@@ -102,7 +102,7 @@ def take_step(run: Run, loaded: Loaded) -> Outcome:
         grad_norm = accelerator.clip_grad_norm_(backend.reduced_parameters(), args.clip_gradient or math.inf)
         grad_norm = backend.checked_norm(grad_norm)
 
-    counts = Counts(loaded.examples, len(loaded.skipped), bool(run.stop_request.signal), run.checkpointer.is_overdue)
+    counts = Counts(loaded.examples, len(loaded.skipped), run.stop_request.is_made, run.checkpointer.is_overdue)
     outcome = Outcome.of(accelerator, totals, grad_norm, counts, run.learning_rate.in_use())
     if outcome.finite:
         backend.optimizer_step()
@@ -119,7 +119,7 @@ def take_step(run: Run, loaded: Loaded) -> Outcome:
 def accumulate_gradients(run: Run, loaded: Loaded) -> dict[str, Tensor]:
     """Forward and backward for each micro-batch. Returns this process's part of the losses."""
     backend, accelerator = run.backend, run.backend.accelerator
-    batches, sizes = to_device(loaded.batches, accelerator.device), [len(each) for each in loaded.numbers]
+    batches, sizes = loaded.on_device, [len(each) for each in loaded.numbers]
     with run.randomness.of_step(run.state.step, loaded) as running:
         window = Window(
             backend.model, backend.module, batches, sizes, accelerator, loaded.batches, running, loaded.places

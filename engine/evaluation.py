@@ -10,9 +10,10 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from samestep.engine.data.loading import Loaded, load_steps, to_device
+from samestep.engine.data.loading import Loaded, load_steps
 from samestep.engine.data.order import UNCUT, Position, Source
 from samestep.engine.data.seeding import borrowed_globals, seed_globals
+from samestep.engine.data.workers import asked_workers
 from samestep.engine.distributed.backends import is_sharded
 from samestep.engine.distributed.collectives import all_gather_objects, all_reduce, wide_float
 from samestep.engine.modules import evaluation_mode
@@ -80,18 +81,19 @@ class Evaluation:
         size = min(share, args.micro_batch_size) if isinstance(args.micro_batch_size, int) else share
         per_process, size = (self.source.batch_size or 1, UNCUT) if self.source.makes_batches else (size, size)
         steps = self.source.steps(args.seed, per_process * processes, Position(), training=False)
-        with closing(load_steps(self.source, steps, self.accelerator, args.seed, size, args.num_workers)) as loader:
+        workers = asked_workers(args, self.source)
+        with closing(load_steps(self.source, steps, self.accelerator, args.seed, size, workers)) as loader:
             yield from loader
 
     def _batches(self) -> Iterator[tuple[Any, int]]:
         self._numbers, self._skipped = [], []
         for loaded in self._load():
             self._skipped += loaded.skipped
-            for batch, numbers in zip(loaded.batches, loaded.numbers, strict=False):
+            for batch, numbers in zip(loaded.on_device, loaded.numbers, strict=False):
                 if self.between_batches is not None:
                     self.between_batches()
                 self._numbers += numbers
-                yield to_device(batch, self.accelerator.device), len(numbers)
+                yield batch, len(numbers)
 
     def _means(self, module: nn.Module) -> dict[str, float]:
         """Losses are weighted as in training, and any other scalar that the model returns by its examples."""

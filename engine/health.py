@@ -9,7 +9,7 @@ from typing import NoReturn
 import torch
 
 from samestep.engine.checkpoints import run_folder
-from samestep.engine.data.loading import Loaded, load_steps, to_device
+from samestep.engine.data.loading import Loaded, load_steps
 from samestep.engine.data.order import Position, Source
 from samestep.engine.distributed.backends import Backend
 from samestep.engine.distributed.collectives import all_gather_objects, on_main
@@ -97,7 +97,7 @@ class Health:
         steps = itertools.islice(self.source.steps(args.seed, args.batch_size, Position(), True), _PROBED_STEPS)
         loader = load_steps(self.source, steps, accelerator, args.seed, self.state.micro_batch_size, workers=0)
         with closing(loader), evaluation_mode(backend.module), torch.no_grad(), accelerator.autocast():
-            batches = (to_device(batch, accelerator.device) for loaded in loader for batch in loaded.batches[:1])
+            batches = (batch for loaded in loader for batch in loaded.on_device[:1])
             finite = [bool(losses_of(backend.module(batch))["loss"].isfinite()) for batch in batches]
         return any(all_gather_objects(accelerator, any(finite)))
 

@@ -123,6 +123,11 @@ class Streams(Protocol):
         """The epoch's records after `cursor`, each with the cursor that follows it."""
 
 
+class FetchesAhead(Protocol):
+    def fetch_ahead(self, keys: Sequence[Any], /) -> None:
+        """Gets a step's keys before they are asked for one by one, so that slow storage can be read in parallel."""
+
+
 class SetsEpoch(Protocol):
     def set_epoch(self, epoch: int, /) -> None: ...
 

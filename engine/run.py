@@ -27,9 +27,10 @@ from samestep.engine.data.micro_batch_search import choose_micro_batch
 from samestep.engine.data.order import Source
 from samestep.engine.data.randomness import StepRandomness
 from samestep.engine.data.seeding import repeatable_kernels
+from samestep.engine.data.workers import Starvation, asked_workers
 from samestep.engine.distributed.backends import Backend, unwrap
 from samestep.engine.distributed.bitwise import Bitwise
-from samestep.engine.distributed.collectives import disk_failure, on_main
+from samestep.engine.distributed.collectives import disk_failure, failing_together, on_main
 from samestep.engine.distributed.fsdp import Fsdp
 from samestep.engine.distributed.launch import check_launch, limit_waiting
 from samestep.engine.distributed.stopping import StopRequest, catching_signals
@@ -255,16 +256,22 @@ def remaining_steps(run: Run) -> Generator[Loaded, None, None]:
     left = run.total_steps - state.step
     steps = itertools.islice(run.source.steps(args.seed, args.batch_size, state.position, training=True), left)
     steps_of_all = checked_stream(accelerator, run.source, steps)
-    loader = load_steps(run.source, steps_of_all, accelerator, args.seed, state.micro_batch_size, args.num_workers)
+    workers, start = asked_workers(args, run.source), state.step
+    loader = load_steps(run.source, steps_of_all, accelerator, args.seed, state.micro_batch_size, workers)
+    starvation = Starvation(workers, run.logger)
     with closing(loader), profiling(run.logger, left) if args.profile else nullcontext() as profile_step:
         run.progress.start(state.step, run.total_steps)
         while not run.is_over:
-            with run.progress.waiting_for_data():
+            # A process learns of a later step's failure one step early, and tells the others along with its loss.
+            together = failing_together(accelerator, "read the data") if state.step == start else nullcontext()
+            with run.progress.waiting_for_data(), together:
                 loaded = next(loader, None)
             if loaded is None:
                 raise UserError("This run would take no step: the training data has less than one batch.")
             begin_compiled_step(args)
+            run.stop_request.failure = loaded.next_failure
             yield loaded
+            starvation.check(run.progress.waiting, run.progress.working)
             if profile_step:
                 profile_step()
 

@@ -25,6 +25,8 @@ class Options:
     """How many labels to give for each image."""
     device: str | None = None
     """Such as cpu or cuda:1. Default: the accelerator, if there is one."""
+    num_workers: int | None = None
+    """Threads that decode images ahead of the model; 0 uses none. Default: from the CPU cores and the device."""
 
 
 def main(args: Options) -> None:
@@ -42,7 +44,7 @@ def main(args: Options) -> None:
     from samestep.tasks.contrastive.saving import open_model
 
     model = open_model(args.model, args.device)
-    paths, images = embed_files(model, paths)
+    paths, images = embed_files(model, paths, args.num_workers)
     texts = model.encode_texts([args.template.replace("{}", label) for label in labels])
     best = model.logits(images, texts).softmax(1).topk(min(args.top, len(labels)))
     for path, chances, indices in zip(paths, best.values.tolist(), best.indices.tolist(), strict=True):

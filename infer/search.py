@@ -29,6 +29,8 @@ class Options:
     """Also draw them into this picture."""
     device: str | None = None
     """Such as cpu or cuda:1. Default: the accelerator, if there is one."""
+    num_workers: int | None = None
+    """Threads that decode images ahead of the model; 0 uses none. Default: from the CPU cores and the device."""
 
 
 def main(args: Options) -> None:
@@ -50,7 +52,7 @@ def main(args: Options) -> None:
     from samestep.utils.sheets import contact_sheet
 
     model = open_model(args.model, args.device)
-    paths, images = embed_files(model, paths)
+    paths, images = embed_files(model, paths, args.num_workers)
     scores, nearest = (images @ model.encode_texts([args.text])[0]).topk(min(args.top, len(paths)))
     found = [(score, paths[index]) for score, index in zip(scores.tolist(), nearest.tolist(), strict=True)]
     for score, path in found:

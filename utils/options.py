@@ -90,8 +90,8 @@ class TrainOptions:
     seed: int = 0
     """The random seed for initialization, data order, augmentation and dropout."""
 
-    num_workers: int = 0
-    """DataLoader worker processes for each rank."""
+    num_workers: int | None = None
+    """Workers that load data for each rank; 0 uses none. Default: from the CPU cores and the device."""
     mixed_precision: Literal["no", "bf16", "fp16", "auto"] | None = None
     """Automatic mixed precision; auto is bf16 where supported. Default: `accelerate launch`'s setting, or else no."""
     tf32: bool = True

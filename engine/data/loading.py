@@ -4,22 +4,29 @@ import ctypes
 import signal
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import torch
 from accelerate import Accelerator
 from accelerate.utils import recursively_apply
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler, get_worker_info
 
 from samestep.engine.data.order import Item, Position, Source, Step, examples_in, micro_batches
-from samestep.engine.data.seeding import derive_seed, host_generators, seed_globals
+from samestep.engine.data.seeding import borrowed_globals, derive_seed, host_generators, seed_globals
+from samestep.engine.data.transfer import Packed, Uploader, to_device
+from samestep.engine.data.workers import default_workers
 from samestep.engine.distributed import internals
-from samestep.engine.protocols import Streams, implements
-from samestep.utils.errors import BadExample, UserError
+from samestep.engine.protocols import FetchesAhead, Streams, implements
+from samestep.utils.errors import BadExample, RunError, UserError
 
+__all__ = ["Loaded", "StepReader", "load_steps", "make_loader", "to_device"]
+
+Failure = UserError | RunError
 _PR_SET_PDEATHSIG = 1
+_KNOWN_ERRORS = (UserError, RunError, ConnectionError, TimeoutError)
 
 
 def make_loader(dataset: Any, collate: Callable[[list[Any]], Any] | None = None) -> "DataLoader[Any] | None":
@@ -45,6 +52,8 @@ class Loaded:
     keys: list[list[int]] = field(default_factory=list)  # for dropout: of each micro-batch's examples, a filler's too
     places: range | None = None  # under --bitwise: of these micro-batches among the step's
     collate_is_random: bool = False  # looked at in the first step
+    on_device: list[Any] = field(default_factory=list)  # the batches, until the next step is asked for
+    next_failure: Failure | None = None  # why the step after this one could not be loaded
 
     def pin_memory(self) -> "Loaded":
         self.batches = recursively_apply(torch.Tensor.pin_memory, self.batches)
@@ -57,16 +66,20 @@ class StepReader(Dataset[Any]):
         self.seed, self.processes, self.rank, self.micro_batch_size = seed, processes, rank, micro_batch_size
         self.items_are_batches, self.bitwise = source.items_are_batches, source.bitwise
 
-    def __getitem__(self, step: Any) -> Loaded | UserError:
+    def __getitem__(self, step: Any) -> Loaded | Failure:
+        if isinstance(step, Failure):
+            return step
         try:
             return self.load(step)
-        except UserError as error:
+        except _KNOWN_ERRORS as error:
             # Raised in a worker, it would reach the user with a traceback folded into its message.
-            return error
+            return _as_failure(error)
 
     def load(self, step: Step) -> Loaded:
         loaded = Loaded(step.epoch, step.after, 0)
         pieces, loaded.places = micro_batches(step, self.processes, self.rank, self.micro_batch_size, self.bitwise)
+        if implements(self.dataset, FetchesAhead):
+            self.dataset.fetch_ahead([key for piece in pieces for _, key in piece])
         for piece in pieces:
             examples = list(self._read(piece, step.epoch, loaded.skipped))
             is_filler = not examples
@@ -83,7 +96,9 @@ class StepReader(Dataset[Any]):
         """Returns its examples' numbers."""
         numbers, contents = map(list, zip(*examples, strict=True))
         before = host_generators() if loaded.epoch == 0 and loaded.after.step <= 1 else None
-        loaded.batches.append(self.collate(contents[0] if self.items_are_batches else contents))
+        # In a worker, `default_collate` would open a shared-memory file for each tensor of each micro-batch.
+        with internals.as_main_process():
+            loaded.batches.append(self.collate(contents[0] if self.items_are_batches else contents))
         if before is not None and not self.items_are_batches:  # those are never cut
             loaded.collate_is_random |= host_generators() != before
         keys = numbers
@@ -111,43 +126,94 @@ class StepReader(Dataset[Any]):
             self.worker_init_fn(worker)
 
 
-class _Steps(Sampler[Step]):
-    def __init__(self, steps: Iterator[Step]) -> None:
+class _Steps(Sampler[Step | Failure]):
+    def __init__(self, steps: Iterator[Step | Failure]) -> None:
         self.steps = steps
 
-    def __iter__(self) -> Iterator[Step]:
+    def __iter__(self) -> Iterator[Step | Failure]:
         return self.steps
 
 
-def _unchanged(loaded: Any) -> Any:
-    return loaded
-
-
-def to_device(batch: Any, device: torch.device) -> Any:
-    return batch if device.type == "cpu" else recursively_apply(lambda t: t.to(device, non_blocking=True), batch)
-
-
 def load_steps(
-    source: Source, steps: Iterator[Step], accelerator: Accelerator, seed: int, micro_batch_size: int, workers: int
+    source: Source,
+    steps: Iterator[Step],
+    accelerator: Accelerator,
+    seed: int,
+    micro_batch_size: int,
+    workers: int | None,
 ) -> Generator[Loaded, None, None]:
-    """One loader serves all epochs, so workers start once and read ahead across an epoch's end."""
+    """Each step comes once the next is loaded too, so that one's copy to the device overlaps this one's compute.
+
+    Without a number of `workers`, the cores, the device and the first step decide it.
+    """
+    device = accelerator.device
     reader = StepReader(source, seed, accelerator.num_processes, accelerator.process_index, micro_batch_size)
+    uploader = Uploader(device)
+
+    def fetch() -> Loaded | Failure | None:
+        # Loading here seeds the generators, and loading in a worker does not. The caller must see no difference.
+        with borrowed_globals(torch.device("cpu")):
+            loaded = next(results, None)
+        if isinstance(loaded, Loaded):
+            loaded.on_device = uploader.start(loaded.batches)
+        return loaded
+
+    with closing(_results(reader, _until_failure(steps), device, workers)) as results:
+        following = fetch()
+        while isinstance(following, Loaded):
+            loaded = following
+            uploader.finish(loaded.on_device)
+            following = fetch()
+            loaded.next_failure = following if isinstance(following, Exception) else None
+            yield loaded
+            loaded.on_device = []  # the caller still holds `loaded` while the step after the next is copied
+        if following is not None:
+            raise following
+
+
+def _results(
+    reader: StepReader, steps: Iterator[Step | Failure], device: torch.device, workers: int | None
+) -> Generator[Loaded | Failure, None, None]:
+    """One loader serves all epochs, so workers start once and read ahead across an epoch's end."""
+    start_method = "fork" if workers is None else None
+    if workers is None:
+        first = [reader[step] for step in islice(steps, 1)]
+        workers = default_workers(device, first)
+        yield from first
+    soon = list(islice(steps, workers))  # so that a short evaluation starts no worker that would have nothing to do
     loader = DataLoader(
         reader,
         batch_size=None,
-        sampler=_Steps(steps),
-        collate_fn=_unchanged,
-        num_workers=workers,
+        sampler=_Steps(chain(soon, steps)),
+        collate_fn=_packed_in_worker,
+        num_workers=len(soon),
+        multiprocessing_context=start_method if soon else None,
         worker_init_fn=reader.start_worker,
-        pin_memory=accelerator.device.type == "cuda",
+        pin_memory=device.type == "cuda",
         generator=torch.Generator(),
     )
     iterator: Any = iter(loader)
     try:
-        for loaded in iterator:
-            if isinstance(loaded, UserError):
-                raise loaded
-            yield loaded
+        for result in iterator:
+            yield result.unpack() if isinstance(result, Packed) else result
     finally:
-        if workers:
+        if soon:
             internals.shut_down_workers(iterator)
+
+
+def _packed_in_worker(loaded: Any) -> Any:
+    return loaded if get_worker_info() is None else Packed.of(loaded)
+
+
+def _until_failure(steps: Iterator[Step]) -> Iterator[Step | Failure]:
+    """A stream is read far ahead of training. Its error waits in line, so that the steps before it are still taken."""
+    try:
+        yield from steps
+    except _KNOWN_ERRORS as error:
+        yield _as_failure(error)
+
+
+def _as_failure(error: Exception) -> Failure:
+    if isinstance(error, Failure):
+        return error
+    return RunError(f"The data could not be read ({error!r}). Run the same command again to continue.")

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.data._utils import worker
 
 BatchNorm = _BatchNorm
 DispatchMode = TorchDispatchMode
@@ -95,6 +96,21 @@ def has_scheduler(optimizer: torch.optim.Optimizer) -> bool:
 
 def cpu_has_bf16() -> bool:
     return torch.cpu._is_avx512_bf16_supported()
+
+
+def shared_bytes(size: int) -> Tensor:
+    """Made in shared memory, as `default_collate` does. `share_memory_` would copy what is there."""
+    return torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(size))
+
+
+@contextmanager
+def as_main_process() -> Iterator[None]:
+    """`get_worker_info` gives None in this block."""
+    info, worker._worker_info = worker._worker_info, None
+    try:
+        yield
+    finally:
+        worker._worker_info = info
 
 
 def shut_down_workers(loader_iterator: Any) -> None:

@@ -1,4 +1,4 @@
-"""SIGTERM and Ctrl-C become a request to stop at the next step."""
+"""SIGTERM, Ctrl-C and data that cannot be read become a request to stop at the next step."""
 
 import re
 import shlex
@@ -25,6 +25,11 @@ class StopRequest:
     processes: int = 1
     signal: int = 0
     since: float = 0.0
+    failure: Exception | None = None  # of this process's loading of the next step
+
+    @property
+    def is_made(self) -> bool:
+        return bool(self.signal or self.failure)
 
     def note(self, number: int, frame: object) -> None:
         # A launcher repeats the terminal's signal at once; a second Ctrl-C after a pause is the user insisting.
@@ -40,6 +45,8 @@ class StopRequest:
 
     def leave(self, logger: Logger, step: int) -> NoReturn:
         logger.log_messages(f"Stopped at step {step} and saved. To continue, run:\n  {command_to_continue()}")
+        for failure in filter(None, all_gather_objects(logger.accelerator, self.failure)):
+            raise failure
         raise SystemExit(128 + max(all_gather_objects(logger.accelerator, self.signal)))
 
 

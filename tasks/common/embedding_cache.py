@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from functools import lru_cache, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +15,8 @@ from torch import Tensor
 from samestep.engine.distributed.collectives import on_all_ranks
 from samestep.engine.distributed.launch import precision_in_use
 from samestep.readers.cache import cached, chunks
+from samestep.tasks.common.inference import batches
+from samestep.utils.cores import choose_workers, map_ahead
 from samestep.utils.logger import Logger
 
 _BATCH = 32
@@ -40,14 +43,17 @@ def _mapped(path: Path) -> np.ndarray:
 def fill_cache(
     key: str,
     ids: np.ndarray,
-    compute: Callable[[list[int]], Tensor],
+    compute: Callable[[list[Any]], Tensor],
     accelerator: Accelerator,
     logger: Logger,
     what: str = "inputs",
     rows_per_chunk: int = 1024,
+    read: Callable[[int], Any] = int,
+    workers: int | None = 0,
 ) -> EmbeddingCache:
-    """A cache that holds all of `ids`. `compute(indices)` embeds the inputs at those places in `ids`.
+    """A cache that holds all of `ids`. `compute` embeds a batch of what `read` gives for places in `ids`.
 
+    `workers` threads run `read` ahead of `compute`. None leaves their number to the cores and the device.
     `key` names the model and preprocessing. All processes call this together, and those of one machine share the work.
     A row's last bits depend on the batch that it was computed in, so a chunk is reused only as a whole.
     """
@@ -62,9 +68,9 @@ def fill_cache(
         if not shown or time.monotonic() > shown + 20:
             logger.log_messages(f"Embedding the {what} once, into the cache: {number / len(groups):.0%}")
             shown = time.monotonic()
-        indices = groups[number].tolist()
+        inputs = map_ahead(read, groups[number].tolist(), choose_workers(workers, accelerator.device.type), 2 * _BATCH)
         with torch.no_grad(), accelerator.autocast():
-            rows = torch.cat([compute(indices[at : at + _BATCH]).cpu() for at in range(0, len(indices), _BATCH)])
+            rows = torch.cat([compute(batch).cpu() for batch in batches(inputs, _BATCH)])
         np.save(folder / "rows.npy", (rows if rows.dtype == torch.float16 else rows.float()).numpy())
 
     def fill(numbers: range) -> None:

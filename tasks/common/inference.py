@@ -51,13 +51,20 @@ def readable_images(paths: Sequence[Path]) -> tuple[list[Path], list[int]]:
 
 def open_pictures(pictures: Picture | Iterable[Picture], shrink_to: int | None = None) -> Iterator[Image]:
     """Upright, 8-bit RGB and on white, as `open_image` gives them to training. One picture is a batch of one."""
+    return (decoded(picture, shrink_to) for picture in undecoded(pictures))
+
+
+def undecoded(pictures: Picture | Iterable[Picture]) -> Iterator[Image | ImageRef]:
+    """The caller's own Pillow images are touched only here, so other threads may decode what this gives."""
     for picture in [pictures] if isinstance(pictures, Image | str | os.PathLike) else pictures:
         if not isinstance(picture, Image):
-            yield open_image(Path(picture).expanduser(), shrink_to)
-        elif file := _undecoded_file(picture):
-            yield open_image(file, shrink_to)
+            yield ImageRef.of(Path(picture).expanduser())
         else:
-            yield as_shown(picture)
+            yield _undecoded_file(picture) or as_shown(picture)
+
+
+def decoded(picture: Image | ImageRef, shrink_to: int | None) -> Image:
+    return open_image(picture, shrink_to) if isinstance(picture, ImageRef) else picture
 
 
 def _undecoded_file(picture: Image) -> ImageRef | None:

@@ -21,6 +21,6 @@ def make_loaders(
 
     def loader(name: str, examples: Any) -> Any:
         pairs = Pairs(examples, preprocessing, min_area, flip) if name == "train" else Pairs(examples, preprocessing)
-        return pair_loader(pairs, SPLIT_WORDS[name], model, accelerator, logger)
+        return pair_loader(pairs, SPLIT_WORDS[name], model, accelerator, logger, args.num_workers)
 
     return [examples and loader(name, examples) for name, examples in needed(splits, args.test_only).items()]

@@ -17,14 +17,17 @@ from samestep.tasks.contrastive.model import ContrastiveModel
 _IMAGES_IN_A_CHUNK = 256
 
 
-def embed_files(model: ContrastiveModel, paths: Sequence[Path]) -> tuple[list[Path], Tensor]:
+def embed_files(
+    model: ContrastiveModel, paths: Sequence[Path], workers: int | None = None
+) -> tuple[list[Path], Tensor]:
     """The files that can be read, and their unit vectors. They are cached, so asking again is quick."""
     usable, ids = readable_images(paths)
     device = model.logit_scale.device
     key = model.image_tower.cache_key(), model_digest(model.image_head), arithmetic(device)
 
     def embed(chunk: np.ndarray, folder: Path) -> None:
-        np.save(folder / "vectors.npy", model.encode_images(usable[index] for index in chunk).cpu().numpy())
+        vectors = model.encode_images([usable[index] for index in chunk], num_workers=workers)
+        np.save(folder / "vectors.npy", vectors.cpu().numpy())
 
     parts = []
     for chunk in chunks(np.array(ids), _IMAGES_IN_A_CHUNK):

@@ -49,6 +49,6 @@ def make_loaders(
 
     def loader(name: str, photos: Photos) -> Any:
         patches = Patches(photos, preprocessing, args.patches_per_photo if name == "train" else SCORED_PATCHES)
-        return pair_loader(patches, SPLIT_WORDS[name], model, accelerator, logger)
+        return pair_loader(patches, SPLIT_WORDS[name], model, accelerator, logger, args.num_workers)
 
     return [photos and loader(name, photos) for name, photos in needed(splits, args.test_only).items()]

@@ -3,6 +3,7 @@
 from typing import Any
 
 from accelerate import Accelerator
+from PIL.Image import Image
 from torch import Tensor
 
 from samestep.engine import make_loader
@@ -50,7 +51,8 @@ def make_loaders(
     if args.image_cache and is_frozen and (key := model.cache_key()):
         for name, dataset in measured.items():
             if dataset.min_crop == 1:
-                _use_cache(dataset, f"{key} {args.speedups}", f"{SPLIT_WORDS[name]} images", model, accelerator, logger)
+                what = f"{SPLIT_WORDS[name]} images"
+                _use_cache(dataset, f"{key} {args.speedups}", what, model, accelerator, logger, args.num_workers)
     return [make_loader(datasets[name], datasets[name].collate) if name in datasets else None for name in wanted]
 
 
@@ -66,14 +68,22 @@ def _report_lengths(dataset: AnswerDataset, name: str, args: VlmOptions, logger:
 
 
 def _use_cache(
-    dataset: AnswerDataset, key: str, what: str, model: VisionLanguageModel, accelerator: Accelerator, logger: Logger
+    dataset: AnswerDataset,
+    key: str,
+    what: str,
+    model: VisionLanguageModel,
+    accelerator: Accelerator,
+    logger: Logger,
+    workers: int | None,
 ) -> None:
-    def embed(indices: list[int]) -> Tensor:
-        pictures = [dataset.examples[index].open(model.format.image_size) for index in indices]
+    def read(index: int) -> Image:
+        return dataset.examples[index].open(model.format.image_size)
+
+    def embed(pictures: list[Image]) -> Tensor:
         return model.embed(pictures, accelerator.device)
 
     # Only the image side goes to the device: under FSDP the unsharded model may not fit there.
     for module in model.image_side():
         module.to(accelerator.device).eval()
     rows = min(max(_TOKENS_IN_A_CHUNK // model.cached_tokens, 32), 1024)
-    dataset.cache = fill_cache(key, dataset.examples.image_ids, embed, accelerator, logger, what, rows)
+    dataset.cache = fill_cache(key, dataset.examples.image_ids, embed, accelerator, logger, what, rows, read, workers)

@@ -28,6 +28,7 @@ class Options(TrainOptions):
     log_every: int = 1
     warm_lr_iters: int | None = 2
     clip_gradient: float = 0.5
+    num_workers: int | None = 0  # `Data.reads` sees only this process
     examples: int = 23
     data_seed: int = 0
     blocks: int = 2

@@ -89,7 +89,7 @@ def test_overlap_and_cut_captions_are_warned_of(words, tmp_path, capsys):
 def test_a_resumed_stream_neither_repeats_nor_loses_an_example(words, tmp_path, monkeypatch, format):
     data, whole = format(tmp_path / "data", FAULTY), tmp_path / "whole"
     flags = ["--streaming", "--shuffle_buffer", 5, "--max_steps", 6, "--save_every", 1, "--keep_checkpoints", 0]
-    flags += ["--batch_size", 7, "--max_bad_fraction", 0.2]
+    flags += ["--batch_size", 7, "--max_bad_fraction", 0.2, "--num_workers", 0]
     seen, fetch = [], Stream.__getitem__
 
     def spy(stream, record):

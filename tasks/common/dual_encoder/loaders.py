@@ -40,7 +40,9 @@ def sample_texts(examples: Any) -> Iterator[str]:
         yield from examples.select(np.arange(0, len(examples), -(-len(examples) // _SAMPLE))).texts()
 
 
-def pair_loader(pairs: Pairs, name: str, model: DualEncoder, accelerator: Accelerator, logger: Logger) -> Any:
+def pair_loader(
+    pairs: Pairs, name: str, model: DualEncoder, accelerator: Accelerator, logger: Logger, workers: int | None = None
+) -> Any:
     """Measure the texts, warn of those that are cut, and fill the caches of frozen towers. `name` is the split's."""
     tokenizing = model.text_tower.tokenizing
     dataset: Pairs | StreamedPairs = pairs
@@ -49,7 +51,7 @@ def pair_loader(pairs: Pairs, name: str, model: DualEncoder, accelerator: Accele
         cut, total, dataset = tokenizing.count_cut(texts), len(texts), StreamedPairs(pairs)
     else:
         cut, total = _measure_texts(pairs, model), len(pairs)
-        _use_caches(pairs, name, model, accelerator, logger)
+        _use_caches(pairs, name, model, accelerator, logger, workers)
     if cut:
         logger.warn(f"{cut:,} of {total:,} {name} captions are cut to the limit of {tokenizing.max_length} tokens.")
     return make_loader(dataset, Collate(tokenizing))
@@ -64,13 +66,17 @@ def _measure_texts(pairs: Pairs, model: DualEncoder) -> int:
     return sum(map(tokenizing.count_cut, batches(long, 1000)))
 
 
-def _use_caches(pairs: Pairs, name: str, model: DualEncoder, accelerator: Accelerator, logger: Logger) -> None:
+def _use_caches(
+    pairs: Pairs, name: str, model: DualEncoder, accelerator: Accelerator, logger: Logger, workers: int | None
+) -> None:
     examples, device = pairs.examples, accelerator.device
     image_tower, text_tower = model.image_tower, model.text_tower
 
-    def embed_images(indices: list[int]) -> Tensor:
-        pixels = np.stack([pairs.pixels(examples[index].image) for index in indices])
-        features: Tensor = image_tower(torch.from_numpy(pixels).to(device))
+    def read(index: int) -> np.ndarray:
+        return pairs.pixels(examples[index].image)
+
+    def embed_images(pixels: list[np.ndarray]) -> Tensor:
+        features: Tensor = image_tower(torch.from_numpy(np.stack(pixels)).to(device))
         return features
 
     def embed_texts(places: list[int]) -> Tensor:
@@ -80,7 +86,8 @@ def _use_caches(pairs: Pairs, name: str, model: DualEncoder, accelerator: Accele
 
     if _is_frozen(image_tower) and not pairs.varies:
         key = f"{image_tower.eval().to(device).cache_key()} {model.speedups}"
-        pairs.image_cache = fill_cache(key, examples.image_ids, embed_images, accelerator, logger, f"{name} images")
+        ids, what = examples.image_ids, f"{name} images"
+        pairs.image_cache = fill_cache(key, ids, embed_images, accelerator, logger, what, read=read, workers=workers)
     if _is_frozen(text_tower) and pairs.lengths is not None:
         by_length = np.argsort(pairs.lengths, kind="stable")
         key, ids = text_tower.eval().to(device).cache_key(), examples.text_ids[by_length]

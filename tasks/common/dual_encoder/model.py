@@ -8,16 +8,19 @@ import numpy as np
 import torch
 from accelerate import Accelerator
 from numpy.typing import NDArray
+from PIL.Image import Image
 from torch import Tensor, nn
 from torch.nn import functional
 
 from samestep.engine import Window, dropout_keys, gradient_cache
 from samestep.engine.data.loading import to_device
 from samestep.engine.protocols import Closure
+from samestep.readers.images.files import ImageRef
 from samestep.tasks.common.dual_encoder.loss import Tiles, info_nce, plain_info_nce, plain_sigmoid_loss, sigmoid_loss
 from samestep.tasks.common.image_tower import ImageTower
-from samestep.tasks.common.inference import Picture, batches, clean_texts, open_pictures
+from samestep.tasks.common.inference import Picture, batches, clean_texts, decoded, undecoded
 from samestep.tasks.common.text_tower import TextTower
+from samestep.utils.cores import choose_workers, map_ahead
 
 Batch = dict[str, Any]
 
@@ -102,10 +105,17 @@ class DualEncoder(nn.Module):
         """The grouping by length stays outside: it is Python, and differs for each batch."""
         return [self.image_tower.model, self.text_tower.model]
 
-    def encode_images(self, pictures: Picture | Iterable[Picture], batch_size: int = 32) -> Tensor:
-        """[pictures, width], from Pillow images or paths."""
+    def encode_images(
+        self, pictures: Picture | Iterable[Picture], batch_size: int = 32, num_workers: int | None = None
+    ) -> Tensor:
+        """[pictures, width], from Pillow images or paths. `num_workers` threads decode them ahead of the model."""
         preprocessing = self.image_tower.preprocessing
-        pixels = map(preprocessing, open_pictures(pictures, preprocessing.needed_side()))
+
+        def read(picture: Image | ImageRef) -> NDArray[np.uint8]:
+            return preprocessing(decoded(picture, preprocessing.needed_side()))
+
+        threads = choose_workers(num_workers, self.logit_scale.device.type)
+        pixels = map_ahead(read, undecoded(pictures), threads, 2 * batch_size)
         return torch.cat([self.encode_pixels(np.stack(batch)) for batch in batches(pixels, batch_size)])
 
     @torch.no_grad()

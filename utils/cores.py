@@ -1,0 +1,61 @@
+"""How many CPU cores there are for loading data, and a map that uses them."""
+
+import math
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+from samestep.utils.errors import UserError
+
+T = TypeVar("T")
+R = TypeVar("R")
+_CGROUP = Path("/sys/fs/cgroup")
+_MOST_WORKERS = 16
+# On a CPU the model's own threads use every core, so only a large machine can spare some.
+_CORES_FOR_A_CPU_WORKER = 8
+
+
+def usable_cores() -> int:
+    """Those that a scheduler has bound this process to, within a container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # cgroup v2 and v1
+        with suppress(OSError, ValueError):
+            quota, period = map(int, " ".join((_CGROUP / name).read_text() for name in names).split())
+            if quota > 0:
+                return min(cores, math.ceil(quota / period))
+    return cores
+
+
+def cores_of_rank() -> int:
+    return max(1, usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+
+
+def choose_workers(asked: int | None, device_type: str) -> int:
+    """What --num_workers means. Without it: beside an accelerator, all of this rank's cores but its own one."""
+    if asked is not None and asked < 0:
+        raise UserError(f"--num_workers must be at least 0, not {asked}.")
+    if asked is not None:
+        return asked
+    cores = cores_of_rank()
+    return min(cores // _CORES_FOR_A_CPU_WORKER if device_type == "cpu" else cores - 1, _MOST_WORKERS)
+
+
+def map_ahead(function: Callable[[T], R], items: Iterable[T], threads: int, ahead: int) -> Iterator[R]:
+    """`map`, with threads that work up to `ahead` items ahead of the reader. Pillow and sockets release the GIL."""
+    if not threads:
+        yield from map(function, items)
+        return
+    pool, pending = ThreadPoolExecutor(threads), deque[Future[R]]()
+    try:
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > max(ahead, threads):
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
