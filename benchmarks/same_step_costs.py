@@ -58,7 +58,13 @@ def one_layer(options: Options) -> None:
         partial(lambda f, x: f(x, x, x, dropout_p=0.1), f)
         for f in (dropout.attention, functional.scaled_dot_product_attention)
     ]
-    cases = {(64, 16, 384): plain, (16, 64, 14, 14): plain, (64, 128): plain, (16, 12, 64, 32): attention}
+    cases = {
+        (64, 16, 384): plain,
+        (16, 64, 14, 14): plain,
+        (64, 384): plain,
+        (64, 128): plain,
+        (16, 12, 64, 32): attention,
+    }
     print("\nKeyed dropout against torch's on one CPU thread: speed-up by CPU time")
     for shape, (ours, theirs) in cases.items():
         values = torch.randn(shape, requires_grad=True)

@@ -41,8 +41,11 @@ _opaque_mask.register_effect(torch.library.EffectType.ORDERED)  # type: ignore[a
 
 
 def _dropped(values: Tensor, shape: Sequence[int], p: float, attention: bool = False, scaled: bool = True) -> Tensor:
-    draw = _opaque_mask if torch.compiler.is_compiling() else _mask
-    return _masked(values, draw(values.detach(), list(shape), p, attention), 1 / (1 - p) if scaled else 1.0)
+    if torch.compiler.is_compiling():
+        keep = _opaque_mask(values.detach(), list(shape), p, attention)
+    else:
+        keep = _mask(values, shape, p, attention)
+    return _masked(values, keep, 1 / (1 - p) if scaled else 1.0)
 
 
 def _masked(values: Tensor, keep: Tensor, scale: float) -> Tensor:
@@ -54,8 +57,7 @@ def _masked(values: Tensor, keep: Tensor, scale: float) -> Tensor:
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     if not (training and 0 < p < 1 and input.ndim and input.numel()):
         return torch.dropout_(input, p, training) if inplace else torch.dropout(input, p, training)
-    shape = list(input.shape) if input.ndim > 1 else [len(input), 1]
-    output = _dropped(input.view(shape), shape, p).view_as(input)
+    output = _dropped(input, input.shape, p) if input.ndim > 1 else input * _noise(input, 1, p)
     return input.copy_(output) if inplace else output
 
 

@@ -20,6 +20,7 @@ from samestep.engine.data.seeding import derive_seed
 # draw each value, and padding on the right cannot change it.
 _POOL_BITS, _WINDOW = 22, 1 << 16
 _POOL = 1 << _POOL_BITS
+_SMALL = 1 << 16  # up to which NumPy, with its cheaper calls, is the faster on a CPU
 
 
 @dataclass
@@ -152,9 +153,16 @@ def keep_mask(offsets: Tensor, width: int, p: float) -> Tensor:
         starts = range(0, width, _WINDOW)
         parts = [keep_mask(offsets + at * _odd("window") % _POOL, min(_WINDOW, width - at), p) for at in starts]
         return torch.cat(parts, -1)
-    windows = _pool(offsets.device).unfold(0, width, 1)
-    values = windows.index_select(0, offsets.flatten() & (_POOL - 1))
-    return (values >= min(round(p * 2**16), 2**16 - 1) - 2**15).view(*offsets.shape, width)
+    threshold = min(round(p * 2**16), 2**16 - 1) - 2**15
+    if offsets.is_cpu and offsets.numel() * width <= _SMALL:
+        return torch.from_numpy(_host_windows()[offsets.numpy() & (_POOL - 1), :width] >= threshold)
+    values = _pool(offsets.device).unfold(0, width, 1).index_select(0, offsets.flatten() & (_POOL - 1))
+    return (values >= threshold).view(*offsets.shape, width)
+
+
+@cache
+def _host_windows() -> np.ndarray:
+    return np.lib.stride_tricks.sliding_window_view(_pool(torch.device("cpu")).numpy(), _WINDOW)
 
 
 @cache
