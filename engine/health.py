@@ -44,22 +44,20 @@ class Health:
         if outcome.finite:
             state.skipped_in_a_row = 0
             state.loss_ceiling = state.loss_ceiling or _EXPLODED * abs(outcome.loss)
-            if abs(outcome.loss) <= state.loss_ceiling:
+            if outcome.loss <= state.loss_ceiling:
                 state.sound_step = state.step - 1
             else:
                 state.loss_ceiling *= _CEILING_GROWTH
             return
         state.skipped_steps += 1
-        if not loaded.batches:
-            self.logger.warn(f"step {state.step} is skipped: none of its examples can be used.")
-            return
+        cause = "its loss or gradient is not finite" if loaded.batches else "none of its examples can be used"
+        self.logger.warn(f"step {state.step} is skipped: {cause}.")
         # fp16 overflows on purpose while its scale settles.
-        if scaler is not None and math.isfinite(outcome.loss) and scaler.get_scale() > 1:
-            scale = scaler.get_scale()
-            self.logger.warn(f"step {state.step} is skipped: fp16 overflowed. The loss scale is now {scale:g}.")
-            return
-        state.skipped_in_a_row += 1
-        self.logger.warn(f"step {state.step} is skipped: its loss or gradient is not finite.")
+        is_settling = scaler is not None and math.isfinite(outcome.loss) and scaler.get_scale() > 1
+        if loaded.batches and not is_settling:
+            state.skipped_in_a_row += 1
+        elif state.sound_step == state.step - 2:  # no sign of trouble
+            state.sound_step += 1
 
     def check(self) -> None:
         streak, step = self.state.skipped_in_a_row, self.state.step

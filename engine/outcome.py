@@ -55,7 +55,7 @@ class Outcome:
 
     @property
     def finite(self) -> bool:
-        return math.isfinite(self.grad_norm)
+        return math.isfinite(self.grad_norm) and math.isfinite(self.loss)
 
     def losses(self, accelerator: Accelerator) -> dict[str, float]:
         """All of the global batch's. All processes call this."""

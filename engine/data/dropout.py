@@ -55,7 +55,7 @@ def _masked(values: Tensor, keep: Tensor, scale: float) -> Tensor:
 
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    if not (training and 0 < p < 1 and input.ndim and input.numel()):
+    if not (training and 0 < p < 1 and not input.is_nested and input.ndim and input.numel()):
         return torch.dropout_(input, p, training) if inplace else torch.dropout(input, p, training)
     output = _dropped(input, input.shape, p) if input.ndim > 1 else input * _noise(input, 1, p)
     return input.copy_(output) if inplace else output

@@ -220,3 +220,17 @@ def test_an_optimizer_with_modes_is_evaluated_and_exported_in_its_evaluation_mod
     plain_loop(expected, [torch.optim.SGD(expected.parameters(), lr=0.1)], 2 * list(loader()))
     assert tensors(tmp_path / "model")["model.safetensors head.bias"] == 2 * expected.head.bias
     assert math.isfinite(logged(tmp_path, "val/loss")[12])
+
+
+def test_a_step_with_nothing_to_count_is_skipped(tmp_path):
+    """Of the six steps of four examples, the fifth has none that counts."""
+    fit(tmp_path, Masked(), max_epoch=1)
+    assert logged(tmp_path, "train/skipped_steps") == {5: 1, 6: 1}
+
+
+def test_a_loss_that_falls_far_below_zero_is_no_divergence(tmp_path, capsys):
+    model = Regression()
+    model.forward = lambda batch: {"loss": 100 * model.head.bias.sum()}
+    fit(tmp_path, model)
+    assert logged(tmp_path, "train/loss")[12] < -100 * abs(logged(tmp_path, "train/loss")[1])
+    assert "warning" not in capsys.readouterr().out
