@@ -1,5 +1,5 @@
 # Gradients and optimizer state are sharded. Needs `pip install deepspeed`. For another count, add --num_processes N.
-# Accumulation and clipping come from the script's options, not from here.
+# Gradient accumulation and clipping come from the script's options, not from here.
 compute_environment: LOCAL_MACHINE
 distributed_type: DEEPSPEED
 deepspeed_config:

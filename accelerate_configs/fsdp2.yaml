@@ -1,4 +1,4 @@
-# Weights, gradients and optimizer state are sharded, a block at a time. For another count, add --num_processes N.
+# Parameters, gradients and optimizer state are sharded, a block at a time. For another count, add --num_processes N.
 compute_environment: LOCAL_MACHINE
 distributed_type: FSDP
 fsdp_config:

@@ -1,4 +1,4 @@
-"""The contrastive loss alone, forward and backward: in tiles, against the whole logit matrix."""
+"""The contrastive loss alone, forward and backward: in tiles, against the full logit matrix."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace

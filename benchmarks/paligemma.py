@@ -15,7 +15,7 @@ RATE = 1e-4
 
 @dataclass
 class Options(BenchOptions):
-    """Whole steps, from image files to the optimizer, with every weight trained."""
+    """Full steps, from image files to the optimizer, with every parameter trained."""
 
     images: str | None = None
     """A folder of pictures. Default: made-up ones."""

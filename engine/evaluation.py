@@ -54,7 +54,7 @@ class Evaluation:
         return (batch for batch, size in self._batches() if size)
 
     def gather(self, records: Sequence[T]) -> list[T]:
-        """From one record per example that this process saw, in that order, to everyone's in the dataset's order."""
+        """From one record per example that this process saw, in that order, to all ranks' in the dataset's order."""
         parts = all_gather_objects(self.accelerator, list(zip(self._numbers, records, strict=True)))
         return [record for _, record in sorted((pair for part in parts for pair in part), key=lambda pair: pair[0])]
 

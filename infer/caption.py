@@ -23,7 +23,7 @@ class Options:
     model: Positional[str]
     """A run folder, a saved model or adapter, or a PaliGemma or chat model on the Hub."""
     images: Positional[tuple[Path, ...]]
-    """Files or folders."""
+    """Image files or folders."""
     prompt: str | None = None
     """A question or a task, such as 'detect cat'. Default: the prompt that the model learned captions with."""
     out: Path = Path("boxes")
@@ -33,11 +33,11 @@ class Options:
     max_new_tokens: int | None = None
     """The most tokens of an answer. Default: as in training, or 64."""
     num_beams: int | None = None
-    """Beam search's width. Default: as in training, or 1."""
+    """The number of beams in beam search. Default: as in training, or 1."""
     image_size: int | None = None
     """The longer side that SmolVLM sees. Smaller is faster. Default: as in training."""
     batch_size: int = 8
-    """Images at a time."""
+    """Images per batch."""
     device: str | None = None
     """Such as cpu or cuda:1. Default: the accelerator, if there is one."""
 

@@ -1,4 +1,4 @@
-"""Give each image the label that a contrastive model finds nearest."""
+"""Zero-shot classification: give each image the label that a contrastive model finds nearest."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +16,7 @@ class Options:
     model: Positional[str]
     """A run folder, a saved model, or a CLIP or SigLIP model."""
     images: Positional[tuple[Path, ...]]
-    """Files or folders."""
+    """Image files or folders."""
     labels: tuple[str, ...]
     """Two or more, as separate words or as one list with commas."""
     template: str = "{}"

@@ -31,7 +31,7 @@ class Options(RecordingOptions, _Arguments):
     per: Literal["recording", "window"] = "recording"
     """A row for each recording, which averages its windows' probabilities, or for each window."""
     window: int | None = None
-    """Samples in a window; 0 is the whole recording. Default: as in training."""
+    """The window length in samples; 0 is the full recording. Default: as in training."""
     stride: int | None = None
     """Samples from one window's start to the next. Default: as in training."""
     batch_size: int = 64

@@ -34,7 +34,7 @@ class Options:
     """fit scales the part to fill the grid; keep takes its coordinates in -1..1 as they are; auto keeps those that
     already lie on the grid, as a sample's do."""
     part_fraction: float = 1.0
-    """Keep only this share of the part's faces, from the bottom up: for trying completion on a whole mesh."""
+    """Keep only this share of the part's faces, from the bottom up: for trying completion on a complete mesh."""
     format: Literal["obj", "glb", "ply"] = "obj"
     """The kind of file to write."""
     top_k: int = 50
@@ -42,7 +42,7 @@ class Options:
     top_p: float = 0.95
     """Nucleus sampling: of those, keep the fewest that hold this much probability."""
     temperature: float = 1.0
-    """Lower is tidier and less varied. 0 always takes the likeliest token."""
+    """The sampling temperature: lower is tidier and less varied. 0 is greedy decoding."""
     max_faces: int | None = None
     """Stop a mesh at this many faces. Default: the limit that the model was trained with."""
     seed: int = 0

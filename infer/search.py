@@ -20,7 +20,7 @@ class Options:
     model: Positional[str]
     """A run folder, a saved model, or a CLIP or SigLIP model."""
     folder: Positional[Path]
-    """Searched with its subfolders."""
+    """The folder of images, searched recursively."""
     text: Positional[str]
     """What to look for."""
     top: int = 5

@@ -38,7 +38,7 @@ class Options:
     out: str
     """The folder for each photo's STEM.npy, STEM.mask.png, STEM.overlay.jpg and STEM.score.json."""
     patch_size: int | None = None
-    """Default: the size that the model was trained on."""
+    """A patch's side in pixels. Default: the size that the model was trained on."""
     strides: int = 30
     """Steps of the patch grid along a photo's longer side. More is finer and slower."""
     batch_size: int = 64

@@ -1,4 +1,4 @@
-"""Choosing validation examples by whole groups. A run's identity depends on these choices, so they cannot change."""
+"""Choosing validation examples group by group. A run's identity depends on these choices, so they cannot change."""
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence

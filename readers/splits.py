@@ -152,7 +152,7 @@ class Splits(Generic[T]):
         """The verdict: raises if training must stop, and else returns a warning about the bad examples, if any."""
         if self.fault:
             raise self.fault
-        # A sound split must not hide a faulty one.
+        # A good split must not hide a faulty one.
         for name, bad in self.bad.items():
             if len(bad) > self.totals[name] * (0 if name == "train" else _SMALL_SPLIT_LIMIT):
                 what = f"{self.reader.noun} of the {SPLIT_WORDS[name]} split"
@@ -305,6 +305,6 @@ def _warn_of_leaks(splits: Splits[T]) -> None:
             if noun in seen and (shared := np.isin(ids, seen[noun])).any():
                 reader.warnings.append(
                     f"{least}{len(np.unique(ids[shared])):,} of {len(np.unique(ids)):,} {SPLIT_WORDS[name]} {noun} "
-                    "also occur in the training data, so the scores will flatter the model. "
+                    "also occur in the training data, so the scores will be too optimistic. "
                     f"The first is {reader.name(examples, int(shared.argmax()))}."
                 )

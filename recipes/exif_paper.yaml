@@ -8,7 +8,7 @@ min_tags: 11
 temperature: 0.01  # CLIP's scale of 100
 fixed_temperature: true
 
-# The gradient cache keeps the whole batch's loss in the memory of one micro-batch. Raise it on a larger device.
+# The gradient cache computes the global batch's loss in the memory of one micro-batch. Raise that on a larger device.
 batch_size: 1024
 micro_batch_size: 16
 max_epoch: 100

@@ -16,6 +16,6 @@ final_lr: 0
 betas: [0.9, 0.999]
 eps: 1.0e-8
 clip_gradient: 1.0
-# The published 3e-7 is the share that a weight loses in a step at the peak rate. AdamW multiplies this by the rate.
+# The published 3e-7 is the decay per step at the peak learning rate. AdamW multiplies this by the learning rate.
 weight_decay: 0.03
 keep_checkpoints: 2

@@ -9,14 +9,14 @@ layers: 1
 mlp_ratio: 1
 mixed_precision: auto
 
-# With few images, the model would soon know each one by heart. So their features are thinned and learned slowly.
+# With few images, the model would soon memorise each one. So they get dropout and a low learning rate.
 image_dropout: 0.5
 projector_lr: 5.0e-5
 embedding_lr: 1.0e-2
 base_lr: 5.0e-4
 weight_decay: 0.1
 
-# Each batch is sorted by length and then halved, which removes most of the padding.
+# Each batch is sorted by length and then run as two micro-batches, which removes most of the padding.
 batch_size: 64
 micro_batch_size: 32
 max_steps: 600
@@ -24,7 +24,7 @@ eval_every_iteration: 200
 save_every: 200
 save_every_epochs: 0
 
-# The likeliest whole answer, however short, is the best guess at an exact match.
+# The likeliest complete answer, however short, is the best guess at an exact match.
 num_beams: 3
 length_penalty: 0
 max_new_tokens: 16

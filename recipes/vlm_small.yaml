@@ -11,7 +11,7 @@ vocab_size: 2500
 prompt: ""
 mixed_precision: auto
 
-# Each batch is sorted by length and then halved, which removes most of the padding.
+# Each batch is sorted by length and then run as two micro-batches, which removes most of the padding.
 batch_size: 96
 micro_batch_size: 48
 max_steps: 1400

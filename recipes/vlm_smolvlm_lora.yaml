@@ -1,5 +1,5 @@
 # LoRA on SmolVLM's language model. At 256 pixels an image is 16 tokens, embedded once, which a CPU can afford.
-# On a GPU, raise --image_size: 512 is one whole tile, and 2048 is the model's own setting.
+# On a GPU, raise --image_size: 512 is one full tile, and 2048 is the model's own setting.
 model: HuggingFaceTB/SmolVLM-256M-Instruct
 image_size: 256
 freeze: image

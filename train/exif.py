@@ -43,7 +43,7 @@ def main(args: Options) -> None:
     data, to_examine = args, "PHOTO..."
     with accelerator.local_main_process_first():
         if args.is_demo:
-            logger.log_messages("No --train_data, so this is the demo. Its cameras are simulated, and no real ones.")
+            logger.log_messages("No --train_data, so this is the demo. Its cameras are simulated, not real.")
             photos, splices = demo_folders()
             data, to_examine = replace(args, train_data=(str(photos),)), shlex.quote(str(splices))
         splits = load_photo_splits(data, logger, saved_tags)

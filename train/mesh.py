@@ -13,9 +13,9 @@ class Options(MeshOptions):
     """Train a mesh generator on OBJ, PLY, STL, OFF and GLB files. With no data, it learns simple shapes."""
 
     batch_size: int = 8
-    """Meshes per optimizer step, over all processes."""
+    """The global batch size: meshes per optimizer step, over all processes."""
     weight_decay: float = 0.1
-    """Not applied to norms or biases."""
+    """Weight decay, for all parameters but normalization layers and biases."""
 
 
 def main(args: Options) -> None:

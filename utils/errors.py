@@ -5,7 +5,7 @@ from typing import Any
 
 
 class UserError(Exception):
-    """Bad input or options. The message names the place, the cause and the mend."""
+    """Bad input or options. The message names the place, the cause and the fix."""
 
     status = 2
 

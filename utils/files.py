@@ -1,4 +1,4 @@
-"""Writing files and folders so that a kill at any moment leaves the old one or the new one, whole."""
+"""Writing files and folders so that a kill at any moment leaves the old one or the new one, intact."""
 
 import ctypes
 import errno

@@ -1,4 +1,4 @@
-"""Messages, metrics, pictures and skipped examples of a run. Only the main process writes or speaks."""
+"""Messages, metrics, pictures and skipped examples of a run. Only the main process writes or prints."""
 
 import json
 import math

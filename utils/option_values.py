@@ -88,11 +88,11 @@ def _read(text: str, kind: Any) -> Any:
     return _number(word, float not in kinds, "".join(f" or {choice}" for choice in choices))
 
 
-def _number(text: str, whole: bool, others: str) -> int | float:
+def _number(text: str, integer: bool, others: str) -> int | float:
     try:
         number = int(text) if re.fullmatch(r"[-+]?\d+", text) else float(text)
     except ValueError:
-        raise ValueError(f"must be a number such as {'1024' if whole else '0.001'}{others}, not '{text}'") from None
-    if whole and (number % 1 != 0 or re.fullmatch(r"\d{1,3}\.\d{3}", text)):
-        raise ValueError(f"must be a whole number without separators, not '{text}'")
-    return int(number) if whole else number
+        raise ValueError(f"must be a number such as {'1024' if integer else '0.001'}{others}, not '{text}'") from None
+    if integer and (number % 1 != 0 or re.fullmatch(r"\d{1,3}\.\d{3}", text)):
+        raise ValueError(f"must be an integer without separators, not '{text}'")
+    return int(number) if integer else number

@@ -85,7 +85,7 @@ def choose_checkpoint(logger: Logger, start_epoch: int | None) -> Path | None:
         damage = find_damage(path)
         if damage is None:
             return path
-        logger.warn(f"{path} is damaged ({damage}) and is passed over.")
+        logger.warn(f"{path} is damaged ({damage}) and is skipped.")
     if checkpoints or (folder / "model").exists():
         raise UserError(
             f"{folder} holds a run, but no intact checkpoint to continue from. Restore one, name another "

@@ -73,7 +73,7 @@ def borrowed_globals(device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def repeatable_kernels(device: torch.device, asked: bool) -> Iterator[None]:
-    """Even a CPU's indexing adds up its gradient in the order that threads arrive, unless told not to."""
+    """Even a CPU's indexing sums its gradient in the order that threads arrive, unless told not to."""
     if torch.are_deterministic_algorithms_enabled() or not (asked or device.type == "cpu"):
         yield
         return

@@ -1,4 +1,4 @@
-"""One process, or DDP: every process holds the whole model. FSDP2 and DeepSpeed change what they must of this.
+"""One process, or DDP: every process holds the unsharded model. FSDP2 and DeepSpeed change what they must of this.
 
 Each backend gives and takes unsharded tensors by name, so any checkpoint resumes on any of them.
 """
@@ -190,7 +190,7 @@ class Backend:
         self.optimizers.step(self.accelerator.scaler)
 
     def zero_grad(self) -> None:
-        """Of every parameter: one that no optimizer holds would otherwise add up for ever, and swell the norm."""
+        """Of every parameter: one that no optimizer holds would otherwise accumulate for ever, and inflate the norm."""
         for parameter in (*self._parameters, *self.outside):
             parameter.grad = None
 

@@ -66,7 +66,7 @@ class Photos:
 
 
 def list_photos(path: str) -> list[ImageRef]:
-    """Each photo is named as it lies under the folder that was given."""
+    """Each photo is named by its path relative to the folder that was given."""
     root = Path(path).expanduser()
     files = find_images([root])
     return [ImageRef.of(each, each.relative_to(root).as_posix() if each != root else None) for each in files]

@@ -33,7 +33,7 @@ class Case:
 def find_cases(
     paths: Sequence[str], image_column: str | None = None, mask_column: str | None = None, ignore: Path | None = None
 ) -> list[Case]:
-    """Each photo once. In a folder, what lies under `ignore` (an earlier run's output) is passed over."""
+    """Each photo once. In a folder, everything under `ignore` (an earlier run's output) is skipped."""
     cases: dict[Path, Case] = {}
     for path in (Path(each).expanduser() for each in paths):
         if path.suffix.lower() in TABLE_SUFFIXES and not path.is_dir():

@@ -101,7 +101,7 @@ def _flash(code: float) -> str:
         ("", "forced", "suppressed", "auto")[bits >> 3 & 3],
         "red-eye reduction" if bits & 64 else "",
     )
-    # Not commas, which part one tag from the next.
+    # Not commas, which separate one tag from the next.
     return "; ".join(filter(None, parts))
 
 

@@ -81,33 +81,33 @@ def arrow_part(path: Path, options: SourceOptions, folder: Path | None = None) -
 def _arrow_rows(path: Path, options: SourceOptions, folder: str, notes: Notes) -> Iterator[Row]:
     try:
         with pa.memory_map(str(path)) as file:
-            whole = file.read_buffer()
+            mapped = file.read_buffer()
         batches: Iterable[pa.RecordBatch]
-        if whole[:6].to_pybytes() == b"ARROW1":
-            reader = pa.ipc.open_file(whole)
+        if mapped[:6].to_pybytes() == b"ARROW1":
+            reader = pa.ipc.open_file(mapped)
             batches = map(reader.get_batch, range(reader.num_record_batches))
         else:
-            batches = reader = pa.ipc.open_stream(whole)
+            batches = reader = pa.ipc.open_stream(mapped)
         columns = schema_columns(printable(path), reader.schema, options)
-        rows = (cells for batch in batches for cells in _arrow_cells(batch, columns, whole, str(path.absolute())))
+        rows = (cells for batch in batches for cells in _arrow_cells(batch, columns, mapped, str(path.absolute())))
         yield from columns.read(enumerate(rows, 1), folder, notes)
     except (pa.ArrowException, OSError) as error:
         raise UserError(f"{path} is not an intact Arrow file ({error}). Copy or write it again.") from None
 
 
-def _arrow_cells(batch: pa.RecordBatch, columns: Columns, whole: pa.Buffer, path: str) -> Iterator[dict[str, Any]]:
+def _arrow_cells(batch: pa.RecordBatch, columns: Columns, mapped: pa.Buffer, path: str) -> Iterator[dict[str, Any]]:
     batch.validate(full=True)
     for index, cells in enumerate(batch.select([name for name in columns.used if name != columns.image]).to_pylist()):
-        yield cells | ({columns.image: _in_place(batch[columns.image][index], whole, path)} if columns.image else {})
+        yield cells | ({columns.image: _in_place(batch[columns.image][index], mapped, path)} if columns.image else {})
 
 
-def _in_place(cell: pa.Scalar, whole: pa.Buffer, path: str) -> Any:
+def _in_place(cell: pa.Scalar, mapped: pa.Buffer, path: str) -> Any:
     """An uncompressed Arrow file holds each image's bytes in one run, so they are read from there and not copied."""
     if cell.is_valid and isinstance(cell, pa.StructScalar) and "bytes" in cell:
-        return {"bytes": _in_place(cell["bytes"], whole, path), "path": cell["path"].as_py() if "path" in cell else ""}
+        return {"bytes": _in_place(cell["bytes"], mapped, path), "path": cell["path"].as_py() if "path" in cell else ""}
     if cell.is_valid and isinstance(cell, pa.BinaryScalar) and not isinstance(cell, pa.StringScalar):
         data = cell.as_buffer()
-        if data.size and 0 <= (offset := data.address - whole.address) <= whole.size - data.size:
+        if data.size and 0 <= (offset := data.address - mapped.address) <= mapped.size - data.size:
             return ImageRef("", path, offset, data.size)
     return cell.as_py()
 

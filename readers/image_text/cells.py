@@ -40,7 +40,7 @@ def text_in(cell: Any) -> str:
     if cell is None or (isinstance(cell, float) and math.isnan(cell)):
         return ""
     if isinstance(cell, dict | list):
-        raise ValueError(f"its text is {'an object' if isinstance(cell, dict) else 'a list'}, not words")
+        raise ValueError(f"its text is {'an object' if isinstance(cell, dict) else 'a list'}, not a string")
     return json.dumps(cell) if isinstance(cell, bool) else str(cell)
 
 

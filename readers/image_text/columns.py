@@ -68,10 +68,10 @@ class Columns:
         chosen |= {role: name for role, name in self.context.items() if name in self.names}
         roles = ", ".join(f"{role} from '{name}'" for role, name in chosen.items() if name)
         unused = [name for name in self.names if name not in (*chosen.values(), *self.texts, self.name)]
-        return f"{roles}; passed over: {', '.join(unused)}" if unused else roles
+        return f"{roles}; ignored: {', '.join(unused)}" if unused else roles
 
     def read(self, rows: NumberedRows, folder: str | None, notes: Notes, remark: str = "") -> Iterator[Row]:
-        """The examples of these rows. What was chosen and passed over goes to `notes`."""
+        """The examples of these rows. What was chosen and ignored goes to `notes`."""
         notes.layout = f"{self}{remark}"
         notes.ignored = ["whole_txt", *(["class_template"] if self.template is None else [])]
         failed = 0
@@ -79,7 +79,7 @@ class Columns:
             # img2dataset keeps a row for each address that it tried.
             if isinstance(cells, dict) and str(cells.get("status")).startswith("failed_to_"):
                 failed += 1
-                notes.warning = f"{self.file}: rows passed over as failed downloads: {failed:,}."
+                notes.warning = f"{self.file}: rows ignored as failed downloads: {failed:,}."
             else:
                 yield from self.rows(number, cells, folder)
         notes.layout = f"{self}{remark}"  # JSON may bring new keys on any row

@@ -135,16 +135,16 @@ def check_rows(files: list[Path], rows: NDArray[np.int64]) -> tuple[Examples, li
         else:
             faults[int(image)] = result.reason
 
-    whole = facts[image_of, 1] > 0
-    index = np.empty((6, int(whole.sum())), np.int64)
-    index[_ROW] = listed[whole]
+    intact = facts[image_of, 1] > 0
+    index = np.empty((6, int(intact.sum())), np.int64)
+    index[_ROW] = listed[intact]
     for position, line in enumerate((_IMAGE, _WIDTH, _HEIGHT)):
-        index[line] = facts[image_of[whole], position]
+        index[line] = facts[image_of[intact], position]
     for line, name in ((_TEXT, "text_id"), (_CONTEXT, "context_id")):
         index[line] = table[name].to_numpy()[index[_ROW]]
 
-    reasons = dict(zip(listed[~whole].tolist(), map(faults.get, image_of[~whole].tolist()), strict=True))
-    left_out = np.sort(np.concatenate([rows[~readable], listed[~whole]]))
+    reasons = dict(zip(listed[~intact].tolist(), map(faults.get, image_of[~intact].tolist()), strict=True))
+    left_out = np.sort(np.concatenate([rows[~readable], listed[~intact]]))
     cells = zip(left_out.tolist(), *(values_at(table[name], left_out) for name in ("file", "row", "name", "text")))  # noqa: B905
     bad = [
         BadExample(file, text if at not in reasons else f"{name} {reasons[at]}" if row else str(reasons[at]), row)

@@ -73,7 +73,7 @@ def _records(shard: Any, file: str) -> Iterator[dict[str, Any]]:
     try:
         yield from shard
     except Exception as error:
-        raise RunError(f"{file} could not be read on ({error}). Run the same command again to continue.") from None
+        raise RunError(f"{file} failed during reading ({error}). Run the same command again to continue.") from None
 
 
 def _own_file(path: str, name: str) -> bytes | None:

@@ -96,7 +96,7 @@ class ImageTextReader(Reader[Any]):
         return f" of {len(np.unique(examples.image_ids)):,} images" if isinstance(examples, Examples) else ""
 
     def hold_out(self, train: Examples | Stream) -> tuple[Any, Any]:
-        """A stream gives images of its first records, and training then passes over those wherever they come."""
+        """A stream gives images of its first records, and training then skips those wherever they come."""
         if isinstance(train, Examples):
             return super().hold_out(train)
         stream, fraction = train, self.args.val_fraction

@@ -92,7 +92,7 @@ def _folder_parts(folder: Path, options: SourceOptions, is_split: bool = False) 
     if splits and all(_has_metadata(folder / name) for name in splits):
         return _split_parts(folder, splits, options)
     if tables := _caption_tables(folder, files, options, faults):
-        return [replace(each, warning=f"A table is passed over: {faults[0]}") if faults else each for each in tables]
+        return [replace(each, warning=f"A table is ignored: {faults[0]}") if faults else each for each in tables]
     if annotations := next((name for name in folders if name.lower() == "annotations"), None):
         names = list_folder(folder / annotations)[0]
         names = [name for name in names if "caption" in name.lower()] or names
@@ -109,7 +109,7 @@ def _folder_parts(folder: Path, options: SourceOptions, is_split: bool = False) 
     if nested:
         return _files_parts(folder, nested, options)
     if loose := loose_part(folder, below, options, one_class_will_do=bool(split_name(folder.name)) and not faults):
-        return [replace(loose, warning=f"A table is passed over: {faults[0]}" if faults else "")]
+        return [replace(loose, warning=f"A table is ignored: {faults[0]}" if faults else "")]
     if faults:
         raise faults[0]
     if images := sum(map(is_image_name, below)):
@@ -190,7 +190,7 @@ def _caption_tables(folder: Path, files: list[str], options: SourceOptions, faul
             faults += [] if name.lower().endswith(".txt") else [error]
     if by_split := [name for name in usable if split_in(name)]:
         for name in names:
-            # A faulty val.csv beside a good train.csv is reported, and not passed over.
+            # A faulty val.csv beside a good train.csv is reported, and not ignored.
             if split_in(name) == "val" and not name.lower().endswith(".txt") and "val" not in map(split_in, by_split):
                 open_captions(folder / name, options)
         for split in SPLITS:

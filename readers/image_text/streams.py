@@ -25,14 +25,14 @@ _SPOOLED_PIECE = 256  # rows
 class Stream:
     """Pieces (shards, row groups) are read in a shuffled order, several at once, and shuffled again a block at a time.
 
-    Unlike a sliding shuffle buffer, a block can be made again from where it began, so a resume loses nothing.
+    Unlike a sliding shuffle buffer, a block can be reproduced from where it began, so a resume loses nothing.
     """
 
     pieces: list[Reader]
     block_size: int
     content: str
     countable: bool  # True if a pass over the records reads no image
-    held_out: dict[int, set[int]] = field(default_factory=dict)  # images to pass over: their ids by their size
+    held_out: dict[int, set[int]] = field(default_factory=dict)  # images to skip: their ids by their size
 
     def __getitem__(self, record: Record) -> Example:
         """The example with its image's bytes, which only the process that trains on it needs to read."""

@@ -151,7 +151,7 @@ def _members(path: Path, options: SourceOptions, notes: Notes) -> Iterator[tuple
                 field, limit = named if named and field != "json" else field, MAX_LINE
             else:
                 unread.add(printable(f".{field}"))
-                notes.warning = f"Members of shards are passed over: {', '.join(sorted(unread)[:20])}."
+                notes.warning = f"Members of shards are ignored: {', '.join(sorted(unread)[:20])}."
                 continue
             if member.size > limit:
                 yield key, field, f"is over the limit of {limit:,} bytes"

@@ -133,7 +133,7 @@ def as_shown(raw: Image.Image) -> Image.Image:
 
 
 def orientation(raw: Image.Image) -> int:
-    """The EXIF turn that a loaded image still needs. Pillow has already made a TIFF's."""
+    """The EXIF orientation that a loaded image still needs. Pillow has already applied a TIFF's."""
     try:
         return int(raw.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:  # A viewer shows a photo with broken EXIF as it is stored.

@@ -23,7 +23,7 @@ _TRIANGLE_FAN = 6
 
 
 class TooManyFaces(BadExample):
-    """A sound mesh that the run was told to leave out."""
+    """A valid mesh that the run was told to leave out."""
 
 
 def read_mesh(path: Path, max_faces: int | None = None) -> Triangles:
@@ -146,7 +146,7 @@ def _read_glb(path: Path) -> Polygons:
     # trimesh would give such a file's faces with every vertex at zero.
     if packed := _COMPRESSIONS.intersection(header.get("extensionsRequired", ())):
         raise ValueError(f"it is compressed with {packed.pop()}; export it without compression")
-    # trimesh would pass over such a part without a word.
+    # trimesh would drop such a part silently.
     if any(part.get("mode") == _TRIANGLE_FAN for mesh in header.get("meshes", ()) for part in mesh["primitives"]):
         raise ValueError("it holds triangle fans; export it with plain triangles")
     return _read_scene(data, ".glb")

@@ -1,4 +1,4 @@
-"""OBJ, OFF and PLY files as vertices and whole polygons.
+"""OBJ, OFF and PLY files as vertices and untriangulated polygons.
 
 trimesh cuts polygons into fans as it reads them, which is wrong for concave ones and cannot be undone. It also refuses
 binary PLY that mixes triangles with quads. Each parser here raises ValueError with a reason that a user can act on.

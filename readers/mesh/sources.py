@@ -98,7 +98,7 @@ def _rows(path: Path, folder: Path | None, text_column: str | None, listing: Lis
     )
     split_key = find_column(table.columns, ("split",), file=path, what="split", flag="", required=False)
     if unused := [name for name in table.columns if name not in (file_key, text_key, split_key)]:
-        listing.notes.append(f"{path}: columns passed over: {', '.join(unused)}.")
+        listing.notes.append(f"{path}: columns ignored: {', '.join(unused)}.")
     for row, cells in table.rows:
         if isinstance(cells, BadExample):
             listing.bad.append((None, cells))

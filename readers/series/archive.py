@@ -54,7 +54,7 @@ def read_ucr(path: Path) -> Found:
 
 
 def starts_with_classes(path: Path) -> bool:
-    """Whether the first cell of each line looks like a class: a word or a whole number, of few kinds."""
+    """Whether the first cell of each line looks like a class: a word or an integer, of few kinds."""
     rows = [_cells(line) for _, line in islice(_lines(path), 500)]
     # A log has words or a clock after its first column, or counts its samples in it.
     worded = sum(any(map(_is_word_or_clock, row[1:])) for row in rows)

@@ -78,7 +78,7 @@ def read_npz(path: Path, options: RecordingOptions, alone: bool, channels: int |
         found = _from_array(path, values, values, labels, take([options.group]), options, alone, channels)
         names = take(_NAMES)
     if unused:
-        found.notes.append(f"Arrays passed over: {listed(unused)}.")
+        found.notes.append(f"Arrays ignored: {listed(unused)}.")
     for recording in found.recordings:
         if names is not None and names.shape == (len(recording.channels),):
             recording.channels = tuple(distinct_names(label_text(name) or "" for name in names))

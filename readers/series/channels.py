@@ -60,7 +60,7 @@ def unused_channels(recordings: Sequence[Recording], wanted: Sequence[str]) -> l
     kept = set(map(plain_name, wanted))
     wider = (each.channels for each in recordings if len(each.channels) > len(wanted) and not is_unnamed(each.channels))
     names = dict.fromkeys(name for channels in wider for name in channels if plain_name(name) not in kept)
-    return [f"Channels passed over as empty, or absent elsewhere: {listed(names, 200)}."] if names else []
+    return [f"Channels ignored as empty, or absent elsewhere: {listed(names, 200)}."] if names else []
 
 
 def _find(name: str, channels: Sequence[str]) -> int | None:

@@ -58,4 +58,4 @@ def pass_over_side_tables(found: Found, files: Sequence[Path]) -> None:
     if others and side:
         found.recordings = [each for each in found.recordings if each.file not in side]
         found.skipped = [each for each in found.skipped if each.file not in side]
-        found.notes.append(f"These tables hold no recording, and are passed over: {listed(sorted(side))}.")
+        found.notes.append(f"These tables hold no recording, and are ignored: {listed(sorted(side))}.")

@@ -94,7 +94,7 @@ def is_bookkeeping(name: str, values: Array) -> bool:
 
 
 def looks_like_a_class(values: Array) -> bool:
-    """A few whole numbers in long runs. Zeros alone are an unused input."""
+    """A few integers in long runs. Zeros alone are an unused input."""
     return _rarely_changes(values) and _are_codes(values) and bool(np.nan_to_num(values).any())
 
 

@@ -43,7 +43,7 @@ def read_edf(path: Path, chosen: tuple[str, ...]) -> Found:
     found.notes += dict.fromkeys(f"{path}: {complaint.message}" for complaint in complaints)
     unused = [name for name in signals if name not in names] + ["annotations"] * ("DF+" in edf.reserved)
     if unused:
-        found.notes.append(f"Signals passed over as inputs: {listed(unused, 200)}.")
+        found.notes.append(f"Signals ignored as inputs: {listed(unused, 200)}.")
     if "DF+D" in edf.reserved:
         found.notes.append(f"warning: {path} is marked as discontinuous; its records are joined without their gaps.")
     found.recordings.append(Recording(Signal(values), tuple(names), str(path), rate=rate))

@@ -65,7 +65,7 @@ def apply_table(path: Path, recordings: Sequence[Recording], options: RecordingO
     keys = (*options.id_column, *FILES, "name", *IDS)
     asked_for = options.labels or options.label_column or group
     if not asked_for and set(map(plain_name, names)).isdisjoint(map(plain_name, (*usual, *keys))):
-        return [f"{path} has no column of classes or files, and is passed over."]  # a logger's own metadata.csv
+        return [f"{path} has no column of classes or files, and is ignored."]  # a logger's own metadata.csv
     label = find_column(
         names, usual, options.label_column, file=path, what="label", flag="label_column", required=not group
     )
@@ -85,7 +85,7 @@ def apply_table(path: Path, recordings: Sequence[Recording], options: RecordingO
             recording.label = label_text(row[label]) if label else recording.label
             recording.group = label_text(row[group]) if group else recording.group
     unused = [name for name in others if name not in (key, group)]
-    return [f"{path}: columns passed over: {listed(unused, 200)}."] if unused else []
+    return [f"{path}: columns ignored: {listed(unused, 200)}."] if unused else []
 
 
 def _match(

@@ -19,7 +19,7 @@ from samestep.utils.decoding import read_lines
 _MARGIN = 4
 _SUMMARY = re.compile(r"(grand |sub)?totals?:?|sum|mean|average")
 _COMMENT = re.compile(r"\s*(?!#N/A|#[A-Z/0]+[!?])(#+|%+|//)\s*")  # a spreadsheet's errors are no comments
-_COMMENT_NOTE = "Comment lines, which start with #, % or //, are passed over."
+_COMMENT_NOTE = "Comment lines, which start with #, % or //, are ignored."
 _CLOCK = re.compile(r"\d+([-/:.]\d+){2}|\d+:\d\d")
 _WORDS_IN_BRACKETS = re.compile(r"[(\[][a-z][^()\[\]]*[)\]]", re.IGNORECASE)
 _SPACED_CELL = re.compile(r"[^,;|\t]+|[-+]?\d+,\d+(e[-+]?\d+)?", re.IGNORECASE)
@@ -34,7 +34,7 @@ def open_log(path: Path, expected: Sequence[str], notes: list[str]) -> tuple[Ope
         names = list(filter(None, _next_cells(bare)))
         if 0 < len(names) < len(bare.columns) and _is_header(names):
             widths = f"its header has {counted(len(names), 'cell')} and the rows {len(bare.columns)}"
-            notes.append(f"warning: {path}: {widths}, so the header is passed over and the columns are numbered.")
+            notes.append(f"warning: {path}: {widths}, so the header is ignored and the columns are numbered.")
     return delimited_table(path, _table_lines(path, notes), expected, header), header
 
 
@@ -52,7 +52,7 @@ def without_margins(table: pa.Table, channels: list[str], notes: list[str]) -> p
     if top + bottom >= len(table) or _MARGIN in (top, bottom):  # these are samples, with their values missing
         return table
     if top or bottom:
-        notes.append("Rows of units, totals or remarks above or below the samples are passed over.")
+        notes.append("Rows of units, totals or remarks above or below the samples are ignored.")
     return table[top : len(table) - bottom]
 
 

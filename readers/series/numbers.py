@@ -31,7 +31,7 @@ class Numbers(NamedTuple):
 
 
 def read_numbers(columns: dict[str, Any], decimal: str, delimiter: str, file: str) -> dict[str, Numbers]:
-    """Columns of one file are read together, because one of them may settle what the others' commas mean."""
+    """Columns of one file are read together, because one of them may decide what the others' commas mean."""
     if decimal != "comma" and all(plain := [_cast(column) for column in columns.values()]):
         return {name: numbers for name, numbers in zip(columns, plain, strict=True) if numbers}
     texts = {name: _tidy(column) for name, column in columns.items() if _is_string(column)}

@@ -36,7 +36,7 @@ class RecordingOptions:
 @dataclass
 class WindowOptions:
     window: int | None = None
-    """Samples in a window; 0 is the whole recording. Default: whole, or 512 if a recording is over 3,000 long."""
+    """The window length in samples; 0 is the full recording. Default: 0, or 512 if a recording is over 3,000 long."""
     stride: int | None = None
     """Samples from one window's start to the next. Default: the window's length."""
 

@@ -110,7 +110,7 @@ class _Reader:
         if len(unread) > max(3, 0.05 * len(self.table)):
             self.found.skipped += unread
         elif unread:
-            self.found.notes.append(f"warning: {counted(len(unread), 'malformed row')} passed over, as {unread[0]}.")
+            self.found.notes.append(f"warning: {counted(len(unread), 'malformed row')} ignored, such as {unread[0]}.")
         last = column_names(self.table)[-1]
         if len(short) >= len(self.table) or (short and last in self.numbers and not self.numbers[last].is_text):
             self.found.notes.append(
@@ -125,7 +125,7 @@ class _Reader:
         names, time = self._channels(max(parts, key=len), chosen)
         values, clock, kinds = self._values(names), self._clock(time), self._kinds(names)
         if (events := event_rows(self.numbers, names, time)).any():
-            self.found.notes.append("Event rows, which hold a remark or a marker and no sample, are passed over.")
+            self.found.notes.append("Event rows, which hold a remark or a marker and no sample, are ignored.")
         by_position = all(map(str.isdecimal, names)) and set(names) != set(",".join(chosen).split(","))
         channels = positions(len(names)) if by_position else tuple(names)
         regression = are_targets(self.labels.tolist()) and bool((self.labels[1:] != self.labels[:-1]).mean() > 0.5)
@@ -184,7 +184,7 @@ class _Reader:
     def _note_unused(self, channels: list[str], roles: dict[str, str]) -> None:
         roles = dict.fromkeys(self.roles.ids, " (id)") | {self.roles.label or "": " (label)"} | roles
         if unused := [name + roles.get(name, "") for name in column_names(self.table) if name not in set(channels)]:
-            self.found.notes.append(f"Columns passed over as inputs: {listed(unused, 200)}.")
+            self.found.notes.append(f"Columns ignored as inputs: {listed(unused, 200)}.")
 
     def _kinds(self, names: list[str]) -> Array | None:
         """Each row's channel or sensor, in a table whose rows take turns between several."""

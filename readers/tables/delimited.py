@@ -1,4 +1,4 @@
-"""CSV and its kin: which delimiter, which row is the header, and the cells of each row.
+"""CSV and similar formats: which delimiter, which row is the header, and the cells of each row.
 
 The standard `csv` module and Arrow's reader both let one stray quote swallow the rows after it without a word.
 Here a quote opens a quoted cell only if it is closed at a cell's end, so a fault costs its own row at most.

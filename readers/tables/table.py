@@ -154,7 +154,7 @@ def parquet_file(path: Path) -> Any:
     try:
         return pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)
     except (pa.ArrowException, OSError) as error:
-        raise UserError(f"{path} is not a whole Parquet file ({error}). Copy or write it again.") from None
+        raise UserError(f"{path} is not an intact Parquet file ({error}). Copy or write it again.") from None
 
 
 def parquet_batches(path: Path, size: int = 256, **selection: Any) -> Iterator[pa.RecordBatch]:

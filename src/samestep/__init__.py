@@ -1,4 +1,4 @@
-"""Accelerate training scripts whose step is the same however the batch is split and wherever the run was stopped."""
+"""Accelerate training scripts whose optimizer step does not depend on micro-batches, processes or interruptions."""
 
 from pathlib import Path
 from collections.abc import Callable

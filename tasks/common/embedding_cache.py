@@ -55,7 +55,7 @@ def fill_cache(
 
     `workers` threads run `read` ahead of `compute`. None leaves their number to the cores and the device.
     `key` names the model and preprocessing. All processes call this together, and those of one machine share the work.
-    A row's last bits depend on the batch that it was computed in, so a chunk is reused only as a whole.
+    A row's rounding depends on the batch that it was computed in, so a chunk is reused in full or not at all.
     """
     distinct = np.sort(np.unique(ids, return_index=True)[1])
     groups = [distinct[chunk] for chunk in chunks(ids[distinct], rows_per_chunk)]
@@ -88,7 +88,7 @@ def fill_cache(
 
 
 def arithmetic(device: torch.device) -> str:
-    """What else decides the last bits."""
+    """What else decides the rounding."""
     if device.type == "cuda":
         return f"{torch.cuda.get_device_name(device)} {torch.get_float32_matmul_precision()}"
     return f"{device.type} {torch.backends.cpu.get_cpu_capability()} {torch.get_num_threads()}"

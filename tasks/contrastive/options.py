@@ -16,11 +16,11 @@ class ContrastiveOptions(DualEncoderOptions):
     image_size: int | None = None
     """The side of the square that the image tower sees. Default: its own."""
     whole_picture: bool = False
-    """Squash each picture to that square, where the image model would crop its centre."""
+    """Resize each image to that square, ignoring its aspect ratio, where the image model would crop its centre."""
     augment: tuple[Literal["crop", "flip"], ...] = ()
-    """Random crops and mirror images of the training pictures."""
+    """Data augmentation: random crops and horizontal flips of the training images."""
     min_crop_area: float = 0.7
-    """The smallest share of a picture that a random crop keeps."""
+    """The smallest fraction of an image's area that a random crop keeps."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -23,7 +23,7 @@ SCORED_PATCHES = 8
 
 
 class Patches(Pairs):
-    """Never resized, turned or recoloured, since each of those would erase a camera's traces."""
+    """Never resized, rotated or recoloured, since each of those would erase a camera's traces."""
 
     def __init__(self, photos: Photos, preprocessing: Preprocessing, count: int) -> None:
         super().__init__(photos, preprocessing)

@@ -21,7 +21,7 @@ class PhotoScores:
 
 
 def score_photo(score: float, heat_map: Values, truth: NDArray[np.bool_]) -> PhotoScores:
-    """Each pixel score is the better of the map's and its inverse's: nothing says which region is the guest."""
+    """Each pixel score is the better of the map's and its inverse's: nothing says which region was pasted in."""
     if not truth.any() or truth.all():
         return PhotoScores(score, spliced=bool(truth.any()))
     inside, outside = heat_map[truth], heat_map[~truth]

@@ -14,9 +14,9 @@ class ExifOptions(PhotoTrainOptions, DualEncoderOptions):
     text_model: str | None = None
     """A transformers text encoder (Hub name or folder). Default: tiny, a small BERT that learns from scratch."""
     embed_dim: int | None = None  # type: ignore[assignment]
-    """The width that both towers are projected into. Default: the text tower's own, and the text has no head."""
+    """The dimension of the shared embedding space. Default: the text tower's own, and the text has no head."""
     head: Literal["linear", "mlp"] = "mlp"
-    """The projection on the towers."""
+    """The projection head on the towers."""
     patches_per_photo: int = 1
     """Patches cut from each photo, which is decoded once. --batch_size counts photos."""
 

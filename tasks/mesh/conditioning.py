@@ -78,5 +78,5 @@ def described_encoder(folder: Path, frozen: bool) -> tuple[Any, Any]:
 
 
 def _text_side(model: Any) -> Any:
-    """Of CLIP and its kin the text tower, and of T5 and its kin the encoder."""
+    """The text tower of a model like CLIP, or the encoder of one like T5."""
     return getattr(model, "text_model", None) or (model.get_encoder() if hasattr(model, "decoder") else model)

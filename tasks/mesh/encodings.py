@@ -1,6 +1,6 @@
 """Meshes as tokens, and back.
 
-Each encoding is a *walk*: a small machine that is fed tokens and collects faces. Encoding, decoding and sampling all
+Each encoding is a *walk*: a state machine that is fed tokens and collects faces. Encoding, decoding and sampling all
 drive the same machine, so they cannot disagree, and what it tells the model (`context`) can only depend on the tokens
 that it has been fed.
 """
@@ -86,7 +86,7 @@ class Walk:
         return EOS
 
     def allowed(self) -> NDArray[np.bool_]:
-        """Which tokens may come next: those that lead to whole faces with three different corners."""
+        """Which tokens may come next: those that lead to complete faces with three different corners."""
         mask = np.zeros(self.vocabulary, bool)
         mask[:BINS] = True
         mask[EOS] = self.may_end

@@ -32,9 +32,9 @@ class MeshOptions(TrainOptions):
     allow_pickle: bool = False
     """Load MeshXL's pickled .npz files. That can run any code, so use it only for files that you trust."""
     encoding: Literal["compact", "meshxl"] = "compact"
-    """meshxl is nine tokens a face; compact is about a quarter of that. Neither loses anything."""
+    """The mesh tokenization: meshxl is nine tokens a face, and compact about a quarter of that. Both are lossless."""
     turn: bool = True
-    """Augment by quarter turns about y and by mirroring. Turn it off if all your meshes must face one way."""
+    """Augment by 90-degree rotations about y and by mirroring. Turn it off if all your meshes must face one way."""
     stretch: float = 0.3
     """The share of training examples whose axes are each scaled by 0.75 to 1.25."""
 

@@ -59,7 +59,7 @@ def quality(
 
 
 def copy_share(samples: Sequence[Ints], training: Meshes) -> float:
-    """The share of samples with the vertices and face count of a training mesh, as it is, turned or mirrored."""
+    """The share of samples with the vertices and face count of a training mesh, as it is, rotated or mirrored."""
 
     def key(faces: Ints) -> tuple[int, bytes]:
         return len(faces), np.unique(faces).tobytes()

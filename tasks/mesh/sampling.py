@@ -47,7 +47,7 @@ class _Draft:
 
     def __init__(self, walk: Walk, index: int, sampling: Sampling) -> None:
         self.walk, self.max_faces = walk, sampling.max_faces
-        # A stream for each sample, so that it does not depend on the others in its batch.
+        # A random generator for each sample, so that it does not depend on the others in its batch.
         self.random = np.random.default_rng([sampling.seed, index])
         self.unread = [(BOS, *walk.context())]  # tokens that the decoder has yet to see, each with its context
         self.result: Sample | None = None

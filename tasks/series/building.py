@@ -77,7 +77,7 @@ def build_classifier(
 
 @torch.no_grad()
 def feature_targets(model: SeriesModel, train: Windows, seed: int, device: torch.device) -> dict[int, Tensor]:
-    """The main directions in which a filter bank sees windows differ. Of a large set, only some windows get them."""
+    """Principal components of a filter bank's features. In a large set, only some windows get them."""
     chosen = np.sort(np.random.default_rng(seed).permutation(len(train))[:_MOST_DESCRIBED]).tolist()
     window = _look(model, Examples(train, model.card), chosen)
     bank = FilterBank(len(model.card.channels), int(train.lengths.max()), landmarks=0)
@@ -115,7 +115,7 @@ def bank_similarities(model: SeriesModel, bank: FilterBank, windows: Windows) ->
 
 def _look(model: SeriesModel, examples: Examples, indices: Sequence[int]) -> Visible:
     batch = examples.batch(indices)
-    # In pieces, because bridging gaps takes several times the memory of the values.
+    # In chunks, because interpolating gaps takes several times the memory of the values.
     pieces = zip(batch["values"].split(64), batch["lengths"].split(64), strict=True)
     seen = [model.see(values, lengths=lengths) for values, lengths in pieces]
     return Visible(*map(torch.cat, zip(*seen, strict=True)))

@@ -103,7 +103,7 @@ class MaskedAutoencoder(SeriesModel):
         return batch["masks"].sum()
 
     def evaluate(self, evaluation: Evaluation) -> dict[str, float]:
-        """`interpolation_loss` is what a straight line across each gap scores: the figure to beat."""
+        """`interpolation_loss` is the baseline: what linear interpolation across each gap scores."""
         sums = []
         shown: list[list[Array]] = []
         for batch in evaluation:

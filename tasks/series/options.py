@@ -20,7 +20,7 @@ class SeriesOptions(RecordingOptions, WindowOptions, TrainOptions):
     """The share of recordings held out when there is no validation data; 0 trains on everything. Default: 0.1, but
     0 if there is --test_data and the training data has under 1,000 windows."""
     batch_size: int = 16
-    """Windows per optimizer step, over all processes."""
+    """The global batch size: windows per optimizer step, over all processes."""
     base_lr: float = 3e-3
     """The peak learning rate."""
     save_every_epochs: int | None = None  # type: ignore[assignment]
@@ -39,7 +39,7 @@ class SeriesOptions(RecordingOptions, WindowOptions, TrainOptions):
     dropout: float = 0.0
     """Dropout inside the transformer."""
     augment: bool = True
-    """Trim each training window's ends and change its amplitude, each by about a tenth."""
+    """Data augmentation: trim each training window's ends and scale its amplitude, each by about a tenth."""
 
     def __post_init__(self) -> None:
         given, self.val_fraction = self.val_fraction, self.val_fraction or 0.0  # the shared checks want a number

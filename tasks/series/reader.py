@@ -161,7 +161,7 @@ class RecordingReader(policy.Reader[list[Recording]]):
         args, rate = self.args, (self.start and self.start.rate) or self.first[0].rate
         rated = (each for each in chain(*splits.parts.values()) if rate and each.rate)
         if other := next((each for each in rated if each.rate != rate), None):
-            self.warnings.append(f"{other.file} has {other.rate:g} samples a second, not {rate:g}; none is resampled.")
+            self.warnings.append(f"{other.file} is sampled at {other.rate:g} Hz, not {rate:g}, and not resampled.")
         if self.continues_0_1 and not args.channels:
             first = self.first[0]
             inputs = zip(first.channels, first.signal.read(0, _SAMPLES_JUDGED), strict=True)

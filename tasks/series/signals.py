@@ -1,4 +1,4 @@
-"""What happens to a window before any layer sees it: it is normalised, and what is hidden is forgotten."""
+"""What happens to a window before any layer sees it: it is normalised, and its masked values are dropped."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -52,7 +52,7 @@ class Visible(NamedTuple):
 
 
 def visible(values: Tensor, lengths: Tensor, masks: Tensor | None = None) -> Visible:
-    """Forget what is missing (NaN), masked or past `lengths`. This comes first, so that no filter can leak it."""
+    """Drop what is missing (NaN), masked or past `lengths`. This comes first, so that no filter can leak it."""
     size = values.shape[2]
     time = torch.arange(size, device=values.device)
     inside = time < lengths[:, None]

@@ -1,7 +1,7 @@
 """Cross-entropy straight from hidden states, a slice of the vocabulary at a time.
 
-torch's `linear_cross_entropy` cannot cap logits, as Gemma 2 needs. It also cuts the tokens, so that each piece adds to
-all of the output matrix's gradient. Cutting the vocabulary writes each row of that gradient once.
+torch's `linear_cross_entropy` cannot cap logits, as Gemma 2 needs. It also chunks by token, so that each chunk adds to
+all of the output matrix's gradient. Slicing the vocabulary writes each row of that gradient once.
 """
 
 from dataclasses import dataclass

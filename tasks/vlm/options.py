@@ -72,7 +72,7 @@ class VlmOptions(ImagePromptOptions):
     """Below 1, training pictures without boxes are cropped at random to at least this share."""
 
     prompt: str | None = None
-    """For examples that have none. Default: 'caption en', or for a chat model 'Describe this image in one sentence.'"""
+    """The prompt of examples without one. Default: 'caption en'; for chats, 'Describe this image in one sentence.'"""
     prompt_template: str | None = None
     """Wraps each example's prompt. Default: '{}', but 'answer en {}' for PaliGemma on a question column."""
     max_length: int = 512
@@ -80,16 +80,16 @@ class VlmOptions(ImagePromptOptions):
     max_new_tokens: int | None = None
     """The most tokens of a generated answer. Default: those of the longest training answer, and at least 32."""
     num_beams: int | None = None
-    """Beam search's width. Default: 1, which is greedy."""
+    """The number of beams in beam search. Default: 1, which is greedy."""
     length_penalty: float | None = None
     """A beam's log-probability is divided by its length to this power. Default: 1."""
     val_answers: int = 500
     """How many answers are generated at each validation. The loss covers all examples, and so does the test."""
     shuffled_images: bool = False
-    """Score the test data again with each image swapped for another, to show how much the model looks."""
+    """Score the test data again with each image swapped for another, to show how much the model uses the image."""
 
     batch_size: int = 16
-    """Examples per optimizer step, over all processes."""
+    """The global batch size: examples per optimizer step, over all processes."""
     base_lr: float | None = None  # type: ignore[assignment]
     """The peak learning rate. Default: 5e-4; for a --model 1e-5, or 2e-4 with LoRA."""
 

@@ -1,4 +1,4 @@
-"""PaliGemma's attention: the image and the prefix see each other both ways, and the suffix sees only its past."""
+"""PaliGemma's prefix-LM attention: bidirectional over the image and the prefix, and causal over the suffix."""
 
 from collections.abc import Sequence
 from dataclasses import replace

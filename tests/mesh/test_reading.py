@@ -195,6 +195,6 @@ def test_more_faces_than_the_header_declares_are_refused(tmp_path, name, content
 def test_unused_columns_are_named_and_a_text_column_needs_a_table(tmp_path):
     (tmp_path / "a.obj").write_text(TRIANGLE)
     (tmp_path / "metadata.csv").write_text("file_name,title\na.obj,a roof\n")
-    assert list_meshes(tmp_path).notes[0].endswith("columns passed over: title.")
+    assert list_meshes(tmp_path).notes[0].endswith("columns ignored: title.")
     with pytest.raises(UserError, match="--text_column applies only to tables"):
         MeshReader(MeshOptions(text_column="title")).list_source(str(tmp_path / "a.obj"), ["train"])

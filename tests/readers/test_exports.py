@@ -72,11 +72,11 @@ def test_a_system_field_opens_a_chat_on_whichever_row_it_first_comes(tmp_path):
 def test_every_field_that_is_not_used_is_named(tmp_path, capsys):
     row = {"image": "000.jpg", "question": "q", "answer": "a", "history": "smoker"}
     write_jsonl(tmp_path / "a.jsonl", [*[row] * 1000, row | {"hint": "late"}])
-    assert "passed over: history, hint" in inspected(capsys, "vlm", "a.jsonl")
+    assert "ignored: history, hint" in inspected(capsys, "vlm", "a.jsonl")
     pq.write_table(pa.table({"jpg": [PAIRS[0].data], "text": ["a"], "German": ["ein"]}), "a.parquet")
-    assert "passed over: German" in inspected(capsys, "contrastive", "a.parquet")
+    assert "ignored: German" in inspected(capsys, "contrastive", "a.parquet")
     write_tar(tmp_path / "a.tar", [*members(PAIRS), ("001.npy", b"")])
-    assert "passed over: .npy" in inspected(capsys, "contrastive", "a.tar")
+    assert "ignored: .npy" in inspected(capsys, "contrastive", "a.tar")
 
 
 def test_failed_downloads_are_counted_and_are_no_bad_examples():

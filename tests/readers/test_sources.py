@@ -249,7 +249,7 @@ def test_braces_expand_as_in_a_shell():
         ({"t.json": json.dumps(TWINS)}, "t.json", "gives two images the id 1"),
         ({"t.csv": bytes(range(256))}, "t.csv", "is not a text file"),
         ({"t.xlsx": "PK\x03\x04"}, "t.xlsx", "Save it as CSV"),
-        ({"t.parquet": "PAR1"}, "t.parquet", "not a whole Parquet file"),
+        ({"t.parquet": "PAR1"}, "t.parquet", "not an intact Parquet file"),
         ({"s-0.tar": "junk"}, "s-0.tar", "not a readable tar file"),
         ({"s-0.tar": ""}, "s-{0..1}.tar", "s-1.tar does not exist"),
         ({"a.csv": "image,text\na,b", "b.csv": "image,text\na,b"}, ".", r"several tables \(a.csv, b.csv\)"),

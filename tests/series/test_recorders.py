@@ -44,7 +44,7 @@ LOGS = {
     "an event in its own column": (with_row(PLAIN.replace("y\n", "y,Elements\n"), "19.5,,,/blink"), "Event rows"),
     "an event in a channel": (with_row(PLAIN, "19.5,BUTTON"), "Event rows"),
     "an event for a time": (with_row(PLAIN, "EVENT,3"), "Event rows"),
-    "a row with too many cells": (with_row(PLAIN, "19.5,1,2,20,3,4"), "1 malformed row passed over"),
+    "a row with too many cells": (with_row(PLAIN, "19.5,1,2,20,3,4"), "1 malformed row ignored"),
     "a comma in a name": ("x (left,uV),y\n" + lines("{x},{y}"), ""),
     "a wider header": ("x,y,note\n" + lines("{x},{y}"), "has 3 columns, and 60 rows fewer cells"),
     "a narrower header": ("x,y\n" + lines("{n},{x},{y}"), "its header has 2 cells and the rows 3"),
@@ -145,7 +145,7 @@ def test_repeated_names_stay_distinct(tmp_path):
         (recording,), notes, _ = read(tmp_path / name)
         assert recording.channels == ("T8", "T8 (2)", "T8 (3)")
         assert_allclose(recording.signal.read(), [X, Y, -X], atol=1e-3)
-        assert ("Arrays passed over: rate." in notes) == (name == "a.npz")
+        assert ("Arrays ignored: rate." in notes) == (name == "a.npz")
 
 
 def test_edf_units_are_converted_in_any_spelling_or_named(tmp_path):

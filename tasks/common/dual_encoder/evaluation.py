@@ -1,4 +1,4 @@
-"""Recall in both directions, in bounded memory, and a picture of some queries."""
+"""Recall@k in both directions, in bounded memory, and a picture of some queries."""
 
 from typing import Any
 

@@ -16,7 +16,7 @@ class DualEncoderOptions(TrainOptions):
     text_model: str | None = None
     """A transformers text encoder (Hub name or folder), or tiny. Default: sentence-transformers/all-MiniLM-L6-v2."""
     image_pooling: Literal["own", "mean", "own_and_mean"] = "own"
-    """The model's own vector for an image, the mean of its patches, or both side by side."""
+    """Image pooling: the model's own vector, the mean of its patches, or both concatenated."""
     text_pooling: Literal["own", "mean", "cls"] = "own"
     """own is CLIP's or SigLIP's pooling for those models, and the mean of the tokens for all others."""
     max_text_length: int | None = None
@@ -24,7 +24,7 @@ class DualEncoderOptions(TrainOptions):
     embed_dim: int = 256
     """The dimension of the embedding space that both towers are projected into."""
     head: Literal["linear", "mlp"] = "linear"
-    """The projection on each tower."""
+    """The projection head on each tower."""
     head_dropout: float = 0.0
     """Dropout inside an mlp head."""
     text_head_dropout: float | None = None
@@ -40,9 +40,9 @@ class DualEncoderOptions(TrainOptions):
     dropout: float | None = None
     """Replaces every dropout rate in the model."""
     batch_norm: Literal["fixed", "batch"] = "fixed"
-    """batch normalises by each micro-batch's own statistics, so that the micro-batch size changes the step."""
+    """BatchNorm's statistics. batch uses each micro-batch's own, so that the micro-batch size changes the step."""
     loss: Literal["infonce", "sigmoid"] | None = None
-    """Default: sigmoid for a SigLIP model, and otherwise infonce."""
+    """The contrastive loss. Default: sigmoid for a SigLIP model, and otherwise infonce."""
     temperature: float | None = None
     """The initial temperature. Default: the model's own, or 0.07 for infonce and 0.1 for sigmoid."""
     fixed_temperature: bool = False

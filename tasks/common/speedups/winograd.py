@@ -79,7 +79,7 @@ def _tiles(pictures: Tensor, side: int) -> Tensor:
 
 
 def _pictures(tiles: Tensor, side: int, count: int, height: int, width: int) -> Tensor:
-    """The transpose of `_tiles`: where tiles overlap, they add up."""
+    """The transpose of `_tiles`: where tiles overlap, they are summed."""
     border, rows, columns = (side - 3) // 2, -(-height // 3), -(-width // 3)
     tiles = tiles.view(side, side, count, rows, columns, -1)
     if border:
