@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from tyro.conf import Positional
 
 from samestep.utils.errors import UserError
+from samestep.utils.option_values import check_at_least
 from samestep.utils.script import run_script
 
 if TYPE_CHECKING:
@@ -45,9 +46,7 @@ class Options:
 def main(args: Options) -> None:
     from samestep.readers.images.files import find_images, open_image
 
-    for name in ("max_new_tokens", "num_beams", "image_size", "batch_size"):
-        if (value := getattr(args, name)) is not None and value < 1:
-            raise UserError(f"--{name} must be at least 1, not {value}.")
+    check_at_least(args, 1, "max_new_tokens", "num_beams", "image_size", "batch_size")
     if not args.images:
         raise UserError("Name the images after the model: files, or a folder of them.")
     paths = find_images(args.images)

@@ -10,6 +10,7 @@ from tyro.conf import Positional
 
 from samestep.readers.series.options import RecordingOptions, WindowOptions
 from samestep.utils.errors import UserError
+from samestep.utils.option_values import check_at_least
 from samestep.utils.outputs import check_outputs, claim_folder, starts_with
 from samestep.utils.script import run_script
 
@@ -43,8 +44,7 @@ class Options(RecordingOptions, _Arguments):
         WindowOptions(self.window, self.stride)
         if not self.files:
             raise UserError("Name the recordings to classify, after the model.")
-        if self.batch_size < 1:
-            raise UserError(f"--batch_size must be at least 1, not {self.batch_size}.")
+        check_at_least(self, 1, "batch_size")
 
 
 def main(args: Options) -> None:

@@ -9,6 +9,7 @@ from typing import ClassVar, Literal
 from tyro.conf import Positional
 
 from samestep.utils.errors import UserError
+from samestep.utils.option_values import check_at_least
 from samestep.utils.script import run_script
 
 _MOST_SHOWN = 100
@@ -53,10 +54,8 @@ class Options:
     """Such as cpu or cuda:1. Default: the accelerator, if there is one."""
 
     def __post_init__(self) -> None:
-        lowest = {"count": 1, "batch_size": 1, "max_faces": 1, "top_k": 0, "temperature": 0, "seed": 0}
-        for name, least in lowest.items():
-            if (value := getattr(self, name)) is not None and not least <= value < float("inf"):
-                raise UserError(f"--{name} must be at least {least}, not {value}.")
+        check_at_least(self, 1, "count", "batch_size", "max_faces")
+        check_at_least(self, 0, "top_k", "temperature", "seed")
         for name in ("top_p", "part_fraction"):
             if not 0 < getattr(self, name) <= 1:
                 raise UserError(f"--{name} must be above 0 and at most 1, not {getattr(self, name)}.")

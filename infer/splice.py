@@ -13,6 +13,7 @@ from samestep.readers.exif.options import MIN_PATCH_SIZE
 from samestep.utils.csv_output import csv_text
 from samestep.utils.errors import BadExample, UserError
 from samestep.utils.files import read_json, replacing_file, write_if_changed
+from samestep.utils.option_values import check_at_least
 from samestep.utils.outputs import check_outputs, claim_folder, starts_with
 from samestep.utils.script import run_script
 
@@ -55,12 +56,10 @@ class Options:
     def __post_init__(self) -> None:
         if not self.photos:
             raise UserError("Name the photos after the model: samestep splice MODEL PHOTO... --out DIR")
-        if self.patch_size is not None and self.patch_size < MIN_PATCH_SIZE:
-            raise UserError(f"--patch_size must be at least {MIN_PATCH_SIZE}, not {self.patch_size}.")
+        check_at_least(self, MIN_PATCH_SIZE, "patch_size")
         if not 1 <= self.strides <= MAX_STRIDES:
             raise UserError(f"--strides must be from 1 to {MAX_STRIDES}, not {self.strides}.")
-        if self.batch_size < 1:
-            raise UserError(f"--batch_size must be at least 1, not {self.batch_size}.")
+        check_at_least(self, 1, "batch_size")
 
 
 def main(args: Options) -> None:

@@ -12,11 +12,13 @@ import pytest
 import torch
 
 from samestep.cli import COMMANDS, TASKS, main
+from samestep.tasks.common.inspection import InspectOptions
 from samestep.tasks.series.data import span_masks
 from samestep.train.mesh import Options
 from samestep.utils.config import parse_options
 from samestep.utils.errors import UserError
 from samestep.utils.option_values import check_values
+from samestep.utils.options import TrainOptions
 from samestep.utils.script import run_script
 from tests.released.surface import options_of
 
@@ -47,7 +49,10 @@ def test_every_number_has_an_upper_bound(command):
         if found := re.search(r"\b(int|float)\b", kinds[name]):
             value = math.inf if found[1] == "float" else 10**30
             try:
-                check_values(options(**required, **{name: (value, value) if "tuple" in kinds[name] else value}))
+                given = options(**required, **{name: (value, value) if "tuple" in kinds[name] else value})
+                check_values(given)
+                if isinstance(given, InspectOptions):  # it leaves training's options to training's checks
+                    given.for_training(TrainOptions)
             except UserError as error:
                 assert f"--{name}" in str(error) or "fractions" in str(error)
             else:

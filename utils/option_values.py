@@ -17,6 +17,10 @@ SIZES = {
     **dict.fromkeys(("patch", "text_queries", "sheet_samples", "quality_samples", "quality_points"), 2**20),
     "vocab_size": 2**22,
 }
+# Near the end of float32's range, with room for the factors that an optimizer applies.
+_LARGEST_FLOAT = 1e30
+# For these, infinity means "never".
+_UNBOUNDED = ("clip_gradient", "save_every_minutes")
 # A NUL, or half of a surrogate pair. U+DC80 to U+DCFF stand for the bytes of a file name that is not UTF-8.
 _NOT_TEXT = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")
 
@@ -27,6 +31,15 @@ def check_values(options: Any) -> None:
         values = getattr(options, field.name, None)
         for value in values if isinstance(values, tuple) else [values]:
             _check_value(field.name, value)
+
+
+def check_at_least(options: Any, lowest: float, *names: str) -> None:
+    for name in names:
+        value = getattr(options, name)
+        if isinstance(value, int | float) and value < lowest:
+            raise UserError(f"--{name} must be at least {lowest}, not {value}.")
+        if isinstance(value, float) and value > _LARGEST_FLOAT and name not in _UNBOUNDED:
+            raise UserError(f"--{name} must be at most {_LARGEST_FLOAT}, not {value}.")
 
 
 def _check_value(name: str, value: Any) -> None:

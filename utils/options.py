@@ -6,12 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from tyro.conf import arg
 
 from samestep.utils.errors import UserError
-from samestep.utils.option_values import check_values
-
-# Near the end of float32's range, with room for the factors that an optimizer applies.
-_LARGEST_FLOAT = 1e30
-# For these, infinity means "never".
-_UNBOUNDED = ("clip_gradient", "save_every_minutes")
+from samestep.utils.option_values import check_at_least, check_values
 
 
 @dataclass
@@ -171,12 +166,7 @@ class TrainOptions:
 
     def at_least(self, lowest: float, *names: str) -> None:
         """Refuse a number below `lowest`, and one that is infinite or nearly so."""
-        for name in names:
-            value = getattr(self, name)
-            if isinstance(value, int | float) and value < lowest:
-                raise UserError(f"--{name} must be at least {lowest}, not {value}.")
-            if isinstance(value, float) and value > _LARGEST_FLOAT and name not in _UNBOUNDED:
-                raise UserError(f"--{name} must be at most {_LARGEST_FLOAT}, not {value}.")
+        check_at_least(self, lowest, *names)
 
     @property
     def is_demo(self) -> bool:

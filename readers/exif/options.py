@@ -33,8 +33,7 @@ class PhotoOptions:
 class PhotoTrainOptions(PhotoOptions, TrainOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.patch_side < MIN_PATCH_SIZE:
-            raise UserError(f"--patch_size must be at least {MIN_PATCH_SIZE}, not {self.patch_size}.")
+        self.at_least(MIN_PATCH_SIZE, "patch_size")
         if not 0 <= self.min_tag_share <= 1:
             raise UserError(f"--min_tag_share is a fraction, such as 0.49, not {self.min_tag_share}.")
         if self.tags:

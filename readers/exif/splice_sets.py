@@ -1,6 +1,6 @@
 """Photos to search for splices, with their true masks where a table or a public set's layout gives them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -11,7 +11,7 @@ from PIL import Image
 
 from samestep.readers.images.files import as_shown, find_images, open_raw, orientation
 from samestep.readers.paths import list_folder, resolve_path
-from samestep.readers.tables.table import TABLE_SUFFIXES, find_column, open_table, plain_name
+from samestep.readers.tables.table import METADATA_NAMES, TABLE_SUFFIXES, find_column, open_table, plain_name
 from samestep.utils.errors import BadExample, UserError
 
 Marking = Literal["bright", "black", "green"]
@@ -39,7 +39,7 @@ def find_cases(
         if path.suffix.lower() in TABLE_SUFFIXES and not path.is_dir():
             found = _from_table(path, image_column, mask_column, required=True)
         else:
-            tables = [name for name in list_folder(path)[0] if _is_metadata(name)] if path.is_dir() else []
+            tables = [name for name in list_folder(path)[0] if name.lower() in METADATA_NAMES] if path.is_dir() else []
             found = _from_table(path / tables[0], image_column, mask_column, bool(mask_column)) if tables else []
             found = found or _from_layout(path, ignore)
         if not found:
@@ -47,10 +47,6 @@ def find_cases(
         for case in found:
             cases.setdefault(case.photo.absolute(), case)
     return list(cases.values())
-
-
-def _is_metadata(name: str) -> bool:
-    return name.lower() in {f"metadata{suffix}" for suffix in TABLE_SUFFIXES}
 
 
 def _from_table(path: Path, image_column: str | None, mask_column: str | None, required: bool) -> list[Case]:
@@ -85,7 +81,7 @@ def _from_layout(path: Path, ignore: Path | None) -> list[Case]:
     if ignore is not None and ignore.resolve().is_relative_to(path.resolve()):
         images = [image for image in images if not image.parent.resolve().is_relative_to(ignore.resolve())]
     files = _Files(images)
-    for layout in _LAYOUTS:
+    for layout in (_columbia, _dso_1, _realistic_tampering, _in_the_wild, _hays):
         cases = list(layout(files))
         if any(case.mask for case in cases):
             return sorted(cases, key=lambda case: not case.spliced)
@@ -134,15 +130,6 @@ def _hays(files: _Files) -> Iterator[Case]:
         if not photo.stem.lower().endswith("_mask"):
             mask = files.find(photo.parent, f"{photo.stem}_mask")
             yield Case(photo, True, mask) if mask else Case(photo)
-
-
-_LAYOUTS: tuple[Callable[[_Files], Iterator[Case]], ...] = (
-    _columbia,
-    _dso_1,
-    _realistic_tampering,
-    _in_the_wild,
-    _hays,
-)
 
 
 def read_mask(case: Case, height: int, width: int) -> NDArray[np.bool_]:

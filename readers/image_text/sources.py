@@ -18,10 +18,9 @@ from samestep.readers.image_text.webdataset import SHARD_SUFFIXES, shard_part
 from samestep.readers.images.files import is_image_name
 from samestep.readers.paths import expand_braces, list_folder, matching, walk
 from samestep.readers.split_names import SPLITS, split_in, split_name
-from samestep.readers.tables.table import PARQUET_SUFFIXES, TABLE_SUFFIXES
+from samestep.readers.tables.table import METADATA_NAMES, PARQUET_SUFFIXES, TABLE_SUFFIXES
 from samestep.utils.errors import UserError
 
-_METADATA = tuple(f"metadata{suffix}" for suffix in TABLE_SUFFIXES)
 _MAX_TABLES_TRIED = 100
 
 
@@ -78,7 +77,7 @@ def _folder_parts(folder: Path, options: SourceOptions, is_split: bool = False) 
     if "dataset_dict.json" in files or {"state.json", "dataset_info.json"} <= set(files):
         return saved_parts(folder, options)
     splits = [] if is_split else _split_folders(folder, folders)
-    if metadata := [name for name in files if name.lower() in _METADATA]:
+    if metadata := [name for name in files if name.lower() in METADATA_NAMES]:
         _refuse_several(folder, metadata)
         if metadata[0].lower().endswith(PARQUET_SUFFIXES) and not splits:
             return _file_parts(folder / metadata[0], options)
@@ -102,7 +101,7 @@ def _folder_parts(folder: Path, options: SourceOptions, is_split: bool = False) 
         return _split_parts(folder, splits, options, faults)
 
     below = list(walk(folder))
-    nested = [name for name in below if name.rpartition("/")[2].lower() in _METADATA]
+    nested = [name for name in below if name.rpartition("/")[2].lower() in METADATA_NAMES]
     if not nested and not any(map(is_image_name, below)):
         for suffixes in (SHARD_SUFFIXES, (*PARQUET_SUFFIXES, ".arrow")):
             nested = nested or [name for name in below if name.lower().endswith(suffixes)]
@@ -132,7 +131,7 @@ def _has_images(folder: Path) -> bool:
 
 
 def _has_metadata(folder: Path) -> bool:
-    return any((folder / name).exists() for name in _METADATA)
+    return any((folder / name).exists() for name in METADATA_NAMES)
 
 
 def _split_folders(folder: Path, folders: list[str]) -> list[str]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from samestep.readers.mesh.files import SUFFIXES, Triangles, read_archive, read_mesh
 from samestep.readers.paths import resolve_path, walk
 from samestep.readers.split_names import split_in, split_name
-from samestep.readers.tables.table import TABLE_SUFFIXES, find_column, open_table
+from samestep.readers.tables.table import METADATA_NAMES, TABLE_SUFFIXES, find_column, open_table
 from samestep.utils.errors import BadExample, UserError
 
 _READABLE = (*SUFFIXES, ".npz")
@@ -63,7 +63,7 @@ def list_meshes(path: Path, text_column: str | None = None) -> Listing:
 
 def _list_folder(folder: Path, text_column: str | None, listing: Listing) -> None:
     paths = [folder / name for name in walk(folder)]
-    tables = [path for path in paths if path.stem.lower() == "metadata" and path.suffix.lower() in TABLE_SUFFIXES]
+    tables = [path for path in paths if path.name.lower() in METADATA_NAMES]
     if text_column and not tables:
         raise UserError(f"{folder} has no metadata.csv to take --text_column {text_column} from.")
     described = [file for table in tables for file in _rows(table, folder, text_column, listing)]

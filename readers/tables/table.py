@@ -25,6 +25,7 @@ ROW = "__row__"
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 PARQUET_SUFFIXES = (".parquet", ".pq")
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", *JSON_SUFFIXES, *PARQUET_SUFFIXES)
+METADATA_NAMES = tuple(f"metadata{suffix}" for suffix in TABLE_SUFFIXES)
 
 Cells = dict[str, Any]
 NumberedRows = Iterator[tuple[int, Cells | BadExample]]

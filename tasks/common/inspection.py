@@ -25,6 +25,7 @@ from samestep.readers.image_text.rows import Example
 from samestep.readers.splits import Splits, T
 from samestep.utils.errors import BadExample, UserError
 from samestep.utils.files import replacing_file
+from samestep.utils.option_values import check_at_least
 from samestep.utils.options import TrainOptions
 from samestep.utils.outputs import check_outputs, claim_folder
 from samestep.utils.sheets import contact_sheet
@@ -59,8 +60,7 @@ class InspectOptions:
         """The options of a new training run on this data."""
         if not self.path:
             raise UserError("Name the data to inspect, as --train_data would name it.")
-        if self.limit is not None and self.limit < 1:
-            raise UserError(f"--limit must be at least 1, not {self.limit}.")
+        check_at_least(self, 1, "limit")
         given = {each.name: value for each in fields(kind) if (value := getattr(self, each.name, None)) is not None}
         return kind(train_data=self.path, checkpoint_dir=os.devnull, **given)
 

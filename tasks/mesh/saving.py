@@ -1,6 +1,5 @@
 """Opening a saved mesh model, or weights in MeshXL's checkpoint layout."""
 
-import json
 from pathlib import Path
 
 import torch
@@ -14,6 +13,7 @@ from samestep.tasks.mesh.encodings import PAD
 from samestep.tasks.mesh.model import SPECIAL_TOKENS, MeshModel
 from samestep.tasks.mesh.options import MAX_FACES
 from samestep.utils.errors import UserError
+from samestep.utils.files import read_json
 from samestep.utils.saved import WEIGHTS, read_card, reading_model, saved_model
 
 _MESHXL_HEADS = {768: 12, 1024: 16, 2048: 32}  # by width; the weights' shapes do not tell
@@ -70,9 +70,6 @@ def _load_meshxl(path: Path) -> MeshModel:
 
 
 def _heads(file: Path, width: int) -> int:
-    try:
-        return int(json.loads(file.with_name("config.json").read_bytes())["num_attention_heads"])
-    except (OSError, ValueError, KeyError, TypeError):
-        if width in _MESHXL_HEADS:
-            return _MESHXL_HEADS[width]
+    if heads := read_json(file.with_name("config.json")).get("num_attention_heads") or _MESHXL_HEADS.get(width):
+        return int(heads)
     raise UserError(f"{file} is not one of MeshXL's sizes. Put a config.json with num_attention_heads beside it.")
