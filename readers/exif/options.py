@@ -1,7 +1,7 @@
 """The options that decide which photos are used and what their text says. Training and inspection share them."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 from samestep.utils.errors import UserError
 from samestep.utils.options import TrainOptions
@@ -11,6 +11,8 @@ MIN_PATCH_SIZE, PAPER_PATCH_SIZE = 16, 124
 
 @dataclass
 class PhotoOptions:
+    help_groups: ClassVar[dict[str, str]] = {"patch_size": "patch and EXIF tag"}
+
     patch_size: int | None = None
     """A patch's side in the photo's own pixels; smaller photos are left out. Default: a saved model's, or 124."""
     tags: tuple[str, ...] = ()

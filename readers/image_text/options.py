@@ -1,13 +1,18 @@
 """The options that say how image-text data is read."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from samestep.utils.options import TrainOptions
+
+_COLUMNS = "column and caption"
 
 
 @dataclass
 class SourceOptions:
     """Shared by training and `samestep inspect`."""
+
+    help_groups: ClassVar[dict[str, str]] = {"image_column": _COLUMNS}
 
     image_column: str | None = None
     """The column with each image's path or bytes. Default: file_name, filepath, image, path and the like."""
@@ -27,12 +32,16 @@ class SourceOptions:
 class PromptSourceOptions(SourceOptions):
     """With these, prompts and chats are read too."""
 
+    help_groups: ClassVar[dict[str, str]] = {"prompt_column": _COLUMNS}
+
     prompt_column: str | None = None
     """The column with the prompt that the text answers. Default: prefix, question, prompt or instruction."""
 
 
 @dataclass
 class ImageTextOptions(SourceOptions, TrainOptions):
+    help_groups: ClassVar[dict[str, str]] = {"streaming": "streaming"}
+
     streaming: bool = False
     """Read the training data as it is needed, with no check or copy beforehand: for data larger than the disk."""
     shuffle_buffer: int = 2000

@@ -1,7 +1,7 @@
 """The options of EXIF models."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 from samestep.readers.exif.options import PhotoTrainOptions
 from samestep.tasks.common.dual_encoder.options import DualEncoderOptions
@@ -9,6 +9,8 @@ from samestep.tasks.common.dual_encoder.options import DualEncoderOptions
 
 @dataclass
 class ExifOptions(PhotoTrainOptions, DualEncoderOptions):
+    help_groups: ClassVar[dict[str, str]] = {"patches_per_photo": "patch and EXIF tag"}
+
     image_model: str | None = None
     """A transformers vision model (Hub name or folder). Default: tiny, a small network for the pixels' fine noise."""
     text_model: str | None = None
