@@ -6,7 +6,10 @@ from itertools import takewhile
 from pathlib import Path
 
 import pytest
+import torch
 
+import samestep
+from samestep.moved import MOVED
 from samestep.utils.config import parse_options
 from tests.released import surface
 
@@ -55,6 +58,20 @@ def test_every_released_module_imports():
         except ImportError as error:
             missing[name] = str(error)
     assert missing == {}
+
+
+@pytest.mark.parametrize("old", [old for old in MOVED if ":" in old])
+def test_a_moved_name_imports_from_its_old_place(old):
+    module, name = old.split(":")
+    assert hasattr(import_module(f"samestep.{module}"), name)
+
+
+def test_the_function_that_saved_a_vision_language_model_still_does(tmp_path):
+    from samestep.tasks.vlm.saving import save
+
+    model = samestep.load(Path(__file__).parent / "released/format-1/vlm/run")
+    save(model, tmp_path)
+    assert all(map(torch.equal, samestep.load(tmp_path).parameters(), model.parameters()))
 
 
 def test_every_public_name_is_there_with_its_signature():

@@ -5,10 +5,13 @@ from collections.abc import Sequence
 from functools import partial
 from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from operator import attrgetter
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 # "module": the modules that have its names now, with spaces between them. "module:name": where that name is now.
+# A function that became a method is found on its class, where it takes the same arguments.
 MOVED: dict[str, str] = {
     # engine/
     "engine.backends": "engine.distributed.backends engine.distributed.fsdp",
@@ -30,13 +33,16 @@ MOVED: dict[str, str] = {
     "engine.step": "engine.engine",
     "engine.stopping": "engine.distributed.stopping",
     "engine.zero": "engine.distributed.zero",
+    "engine.backends:OptimizerState": "engine.checkpoints.optimizer_state:OptimizerState",
     "engine.backends:whole": "engine.distributed.backends:unsharded",
     "engine.settings:settle": "engine.settings:resolve_options",
     "engine.collectives:add_up": "engine.distributed.collectives:all_reduce",
     "engine.collectives:from_everyone": "engine.distributed.collectives:all_gather_objects",
     "engine.collectives:together": "engine.distributed.collectives:on_all_ranks",
+    "engine.zero:copy_of": "engine.distributed.zero:_copy",
     # readers/
     "readers.arrow_files": "readers.image_text.arrow_files",
+    "readers.arrow_files:used_columns": "readers.image_text.columns:Columns.used.fget",
     "readers.captions": "readers.image_text.captions",
     "readers.cells": "readers.image_text.cells",
     "readers.chats": "readers.image_text.chats",
@@ -66,6 +72,7 @@ MOVED: dict[str, str] = {
     "readers.splice_sets": "readers.exif.splice_sets",
     "readers.series.splits": "tasks.series.reader",
     "readers.splits": "readers.image_text.reader",
+    "readers.splits:STREAM_SAMPLE": "readers.image_text.reader:_HOLD_OUT_SAMPLE",
     "readers.spool": "readers.image_text.row_cache",
     "readers.streams": "readers.image_text.streams",
     "readers.tables": "readers.tables.table",
@@ -76,8 +83,10 @@ MOVED: dict[str, str] = {
     "tasks.contrastive.datasets": "tasks.contrastive.data tasks.common.dual_encoder.loaders",
     "tasks.contrastive.heads": "tasks.common.dual_encoder.heads",
     "tasks.contrastive.loss": "tasks.common.dual_encoder.loss",
+    "tasks.contrastive.model": "tasks.common.dual_encoder.model",
     "tasks.contrastive.model:load": "tasks.contrastive.saving:load",
     "tasks.contrastive.retrieval": "tasks.common.dual_encoder.evaluation",
+    "tasks.contrastive.saving": "tasks.common.dual_encoder.saving",
     "tasks.contrastive.saving:read": "tasks.contrastive.saving:load",
     "tasks.contrastive.saving:read_whole": "tasks.contrastive.saving:load_clip",
     "tasks.contrastive.saving:save": "tasks.common.dual_encoder.saving:save_towers",
@@ -87,6 +96,7 @@ MOVED: dict[str, str] = {
     "tasks.exif.patches": "tasks.exif.data",
     "tasks.mesh.attention": "tasks.common.attention",
     "tasks.mesh.building:build": "tasks.mesh.building:build_model",
+    "tasks.mesh.evaluation:evaluate": "tasks.mesh.model:MeshModel.evaluate",
     "tasks.mesh.model:load": "tasks.mesh.saving:load",
     "tasks.mesh.prompts": "tasks.mesh.conditioning",
     "tasks.mesh.prompts:Prompter": "tasks.mesh.conditioning:TextConditioner",
@@ -95,6 +105,8 @@ MOVED: dict[str, str] = {
     "tasks.series.batches": "tasks.series.data",
     "tasks.series.building:build_rebuilder": "tasks.series.building:build_autoencoder",
     "tasks.series.building:likeness_of": "tasks.series.building:bank_similarities",
+    "tasks.series.evaluation:score_rebuilding": "tasks.series.model:MaskedAutoencoder.evaluate",
+    "tasks.series.model:WEIGHTS": "utils.saved:WEIGHTS",
     "tasks.series.model:Rebuilder": "tasks.series.model:MaskedAutoencoder",
     "tasks.series.model:load": "tasks.series.saving:load",
     "tasks.series.pictures": "tasks.series.plots",
@@ -102,18 +114,25 @@ MOVED: dict[str, str] = {
     "tasks.series.predicting": "tasks.series.inference",
     "tasks.series.splits": "tasks.series.reader",
     "tasks.vlm.datasets": "tasks.vlm.loaders",
+    "tasks.vlm.loss": "tasks.common.speedups.tied_lookup",
     "tasks.vlm.model:Answerer": "tasks.vlm.model:VisionLanguageModel",
     "tasks.vlm.model:load": "tasks.vlm.saving:load",
     "tasks.vlm.saving:read": "tasks.vlm.saving:load",
+    "tasks.vlm.saving:save": "moved:_export",
     # utils/
 }
+
+
+def _export(model: Any, folder: Path) -> None:
+    """Subclasses override the method, so it cannot be taken from one class."""
+    model.export(folder)
 
 
 def _find_name(old: ModuleType, name: str) -> Any:
     path = old.__name__.removeprefix("samestep.")
     if renamed := MOVED.get(f"{path}:{name}"):
         module, _, new_name = renamed.partition(":")
-        return getattr(import_module(f"samestep.{module}"), new_name)
+        return attrgetter(new_name)(import_module(f"samestep.{module}"))
     # `from package import submodule` asks for an attribute first.
     is_submodule = PathFinder.find_spec(name, vars(old).get("__path__", [])) is not None
     if not is_submodule and not name.startswith("__"):
