@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from samestep.cli import COMMANDS, TASKS, main
+from samestep.readers.exif.options import PhotoTrainOptions
 from samestep.tasks.common.inspection import InspectOptions
 from samestep.tasks.series.data import span_masks
 from samestep.train.mesh import Options
@@ -52,7 +53,7 @@ def test_every_number_has_an_upper_bound(command):
                 given = options(**required, **{name: (value, value) if "tuple" in kinds[name] else value})
                 check_values(given)
                 if isinstance(given, InspectOptions):  # it leaves training's options to training's checks
-                    given.for_training(TrainOptions)
+                    given.for_training(PhotoTrainOptions if command == "inspect exif" else TrainOptions)
             except UserError as error:
                 assert f"--{name}" in str(error) or "fractions" in str(error)
             else:

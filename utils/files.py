@@ -22,7 +22,7 @@ _WINDOWS = sys.platform == "win32"
 
 def checksum(path: Path) -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def read_json(path: Path) -> dict[str, Any]:
