@@ -32,10 +32,10 @@ class Options:
     complete: Path | None = None
     """A part of a mesh. Every sample holds its faces, and is written in its units and place."""
     part_frame: Literal["auto", "fit", "keep"] = "auto"
-    """fit scales the part to fill the grid; keep takes its coordinates in -1..1 as they are; auto keeps those that
-    already lie on the grid, as a sample's do."""
+    """fit scales the part to fill the grid; keep takes its coordinates in -1..1 as they are.
+    auto keeps those that already lie on the grid, as a sample's do."""
     part_fraction: float = 1.0
-    """Keep only this share of the part's faces, from the bottom up: for trying completion on a complete mesh."""
+    """Keep only this fraction of the part's faces, from the bottom up: for trying completion on a complete mesh."""
     format: Literal["obj", "glb", "ply"] = "obj"
     """The kind of file to write."""
     top_k: int = 50

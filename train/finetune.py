@@ -19,7 +19,7 @@ class Options(SeriesOptions):
     freeze_steps: int = 0
     """Train only the heads for this many steps, and then the pre-trained encoder too."""
     encoder_lr_scale: float | None = None
-    """The encoder's learning rate, as a share of --base_lr. Default: 0.1 with --pretrained_weights, and else 1."""
+    """The encoder's learning rate, as a fraction of --base_lr. Default: 0.1 with --pretrained_weights, or 1."""
     class_weights: tuple[str, ...] = ()
     """'balanced' weighs each class by the inverse of its windows; or CLASS=WEIGHT pairs, such as seizure=5."""
     landmarks: int = 1024

@@ -20,7 +20,7 @@ class Options(SeriesOptions):
     masking: Literal["spans", "patches"] = "spans"
     """Mask spans of random length in each channel by itself, or whole patches in all channels at once."""
     mask_ratio: float = 0.15
-    """The share of the values that is masked."""
+    """The fraction of the values that is masked."""
     mask_span: float | None = None
     """The mean length of a masked span, in samples. Default: half a patch."""
     feature_weight: float = 2.0

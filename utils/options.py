@@ -50,8 +50,8 @@ class TrainOptions:
     batch_size: int = 64
     """The global batch size: examples per optimizer step, over all processes."""
     micro_batch_size: Annotated[int | Literal["auto"] | None, arg(aliases=["--batchsize_per_gpu"])] = None
-    """Examples per forward pass, for gradient accumulation; the step stays the same. auto finds the most that fit,
-    and so does the default on a GPU."""
+    """Examples per forward pass, for gradient accumulation; the step stays the same.
+    auto finds the most that fit, and so does the default on a GPU."""
     max_epoch: Annotated[int | None, arg(aliases=["--num_epochs"])] = None
     """The number of epochs. Raising it extends a run."""
     max_steps: int | None = None

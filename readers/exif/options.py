@@ -18,13 +18,13 @@ class PhotoOptions:
     tags: tuple[str, ...] = ()
     """The EXIF tags to write, such as Make Model ExposureTime. Default: the frequent ones."""
     min_tag_share: float = 0.49
-    """Without --tags, a tag is written if at least this share of the training photos has it."""
+    """Without --tags, a tag is written if at least this fraction of the training photos has it."""
     min_tags: int = 1
     """Leave out photos with fewer usable tags."""
     dates: bool = False
     """Also write when each photo was taken."""
     hold_out: Literal["photos", "cameras"] = "photos"
-    """What --val_fraction is a share of. With cameras, validation sees only camera models that training does not."""
+    """What --val_fraction holds out. With cameras, validation sees only camera models that training does not."""
 
     @property
     def patch_side(self) -> int:

@@ -11,8 +11,9 @@ class RecordingOptions:
     """Shared by training, `samestep inspect` and `samestep predict`."""
 
     channels: tuple[str, ...] = ()
-    """The channels to use, by name or by position from 0. Default: all numeric columns but times, ids, labels,
-    markers, counters and device status. '*' keeps the last three too."""
+    """The channels to use, by name or by position from 0.
+    Default: all numeric columns but times, ids, labels, markers, counters and device status.
+    '*' keeps the last three too."""
     id_column: tuple[str, ...] = ()
     """The columns that identify the recordings in a long table. Default: id, recording, trial, subject and the like."""
     label_column: str | None = None

@@ -46,13 +46,13 @@ class InspectOptions:
     limit: int | None = None
     """Look at only this many examples for each source, and stream them from the Hub: for very large data."""
     val_data: tuple[str, ...] = ()
-    """As in training."""
+    """The validation data, as in training."""
     test_data: tuple[str, ...] = ()
-    """As in training."""
+    """The test data, as in training."""
     val_fraction: float | None = None
-    """As in training, with the same default."""
+    """The fraction held out for validation when there is no validation data. Default: as in training."""
     max_bad_fraction: float = TrainOptions.max_bad_fraction
-    """As in training."""
+    """Training stops if more than this fraction of the examples is corrupt or unusable."""
     check: bool = False
     """Exit with status 2 where training would stop. Without it, the status is 0 if any example can be listed."""
 

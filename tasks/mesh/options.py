@@ -36,7 +36,7 @@ class MeshOptions(TrainOptions):
     turn: bool = True
     """Augment by 90-degree rotations about y and by mirroring. Turn it off if all your meshes must face one way."""
     stretch: float = 0.3
-    """The share of training examples whose axes are each scaled by 0.75 to 1.25."""
+    """The fraction of training examples whose axes are each scaled by 0.75 to 1.25."""
 
     architecture: Literal["llama", "opt"] = "llama"
     """llama has rotary positions; opt is MeshXL's. --pretrained_weights brings its own decoder and encoding."""
@@ -58,7 +58,7 @@ class MeshOptions(TrainOptions):
     text_queries: int = 32
     """How many vectors stand for a text, ahead of the mesh."""
     text_dropout: float = 0.1
-    """The share of training examples seen without their text, so that the model also samples without a prompt."""
+    """The fraction of training examples seen without their text, so that the model also samples without a prompt."""
 
     sheet_samples: int = 12
     """Meshes sampled for the contact sheet at each evaluation. 0 turns it off."""

@@ -17,8 +17,8 @@ class SeriesOptions(RecordingOptions, WindowOptions, TrainOptions):
     default_steps: ClassVar[int] = 400
 
     val_fraction: float | None = None  # type: ignore[assignment]
-    """The share of recordings held out when there is no validation data; 0 trains on everything. Default: 0.1, but
-    0 if there is --test_data and the training data has under 1,000 windows."""
+    """The fraction of recordings held out when there is no validation data; 0 trains on everything.
+    Default: 0.1, but 0 if there is --test_data and the training data has under 1,000 windows."""
     batch_size: int = 16
     """The global batch size: windows per optimizer step, over all processes."""
     base_lr: float = 3e-3

@@ -69,7 +69,7 @@ class VlmOptions(ImagePromptOptions):
     image_dropout: float = 0.0
     """Dropout on the image's features in a new model."""
     min_crop_area: float = 1.0
-    """Below 1, training pictures without boxes are cropped at random to at least this share."""
+    """Below 1, training images without boxes are cropped at random to at least this fraction of their area."""
 
     prompt: str | None = None
     """The prompt of examples without one. Default: 'caption en'; for chats, 'Describe this image in one sentence.'"""
