@@ -1,4 +1,4 @@
-"""The one cache, for rows, image checks, recordings, meshes, embeddings and the demos' data.
+"""The one cache, for rows, shard indices, downloads, image checks, recordings, meshes, embeddings and demo data.
 
 An entry is a folder of files. It is used only if the same code and libraries made it from the same key and every byte
 is as it was written, so the cache changes how long a run takes and never its result.
@@ -9,12 +9,15 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from importlib import metadata
 from multiprocessing.util import Finalize  # unlike atexit, it also runs in a process that torch.multiprocessing began
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 import xxhash
@@ -22,8 +25,12 @@ from numpy.typing import NDArray
 
 from samestep.readers.paths import CACHE_SUFFIX, walk
 from samestep.utils.errors import UserError
-from samestep.utils.files import checksum, read_json
+from samestep.utils.files import checksum, read_json, try_lock
 
+Make = Callable[[Path], bool | None]
+
+_MOST_AHEAD = 1024  # entries, and so the most processes that can share one list of them
+_QUIET_SECONDS = 60
 _CHECKSUMS = ".checksums.json"  # written last, so it marks a complete entry
 _LIBRARIES = "numpy pillow pillow-heif pyarrow scipy trimesh edfio matplotlib torch torchvision transformers timm"
 
@@ -33,17 +40,43 @@ def cache_root() -> Path:
     return Path(os.environ.get("SAMESTEP_CACHE") or home / "samestep").expanduser().absolute()
 
 
-def cached(kind: str, key: object, make: Callable[[Path], bool | None]) -> Path:
+def cached(kind: str, key: object, make: Make) -> Path:
     """The folder that `make` filled for `key`, whose `repr` must say all that the files depend on.
 
     If `make` returns False, its files serve this process only. Where the cache cannot be written, all entries do.
+    If another process is making the entry, this one waits for it.
     """
+    return next(cached_each(kind, [(key, make)]))
+
+
+def cached_each(kind: str, jobs: Iterable[tuple[object, Make]]) -> Iterator[Path]:
+    """`cached` for each key, lazily. Processes that share a cache and ask for the same keys share the work.
+
+    While another is making the entry that is due, this one makes a later entry instead of waiting.
+    """
+    remaining = iter(jobs)
+    taken: deque[tuple[object, Make, Path | None]] = deque()  # early, with their folders if they were to be had
+    while due := taken.popleft() if taken else next(((*job, None) for job in remaining), None):
+        key, make, folder = due
+        while not (folder := folder or _attempt(kind, key, make, wait=False)):
+            later = next(remaining, None) if len(taken) < _MOST_AHEAD else None
+            if later is None:
+                folder = _attempt(kind, key, make, wait=True)
+                continue
+            try:
+                taken.append((*later, _attempt(kind, *later, wait=False)))
+            except UserError:  # It comes again in its turn, where every process meets it.
+                taken.append((*later, None))
+        yield folder
+
+
+def _attempt(kind: str, key: object, make: Make, wait: bool) -> Path | None:
     try:
-        return _entry(cache_root(), kind, key, make)
+        return _entry(cache_root(), kind, key, make, wait)
     except OSError as error:
         fix = "set SAMESTEP_CACHE to a writable folder with free space."
         try:
-            folder = _entry(_temporary_root(), kind, key, make)
+            folder = _entry(_temporary_root(), kind, key, make, wait)
         except OSError as again:
             raise UserError(f"Preparing the {kind} failed: {again}. If that is the cache, {fix}") from None
         _warn_once(f"The cache {cache_root()} cannot be written ({error.strerror}). To keep its work, {fix}")
@@ -65,16 +98,47 @@ def chunks(hashes: NDArray[np.integer], size: int) -> list[NDArray[np.intp]]:
     return [run[start : start + size] for run in runs for start in range(0, len(run), size)]
 
 
-def _entry(root: Path, kind: str, key: object, make: Callable[[Path], bool | None]) -> Path:
+def _entry(root: Path, kind: str, key: object, make: Make, wait: bool) -> Path | None:
+    """None if another process is making it and `wait` is not set."""
     # The root is part of the key because an entry may hold the paths of its own files.
     name = xxhash.xxh3_128_hexdigest(ascii((_version(), root, key)).encode())
-    copies = root / kind / f"{name}{CACHE_SUFFIX}"
+    copies, lock = root / kind / f"{name}{CACHE_SUFFIX}", root / kind / f"{name}.lock{CACHE_SUFFIX}"
+    if folder := _intact(copies):
+        return folder
+    lock.parent.mkdir(parents=True, exist_ok=True)
+    with lock.open("a") as file:
+        if try_lock(file):
+            try:
+                return _intact(copies) or _fill(copies, make)
+            finally:
+                with suppress(OSError):
+                    lock.unlink()
+        if not wait:
+            return None
+        _wait_for(file, kind)
+    # Without the lock: if the other process kept its files to itself, all who waited make their own side by side.
+    return _intact(copies) or _fill(copies, make)
+
+
+def _wait_for(lock: IO[str], kind: str) -> None:
+    began = time.monotonic()
+    while not try_lock(lock):
+        time.sleep(0.02)
+        if time.monotonic() > began + _QUIET_SECONDS and os.environ.get("LOCAL_RANK", "0") == "0":
+            _warn_once(f"Waiting for another process, which is preparing the {kind} in {cache_root()}.")
+
+
+def _intact(copies: Path) -> Path | None:
     for listing in sorted(copies.glob(f"*/{_CHECKSUMS}")):
         with suppress(OSError, UserError):
             if read_json(listing) == _checksums(listing.parent):
                 return listing.parent
             listing.unlink()
-    # Each writer has a folder of its own, so that writers need no lock and no running job's files are replaced.
+    return None
+
+
+def _fill(copies: Path, make: Make) -> Path:
+    # Each writer has a folder of its own, so no running job's files are replaced, and a lock only saves work.
     folder = copies / os.urandom(4).hex()
     folder.mkdir(parents=True)
     try:

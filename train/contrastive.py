@@ -42,7 +42,7 @@ def main(args: Options) -> None:
     from samestep.tasks.common.glyphs import glyph_folder, load_splits_or_demo
 
     accelerator, logger = start_run(args)
-    splits = load_splits_or_demo(args, accelerator, logger)
+    splits = load_splits_or_demo(args, logger)
 
     from samestep.engine import build_optimizer, do_test, do_train, starting_model
     from samestep.tasks.common.dual_encoder.building import lr_scales

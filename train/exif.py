@@ -41,12 +41,11 @@ def main(args: Options) -> None:
     saved_size, saved_tags = saved_settings(source)
     args.patch_size = args.patch_size or saved_size or args.patch_side
     data, to_examine = args, "PHOTO..."
-    with accelerator.local_main_process_first():
-        if args.is_demo:
-            logger.log_messages("No --train_data, so this is the demo. Its cameras are simulated, not real.")
-            photos, splices = demo_folders()
-            data, to_examine = replace(args, train_data=(str(photos),)), shlex.quote(str(splices))
-        splits = load_photo_splits(data, logger, saved_tags)
+    if args.is_demo:
+        logger.log_messages("No --train_data, so this is the demo. Its cameras are simulated, not real.")
+        photos, splices = demo_folders()
+        data, to_examine = replace(args, train_data=(str(photos),)), shlex.quote(str(splices))
+    splits = load_photo_splits(data, logger, saved_tags)
 
     model = build_model(args, source, splits)
     train, val, test = make_loaders(args, splits, model, accelerator, logger)

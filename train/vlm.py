@@ -18,7 +18,7 @@ def main(args: Options) -> None:
     from samestep.tasks.common.glyphs import load_splits_or_demo
 
     accelerator, logger = start_run(args)
-    splits = load_splits_or_demo(args, accelerator, logger)
+    splits = load_splits_or_demo(args, logger)
 
     from samestep.engine import build_optimizer, do_test, do_train, starting_model
     from samestep.tasks.vlm.building import build_model, lr_scales, sample, with_options

@@ -14,12 +14,13 @@ from samestep.readers.cache import file_stamp
 from samestep.readers.image_text.captions import image_folder, table_part
 from samestep.readers.image_text.columns import IMAGE_COLUMNS, Columns, choose_columns
 from samestep.readers.image_text.options import SourceOptions
-from samestep.readers.image_text.rows import Notes, Part, Row, shard_content
+from samestep.readers.image_text.rows import Notes, Part, Row, shard_content, stamp_of
 from samestep.readers.images.files import ImageRef
 from samestep.readers.paths import printable
 from samestep.readers.split_names import split_in
 from samestep.readers.tables.json_files import read_json
 from samestep.readers.tables.table import parquet_batches, parquet_file, plain_name
+from samestep.readers.urls import RemoteFile
 from samestep.utils.errors import UserError
 
 _BYTES_NAMES = {"bytes", "data", "content", "imagebytes", "imagedata", "imgbytes", "jpeg"}
@@ -54,19 +55,24 @@ def schema_columns(file: str, schema: pa.Schema, options: SourceOptions) -> Colu
 
 
 def parquet_part(path: Path, options: SourceOptions) -> Part:
+    return embedding_parquet_part(path, options, str(image_folder(path, options))) or table_part(path, options)
+
+
+def embedding_parquet_part(path: Path | RemoteFile, options: SourceOptions, folder: str | None) -> Part | None:
+    """None for a plain table, which only names its images."""
     with parquet_file(path) as file:
         schema = file.schema_arrow
         sizes = [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
-    columns = schema_columns(printable(path), schema, options)
+    columns = schema_columns(printable(str(path)), schema, options)
     if columns.image not in embedded_columns(schema) and not columns.classes:
-        return table_part(path, options)
-    read = partial(_parquet_rows, path, columns, str(image_folder(path, options)))
+        return None
+    read = partial(_parquet_rows, path, columns, folder)
     pieces = tuple(partial(read, [group], before) for group, before in enumerate([0, *accumulate(sizes)][:-1]))
-    return Part(str(path), partial(read, None, 0), split_in(path.name), file_stamp(path), pieces, shard_content(path))
+    return Part(str(path), partial(read, None, 0), split_in(path.name), stamp_of(path), pieces, shard_content(path))
 
 
 def _parquet_rows(
-    path: Path, columns: Columns, folder: str, groups: list[int] | None, before: int, notes: Notes
+    path: Path | RemoteFile, columns: Columns, folder: str | None, groups: list[int] | None, before: int, notes: Notes
 ) -> Iterator[Row]:
     batches = parquet_batches(path, 64, row_groups=groups, columns=columns.used)
     rows = (cells for batch in batches for cells in batch.to_pylist())

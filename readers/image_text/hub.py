@@ -1,4 +1,4 @@
-"""Data sets on the Hugging Face Hub, named as OWNER/NAME or OWNER/NAME:CONFIG."""
+"""Data sets on the Hugging Face Hub, named as OWNER/NAME, which @REVISION and :CONFIG may follow."""
 
 import re
 from collections.abc import Iterator
@@ -7,6 +7,7 @@ from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import pyarrow as pa
 
@@ -14,9 +15,15 @@ from samestep.readers.image_text.arrow_files import arrow_part, schema_columns
 from samestep.readers.image_text.options import SourceOptions
 from samestep.readers.image_text.rows import Notes, Part, Row
 from samestep.readers.split_names import split_in
+from samestep.readers.urls import NotFound, read_whole
 from samestep.utils.errors import RunError, UserError
 
-HUB_NAME = re.compile(r"(?:hf://datasets/)?(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?")
+# After hf://, a slash ends the revision and starts a path, as HfFileSystem reads it.
+_REVISION = r"refs/(?:convert|pr)/\w+|(?(url)[\w.%-]+|[\w.%/-]+)"
+HUB_NAME = re.compile(
+    rf"(?P<url>hf://datasets/)?(?P<name>\w[\w.-]*/\w[\w.-]*)(?::(?P<before>[\w.-]+))?"
+    rf"(?:@(?P<revision>{_REVISION})(?(before)|(?::(?P<after>[\w.-]+))?))?"
+)
 
 
 def hub_parts(source: str, options: SourceOptions, streaming: bool) -> list[Part]:
@@ -24,14 +31,16 @@ def hub_parts(source: str, options: SourceOptions, streaming: bool) -> list[Part
 
     match = HUB_NAME.fullmatch(source)
     assert match is not None
-    name, config = match.groups()
+    name, config = match["name"], match["before"] or match["after"]
+    revision = match["revision"] and unquote(match["revision"])
     try:
-        splits = datasets.load_dataset(name, config, streaming=streaming)
+        splits = datasets.load_dataset(name, config, revision=revision, streaming=streaming)
     except Exception as error:  # Its errors share no base class.
         cause = " ".join(str(error).split())[:400]
         raise UserError(
             f"{source} is not a file or folder here, and the Hub did not give a data set of that name ({cause}). "
-            f"Check the path. A gated data set needs `hf auth login`; one with several configs, {name}:CONFIG."
+            f"Check the path{' and the revision' * bool(revision)}. "
+            f"A gated data set needs `hf auth login`; one with several configs, {name}:CONFIG."
         ) from None
     parts = []
     for split in [split for split in splits if split_in(split)] or list(splits):
@@ -80,11 +89,7 @@ def _own_file(path: str, name: str) -> bytes | None:
     """A repository of loose images streams their addresses. Only those inside that repository are followed."""
     if not path.startswith((f"hf://datasets/{name}@", f"hf://datasets/{name}/")) or ".." in path.split("/"):
         return None
-    from huggingface_hub import HfFileSystem
-
     try:
-        return bytes(HfFileSystem().read_bytes(path))
-    except FileNotFoundError:
+        return read_whole(path)
+    except NotFound:
         return None
-    except Exception as error:
-        raise RunError(f"{path} could not be read ({error}). Run the same command again to continue.") from None

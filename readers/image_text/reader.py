@@ -15,8 +15,9 @@ from samestep.readers.hold_out import hold_out
 from samestep.readers.image_text import rows
 from samestep.readers.image_text.examples import Examples, check_rows
 from samestep.readers.image_text.options import ImageTextOptions, PromptSourceOptions, SourceOptions
-from samestep.readers.image_text.row_cache import BAD, SPLIT_CODES, Spool, map_rows, spool
+from samestep.readers.image_text.row_cache import BAD, SPLIT_CODES, Spool, map_rows, spool, spools
 from samestep.readers.image_text.rows import Notes, Part, Row
+from samestep.readers.image_text.shard_index import IndexedShard, on_this_machine
 from samestep.readers.image_text.sources import find_parts
 from samestep.readers.image_text.streams import Stream, only_splits, spooled_pieces
 from samestep.readers.split_names import SPLITS
@@ -53,14 +54,15 @@ class ImageTextReader(Reader[Any]):
             parts = [part for part in parts if part.split in (None, *splits)]
         streams = self.args.streaming and splits[0] == "train"
         shards = [part for part in parts if streams and part.pieces]
-        spools = list(self._spools([part for part in parts if not (streams and part.pieces)]))
-        for names in [*(each.notes.ignored for each in spools), *([] for _ in shards)]:
+        spooled = list(self._spools([part for part in parts if not (streams and part.pieces)]))
+        for names in [*(each.notes.ignored for each in spooled), *([] for _ in shards)]:
             self._ignored = frozenset(names) if self._ignored is None else self._ignored.intersection(names)
-        self.notes += [f"{each.name}: {each.notes.layout}" for each in spools if each.notes.layout]
-        self.warnings += [text for each in spools for text in (each.beside, each.notes.warning) if text]
+        self.notes += [f"{each.name}: {each.notes.layout}" for each in spooled if each.notes.layout]
+        self.warnings += [text for each in spooled for text in (each.beside, each.notes.warning) if text]
+        self.warnings += [part.warning for part in shards if part.warning]
         marked = bool(shards) and _rows_name_splits(shards[0])
-        marks = {part.split for part in shards} | _marks_in(spools) | set(SPLITS if marked else ())
-        found = _Source(spools, shards, marked, marks)
+        marks = {part.split for part in shards} | _marks_in(spooled) | set(SPLITS if marked else ())
+        found = _Source(spooled, shards, marked, marks)
         return [(mark, found) for mark in marks or [None]]
 
     def read(self, listed: Listed, split: str) -> Records:
@@ -77,7 +79,7 @@ class ImageTextReader(Reader[Any]):
             for source, marks in wanted.items()
         }
         if self.args.streaming and split == "train":
-            return Records(_stream(wanted, shards, self.args.shuffle_buffer))
+            return Records(_stream(wanted, shards, self.args.shuffle_buffer, source_options(self.args)))
         selections = []
         for source, marks in wanted.items():
             narrowed = self._spools([_narrowed(part, marks) for part in shards[source]])
@@ -108,7 +110,8 @@ class ImageTextReader(Reader[Any]):
 
         def read(notes: Notes) -> Iterator[Row]:
             start = islice(stream.records(0, 0), _HOLD_OUT_SAMPLE)
-            return ((None, record) for position, (_, record) in enumerate(start) if position in found)
+            chosen = (record for position, (_, record) in enumerate(start) if position in found)
+            return ((None, row) for row in on_this_machine(chosen))
 
         examples, _ = check_selections([(spool(Part("held out", read), source_options(self.args)), {None})])
         # A damaged image stays in the stream, which lists it and counts it like any other.
@@ -121,7 +124,7 @@ class ImageTextReader(Reader[Any]):
     def _spools(self, parts: list[Part]) -> Iterator[Spool]:
         options, room = source_options(self.args), self.limit
         if room is None:
-            yield from (spool(part, options) for part in parts)
+            yield from spools(parts, options)
             return
         for part in sorted(parts, key=lambda part: SPLITS.index(part.split or "train")):
             if room > 0:
@@ -147,21 +150,27 @@ def check_selections(selections: Sequence[tuple[Spool, set[Mark]]]) -> tuple[Exa
     return check_rows([each.path for each, _ in selections], np.concatenate(positions))
 
 
-def _stream(wanted: dict[_Source, set[Mark]], shards: dict[_Source, list[Part]], block_size: int) -> Stream | list[Any]:
-    pieces: list[rows.Reader] = []
+def _stream(
+    wanted: dict[_Source, set[Mark]], shards: dict[_Source, list[Part]], block_size: int, options: SourceOptions
+) -> Stream | list[Any]:
+    pieces: list[rows.Reader | IndexedShard] = []
     contents = []
     for source, marks in wanted.items():
-        own = [(read, part.split) for part in shards[source] for read in part.pieces]
-        own += [(read, None) for each in source.spools for read in spooled_pieces(each)]
-        pieces += [partial(only_splits, read, mark, marks) for read, mark in own]
+        for part in shards[source]:
+            if part.in_place:
+                pieces.append(IndexedShard(replace(part.in_place, split=part.split), marks))
+            else:
+                pieces += [partial(only_splits, read, part.split, marks) for read in part.pieces]
+        pieces += [partial(only_splits, read, None, marks) for each in source.spools for read in spooled_pieces(each)]
         contents += [*(part.content for part in shards[source]), *map(_spooled_content, source.spools)]
-    if all(next(piece(Notes()), None) is None for piece in pieces):
+    readers = (_narrowed(each.part, each.splits).read if isinstance(each, IndexedShard) else each for each in pieces)
+    if all(next(read(Notes()), None) is None for read in readers):
         return []
-    return Stream(pieces, block_size, "\n".join(contents), countable=not any(shards.values()))
+    return Stream(pieces, block_size, "\n".join(contents), countable=not any(shards.values()), options=options)
 
 
-def _marks_in(spools: Sequence[Spool]) -> set[Mark]:
-    table = map_rows([each.path for each in spools])
+def _marks_in(spooled: Sequence[Spool]) -> set[Mark]:
+    table = map_rows([each.path for each in spooled])
     codes = table["split"].filter(pc.or_(pc.not_equal(table["kind"], BAD), pc.not_equal(table["split"], 0)))
     return {SPLIT_CODES[code] for code in pc.unique(codes).to_pylist()}
 

@@ -2,15 +2,17 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import pyarrow as pa
+from tqdm import tqdm
 
-from samestep.readers.cache import cached
+from samestep.readers.cache import cached_each
 from samestep.readers.image_text.options import SourceOptions
 from samestep.readers.image_text.rows import Example, Notes, Part, Row
 from samestep.readers.images.checks import content_id
@@ -65,22 +67,30 @@ def from_cells(
 
 def spool(part: Part, options: SourceOptions) -> Spool:
     """Reads the part, unless it is unchanged since it was last read with these options."""
+    return next(spools([part], options))
 
-    def write(folder: Path) -> bool:
-        notes = Notes()
-        with pa.ipc.new_file(str(folder / "rows.arrow"), SCHEMA) as writer, (folder / "images").open("wb") as pack:
-            records = _records(part.read(notes), part.split, pack)
-            while batch := list(islice(records, _BATCH)):
-                writer.write_batch(pa.record_batch(list(map(list, zip(*batch, strict=True))), schema=SCHEMA))
-        (folder / "notes.json").write_text(json.dumps(asdict(notes)))
-        return bool(part.stamp and notes.reusable)
 
+def spools(parts: Sequence[Part], options: SourceOptions) -> Iterator[Spool]:
+    """Each part's spool, when it is asked for. Processes that ask for the same parts share the reading."""
     root = options.image_root and Path(options.image_root).absolute()
-    folder = cached("rows", (part.name, part.stamp, part.split, part.subset, options, root), write)
-    notes = Notes(**read_json(folder / "notes.json"))
-    if part.stamp and notes.witness and not Path(notes.witness).exists():
-        return spool(replace(part, stamp=None), options)
-    return Spool(part.name, folder / "rows.arrow", notes, part.warning)
+    jobs = (((part.name, part.stamp, part.split, part.subset, options, root), partial(_write, part)) for part in parts)
+    for part, folder in zip(parts, cached_each("rows", jobs), strict=True):
+        notes = Notes(**read_json(folder / "notes.json"))
+        if part.stamp and notes.witness and not Path(notes.witness).exists():
+            yield spool(replace(part, stamp=None), options)
+        else:
+            yield Spool(part.name, folder / "rows.arrow", notes, part.warning)
+
+
+def _write(part: Part, folder: Path) -> bool:
+    notes = Notes()
+    rows = tqdm(part.read(notes), f"Reading {part.name[-40:]}", unit=" rows", delay=2, leave=False, disable=None)
+    with pa.ipc.new_file(str(folder / "rows.arrow"), SCHEMA) as writer, (folder / "images").open("wb") as pack:
+        records = _records(iter(rows), part.split, pack)
+        while batch := list(islice(records, _BATCH)):
+            writer.write_batch(pa.record_batch(list(map(list, zip(*batch, strict=True))), schema=SCHEMA))
+    (folder / "notes.json").write_text(json.dumps(asdict(notes)))
+    return bool(part.stamp and notes.reusable)
 
 
 def _records(rows: Iterator[Row], part_split: str | None, pack: BinaryIO) -> Iterator[tuple[Any, ...]]:

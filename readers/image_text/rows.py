@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 
 from PIL.Image import Image
 
+from samestep.readers.cache import file_stamp
 from samestep.readers.images.files import ImageRef, open_image
+from samestep.readers.urls import RemoteFile
 from samestep.utils.errors import BadExample
 
 
@@ -76,11 +78,17 @@ class Part:
     content: str = ""  # tells a part with pieces from another, wherever it lies
     subset: str = ""  # says which rows, if not all
     warning: str = ""  # of what lies beside it and is not read
+    # For a plain shard: the same rows, with each image as a place in the file. Its spool is the shard's index.
+    in_place: "Part | None" = field(default=None, repr=False)
 
     def first(self, count: int) -> "Part":
         return replace(self, read=lambda notes: islice(self.read(notes), count), pieces=(), subset=f"first {count}")
 
 
-def shard_content(path: Path) -> str:
+def stamp_of(path: Path | RemoteFile) -> str | None:
+    return file_stamp(path) if isinstance(path, Path) else path.stamp
+
+
+def shard_content(path: Path | RemoteFile) -> str:
     """Name and size: reading even a little of each of 100,000 shards would take minutes."""
-    return f"{path.name} {path.stat().st_size}"
+    return f"{path.name} {path.stat().st_size if isinstance(path, Path) else path.size}"

@@ -13,12 +13,14 @@ from samestep.readers.image_text.captions import open_captions, table_part
 from samestep.readers.image_text.folders import IMAGE_FOLDERS, loose_part
 from samestep.readers.image_text.hub import HUB_NAME, hub_parts
 from samestep.readers.image_text.options import SourceOptions
+from samestep.readers.image_text.remote import remote_parts
 from samestep.readers.image_text.rows import Part
 from samestep.readers.image_text.webdataset import SHARD_SUFFIXES, shard_part
 from samestep.readers.images.files import is_image_name
 from samestep.readers.paths import expand_braces, list_folder, matching, walk
 from samestep.readers.split_names import SPLITS, split_in, split_name
 from samestep.readers.tables.table import METADATA_NAMES, PARQUET_SUFFIXES, TABLE_SUFFIXES
+from samestep.readers.urls import is_url
 from samestep.utils.errors import UserError
 
 _MAX_TABLES_TRIED = 100
@@ -29,15 +31,23 @@ def find_parts(source: str, options: SourceOptions, streaming: bool = False) -> 
         raise UserError("A data path is empty. Name a file, a folder or a Hub data set.")
     if _is_hub_name(source):
         return hub_parts(source, options, streaming)
-    if "://" in source or source.startswith("pipe:"):
-        raise UserError(f"{source} is a URL or a command. Download it or mount its storage, and name the path.")
-    paths = [path for pattern in source.split("::") for path in _matching(pattern)]
-    return [part for path in paths for part in (_folder_parts if path.is_dir() else _file_parts)(path, options)]
+    if source.startswith("pipe:"):
+        raise UserError(f"{source} is a command, and none is run. Name the path or the URL that it reads.")
+    parts = []
+    for pattern in source.split("::"):
+        if is_url(pattern := pattern.removeprefix("file://")):
+            parts += remote_parts(pattern, options, streaming, _file_parts)
+        else:
+            paths = _matching(pattern)
+            parts += [
+                part for path in paths for part in (_folder_parts if path.is_dir() else _file_parts)(path, options)
+            ]
+    return parts
 
 
 def _is_hub_name(source: str) -> bool:
     """`data/flikr` is a mistyped path if there is a folder `data`, and the Hub is not asked about it."""
-    looks_local = os.path.lexists(source.partition("/")[0]) or source.lower().endswith(
+    looks_local = os.path.lexists(source.partition("/")[0]) or source.partition("@")[0].lower().endswith(
         (*TABLE_SUFFIXES, *SHARD_SUFFIXES, ".txt", ".arrow")
     )
     return HUB_NAME.fullmatch(source) is not None and not looks_local

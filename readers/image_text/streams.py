@@ -1,9 +1,8 @@
 """Training data that is read as it is needed, in an order that depends on the seed and the epoch alone."""
 
 import random
-from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
@@ -11,12 +10,23 @@ from typing import Any
 
 import xxhash
 
-from samestep.readers.image_text.row_cache import SPLIT_CODES, Spool, map_rows, row_at
+from samestep.readers.image_text.options import SourceOptions
+from samestep.readers.image_text.row_cache import SPLIT_CODES, Spool, map_rows, row_at, spools
 from samestep.readers.image_text.rows import Example, Notes, Reader, Row
+from samestep.readers.image_text.shard_index import (
+    IndexedRow,
+    IndexedShard,
+    Record,
+    all_with_bytes,
+    identify,
+    indexed_rows,
+    is_remote,
+    row_of,
+    with_bytes,
+)
 from samestep.readers.images.checks import content_id
 from samestep.utils.errors import BadExample
 
-Record = Example | BadExample
 _LANES = 8  # pieces read side by side
 _SPOOLED_PIECE = 256  # rows
 
@@ -28,23 +38,31 @@ class Stream:
     Unlike a sliding shuffle buffer, a block can be reproduced from where it began, so a resume loses nothing.
     """
 
-    pieces: list[Reader]
+    pieces: list[Reader | IndexedShard]
     block_size: int
     content: str
     countable: bool  # True if a pass over the records reads no image
     held_out: dict[int, set[int]] = field(default_factory=dict)  # images to skip: their ids by their size
+    options: SourceOptions = field(default_factory=SourceOptions)  # that the indices are made with
+    _fetched: dict[Record, Example | BadExample] = field(default_factory=dict)
 
     def __getitem__(self, record: Record) -> Example:
         """The example with its image's bytes, which only the process that trains on it needs to read."""
-        if isinstance(record, BadExample):
-            raise record
-        with record.traced():
-            return record._replace(image=replace(record.image, data=record.image.read_bytes()))
+        fetched = self._fetched.pop(record, None) if isinstance(record, IndexedRow) else None
+        example = fetched or with_bytes(record)
+        if isinstance(example, BadExample):
+            raise example
+        return example
+
+    def fetch_ahead(self, records: Sequence[Record]) -> None:
+        """A request for each image in turn would leave a worker idle for most of its time."""
+        remote = [record for record in records if is_remote(record)]
+        self._fetched = dict(zip(remote, all_with_bytes(remote), strict=True))
 
     @cached_property
     def count(self) -> int | None:
         """The records of an epoch, bad ones included."""
-        return sum(1 for piece in self.pieces for _ in self._kept(piece)) if self.countable else None
+        return sum(1 for piece in self._open(range(len(self.pieces))) for _ in piece) if self.countable else None
 
     @property
     def fingerprint(self) -> str:
@@ -53,18 +71,13 @@ class Stream:
 
     def sample(self, size: int) -> list[Example]:
         """The same examples whatever the run's seed."""
-        examples = (record for _, record in self.records(0, 0) if isinstance(record, Example))
-        return list(islice(examples, size))
+        rows = (row_of(record) for _, record in self.records(0, 0))
+        return list(islice((row for row in rows if isinstance(row, Example)), size))
 
     def first_images(self, size: int) -> dict[int, tuple[int, int]]:
         """By position among the first `size` records: the content id and the size of each image that can be read."""
-        found = {}
-        for position, (_, record) in enumerate(islice(self.records(0, 0), size)):
-            with suppress(BadExample):
-                if isinstance(record, Example):
-                    data = record.image.read_bytes()
-                    found[position] = content_id(data), len(data)
-        return found
+        found = identify(record for _, record in islice(self.records(0, 0), size))
+        return {position: each for position, each in enumerate(found) if each}
 
     def records(self, seed: int, epoch: int, cursor: Any = None) -> Iterator[tuple[Any, Record]]:
         """Each record with a JSON-able cursor, from which another call goes on just after that record."""
@@ -72,15 +85,16 @@ class Stream:
         random.Random(f"{seed} {epoch}").shuffle(order)
         cursor = cursor or {"block": 0, "opened": 0, "lanes": [], "done": 0}
         number, opened, done = cursor["block"], cursor["opened"], cursor["done"]
+        unopened = self._open([*(piece for piece, _ in cursor["lanes"]), *order[opened:]])
         lanes: list[tuple[int, int, Iterator[Record]]] = [
-            (piece, taken, islice(self._kept(self.pieces[piece]), taken, None)) for piece, taken in cursor["lanes"]
+            (piece, taken, islice(next(unopened), taken, None)) for piece, taken in cursor["lanes"]
         ]
         while lanes or opened < len(order):
             start = {"block": number, "opened": opened, "lanes": [[piece, taken] for piece, taken, _ in lanes]}
             block: list[Record] = []
             while len(block) < self.block_size and (lanes or opened < len(order)):
                 if len(lanes) < _LANES and opened < len(order):
-                    lanes.insert(0, (order[opened], 0, self._kept(self.pieces[order[opened]])))
+                    lanes.insert(0, (order[opened], 0, next(unopened)))
                     opened += 1
                 piece, taken, rest = lanes.pop(0)
                 if (record := next(rest, None)) is not None:
@@ -91,8 +105,15 @@ class Stream:
                 yield {**start, "done": position + 1}, block[position]
             number, done = number + 1, 0
 
-    def _kept(self, piece: Reader) -> Iterator[Any]:
-        return (row for _, row in piece(Notes()) if not (self.held_out and self._is_held_out(row)))
+    def _open(self, numbers: Iterable[int]) -> Iterator[Iterator[Record]]:
+        """The records of each of these pieces. A plain shard is indexed when a process first comes to it."""
+        pieces = [self.pieces[number] for number in numbers]
+        indices = spools([piece.part for piece in pieces if isinstance(piece, IndexedShard)], self.options)
+        for piece in pieces:
+            if isinstance(piece, IndexedShard):
+                yield indexed_rows(next(indices).path, piece.splits, self.held_out)
+            else:
+                yield (row for _, row in piece(Notes()) if not (self.held_out and self._is_held_out(row)))
 
     def _is_held_out(self, record: Record) -> bool:
         """Only an image of the very size of a held-out one needs reading."""

@@ -10,15 +10,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from samestep.readers.cache import file_stamp
 from samestep.readers.image_text.columns import Columns, choose_columns
 from samestep.readers.image_text.folders import caption_lines
 from samestep.readers.image_text.options import SourceOptions
-from samestep.readers.image_text.rows import Notes, Part, Row, shard_content
+from samestep.readers.image_text.rows import Notes, Part, Row, shard_content, stamp_of
 from samestep.readers.images.files import MAX_IMAGE_BYTES, ImageRef, is_image_name
 from samestep.readers.paths import is_hidden, printable
 from samestep.readers.split_names import split_in
 from samestep.readers.tables.json_files import parse_json
+from samestep.readers.urls import RemoteFile
 from samestep.utils.decoding import MAX_LINE, decode
 from samestep.utils.errors import BadExample, UserError
 
@@ -44,15 +44,22 @@ class _Header(tarfile.TarInfo):
             raise tarfile.ReadError(str(error)) from None
 
 
-def shard_part(path: Path, options: SourceOptions) -> Part:
-    read = partial(_shard_rows, path, options)
-    return Part(str(path), read, split_in(path.name), file_stamp(path), (read,), shard_content(path))
+def shard_part(path: Path | RemoteFile, options: SourceOptions) -> Part:
+    """A local shard's images are left where they lie. A remote one's come with its rows, except in `in_place`."""
+    is_local = isinstance(path, Path)
+    read = partial(_shard_rows, path, options, is_local)
+    part = Part(str(path), read, split_in(path.name), stamp_of(path), (read,), shard_content(path))
+    # The name decides, because opening each of 100,000 shards would take minutes.
+    if not (path.name.lower().endswith(".tar") and part.stamp and (isinstance(path, Path) or path.suits_small_reads)):
+        return part
+    in_place = part if is_local else replace(part, read=partial(_shard_rows, path, options, True), subset="in place")
+    return replace(part, in_place=in_place)
 
 
-def _shard_rows(path: Path, options: SourceOptions, notes: Notes) -> Iterator[Row]:
-    file, number = printable(path), 0
+def _shard_rows(path: Path | RemoteFile, options: SourceOptions, in_place: bool, notes: Notes) -> Iterator[Row]:
+    file, number = printable(str(path)), 0
     known: dict[tuple[str, ...], Columns] = {}
-    for number, (key, sample) in enumerate(_samples(path, options, notes), 1):
+    for number, (key, sample) in enumerate(_samples(path, _members(path, options, in_place, notes), notes), 1):
         try:
             cells = _cells(printable(key), sample, options, notes)
             if (columns := known.get(names := tuple(cells))) is None:
@@ -90,12 +97,12 @@ def _cells(key: str, sample: Sample, options: SourceOptions, notes: Notes) -> di
     return cells | {_IMAGE: sample[_IMAGE]}
 
 
-def _samples(path: Path, options: SourceOptions, notes: Notes) -> Iterator[tuple[str, Sample]]:
+def _samples(path: object, members: Iterator[tuple[str, str, Any]], notes: Notes) -> Iterator[tuple[str, Sample]]:
     """A sample's members are adjacent by the format's rule. Plain `tar` breaks it, so half a sample may wait."""
     waiting: dict[str, Sample] = {}
     last, held, fault = None, 0, None
     try:
-        for key, field, value in _members(path, options, notes):
+        for key, field, value in members:
             if key != last and last is not None and _IMAGE in waiting[last] and len(waiting[last]) > 1:
                 held -= _bytes_held(waiting[last])
                 yield last, waiting.pop(last)
@@ -108,6 +115,7 @@ def _samples(path: Path, options: SourceOptions, notes: Notes) -> Iterator[tuple
         if last is None:
             raise UserError(f"{path} is not a readable tar file ({error}). Copy it again, or leave it out.") from None
         fault = f"the shard is cut off or damaged from here on ({error})"
+        notes.reusable = getattr(error, "errno", None) is None  # a disk's error may pass
     yield from waiting.items()
     if fault:
         yield "", {"fault": fault}
@@ -119,7 +127,7 @@ def _bytes_held(sample: Sample) -> int:
 
 
 @contextmanager
-def _open(path: Path) -> Iterator[tuple[tarfile.TarFile, bool]]:
+def _open(path: Path | RemoteFile) -> Iterator[tuple[tarfile.TarFile, bool]]:
     """The archive, and whether its members can be read where they lie."""
     with path.open("rb") as file:
         packed = file.read(6).startswith((b"\x1f\x8b", b"BZh", b"\xfd7zXZ"))
@@ -128,10 +136,12 @@ def _open(path: Path) -> Iterator[tuple[tarfile.TarFile, bool]]:
             yield archive, not packed
 
 
-def _members(path: Path, options: SourceOptions, notes: Notes) -> Iterator[tuple[str, str, Any]]:
+def _members(
+    path: Path | RemoteFile, options: SourceOptions, in_place: bool, notes: Notes
+) -> Iterator[tuple[str, str, Any]]:
     chosen = [name.lower() for name in (options.image_column, options.text_column) if name]
-    location, unread = str(path.absolute()), set[str]()
-    with _open(path) as (archive, in_place):
+    location, unread = str(path.absolute()) if isinstance(path, Path) else path.url, set[str]()
+    with _open(path) as (archive, is_plain):
         for member in iter(archive.next, None):
             archive.members.clear()  # type: ignore[attr-defined]
             name = member.name.removeprefix("./")
@@ -155,7 +165,7 @@ def _members(path: Path, options: SourceOptions, notes: Notes) -> Iterator[tuple
                 continue
             if member.size > limit:
                 yield key, field, f"is over the limit of {limit:,} bytes"
-            elif field == _IMAGE and in_place:
+            elif field == _IMAGE and in_place and is_plain:
                 yield key, field, ImageRef(printable(name), location, member.offset_data, member.size)
             else:
                 data = archive.extractfile(member).read()  # type: ignore[union-attr]

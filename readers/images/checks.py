@@ -12,11 +12,12 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from samestep.readers.cache import cached, chunks, file_stamp
+from samestep.readers.cache import cached_each, chunks, file_stamp
 from samestep.readers.images.files import ImageRef, as_shown, open_raw, orientation
+from samestep.utils.cores import usable_cores
 from samestep.utils.errors import BadExample
 
-_CHUNK, _TASK = 2048, 16
+_CHUNK, _TASK = 1024, 16
 
 
 class ImageFacts(NamedTuple):
@@ -48,20 +49,19 @@ def check_images(images: Iterable[ImageRef], total: int | None = None) -> Iterat
     """Each image's facts or fault, in order. Images whose paths, sizes and times are unchanged are not read again."""
     from tqdm import tqdm
 
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     remaining = iter(images)
     progress = tqdm(desc="Checking images", total=total, unit=" images", delay=2, leave=False, disable=None)
-    with ThreadPoolExecutor(min(cores, 16)) as pool, progress:
-        while block := list(islice(remaining, 16 * _CHUNK)):
+    with ThreadPoolExecutor(min(usable_cores(), 16)) as pool, progress:
+        while block := list(islice(remaining, 64 * _CHUNK)):
             places = (f"{file_stamp(image.path)} {image.offset} {image.size} {image.data!r}" for image in block)
             keys = np.array([content_id(os.fsencode(place)) for place in places])
-            for chunk in chunks(keys, _CHUNK):
-                some = [block[position] for position in chunk]
-                folder = cached("images", keys[chunk].tolist(), partial(_write_facts, some, pool))
+            groups = [(keys[chunk].tolist(), [block[position] for position in chunk]) for chunk in chunks(keys, _CHUNK)]
+            folders = cached_each("images", ((key, partial(_write_facts, some, pool)) for key, some in groups))
+            for (_, some), folder in zip(groups, folders, strict=True):
                 # A fault is checked again, since its fix (a permission, a mount) may leave the file untouched.
                 for image, facts in zip(some, np.load(folder / "facts.npy").tolist(), strict=True):
                     yield ImageFacts(*facts) if any(facts) else check_image(image)
-                progress.update(len(chunk))
+                progress.update(len(some))
 
 
 def _write_facts(images: list[ImageRef], pool: ThreadPoolExecutor, folder: Path) -> None:

@@ -16,6 +16,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, PngImagePlugin, UnidentifiedImageError
 
 from samestep.readers.paths import walk
+from samestep.readers.urls import is_url, read_range
 from samestep.utils.errors import BadExample, UserError
 
 MAX_PIXELS = 210_000_000
@@ -31,7 +32,10 @@ _HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b
 
 @dataclass(frozen=True, slots=True)
 class ImageRef:
-    """Where an image's bytes are: a whole file, `size` bytes of one from `offset`, or (in a stream) `data`."""
+    """Where an image's bytes are: a whole file, `size` bytes of one from `offset`, or (in a stream) `data`.
+
+    `path` is absolute, or the URL of a shard that the user named. It is never a URL out of a data file.
+    """
 
     name: str
     path: str
@@ -63,6 +67,8 @@ class ImageRef:
             return self.data
         if (size := self.byte_count()) > MAX_IMAGE_BYTES:
             raise BadExample(self.name, f"is over the limit of {MAX_IMAGE_BYTES:,} bytes")
+        if is_url(self.path):
+            return read_range(self.path, self.offset, size)
         try:
             with open(self.path, "rb") as file:  # noqa: PTH123
                 file.seek(self.offset)

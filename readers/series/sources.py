@@ -8,6 +8,7 @@ from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
+from samestep.readers.downloads import local_copy
 from samestep.readers.paths import matching, walk
 from samestep.readers.series.archive import read_ts
 from samestep.readers.series.arrays import archive_splits, label_file, read_npy, read_npz
@@ -23,6 +24,7 @@ from samestep.readers.series.table import read_samples
 from samestep.readers.split_names import SPLIT_WORDS, split_in, split_name
 from samestep.readers.splits import assign
 from samestep.readers.tables.table import TABLE_SUFFIXES
+from samestep.readers.urls import is_url
 from samestep.utils.errors import BadExample, UserError
 
 # In a folder, the first family that is present holds the recordings; other files are notes on them.
@@ -120,7 +122,7 @@ def list_recordings(
     name: str, options: RecordingOptions, splits: list[str], warnings: list[str]
 ) -> list[RecordingFile]:
     """An archive that holds X_train and X_test is listed once for each. `splits` are those that `name` may serve."""
-    path = Path(name).expanduser()
+    path = local_copy(name) if is_url(name) else Path(name).expanduser()
     if path.is_dir():
         files = _list_folder(path, options, warnings)
     else:

@@ -16,6 +16,7 @@ import pyarrow as pa
 from samestep.readers.paths import resolve_path
 from samestep.readers.tables.delimited import SAMPLE_LINES, Layout, filled_width, find_layout, split_rows
 from samestep.readers.tables.json_files import is_json_lines, json_lines, read_json
+from samestep.readers.urls import RemoteFile
 from samestep.utils.decoding import read_lines
 from samestep.utils.errors import BadExample, UserError
 
@@ -149,16 +150,17 @@ def find_column(
     return None
 
 
-def parquet_file(path: Path) -> Any:
+def parquet_file(path: Path | RemoteFile) -> Any:
     import pyarrow.parquet as pq
 
     try:
-        return pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)
+        source = path if isinstance(path, Path) else path.open("rb", buffering=0)
+        return pq.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
     except (pa.ArrowException, OSError) as error:
         raise UserError(f"{path} is not an intact Parquet file ({error}). Copy or write it again.") from None
 
 
-def parquet_batches(path: Path, size: int = 256, **selection: Any) -> Iterator[pa.RecordBatch]:
+def parquet_batches(path: Path | RemoteFile, size: int = 256, **selection: Any) -> Iterator[pa.RecordBatch]:
     try:
         with parquet_file(path) as file:
             yield from file.iter_batches(size, use_threads=False, **selection)

@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from accelerate import Accelerator
 from fontTools.ttLib import TTFont
 from PIL import Image, ImageDraw, ImageFont
 
@@ -23,12 +22,11 @@ _FONTS = [f"DejaVu{family}{weight}" for family in ("Sans", "Serif", "SansMono") 
 _SIDE = 48
 
 
-def load_splits_or_demo(args: ImageTextOptions, accelerator: Accelerator, logger: Logger) -> Splits[Any]:
+def load_splits_or_demo(args: ImageTextOptions, logger: Logger) -> Splits[Any]:
     """Read and report the images and texts that the options name or, where they name none, the glyphs."""
     if args.is_demo:
         logger.log_messages("No --train_data, so this is the demo: glyphs of the DejaVu fonts and their Unicode names.")
-    with accelerator.local_main_process_first():
-        splits = load_splits(replace(args, train_data=(str(glyph_folder()),)) if args.is_demo else args)
+    splits = load_splits(replace(args, train_data=(str(glyph_folder()),)) if args.is_demo else args)
     splits.report(logger, args)
     return splits
 

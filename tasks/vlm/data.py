@@ -128,7 +128,7 @@ class AnswerStream(_Encoder):
 
     def __init__(self, stream: Any, format: Format, prompting: Prompting, max_length: int, min_crop: float) -> None:
         super().__init__(format, prompting, max_length, min_crop)
-        self.stream, self.records = stream, stream.records
+        self.stream, self.records, self.fetch_ahead = stream, stream.records, stream.fetch_ahead
         self.count, self.fingerprint = stream.count, stream.fingerprint
 
     def __getitem__(self, record: Any) -> Item:

@@ -8,18 +8,25 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
-COMMIT = "a" * 40
-_ADDRESS = re.compile(r"(?:/api)?/datasets/([^/]+/[^/]+)(?:/([\w-]+)/[^/]+/?(.*))?")
+COMMIT, OLD_COMMIT = "a" * 40, "b" * 40
+_ADDRESS = re.compile(r"(?:/api)?/datasets/([^/]+/[^/]+)(?:/([\w-]+)/([^/]+)/?(.*))?")
 
 
 class Handler(BaseHTTPRequestHandler):
+    commit = COMMIT
+
     def answer(self):
         address = urlsplit(self.path)
         sent = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
         match = _ADDRESS.fullmatch(unquote(address.path))
         if not match or not (repository := self.server.root / match[1]).is_dir():
             return self.send(404, b"", {"X-Error-Code": "RepoNotFound"})
-        action, path = match[2], repository / (match[3] or "")
+        # The folder `OWNER/NAME@v1` is the revision v1.
+        self.commit = OLD_COMMIT if match[3] in ("v1", OLD_COMMIT) else COMMIT
+        repository = repository.with_name(f"{repository.name}@v1") if self.commit == OLD_COMMIT else repository
+        if match[3] not in (None, "main", "v1", COMMIT, OLD_COMMIT):
+            return self.send(404, b"", {"X-Error-Code": "RevisionNotFound"})
+        action, path = match[2], repository / (match[4] or "")
 
         def entry(each):
             kind = "directory" if each.is_dir() else "file"
@@ -40,14 +47,14 @@ class Handler(BaseHTTPRequestHandler):
         elif action == "paths-info":
             reply = [entry(repository / name) for name in parse_qs(sent)["paths"] if (repository / name).exists()]
         else:
-            reply = {"id": match[1], "sha": COMMIT}
+            reply = {"id": match[1], "sha": self.commit}
         self.send(200, json.dumps(reply).encode(), {})
 
     do_GET = do_HEAD = do_POST = answer
 
     def send(self, status, body, headers):
         self.send_response(status)
-        for name, value in {"Content-Length": len(body), "X-Repo-Commit": COMMIT, **headers}.items():
+        for name, value in {"Content-Length": len(body), "X-Repo-Commit": self.commit, **headers}.items():
             self.send_header(name, str(value))
         self.end_headers()
         self.wfile.write(b"" if self.command == "HEAD" else body)

@@ -1,6 +1,8 @@
 """One policy for every cache: it saves time, and changes no result."""
 
 import os
+import time
+from functools import partial
 from unittest.mock import Mock
 
 import numpy as np
@@ -8,6 +10,7 @@ import pytest
 import torch
 from accelerate import Accelerator
 
+from benchmarks.processes import Job
 from samestep.cli import main
 from samestep.readers import cache
 from samestep.readers.mesh.sources import list_meshes
@@ -132,3 +135,36 @@ def test_the_command_measures_and_clears_only_what_samestep_wrote(root, capsys):
     assert f"3.0 MB in {root}" in capsys.readouterr().out and len(stored(root)) == 6
     main(["cache", "--clear"])
     assert list(stored(root)) == foreign
+
+
+def make_entries(log, keep):
+    def make(number, folder):
+        with log.open("a") as file:
+            print(number, os.getpid(), file=file)
+        # No entry is finished until both processes have begun one.
+        while len({line.split()[1] for line in log.read_text().splitlines()}) < 2:
+            time.sleep(0.01)
+        (folder / "number").write_text(str(number))
+        return keep
+
+    folders = cache.cached_each("rows", [(number, partial(make, number)) for number in range(12)])
+    assert [int((folder / "number").read_text()) for folder in folders] == list(range(12))
+
+
+@pytest.mark.parametrize(("keep", "times"), [(True, 1), (False, 2)])
+def test_processes_share_the_making_of_entries(tmp_path, keep, times):
+    assert Job(make_entries, tmp_path / "log", keep, processes=2).wait(60) == [0, 0]
+    made = [int(line.split()[0]) for line in (tmp_path / "log").read_text().splitlines()]
+    assert sorted(made) == sorted([*range(12)] * times)
+
+
+def die_while_making(started):
+    cache.cached("rows", "key", lambda folder: started.touch() or time.sleep(0.5) or os._exit(1))
+
+
+def test_an_entry_whose_maker_dies_is_made_by_a_process_that_waited(tmp_path):
+    job = Job(die_while_making, tmp_path / "started")
+    while job.running and not (tmp_path / "started").exists():
+        time.sleep(0.01)
+    folder = cache.cached("rows", "key", lambda folder: (folder / "done").touch())
+    assert (folder / "done").exists() and job.wait() == [1]

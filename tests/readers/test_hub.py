@@ -14,7 +14,8 @@ from tests.readers.formats import contents, expected, load, pairs
 from tests.readers.hub_mock import serving
 
 TRAIN, VAL = pairs(9), pairs(2, 9)
-NAMES = ["me/parquet", "me/loose", "me/shards", "me/configs:second"]
+NAMES = ["me/parquet", "me/loose", "me/shards", "me/configs:second", "me/old@v1", "hf://datasets/me/old@v1:default"]
+NAMES += ["hf://datasets/me/shards/*.tar", "hf://datasets/me/old@v1/data"]
 
 
 def read_all(target):
@@ -31,7 +32,7 @@ def read_all(target):
             "streamed": (contents(streamed.train[each] for _, each in epoch), contents(streamed.val)),
             "resumed": contents(streamed.train[each] for _, each in streamed.train.records(0, 0, epoch[4][0])),
         }
-    for name in ("me/absent", "me/configs"):
+    for name in ("me/absent", "me/configs", "me/old@v2"):
         with pytest.raises(UserError) as refused:
             load(name)
         found[name] = str(refused.value)
@@ -42,12 +43,13 @@ def read_all(target):
 def found(tmp_path_factory):
     folder = tmp_path_factory.mktemp("hub")
     for number, (split, some) in enumerate([("train", TRAIN[:5]), ("train", TRAIN[5:]), ("validation", VAL)]):
-        for place in ("me/parquet/data", "me/configs/second"):
+        for place in ("me/parquet/data", "me/configs/second", "me/old@v1/data"):
             formats.parquet_of_bytes(folder / place, some, f"{split}-{number}.parquet")
         formats.write_tar(folder / f"me/shards/{split}-{number}.tar", formats.members(some))
     for split, some in (("train", TRAIN), ("validation", VAL)):
         formats.metadata_jsonl(folder / "me/loose" / split, some)
-    formats.parquet_of_bytes(folder / "me/configs/first", VAL)
+    for place in ("me/configs/first", "me/old/data"):
+        formats.parquet_of_bytes(folder / place, VAL)
     configs = "".join(f"- config_name: {name}\n  data_dir: {name}\n" for name in ("first", "second"))
     formats.write(folder / "me/configs/README.md", f"---\nconfigs:\n{configs}---\n")
 
@@ -76,3 +78,4 @@ def test_a_streamed_one_does_too_and_resumes(found, name):
 def test_an_unknown_name_or_a_missing_config_is_explained(found):
     assert "me/absent is not a file or folder here" in found["me/absent"]
     assert "['first', 'second']" in found["me/configs"]
+    assert "Check the path and the revision" in found["me/old@v2"]

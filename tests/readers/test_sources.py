@@ -253,7 +253,7 @@ def test_braces_expand_as_in_a_shell():
         ({"s-0.tar": "junk"}, "s-0.tar", "not a readable tar file"),
         ({"s-0.tar": ""}, "s-{0..1}.tar", "s-1.tar does not exist"),
         ({"a.csv": "image,text\na,b", "b.csv": "image,text\na,b"}, ".", r"several tables \(a.csv, b.csv\)"),
-        ({}, "pipe:cat a.tar", "is a URL or a command"),
+        ({}, "pipe:cat a.tar", "is a command, and none is run"),
     ],
 )
 def test_a_source_that_cannot_be_read_is_refused_with_the_cause(tmp_path, monkeypatch, files, source, message):

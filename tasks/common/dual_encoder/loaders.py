@@ -24,6 +24,7 @@ class StreamedPairs:
     def __init__(self, pairs: Pairs) -> None:
         self.pairs, self.stream = pairs, pairs.examples
         self.records, self.count, self.fingerprint = self.stream.records, self.stream.count, self.stream.fingerprint
+        self.fetch_ahead = self.stream.fetch_ahead
 
     def __getitem__(self, record: Any) -> Pair:
         example = self.stream[record]
