@@ -1,6 +1,7 @@
 """The contrastive model, with patches for pictures and EXIF for captions."""
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Literal
@@ -15,9 +16,10 @@ from samestep.engine import Evaluation
 from samestep.tasks.common.dual_encoder.evaluation import RECALLS, embed_split, recalls
 from samestep.tasks.common.dual_encoder.model import DualEncoder
 from samestep.tasks.common.dual_encoder.saving import save_towers
-from samestep.tasks.common.inference import Picture, batches, open_pictures
+from samestep.tasks.common.inference import Picture, batches, decoded, undecoded
 from samestep.tasks.exif import trace_net  # noqa: F401 (registers the small tower with AutoModel)
 from samestep.tasks.exif.metrics import same_photo_auc
+from samestep.utils.cores import choose_workers, map_ahead
 from samestep.utils.errors import UserError
 
 
@@ -36,10 +38,13 @@ class ExifModel(DualEncoder):
             raise UserError(f"Patches are uint8 [patches, side, side, 3], not {patches.dtype} {patches.shape}.")
         return self.encode_pixels(patches.transpose(0, 3, 1, 2)).cpu()
 
-    def encode_images(self, pictures: Picture | Iterable[Picture], batch_size: int = 32) -> Tensor:
+    def encode_images(
+        self, pictures: Picture | Iterable[Picture], batch_size: int = 32, num_workers: int | None = None
+    ) -> Tensor:
         """The mean direction of the patches that tile each photo. Resizing it would erase its camera's traces."""
         side, vectors = self.image_tower.preprocessing.height, []
-        for picture in open_pictures(pictures):
+        threads = choose_workers(num_workers, self.logit_scale.device.type)
+        for picture in map_ahead(partial(decoded, shrink_to=None), undecoded(pictures), threads, ahead=threads):
             if min(picture.size) < side:
                 raise UserError(f"A photo of {picture.width}x{picture.height} is smaller than a {side}-pixel patch.")
             corners = product(*(range(0, length - side + 1, side) for length in picture.size))

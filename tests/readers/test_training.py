@@ -120,4 +120,4 @@ def test_a_resumed_stream_neither_repeats_nor_loses_an_example(words, tmp_path, 
 def test_a_stream_with_too_many_bad_examples_stops(words, tmp_path, capsys):
     flags = ["--streaming", "--max_steps", 8, "--max_bad_fraction", 0.05]
     message = refusal(words(formats.shards(tmp_path / "data", FAULTY), tmp_path / "run", *flags), capsys)
-    assert "2 of the 20 examples so far" in message
+    assert "2 of 20 examples so far" in message
