@@ -5,7 +5,7 @@ PEERS = .venv-peers/bin
 DATA ?= data
 FLAGS ?=
 
-.PHONY: install demo test test-slow lint peers bench
+.PHONY: install demo test test-slow test-gpu lint peers bench
 
 install: .venv/installed
 
@@ -28,6 +28,10 @@ test: install .venv/deepspeed
 
 test-slow: .venv/deepspeed
 	PYTHONPATH=$(CURDIR)/.venv/deepspeed $(BIN)/python -m pytest --quiet -m slow
+
+# On whatever accelerator is there. FLAGS=--pretend needs none.
+test-gpu: install
+	$(BIN)/python -m tests.device.report $(FLAGS)
 
 lint: install
 	$(BIN)/ruff check .

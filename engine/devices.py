@@ -1,6 +1,5 @@
 """What differs between kinds of device: their settings, their arithmetic and their memory."""
 
-import gc
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -54,8 +53,7 @@ def device_name(device: torch.device) -> str:
     return module.get_device_name(device) if implements(module, _NamesDevices) else device.type
 
 
-def free_memory(device: torch.device) -> None:
-    gc.collect()
+def empty_cache(device: torch.device) -> None:
     if implements(module := torch.get_device_module(device), _CachesMemory):
         module.empty_cache()
 

@@ -1,6 +1,7 @@
 """The micro-batch size of a run: as asked, or else on a GPU one that fits in memory."""
 
 import contextlib
+import gc
 import math
 import os
 from collections.abc import Iterator
@@ -17,7 +18,7 @@ from torch import Tensor
 
 from samestep.engine.data.loading import Loaded
 from samestep.engine.data.order import UNCUT, Item, Position
-from samestep.engine.devices import MeasuresMemory, free_memory, memory_meter
+from samestep.engine.devices import MeasuresMemory, empty_cache, memory_meter
 from samestep.engine.distributed.backends import Backend, is_sharded
 from samestep.engine.distributed.collectives import all_gather_objects
 from samestep.engine.modules import batch_norms
@@ -116,7 +117,7 @@ class Search:
                         size = (good + bad) // 2
                         good, bad = (size, bad) if self._fits(items[:size]) else (good, size)
         finally:
-            free_memory(self.device)
+            empty_cache(self.device)
             if meter is not None:
                 meter.reset_peak_memory_stats(self.device)
         return most if good == len(items) else good
@@ -135,7 +136,8 @@ class Search:
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-        free_memory(self.device)  # only now has the error let go of the activations
+        gc.collect()  # only now has the error let go of the activations
+        empty_cache(self.device)
         return False
 
     def _predict(self, items: list[Item], sizes: list[int], meter: MeasuresMemory) -> int:

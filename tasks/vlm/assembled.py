@@ -49,7 +49,7 @@ class Assembled(PrefixModel):
         if self.pooled_grid != self.tower.grid:
             planes = tokens.unflatten(1, self.tower.grid)  # [batch, rows, columns, width]
             rows, columns = self.pooled_grid
-            tokens = _average_down(_average_down(planes, 1, rows), 2, columns).flatten(1, 2)
+            tokens = average_down(average_down(planes, 1, rows), 2, columns).flatten(1, 2)
         return torch.cat([pooled, tokens], 1)
 
     def project(self, features: Tensor) -> Tensor:
@@ -71,7 +71,7 @@ class Assembled(PrefixModel):
         write_card(folder, "vlm", layout="parts", image_grid=self.grid, prompting=asdict(self.prompting))
 
 
-def _average_down(values: Tensor, dim: int, size: int) -> Tensor:
+def average_down(values: Tensor, dim: int, size: int) -> Tensor:
     """Adaptive average pooling along one dimension. torch's own has no deterministic gradient on a GPU."""
     length = values.shape[dim]
     bounds = [(cell * length // size, math.ceil((cell + 1) * length / size)) for cell in range(size)]
