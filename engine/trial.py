@@ -28,6 +28,7 @@ class Trial:
     randomness: StepRandomness  # keyed dropout changes which attention kernel runs, and so the memory
     source: Source
     seed: int
+    _watching: Any = None  # the parameters, while `restoring`
 
     def load(self, items: list[Item]) -> Loaded:
         """One micro-batch, or none if no example can be read."""
@@ -40,7 +41,7 @@ class Trial:
         accelerator, module = self.backend.accelerator, self.backend.module
         try:
             with self.randomness.of_step(0, loaded) as running:
-                with self._autocast(), running(0):
+                with self._autocast(), running(0), self._watching:
                     loss = losses_of(module(to_device(loaded.batches[0], accelerator.device)))["loss"]
                 if accelerator.num_processes == 1 or is_sharded(module):
                     torch.autograd.backward(loss)
@@ -63,12 +64,13 @@ class Trial:
         buffers = [(buffer, buffer.detach().clone()) for buffer in module.buffers()]
         stateful = layers_with_extra_state(module).values()
         extra_states = [(layer, copy.deepcopy(layer.get_extra_state())) for layer in stateful]
-        parameters = _CopyOnWrite([each for each in module.parameters() if not isinstance(each, DTensor)])
+        self._watching = _CopyOnWrite([each for each in module.parameters() if not isinstance(each, DTensor)])
         try:
-            with borrowed_globals(device), torch.compiler.set_stance("force_eager"), parameters:
+            with borrowed_globals(device), torch.compiler.set_stance("force_eager"):
                 yield
         finally:
-            parameters.restore()
+            self._watching.restore()
+            self._watching = None
             for each in attributes:
                 each.restore()
             for buffer, value in buffers:

@@ -75,9 +75,9 @@ def test_an_operator_with_no_deterministic_kernel_gives_one_message(tmp_path):
     def reflected(model, batch):
         return {"loss": torch.nn.functional.pad(model.head.weight[None], (1, 1), "reflect").sum()}
 
-    with mock.patch.object(toy.Model, "forward", reflected), mock.patch("sys.stderr") as stderr:
-        with pytest.raises(SystemExit, match="2"):
-            toy.run_script(toy.main, toy.Options, toy.flags(tmp_path, deterministic=True))
+    toy.Model.forward = reflected
+    with mock.patch("sys.stderr") as stderr, pytest.raises(SystemExit, match="2"):
+        toy.run_script(toy.main, toy.Options, toy.flags(tmp_path, deterministic=True))
     assert "reflection_pad1d_backward_cuda, which has no deterministic GPU kernel" in str(stderr.mock_calls)
 
 

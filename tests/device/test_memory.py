@@ -172,9 +172,7 @@ def test_a_full_gpu_names_the_flags_that_are_not_in_use_yet(text, capsys):
     assert not any(each in plain for each in ("--num_workers", "fsdp2.yaml"))
     flags = "--micro_batch_size 1 --gradient_checkpointing --mixed_precision bf16 --lora_rank 4"
     lean = message(capsys, text, VlmOptions, flags)
-    assert not any(
-        each in lean for each in ("--micro_batch_size", "--gradient_checkpointing", "bf16", "--lora_rank 16")
-    )
+    assert not any(each in lean for each in ("--micro_batch_size", "--gradient_checkpointing", "bf16", "rank 16"))
 
 
 def test_a_command_that_fills_the_gpu_names_its_batch_size_and_the_cpu(capsys):
