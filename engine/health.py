@@ -51,9 +51,11 @@ class Health:
             return
         state.skipped_steps += 1
         cause = "its loss or gradient is not finite" if loaded.batches else "none of its examples can be used"
-        self.logger.warn(f"step {state.step} is skipped: {cause}.")
         # fp16 overflows on purpose while its scale settles.
         is_settling = scaler is not None and math.isfinite(outcome.loss) and scaler.get_scale() > 1
+        if is_settling:
+            cause = f"fp16 overflowed. The loss scale is now {scaler.get_scale():g}"
+        self.logger.warn(f"step {state.step} is skipped: {cause}.")
         if loaded.batches and not is_settling:
             state.skipped_in_a_row += 1
         elif state.sound_step == state.step - 2:  # no sign of trouble

@@ -47,7 +47,7 @@ def choose_micro_batch(args: TrainOptions, state: State, trial: Trial, logger: L
     searches_unasked = asked is None and accelerator.device.type != "cpu" and not (uncut or args.bitwise)
     if asked == "auto" or searches_unasked:
         is_resumed = bool(state.step) and state.processes == processes
-        search = Search(trial, share, _MARGIN_ON_RESUME if is_resumed else _MARGIN)
+        search = Search(trial, share, _MARGIN_ON_RESUME if is_resumed else _MARGIN, 4 if args.ema_decay else 3)
         most = min(share, state.micro_batch_size) if is_resumed else share
         return search.largest(most) if asked == "auto" else _default(search, most, logger)
     share = UNCUT if uncut else share
@@ -78,6 +78,7 @@ class Search:
     trial: Trial
     share: int  # one process's examples in a step
     margin: float
+    copies: int  # of each trainable parameter, in a real step: two moments, an accumulated gradient, any average
 
     @property
     def backend(self) -> Backend:
@@ -157,10 +158,10 @@ class Search:
         return sizes[-1]
 
     def _reserve(self, loaded: Loaded) -> int:
-        """Bytes that a real step adds: two moments and an accumulated gradient, and the examples of two steps."""
+        """Bytes that a real step adds: the copies of the parameters, and the examples of two steps."""
         accelerator = self.backend.accelerator
         is_split = accelerator.distributed_type in (DistributedType.FSDP, DistributedType.DEEPSPEED)
-        state = 3 * sum(each.numel() * each.element_size() for each in self.backend.trainable)
+        state = self.copies * sum(each.numel() * each.element_size() for each in self.backend.trainable)
         state //= accelerator.num_processes if is_split else 1
         if self.device.type == "cpu":
             return state

@@ -100,11 +100,11 @@ class Case:
         self.task, self.folder = task, folder
         if flags is None:
             case = import_module(f"benchmarks.cases.{task}")
-            flags = [*case.flags(folder), *case.DROPOUT]
+            flags = [*case.flags(folder), *case.DROPOUT, *(["--val_answers", 2] if task == "vlm" else [])]
         self.flags = ["--batch_size", 7, "--max_steps", 3, "--log_every", 1, "--no_tf32", *flags]
 
-    def train(self, name, *flags, status=0):
-        words = ["train", self.task, *self.flags, "--checkpoint_dir", self.folder / name, *flags]
+    def train(self, name, *flags, status=0, workers=("--num_workers", 0)):
+        words = ["train", self.task, *self.flags, *workers, "--checkpoint_dir", self.folder / name, *flags]
         self.output = command(*words, status=status)
         device = "cpu" if "ACCELERATE_USE_CPU" in os.environ else accelerator().type
         assert f"on 1 {device} process" in self.output, self.output
@@ -122,7 +122,8 @@ class Case:
 
 
 def fp32_takes_the_steps_of_the_cpu(case):
-    return difference(case.train("fp32"), case.on_cpu, TOLERANCES["no"])
+    """With the device's own defaults for the micro-batch and the loader workers."""
+    return difference(case.train("fp32", workers=()), case.on_cpu, TOLERANCES["no"])
 
 
 def micro_batches_take_the_same_steps(case):

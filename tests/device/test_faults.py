@@ -21,6 +21,7 @@ from samestep.tasks.common.pretrained import save_model
 from samestep.tasks.mesh.quality import chamfer_distances
 from samestep.tasks.series.filter_bank import FilterBank
 from samestep.tasks.vlm.assembled import average_down
+from samestep.utils.errors import RunError
 from tests import pretend_device
 from tests.device.checks import Case, command, difference
 from tests.device.child import on_pretend_device, reset_accelerate
@@ -40,7 +41,7 @@ def write_dinov2(folder):
 def variant(name, folder):
     """The paths that the scripts' own cases do not take."""
     if name in ("resized and pooled", "chat with LoRA"):
-        data = ["--train_data", vlm.write_examples(folder / "examples"), "--max_new_tokens", 2]
+        data = ["--train_data", vlm.write_examples(folder / "examples"), "--max_new_tokens", 2, "--val_answers", 2]
         if name == "chat with LoRA":
             return "vlm", [*data, "--model", save_smolvlm(folder / "smol"), "--lora_rank", 2, "--freeze", "image"]
         tower = ["--image_model", write_dinov2(folder / "dinov2"), "--image_size", 24, "--image_grid", 2]
@@ -52,16 +53,19 @@ def variant(name, folder):
     return task, [*import_module(f"benchmarks.cases.{task}").flags(folder), *more]
 
 
-@pytest.mark.parametrize("name", ["resized and pooled", "chat with LoRA", "cached towers", "scored samples"])
+@pytest.mark.parametrize(
+    "name",
+    ["resized and pooled", "cached towers"]
+    + [pytest.param(name, marks=pytest.mark.slow) for name in ("chat with LoRA", "scored samples")],
+)
 @on_pretend_device
 def test_other_kinds_of_model_train_deterministically_without_float64_or_hub_kernels(name, tmp_path):
     pretend_device.rules.float64 = False
     task, flags = variant(name, tmp_path)
-    case = Case(task, tmp_path, [*flags, "--max_steps", 2])
+    case = Case(task, tmp_path, [*flags, "--max_steps", 2, "--num_workers", 0])
     with mock.patch("transformers.modeling_utils.kernelize", side_effect=AssertionError("Hub kernels")):
         difference(case.train("device", "--deterministic"), case.on_cpu, 1e-3)
-        case.output = command("train", task, *case.flags, "--checkpoint_dir", tmp_path / "device", "--test_only")
-    assert "loss" in case.output
+        assert "loss" in command("train", task, *case.flags, "--checkpoint_dir", tmp_path / "device", "--test_only")
 
 
 @pytest.mark.parametrize(("length", "size"), [(7, 3), (8, 4), (5, 5), (16, 1), (14, 9)])
@@ -143,14 +147,12 @@ def test_neither_training_nor_a_command_leaves_cudnn_to_plan_attention_for_each_
 @on_pretend_device
 def test_fp16_skips_steps_until_its_loss_scale_fits_and_says_so(tmp_path):
     flags = {"mixed_precision": "fp16", "max_nonfinite_steps": 1, "noise": 30}
-    with mock.patch("torch.amp.GradScaler.__init__.__defaults__", ("cuda", 2.0**20, 2.0, 0.5, 2000, True)):
-        with pytest.raises(Exception, match="All 2 steps were skipped while fp16's loss scale settled"):
-            toy.train(tmp_path / "short", max_steps=2, **flags)
-        reset_accelerate()
-        toy.train(tmp_path / "long", max_epoch=5, **flags)
-    assert (
-        "step 2 is skipped: fp16 overflowed. The loss scale is now 262144." in (tmp_path / "long/train.log").read_text()
-    )
+    with pytest.raises(RunError, match="All 2 steps were skipped while fp16's loss scale settled"):
+        toy.train(tmp_path / "short", max_steps=2, **flags)
+    reset_accelerate()
+    toy.train(tmp_path / "long", max_epoch=5, eval_every_iteration=99, **flags)
+    log = (tmp_path / "long/train.log").read_text()
+    assert "step 2 is skipped: fp16 overflowed. The loss scale is now 16384." in log
     norms = list(logged(tmp_path / "long", "train/grad_norm").values())
     assert norms[0] is None
     assert np.isfinite(norms[-1])

@@ -162,7 +162,7 @@ def message(capsys, text, options, flags=""):
     [
         "CUDA error: out of memory",
         "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
-        "MPS backend out of memory (MPS allocated: 9.06 GB, other allocations: 1 MB). Tried to allocate 1.00 GB on pool",
+        "MPS backend out of memory (MPS allocated: 9.06 GB). Tried to allocate 1.00 GB on private pool.",
     ],
 )
 def test_a_full_gpu_names_the_flags_that_are_not_in_use_yet(text, capsys):

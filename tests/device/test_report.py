@@ -34,6 +34,7 @@ def with_a_wrong_gradient():
         make_test_gpu("--pretend", "--tasks", "mesh")
 
 
+@pytest.mark.slow
 def test_a_wrong_step_fails_and_the_report_shows_the_numbers():
     job = Job(with_a_wrong_gradient)
     assert job.wait() == [1]
