@@ -113,6 +113,7 @@ MOVED: dict[str, str] = {
     "tasks.series.pictures:rebuilt_picture": "tasks.series.plots:reconstruction_picture",
     "tasks.series.predicting": "tasks.series.inference",
     "tasks.series.splits": "tasks.series.reader",
+    "tasks.vlm.data": "tasks.vlm.answers",
     "tasks.vlm.datasets": "tasks.vlm.loaders",
     "tasks.vlm.loss": "tasks.common.speedups.tied_lookup",
     "tasks.vlm.model:Answerer": "tasks.vlm.model:VisionLanguageModel",

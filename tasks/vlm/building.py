@@ -15,8 +15,8 @@ from samestep.tasks.common.image_tower import build_image_tower
 from samestep.tasks.common.lora import add_lora
 from samestep.tasks.common.pretrained import set_dropout
 from samestep.tasks.common.speedups import use_speedups
+from samestep.tasks.vlm.answers import history
 from samestep.tasks.vlm.assembled import Assembled
-from samestep.tasks.vlm.data import history
 from samestep.tasks.vlm.decoder import small_decoder, train_tokenizer
 from samestep.tasks.vlm.formats import PrefixFormat, Prompting
 from samestep.tasks.vlm.model import VisionLanguageModel

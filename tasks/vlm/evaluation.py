@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from samestep.engine.distributed.collectives import wide_float
+from samestep.tasks.vlm.answers import AnswerDataset
 from samestep.tasks.vlm.boxes import draw_boxes, parse_boxes, without_locations
-from samestep.tasks.vlm.data import AnswerDataset
 from samestep.tasks.vlm.formats import Question
 from samestep.tasks.vlm.metrics import score
 from samestep.utils.files import write_if_changed

@@ -11,7 +11,7 @@ from samestep.readers.image_text.streams import Stream
 from samestep.readers.split_names import SPLIT_WORDS
 from samestep.readers.splits import Splits, needed
 from samestep.tasks.common.embedding_cache import fill_cache
-from samestep.tasks.vlm.data import AnswerDataset, AnswerStream
+from samestep.tasks.vlm.answers import AnswerDataset, AnswerStream
 from samestep.tasks.vlm.model import VisionLanguageModel
 from samestep.tasks.vlm.options import VlmOptions
 from samestep.utils.errors import UserError
