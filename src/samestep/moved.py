@@ -114,7 +114,7 @@ MOVED: dict[str, str] = {
     "tasks.series.predicting": "tasks.series.inference",
     "tasks.series.splits": "tasks.series.reader",
     "tasks.vlm.data": "tasks.vlm.answers",
-    "tasks.vlm.datasets": "tasks.vlm.loaders",
+    "tasks.vlm.datasets": "tasks.vlm.data",
     "tasks.vlm.loss": "tasks.common.speedups.tied_lookup",
     "tasks.vlm.model:Answerer": "tasks.vlm.model:VisionLanguageModel",
     "tasks.vlm.model:load": "tasks.vlm.saving:load",
