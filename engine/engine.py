@@ -62,7 +62,8 @@ def do_train(
             except Interrupted:
                 stop(run)
             run.validation.record(run.backend, metrics)
-            run.learning_rate.after_evaluation(run.validation.criterion.value(metrics))
+            if state.step:
+                run.learning_rate.after_evaluation(run.validation.criterion.value(metrics))
             run.notify("evaluation", metrics=metrics)
 
         validate_if_due()  # a checkpoint is from before its step's validation

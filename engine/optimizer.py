@@ -2,38 +2,80 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from accelerate.optimizer import AcceleratedOptimizer
 from torch import Tensor, nn
 
+from samestep.engine.layer_decay import layer_scales
+from samestep.engine.muon import Muon, embeddings, hidden_matrices
 from samestep.engine.protocols import SwitchesWeights, implements
-from samestep.utils.errors import UserError
+from samestep.utils.errors import UserError, require
 from samestep.utils.options import TrainOptions
+
+Groups = list[dict[str, Any]]
 
 
 def build_optimizer(
     args: TrainOptions, model: nn.Module, lr_scales: Mapping[str, float] | None = None
 ) -> torch.optim.Optimizer:
-    """AdamW or Adam. `lr_scales` multiplies the learning rate of parameters whose names start with a key."""
-    groups: dict[tuple[float, bool], list[nn.Parameter]] = {}
+    """The --optimizer. `lr_scales` multiplies the learning rate of parameters whose names start with a key."""
+    by_depth = layer_scales(model, args.layer_decay) if args.layer_decay != 1 else {}
+    mark, find_marked = _MARKS.get(args.optimizer, ("", None))
+    marked = find_marked(model) if find_marked else set()
+    groups: dict[tuple[float, bool, bool], list[nn.Parameter]] = {}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             prefix = max((key for key in lr_scales or {} if name.startswith(key)), key=len, default=None)
-            scale = lr_scales[prefix] if lr_scales and prefix is not None else 1.0
+            scale = (lr_scales[prefix] if lr_scales and prefix is not None else 1.0) * by_depth.get(parameter, 1.0)
             # Norms, biases and the temperature are the parameters with fewer than two dimensions.
-            groups.setdefault((scale, parameter.ndim >= 2), []).append(parameter)
+            groups.setdefault((scale, parameter.ndim >= 2, parameter in marked), []).append(parameter)
     if not groups:
         raise UserError("Every parameter is frozen, so there is nothing to train. Freeze less, or add LoRA.")
     settings = [
         {"params": parameters, "lr_scale": scale, "weight_decay": args.weight_decay if decays else 0.0}
-        for (scale, decays), parameters in groups.items()
+        | ({mark: is_marked} if mark else {})
+        for (scale, decays, is_marked), parameters in groups.items()
     ]
-    kind = torch.optim.AdamW if args.optimizer == "adamw" else torch.optim.Adam
+    return _OPTIMIZERS[args.optimizer](settings, args)
+
+
+def _adam(kind: type[torch.optim.Adam], groups: Groups, args: TrainOptions) -> torch.optim.Optimizer:
     device = torch.accelerator.current_accelerator(check_available=True)
     fused = device is None or device.type in ("cuda", "xpu", "mps")
-    return kind(settings, lr=args.base_lr, betas=args.betas, eps=args.eps, fused=fused)
+    return kind(groups, lr=args.base_lr, betas=args.betas, eps=args.eps, fused=fused)
+
+
+def _sgd(groups: Groups, args: TrainOptions) -> torch.optim.Optimizer:
+    return torch.optim.SGD(groups, lr=args.base_lr, momentum=args.betas[0])
+
+
+def _adamw_8bit(groups: Groups, args: TrainOptions) -> torch.optim.Optimizer:
+    base: Any = require("bitsandbytes", "bitsandbytes", "--optimizer adamw_8bit").optim.AdamW8bit
+
+    class AdamW8bit(base):  # type: ignore[misc]
+        def get_config(self, group_index: int, index: int, group: dict[str, Any]) -> Any:
+            bits = 32 if group.get("full_precision") else 8
+            return super().get_config(group_index, index, group) | {"optim_bits": bits}
+
+    # Its first step would do this, and the forward pass after a resume would then see another memory layout.
+    for parameter in (each for group in groups for each in group["params"]):
+        parameter.data = parameter.data.contiguous()
+    optimizer: torch.optim.Optimizer = AdamW8bit(groups, lr=args.base_lr, betas=args.betas, eps=args.eps)
+    return optimizer
+
+
+_OPTIMIZERS: dict[str, Callable[[Groups, TrainOptions], torch.optim.Optimizer]] = {
+    "adamw": partial(_adam, torch.optim.AdamW),
+    "adam": partial(_adam, torch.optim.Adam),
+    "sgd": _sgd,
+    "muon": partial(_adam, Muon),
+    "adamw_8bit": _adamw_8bit,
+}
+# The parameters that an optimizer treats apart, and the key that marks their groups.
+_MARKS = {"muon": ("muon", hidden_matrices), "adamw_8bit": ("full_precision", embeddings)}
 
 
 class Optimizers:
@@ -62,6 +104,18 @@ class Optimizers:
         groups = [group for each in self.all if isinstance(each, kinds) for group in each.param_groups]
         plain = [group for group in groups if not (group.get("weight_decay") or group.get("fused"))]
         return any(parameter is each for group in plain for each in group["params"])
+
+    def check_shardable(self, by: str) -> None:
+        for each in self.all:
+            if any(kind.__module__.startswith("bitsandbytes") for kind in type(each).__mro__):
+                raise UserError(
+                    f"{by} cannot shard the state of bitsandbytes' optimizers, such as --optimizer adamw_8bit, which "
+                    "is quantized in blocks. Use --optimizer adamw, or launch with DDP."
+                )
+            if by == "DeepSpeed" and isinstance(each, Muon | torch.optim.Muon):
+                raise UserError(
+                    "--optimizer muon needs each matrix intact, and DeepSpeed flattens them. Launch with DDP or FSDP."
+                )
 
     def step(self, scaler: Any) -> None:
         """Not through Accelerate's wrappers: each would update fp16's loss scale before the next had used it."""

@@ -81,6 +81,10 @@ class NamesMetrics(Protocol):
     metric_names: Sequence[str]  # all of them, so that a mistyped --criterion is refused before the first step
 
 
+class KnowsItsStart(Protocol):
+    starts_trained: bool  # with no new head, and so worth an evaluation at step 0. Default: with --pretrained_weights
+
+
 class Exports(Protocol):
     def export(self, folder: Path, /) -> None:
         """Write model/ or best/. Default: the state dict."""

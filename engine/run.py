@@ -114,6 +114,11 @@ def open_run(
         module, optimizers = unwrap(accelerator, model), Optimizers(optimizer)
         criterion = Criterion.of(args, module, logger) if held_out else None
         learning_rate = LearningRate(_schedule(args, source), optimizers, scheduler, logger)
+        stable_until = None if learning_rate.schedulers else learning_rate.schedule.stable_until
+        if found:
+            choose = partial(run_folder.before_decay, logger, *found, stable_until)
+            checkpoint, state = on_main(accelerator, choose, f"read {folder}")
+        state.stable_until = stable_until
         direction = criterion.direction if criterion else None
         learning_rate.check(direction, may_step_by_itself=implements(module, BeginsStep))
         identity = describe_run(args, source, [each.source for each in held_out])
@@ -136,6 +141,8 @@ def open_run(
             changes.append(f"the micro-batch size and threads were {before[0]} and {before[1]}, so the bits now differ")
         state.processes = accelerator.num_processes
         validation = Validation(args, state, held_out, criterion or Criterion("loss", "min"), logger)
+        if checkpoint is None:
+            validation.plan_start(module)
         progress = Progress(logger, Throughput.of(args, trial, state.micro_batch_size))
         with catching_signals(accelerator.num_processes) as stop_request, closing(progress):
             health = Health(args, state, backend, source, logger)
@@ -197,9 +204,11 @@ def _prepare(
     if args.gradient_checkpointing and not enable_checkpointing(unwrap(accelerator, model)):
         logger.warn("--gradient_checkpointing does nothing here: the model has no nn.ModuleList of blocks.")
     kind = _BACKENDS.get(accelerator.distributed_type)
-    if args.bitwise and kind is not None:
+    if kind is not None:
         name = "FSDP" if kind is Fsdp else "DeepSpeed"
-        raise UserError(f"--bitwise cannot cover {name}, which sums the gradients in its own order. Launch with DDP.")
+        optimizers.check_shardable(name)
+        if args.bitwise:
+            raise UserError(f"--bitwise cannot cover {name}, which sums gradients in its own order. Launch with DDP.")
     backend = (kind or (Bitwise if args.bitwise else Backend))(accelerator, model, optimizers)
     if args.use_kernels and not enable_hub_kernels(backend.module):
         logger.warn("--use_kernels does nothing here: no part of the model is from transformers.")

@@ -1,8 +1,8 @@
-"""The run's length and its learning rate: warm-up and cosine, or the user's own schedulers."""
+"""The run's length and its learning rate: warmup and a --schedule, or the user's own schedulers."""
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,16 +17,28 @@ from samestep.utils.errors import UserError
 from samestep.utils.logger import Logger
 from samestep.utils.options import TrainOptions
 
+# How much of the way from the final learning rate to the peak is left, as the decay goes from 0 to 1.
+_DECAYS: dict[str, Callable[[float], float]] = {
+    "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
+    "linear": lambda progress: 1 - progress,
+    "constant": lambda progress: 1.0,
+    "wsd": lambda progress: 1 - progress,
+}
+# These can be extended, so their default warmup must not depend on the run's length: an epoch, up to this many steps.
+_OPEN_ENDED, _OPEN_ENDED_WARMUP = ("constant", "wsd"), 100
+
 
 @dataclass(frozen=True)
 class Schedule:
-    """Linear warm-up, then cosine. A function of the step, since a prepared scheduler advances once per process."""
+    """Linear warmup, then a decay. A function of the step, since a prepared scheduler advances once per process."""
 
     base_lr: float
     warm_lr: float
     final_lr: float
     warm_steps: int
     total_steps: int
+    kind: str = "cosine"
+    stable_until: int | None = None  # under wsd, the last step before the decay
 
     @classmethod
     def of(cls, args: TrainOptions, steps_per_epoch: int | None, lengths: Iterable[Any] | None = None) -> "Schedule":
@@ -47,17 +59,32 @@ class Schedule:
             if steps_per_epoch is None:
                 raise UserError("--warm_lr_epochs needs a stream that says how long it is. Use --warm_lr_iters.")
             warm = round(args.warm_lr_epochs * steps_per_epoch)
+        if warm is None and args.schedule in _OPEN_ENDED:
+            warm = min(steps_per_epoch or _OPEN_ENDED_WARMUP, _OPEN_ENDED_WARMUP)
         base = args.base_lr
         warm_steps = total // 20 if warm is None else warm
-        return cls(base, min(args.warm_lr, base), min(args.final_lr, base), warm_steps, total)
+        stable_until = total - max(1, round(args.decay_fraction * total)) if args.schedule == "wsd" else None
+        warm_lr, final_lr = min(args.warm_lr, base), min(args.final_lr, base)
+        return cls(base, warm_lr, final_lr, warm_steps, total, args.schedule, stable_until)
 
     def rate(self, step: int) -> float:
         """Step 1 runs at `warm_lr`, the step after warm-up at `base_lr`, and the last one at `final_lr`."""
-        done = step - 1
+        done, peak = step - 1, self.base_lr
         if done < self.warm_steps:
-            return self.warm_lr + (self.base_lr - self.warm_lr) * done / self.warm_steps
-        progress = (done - self.warm_steps) / max(1, self.total_steps - 1 - self.warm_steps)
-        return self.final_lr + (self.base_lr - self.final_lr) * (1 + math.cos(math.pi * progress)) / 2
+            peak = self.warm_lr + (self.base_lr - self.warm_lr) * done / self.warm_steps
+        start = self.warm_steps + 1 if self.stable_until is None else self.stable_until
+        if step < start:
+            return peak
+        progress = (step - start) / max(1, self.total_steps - start)
+        return self.final_lr + (peak - self.final_lr) * _DECAYS[self.kind](progress)
+
+    def describe_decay(self) -> str:
+        if self.stable_until is None:
+            return "constant" if self.kind == "constant" else f"{self.kind} decay to {self.final_lr:g}"
+        return (
+            f"constant until step {self.stable_until:,}, then linear decay to {self.final_lr:g}. That step's "
+            "checkpoint is kept: with a higher --max_steps or --max_epoch, the run goes on from it"
+        )
 
 
 class LearningRate:
@@ -139,11 +166,11 @@ class LearningRate:
             named = [
                 f"{type(each).__name__}, stepped after {when[each in self.on_plateau]}" for each in self.schedulers
             ]
-            return f"Learning rate: {'; '.join(named)}. The options for warmup and cosine decay do not apply."
+            return f"Learning rate: {'; '.join(named)}. The options for warmup and --schedule do not apply."
         schedule = self.schedule
         warm_up = f"linear warmup over {schedule.warm_steps:,} steps to" if schedule.warm_steps else "starts at"
         replaced = f" (in place of the optimizer's {self.reference:g})" if self.reference != schedule.base_lr else ""
-        return f"Learning rate: {warm_up} {schedule.base_lr:g}{replaced}, then cosine decay to {schedule.final_lr:g}."
+        return f"Learning rate: {warm_up} {schedule.base_lr:g}{replaced}, then {schedule.describe_decay()}."
 
     def _groups(self) -> list[dict[str, Any]]:
         """Some optimizers choose their own learning rate, and have None."""

@@ -18,8 +18,10 @@ class State:
     trainable: list[str] | None = None  # the parameters that require a gradient now
     provisional: bool = False  # saved only because an evaluation follows, and pruned by the next checkpoint
     log_bytes: int = 0
+    stable_until: int | None = None  # the last step before the decay of --schedule wsd, whose checkpoint is kept
 
-    evaluated_at: int = 0
+    evaluated_at: int = 0  # -1 while step 0 awaits its evaluation
+    start_metrics: dict[str, float] = field(default_factory=dict)  # of step 0
     best_step: int = 0  # of the model in best/
     best_metrics: dict[str, float] = field(default_factory=dict)
     stale_evaluations: int = 0

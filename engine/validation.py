@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from samestep.engine.checkpoints import run_folder
 from samestep.engine.checkpoints.export import export_model
@@ -16,6 +16,7 @@ from samestep.engine.criterion import Criterion
 from samestep.engine.data.order import Source
 from samestep.engine.distributed.backends import Backend
 from samestep.engine.distributed.collectives import on_main
+from samestep.engine.protocols import KnowsItsStart, implements
 from samestep.engine.reporting.progress import format_metrics
 from samestep.engine.state import State
 from samestep.utils.files import read_json
@@ -48,6 +49,13 @@ class Validation:
         patience = self.args.early_stopping_patience
         return patience is not None and self.state.stale_evaluations >= patience
 
+    def plan_start(self, module: nn.Module) -> None:
+        """A new run that starts from a trained model is evaluated at step 0, which the later steps have to beat."""
+        args = self.args
+        is_trained = module.starts_trained if implements(module, KnowsItsStart) else bool(args.pretrained_weights)
+        if self.sets and (is_trained or args.eval_on_start) and not args.start_eval_after:
+            self.state.evaluated_at = -1
+
     def is_due(self, is_last: bool) -> bool:
         state, every = self.state, self.args.eval_every_iteration
         regular = state.step % every == 0 if every else state.position.step == 0
@@ -59,12 +67,15 @@ class Validation:
         state, logger = self.state, self.logger
         improved = self.criterion.beats(metrics, state.best_metrics)
         state.evaluated_at = state.step
-        state.stale_evaluations = 0 if improved else state.stale_evaluations + 1
+        state.stale_evaluations = 0 if improved or not state.step else state.stale_evaluations + 1
+        if not state.step:
+            state.start_metrics = metrics
         if improved:
             state.best_metrics = metrics
         numbers = json_numbers(metrics)
         self.went_well = None not in (numbers[self.criterion.name], numbers.get("loss", 0))
-        logger.log_scalars(metrics, state.step, "val/", epoch=state.position.epoch - (state.position.step == 0))
+        epoch = max(0, state.position.epoch - (state.position.step == 0))
+        logger.log_scalars(metrics, state.step, "val/", epoch=epoch)
         logger.log_messages(f"step {state.step}  val: {format_metrics(metrics)}{'  (best)' if improved else ''}")
 
         # best/ answers for itself: the caller's score to beat is not its score, and it may be from this very step.
@@ -88,13 +99,17 @@ class Validation:
         if self.best_scores():
             return False
         step, metrics = on_main(accelerator, self._logged_best, f"read {folder}")
+        if not step:
+            metrics = self.state.start_metrics
+            if self.criterion.name not in metrics or not self.criterion.beats(metrics, {}):
+                return False  # no model has been the best yet
         weights = on_main(accelerator, lambda: run_folder.best_weights(folder, step), f"read {folder}")
         if weights is not None:
             model.backend.load_weights(as_built)
             model.load(weights)
             export_model(model.backend, self.best, step, metrics)
             self.logger.log_messages(f"{self.best} is the model of step {step} again.")
-        elif step:
+        else:
             self.logger.warn(f"the best model so far, of step {step}, is gone. best/ will hold the best from here on.")
         return weights is not None
 

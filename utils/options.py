@@ -64,15 +64,21 @@ class TrainOptions:
     warm_lr: float = 1e-6
     """The learning rate at the first step of warmup."""
     warm_lr_iters: int | None = None
-    """Steps of linear learning rate warmup. Default: 5 percent of the run."""
+    """Steps of linear learning rate warmup. Default: 5 percent of the run; for wsd and constant, an epoch up to 100."""
     warm_lr_epochs: float | None = None
     """Warmup in epochs, where --warm_lr_iters is not given."""
+    schedule: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
+    """The learning rate schedule after warmup. wsd is warmup-stable-decay: constant, then a linear decay."""
+    decay_fraction: float = 0.2
+    """The fraction of the run that the decay of --schedule wsd takes."""
     final_lr: float = 1e-6
-    """The learning rate at the end of the cosine decay schedule."""
-    optimizer: Literal["adamw", "adam"] = "adamw"
-    """adamw decouples weight decay; adam adds it to the gradient, as L2 regularization."""
+    """The learning rate at the end of the schedule's decay."""
+    layer_decay: float = 1.0
+    """Layer-wise learning rate decay: each block learns at this fraction of the next one's, such as 0.75."""
+    optimizer: Literal["adamw", "adam", "sgd", "muon", "adamw_8bit"] = "adamw"
+    """adam and sgd add weight decay to the gradient (L2). muon leaves embeddings, heads and biases to AdamW."""
     betas: tuple[float, float] = (0.9, 0.98)
-    """Adam's beta1 and beta2."""
+    """Adam's beta1 and beta2. The first is also SGD's momentum."""
     eps: float = 1e-6
     """Adam's epsilon."""
     weight_decay: float = 0.05
@@ -125,6 +131,8 @@ class TrainOptions:
     """How many of the newest checkpoints are kept. 0 keeps all."""
     eval_every_iteration: int | None = None
     """Steps between evaluations. Default: at each epoch's end. The last step is always evaluated."""
+    eval_on_start: bool = False
+    """Evaluate at step 0, as a run that starts from a trained model does in any case."""
     start_eval_after: int = 0
     """No evaluation before this step."""
     criterion: str = "loss"
@@ -155,6 +163,9 @@ class TrainOptions:
             raise UserError("--collective_timeout_minutes must be from 0.001 to 10000.")
         if self.val_fraction >= 1 or self.max_bad_fraction > 1 or not all(0 <= beta < 1 for beta in self.betas):
             raise UserError("--val_fraction, --max_bad_fraction and --betas are fractions, such as 0.1.")
+        for name in ("decay_fraction", "layer_decay"):
+            if not 0 < getattr(self, name) <= 1:
+                raise UserError(f"--{name} must be above 0 and at most 1, not {getattr(self, name)}.")
         if not 0 <= self.ema_decay < 1:
             raise UserError(f"--ema_decay must be at least 0 and below 1, such as 0.999, not {self.ema_decay}.")
         if self.test_ckpt and not self.test_only:

@@ -80,7 +80,7 @@ class Checkpointer:
         args, position = self.args, self.state.position
         by_step = bool(args.save_every) and self.state.step % (args.save_every or 1) == 0
         by_epoch = bool(args.save_every_epochs) and position.step == 0 and position.epoch % args.save_every_epochs == 0
-        return by_step or by_epoch
+        return by_step or by_epoch or self.state.step == self.state.stable_until
 
     @contextmanager
     def writing(self, provisional: bool) -> Iterator[str]:

@@ -19,11 +19,10 @@ _FIXED = ("seed", "batch_size", "optimizer", "pretrained_weights")
 _REPORTED = (
     *("base_lr", "warm_lr", "final_lr", "warm_lr_iters", "warm_lr_epochs", "weight_decay", "clip_gradient"),
     *("betas", "eps", "max_epoch", "max_steps", "mixed_precision", "criterion", "criterion_direction"),
-    *("native_dropout", "bitwise"),
-    *("ema_decay",),
+    *("native_dropout", "bitwise", "ema_decay", "layer_decay", "schedule", "decay_fraction"),
 )
 # What a run had if it began before these options existed.
-_IMPLIED = {"ema_decay": 0.0}
+_IMPLIED = {"ema_decay": 0.0, "layer_decay": 1.0, "schedule": "cosine"}
 _WEIGHT_FILES = (".safetensors", ".bin", ".pt", ".pth")
 
 

@@ -72,13 +72,27 @@ def resume_point(logger: Logger, start_epoch: int | None) -> tuple[Path, State] 
     return None if path is None else (path, read_state(path))
 
 
+def before_decay(logger: Logger, checkpoint: Path, state: State, stable_until: int | None) -> tuple[Path, State]:
+    """Where a run with --schedule wsd goes on from, if its decay has begun and is now to begin after `stable_until`."""
+    before = state.stable_until
+    if before is None or stable_until is None or before >= min(state.step, stable_until):
+        return checkpoint, state
+    path = checkpoint_path(logger.folder, before)
+    if not before or find_damage(path):
+        logger.warn(f"there is no intact checkpoint from before the decay, so the run goes on from step {state.step}.")
+        return checkpoint, state
+    logger.log_messages(f"The decay now begins later, so the run goes back to step {before}, the last before it began.")
+    return path, read_state(path)
+
+
 def choose_checkpoint(logger: Logger, start_epoch: int | None) -> Path | None:
     folder = logger.folder
     for name in ("best", "model"):
         recover_folder(folder / name)
     for leftover in [*folder.glob("checkpoints/.step-*"), *folder.glob(f"{BEST_HISTORY}/.step-*")]:
         recover_folder(leftover.with_name(leftover.stem[1:]))
-    checkpoints = list_checkpoints(folder)
+    # That of step 0 only serves best/. To start again is the same as to resume from it.
+    checkpoints = {step: path for step, path in list_checkpoints(folder).items() if step}
     if start_epoch is not None:
         return _after_epoch(checkpoints, start_epoch, folder) if start_epoch else None
     for path in reversed(checkpoints.values()):
@@ -109,9 +123,9 @@ def _after_epoch(checkpoints: dict[int, Path], epoch: int, folder: Path) -> Path
 def set_aside(logger: Logger, step: int, models: bool = True) -> None:
     """Move away the checkpoints and models from after `step`. Nothing is deleted."""
     folder = logger.folder
-    later = [path for each, path in list_checkpoints(folder).items() if each > step]
+    later = [path for each, path in list_checkpoints(folder).items() if step == 0 or each > step]
     exported = [folder / name for name in ("model", "best") if models and (folder / name).exists()]
-    later += [path for path in exported if step == 0 or (model_step(path) or step + 1) > step]
+    later += [path for path in exported if step == 0 or model_step(path) not in range(step + 1)]
     if later or (step == 0 and (folder / RESULTS).exists()):
         aside = next(path for n in itertools.count(1) if not (path := folder / "set_aside" / str(n)).exists())
         aside.mkdir(parents=True)
@@ -154,7 +168,7 @@ def prune(folder: Path, keep: int, state: State) -> bool:
     checkpoints = list_checkpoints(folder)
     states = {step: read_json(path / STATE) for step, path in checkpoints.items()}
     regular = [step for step in checkpoints if not states[step].get("provisional")]
-    wanted = {*regular[-keep:], *list(checkpoints)[-1:]}
+    wanted = {*regular[-keep:], *list(checkpoints)[-1:], *(step for step in regular if step == state.stable_until)}
     sound = [step for step in checkpoints if step <= state.sound_step][-1:]
     bests = {state.best_step, *(states[step].get("best_step") for step in (*wanted, *sound))}
     unwanted = [path for step, path in checkpoints.items() if step not in (*wanted, *sound)]

@@ -185,9 +185,14 @@ def _summarise(results: dict[str, Any], path: Path, logger: Logger, trained: boo
             else ""
         )
         lines.append(f"  {results['step']:,} steps{best}")
+    if start := {name.removeprefix("start/"): value for name, value in results.items() if name.startswith("start/")}:
+        before = {f"val/{name}": value for name, value in start.items() if value is not None}
+        lines.append(f"  {format_metrics(before)}  (before training)")
     for split in ("val/", "test/"):
         if scores := {name: value for name, value in results.items() if name.startswith(split) and value is not None}:
             lines.append(f"  {format_metrics(scores)}")
+    if trained and results.get("best_step") == 0:
+        lines.append("  Training did not improve on the start, so best/ is the start. Try a lower --base_lr.")
     if logger.skipped:
         lines.append(f"  {len(logger.skipped):,} examples were left out (skipped); see {folder / 'skipped.csv'}")
     places = {"Best model": "best", "Final model": "model", "Pictures": "pictures"} if trained else {}

@@ -15,7 +15,7 @@ from samestep.engine.modules import batch_norms
 from samestep.engine.state import State
 from samestep.utils.config import to_yaml
 from samestep.utils.files import write_if_changed
-from samestep.utils.logger import Logger
+from samestep.utils.logger import Logger, json_numbers
 from samestep.utils.options import TrainOptions
 
 
@@ -50,6 +50,8 @@ def announce(args: TrainOptions, state: State, backend: Backend, source: Source,
         logger.log_messages(f"Bit-identical on any number of processes that each have {state.threads} thread(s).")
         if state.processes > 1 and state.micro_batch_size == args.batch_size:
             logger.warn("--bitwise leaves the batch as one micro-batch, so one process works. Add --micro_batch_size.")
+    if args.ema_decay:
+        logger.log_messages(f"What is evaluated and exported is the EMA of the weights, with decay {args.ema_decay:g}.")
     if batch_norms(backend.module):
         logger.warn("BatchNorm uses batch statistics, so the step depends on the micro-batch size and process count.")
 
@@ -57,5 +59,6 @@ def announce(args: TrainOptions, state: State, backend: Backend, source: Source,
 def write_results(state: State, best: Mapping[str, Any], logger: Logger) -> None:
     results = {"step": state.step, **({"best_step": best["step"]} if best else {})}
     results |= {f"val/{name}": value for name, value in best.get("metrics", {}).items()}
+    results |= {f"start/{name}": value for name, value in json_numbers(state.start_metrics).items()}
     path, text = logger.folder / RESULTS, json.dumps(results, indent=1) + "\n"
     on_main(logger.accelerator, lambda: write_if_changed(path, text), f"write {path}")

@@ -34,5 +34,6 @@ def build_model(args: ContrastiveOptions, source: Path | None, texts: Iterable[s
     side = model.image_tower.preprocessing.height
     if args.image_size not in (None, side) and not args.test_only:
         raise UserError(f"{name} takes images of {side} pixels. Leave out --image_size.")
+    model.starts_trained = bool(name)  # two pretrained towers still need new heads
     prepare_for_training(model, args)
     return model

@@ -16,6 +16,7 @@ _MESHXL_POSITIONS = 8192
 
 def build_model(args: MeshOptions, source: Path | None = None) -> MeshModel:
     model = open_model(source) if source else MeshModel(_config(args), args.encoding, args.max_faces)
+    model.starts_trained = source is not None and bool(model.prompter or not args.text_model)
     if args.text_model and not model.prompter and not args.test_only:
         model.add_conditioner(*text_encoder(args.text_model), args.text_queries)
     model.max_faces = args.max_faces

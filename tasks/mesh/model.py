@@ -28,6 +28,7 @@ SPECIAL_TOKENS = {"bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": PAD}
 
 
 class MeshModel(nn.Module):
+    starts_trained: bool
     metric_directions: Mapping[str, Literal["min", "max"]] = {
         "cov": "max",
         **dict.fromkeys(("loss", "perplexity", "bits_per_face", "mmd", "1nna", "copy_share"), "min"),

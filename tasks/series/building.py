@@ -47,6 +47,7 @@ def build_autoencoder(
 ) -> MaskedAutoencoder:
     start = load(source) if source else None
     model = MaskedAutoencoder(_describe(args, train, start, logger), args.dropout, feature_weight)
+    model.starts_trained = isinstance(start, MaskedAutoencoder)
     if isinstance(start, MaskedAutoencoder):
         model.load_state_dict(start.state_dict())
     else:
@@ -71,6 +72,7 @@ def build_classifier(
         card, classes=tuple(classes), bank_length=int(train.lengths.max()), landmarks=min(landmarks, len(train))
     )
     model = Classifier(card, args.dropout, _class_weights(class_weights, Examples(train, card)), frozen_steps)
+    model.starts_trained = False
     _start_encoder(model, train, start)
     return model
 

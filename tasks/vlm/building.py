@@ -45,6 +45,7 @@ def build_model(
         if "question" in kinds and "prefix" not in kinds:
             model.prompting.prompt_template = "answer en {}"
     model.prompting = with_options(model.prompting, args)
+    model.starts_trained = bool(name)  # two pretrained parts still need a new projection
     return prepare_for_training(model, args)
 
 

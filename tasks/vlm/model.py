@@ -30,6 +30,7 @@ Batch = dict[str, Any]
 class VisionLanguageModel(nn.Module):
     """A kind of model supplies `hidden`, `generate` and the image side. `answer` is the way to use one."""
 
+    starts_trained: bool
     metric_directions: Mapping[str, Literal["min", "max"]] = {
         "loss": "min",
         "perplexity": "min",
