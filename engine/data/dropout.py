@@ -38,10 +38,13 @@ def _mask(like: Tensor, shape: Sequence[int], p: float, attention: bool) -> Tens
 _opaque_mask = torch.library.custom_op("samestep::keep_mask", _mask, mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
 _opaque_mask.register_fake(lambda like, shape, p, attention: like.new_empty(shape, dtype=torch.bool))
 _opaque_mask.register_effect(torch.library.EffectType.ORDERED)  # type: ignore[attr-defined]
+_side_effect: list[None] = [None]
 
 
 def _dropped(values: Tensor, shape: Sequence[int], p: float, attention: bool = False, scaled: bool = True) -> Tensor:
     if torch.compiler.is_compiling():
+        # Inductor loses that order inside a checkpointed region. A side effect there leaves the region uncompiled.
+        _side_effect[0] = None
         keep = _opaque_mask(values.detach(), list(shape), p, attention)
     else:
         keep = _mask(values, shape, p, attention)

@@ -185,7 +185,7 @@ def test_a_diverging_run_keeps_a_checkpoint_from_before_and_goes_on_from_there(t
 @pytest.mark.parametrize(("steps", "val"), [(1, loader(4)), (3, None)])
 def test_a_short_run_that_diverges_exports_nothing(tmp_path, steps, val):
     model = Unstable(1e130)
-    model.begin_step, model.step = None, 4
+    model.begin_step, model.step = lambda step, total: None, 4
     with pytest.raises(RunError, match="not finite after step"):
         fit(tmp_path, model, sgd(model, lr=1e30), val=val, max_steps=steps, final_lr=1e30)
     assert not (tmp_path / "model").exists()
