@@ -152,9 +152,10 @@ class Splits(Generic[T]):
         """The verdict: raises if training must stop, and else returns a warning about the bad examples, if any."""
         if self.fault:
             raise self.fault
-        # A good split must not hide a faulty one.
+        # A good split must not hide a faulty one. One bad example says little about a split, unless it is all.
         for name, bad in self.bad.items():
-            if len(bad) > self.totals[name] * (0 if name == "train" else _SMALL_SPLIT_LIMIT):
+            allowed = 0 if name == "train" else self.totals[name] * _SMALL_SPLIT_LIMIT
+            if len(bad) > max(allowed, min(1, self.totals[name] - 1)):
                 what = f"{self.reader.noun} of the {SPLIT_WORDS[name]} split"
                 check_bad_fraction(len(bad), self.totals[name], max_bad_fraction, what, listing, bad[0])
         bad, total = self.all_bad, sum(self.totals.values())

@@ -105,7 +105,8 @@ def _test_only(
     on_main(logger.accelerator, lambda: claim_run_files(folder, [record["file"], _HISTORY]), f"claim {folder}")
 
     scores = _score(args, _with_tested_weights(args, model), source, logger, split)
-    named = {name: record[name] for name in ("step", "data", "model")}
+    # results.json holds numbers only, as the programs that read it expect.
+    named = {name: record[name] for name in (("step",) if record["file"] == RESULTS else ("step", "data", "model"))}
     results = (results if completes_run else named) | json_numbers(scores)
     _write(record, scores, results, logger)
     if logger.skipped and not holds_run:

@@ -52,7 +52,7 @@ def trained(tmp_path_factory):
     (root / "data" / "metadata.csv").write_text("\n".join(rows))
     (root / "data" / "cloud.obj").write_text("v 0 0 0\n")
     run(
-        f"train mesh --train_data {root}/data --checkpoint_dir {root}/run {SMALL} --max_bad_fraction 0.25",
+        f"train mesh --train_data {root}/data --checkpoint_dir {root}/run {SMALL} --max_bad_fraction 0.2",
         "--text_model bytes --text_queries 2 --text_dropout 0 --no_turn --stretch 0 --batch_size 2",
         "--max_steps 150 --lr 4e-3 --final_lr 4e-3 --save_every_epochs 0 --quality_samples 2 --quality_points 32",
     )
