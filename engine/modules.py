@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from samestep.engine.distributed import internals
 from samestep.engine.protocols import CheckpointsActivations, ChoosesCompileTargets, UsesHubKernels, implements
+from samestep.utils.errors import require
 from samestep.utils.options import TrainOptions
 
 
@@ -64,6 +65,7 @@ def _recomputed(block: nn.Module, forward: Callable[..., Any], *args: Any, **kwa
 
 def enable_hub_kernels(module: nn.Module) -> bool:
     if implements(module, UsesHubKernels):
+        require("kernels", "kernels", "--use_kernels")
         module.set_use_kernels(True)
         return True
     return any([enable_hub_kernels(child) for child in module.children()])  # noqa: C419 (no short circuit)

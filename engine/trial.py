@@ -106,7 +106,7 @@ class _CopyOnWrite(internals.DispatchMode):
     """Parameters are too large to copy in case. This copies one to the host just before an operator changes it."""
 
     def __init__(self, parameters: list[nn.Parameter]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.data = [(each, each.data) for each in parameters]
         self.intact: dict[int, list[Tensor]] = {}
         for _, data in self.data:

@@ -61,7 +61,7 @@ class Throughput:
             items = step.items[stride // 2 :: stride]  # they may be sorted by length
             with trial.restoring():
                 loaded = trial.load(items)
-                with _FlopCounter() as counter:
+                with _FlopCounter() as counter:  # type: ignore[no-untyped-call]
                     trial.run(loaded)
             units = next(iter(cls(module).work(loaded, loaded.examples).values()))
             return cls(module, peak * accelerator.num_processes, counter.flops / units)
