@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from samestep.engine.data.loading import Loaded, StepReader, to_device
-from samestep.engine.data.order import Item, Position, Source, Step
+from samestep.engine.data.order import Item, IterableStream, Position, Source, Step
 from samestep.engine.data.randomness import StepRandomness
 from samestep.engine.data.seeding import borrowed_globals
 from samestep.engine.distributed import internals
@@ -29,6 +29,11 @@ class Trial:
     source: Source
     seed: int
     _watching: Any = None  # the parameters, while `restoring`
+
+    @property
+    def may_use_up_data(self) -> bool:
+        """A plain IterableDataset may hand out each example only once."""
+        return isinstance(self.source.dataset, IterableStream)
 
     def load(self, items: list[Item]) -> Loaded:
         """One micro-batch, or none if no example can be read."""

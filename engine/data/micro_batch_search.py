@@ -56,7 +56,7 @@ def choose_micro_batch(args: TrainOptions, state: State, trial: Trial, logger: L
 
 def _default(search: "Search", most: int, logger: Logger) -> int:
     """Nobody asked for this search, so it never ends a run: the first step will show any real fault."""
-    if not search.is_possible:
+    if not search.is_possible or search.trial.may_use_up_data:
         return most
     try:
         size = max(1, search.run(most, bisect=False))
@@ -64,7 +64,7 @@ def _default(search: "Search", most: int, logger: Logger) -> int:
         if is_sharded(search.backend.module):  # the others are inside a collective
             raise
         size = most
-        logger.warn(f"No micro-batch size could be tried, so all examples go at once. model(batch) raised {error!r}.")
+        logger.warn(f"No micro-batch size could be tried, so all examples go at once. The trial raised {error!r}.")
     size = min(all_gather_objects(search.backend.accelerator, size))
     if size < most:
         logger.log_messages(f"{most} examples at once do not fit in the device's memory. The step stays the same.")

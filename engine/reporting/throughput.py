@@ -52,7 +52,7 @@ class Throughput:
         accelerator, module = trial.backend.accelerator, trial.backend.module
         peak = peak_flops(device_name(accelerator.device))
         # Under FSDP a pass is a collective, so either all processes make it or none does.
-        if not all(all_gather_objects(accelerator, peak is not None)) or peak is None:
+        if not all(all_gather_objects(accelerator, peak is not None)) or peak is None or trial.may_use_up_data:
             return cls(module)
         try:
             step = next(trial.source.steps(args.seed, args.batch_size, Position(), training=True))

@@ -102,6 +102,24 @@ def test_a_model_that_cannot_be_tried_still_trains(tmp_path):
     assert "No micro-batch size could be tried" in (tmp_path / "train.log").read_text()
 
 
+class Queue(torch.utils.data.IterableDataset):
+    def __init__(self):
+        self.examples = iter(toy.Data(23, 0))
+
+    def __iter__(self):
+        return self.examples
+
+
+@on_pretend_device
+def test_data_that_can_be_read_only_once_loses_nothing_to_a_trial(tmp_path):
+    pretend_device.rules.name = "NVIDIA H200"
+    args = toy.Options(checkpoint_dir=str(tmp_path), max_epoch=None, max_steps=2)
+    accelerator, logger = toy.start_run(args)
+    model, loaders = toy.Model(args), {"train": toy.make_loader(Queue())}
+    toy.do_train(args, model, accelerator, toy.build_optimizer(args, model), loaders, {}, logger)
+    assert "20 examples in" in (tmp_path / "train.log").read_text()
+
+
 def test_a_cpu_tries_nothing_unasked(tmp_path):
     assert len(toy.train(tmp_path, max_steps=1)[1].reads) == 10
 
