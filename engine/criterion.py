@@ -3,7 +3,7 @@
 import difflib
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import nn
@@ -39,9 +39,23 @@ class Criterion:
     direction: Direction
 
     @classmethod
-    def of(cls, args: TrainOptions, module: nn.Module, logger: Logger) -> "Criterion":
-        """The direction is --criterion_direction, or else what the model declares, or else the usual one."""
+    def of(cls, args: TrainOptions, module: nn.Module, logger: Logger, sets: Sequence[str] = ()) -> "Criterion":
+        """`sets` are the validation sets' names. A metric alone means the unnamed set's, or else the first set's."""
         name = args.criterion.removeprefix("val/")
+        named = list(filter(None, sets))
+        chosen, _, metric = name.partition("/")
+        if chosen not in named or not metric:
+            if named and metric:
+                raise UserError(f"--criterion {name}: the validation sets are {', '.join(named)}, not {chosen}.")
+            chosen, metric = "" if "" in sets or not sets else sets[0], name
+        prefix = f"{chosen}/" if chosen else ""
+        if metric == name and (others := [each for each in named if each != chosen]):
+            logger.log_messages(f"val/{prefix}{metric} picks best/. For another set: --criterion {others[0]}/{metric}")
+        return cls(prefix + metric, cls._direction(metric, args, module, logger))
+
+    @staticmethod
+    def _direction(name: str, args: TrainOptions, module: nn.Module, logger: Logger) -> Direction:
+        """--criterion_direction, or else what the model declares, or else the usual one."""
         plain = re.sub(r"_\d+$", "", name)  # the metrics of a second validation loader end in _2
         declared = module.metric_directions if implements(module, DeclaresMetrics) else {}
         if implements(module, NamesMetrics):
@@ -50,7 +64,7 @@ class Criterion:
         if direction is not None:
             if direction not in ("min", "max"):
                 raise UserError(f"The model's metric_directions gives {name} '{direction}'. Write 'min' or 'max'.")
-            return cls(name, direction)
+            return direction
         is_lower = lower_is_better(name)
         choice = f"best/ is the model with the {'lowest' if is_lower else 'highest'} {name}"
         other = f"--criterion_direction {'max' if is_lower else 'min'} reverses that."
@@ -58,7 +72,7 @@ class Criterion:
             logger.warn(f"the model does not declare whether higher {name} is better, so {choice}. {other}")
         elif name != "loss":
             logger.log_messages(f"{choice}. {other}")
-        return cls(name, "min" if is_lower else "max")
+        return "min" if is_lower else "max"
 
     def value(self, metrics: Mapping[str, float]) -> float:
         _check_name(self.name, metrics)

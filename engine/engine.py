@@ -39,9 +39,10 @@ def do_train(
 ) -> dict[str, float]:
     """Train, or resume the run that the logger's folder holds, and return the best model's validation metrics.
 
-    `dataloaders` is `{"train": loader, "test": [loader, ...]}`; the second are for validation. `optimizer` and
-    `scheduler` may be lists, and anything may be prepared or not. `best_val_metrics` holds any score to beat, and is
-    updated in place. Each of `callbacks` gets an `Event` after a step, an evaluation and a checkpoint.
+    `dataloaders` is `{"train": loader, "test": [loader, ...]}`; the second are for validation, and a dict of them
+    by name is scored as `val/NAME/...`. `optimizer` and `scheduler` may be lists, and anything may be prepared or
+    not. `best_val_metrics` holds any score to beat, and is updated in place. Each of `callbacks` gets an `Event`
+    after a step, an evaluation and a checkpoint.
     """
     best = {} if best_val_metrics is None else best_val_metrics
     opened = open_run(args, model, accelerator, optimizer, dataloaders, best, logger, scheduler, callbacks)
@@ -56,9 +57,9 @@ def do_train(
             try:
                 with run.backend.unsharded_model(on_device=True) as module:
                     for each in run.validation.sets:
-                        split, check = f"val{each.suffix}", run.stop_request.check
+                        split, check = each.split, run.stop_request.check
                         found = do_eval(each.args, module, accelerator, each.source, logger, split, run.is_over, check)
-                        metrics |= {name + each.suffix: value for name, value in found.items()}
+                        metrics |= each.labelled(found)
             except Interrupted:
                 stop(run)
             run.validation.record(run.backend, metrics)

@@ -1,6 +1,7 @@
 """One pass over a data set, with each example counted once on any number of processes."""
 
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -19,7 +20,7 @@ from samestep.engine.distributed.collectives import all_gather_objects, all_redu
 from samestep.engine.modules import evaluation_mode
 from samestep.engine.plans import losses_of, units_of
 from samestep.engine.protocols import Evaluates, implements
-from samestep.utils.errors import BadExample
+from samestep.utils.errors import BadExample, UserError
 from samestep.utils.logger import Logger
 
 if TYPE_CHECKING:
@@ -111,6 +112,16 @@ class Evaluation:
         parts = all_gather_objects(self.accelerator, {name: pair.cpu() for name, pair in sums.items()})
         totals = {name: torch.stack([p[name] for p in parts if name in p]).sum(0) for part in parts for name in part}
         return {name: float(total / weight) for name, (total, weight) in totals.items()}
+
+
+def named_loaders(given: Any) -> list[tuple[str, Any]]:
+    """From a loader, a dict of them by name, or a list of either. The name is empty where there is none."""
+    pairs: list[tuple[str, Any]] = []
+    for each in given if isinstance(given, list | tuple) else [given]:
+        pairs += each.items() if isinstance(each, Mapping) else [("", each)]
+    if wrong := [name for name, _ in pairs if not re.fullmatch(r"[\w.-]*", str(name))]:
+        raise UserError(f"'{wrong[0]}' cannot name a data set. Use letters, digits, '_', '-' and '.'.")
+    return [(str(name), loader) for name, loader in pairs if loader is not None]
 
 
 def _scalars(outputs: Mapping[str, Any]) -> dict[str, Tensor]:

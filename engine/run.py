@@ -35,6 +35,7 @@ from samestep.engine.distributed.fsdp import Fsdp
 from samestep.engine.distributed.launch import check_launch, limit_waiting
 from samestep.engine.distributed.stopping import StopRequest, catching_signals
 from samestep.engine.distributed.zero import Zero
+from samestep.engine.evaluation import named_loaders
 from samestep.engine.health import Health
 from samestep.engine.modules import begin_compiled_step, compile_model, enable_checkpointing, enable_hub_kernels
 from samestep.engine.optimizer import Optimizers
@@ -51,6 +52,7 @@ from samestep.engine.validation import Validation, ValidationSet
 from samestep.utils.errors import BadExample, UserError
 from samestep.utils.files import read_json
 from samestep.utils.logger import Logger
+from samestep.utils.named_sets import check_names
 from samestep.utils.options import TrainOptions
 
 _BACKENDS = {DistributedType.FSDP: Fsdp, DistributedType.DEEPSPEED: Zero}
@@ -112,7 +114,8 @@ def open_run(
             args, source, held_out = _read_loaders(given, loaders, accelerator, logger, optimizer, keep_batches=False)
 
         module, optimizers = unwrap(accelerator, model), Optimizers(optimizer)
-        criterion = Criterion.of(args, module, logger) if held_out else None
+        names = [each.name for each in held_out]
+        criterion = Criterion.of(args, module, logger, names) if held_out else None
         learning_rate = LearningRate(_schedule(args, source), optimizers, scheduler, logger)
         stable_until = None if learning_rate.schedulers else learning_rate.schedule.stable_until
         if found:
@@ -122,6 +125,8 @@ def open_run(
         direction = criterion.direction if criterion else None
         learning_rate.check(direction, may_step_by_itself=implements(module, BeginsStep))
         identity = describe_run(args, source, [each.source for each in held_out])
+        if any(names):
+            identity["validation data"] += f" (named {', '.join(filter(None, names))})"
         check_same_data(accelerator, identity["examples"])
         identity |= describe_training(module, optimizers, learning_rate.schedulers, checkpoint)
         changes = compare_runs(state.identity, identity, folder) if checkpoint else []
@@ -166,12 +171,13 @@ def _read_loaders(
     source = Source(loaders["train"], accelerator.num_processes, keep_batches)
     args = resolve_options(given, source, accelerator, logger, optimizer)
     source.bitwise = args.bitwise
-    listed = loaders.get("test") if isinstance(loaders.get("test"), list | tuple) else [loaders.get("test")]
-    held_out = []
-    for number, loader in enumerate((each for each in listed or () if each is not None), 1):
+    held_out: list[ValidationSet] = []
+    for name, loader in named_loaders(loaders.get("test")):
+        number = 1 + sum(each.name == name for each in held_out)
         own = Source(loader, accelerator.num_processes, keep_batches)
         suffix = f"_{number}" if number > 1 else ""
-        held_out.append(ValidationSet(suffix, own, resolve_options(given, own, accelerator, logger)))
+        held_out.append(ValidationSet(name, suffix, own, resolve_options(given, own, accelerator, logger)))
+    check_names("--val_data", args.val_data, [each.name for each in held_out])
     if args.early_stopping_patience and not held_out:
         raise UserError("--early_stopping_patience needs validation data. Add --val_data or --val_fraction.")
     return args, source, held_out

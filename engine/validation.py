@@ -26,9 +26,18 @@ from samestep.utils.options import TrainOptions
 
 @dataclass
 class ValidationSet:
-    suffix: str  # of its metrics' names
+    name: str  # of a named set, whose metrics are such as shop/loss
+    suffix: str  # of the metrics of a second unnamed set, such as loss_2
     source: Source
     args: TrainOptions  # with its own loader's batch size, where the script's options give none
+
+    @property
+    def split(self) -> str:
+        return f"val_{self.name}" if self.name else f"val{self.suffix}"
+
+    def labelled(self, metrics: Mapping[str, float]) -> dict[str, float]:
+        prefix = f"{self.name}/" if self.name else ""
+        return {prefix + name + self.suffix: value for name, value in metrics.items()}
 
 
 @dataclass

@@ -13,6 +13,12 @@ _WORDS = {
 }
 
 
+def split_word(key: str) -> str:
+    """`validation` for `val`, and `validation (shop)` for the named set `val/shop`."""
+    role, _, name = key.partition("/")
+    return f"{SPLIT_WORDS[role]} ({name})" if name else SPLIT_WORDS[role]
+
+
 @lru_cache(maxsize=1024)
 def split_name(word: str) -> str | None:
     """The split that a folder or cell such as `Validation`, `train2017` or `test_set` means, if any."""

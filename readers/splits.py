@@ -15,10 +15,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from samestep.readers.hold_out import hold_out, select
-from samestep.readers.split_names import SPLIT_WORDS, SPLITS
+from samestep.readers.split_names import SPLIT_WORDS, SPLITS, split_word
 from samestep.utils.bad_examples import check_bad_fraction
 from samestep.utils.errors import BadExample, UserError
 from samestep.utils.logger import Logger
+from samestep.utils.named_sets import by_name, role_of
 from samestep.utils.old_runs import began_in_0_1, kept_from_0_1, read_differently
 from samestep.utils.options import TrainOptions
 
@@ -98,6 +99,7 @@ class Splits(Generic[T]):
     train: T | None = None
     val: T | None = None
     test: T | None = None
+    named: dict[str, T] = field(default_factory=dict)  # named sets, by keys such as val/shop, apart from those two
     val_is_held_out: bool = False
     # These are by split as it was read, before any hold-out. A stream has no total.
     as_read: dict[str, T] = field(default_factory=dict)
@@ -108,7 +110,16 @@ class Splits(Generic[T]):
 
     @property
     def parts(self) -> dict[str, T]:
-        return {name: examples for name in SPLITS if (examples := getattr(self, name)) is not None}
+        found = {name: examples for name in SPLITS if (examples := getattr(self, name)) is not None} | self.named
+        return dict(sorted(found.items(), key=lambda pair: SPLITS.index(role_of(pair[0]))))
+
+    def put(self, key: str, examples: T | None) -> None:
+        if key in SPLITS:
+            setattr(self, key, examples)
+        elif examples is None:
+            del self.named[key]
+        else:
+            self.named[key] = examples
 
     @property
     def notes(self) -> list[str]:
@@ -131,21 +142,21 @@ class Splits(Generic[T]):
         for name, examples in self.parts.items():
             count = f"{len(examples):,}" if isinstance(examples, Sized) else "a stream of"
             held = " (held out)" if name == "val" and self.val_is_held_out else ""
-            lines[name] = f"{count} {SPLIT_WORDS[name]} {self.reader.noun}{held}{self.reader.details(examples)}"
+            lines[name] = f"{count} {split_word(name)} {self.reader.noun}{held}{self.reader.details(examples)}"
         return lines
 
     def leave_out(self, split: str, kept: T, bad: Sequence[BadExample]) -> None:
         """Count examples that were read but that the task cannot use. They do not change the hold-out."""
         counted = "train" if split == "val" and self.val_is_held_out and "train" in self.totals else split
-        self.totals.setdefault(counted, len(getattr(self, split)))
+        self.totals.setdefault(counted, len(self.parts[split]))
         self.bad.setdefault(counted, []).extend(bad)
-        setattr(self, split, kept or None)
+        self.put(split, kept or None)
         if not kept:
             self.fault = self.fault or self.nothing_usable(split, bad[0])
 
     def nothing_usable(self, split: str, first: BadExample) -> UserError:
         advice = f". {self.reader.advice}" if self.reader.advice else ""
-        what = f"{SPLIT_WORDS[split]} {self.reader.noun}"
+        what = f"{split_word(split)} {self.reader.noun}"
         return UserError(f"None of the {what} can be used. The first is {first}{advice}")
 
     def check(self, max_bad_fraction: float, listing: Path | None = None) -> str:
@@ -156,7 +167,7 @@ class Splits(Generic[T]):
         for name, bad in self.bad.items():
             allowed = 0 if name == "train" else self.totals[name] * _SMALL_SPLIT_LIMIT
             if len(bad) > max(allowed, min(1, self.totals[name] - 1)):
-                what = f"{self.reader.noun} of the {SPLIT_WORDS[name]} split"
+                what = f"{self.reader.noun} of the {split_word(name)} split"
                 check_bad_fraction(len(bad), self.totals[name], max_bad_fraction, what, listing, bad[0])
         bad, total = self.all_bad, sum(self.totals.values())
         return check_bad_fraction(len(bad), total, max_bad_fraction, self.reader.noun, listing, bad[0]) if bad else ""
@@ -193,14 +204,14 @@ class Splits(Generic[T]):
 def load(reader: Reader[T], demo: object = "") -> Splits[T]:
     """Read all that `reader.args` names, or else `demo`. No model is needed, and every process gets the same result."""
     args, splits = reader.args, Splits(reader)
-    named = {"train": (str(demo),) if args.is_demo else args.train_data, "val": args.val_data, "test": args.test_data}
+    named = {"train": (str(demo),) if args.is_demo else args.train_data} | scored_sources(args)
     try:
         _read_splits(splits, named, _list_splits(splits, named))
     except UserError as error:
         if reader.continues_0_1:
             raise UserError(f"{error}\n{read_differently(reader.run_folder)}") from None
         raise
-    if splits.train is not None and "val" not in splits.totals:
+    if splits.train is not None and "val" not in map(role_of, splits.totals):
         train, val = reader.hold_out(splits.train)
         splits.train, splits.val, splits.val_is_held_out = train, val or None, bool(val)
         if args.val_fraction and not val:
@@ -214,10 +225,21 @@ def load(reader: Reader[T], demo: object = "") -> Splits[T]:
     return splits
 
 
+def scored_sources(args: TrainOptions) -> dict[str, tuple[str, ...]]:
+    """The sources of `val`, `test` and each named set, by its key."""
+    sources = {}
+    for role, words in (("val", args.val_data), ("test", args.test_data)):
+        sets = by_name(words) or {"": ()}
+        sources |= {f"{role}/{name}" if name else role: each for name, each in sets.items()}
+    return sources
+
+
 def needed(splits: Any, test_only: bool) -> dict[str, Any]:
     """The examples of each split, or None where there are none or the run has no use for them."""
-    unused = () if not test_only else ("train", "val") if splits.test else ("train",)
-    return {name: None if name in unused else getattr(splits, name) for name in SPLITS}
+    parts = {name: getattr(splits, name) for name in SPLITS} | splits.named
+    has_test = any(examples for key, examples in parts.items() if role_of(key) == "test")
+    unused = () if not test_only else ("train", "val") if has_test else ("train",)
+    return {key: None if role_of(key) in unused else examples for key, examples in parts.items()}
 
 
 def assign(source: str, marks: set[Mark], splits: list[str], warnings: list[str]) -> dict[Mark, str]:
@@ -239,10 +261,11 @@ def assign(source: str, marks: set[Mark], splits: list[str], warnings: list[str]
 
 def _list_splits(found: Splits[T], named: dict[str, tuple[str, ...]]) -> dict[str, Listed]:
     reader = found.reader
-    chosen: dict[str, Listed] = {name: [] for name in SPLITS}
-    for role, sources in named.items():
+    chosen: dict[str, Listed] = {key: [] for key in named}
+    for key, sources in named.items():
+        role = role_of(key)
         # The training data's own validation and test splits serve unless others are named.
-        splits = [role, *(name for name in SPLITS[1:] if role == "train" and not named[name])]
+        splits = [role, *(name for name in SPLITS[1:] if role == "train" and named.get(name) == ())]
         listings = [reader.list_source(source, splits) for source in sources]
         pooled = _marks(chain(*listings)) if role == "train" and reader.pools_sources else None
         for source, listed in zip(sources, listings, strict=True):
@@ -253,7 +276,7 @@ def _list_splits(found: Splits[T], named: dict[str, tuple[str, ...]]) -> dict[st
             room = reader.limit or len(listed)
             for name in splits:
                 own = [(mark, item) for mark, item in listed if targets.get(mark) == name][:room]
-                chosen[name] += own
+                chosen[key if name == role else name] += own
                 room -= len(own)
     return chosen
 
@@ -270,7 +293,7 @@ def _read_splits(splits: Splits[T], named: dict[str, tuple[str, ...]], chosen: d
         room += (reader.limit or 0) * len(named[name])
         try:
             wanted = listed and (room or not reader.limit)
-            examples, bad, filtered = reader.read(listed, name) if wanted else Records([])
+            examples, bad, filtered = reader.read(listed, role_of(name)) if wanted else Records([])
         except UserError as error:
             if name != "test" or named[name]:
                 raise
@@ -282,13 +305,13 @@ def _read_splits(splits: Splits[T], named: dict[str, tuple[str, ...]], chosen: d
             room -= len(examples)
         if examples:
             splits.as_read[name] = examples
-            setattr(splits, name, examples)
+            splits.put(name, examples)
         elif bad and reader.continues_0_1 and name != "train" and not named[name]:
             reader.warnings.append(kept_from_0_1(splits.nothing_usable(name, bad[0])))
         elif bad or (filtered and named[name]):
             splits.fault = splits.fault or splits.nothing_usable(name, [*bad, *filtered][0])
         elif named[name] and not splits.fault:
-            raise UserError(f"{', '.join(named[name])} holds no {SPLIT_WORDS[name]} {reader.noun}. Check the path.")
+            raise UserError(f"{', '.join(named[name])} holds no {split_word(name)} {reader.noun}. Check the path.")
         if isinstance(examples, Sized) and (total := len(examples) + len(bad) + len(filtered)):
             splits.totals[name], splits.bad[name] = total, list(bad)
             splits.filtered += filtered
@@ -305,7 +328,7 @@ def _warn_of_leaks(splits: Splits[T]) -> None:
         for noun, ids in reader.identities(examples).items():
             if noun in seen and (shared := np.isin(ids, seen[noun])).any():
                 reader.warnings.append(
-                    f"{least}{len(np.unique(ids[shared])):,} of {len(np.unique(ids)):,} {SPLIT_WORDS[name]} {noun} "
+                    f"{least}{len(np.unique(ids[shared])):,} of {len(np.unique(ids)):,} {split_word(name)} {noun} "
                     "also occur in the training data, so the scores will be too optimistic. "
                     f"The first is {reader.name(examples, int(shared.argmax()))}."
                 )

@@ -6,6 +6,7 @@ from typing import ClassVar
 
 from samestep.tasks.series.options import SeriesOptions
 from samestep.utils.errors import UserError
+from samestep.utils.named_sets import by_split
 from samestep.utils.script import run_script
 
 
@@ -45,9 +46,9 @@ def main(args: Options) -> None:
     accelerator, logger = start_run(args)
     source = starting_model(args)
     with accelerator.local_main_process_first():
-        splits = load_splits(args, logger, Card.read(source) if source else None, labelled=True)
+        splits = load_splits(args, logger, Card.read(source) if source else None, labelled=True, named_sets=True)
 
-    train_similarities = val_similarities = None
+    similarities = {}
     if source and building.is_only_scored(args):
         model = building.scored_model(source, labelled=True)
     else:
@@ -55,14 +56,18 @@ def main(args: Options) -> None:
             args, splits.train, source, logger, args.landmarks, args.class_weights, args.freeze_steps
         )
         if model.bank is not None:
-            train_similarities = building.fit_bank(model, model.bank, splits.train, args.seed, accelerator.device)
-            val_similarities = building.bank_similarities(model, model.bank, splits.val)
+            similarities["train"] = building.fit_bank(model, model.bank, splits.train, args.seed, accelerator.device)
+            for key, windows in splits.scored.items():
+                if key.startswith("val"):
+                    similarities[key] = building.bank_similarities(model, model.bank, windows)
     splits.check_classes(model.card.classes, logger)
 
-    examples = Examples(splits.train, model.card, args.augment, similarities=train_similarities)
+    examples = Examples(splits.train, model.card, args.augment, similarities=similarities.get("train"))
     train = make_loader(examples, examples.collate)
-    val = make_loader(Examples(splits.val, model.card, similarities=val_similarities), examples.collate)
-    test = make_loader(Examples(splits.test, model.card), examples.collate)
+    scored = {
+        key: Examples(each, model.card, similarities=similarities.get(key)) for key, each in splits.scored.items()
+    }
+    _, val, test = by_split({key: make_loader(each, examples.collate) for key, each in scored.items()})
     if not args.test_only:
         # A weight of the bank's head is about a logit, and has to travel that far in a few hundred steps.
         optimizer = build_optimizer(args, model, {"encoder": args.encoder_lr_scale or 0.0, "bank_head": 30.0})

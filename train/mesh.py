@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from samestep.tasks.mesh.options import MeshOptions
+from samestep.utils.named_sets import by_split
 from samestep.utils.script import run_script
 
 
@@ -23,11 +24,12 @@ def main(args: Options) -> None:
     from samestep.tasks.mesh.building import build_model
     from samestep.tasks.mesh.data import MeshDataset
     from samestep.tasks.mesh.model import MeshModel
-    from samestep.tasks.mesh.reader import load_splits
+    from samestep.tasks.mesh.reader import load_sets
 
     accelerator, logger = start_run(args)
     with accelerator.local_main_process_first():
-        train_meshes, val_meshes, test_meshes = load_splits(args, logger)
+        sets = load_sets(args, logger)
+    train_meshes = sets.pop("train")
 
     def load(source: Path | None) -> MeshModel:
         model = build_model(args, source)
@@ -36,7 +38,8 @@ def main(args: Options) -> None:
 
     model = load(starting_model(args))
     train = make_loader(MeshDataset(train_meshes, model.encoding, augment=args), model.packer)
-    val, test = (make_loader(MeshDataset(meshes, model.encoding), model.packer) for meshes in (val_meshes, test_meshes))
+    scored = {key: make_loader(MeshDataset(meshes, model.encoding), model.packer) for key, meshes in sets.items()}
+    _, val, test = by_split(scored)
 
     if not args.test_only:
         optimizer = build_optimizer(args, model)

@@ -7,6 +7,7 @@ from typing import ClassVar, Literal
 
 from samestep.tasks.series.options import SeriesOptions
 from samestep.utils.errors import UserError
+from samestep.utils.named_sets import by_split
 from samestep.utils.script import run_script
 
 
@@ -45,7 +46,7 @@ def main(args: Options) -> None:
     accelerator, logger = start_run(args)
     source = starting_model(args)
     with accelerator.local_main_process_first():
-        splits = load_splits(args, logger, Card.read(source) if source else None, labelled=False)
+        splits = load_splits(args, logger, Card.read(source) if source else None, labelled=False, named_sets=True)
 
     features = None
     if source and building.is_only_scored(args):
@@ -60,9 +61,8 @@ def main(args: Options) -> None:
         masker = partial(span_masks, ratio=args.mask_ratio, span=args.mask_span or max(1, model.card.patch / 2))
     examples = Examples(splits.train, model.card, args.augment, masker, features=features)
     train = make_loader(examples, examples.collate)
-    val, test = (
-        make_loader(Examples(part, model.card, masker=masker), examples.collate) for part in (splits.val, splits.test)
-    )
+    scored = {key: Examples(windows, model.card, masker=masker) for key, windows in splits.scored.items()}
+    _, val, test = by_split({key: make_loader(each, examples.collate) for key, each in scored.items()})
     if not args.test_only:
         optimizer = build_optimizer(args, model)
         do_train(args, model, accelerator, optimizer, {"train": train, "test": [val]}, {}, logger)

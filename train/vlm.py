@@ -26,7 +26,8 @@ def main(args: Options) -> None:
     from samestep.tasks.vlm.model import VisionLanguageModel
     from samestep.tasks.vlm.saving import load
 
-    model = build_model(args, starting_model(args), splits.train or splits.test or splits.val)
+    data = splits.train or splits.test or splits.val or next(iter(splits.named.values()), None)
+    model = build_model(args, starting_model(args), data)
     train, val, test = make_loaders(args, splits, model, accelerator, logger)
     if not args.test_only:
         optimizer = build_optimizer(args, model, lr_scales(args, model))

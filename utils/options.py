@@ -37,9 +37,9 @@ class TrainOptions:
     train_data: tuple[str, ...] = ()
     """The training data: paths or Hub datasets. Without any, the built-in demo runs."""
     val_data: tuple[str, ...] = ()
-    """The validation data. Default: the training data's own validation split, or else a held-out part of it."""
+    """The validation data; sets given as NAME=PATH are scored apart. Default: a split or part of the training data."""
     test_data: tuple[str, ...] = ()
-    """The test data, which is evaluated once, at the end, with the best model."""
+    """The test data, which is evaluated once, at the end, with the best model. NAME=PATH works here too."""
     val_fraction: float = 0.1
     """The fraction held out for validation when there is no validation data. 0 trains on everything."""
     max_bad_fraction: float = 0.1
@@ -136,7 +136,7 @@ class TrainOptions:
     start_eval_after: int = 0
     """No evaluation before this step."""
     criterion: str = "loss"
-    """The validation metric that picks the best model, best/."""
+    """The validation metric that picks the best model, best/. Of named sets: the first one's, or NAME/METRIC."""
     criterion_direction: Literal["min", "max"] | None = None
     """Whether the lowest or the highest --criterion is best. Default: as the task declares, or as is usual."""
     early_stopping_patience: int | None = None

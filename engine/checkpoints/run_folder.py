@@ -13,6 +13,7 @@ from samestep.engine.state import State
 from samestep.utils.errors import UserError
 from samestep.utils.files import read_json, recover_folder, replacing_folder, sync, try_lock
 from samestep.utils.logger import Logger
+from samestep.utils.named_sets import without_names
 from samestep.utils.options import TrainOptions
 from samestep.utils.outputs import RUN_FILES, check_outputs, claim_run_files
 
@@ -23,7 +24,8 @@ _locks: dict[Path, IO[str]] = {}
 
 def claim(folder: Path, args: TrainOptions) -> bool:
     """Mark and lock the folder, unless an input or a foreign file is in the way. Says if this call locked it."""
-    inputs: list[Any] = [*args.train_data, *args.val_data, *args.test_data, *filter(None, [pretrained_path(args)])]
+    scored = without_names(*args.val_data, *args.test_data)
+    inputs: list[Any] = [*args.train_data, *scored, *filter(None, [pretrained_path(args)])]
     check_outputs("--checkpoint_dir", [path for pattern in RUN_FILES for path in folder.glob(pattern)], inputs)
     claim_run_files(folder, RUN_FILES)
     return lock(folder)

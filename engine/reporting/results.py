@@ -18,13 +18,17 @@ from samestep.engine.data.order import Source
 from samestep.engine.distributed.collectives import on_main
 from samestep.engine.distributed.launch import limit_waiting
 from samestep.engine.engine import do_eval
+from samestep.engine.evaluation import named_loaders
 from samestep.engine.reporting.progress import format_metrics
 from samestep.utils.errors import UserError
 from samestep.utils.files import read_json, write_if_changed
 from samestep.utils.logger import Logger, json_numbers
+from samestep.utils.named_sets import check_names
 from samestep.utils.options import TrainOptions
 from samestep.utils.outputs import claim_run_files
 from samestep.utils.saved import any_model, find_model
+
+Sets = dict[str, Source]  # by name, which is empty where there is none
 
 _HISTORY = "tests.jsonl"
 _SIGNS_OF_A_RUN = ("checkpoints", "metrics.jsonl", "model/scores.json", "best/scores.json")
@@ -56,14 +60,16 @@ def do_test(
 
     After training, the model scored is best/ (or else model/) as `load` reads it back. Under `--test_only` it is
     `model`, on the test data or, if there is none, on `val`. Every score is also kept in tests.jsonl, with its data.
+    Either may be a dict of loaders by name.
     """
     limit_waiting(accelerator, args)
-    folder = logger.folder
+    folder, tests = logger.folder, _sources(dataloader, accelerator)
+    check_names("--test_data", args.test_data, tests)
     path, results = folder / RESULTS, on_main(accelerator, lambda: read_json(folder / RESULTS), f"read {folder}")
     if args.test_only:
-        path, results = _test_only(args, model, dataloader, val, results, logger)
-    elif dataloader is not None:
-        results = _final_test(args, load, dataloader, results, logger)
+        path, results = _test_only(args, model, tests, val, results, logger)
+    elif tests:
+        results = _final_test(args, load, tests, results, logger)
     _summarise(results, path, logger, trained=not args.test_only)
     for tracker in accelerator.trackers:
         tracker.finish()
@@ -71,16 +77,19 @@ def do_test(
     return results
 
 
+def _sources(loaders: Any, accelerator: Accelerator) -> Sets:
+    return {name: Source(loader, accelerator.num_processes) for name, loader in named_loaders([loaders])}
+
+
 def _final_test(
-    args: TrainOptions, load: Callable[[Path], nn.Module], loader: Any, results: dict[str, Any], logger: Logger
+    args: TrainOptions, load: Callable[[Path], nn.Module], sets: Sets, results: dict[str, Any], logger: Logger
 ) -> dict[str, Any]:
     accelerator, folder = logger.accelerator, logger.folder
-    source = Source(loader, accelerator.num_processes)
     chosen = next(each for each in (folder / "best", folder / "model") if each.exists())
-    record = _describe_test(args, args.test_data or args.train_data, source, chosen) | {"file": RESULTS}
+    record = _describe_test(args, args.test_data or args.train_data, sets, chosen) | {"file": RESULTS}
     if _has_test(results) and on_main(accelerator, lambda: _is_on_record(args, record, folder), f"read {folder}"):
         return results
-    scores = _score(args, load(chosen), source, logger, "test")
+    scores = _score(args, load(chosen), sets, logger, "test")
     accelerator.log(scores, step=results.get("step"))
     results = {name: value for name, value in results.items() if not name.startswith("test/")} | json_numbers(scores)
     _write(record, scores, results, logger)
@@ -89,22 +98,23 @@ def _final_test(
 
 
 def _test_only(
-    args: TrainOptions, model: nn.Module, test: Any, val: Any, results: dict[str, Any], logger: Logger
+    args: TrainOptions, model: nn.Module, test: Sets, val: Any, results: dict[str, Any], logger: Logger
 ) -> tuple[Path, dict[str, Any]]:
     """No score of a run is replaced. One that was never tested gets these; else they go to test_only.json."""
     folder = logger.folder
-    if test is None and val is None:
+    if not test and val is None:
         raise UserError("--test_only has nothing to score. Add --test_data.")
-    split, data = ("val", args.val_data) if test is None else ("test", args.test_data)
-    source = Source(val if test is None else test, logger.accelerator.num_processes)
-    record = _describe_test(args, data or args.train_data, source, _tested_checkpoint(args) or starting_model(args))
+    split, data = ("test", args.test_data) if test else ("val", args.val_data)
+    sets = test or _sources(val, logger.accelerator)
+    check_names(f"--{split}_data", data, sets)
+    record = _describe_test(args, data or args.train_data, sets, _tested_checkpoint(args) or starting_model(args))
     holds_run = "best_step" in results or any((folder / name).exists() for name in _SIGNS_OF_A_RUN)
     is_own_test = split == "test" and not args.test_ckpt and (folder / "checkpoints").exists()
     completes_run = is_own_test and bool(results) and not _has_test(results)
     record["file"] = RESULTS if completes_run or not holds_run else "test_only.json"
     on_main(logger.accelerator, lambda: claim_run_files(folder, [record["file"], _HISTORY]), f"claim {folder}")
 
-    scores = _score(args, _with_tested_weights(args, model), source, logger, split)
+    scores = _score(args, _with_tested_weights(args, model), sets, logger, split)
     # results.json holds numbers only, as the programs that read it expect.
     named = {name: record[name] for name in (("step",) if record["file"] == RESULTS else ("step", "data", "model"))}
     results = (results if completes_run else named) | json_numbers(scores)
@@ -114,9 +124,10 @@ def _test_only(
     return folder / record["file"], results
 
 
-def _describe_test(args: TrainOptions, data: Sequence[str], source: Source, model: Path | None) -> dict[str, Any]:
+def _describe_test(args: TrainOptions, data: Sequence[str], sets: Sets, model: Path | None) -> dict[str, Any]:
     step = read_json(model / SCORES).get("step") or read_json(model / MANIFEST).get("step") if model else None
-    fingerprint = describe_values([describe_data(source), describe_examples(source, args.seed)])
+    contents = [part for each in sets.values() for part in (describe_data(each), describe_examples(each, args.seed))]
+    fingerprint = describe_values([*contents, *filter(None, sets)])
     name = str(model or getattr(args, "model", None))
     return {"data": list(data), "fingerprint": fingerprint, "model": name, "step": step or 0}
 
@@ -157,9 +168,13 @@ def _with_tested_weights(args: TrainOptions, model: nn.Module) -> nn.Module:
     return model
 
 
-def _score(args: TrainOptions, model: nn.Module, source: Source, logger: Logger, split: str) -> dict[str, float]:
-    metrics = do_eval(args, model, logger.accelerator, source, logger, split)
-    return {f"{split}/{name}": value for name, value in metrics.items()}
+def _score(args: TrainOptions, model: nn.Module, sets: Sets, logger: Logger, split: str) -> dict[str, float]:
+    scores = {}
+    for name, source in sets.items():
+        place = [split, name] if name else [split]
+        metrics = do_eval(args, model, logger.accelerator, source, logger, "_".join(place))
+        scores |= {"/".join([*place, metric]): value for metric, value in metrics.items()}
+    return scores
 
 
 def _write(record: dict[str, Any], scores: dict[str, float], results: dict[str, Any], logger: Logger) -> None:

@@ -1,7 +1,7 @@
 """Photos with their EXIF text, as the split policy reads them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import compress
 from typing import Any
 
@@ -26,6 +26,7 @@ class PhotoSplits:
     train: Photos | None = None
     val: Photos | None = None
     test: Photos | None = None
+    named: dict[str, Photos] = field(default_factory=dict)
 
 
 def load_photo_splits(args: PhotoTrainOptions, logger: Logger, usual_tags: Sequence[str] = ()) -> PhotoSplits:
@@ -33,7 +34,9 @@ def load_photo_splits(args: PhotoTrainOptions, logger: Logger, usual_tags: Seque
     reader = PhotoReader(args, usual_tags=usual_tags)
     splits = load(reader)
     splits.report(logger, args)
-    return PhotoSplits(reader.tags, **{name: Photos(photos, reader.tags) for name, photos in splits.parts.items()})
+    parts = {key: Photos(photos, reader.tags) for key, photos in splits.parts.items()}
+    named = {key: parts[key] for key in splits.named}
+    return PhotoSplits(reader.tags, parts.get("train"), parts.get("val"), parts.get("test"), named)
 
 
 def split_photos(photos: Sequence[Photo], fraction: float, by_camera: bool) -> tuple[list[Photo], list[Photo]]:

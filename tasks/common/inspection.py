@@ -25,6 +25,7 @@ from samestep.readers.image_text.rows import Example
 from samestep.readers.splits import Splits, T
 from samestep.utils.errors import BadExample, UserError
 from samestep.utils.files import replacing_file
+from samestep.utils.named_sets import without_names
 from samestep.utils.option_values import check_at_least
 from samestep.utils.options import TrainOptions
 from samestep.utils.outputs import check_outputs, claim_folder
@@ -169,7 +170,9 @@ def _sheet_path(args: InspectOptions, images: Iterable[str]) -> Path:
     if args.sheet or not args.jsonl:
         check_outputs("--sheet", [target], images)
         # Among the data, the sheet is marked, so that it is never read as an example and replaces no photo left out.
-        sources = [Path(each).expanduser().resolve() for each in (*args.path, *args.val_data, *args.test_data)]
+        sources = [
+            Path(each).expanduser().resolve() for each in (*args.path, *without_names(*args.val_data, *args.test_data))
+        ]
         if any(target.resolve().is_relative_to(each.parent if each.is_file() else each) for each in sources):
             claim_folder("--sheet", target.parent, "inspect", [glob.escape(target.name)])
     return target

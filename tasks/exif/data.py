@@ -8,7 +8,7 @@ from accelerate import Accelerator
 from samestep.readers.exif.photos import Photos
 from samestep.readers.exif.reader import PhotoSplits
 from samestep.readers.images.files import open_image
-from samestep.readers.split_names import SPLIT_WORDS
+from samestep.readers.split_names import split_word
 from samestep.readers.splits import needed
 from samestep.tasks.common.dual_encoder.data import Pair, Pairs
 from samestep.tasks.common.dual_encoder.loaders import pair_loader
@@ -17,6 +17,7 @@ from samestep.tasks.exif.model import ExifModel
 from samestep.tasks.exif.options import ExifOptions
 from samestep.utils.errors import BadExample
 from samestep.utils.logger import Logger
+from samestep.utils.named_sets import by_split
 
 # Evaluation compares a photo's patches with each other. A fixed number keeps runs' scores comparable.
 SCORED_PATCHES = 8
@@ -44,11 +45,14 @@ class Patches(Pairs):
 def make_loaders(
     args: ExifOptions, splits: PhotoSplits, model: ExifModel, accelerator: Accelerator, logger: Logger
 ) -> list[Any]:
-    """For training, validation and test. Each is None where there is no such data, or no use for it."""
+    """For training, validation and test. Each is None where there is no such data, or no use for it.
+
+    Named sets give a dict of loaders.
+    """
     preprocessing = model.image_tower.preprocessing
 
     def loader(name: str, photos: Photos) -> Any:
         patches = Patches(photos, preprocessing, args.patches_per_photo if name == "train" else SCORED_PATCHES)
-        return pair_loader(patches, SPLIT_WORDS[name], model, accelerator, logger, args.num_workers)
+        return pair_loader(patches, split_word(name), model, accelerator, logger, args.num_workers)
 
-    return [photos and loader(name, photos) for name, photos in needed(splits, args.test_only).items()]
+    return by_split({name: photos and loader(name, photos) for name, photos in needed(splits, args.test_only).items()})

@@ -15,15 +15,24 @@ from samestep.tasks.mesh.primitives import demo_folder
 from samestep.tasks.mesh.store import Meshes, prepare
 from samestep.utils.errors import BadExample, UserError
 from samestep.utils.logger import Logger
+from samestep.utils.named_sets import check_names
 from samestep.utils.old_runs import kept_from_0_1
 
 
-def load_splits(args: MeshOptions, logger: Logger) -> tuple[Meshes, Meshes, Meshes]:
-    """The training, validation and test meshes. The last two may be empty, and so may the first under --test_only."""
+def load_sets(args: MeshOptions, logger: Logger) -> dict[str, Meshes]:
+    """`train`, `val`, `test` and any named sets. The second and third may be empty, and `train` under --test_only."""
     splits = load(MeshReader(args), demo_folder() if args.is_demo else "")
     splits.report(logger, args)
     empty, _ = prepare([], None, False)
-    return splits.train or empty, splits.val or empty, splits.test or empty
+    return dict.fromkeys(("train", "val", "test"), empty) | splits.parts
+
+
+def load_splits(args: MeshOptions, logger: Logger) -> tuple[Meshes, Meshes, Meshes]:
+    """The training, validation and test meshes, for a script that takes no named sets."""
+    check_names("--val_data", args.val_data)
+    check_names("--test_data", args.test_data)
+    sets = load_sets(args, logger)
+    return sets["train"], sets["val"], sets["test"]
 
 
 class MeshReader(Reader[Meshes]):

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain, count
 from typing import Any
@@ -19,11 +19,12 @@ from samestep.readers.series.recording import Recording, counted, listed, natura
 from samestep.readers.series.simulated import simulate
 from samestep.readers.series.sources import EVERY_COLUMN, list_recordings, read_files
 from samestep.readers.series.windows import Windows, settle_window
-from samestep.readers.split_names import SPLIT_WORDS, SPLITS
+from samestep.readers.split_names import SPLITS, split_word
 from samestep.tasks.series.card import Card
 from samestep.tasks.series.options import SeriesOptions
 from samestep.utils.errors import UserError
 from samestep.utils.logger import Logger
+from samestep.utils.named_sets import check_names
 from samestep.utils.old_runs import kept_from_0_1
 
 _FEW_WINDOWS = 1000
@@ -36,22 +37,36 @@ class Splits:
     train: Windows
     val: Windows
     test: Windows
+    named: dict[str, Windows] = field(default_factory=dict)
+
+    @property
+    def scored(self) -> dict[str, Windows]:
+        return {"val": self.val, "test": self.test} | self.named
 
     def check_classes(self, known: Sequence[str], logger: Logger) -> None:
         """For a saved model's classes. `load_splits` has compared the splits with each other."""
         if list(known) != classes_of(self.train.recordings):
-            for warning in _unknown_classes({"val": self.val.recordings, "test": self.test.recordings}, known):
+            for warning in _unknown_classes({key: each.recordings for key, each in self.scored.items()}, known):
                 logger.warn(warning)
 
 
-def load_splits(args: SeriesOptions, logger: Logger, start: Card | None, labelled: bool) -> Splits:
-    """`start` describes the model that the run starts from or scores, whose channels the data must have."""
+def load_splits(
+    args: SeriesOptions, logger: Logger, start: Card | None, labelled: bool, named_sets: bool = False
+) -> Splits:
+    """`start` describes the model that the run starts from or scores, whose channels the data must have.
+
+    `named_sets` says that the script scores those, and not only `val` and `test`.
+    """
+    if not named_sets:
+        check_names("--val_data", args.val_data)
+        check_names("--test_data", args.test_data)
     reader = RecordingReader(args, labelled, start)
     if args.is_demo:
         logger.log_messages("No --train_data, so this is the demo: simulated four-electrode EEG with three rhythms.")
     splits = policy.load(reader, "the demo")
     splits.report(logger, args)
-    windows = Splits(*(reader.cut(splits.parts.get(name, [])) for name in SPLITS))
+    train, val, test = (reader.cut(splits.parts.get(name, [])) for name in SPLITS)
+    windows = Splits(train, val, test, {key: reader.cut(each) for key, each in splits.named.items()})
     if splits.train:
         args.fit_to(len(windows.train))
     return windows
@@ -176,7 +191,7 @@ class RecordingReader(policy.Reader[list[Recording]]):
         if not self.labelled or self.limit:  # the first few recordings say little about the classes
             return
         for name, recordings in splits.as_read.items():
-            place = ", ".join(getattr(args, f"{name}_data")) or f"The {SPLIT_WORDS[name]} split"
+            place = ", ".join(policy.scored_sources(args).get(name, args.train_data)) or f"The {split_word(name)} split"
             with self.refusing_new_runs():
                 refuse_regression(recordings, place)
             if not classes_of(recordings):
@@ -204,7 +219,7 @@ def _unknown_classes(parts: dict[str, list[Recording]], known: Sequence[str]) ->
     """Warnings of classes that the model cannot predict. Raises if a split has no other."""
     warnings = []
     for name, recordings in parts.items():
-        word, classes = SPLIT_WORDS[name], classes_of(recordings)
+        word, classes = split_word(name), classes_of(recordings)
         unknown = [each for each in classes if each not in known]
         if unknown and unknown == classes:
             raise UserError(

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from samestep.engine import make_loader
 from samestep.readers.image_text.streams import Stream
-from samestep.readers.split_names import SPLIT_WORDS
+from samestep.readers.split_names import split_word
 from samestep.readers.splits import Splits, needed
 from samestep.tasks.common.embedding_cache import fill_cache
 from samestep.tasks.vlm.answers import AnswerDataset, AnswerStream
@@ -16,6 +16,7 @@ from samestep.tasks.vlm.model import VisionLanguageModel
 from samestep.tasks.vlm.options import VlmOptions
 from samestep.utils.errors import UserError
 from samestep.utils.logger import Logger
+from samestep.utils.named_sets import by_split
 
 _FEWEST_NEW_TOKENS = 32
 _TOKENS_IN_A_CHUNK = 1 << 15  # of the cache, which is built in memory: 150 MB for PaliGemma
@@ -24,7 +25,10 @@ _TOKENS_IN_A_CHUNK = 1 << 15  # of the cache, which is built in memory: 150 MB f
 def make_loaders(
     args: VlmOptions, splits: Splits[Any], model: VisionLanguageModel, accelerator: Accelerator, logger: Logger
 ) -> list[Any]:
-    """For training, validation and test. Each is None where there is no such data, or no use for it."""
+    """For training, validation and test. Each is None where there is no such data, or no use for it.
+
+    Named sets give a dict of loaders.
+    """
     wanted = needed(splits, args.test_only)
     limit = min(args.max_length, model.text_positions)
     if limit < 2:
@@ -51,9 +55,9 @@ def make_loaders(
     if args.image_cache and is_frozen and (key := model.cache_key()):
         for name, dataset in measured.items():
             if dataset.min_crop == 1:
-                what = f"{SPLIT_WORDS[name]} images"
+                what = f"{split_word(name)} images"
                 _use_cache(dataset, f"{key} {args.speedups}", what, model, accelerator, logger, args.num_workers)
-    return [make_loader(datasets[name], datasets[name].collate) if name in datasets else None for name in wanted]
+    return by_split({name: make_loader(dataset, dataset.collate) for name, dataset in datasets.items()})
 
 
 def _report_lengths(dataset: AnswerDataset, name: str, args: VlmOptions, logger: Logger) -> None:
@@ -61,7 +65,7 @@ def _report_lengths(dataset: AnswerDataset, name: str, args: VlmOptions, logger:
         first = dataset.examples[dataset.cut[0]]
         fix = "Raise --max_length" if dataset.max_length == args.max_length else "The model has no more positions"
         logger.warn(
-            f"{len(dataset.cut):,} of {len(dataset):,} {SPLIT_WORDS[name]} answers lose their end to the limit of "
+            f"{len(dataset.cut):,} of {len(dataset):,} {split_word(name)} answers lose their end to the limit of "
             f"{dataset.max_length} tokens. The first is in {first.file}{f' (row {first.row})' if first.row else ''}. "
             f"{fix}."
         )

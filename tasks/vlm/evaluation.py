@@ -23,7 +23,7 @@ def evaluate(
     evaluation: Any, forward: Callable[..., Any], answer_all: Callable[[Iterable[Question], int], Iterable[str]]
 ) -> dict[str, float]:
     dataset: AnswerDataset = evaluation.dataset
-    args, testing = evaluation.args, evaluation.split == "test"
+    args, testing = evaluation.args, evaluation.split.startswith("test")
     total, tokens, seen, batch_size = 0.0, 0, list[int](), 1
     wide = wide_float(evaluation.accelerator.device)
     for batch in evaluation:
