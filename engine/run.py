@@ -40,6 +40,7 @@ from samestep.engine.health import Health
 from samestep.engine.modules import begin_compiled_step, compile_model, enable_checkpointing, enable_hub_kernels
 from samestep.engine.optimizer import Optimizers
 from samestep.engine.protocols import BeginsStep, implements
+from samestep.engine.reporting.model_card import create_repository, describe_origin, upload
 from samestep.engine.reporting.profiling import profiling
 from samestep.engine.reporting.progress import Progress
 from samestep.engine.reporting.throughput import Throughput
@@ -56,7 +57,7 @@ from samestep.utils.named_sets import check_names
 from samestep.utils.options import TrainOptions
 
 _BACKENDS = {DistributedType.FSDP: Fsdp, DistributedType.DEEPSPEED: Zero}
-_OF_THE_START = ("trainable", "examples", "scheduler settings")
+_OF_THE_START = ("trainable", "examples", "scheduler settings", "origin")
 
 
 @dataclass(frozen=True)
@@ -129,6 +130,7 @@ def open_run(
             identity["validation data"] += f" (named {', '.join(filter(None, names))})"
         check_same_data(accelerator, identity["examples"])
         identity |= describe_training(module, optimizers, learning_rate.schedulers, checkpoint)
+        identity["origin"] = describe_origin(args)
         changes = compare_runs(state.identity, identity, folder) if checkpoint else []
         # These describe the run's start, which objects that have trained in this process no longer show.
         lasting = {name: state.identity[name] for name in _OF_THE_START if name in state.identity}
@@ -136,6 +138,8 @@ def open_run(
         if checkpoint is None:
             state.best_metrics = {name.removeprefix("val/"): float(score) for name, score in score_to_beat.items()}
 
+        if args.push_to_hub:
+            on_main(accelerator, partial(create_repository, args), "reach the Hub")
         backend = _prepare(args, accelerator, model, optimizers, logger)
         checkpointer = Checkpointer(args, state, backend, learning_rate.schedulers, logger)
         randomness = StepRandomness(args, module, logger, args.native_dropout or state.first_format == 1)
@@ -301,8 +305,12 @@ def close_run(run: Run) -> dict[str, float]:
     run.checkpointer.prune_spare()
     is_there = on_main(logger.accelerator, lambda: run_folder.model_step(model) == state.step, f"read {model}")
     if not (run.was_finished and is_there):
-        export_model(run.backend, model, state.step, {})
+        export_model(run.backend, model, state.step, {}, state)
     if not run.was_finished:
         write_results(state, best, logger)
     run.backend.optimizers.train(False)
+    if run.args.push_to_hub:
+        chosen = validation.best if best else model
+        address = on_main(logger.accelerator, partial(upload, run.args, chosen), f"upload {chosen}")
+        logger.log_messages(f"Uploaded {chosen} to {address}")
     return {name: math.nan if value is None else value for name, value in best.get("metrics", {}).items()}

@@ -21,7 +21,7 @@ _UNSET_BELOW_ONE = ("start_epoch", "save_every", "eval_every_iteration", "start_
 # A user's script reads its own data and weights and builds its own optimizer, whatever it calls those options.
 _USERS_OWN = (
     *("config", "train_data", "val_data", "test_data", "val_fraction", "test_ckpt", "pretrained_weights"),
-    *("optimizer", "layer_decay", "checkpoint_dir"),
+    *("optimizer", "layer_decay", "checkpoint_dir", "push_to_hub"),
 )
 
 

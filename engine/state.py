@@ -22,6 +22,7 @@ class State:
 
     evaluated_at: int = 0  # -1 while step 0 awaits its evaluation
     start_metrics: dict[str, float] = field(default_factory=dict)  # of step 0
+    last_metrics: dict[str, float] = field(default_factory=dict)
     best_step: int = 0  # of the model in best/
     best_metrics: dict[str, float] = field(default_factory=dict)
     stale_evaluations: int = 0

@@ -75,7 +75,7 @@ class Validation:
         """Log the scores, and export the model if it is the best so far."""
         state, logger = self.state, self.logger
         improved = self.criterion.beats(metrics, state.best_metrics)
-        state.evaluated_at = state.step
+        state.evaluated_at, state.last_metrics = state.step, metrics
         state.stale_evaluations = 0 if improved or not state.step else state.stale_evaluations + 1
         if not state.step:
             state.start_metrics = metrics
@@ -93,7 +93,7 @@ class Validation:
         if self.criterion.beats(metrics, saved.get("metrics", {})):
             folder = logger.folder
             on_main(backend.accelerator, lambda: run_folder.keep_best_weights(folder, state.step), f"write to {folder}")
-            export_model(backend, self.best, state.step, metrics)
+            export_model(backend, self.best, state.step, metrics, state)
             state.best_step = state.step
 
     def best_scores(self) -> dict[str, Any]:
@@ -116,7 +116,7 @@ class Validation:
         if weights is not None:
             model.backend.load_weights(as_built)
             model.load(weights)
-            export_model(model.backend, self.best, step, metrics)
+            export_model(model.backend, self.best, step, metrics, self.state)
             self.logger.log_messages(f"{self.best} is the model of step {step} again.")
         else:
             self.logger.warn(f"the best model so far, of step {step}, is gone. best/ will hold the best from here on.")

@@ -60,7 +60,7 @@ def copied_data(task, tmp_path, monkeypatch):
     shutil.copytree("data", "less")
     less = Path(source.replace("data", "less", 1))
     if less.is_dir():
-        max(each for each in less.rglob("*.*") if each.suffix not in (".csv", ".jsonl", ".json")).unlink()
+        max(each for each in less.rglob("*.*") if each.stem != "metadata").unlink()
     return source, str(less)
 
 

@@ -150,6 +150,10 @@ class TrainOptions:
     """The saved model or checkpoint that --test_only evaluates."""
     report_to: tuple[str, ...] = ()
     """Experiment trackers in addition to TensorBoard, such as wandb."""
+    push_to_hub: str | None = None
+    """Upload the best model and its model card to this repository of the Hugging Face Hub, which is made private."""
+    hub_public: bool = False
+    """Make the repository of --push_to_hub public."""
 
     def __post_init__(self) -> None:
         check_values(self)
@@ -168,6 +172,10 @@ class TrainOptions:
                 raise UserError(f"--{name} must be above 0 and at most 1, not {getattr(self, name)}.")
         if not 0 <= self.ema_decay < 1:
             raise UserError(f"--ema_decay must be at least 0 and below 1, such as 0.999, not {self.ema_decay}.")
+        if self.push_to_hub and self.test_only:
+            raise UserError("--push_to_hub does not go with --test_only. Add it to the finished run's own command.")
+        if self.hub_public and not self.push_to_hub:
+            raise UserError("--hub_public goes with --push_to_hub NAME.")
         if self.test_ckpt and not self.test_only:
             raise UserError("--test_ckpt goes with --test_only. To train from a model, use --pretrained_weights.")
         if not self.train_data and (self.val_data or self.test_data) and not self.test_only:

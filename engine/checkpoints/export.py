@@ -13,11 +13,13 @@ from samestep.engine.checkpoints.run_folder import SCORES
 from samestep.engine.distributed.backends import Backend, is_sharded, unsharded
 from samestep.engine.distributed.collectives import on_main
 from samestep.engine.protocols import Exports, implements
+from samestep.engine.reporting.model_card import write_model_card
+from samestep.engine.state import State
 from samestep.utils.files import replacing_folder
 from samestep.utils.logger import json_numbers
 
 
-def export_model(backend: Backend, folder: Path, step: int, metrics: dict[str, float]) -> None:
+def export_model(backend: Backend, folder: Path, step: int, metrics: dict[str, float], run: State) -> None:
     """All processes call this. A model without an `export` of its own is saved as its state dict."""
     with backend.unsharded_model(on_device=False) as module:
         export = module.export if not is_sharded(module) and implements(module, Exports) else None
@@ -32,6 +34,7 @@ def export_model(backend: Backend, folder: Path, step: int, metrics: dict[str, f
                     save_file(weights, temporary / WEIGHTS)
                     if rest:
                         torch.save(rest, temporary / EXTRA_STATE)
+                write_model_card(temporary, run, step, metrics or run.last_metrics)
                 (temporary / SCORES).write_text(json.dumps({"step": step, "metrics": json_numbers(metrics)}, indent=1))
 
         on_main(backend.accelerator, write, f"save {folder}")

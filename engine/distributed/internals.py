@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator
+from accelerate.state import AcceleratorState, GradientState, PartialState
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
@@ -24,6 +25,21 @@ scoped_library = torch.library._scoped_library  # its kernels are removed again 
 
 def prepared_models(accelerator: Accelerator) -> list[Any]:
     return list(accelerator._models)
+
+
+@contextmanager
+def fresh_accelerate_state() -> Iterator[None]:
+    """Accelerate keeps its settings once for the process, and refuses a second Accelerator with other ones."""
+    shared = [kind._shared_state for kind in (PartialState, AcceleratorState, GradientState)]
+    before = [dict(each) for each in shared]
+    for each in shared:
+        each.clear()
+    try:
+        yield
+    finally:
+        for each, values in zip(shared, before, strict=True):
+            each.clear()
+            each.update(values)
 
 
 def prepared_optimizers(accelerator: Accelerator) -> list[Any]:

@@ -9,9 +9,19 @@ from typing import Any
 from samestep import moved
 
 __version__ = "0.1.0"
-__all__ = ["load"]
+__all__ = ["fit", "load"]
 
 moved.install()
+
+
+def fit(task: str, **options: Any) -> dict[str, Any]:
+    """Run `samestep train TASK` in this process, with its options as keywords, and return its results.json.
+
+    Bad input raises `UserError`. As with the command, the same call again continues the run in `checkpoint_dir`.
+    """
+    from samestep.fitting import run_task
+
+    return run_task(task, options)
 
 
 def load(path: str | os.PathLike[str], load: Callable[[Path], Any] | None = None) -> Any:

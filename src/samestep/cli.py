@@ -27,6 +27,7 @@ COMMANDS = {
     "caption": "MODEL IMAGE...           caption, answer or detect",
     "predict": "MODEL FILES              classify recordings",
     "sample": "MODEL --out DIR          generate meshes",
+    "compare": "RUN...                   show how runs' options, scores and curves differ",
     "cache": "[--clear]                show the size of the cache, or clear it",
 }
 
@@ -36,7 +37,7 @@ def usage() -> str:
     return f"usage:\n{commands}\n\nTASK is one of: {', '.join(TASKS)}. Add --help to any command for its options."
 
 
-def _check_choice(kind: str, word: str, choices: Sequence[str]) -> None:
+def check_choice(kind: str, word: str, choices: Sequence[str]) -> None:
     if word not in choices:
         close = difflib.get_close_matches(word, choices, n=1)
         hint = f" Did you mean {close[0]}?" if close else ""
@@ -53,13 +54,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         print(usage())
         return
     try:
-        _check_choice("command", command, list(COMMANDS))
+        check_choice("command", command, list(COMMANDS))
         module, prog = f"samestep.infer.{command}", f"samestep {command}"
         if needs_task:
             if not rest:
                 raise UserError(f"{prog} needs a task: {', '.join(TASKS)}.")
             task, *rest = rest
-            _check_choice("task", task, list(TASKS))
+            check_choice("task", task, list(TASKS))
             module = f"samestep.train.{task}" if command == "train" else f"samestep.tasks.{TASKS[task]}.inspection"
             prog = f"{prog} {task}"
     except UserError as error:

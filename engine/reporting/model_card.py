@@ -1,0 +1,130 @@
+"""An exported model's README.md, and its upload to the Hugging Face Hub.
+
+Equal runs export equal bytes, so a card has no time, run folder or launch setting. It may be uploaded, so of a local
+path or a URL it has only the last part.
+"""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import yaml
+
+from samestep.engine.state import State
+from samestep.utils.errors import UserError
+from samestep.utils.files import read_json
+from samestep.utils.named_sets import name_and_source
+from samestep.utils.options import TrainOptions
+from samestep.utils.saved import CARD
+
+_BASES = ("pretrained_weights", "model", "image_model", "text_model")
+_LENGTHS = ("max_epoch", "max_steps")  # the card gives the step, and an extended run has had several of these
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w-]*(\.\d[\w.-]*)?")
+_PATH_OPTION = re.compile(r"(^|_)(model|weights|labels|data|root|dir|folder|file|path|tokenizer)$")
+
+
+def describe_origin(args: TrainOptions) -> dict[str, Any]:
+    """Kept from the run's start, since its files may move before it resumes."""
+    bases = {name: str(value) for name in _BASES if (value := getattr(args, name, None))}
+    data = {"Training": args.train_data, "Validation": args.val_data, "Test": args.test_data}
+    return {
+        "bases": {name: _public(value) for name, value in bases.items()},
+        "data": {role: [_public_source(word) for word in words] for role, words in data.items() if words},
+    }
+
+
+def write_model_card(folder: Path, state: State, step: int, metrics: Mapping[str, float | None]) -> None:
+    origin, task = state.identity["origin"], read_json(folder / CARD).get("task")
+    on_hub = [name for name in origin["bases"].values() if "/" in name]
+    header = {"library_name": "samestep", "tags": ["samestep", *filter(None, [task])]}
+    header |= {"base_model": on_hub} if on_hub else {}
+    lines = ["---", yaml.safe_dump(header).strip(), "---", "", f"# A {f'{task} ' if task else ''}model", ""]
+    lines += [f"Trained with samestep for {step:,} optimizer steps.", ""]
+    lines += [f"- Base model: `{value}` (`--{name}`)" for name, value in origin["bases"].items()]
+    lines += [f"- {role} data: {', '.join(f'`{each}`' for each in names)}" for role, names in origin["data"].items()]
+
+    lines += ["", "## Validation scores", ""]
+    start = state.start_metrics if step else {}
+    columns = {"before training": start, "this model": metrics} if start else {"this model": metrics}
+    rows = [[name, *(_number(column.get(name)) for column in columns.values())] for name in metrics]
+    lines += _table(["metric", *columns], rows) if rows else ["This model was not evaluated."]
+
+    options = state.identity["fixed"] | state.identity["reported"]
+    shown = {name: each for name, each in options.items() if each not in (None, []) and name not in _BASES + _LENGTHS}
+    lines += ["", "## Options", ""]
+    lines += _table(["option", "value"], [[name, f"`{_shown(name, value)}`"] for name, value in shown.items()])
+
+    own = ["from safetensors.torch import load_model", "", 'load_model(model, "FOLDER/model.safetensors")']
+    code = ["import samestep", "", 'model = samestep.load("FOLDER")'] if task else own
+    lines += ["", "## How to load", "", "FOLDER holds this file; `hf download NAME --local-dir FOLDER` fetches it."]
+    lines += [] if task else ["Build `model` as the training script does."]
+    lines += ["", "```python", *code, "```", ""]
+    (folder / "README.md").write_text("\n".join(lines), encoding="utf-8", errors="backslashreplace")
+
+
+def create_repository(args: TrainOptions) -> str:
+    """Its full name. A run calls this before its first step too, so that a missing login costs no training."""
+    from huggingface_hub import HfApi
+
+    with _explained(args, "Check the name and the network, and log in with `hf auth login`."):
+        api = HfApi()
+        name: str = api.create_repo(str(args.push_to_hub), private=not args.hub_public, exist_ok=True).repo_id
+        is_private = api.model_info(name).private
+    if not is_private and not args.hub_public:
+        raise UserError(f"--push_to_hub {name} exists and is public. Add --hub_public, or name another repository.")
+    return name
+
+
+def upload(args: TrainOptions, model: Path) -> str:
+    """Returns the repository's address."""
+    from huggingface_hub import HfApi
+
+    name, api = create_repository(args), HfApi()
+    with _explained(args, f"The model is saved in {model}, and the same command tries the upload again."):
+        api.upload_folder(repo_id=name, folder_path=model, commit_message="Upload a model trained with samestep")
+    return f"{api.endpoint}/{name}"
+
+
+@contextmanager
+def _explained(args: TrainOptions, advice: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the client, its HTTP library and its storage backend have no error class in common
+        cause = " ".join(str(error).split())[:300].rstrip(".")
+        raise UserError(f"--push_to_hub {args.push_to_hub} failed: {cause}. {advice}") from None
+
+
+def _public(source: str) -> str:
+    if _HUB_NAME.fullmatch(source) and not Path(source).parent.exists():
+        return source
+    return _last_part(source)
+
+
+def _last_part(path: str) -> str:
+    bare = re.sub(r"^\w+://[^/]*|\?.*", "", path) if "://" in path else path
+    return PurePosixPath(bare.replace("\\", "/")).name or "."
+
+
+def _public_source(word: str) -> str:
+    name, source = name_and_source(word)
+    return f"{name}={_public(source)}" if name else _public(source)
+
+
+def _shown(name: str, value: Any) -> str:
+    if isinstance(value, list):
+        return " ".join(_shown(name, each) for each in value)
+    if isinstance(value, str) and (_PATH_OPTION.search(name) or re.match(r"[/~]|\.\.?/|\w:\\|\w+://", value)):
+        return _last_part(value)
+    return json.dumps(value, ensure_ascii=False).strip('"')
+
+
+def _number(value: float | None) -> str:
+    return "nan" if value is None else f"{value:.4g}"
+
+
+def _table(titles: list[str], rows: list[list[str]]) -> list[str]:
+    cells = [titles, ["---"] * len(titles), *([each.replace("|", "\\|") for each in row] for row in rows)]
+    return [f"| {' | '.join(row)} |" for row in cells]

@@ -1,0 +1,133 @@
+"""Compare runs: the options that differ, the scores, and the curves."""
+
+import glob
+import json
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from tyro.conf import Positional
+
+from samestep.utils.errors import UserError
+from samestep.utils.files import read_json, replacing_file
+from samestep.utils.outputs import check_outputs, claim_folder
+from samestep.utils.script import run_script
+
+_MOST_PANELS, _PANELS_IN_A_ROW = 12, 3
+_LEFT_OUT = ("train/lr_group_", "train/skipped_steps")
+
+
+@dataclass
+class Options:
+    """Print the options that differ between runs beside their scores, and draw their curves."""
+
+    runs: Positional[tuple[Path, ...]]
+    """Run folders, finished or not."""
+    out: Path = Path("compare.png")
+    """Where to draw the curves: a .png, .svg or .pdf file."""
+    metrics: tuple[str, ...] = ()
+    """The curves to draw, such as val/loss. Default: the first twelve, validation first."""
+
+
+@dataclass
+class Run:
+    name: str
+    options: dict[str, Any]
+    results: dict[str, Any]
+    curves: dict[str, dict[int, float | None]]  # each metric by step
+
+    @classmethod
+    def read(cls, folder: Path) -> "Run":
+        place = folder.expanduser()
+        try:
+            options = dict(yaml.safe_load((place / "config.yaml").read_bytes()))
+        except (OSError, TypeError, ValueError, yaml.YAMLError):
+            raise UserError(f"{folder} has no readable config.yaml. Name a run's --checkpoint_dir.") from None
+        options.pop("checkpoint_dir", None)
+        curves: dict[str, dict[int, float | None]] = {}
+        log = place / "metrics.jsonl"
+        for text in log.read_bytes().splitlines() if log.exists() else ():
+            with suppress(ValueError):  # a run that is going may have written half a line
+                line = json.loads(text)
+                for name in (name for name in line if "/" in name):
+                    curves.setdefault(name, {})[line["step"]] = line[name]
+        return cls(str(folder), options, read_json(place / "results.json") or _latest(curves), curves)
+
+
+def _latest(curves: dict[str, dict[int, float | None]]) -> dict[str, Any]:
+    """In place of the results of a run that has not finished."""
+    step = max((max(curve) for curve in curves.values()), default=0)
+    scores = {name: curve[max(curve)] for name, curve in curves.items() if name.startswith("val/")}
+    return {"step": f"{step} (unfinished)", **scores}
+
+
+def table(runs: list[Run]) -> str:
+    options = dict.fromkeys(name for run in runs for name in run.options)
+    differing = [name for name in options if any(run.options.get(name) != runs[0].options.get(name) for run in runs)]
+    scores = dict.fromkeys(name for run in runs for name in run.results)
+    rows = [["", *(run.name for run in runs)]]
+    rows += [[f"--{name}", *(_cell(run.options.get(name), "") for run in runs)] for name in differing]
+    rows += [[name, *(_cell(run.results.get(name), ".4g") for run in runs)] for name in scores]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _cell(value: Any, float_format: str) -> str:
+    if isinstance(value, list):
+        return " ".join(map(str, value)) or "-"
+    return "-" if value is None else format(value, float_format) if isinstance(value, float) else str(value)
+
+
+def chosen_metrics(runs: list[Run], asked: tuple[str, ...]) -> list[str]:
+    logged = list(dict.fromkeys(name for run in runs for name in run.curves))
+    if unknown := [name for name in asked if name not in logged]:
+        raise UserError(f"--metrics {unknown[0]} is in none of the runs. They have: {', '.join(logged)}.")
+    usual = [name for name in logged if not name.startswith(_LEFT_OUT)]
+    usual.sort(key=lambda name: (name not in ("train/loss", "train/lr"), not name.startswith("val/")))
+    return list(asked) or usual[:_MOST_PANELS]
+
+
+def draw(runs: list[Run], metrics: list[str], path: Path) -> None:
+    from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
+
+    columns = min(len(metrics), _PANELS_IN_A_ROW)
+    rows = -(-len(metrics) // columns)
+    figure = Figure(figsize=(4.2 * columns, 2.8 * rows + 0.6), layout="constrained")
+    styles: list[dict[str, Any]] = [
+        {"color": f"C{index % 10}", "linestyle": ("-", "--", ":")[index // 10 % 3]} for index in range(len(runs))
+    ]
+    for place, metric in enumerate(metrics, 1):
+        panel = figure.add_subplot(rows, columns, place, title=metric, xlabel="step")
+        panel.grid(alpha=0.3)
+        panel.locator_params("x", integer=True)
+        for run, style in zip(runs, styles, strict=True):
+            curve = run.curves.get(metric, {})
+            values = [float("nan") if each is None else each for each in curve.values()]
+            panel.plot(list(curve), values, marker="." if len(curve) < 30 else "", **style)
+    names = [f" {run.name}".replace("$", r"\$") for run in runs]  # matplotlib gives $ and a leading _ a meaning
+    figure.legend([Line2D([], [], **style) for style in styles], names, loc="outside lower center", ncols=columns)
+    with replacing_file(path) as temporary:
+        figure.savefig(temporary, format=path.suffix[1:].lower())
+
+
+def main(args: Options) -> None:
+    if not args.runs:
+        raise UserError("Name the run folders to compare.")
+    out = args.out.expanduser()
+    if out.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise UserError(f"--out {args.out} must end in .png, .svg or .pdf.")
+    runs = [Run.read(folder) for folder in args.runs]
+    metrics = chosen_metrics(runs, args.metrics)
+    print(table(runs))
+    if metrics:
+        check_outputs("--out", [out], args.runs)
+        claim_folder("--out", out.parent, "compare", [glob.escape(out.name)])
+        draw(runs, metrics, out)
+        print(f"\nCurves: {args.out}")
+
+
+if __name__ == "__main__":
+    run_script(main, Options)
