@@ -32,7 +32,7 @@ def run_script(
     """Parse the options and call `main`. Known errors end in one message and no traceback."""
     prepare_environment()
     try:
-        _run(main, options, sys.argv[1:] if argv is None else argv, prog)
+        call_main(main, options, sys.argv[1:] if argv is None else argv, prog)
     except (UserError, RunError) as error:
         _speak(str(error))
         raise SystemExit(error.status) from None
@@ -50,7 +50,8 @@ def run_script(
         raise SystemExit(1) from None
 
 
-def _run(main: Callable[[T], object], options: type[T], argv: Sequence[str], prog: str | None) -> None:
+def call_main(main: Callable[[T], object], options: type[T], argv: Sequence[str], prog: str | None = None) -> None:
+    """As `run_script`, but known errors are raised as `UserError` or `RunError`."""
     args: Any = options
     try:
         args = parse_options(options, argv, prog)

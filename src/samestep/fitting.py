@@ -10,18 +10,19 @@ from pathlib import Path
 from typing import Any
 
 from samestep.cli import TASKS, check_choice
-from samestep.utils.config import parse_options
 from samestep.utils.errors import RunError
 from samestep.utils.files import read_json
-from samestep.utils.script import explaining_limits, prepare_environment
+from samestep.utils.options import TrainOptions
+from samestep.utils.script import call_main, prepare_environment
 
 
 def run_task(task: str, options: Mapping[str, Any]) -> dict[str, Any]:
     check_choice("task", task, list(TASKS))
     prepare_environment()
     script = import_module(f"samestep.train.{task}")
-    with explaining_limits(script.Options):
-        args = parse_options(script.Options, [word for name, value in options.items() for word in _words(name, value)])
+    results: dict[str, Any] = {}
+
+    def main(args: TrainOptions) -> None:
         folder = Path(args.checkpoint_dir).expanduser()
         with _leaving_no_trace(folder):
             try:
@@ -29,9 +30,14 @@ def run_task(task: str, options: Mapping[str, Any]) -> dict[str, Any]:
             except SystemExit as stopped:  # by a signal, after a checkpoint
                 message = f"The run in {folder} was stopped and saved. The same call continues it."
                 raise (KeyboardInterrupt if stopped.code == 128 + signal.SIGINT else RunError)(message) from None
-    if args.test_only:
-        return read_json(folder / json.loads((folder / "tests.jsonl").read_bytes().splitlines()[-1])["file"])
-    return read_json(folder / "results.json")
+        results.update(read_json(folder / (_last_test(folder)["file"] if args.test_only else "results.json")))
+
+    call_main(main, script.Options, [word for name, value in options.items() for word in _words(name, value)])
+    return results
+
+
+def _last_test(folder: Path) -> Any:
+    return json.loads((folder / "tests.jsonl").read_bytes().splitlines()[-1])
 
 
 def _words(name: str, value: Any) -> list[str]:
