@@ -148,7 +148,8 @@ class Splits(Generic[T]):
     def leave_out(self, split: str, kept: T, bad: Sequence[BadExample]) -> None:
         """Count examples that were read but that the task cannot use. They do not change the hold-out."""
         counted = "train" if split == "val" and self.val_is_held_out and "train" in self.totals else split
-        self.totals.setdefault(counted, len(self.parts[split]))
+        before: Any = self.parts[split]
+        self.totals.setdefault(counted, len(before))
         self.bad.setdefault(counted, []).extend(bad)
         self.put(split, kept or None)
         if not kept:
@@ -227,7 +228,7 @@ def load(reader: Reader[T], demo: object = "") -> Splits[T]:
 
 def scored_sources(args: TrainOptions) -> dict[str, tuple[str, ...]]:
     """The sources of `val`, `test` and each named set, by its key."""
-    sources = {}
+    sources: dict[str, tuple[str, ...]] = {}
     for role, words in (("val", args.val_data), ("test", args.test_data)):
         sets = by_name(words) or {"": ()}
         sources |= {f"{role}/{name}" if name else role: each for name, each in sets.items()}

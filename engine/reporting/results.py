@@ -169,7 +169,7 @@ def _with_tested_weights(args: TrainOptions, model: nn.Module) -> nn.Module:
 
 
 def _score(args: TrainOptions, model: nn.Module, sets: Sets, logger: Logger, split: str) -> dict[str, float]:
-    scores = {}
+    scores: dict[str, float] = {}
     for name, source in sets.items():
         place = [split, name] if name else [split]
         metrics = do_eval(args, model, logger.accelerator, source, logger, "_".join(place))
