@@ -68,7 +68,8 @@ def open_clip(shards: str, min_area: float, images: int) -> Epoch:
     args.world_size, args.persistent_workers = 1, False  # a worker's CPU time is counted when it ends
     transform = library.image_transform(SIDE, is_train=True, aug_cfg={"scale": (min_area, 1.0)})
     build = import_module("open_clip_train.data").get_wds_dataset
-    loader = build(args, transform, is_train=True, tokenizer=library.SimpleTokenizer()).dataloader
+    traits = import_module("open_clip.model_traits").CLIP_TRAITS
+    loader = build(args, transform, is_train=True, tokenizer=library.SimpleTokenizer(), model_traits=traits).dataloader
     return lambda: (len(batch["image"]) for batch in loader)
 
 

@@ -19,6 +19,7 @@ from samestep.engine.data.seeding import borrowed_globals, derive_seed, host_gen
 from samestep.engine.data.transfer import Packed, Uploader, to_device
 from samestep.engine.data.workers import default_workers
 from samestep.engine.distributed import internals
+from samestep.engine.distributed.launch import keep_freed_memory
 from samestep.engine.protocols import FetchesAhead, Streams, implements
 from samestep.utils.errors import BadExample, RunError, UserError
 
@@ -122,6 +123,7 @@ class StepReader(Dataset[Any]):
             signal.signal(number, signal.SIG_IGN)
         if sys.platform == "linux":
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        keep_freed_memory()  # or each image's buffers are paged in anew
         if self.worker_init_fn is not None:
             self.worker_init_fn(worker)
 

@@ -99,6 +99,11 @@ def open_image(image: ImageRef | Path, shrink_to: int | None = None) -> Image.Im
     with open_raw(image) as raw:
         if shrink_to:
             raw.draft(None, (shrink_to, shrink_to))
+        if raw.format == "JPEG" and raw.mode == "RGB" and orientation(raw) == 1:
+            # Nearly every training image. `as_shown` would only copy it, at a quarter of the cost of decoding.
+            raw.load()
+            raw.info = {}
+            return raw
         return as_shown(raw)
 
 
