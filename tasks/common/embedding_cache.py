@@ -14,7 +14,7 @@ from torch import Tensor
 
 from samestep.engine.distributed.collectives import on_all_ranks
 from samestep.engine.distributed.launch import precision_in_use
-from samestep.readers.cache import cached, chunks
+from samestep.readers.cache import cached_each, chunks
 from samestep.tasks.common.inference import batches
 from samestep.utils.cores import choose_workers, map_ahead
 from samestep.utils.logger import Logger
@@ -54,7 +54,7 @@ def fill_cache(
     """A cache that holds all of `ids`. `compute` embeds a batch of what `read` gives for places in `ids`.
 
     `workers` threads run `read` ahead of `compute`. None leaves their number to the cores and the device.
-    `key` names the model and preprocessing. All processes call this together, and those of one machine share the work.
+    `key` names the model and preprocessing. All processes call this together, and those with one cache share the work.
     A row's rounding depends on the batch that it was computed in, so a chunk is reused in full or not at all.
     """
     distinct = np.sort(np.unique(ids, return_index=True)[1])
@@ -74,9 +74,10 @@ def fill_cache(
         np.save(folder / "rows.npy", (rows if rows.dtype == torch.float16 else rows.float()).numpy())
 
     def fill(numbers: range) -> None:
-        for number in sorted(set(numbers) - files.keys()):
-            described = key, ids[groups[number]].tolist()
-            files[number] = cached("embeddings", described, partial(embed, number)) / "rows.npy"
+        missing = sorted(set(numbers) - files.keys())
+        jobs = (((key, ids[groups[number]].tolist()), partial(embed, number)) for number in missing)
+        for number, folder in zip(missing, cached_each("embeddings", jobs), strict=True):
+            files[number] = folder / "rows.npy"
 
     local_ranks = accelerator.gather(torch.tensor([accelerator.local_process_index], device=accelerator.device))
     own = range(accelerator.local_process_index, len(groups), int(local_ranks.max()) + 1)
