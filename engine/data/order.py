@@ -139,15 +139,15 @@ class Source:
     def _stream_epoch(self, seed: int, size: int, start: Position, training: bool) -> Iterator[Step]:
         records = iter(self.dataset.records(seed, start.epoch, start.cursor))
         least = size if self.drop_last and training else 1
-        taken = list(itertools.islice(records, size))
+        taken, cursor = _take(records, size)
         step = start.step
         while len(taken) >= least:
-            following = list(itertools.islice(records, size))
+            following, next_cursor = _take(records, size)
             more = len(following) >= least
-            after = Position(start.epoch, step + 1, taken[-1][0]) if more else Position(start.epoch + 1)
-            items = [(step * size + at, record) for at, (_, record) in enumerate(taken)]
+            after = Position(start.epoch, step + 1, cursor) if more else Position(start.epoch + 1)
+            items = list(enumerate(taken, step * size))
             yield Step(start.epoch, items, after, [1] * len(items) if self.makes_batches else None)
-            taken, step = following, step + 1
+            taken, cursor, step = following, next_cursor, step + 1
 
     def _usual_batch_size(self) -> int:
         """A batch sampler's largest batch, or the size of the first item."""
@@ -156,6 +156,15 @@ class Source:
         with borrowed_globals(torch.device("cpu")):
             step = next(self.steps(0, 1, Position(), training=False), None)
             return examples_in(self.collate(self.dataset[step.items[0][1]])) if step else 1
+
+
+def _take(records: Iterator[tuple[Any, Any]], count: int) -> tuple[list[Any], Any]:
+    """With the last one's cursor. Keeping every cursor would have Python's garbage collector walk them all."""
+    taken, last = [], None
+    for cursor, record in itertools.islice(records, count):
+        taken.append(record)
+        last = cursor
+    return taken, last
 
 
 def examples_in(batch: Any) -> int:

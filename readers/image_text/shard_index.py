@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from samestep.readers.cache import cached_each
+from samestep.readers.cache import cached, cached_each
 from samestep.readers.image_text.row_cache import SPLIT_CODES, map_rows, row_at
 from samestep.readers.image_text.rows import Example, Part
 from samestep.readers.images.checks import content_id
@@ -59,9 +59,11 @@ def indexed_rows(index: Path, splits: Set[str | None], held_out: Mapping[int, Se
     rows = np.flatnonzero(np.isin(table["split"].to_numpy(), [SPLIT_CODES.index(each) for each in splits]))
     # Only an image of the very size of a held-out one needs reading.
     suspects = rows[np.isin(table["size"].to_numpy()[rows], list(held_out))].tolist()
-    found = zip(suspects, identify(map(row, suspects)), strict=True)
-    held = [at for at, image in found if image and image[0] in held_out[image[1]]]
-    return map(row, np.setdiff1d(rows, held).tolist())
+    if suspects:
+        folder = cached("images", (index, suspects), lambda folder: _write_ids(list(map(row, suspects)), folder))
+        found = zip(suspects, _read_ids(folder), strict=True)
+        rows = rows[~np.isin(rows, [at for at, image in found if image and image[0] in held_out[image[1]]])]
+    return map(row, rows.tolist())
 
 
 def row_of(record: Record) -> Example | BadExample:
@@ -100,7 +102,7 @@ def identify(records: Iterable[Record]) -> Iterator[tuple[int, int] | None]:
             indexed.append(chunk)
             continue
         for folder in cached_each("images", ((some, partial(_write_ids, some)) for some in indexed)):
-            yield from (each and (each[0], each[1]) for each in json.loads((folder / "ids.json").read_text()))
+            yield from _read_ids(folder)
         indexed = []
         yield from _ids(chunk)
 
@@ -110,6 +112,10 @@ def _write_ids(records: list[Record], folder: Path) -> bool:
     (folder / "ids.json").write_text(json.dumps(ids))
     # An image that could not be read may be readable next time.
     return all(each or isinstance(row_of(record), BadExample) for each, record in zip(ids, records, strict=True))
+
+
+def _read_ids(folder: Path) -> list[tuple[int, int] | None]:
+    return [each and (each[0], each[1]) for each in json.loads((folder / "ids.json").read_text())]
 
 
 def _ids(records: list[Record]) -> list[tuple[int, int] | None]:
