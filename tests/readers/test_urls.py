@@ -155,6 +155,7 @@ def test_recordings_may_be_behind_a_url(web):
         assert [each.digest for each in there.recordings] == [each.digest for each in here.recordings]
 
 
+@pytest.mark.slow
 def test_a_lost_network_saves_on_two_processes_and_the_run_goes_on_to_the_same_model(web, tmp_path):
     write_towers(tmp_path)
     local, val = formats.shards(web.root, pairs(24)), formats.metadata_csv(tmp_path / "val", pairs(4, 30))
