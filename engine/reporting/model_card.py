@@ -21,7 +21,8 @@ from samestep.utils.options import TrainOptions
 from samestep.utils.saved import CARD
 
 _BASES = ("pretrained_weights", "model", "image_model", "text_model")
-_LENGTHS = ("max_epoch", "max_steps")  # the card gives the step, and an extended run has had several of these
+# An extended run has had several lengths, and the launcher may set the precision in the option's place.
+_UNSHOWN = (*_BASES, "max_epoch", "max_steps", "mixed_precision")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w-]*(\.\d[\w.-]*)?")
 _PATH_OPTION = re.compile(r"(^|_)(model|weights|labels|data|root|dir|folder|file|path|tokenizer)$")
 
@@ -53,7 +54,7 @@ def write_model_card(folder: Path, state: State, step: int, metrics: Mapping[str
     lines += _table(["metric", *columns], rows) if rows else ["This model was not evaluated."]
 
     options = state.identity["fixed"] | state.identity["reported"]
-    shown = {name: each for name, each in options.items() if each not in (None, []) and name not in _BASES + _LENGTHS}
+    shown = {name: each for name, each in options.items() if each not in (None, []) and name not in _UNSHOWN}
     lines += ["", "## Options", ""]
     lines += _table(["option", "value"], [[name, f"`{_shown(name, value)}`"] for name, value in shown.items()])
 

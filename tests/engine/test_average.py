@@ -120,3 +120,16 @@ def test_the_average_moves_between_several_processes_and_one(whole, tmp_path, en
     assert_same_steps(one, whole, 1e-4)
     for folder in (one, two):
         torch.testing.assert_close(tensors(folder / "model"), tensors(whole / "model"), rtol=0, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_bitwise_runs_with_muon_and_the_average_export_the_same_bytes_on_one_process_and_two(tmp_path):
+    options = {"bitwise": True, "micro_batch_size": 2, "optimizer": "muon", "ema_decay": DECAY, "eval_on_start": True}
+    toy.start(tmp_path / "one", **options).finish()
+    toy.start(tmp_path / "two", 2, **options).finish()
+    files = [
+        path.relative_to(tmp_path / "one") for name in ("model", "best") for path in (tmp_path / "one" / name).iterdir()
+    ]
+    assert len(files) == 6
+    for file in files:
+        assert (tmp_path / "one" / file).read_bytes() == (tmp_path / "two" / file).read_bytes(), file

@@ -11,10 +11,12 @@ from torch import nn
 from torch.utils.data import DataLoader
 from transformers import BertConfig, BertModel, OPTConfig, OPTForCausalLM
 
+from benchmarks.processes import Job
 from samestep.engine import build_optimizer, do_train
 from samestep.engine.muon import hidden_matrices
 from samestep.utils import Logger, UserError
 from samestep.utils.options import TrainOptions
+from tests import pretend_device
 from tests.engine import toy
 from tests.engine.test_launches import FSDP, ZERO
 from tests.runs import assert_identical, assert_same_steps, logged, tensors
@@ -173,3 +175,20 @@ def test_an_extended_wsd_run_equals_one_that_was_long_from_the_start(tmp_path, c
     toy.train(tmp_path / "long", max_epoch=14, ema_decay=0.9, **options)
     assert_identical(tmp_path / "extended", tmp_path / "long")
     assert (tmp_path / "extended/set_aside/1/model").is_dir()
+
+
+def train_on_the_pretend_device(folder, name):
+    pretend_device.install()
+    options = {"optimizer": name, "ema_decay": 0.9, "eval_on_start": True}
+    toy.train(folder, **options)
+    toy.train(folder, start_epoch=1, **options)
+    print("waits:", *{wait.split()[-1].partition(":")[0] for wait in pretend_device.waits}, flush=True)
+
+
+@pytest.mark.parametrize("name", ["muon", pytest.param("sgd", marks=slow)])
+def test_on_a_device_the_steps_and_the_average_are_those_of_the_cpu(tmp_path, name):
+    output = Job(train_on_the_pretend_device, tmp_path / "device", name).finish()
+    assert "1 pretend process" in output
+    assert "muon.py" not in output
+    toy.train(tmp_path / "cpu", optimizer=name, ema_decay=0.9, eval_on_start=True)
+    assert_same_steps(tmp_path / "device", tmp_path / "cpu", 1e-4)
