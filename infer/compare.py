@@ -107,6 +107,9 @@ def draw(runs: list[Run], metrics: list[str], path: Path) -> None:
             curve = run.curves.get(metric, {})
             values = [float("nan") if each is None else each for each in curve.values()]
             panel.plot(list(curve), values, marker="." if len(curve) < 30 else "", **style)
+        drawn = [each for run in runs for each in run.curves.get(metric, {}).values() if each is not None]
+        if metric.endswith(("loss", "grad_norm", "perplexity")) and 0 < 100 * min(drawn, default=0) < max(drawn):
+            panel.set_yscale("log")  # or one run's spike would flatten all other curves
     names = [f" {run.name}".replace("$", r"\$") for run in runs]  # matplotlib gives $ and a leading _ a meaning
     figure.legend([Line2D([], [], **style) for style in styles], names, loc="outside lower center", ncols=columns)
     with replacing_file(path) as temporary:
