@@ -22,6 +22,8 @@ class Options:
 
     tasks: tuple[str, ...] = tuple(TASKS)
     """The training scripts to check."""
+    skip: tuple[str, ...] = ()
+    """Checks to leave out, by their names in the report, such as one that ends the process."""
     pretend: bool = False
     """Check the tests' pretend device, which runs the GPU's code path with the CPU's kernels."""
     float64: bool = True
@@ -46,13 +48,15 @@ def describe_machine(device):
     return "\n".join(lines)
 
 
-def run_checks(task, folder):
+def run_checks(task, folder, skip):
     """Each check's name, its outcome, what it found, and its traceback if it failed."""
     from tests.device.checks import Case, Skipped, checks_of
 
     case = Case(task, folder)
     for name, check in checks_of(task).items():
         try:
+            if name in skip:
+                raise Skipped("as asked")
             yield name, "passed", check(case), ""
         except Skipped as reason:
             yield name, "skipped", str(reason), ""
@@ -82,7 +86,7 @@ def main(args):
     began, outcomes, failures = time.monotonic(), Counter(), []
     for task in args.tasks:
         with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, SAMESTEP_CACHE=f"{folder}/cache"):
-            for name, outcome, finding, trace in run_checks(task, Path(folder)):
+            for name, outcome, finding, trace in run_checks(task, Path(folder), args.skip):
                 print(f"{task:12}{name:15}{outcome:9}{finding}", flush=True)
                 outcomes[outcome] += 1
                 failures += [f"\n{task}, {name}:\n{trace}"] if trace else []

@@ -18,10 +18,11 @@ def make_test_gpu(*flags):
 
 @pytest.mark.parametrize("task", TASKS)
 def test_each_precision_micro_batches_a_resume_and_the_commands_agree_with_the_cpu(task):
-    output = Job(make_test_gpu, "--pretend", "--no_float64", "--tasks", task).finish()
+    skip = [] if task == "contrastive" else ["fp32"]  # the micro-batches are in fp32 too
+    output = Job(make_test_gpu, "--pretend", "--no_float64", "--tasks", task, "--skip", *skip).finish()
     assert re.search(r"torch \S+, accelerate \S+, transformers \S+\nPython .+\n1 x Pretend device", output)
     expected = ["fp32", "micro-batches", "bf16", "fp16", "resume", *["commands"] * (task != "pretrain")]
-    assert re.findall(rf"^{task} +(\S+) +passed", output, re.M) == expected
+    assert re.findall(rf"^{task} +(\S+) +passed", output, re.M) == expected[len(skip) :]
 
 
 def with_a_wrong_gradient():

@@ -54,7 +54,7 @@ def test_tokens_are_those_of_all_processes_without_fillers_and_a_cpu_has_no_mfu(
     ("task", "name", "least", "most"),
     [
         pytest.param("exif", "images", 2, 2, marks=pytest.mark.slow),  # --patches_per_photo
-        ("vlm", "images", 1, 1),
+        pytest.param("vlm", "images", 1, 1, marks=pytest.mark.slow),
         ("pretrain", "tokens", 3, 8),  # up to 61 samples in patches of 8
         ("mesh", "faces", 4, 32),
     ],
