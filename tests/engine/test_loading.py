@@ -20,6 +20,7 @@ from samestep.engine.distributed import internals
 from samestep.utils import Logger, cores
 from samestep.utils.options import TrainOptions
 from samestep.utils.script import run_script
+from tests.device.child import on_pretend_device, reset_accelerate
 from tests.engine import toy
 from tests.runs import assert_identical, logged
 
@@ -164,3 +165,13 @@ def test_an_error_of_one_ranks_data_saves_the_last_step_on_all_and_the_run_goes_
     assert "Resuming from" in start("run").finish()
     start("whole").finish()
     assert_identical(tmp_path / "run", tmp_path / "whole")
+
+
+@on_pretend_device
+def test_an_accelerator_gets_workers_by_default_and_takes_the_same_steps(tmp_path):
+    cores.usable_cores = lambda: 3
+    _, data = toy.train(tmp_path / "default", num_workers=None, noise=1, dropout=0.1)
+    reset_accelerate()
+    _, all_here = toy.train(tmp_path / "none", noise=1, dropout=0.1)
+    assert len(all_here.reads) - len(data.reads) == 3 * 23 - 10  # workers read all but the first step
+    assert_identical(tmp_path / "default", tmp_path / "none")

@@ -1,6 +1,7 @@
 """One policy for every cache: it saves time, and changes no result."""
 
 import os
+import threading
 import time
 from functools import partial
 from unittest.mock import Mock
@@ -168,3 +169,14 @@ def test_an_entry_whose_maker_dies_is_made_by_a_process_that_waited(tmp_path):
         time.sleep(0.01)
     folder = cache.cached("rows", "key", lambda folder: (folder / "done").touch())
     assert (folder / "done").exists() and job.wait() == [1]
+
+
+def test_workers_read_side_by_side_for_the_embedding_cache_and_keep_the_order():
+    ids, both = np.arange(1, 101), threading.Barrier(2, timeout=30)
+
+    def read(place):
+        both.wait()
+        return float(ids[place])
+
+    rows = fill_cache("t", ids, lambda some: torch.tensor(some)[:, None], Accelerator(), Mock(), read=read, workers=2)
+    assert [rows[each].item() for each in ids] == ids.tolist()
