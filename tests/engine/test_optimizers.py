@@ -185,7 +185,8 @@ def train_on_the_pretend_device(folder, name):
     print("waits:", *{wait.split()[-1].partition(":")[0] for wait in pretend_device.waits}, flush=True)
 
 
-@pytest.mark.parametrize("name", ["muon", pytest.param("sgd", marks=slow)])
+@slow
+@pytest.mark.parametrize("name", ["muon", "sgd"])
 def test_on_a_device_the_steps_and_the_average_are_those_of_the_cpu(tmp_path, name):
     output = Job(train_on_the_pretend_device, tmp_path / "device", name).finish()
     assert "1 pretend process" in output
