@@ -95,9 +95,7 @@ def test_a_command_keeps_its_arguments_flags_defaults_and_aliases(command):
     released, current = recorded("command")[command], surface.describe_command(command)
     assert current["positional"] == released["positional"]
     assert current["required"] == released["required"]
-    # The number of workers changes no result, and is now chosen from the cores and the device.
-    defaults = released["defaults"] | ({"num_workers": "None"} if "num_workers" in released["defaults"] else {})
-    assert {name: current["defaults"].get(name, "is gone") for name in defaults} == defaults
+    assert {name: current["defaults"].get(name, "is gone") for name in released["defaults"]} == released["defaults"]
     assert set(released["choices"]) - set(current["choices"]) == set()
     for alias, name in released["aliases"].items():
         assert getattr(parse_options(surface.options_of(command), [f"--{alias}", "3"]), name) == 3

@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from tyro.conf import arg
 
+from samestep.utils.cores import Unasked
 from samestep.utils.errors import UserError
 from samestep.utils.option_values import check_at_least, check_values
 
@@ -180,6 +181,8 @@ class TrainOptions:
             raise UserError("--test_ckpt goes with --test_only. To train from a model, use --pretrained_weights.")
         if not self.train_data and (self.val_data or self.test_data) and not self.test_only:
             raise UserError("There is data to score but no --train_data. Add it, or --test_only to score a model.")
+        if self.num_workers is None:
+            self.num_workers = Unasked(0)
         if not self.checkpoint_dir:
             self.checkpoint_dir = f"runs/{self.task}{'-demo' if self.is_demo else ''}"
 

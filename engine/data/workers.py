@@ -11,7 +11,7 @@ import torch
 
 from samestep.engine.data.order import Source
 from samestep.engine.data.transfer import packed_size
-from samestep.utils.cores import choose_workers, cores_of_rank
+from samestep.utils.cores import Unasked, choose_workers, cores_of_rank
 from samestep.utils.logger import Logger
 from samestep.utils.options import TrainOptions
 
@@ -22,7 +22,7 @@ _FEWEST_STEPS, _FEWEST_SECONDS = 5, 3.0  # of waiting, before a run is judged
 
 def asked_workers(args: TrainOptions, source: Source) -> int | None:
     """By --num_workers, or else by the user's own DataLoader. None leaves the choice to the engine."""
-    return args.num_workers if args.num_workers is not None else source.num_workers or None
+    return (source.num_workers or None) if isinstance(args.num_workers, Unasked | None) else args.num_workers
 
 
 def default_workers(device: torch.device, first_step: Sequence[object] = ()) -> int:

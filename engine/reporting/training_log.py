@@ -14,6 +14,7 @@ from samestep.engine.distributed.launch import precision_in_use
 from samestep.engine.modules import batch_norms
 from samestep.engine.state import State
 from samestep.utils.config import to_yaml
+from samestep.utils.cores import Unasked
 from samestep.utils.files import write_if_changed
 from samestep.utils.logger import Logger, json_numbers
 from samestep.utils.options import TrainOptions
@@ -23,6 +24,7 @@ def start_logs(args: TrainOptions, state: State, logger: Logger) -> None:
     """config.yaml, TensorBoard and the other trackers. For the main process."""
     accelerator, folder = logger.accelerator, logger.folder
     options = {name: value for name, value in asdict(args).items() if name != "config"} | {"start_epoch": None}
+    options |= {"num_workers": None} if isinstance(args.num_workers, Unasked) else {}
     options = json.loads(json.dumps(options, default=str))
     write_if_changed(folder / "config.yaml", to_yaml(options))
     logger.open(resumed_step=state.step)

@@ -175,3 +175,7 @@ def test_an_accelerator_gets_workers_by_default_and_takes_the_same_steps(tmp_pat
     _, all_here = toy.train(tmp_path / "none", noise=1, dropout=0.1)
     assert len(all_here.reads) - len(data.reads) == 3 * 23 - 10  # workers read all but the first step
     assert_identical(tmp_path / "default", tmp_path / "none")
+
+
+def test_a_script_can_hand_the_default_number_of_workers_to_its_own_loader():
+    assert DataLoader(range(4), num_workers=TrainOptions().num_workers).num_workers == 0
