@@ -91,7 +91,7 @@ def test_flags_are_read_as_people_type_them(flags, name, value):
         ("--batch_size --seed 1", "--batch_size needs one value."),
         ("--batch_size -4", "--batch_size must be at least 1, not -4."),
         ("--batchsize_per_gpu big", "--batchsize_per_gpu must be a number such as 1024 or auto, not 'big'."),
-        ("--optimizer sgd", "--optimizer must be one of adamw, adam, not 'sgd'."),
+        ("--optimizer lion", "--optimizer must be one of adamw, adam, sgd, muon, adamw_8bit, not 'lion'."),
         ("--augment crop blur", "--augment must be one of crop, flip, not 'blur'."),
         ("--betas 0.9", "--betas takes 2 values, not 1."),
         ("--train_data --seed 1", "--train_data needs at least one path."),

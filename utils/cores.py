@@ -9,6 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
+import yaml
+
 from samestep.utils.errors import UserError
 
 T = TypeVar("T")
@@ -36,6 +38,10 @@ def cores_of_rank() -> int:
 
 class Unasked(int):
     """--num_workers where it is not given. It is 0 to a script that hands it to a DataLoader of its own."""
+
+
+for _dumper in (yaml.SafeDumper, yaml.Dumper):
+    _dumper.add_representer(Unasked, lambda dumper, _: dumper.represent_none(None))
 
 
 def choose_workers(asked: int | None, device_type: str) -> int:
