@@ -56,6 +56,7 @@ bench: install peers
 	run $(BIN)/python -m benchmarks.mesh; \
 	run $(BIN)/python -m benchmarks.engine_costs; \
 	run $(BIN)/python -m benchmarks.same_step_costs --data $(DATA)/flickr8k/train; \
+	$(BIN)/python -m benchmarks.memory || failed=1; \
 	$(PEERS)/python -m benchmarks.loader_peer --data $(DATA)/camera_photos || failed=1; \
 	$(BIN)/python -m benchmarks.stream --data $(DATA)/camera_photos || failed=1; \
 	exit $$failed

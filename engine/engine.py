@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from samestep.engine.callbacks import Callback
 from samestep.engine.data.loading import Loaded
 from samestep.engine.data.order import Source
-from samestep.engine.distributed.backends import is_sharded, unwrap
+from samestep.engine.distributed.backends import unwrap
 from samestep.engine.distributed.bitwise import Alone
+from samestep.engine.distributed.fsdp import ready_to_evaluate
 from samestep.engine.distributed.internals import accumulation_steps
 from samestep.engine.distributed.stopping import Interrupted
 from samestep.engine.evaluation import Evaluation
@@ -181,8 +182,7 @@ def do_eval(
     """The model's metrics over the loader's examples, each counted once. Equal on all processes."""
     source = dataloader if isinstance(dataloader, Source) else Source(dataloader, accelerator.num_processes)
     module = unwrap(accelerator, model)
-    if not is_sharded(module):
-        module.to(accelerator.device)
     options = resolve_options(args, source, accelerator, logger)
-    accelerator = Alone(accelerator) if options.bitwise else accelerator
-    return Evaluation(options, source, accelerator, logger, split, is_last, between_batches).run(module)
+    with ready_to_evaluate(module, accelerator):
+        accelerator = Alone(accelerator) if options.bitwise else accelerator
+        return Evaluation(options, source, accelerator, logger, split, is_last, between_batches).run(module)

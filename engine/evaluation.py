@@ -17,6 +17,7 @@ from samestep.engine.data.seeding import borrowed_globals, seed_globals
 from samestep.engine.data.workers import asked_workers
 from samestep.engine.distributed.backends import is_sharded
 from samestep.engine.distributed.collectives import all_gather_objects, all_reduce, wide_float
+from samestep.engine.distributed.on_demand import wait_for_all_ranks
 from samestep.engine.modules import evaluation_mode
 from samestep.engine.plans import losses_of, units_of
 from samestep.engine.protocols import Evaluates, implements
@@ -54,14 +55,20 @@ class Evaluation:
     def __iter__(self) -> Iterator[Any]:
         return (batch for batch, size in self._batches() if size)
 
+    def wait(self) -> None:
+        """Before a collective of the model's own, if it `stays_sharded`. `gather` and `sum` do this themselves."""
+        wait_for_all_ranks()
+
     def gather(self, records: Sequence[T]) -> list[T]:
         """From one record per example that this process saw, in that order, to all ranks' in the dataset's order."""
+        self.wait()
         parts = all_gather_objects(self.accelerator, list(zip(self._numbers, records, strict=True)))
         return [record for _, record in sorted((pair for part in parts for pair in part), key=lambda pair: pair[0])]
 
     def sum(self, values: Sequence[float | Tensor]) -> list[float]:
         device = self.accelerator.device
         stacked = torch.stack([torch.as_tensor(value, dtype=wide_float(device), device=device) for value in values])
+        self.wait()
         return list(all_reduce(self.accelerator, stacked).tolist())
 
     def picture(self, name: str, picture: "Image") -> None:
@@ -72,6 +79,7 @@ class Evaluation:
         with evaluation_mode(module), borrowed_globals(device), torch.no_grad(), self.accelerator.autocast():
             seed_globals(self.args.seed, "evaluation", device=device)
             metrics = module.evaluate(self) if implements(module, Evaluates) else self._means(module)
+        self.wait()
         skipped = all_gather_objects(self.accelerator, self._skipped)
         self.logger.note_skipped(each for part in skipped for each in part)
         return {name: float(value) for name, value in metrics.items()}
@@ -95,6 +103,7 @@ class Evaluation:
                     self.between_batches()
                 self._numbers += numbers
                 yield batch, len(numbers)
+            self.wait()  # loading the next may take a collective
 
     def _means(self, module: nn.Module) -> dict[str, float]:
         """Losses are weighted as in training, and any other scalar that the model returns by its examples."""

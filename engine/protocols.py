@@ -90,6 +90,20 @@ class Exports(Protocol):
         """Write model/ or best/. Default: the state dict."""
 
 
+class StaysSharded(Protocol):
+    """Under FSDP, `evaluate` and `export` then get weights that are all-gathered at each use, and not all at once.
+
+    Each rank may run the model as often as it likes. In return, `evaluate` calls `evaluation.wait()` before any
+    collective of its own that follows such a run, unless the loop over `evaluation` has ended in between.
+    """
+
+    stays_sharded: bool
+
+
+def stays_sharded(module: nn.Module) -> bool:
+    return implements(module, StaysSharded) and module.stays_sharded
+
+
 class ChoosesCompileTargets(Protocol):
     def compile_targets(self) -> Sequence[nn.Module]:
         """What --compile compiles. Default: the whole model."""

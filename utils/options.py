@@ -145,6 +145,8 @@ class TrainOptions:
 
     pretrained_weights: str | None = None
     """Fine-tune from this saved model."""
+    export_dtype: Literal["float32", "source"] = "float32"
+    """With source, model/ and best/ hold a pretrained model in the dtype that it came in, such as bfloat16."""
     test_only: bool = False
     """Evaluate a model without training: --test_ckpt, or else the run folder's best."""
     test_ckpt: str | None = None

@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from samestep.engine.checkpoints import run_folder
 from samestep.engine.checkpoints.format import (
     AVERAGE,
     EXTRA_STATE,
+    WEIGHTS,
     check_loadable,
     format_of,
     load_data,
@@ -21,6 +23,7 @@ from samestep.engine.checkpoints.format import (
 from samestep.engine.checkpoints.identity import different_run
 from samestep.engine.checkpoints.model_state import ModelState, frozen_digest, saved_names
 from samestep.engine.checkpoints.optimizer_state import OptimizerState
+from samestep.engine.checkpoints.shards import split_off_shards, write_shards
 from samestep.engine.data.fingerprints import describe_values
 from samestep.engine.distributed import internals
 from samestep.engine.distributed.backends import Backend
@@ -86,11 +89,15 @@ class Checkpointer:
     def writing(self, provisional: bool) -> Iterator[str]:
         """All processes enter, and call `accelerator.save_state` with the folder that this yields.
 
-        It gets unsharded tensors by name to write. The checkpoint then appears intact, or not at all.
+        It gets tensors by name to write; shards go beside its files. The checkpoint appears intact, or not at all.
         """
         accelerator, state, doing = self.backend.accelerator, self.state, f"save {self.path}"
         self.backend.share_buffers()
         weights, files = self._gather()
+        shards = {WEIGHTS: {name: each for name, each in weights.items() if isinstance(each, DTensor)}}
+        weights = {name: each for name, each in weights.items() if name not in shards[WEIGHTS]}
+        for name in files:
+            files[name], shards[name] = split_off_shards(files[name])
         state.provisional, state.trainable = provisional, _trainable(self.backend.module)
         state.log_bytes = on_main(accelerator, self.logger.flush, doing)
 
@@ -108,6 +115,9 @@ class Checkpointer:
                         f"Not every machine sees {self.path.parent}. Put --checkpoint_dir on a shared disk."
                     )
                 yield str(temporary)
+            with failing_together(accelerator, doing):
+                for name, tensors in shards.items():
+                    write_shards(tensors, temporary / name)
             with failing_together(accelerator, doing):
                 if accelerator.is_main_process:
                     seal(temporary, state)

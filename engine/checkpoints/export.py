@@ -2,39 +2,57 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import torch
-from safetensors.torch import save_file
+from torch import nn
 
 from samestep.engine.checkpoints.format import EXTRA_STATE, WEIGHTS
 from samestep.engine.checkpoints.model_state import split_state
 from samestep.engine.checkpoints.run_folder import SCORES
 from samestep.engine.distributed.backends import Backend, is_sharded, unsharded
-from samestep.engine.distributed.collectives import on_main
-from samestep.engine.protocols import Exports, implements
+from samestep.engine.distributed.collectives import failing_together
+from samestep.engine.distributed.on_demand import wait_for_all_ranks
+from samestep.engine.protocols import Exports, implements, stays_sharded
 from samestep.engine.reporting.model_card import write_model_card
 from samestep.engine.state import State
+from samestep.engine.weights.deferred import Deferred, replace_values
+from samestep.engine.weights.files import write_tensors
+from samestep.engine.weights.precision import exported_state
 from samestep.utils.files import replacing_folder
 from samestep.utils.logger import json_numbers
 
 
 def export_model(backend: Backend, folder: Path, step: int, metrics: dict[str, float], run: State) -> None:
     """All processes call this. A model without an `export` of its own is saved as its state dict."""
+    accelerator = backend.accelerator
     with backend.unsharded_model(on_device=False) as module:
-        export = module.export if not is_sharded(module) and implements(module, Exports) else None
-        state: dict[str, Any] = {} if export else {name: unsharded(each) for name, each in module.state_dict().items()}
+        # Only a model that the caller has sharded is still so here, and all ranks must then gather it.
+        state = {name: unsharded(each) for name, each in module.state_dict().items()} if is_sharded(module) else None
 
         def write() -> None:
             with replacing_folder(folder) as temporary:
-                if export:
-                    export(temporary)
+                if state is None and implements(module, Exports):
+                    _load_unless_it_stays_sharded(cast(nn.Module, module))
+                    module.export(temporary)
                 else:
-                    weights, rest = split_state(state)
-                    save_file(weights, temporary / WEIGHTS)
+                    weights, rest = split_state(exported_state(module, state))
+                    write_tensors(weights, temporary / WEIGHTS)
                     if rest:
                         torch.save(rest, temporary / EXTRA_STATE)
                 write_model_card(temporary, run, step, metrics or run.last_metrics)
                 (temporary / SCORES).write_text(json.dumps({"step": step, "metrics": json_numbers(metrics)}, indent=1))
 
-        on_main(backend.accelerator, write, f"save {folder}")
+        with failing_together(accelerator, f"save {folder}"):
+            try:
+                if accelerator.is_main_process:
+                    write()
+            finally:
+                wait_for_all_ranks()
+
+
+def _load_unless_it_stays_sharded(module: nn.Module) -> None:
+    """A user's own `export` gets ordinary tensors, in the main process's host memory."""
+    for parameter in () if stays_sharded(module) else module.parameters():
+        if isinstance(parameter, Deferred):
+            replace_values(parameter, parameter.read())

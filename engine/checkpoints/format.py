@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from samestep.engine.checkpoints.shards import join_shards, read_shards
 from samestep.engine.data.order import Position
 from samestep.engine.state import State
 from samestep.utils.errors import UserError
@@ -63,7 +64,7 @@ def find_damage(folder: Path, only: Collection[str] | None = None) -> str | None
         if manifest["format"] > FORMAT:
             raise UserError(f"{folder} has format {manifest['format']}, from a newer samestep. Upgrade samestep.")
         for name in dict.fromkeys([STATE, WEIGHTS, OPTIMIZER, *manifest["files"]]):
-            if only is not None and name not in only:
+            if only is not None and name.partition("/")[0] not in only:
                 continue
             path, entry = folder / name, manifest["files"][name]
             if not path.is_file():
@@ -75,9 +76,11 @@ def find_damage(folder: Path, only: Collection[str] | None = None) -> str | None
     return None
 
 
-def load_data(path: Path) -> Any:
+def load_data(path: Path, mapped: bool = False) -> Any:
+    """The tensors of a `mapped` file are read as they are used, and so are sharded ones."""
     try:
-        return _load(path)
+        content = _load(path, mapped)
+        return join_shards(content, shards) if (shards := read_shards(path)) else content
     except FileNotFoundError:
         raise UserError(f"{path} is missing: the run was saved without that registered object.") from None
     except pickle.UnpicklingError:
@@ -97,7 +100,7 @@ def check_loadable(what: str, state: Any) -> None:
         ) from None
 
 
-def _load(file: Path | io.BytesIO) -> Any:
+def _load(file: Path | io.BytesIO, mapped: bool = False) -> Any:
     allowed = torch.serialization.get_safe_globals()
     with torch.serialization.safe_globals([each for each in _PLAIN_TYPES if each not in allowed]):
-        return torch.load(file, map_location="cpu", weights_only=True)
+        return torch.load(file, map_location="cpu", weights_only=True, mmap=mapped)

@@ -5,16 +5,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
-from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from samestep.engine.checkpoints.format import AVERAGE, EXTRA_STATE, WEIGHTS, check_loadable, format_of, load_data
+from samestep.engine.checkpoints.shards import read_shards
 from samestep.engine.data.fingerprints import tensors_digest
-from samestep.engine.distributed.backends import Backend, copy_into, unsharded
+from samestep.engine.distributed.backends import Backend, copy_into
 from samestep.engine.distributed.collectives import all_gather_objects
 from samestep.engine.modules import changing_tensors, layers_with_extra_state, state_tensors
+from samestep.engine.weights.deferred import Deferred
+from samestep.engine.weights.files import open_tensors
+from samestep.engine.weights.precision import identifying_values, widen
 from samestep.utils.errors import UserError
 
 _OUTSIDE = "outside the model"
@@ -50,7 +52,7 @@ class ModelState:
     def frozen_values(self, folder: Path) -> dict[str, Tensor]:
         """A copy of the frozen parameters that loading `folder` would overwrite."""
         saved = saved_names(folder)
-        return {name: self.backend.gather(each).clone() for name, each in _frozen(self.module).items() if name in saved}
+        return {name: each.detach().clone() for name, each in _frozen(self.module).items() if name in saved}
 
     def load(self, folder: Path) -> None:
         saved = read_weights(folder, self.module)
@@ -70,9 +72,12 @@ class ModelState:
 
 def split_state(state: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """What safetensors can hold, and the rest. It refuses tensors that share memory, so those are copied."""
-    weights, rest, storages = {}, {}, set()
+    weights: dict[str, Tensor] = {}
+    rest, storages = {}, set()
     for name, value in state.items():
-        if isinstance(value, Tensor) and value.layout == torch.strided:
+        if isinstance(value, Deferred | DTensor):
+            weights[name] = value
+        elif isinstance(value, Tensor) and value.layout == torch.strided:
             storage = value.untyped_storage().data_ptr()
             weights[name] = (value.clone() if storage in storages else value).detach().contiguous()
             storages.add(storage)
@@ -82,18 +87,22 @@ def split_state(state: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str, 
 
 
 def saved_names(folder: Path) -> set[str]:
-    with safe_open(folder / WEIGHTS, "pt") as file:
-        return set(file.keys())
+    return set(_open_weights(folder))
+
+
+def _open_weights(folder: Path) -> dict[str, Deferred]:
+    return open_tensors(folder / WEIGHTS) | read_shards(folder / WEIGHTS)
 
 
 def frozen_digest(module: nn.Module, saved: set[str]) -> str:
     """Of the parameters that a checkpoint leaves out, which the model must therefore bring unchanged."""
-    return tensors_digest(unsharded(each) for name, each in _frozen(module).items() if name not in saved)
+    left_out = {name: each for name, each in _frozen(module).items() if name not in saved}
+    return tensors_digest(identifying_values(module, left_out))
 
 
 def read_weights(folder: Path, module: nn.Module) -> dict[str, Any]:
     """A checkpoint's part of the state dict, which must have all that `module` trains."""
-    saved: dict[str, Any] = load_file(folder / WEIGHTS)
+    saved: dict[str, Any] = dict(_open_weights(folder))
     saved |= load_data(folder / EXTRA_STATE) if (folder / EXTRA_STATE).exists() else {}
     tensors, extra = state_tensors(module), layers_with_extra_state(module)
     wanted = [*changing_tensors(module), *(extra if format_of(folder) > 1 else ())]
@@ -112,13 +121,14 @@ def read_weights(folder: Path, module: nn.Module) -> dict[str, Any]:
 
 
 def read_average(folder: Path) -> dict[str, Tensor]:
-    return load_data(folder / AVERAGE) if (folder / AVERAGE).exists() else {}
+    return load_data(folder / AVERAGE, mapped=True) if (folder / AVERAGE).exists() else {}
 
 
 def load_weights(folder: Path, module: nn.Module) -> None:
     """Into a model that is not being trained, and so with the EMA if the checkpoint has one."""
     saved, tensors = read_weights(folder, module) | read_average(folder), state_tensors(module)
     saved.pop(_OUTSIDE, None)
+    widen(module, saved)
     for name, value in _set_extra_state(module, saved).items():
         copy_into(tensors[name], value)
 

@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from samestep.engine.checkpoints.format import format_of, load_data
-from samestep.engine.distributed.backends import Backend, like, mirrors
+from samestep.engine.distributed.backends import Backend, is_sharded, like, mirrors
 from samestep.engine.modules import state_tensors
 from samestep.utils.errors import UserError
 
@@ -35,13 +34,13 @@ class OptimizerState:
         """All processes call this."""
         own = self.optimizer.state_dict()
         names = {number: self._name(parameter) for number, parameter in self._numbered(own).items()}
-        state = {names.get(number, number): self._gathered(values) for number, values in own["state"].items()}
+        state = {names.get(number, number): values for number, values in own["state"].items()}
         groups = [_settings(group) | {"params": [names[n] for n in group["params"]]} for group in own["param_groups"]]
         return {**own, "state": state, "param_groups": groups, "kind": self.kind, "as_built": self.as_built}
 
     def load(self, path: Path, keep_lr: bool) -> list[str]:
         """Returns the settings that the user has changed. `keep_lr` is for a scheduler, which is restored too."""
-        saved = load_data(path)
+        saved = load_data(path, mapped=is_sharded(self.backend.module))  # each rank needs only its rows
         if format_of(path.parent) == 1:
             saved = self._from_format_1(saved, path)
         if saved.pop("kind") != self.kind:
@@ -116,14 +115,19 @@ class OptimizerState:
             raise UserError("A parameter was created during the run. Create it before do_train, frozen if need be.")
         return self.names[parameter]
 
-    def _gathered(self, values: Any) -> Any:
-        if isinstance(values, dict):
-            return {key: self._gathered(value) for key, value in values.items()}
-        return self.backend.gather(values) if isinstance(values, DTensor) else values
-
 
 def _placed(parameter: Tensor, values: dict[str, Any]) -> dict[str, Any]:
-    return {key: like(parameter, value) if mirrors(parameter, key, value) else value for key, value in values.items()}
+    def place(key: str, value: Any) -> Any:
+        return like(parameter, value) if mirrors(parameter, key, value) else _in_memory(value)
+
+    return {key: place(key, value) for key, value in values.items()}
+
+
+def _in_memory(value: Any) -> Any:
+    """The checkpoint's files will be deleted."""
+    if type(value) is dict:
+        return {key: _in_memory(each) for key, each in value.items()}
+    return value.detach().clone() if isinstance(value, Tensor) else value
 
 
 def _on_devices_of(group: Mapping[str, Any], restored: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import IO, Any
 
 from samestep.engine.checkpoints.format import AVERAGE, EXTRA_STATE, MANIFEST, STATE, WEIGHTS, find_damage, read_state
 from samestep.engine.checkpoints.identity import pretrained_path
+from samestep.engine.checkpoints.shards import shards_of
 from samestep.engine.state import State
 from samestep.utils.errors import UserError
 from samestep.utils.files import read_json, recover_folder, replacing_folder, sync, try_lock
@@ -18,7 +19,7 @@ from samestep.utils.options import TrainOptions
 from samestep.utils.outputs import RUN_FILES, check_outputs, claim_run_files
 
 SCORES, RESULTS, BEST_HISTORY = "scores.json", "results.json", "best_history"
-_MODEL_FILES = (WEIGHTS, EXTRA_STATE, AVERAGE)
+_MODEL_FILES = (WEIGHTS, EXTRA_STATE, AVERAGE, *(shards_of(Path(name)).name for name in (WEIGHTS, AVERAGE)))
 _locks: dict[Path, IO[str]] = {}
 
 
@@ -154,10 +155,17 @@ def keep_best_weights(folder: Path, step: int) -> None:
     checkpoint = checkpoint_path(folder, step)
     with replacing_folder(checkpoint_path(folder, step, BEST_HISTORY)) as kept:
         for path in filter(Path.exists, (checkpoint / name for name in (*_MODEL_FILES, MANIFEST))):
-            try:
-                os.link(path, kept / path.name)
-            except OSError:
-                shutil.copy(path, kept)
+            if path.is_dir():
+                shutil.copytree(path, kept / path.name, copy_function=_link_or_copy)
+            else:
+                _link_or_copy(path, kept / path.name)
+
+
+def _link_or_copy(source: str | Path, target: str | Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy(source, target)
 
 
 def best_weights(folder: Path, step: int) -> Path | None:

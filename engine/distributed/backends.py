@@ -1,6 +1,6 @@
 """One process, or DDP: every process holds the unsharded model. FSDP2 and DeepSpeed change what they must of this.
 
-Each backend gives and takes unsharded tensors by name, so any checkpoint resumes on any of them.
+Each backend gives and takes tensors by name, in their unsharded shape, so any checkpoint resumes on any of them.
 """
 
 import math
@@ -13,15 +13,19 @@ import torch
 import torch.distributed as dist
 from accelerate import Accelerator
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from samestep.engine.average import Average
 from samestep.engine.distributed import internals
 from samestep.engine.distributed.collectives import all_reduce, gather_rows
-from samestep.engine.modules import keeping_buffers_shared, state_tensors
+from samestep.engine.modules import changing_tensors, keeping_buffers_shared, state_tensors
 from samestep.engine.optimizer import Optimizers, unwrap_optimizer
 from samestep.engine.protocols import Window
+from samestep.engine.weights.deferred import values_of
+from samestep.engine.weights.placement import load_deferred
+from samestep.engine.weights.precision import widen
 from samestep.utils.errors import UserError
 
 
@@ -34,11 +38,32 @@ def unsharded(tensor: Any) -> Any:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
+def is_sharded_by_rows(tensor: DTensor) -> bool:
+    """As FSDP shards a parameter. Under HSDP the mesh's earlier dimensions replicate it."""
+    *outer, inner = tensor.placements
+    return inner == Shard(0) and all(each.is_replicate() for each in outer)
+
+
+def shard(value: Tensor, mesh: DeviceMesh, device: torch.device) -> DTensor:
+    """This rank's rows of `value`. Of a deferred tensor, no others are read."""
+    count, rank = -(-len(value) // mesh.size(-1)), mesh.get_local_rank(mesh.ndim - 1)
+    rows = values_of(value, slice(rank * count, (rank + 1) * count))
+    local = rows.to(device, memory_format=torch.contiguous_format, copy=True)
+    placements = [*[Replicate()] * (mesh.ndim - 1), Shard(0)]
+    stride = torch.empty(value.shape, device="meta").stride()
+    return DTensor.from_local(local, mesh, placements, shape=value.shape, stride=stride)
+
+
 def like(tensor: Tensor, value: Tensor) -> Tensor:
     """`value` with `tensor`'s device, shards and memory layout, as a fused optimizer needs its state."""
-    if isinstance(tensor, DTensor):
-        return distribute_tensor(value.to(tensor.device), tensor.device_mesh, tensor.placements, src_data_rank=None)
-    return torch.empty_like(tensor, dtype=value.dtype).copy_(value)
+    if not isinstance(tensor, DTensor):
+        return torch.empty_like(tensor, dtype=value.dtype).copy_(value)
+    if isinstance(value, DTensor):
+        return value
+    if is_sharded_by_rows(tensor):
+        return shard(value, tensor.device_mesh, tensor.device)
+    on_device = values_of(value).to(tensor.device)
+    return distribute_tensor(on_device, tensor.device_mesh, tensor.placements, src_data_rank=None)
 
 
 @torch.no_grad()
@@ -61,6 +86,7 @@ class Backend:
     def __init__(self, accelerator: Accelerator, model: Any, optimizers: Optimizers) -> None:
         self.accelerator, self.optimizers = accelerator, optimizers
         self.module = unwrap(accelerator, model)
+        self._load_deferred()
         self.average = Average(self.module)
         inside = set(self.module.parameters())
         # Parameters that an optimizer trains and the model does not hold, such as a loss's own.
@@ -80,6 +106,9 @@ class Backend:
     @property
     def trainable(self) -> list[Tensor]:
         return [each for each in (*self._parameters, *self.outside) if each.requires_grad]
+
+    def _load_deferred(self) -> None:
+        load_deferred(self.module, self.accelerator)
 
     def _prepare(self, model: Any) -> Any:
         with keeping_buffers_shared(self.module):
@@ -123,6 +152,7 @@ class Backend:
         requires_grad = [each.requires_grad for each in self._parameters]
         if requires_grad != self._requires_grad:
             self._requires_grad = requires_grad
+            widen(self.module, changing_tensors(self.module))
             self._wrap_again()
 
     def begin_window(self, window: Window, closures: int) -> int:
@@ -203,12 +233,11 @@ class Backend:
                 copy_into(tensor, shared)
 
     def gather_weights(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return {name: self.gather(tensor) for name, tensor in tensors.items()}
-
-    def gather(self, tensor: Tensor) -> Tensor:
-        return tensor.detach()
+        """For a checkpoint. FSDP's stay sharded."""
+        return {name: tensor.detach() for name, tensor in tensors.items()}
 
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
+        widen(self.module, weights)
         tensors = state_tensors(self.module)
         for name, value in weights.items():
             copy_into(tensors[name], value)
@@ -248,7 +277,8 @@ class Backend:
 def make_contiguous(module: nn.Module) -> None:
     """Neither FSDP nor DeepSpeed can shard channels-last weights."""
     for parameter in module.parameters():
-        parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
+        if not parameter.is_meta:
+            parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
 
 
 def mirrors(parameter: Tensor, key: str, value: Any) -> bool:

@@ -1,51 +1,125 @@
-"""FSDP2: parameters, gradients and optimizer state are sharded."""
+"""FSDP2: parameters, gradients and optimizer state are sharded, from the first weight that is read to the export."""
 
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
+from accelerate import Accelerator, DistributedType
+from accelerate.utils import AutocastKwargs
 from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
 
-from samestep.engine.distributed import internals
-from samestep.engine.distributed.backends import Backend, copy_into, make_contiguous, unsharded
-from samestep.engine.modules import blocks, layers_with_extra_state, state_tensors
+from samestep.engine.distributed import internals, on_demand
+from samestep.engine.distributed.backends import Backend, copy_into, is_sharded, make_contiguous, shard, unsharded
+from samestep.engine.modules import blocks, keeping_buffers_shared, layers_with_extra_state, state_tensors
+from samestep.engine.protocols import Evaluates, implements, stays_sharded
+from samestep.engine.weights.deferred import Deferred, replace_values, values_of
+from samestep.engine.weights.placement import choose_precision, place
 
 
 class Fsdp(Backend):
-    """A copy in host memory serves evaluation and export."""
+    """A copy of the model without FSDP's hooks, and without weights of its own, serves evaluation and export."""
 
-    twin: nn.Module | None = None
+    skeleton: nn.Module | None = None
 
     def _prepare(self, model: Any) -> Any:
         self._refuse_unsharded_gradients("FSDP")
-        self.twin = copy.deepcopy(model.cpu())
+        # Autocast would keep its bf16 copy of each block's weights after FSDP has freed them.
+        self.accelerator.autocast_handler = AutocastKwargs(cache_enabled=False)
+        choose_precision(model, self.accelerator)
+        self.skeleton = copy.deepcopy(model, {id(each): _on_meta(each) for each in model.parameters()})
+        sources = {name: each.detach() for name, each in state_tensors(model).items() if isinstance(each, Deferred)}
+        for parameter in model.parameters():
+            if isinstance(parameter, Deferred):
+                replace_values(parameter, _on_meta(parameter))
         make_contiguous(model)
         classes = {type(each).__name__ for each in blocks(model) if list(each.children())}
         internals.name_fsdp_blocks(model, sorted(classes))
-        return super()._prepare(model)
+        prepared = super()._prepare(model)
+        if sources:
+            internals.allocate_meta_tensors(model, self.accelerator.device)
+            tensors = state_tensors(model)
+            for name, source in sources.items():
+                copy_into(tensors[name], source)
+        return prepared
+
+    def _load_deferred(self) -> None:
+        """`_prepare` reads each rank's shard alone."""
 
     def _set_up(self) -> None:
         self._refuse_unsharded_gradients("FSDP")
 
-    def gather(self, tensor: Tensor) -> Tensor:
-        gathered: Tensor = unsharded(tensor.detach()).cpu()
-        return gathered
-
     @contextmanager
     def _ordinary_model(self, on_device: bool) -> Iterator[nn.Module]:
-        if self.twin is None:  # the caller sharded the model before the engine saw it
+        if self.skeleton is None:  # the caller sharded the model before the engine saw it
             yield self.module
             assert isinstance(self.module, FSDPModule)
             self.module.reshard()
             return
+        skeleton, device = self.skeleton, self.accelerator.device if on_device else torch.device("cpu")
+        self._copy_state_to(skeleton)
+        tensors = state_tensors(self.module)
+        parameters = {
+            name: tensors[internals.uncompiled_name(name)].detach() for name, _ in skeleton.named_parameters()
+        }
+        if not on_device:
+            later = {name for name, each in parameters.items() if each.numel() >= on_demand.SMALLEST}
+        else:
+            later = on_demand.large_in_blocks(skeleton) if _evaluates_sharded(skeleton) else set()
+        shards = {name: each for name, each in parameters.items() if name in later and isinstance(each, DTensor)}
+        gathered = {name: unsharded(each).to(device) for name, each in parameters.items() if name not in shards}
+        with (
+            on_demand.with_parameters(skeleton, gathered),
+            on_demand.gathering_on_demand(skeleton, shards, device, self.accelerator.device),
+        ):
+            yield _with_buffers_on(skeleton, device)
+
+    def _copy_state_to(self, skeleton: nn.Module) -> None:
         tensors, layers = state_tensors(self.module), layers_with_extra_state(self.module)
-        for name, tensor in state_tensors(self.twin).items():
-            copy_into(tensor, self.gather(tensors[name]))
-        for name, layer in layers_with_extra_state(self.twin).items():
+        for name, tensor in state_tensors(skeleton).items():
+            if not isinstance(tensor, nn.Parameter):
+                copy_into(tensor, tensors[name])
+        for name, layer in layers_with_extra_state(skeleton).items():
             layer.set_extra_state(layers[name].get_extra_state())
-        try:
-            yield self.twin.to(self.accelerator.device if on_device else "cpu")
-        finally:
-            self.twin.cpu()
+
+
+@contextmanager
+def ready_to_evaluate(module: nn.Module, accelerator: Accelerator) -> Iterator[None]:
+    """All ranks enter. The model goes to the device; under FSDP, each rank reads only its shard of deferred blocks."""
+    if is_sharded(module) or on_demand.is_on_demand():
+        yield
+        return
+    if accelerator.distributed_type != DistributedType.FSDP or not _evaluates_sharded(module):
+        place(module, accelerator)
+        yield
+        return
+    choose_precision(module, accelerator)
+    device, large = accelerator.device, on_demand.large_in_blocks(module)
+    mesh = init_device_mesh(device.type, (accelerator.num_processes,))
+    later = {name: each for name, each in module.named_parameters() if name in large and isinstance(each, Deferred)}
+    shards = {name: shard(each.detach(), mesh, device) for name, each in later.items()}
+    rest = {name: values_of(each).to(device) for name, each in module.named_parameters() if name not in later}
+    with on_demand.with_parameters(module, rest), on_demand.gathering_on_demand(module, shards, device, device):
+        _with_buffers_on(module, device)
+        yield
+
+
+def _evaluates_sharded(module: nn.Module) -> bool:
+    """A user's own `evaluate` may call a collective while other ranks wait for a weight, so it gets all of them."""
+    return stays_sharded(module) or not implements(module, Evaluates)
+
+
+def _with_buffers_on(module: nn.Module, device: torch.device) -> nn.Module:
+    with keeping_buffers_shared(module):
+        for layer in module.modules():
+            for name, buffer in layer.named_buffers(recurse=False, remove_duplicate=False):
+                setattr(layer, name, buffer.to(device))
+    return module
+
+
+def _on_meta(parameter: Tensor) -> nn.Parameter:
+    return nn.Parameter(torch.empty(parameter.shape, dtype=parameter.dtype, device="meta"), parameter.requires_grad)

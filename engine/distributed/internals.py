@@ -3,10 +3,13 @@
 pyproject.toml bounds the versions that these are known in. Check this module when a bound moves.
 """
 
+import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState, GradientState, PartialState
@@ -14,11 +17,14 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 from torch.utils.data._utils import worker
 
 BatchNorm = _BatchNorm
 DispatchMode = TorchDispatchMode
 scoped_library = torch.library._scoped_library  # its kernels are removed again when the block ends
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+SAFETENSORS_DTYPES: dict[str, Any] = safetensors.torch._TYPES
 
 # Accelerate
 
@@ -60,6 +66,8 @@ def accumulation_steps(accelerator: Accelerator, steps: int) -> Iterator[None]:
     state = accelerator.gradient_state
     before = state.plugin_kwargs, accelerator.step, state.sync_gradients
     state.plugin_kwargs = state.plugin_kwargs | {"num_steps": steps, "sync_with_dataloader": False}
+    if accelerator.is_fsdp2:  # or the gradients would stay unsharded until the window's last micro-batch
+        state.plugin_kwargs["sync_each_batch"] = True
     accelerator.step = 0
     try:
         yield
@@ -142,6 +150,30 @@ def written_tensors(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any
     return [each for each in flat if isinstance(each, Tensor)]
 
 
+def tensor_without_storage(kind: type[Tensor], layout: Tensor, device: torch.device) -> Any:
+    return Tensor._make_wrapper_subclass(kind, layout.shape, layout.stride(), dtype=layout.dtype, device=device)
+
+
+def returns_one_tensor(operator: Any) -> bool:
+    return [str(each.type) for each in operator._schema.returns] == ["Tensor"]
+
+
+def map_arguments(kind: type, function: Callable[[Any], Any], arguments: Any) -> Any:
+    return tree_map_only(kind, function, arguments)
+
+
+def allocate_meta_tensors(module: nn.Module, device: torch.device) -> None:
+    """`to_empty` would also empty the tensors that have values."""
+    module._apply(lambda each: torch.empty_like(each, device=device) if each.is_meta else each)
+
+
+def first_rows_of_shards(file: Path) -> dict[str, int]:
+    """Where each tensor in a file of `torch.distributed.checkpoint` lies in the unsharded one."""
+    with safetensors.safe_open(file, "pt") as opened:
+        places = json.loads(opened.metadata()["DCP_SHARDING_INFO"])
+    return {name: place["saved_offsets"][0] for name, place in places.items()}
+
+
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
@@ -167,6 +199,33 @@ def communication_hooks(ddp: DistributedDataParallel) -> list[tuple[Any, Any]]:
 def name_fsdp_blocks(model: Any, classes: list[str]) -> None:
     """Accelerate looks for the layers to wrap on the outermost module alone."""
     model._no_split_modules = getattr(model, "_no_split_modules", None) or classes
+
+
+@contextmanager
+def reading_weights_with(read: Callable[[str], Mapping[str, Tensor]]) -> Iterator[None]:
+    """Meanwhile `from_pretrained` gets each safetensors file's tensors from `read`, and renames and ties them."""
+    from transformers import modeling_utils
+
+    class Opened:
+        def __init__(self, path: str, **settings: Any) -> None:
+            tensors = read(path)
+            self.keys, self.get_slice = tensors.keys, tensors.__getitem__
+
+        def __exit__(self, *error: object) -> None:
+            pass
+
+    original, modeling_utils.safe_open = modeling_utils.safe_open, Opened
+    try:
+        yield
+    finally:
+        modeling_utils.safe_open = original
+
+
+def under_saved_names(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """As `save_pretrained` would write them: `from_pretrained` has renamed the weights of some models."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    return dict(revert_weight_conversion(model, state))
 
 
 def set_attention(config: Any, name: str) -> None:

@@ -1,7 +1,9 @@
 """Before and after training: the model to start from, the one test, and the closing summary."""
 
+import gc
 import json
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +17,15 @@ from samestep.engine.checkpoints.model_state import load_weights
 from samestep.engine.checkpoints.run_folder import RESULTS, SCORES
 from samestep.engine.data.fingerprints import describe_data, describe_examples, describe_values
 from samestep.engine.data.order import Source
+from samestep.engine.distributed.backends import unwrap
 from samestep.engine.distributed.collectives import on_main
 from samestep.engine.distributed.launch import limit_waiting
 from samestep.engine.engine import do_eval
 from samestep.engine.evaluation import named_loaders
+from samestep.engine.protocols import stays_sharded
 from samestep.engine.reporting.progress import format_metrics
+from samestep.engine.weights.deferred import Deferred
+from samestep.engine.weights.placement import deferring_weights, off_device
 from samestep.utils.errors import UserError
 from samestep.utils.files import read_json, write_if_changed
 from samestep.utils.logger import Logger, json_numbers
@@ -69,7 +75,7 @@ def do_test(
     if args.test_only:
         path, results = _test_only(args, model, tests, val, results, logger)
     elif tests:
-        results = _final_test(args, load, tests, results, logger)
+        results = _final_test(args, model, load, tests, results, logger)
     _summarise(results, path, logger, trained=not args.test_only)
     for tracker in accelerator.trackers:
         tracker.finish()
@@ -82,14 +88,25 @@ def _sources(loaders: Any, accelerator: Accelerator) -> Sets:
 
 
 def _final_test(
-    args: TrainOptions, load: Callable[[Path], nn.Module], sets: Sets, results: dict[str, Any], logger: Logger
+    args: TrainOptions,
+    trained: nn.Module,
+    load: Callable[[Path], nn.Module],
+    sets: Sets,
+    results: dict[str, Any],
+    logger: Logger,
 ) -> dict[str, Any]:
     accelerator, folder = logger.accelerator, logger.folder
     chosen = next(each for each in (folder / "best", folder / "model") if each.exists())
     record = _describe_test(args, args.test_data or args.train_data, sets, chosen) | {"file": RESULTS}
     if _has_test(results) and on_main(accelerator, lambda: _is_on_record(args, record, folder), f"read {folder}"):
         return results
-    scores = _score(args, load(chosen), sets, logger, "test")
+    trained = unwrap(accelerator, trained)
+    with off_device(trained, accelerator.device):
+        with deferring_weights(args) if stays_sharded(trained) else nullcontext():
+            tested = load(chosen)
+        scores = _score(args, tested, sets, logger, "test")
+        del tested
+        gc.collect()  # a model refers to itself through its hooks
     accelerator.log(scores, step=results.get("step"))
     results = {name: value for name, value in results.items() if not name.startswith("test/")} | json_numbers(scores)
     _write(record, scores, results, logger)
@@ -169,6 +186,9 @@ def _with_tested_weights(args: TrainOptions, model: nn.Module) -> nn.Module:
 
 
 def _score(args: TrainOptions, model: nn.Module, sets: Sets, logger: Logger, split: str) -> dict[str, float]:
+    for parameter in model.parameters():
+        if isinstance(parameter, Deferred):
+            parameter.requires_grad_(False)  # and so it is loaded in bf16 under bf16
     scores: dict[str, float] = {}
     for name, source in sets.items():
         place = [split, name] if name else [split]

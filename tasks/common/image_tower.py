@@ -12,7 +12,7 @@ import transformers
 from torch import Tensor, nn
 
 from samestep.engine.distributed import internals
-from samestep.tasks.common.lora import merged_weights
+from samestep.tasks.common.lora import weights_to_export
 from samestep.tasks.common.pixels import IMAGENET, Preprocessing
 from samestep.tasks.common.pretrained import load_model, load_pretrained, model_digest, save_model
 from samestep.tasks.common.speedups.winograd import speed_up_convolutions
@@ -104,7 +104,7 @@ class ImageTower(nn.Module):
 
     def save(self, folder: Path) -> None:
         """A folder that AutoModel and AutoImageProcessor read too."""
-        save_model(self.model, folder, merged_weights(self.model))
+        save_model(self.model, folder, weights_to_export(self.model))
         (folder / "preprocessor_config.json").write_text(json.dumps(self.preprocessing.processor_settings(), indent=1))
         settings = {"preprocessing": asdict(self.preprocessing), "pooling": self.pooling}
         (folder / "tower.json").write_text(json.dumps(settings, indent=1))

@@ -2,12 +2,16 @@
 
 import copy
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import save_file
+import torch
 from torch import Tensor, nn
 
+from samestep.engine.weights.deferred import computed, values_of
+from samestep.engine.weights.files import write_tensors
+from samestep.engine.weights.precision import exported_state, float32_state
 from samestep.utils.errors import UserError, require
 
 
@@ -39,15 +43,24 @@ def has_lora(model: nn.Module) -> bool:
 
 def merged_weights(model: nn.Module) -> dict[str, Tensor]:
     """The state dict of the plain model that computes the same, with or without LoRA."""
-    weights = {
-        name.replace(".base_layer.", "."): tensor for name, tensor in model.state_dict().items() if ".lora_" not in name
-    }
-    layer: Any
-    for name, layer in model.named_modules():
+    return {name: values_of(each) for name, each in weights_to_export(model).items()}
+
+
+def weights_to_export(model: nn.Module) -> dict[str, Tensor]:
+    """The same, but each weight is merged only when it is read, so that there is no second copy of the model."""
+    state = float32_state(model)
+    for prefix, layer in model.named_modules():
         if hasattr(layer, "lora_A"):
-            base = weights[f"{name}.weight"]
-            weights[f"{name}.weight"] = (base + layer.get_delta_weight("default").detach()).to(base.dtype)
-    return weights
+            base = state[name := f"{prefix}.base_layer.weight"]
+            state[name] = computed(partial(_merged, layer, base), base.shape, base.dtype)
+    state = exported_state(model, state)
+    return {name.replace(".base_layer.", "."): each for name, each in state.items() if ".lora_" not in name}
+
+
+@torch.no_grad()
+def _merged(layer: Any, base: Tensor) -> Tensor:
+    delta: Tensor = layer.get_delta_weight("default")
+    return values_of(base).to(delta.device) + delta
 
 
 def save_adapter(model: Any, folder: Path, base_model: str | None = None) -> None:
@@ -60,4 +73,4 @@ def save_adapter(model: Any, folder: Path, base_model: str | None = None) -> Non
         for name, tensor in model.state_dict().items()
         if ".lora_" in name
     }
-    save_file(weights, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+    write_tensors(weights, folder / "adapter_model.safetensors")

@@ -1,9 +1,10 @@
 """Loading and saving transformers models, with messages that say what to do."""
 
+import copy
 import difflib
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,13 @@ import xxhash
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
+from samestep.engine.distributed import internals
+from samestep.engine.weights.deferred import Deferred, values_of
+from samestep.engine.weights.files import open_tensors, write_tensors
+from samestep.engine.weights.placement import loading
+from samestep.engine.weights.precision import exported_state, float32_state, set_export_dtype
 from samestep.utils.errors import UserError
-from samestep.utils.saved import no_model
+from samestep.utils.saved import WEIGHTS, no_model
 
 _DROPOUT_ATTRIBUTES = ("dropout", "dropout_prob", "attention_dropout", "attention_probs_dropout_prob", "attn_pdrop")
 
@@ -66,7 +72,12 @@ def load_model(kind: Any, name: str | Path, strict: bool = False, unused: tuple[
     """In float32. Only weights under `unused` may stay random, and `strict` also refuses those that the model lacks."""
     settings = {"dtype": torch.float32, "output_loading_info": True, "ignore_mismatched_sizes": True} | settings
     # By default, each `.train()` and `.eval()` on a GPU would download kernels from the Hub and run them.
-    model, report = load_pretrained(kind, name, use_kernels=False, **settings)
+    with internals.reading_weights_with(_deferred_matrices) if loading.get().defers else nullcontext():
+        model, report = load_pretrained(kind, name, use_kernels=False, **settings)
+    for buffer in (each for each in model.buffers() if isinstance(each, Deferred)):
+        torch.utils.swap_tensors(buffer, buffer.read())
+    if loading.get().keeps_dtype:
+        set_export_dtype(model, load_config(name).dtype or torch.float32)
     missing = [key for key in report["missing_keys"] if not key.startswith(unused)]
     faults = {
         # Classifiers are saved without the pooler that the bare model declares, and no tower uses it.
@@ -80,6 +91,14 @@ def load_model(kind: Any, name: str | Path, strict: bool = False, unused: tuple[
     return blank_pooler(model) if missing else model
 
 
+def _deferred_matrices(path: str) -> dict[str, Tensor]:
+    """Biases and norms are small, and are read at once."""
+    return {
+        name: each.as_dtype(torch.float32) if each.ndim > 1 and each.is_floating_point() else each.read()
+        for name, each in open_tensors(path).items()
+    }
+
+
 def blank_pooler(model: Any) -> Any:
     """Frozen weights identify a run, and random ones may not be bit-identical on another machine."""
     for parameter in model.pooler.parameters():
@@ -88,10 +107,21 @@ def blank_pooler(model: Any) -> Any:
 
 
 def save_model(model: Any, folder: Path, weights: Mapping[str, Tensor] | None = None) -> None:
-    """What `from_pretrained` reads. `weights` stand in for the model's own."""
-    state = {name: each.detach().contiguous() for name, each in (weights or model.state_dict()).items()}
+    """What `from_pretrained` reads, written one tensor at a time. `weights` stand in for the model's own."""
+    state = dict(weights or exported_state(model))
+    for name, original in model.all_tied_weights_keys.items():
+        if {name, original} <= state.keys() and model.get_parameter(name) is model.get_parameter(original):
+            del state[name]
+    own_dtype = model.config.dtype
     with quiet_transformers():
-        model.save_pretrained(folder, state_dict=state)
+        model.save_pretrained(folder, state_dict={})  # the configuration files
+        config = copy.deepcopy(model.config)
+        model.config.dtype = own_dtype
+        dtype = max(state.values(), key=lambda each: each.numel() * each.is_floating_point()).dtype
+        for part in filter(None, (config, *(getattr(config, name) for name in config.sub_configs))):
+            part.dtype = dtype
+        config.save_pretrained(folder)
+    write_tensors(internals.under_saved_names(model, state), Path(folder) / WEIGHTS)
 
 
 def set_dropout(model: nn.Module, rate: float) -> None:
@@ -113,7 +143,7 @@ def model_digest(model: nn.Module) -> str:
     digest.update(
         json.dumps({k: v for k, v in settings.items() if k not in incidental}, sort_keys=True, default=str).encode()
     )
-    for name, tensor in model.state_dict().items():
+    for name, tensor in float32_state(model).items():
         if not name.startswith("pooler."):
-            digest.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy())
+            digest.update(values_of(tensor).cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()

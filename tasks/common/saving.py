@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from samestep.engine.weights.files import write_tensors
+from samestep.engine.weights.precision import exported_state
 from samestep.utils.errors import UserError
 from samestep.utils.saved import WEIGHT_FILES, WEIGHTS, no_model
 
@@ -22,9 +24,7 @@ _HARMLESS += [type(np.dtype(kind)) for kind in ("f4", "f8", "i4", "i8")]
 
 
 def save_weights(model: nn.Module, folder: Path) -> None:
-    # Copies, because safetensors refuses the shared memory of tied weights.
-    weights = {name: each.to("cpu", copy=True).contiguous() for name, each in model.state_dict().items()}
-    save_file(weights, folder / WEIGHTS)
+    write_tensors(exported_state(model), folder / WEIGHTS)
 
 
 def read_foreign_weights(path: Path) -> tuple[Path, dict[str, Tensor]]:

@@ -19,7 +19,7 @@ from samestep.engine.data.seeding import content_keys
 from samestep.engine.distributed import internals
 from samestep.tasks.common.attention import PACKED_ENCODER
 from samestep.tasks.common.image_tower import TINY
-from samestep.tasks.common.lora import merged_weights
+from samestep.tasks.common.lora import weights_to_export
 from samestep.tasks.common.padding import length_groups, pack
 from samestep.tasks.common.pretrained import (
     blank_pooler,
@@ -154,7 +154,7 @@ class TextTower(nn.Module):
 
     def save(self, folder: Path) -> None:
         """A folder that AutoModel and AutoTokenizer read too."""
-        save_model(self.model, folder, merged_weights(self.model))
+        save_model(self.model, folder, weights_to_export(self.model))
         save_tokenizer(self.tokenizing.tokenizer, folder)
         settings = {"max_length": self.tokenizing.max_length, "pooling": self.pooling}
         (folder / "tower.json").write_text(json.dumps(settings, indent=1))

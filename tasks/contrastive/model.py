@@ -12,7 +12,7 @@ from samestep.engine import Evaluation
 from samestep.tasks.common.dual_encoder.evaluation import RECALLS, evaluate_retrieval
 from samestep.tasks.common.dual_encoder.model import DualEncoder
 from samestep.tasks.common.dual_encoder.saving import save_towers
-from samestep.tasks.common.lora import merged_weights
+from samestep.tasks.common.lora import weights_to_export
 from samestep.tasks.common.pretrained import save_model
 from samestep.tasks.common.text_tower import save_tokenizer
 from samestep.utils.saved import write_card
@@ -50,7 +50,7 @@ class ContrastiveModel(DualEncoder):
             "text_projection": self.text_head,
         }
         weights = {
-            f"{prefix}.{name}": each for prefix, part in parts.items() for name, each in merged_weights(part).items()
+            f"{prefix}.{name}": each for prefix, part in parts.items() for name, each in weights_to_export(part).items()
         }
         weights["logit_scale"] = self.logit_scale.clamp(0, self.max_logit_scale).reshape(shell.logit_scale.shape)
         if hasattr(shell, "logit_bias"):

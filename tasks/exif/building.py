@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from samestep.engine.weights.placement import deferring_weights
 from samestep.readers.exif.options import PAPER_PATCH_SIZE
 from samestep.readers.exif.reader import PhotoSplits
 from samestep.tasks.common.dual_encoder.building import prepare_for_training
@@ -39,17 +40,18 @@ def saved_settings(source: Path | None) -> tuple[int | None, tuple[str, ...]]:
 
 def build_model(args: ExifOptions, source: Path | None, splits: PhotoSplits) -> ExifModel:
     """`source` is a model to start from: ours, or in the authors' layout."""
-    if source is None:
-        step = -(-len(splits.train or "-") // _VOCABULARY_TEXTS)
-        model = _new_model(args, islice(splits.train.texts(), 0, None, step) if splits.train else ())
-    elif saved_model(source):
-        model = load(source)
-        model.image_tower = _tower(model.image_tower.model, args.patch_side, model.image_tower.pooling)
-    else:
-        model = _official_model(args, source)
-    model.tags = splits.tags
-    prepare_for_training(model, args)
-    return model
+    with deferring_weights(args):
+        if source is None:
+            step = -(-len(splits.train or "-") // _VOCABULARY_TEXTS)
+            model = _new_model(args, islice(splits.train.texts(), 0, None, step) if splits.train else ())
+        elif saved_model(source):
+            model = load(source)
+            model.image_tower = _tower(model.image_tower.model, args.patch_side, model.image_tower.pooling)
+        else:
+            model = _official_model(args, source)
+        model.tags = splits.tags
+        prepare_for_training(model, args)
+        return model
 
 
 def load_embedder(name: str, patch_size: int | None, device: str | None, bf16: bool = False) -> PatchEmbedder:

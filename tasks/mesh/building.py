@@ -5,6 +5,7 @@ from typing import Any
 
 from transformers import LlamaConfig, OPTConfig
 
+from samestep.engine.weights.placement import deferring_weights
 from samestep.tasks.mesh.conditioning import text_encoder
 from samestep.tasks.mesh.encodings import WALKS, most_tokens
 from samestep.tasks.mesh.model import SPECIAL_TOKENS, MeshModel
@@ -15,14 +16,15 @@ _MESHXL_POSITIONS = 8192
 
 
 def build_model(args: MeshOptions, source: Path | None = None) -> MeshModel:
-    model = open_model(source) if source else MeshModel(_config(args), args.encoding, args.max_faces)
-    model.starts_trained = source is not None and bool(model.prompter or not args.text_model)
-    if args.text_model and not model.prompter and not args.test_only:
-        model.add_conditioner(*text_encoder(args.text_model), args.text_queries)
-    model.max_faces = args.max_faces
-    model.check_room(args.max_faces)
-    model.add_dropout(args.dropout)
-    return model
+    with deferring_weights(args):
+        model = open_model(source) if source else MeshModel(_config(args), args.encoding, args.max_faces)
+        model.starts_trained = source is not None and bool(model.prompter or not args.text_model)
+        if args.text_model and not model.prompter and not args.test_only:
+            model.add_conditioner(*text_encoder(args.text_model), args.text_queries)
+        model.max_faces = args.max_faces
+        model.check_room(args.max_faces)
+        model.add_dropout(args.dropout)
+        return model
 
 
 def _config(args: MeshOptions) -> Any:

@@ -23,7 +23,7 @@ def score_samples(
     shuffled = np.random.default_rng(args.seed).permutation(len(meshes))
     chosen = np.resize(shuffled, max(scored, args.sheet_samples)).tolist()
     texts = [meshes.text(index) if conditioned else "" for index in chosen]
-    samples = _draw(model, texts, Sampling(model.max_faces, seed=args.seed), evaluation.accelerator)
+    samples = _draw(model, texts, Sampling(model.max_faces, seed=args.seed), evaluation)
 
     if evaluation.is_main and (shown := samples[: args.sheet_samples]):
         labels = [f"{sample.label}\n{text}".strip() for sample, text in zip(shown, texts, strict=False)]
@@ -37,11 +37,13 @@ def score_samples(
     return scores
 
 
-def _draw(model: Decoder, texts: list[str], sampling: Sampling, accelerator: Any) -> list[Sample]:
+def _draw(model: Decoder, texts: list[str], sampling: Sampling, evaluation: Any) -> list[Sample]:
     """One sample for each text. The processes share the work, and each gets them all."""
+    accelerator = evaluation.accelerator
     mine = range(accelerator.process_index, len(texts), accelerator.num_processes)
     drawn: list[tuple[int, Sample]] = []
     for indices in batches(mine, _SAMPLES_AT_ONCE):
         drawn += zip(indices, sample_batch(model, indices, sampling, [texts[index] for index in indices]), strict=True)
+    evaluation.wait()
     gathered = dict(gather_object(drawn))
     return [gathered[index] for index in range(len(texts))]

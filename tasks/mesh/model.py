@@ -34,6 +34,7 @@ class MeshModel(nn.Module):
         **dict.fromkeys(("loss", "perplexity", "bits_per_face", "mmd", "1nna", "copy_share"), "min"),
     }
     metric_names = tuple(metric_directions)
+    stays_sharded = True
 
     def __init__(self, config: Any, encoding: Encoding, max_faces: int) -> None:
         super().__init__()

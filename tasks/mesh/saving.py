@@ -3,9 +3,9 @@
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file
 from transformers import AutoConfig, OPTConfig
 
+from samestep.engine.weights.files import open_tensors
 from samestep.tasks.common.pretrained import load_pretrained
 from samestep.tasks.common.saving import read_foreign_weights
 from samestep.tasks.mesh.conditioning import described_encoder
@@ -25,7 +25,7 @@ def load(folder: Path) -> MeshModel:
         model = MeshModel(load_pretrained(AutoConfig, folder), card["encoding"], card["max_faces"])
         if text := card["text"]:
             model.add_conditioner(*described_encoder(folder / "text", text["frozen"]), text["queries"])
-        model.load_state_dict(load_file(folder / WEIGHTS))
+        model.load_state_dict(open_tensors(folder / WEIGHTS))
     return model.eval()
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from samestep.engine.checkpoints.format import MANIFEST
+from samestep.engine.weights.placement import deferring_weights
 from samestep.readers.series.recording import listed
 from samestep.readers.series.windows import Windows
 from samestep.tasks.series.card import Card
@@ -45,14 +46,15 @@ def scored_model(source: Path, labelled: bool) -> SeriesModel:
 def build_autoencoder(
     args: SeriesOptions, train: Windows, source: Path | None, logger: Logger, feature_weight: float
 ) -> MaskedAutoencoder:
-    start = load(source) if source else None
-    model = MaskedAutoencoder(_describe(args, train, start, logger), args.dropout, feature_weight)
-    model.starts_trained = isinstance(start, MaskedAutoencoder)
-    if isinstance(start, MaskedAutoencoder):
-        model.load_state_dict(start.state_dict())
-    else:
-        _start_encoder(model, train, start)
-    return model
+    with deferring_weights(args):
+        start = load(source) if source else None
+        model = MaskedAutoencoder(_describe(args, train, start, logger), args.dropout, feature_weight)
+        model.starts_trained = isinstance(start, MaskedAutoencoder)
+        if isinstance(start, MaskedAutoencoder):
+            model.load_state_dict(start.state_dict())
+        else:
+            _start_encoder(model, train, start)
+        return model
 
 
 def build_classifier(
@@ -65,16 +67,17 @@ def build_classifier(
     frozen_steps: int,
 ) -> Classifier:
     """The heads are always new. `fit_bank` completes the model."""
-    start = load(source) if source else None
-    card = _describe(args, train, start, logger)
-    classes = classes_of(train.recordings)
-    card = replace(
-        card, classes=tuple(classes), bank_length=int(train.lengths.max()), landmarks=min(landmarks, len(train))
-    )
-    model = Classifier(card, args.dropout, _class_weights(class_weights, Examples(train, card)), frozen_steps)
-    model.starts_trained = False
-    _start_encoder(model, train, start)
-    return model
+    with deferring_weights(args):
+        start = load(source) if source else None
+        card = _describe(args, train, start, logger)
+        classes = classes_of(train.recordings)
+        card = replace(
+            card, classes=tuple(classes), bank_length=int(train.lengths.max()), landmarks=min(landmarks, len(train))
+        )
+        model = Classifier(card, args.dropout, _class_weights(class_weights, Examples(train, card)), frozen_steps)
+        model.starts_trained = False
+        _start_encoder(model, train, start)
+        return model
 
 
 @torch.no_grad()
@@ -99,7 +102,8 @@ def fit_bank(model: SeriesModel, bank: FilterBank, train: Windows, seed: int, de
     chosen = np.sort(order[np.argsort(turns, kind="stable")[: len(bank.landmarks)]])
     window = _look(model, examples, chosen.tolist())
     own = bank.fit(window.values, window.inside, seed, device).cpu()
-    model.to(device)
+    for part in (model.scaling, bank):  # the rest may be sharded on its way there
+        part.to(device)
     return own if len(chosen) == len(train) else bank_similarities(model, bank, train)
 
 

@@ -33,6 +33,7 @@ _ENCODER_SHARE, _BANK_SHARE = 0.5, 1.5
 
 class SeriesModel(nn.Module):
     starts_trained: bool
+    stays_sharded = True
 
     def __init__(self, card: Card, dropout: float = 0.0) -> None:
         super().__init__()

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file
 
+from samestep.engine.weights.files import open_tensors
 from samestep.tasks.series.card import Card
 from samestep.tasks.series.model import Classifier, MaskedAutoencoder
 from samestep.utils.saved import WEIGHTS, reading_model
@@ -14,5 +14,5 @@ def load(folder: Path) -> MaskedAutoencoder | Classifier:
     card = Card.read(folder)
     with reading_model(folder), torch.random.fork_rng(devices=[]):
         model = Classifier(card) if card.classes else MaskedAutoencoder(card)
-        model.load_state_dict(load_file(folder / WEIGHTS))
+        model.load_state_dict(open_tensors(folder / WEIGHTS))
     return model

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.nn import functional
 
+from samestep.engine.weights.files import write_tensors
 from samestep.tasks.common.image_tower import ImageTower
-from samestep.tasks.common.lora import merged_weights
+from samestep.tasks.common.lora import weights_to_export
 from samestep.tasks.common.pretrained import save_model
 from samestep.tasks.vlm.formats import PrefixFormat
 from samestep.tasks.vlm.model import Batch
@@ -65,9 +65,9 @@ class Assembled(PrefixModel):
 
     def export(self, folder: Path) -> None:
         self.tower.save(folder / "image_tower")
-        save_model(self.network, folder / "text_model", merged_weights(self.network))
+        save_model(self.network, folder / "text_model", weights_to_export(self.network))
         self.format.tokenizer.save_pretrained(folder / "text_model")
-        save_file(self.projector.state_dict(), folder / PROJECTOR)
+        write_tensors(self.projector.state_dict(), folder / PROJECTOR)
         write_card(folder, "vlm", layout="parts", image_grid=self.grid, prompting=asdict(self.prompting))
 
 

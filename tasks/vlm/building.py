@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from samestep.engine.weights.placement import deferring_weights
 from samestep.readers.image_text.examples import Examples
 from samestep.readers.image_text.rows import Example
 from samestep.readers.image_text.streams import Stream
 from samestep.tasks.common.image_tower import build_image_tower
 from samestep.tasks.common.lora import add_lora
 from samestep.tasks.common.pretrained import set_dropout
+from samestep.tasks.common.quantization import quantize_adapted
 from samestep.tasks.common.speedups import use_speedups
 from samestep.tasks.vlm.answers import history
 from samestep.tasks.vlm.assembled import Assembled
@@ -34,19 +36,26 @@ def build_model(
     args: VlmOptions, source: Path | None = None, data: Examples | Stream | None = None
 ) -> VisionLanguageModel:
     """`source` is a saved model to start from. A tiny language model takes its vocabulary from `data`."""
-    name = source or args.model
-    model = open_model(name, args.image_size) if name else _assemble(args, data)
-    if not isinstance(model, Assembled) and not args.is_demo and (args.image_grid is not None or args.image_dropout):
-        raise UserError(f"--image_grid and --image_dropout shape a new model, and {name} is not one. Leave them out.")
-    model.check_head(str(name or args.text_model))
+    with deferring_weights(args):
+        name = source or args.model
+        model = open_model(name, args.image_size) if name else _assemble(args, data)
+        if (
+            not isinstance(model, Assembled)
+            and not args.is_demo
+            and (args.image_grid is not None or args.image_dropout)
+        ):
+            raise UserError(
+                f"--image_grid and --image_dropout shape a new model, and {name} is not one. Leave them out."
+            )
+        model.check_head(str(name or args.text_model))
 
-    if isinstance(model, PaliGemma) and saved_model(name or "") is None:
-        kinds = {example.kind for example in sample(data)}
-        if "question" in kinds and "prefix" not in kinds:
-            model.prompting.prompt_template = "answer en {}"
-    model.prompting = with_options(model.prompting, args)
-    model.starts_trained = bool(name)  # two pretrained parts still need a new projection
-    return prepare_for_training(model, args)
+        if isinstance(model, PaliGemma) and saved_model(name or "") is None:
+            kinds = {example.kind for example in sample(data)}
+            if "question" in kinds and "prefix" not in kinds:
+                model.prompting.prompt_template = "answer en {}"
+        model.prompting = with_options(model.prompting, args)
+        model.starts_trained = bool(name)  # two pretrained parts still need a new projection
+        return prepare_for_training(model, args)
 
 
 def prepare_for_training(model: VisionLanguageModel, args: VlmOptions) -> VisionLanguageModel:
@@ -114,6 +123,8 @@ def _assemble(args: VlmOptions, data: Examples | Stream | None) -> Assembled:
 def _choose_what_trains(model: VisionLanguageModel, args: VlmOptions) -> None:
     if args.lora_rank:
         (_adapt_parts if isinstance(model, Assembled) else _adapt_pretrained)(model, args)
+    if args.load_in_4bit:
+        quantize_adapted(model)
     if not args.merge_lora and model.base_model is None and not args.test_only:
         raise UserError("--no_merge_lora needs a pretrained --model for the adapter to go on. Leave it out.")
     model.merge_lora = args.merge_lora

@@ -7,6 +7,7 @@ from PIL.Image import Image
 from torch import Tensor
 
 from samestep.engine import make_loader
+from samestep.engine.weights.placement import place
 from samestep.readers.image_text.streams import Stream
 from samestep.readers.split_names import split_word
 from samestep.readers.splits import Splits, needed
@@ -88,6 +89,6 @@ def _use_cache(
 
     # Only the image side goes to the device: under FSDP the unsharded model may not fit there.
     for module in model.image_side():
-        module.to(accelerator.device).eval()
+        place(module, accelerator).eval()
     rows = min(max(_TOKENS_IN_A_CHUNK // model.cached_tokens, 32), 1024)
     dataset.cache = fill_cache(key, dataset.examples.image_ids, embed, accelerator, logger, what, rows, read, workers)

@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from transformers import GenerationConfig
 
 from samestep.tasks.common.inference import Picture, batches, clean_texts, open_pictures
-from samestep.tasks.common.lora import has_lora, merged_weights, save_adapter
+from samestep.tasks.common.lora import has_lora, save_adapter, weights_to_export
 from samestep.tasks.common.pretrained import quiet_transformers, save_model
+from samestep.tasks.common.quantization import is_quantized
 from samestep.tasks.common.speedups import use_speedups
 from samestep.tasks.common.speedups.last_block import last_mlp_only_at
 from samestep.tasks.vlm.evaluation import evaluate
@@ -40,6 +41,7 @@ class VisionLanguageModel(nn.Module):
     processor: Any = None  # of a model in transformers' layout
     base_model: str | None = None  # the name that an adapter's weights go with
     merge_lora = True
+    stays_sharded = True
     speedups, skips_last_mlp = True, False
 
     def __init__(self, network: Any, format: Format) -> None:
@@ -126,13 +128,14 @@ class VisionLanguageModel(nn.Module):
         """In transformers' own layout, with a LoRA adapter beside it or in its place."""
         places = [folder]
         if self.merge_lora:
-            save_model(self.network, folder, merged_weights(self.network))
+            save_model(self.network, folder, weights_to_export(self.network))
         if has_lora(self.network) and self.base_model is not None:
             places += [folder / "adapter"] if self.merge_lora else []
             save_adapter(self.network, places[-1], self.base_model)
+        quantized = {"trained_in_4bit": True} if is_quantized(self.network) else {}
         for place in places:
             self.processor.save_pretrained(place)
-            write_card(place, "vlm", layout="whole", prompting=asdict(self.prompting))
+            write_card(place, "vlm", layout="whole", prompting=asdict(self.prompting), **quantized)
 
     def answer(
         self, images: Picture | Iterable[Picture], prompts: str | Sequence[str] = "", batch_size: int = 8

@@ -56,6 +56,8 @@ class VlmOptions(ImagePromptOptions):
     """Above 0, the pretrained parts that are not frozen train LoRA adapters of this rank instead of their weights."""
     lora_alpha: float | None = None
     """LoRA's alpha. Default: twice the rank."""
+    load_in_4bit: bool = False
+    """QLoRA: store the weights under LoRA's adapters as 4-bit NormalFloat. It needs bitsandbytes."""
     merge_lora: bool = True
     """Save --model with LoRA merged, and the adapter in a subfolder. Turn it off to save the adapter alone."""
     tower_lr: float | None = None
@@ -109,6 +111,8 @@ class VlmOptions(ImagePromptOptions):
             raise UserError("--dropout, --image_dropout and --min_crop_area are fractions, such as 0.5.")
         if self.model and {self.image_model, self.text_model} - {None, TINY}:
             raise UserError("--model brings both parts. Leave out --image_model and --text_model, or --model.")
+        if self.load_in_4bit and not self.lora_rank:
+            raise UserError("--load_in_4bit freezes the weights that it quantises. Add --lora_rank 16 to train QLoRA.")
         if self.lora_rank and self.freeze == "both":
             raise UserError("--lora_rank adapts the parts that are not frozen, and --freeze both leaves none.")
         if not self.merge_lora and not self.lora_rank:

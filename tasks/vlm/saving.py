@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 from samestep.tasks.common.image_tower import ImageTower
 from samestep.tasks.common.pretrained import load_config, load_model, load_pretrained
+from samestep.tasks.common.quantization import round_adapted
 from samestep.tasks.vlm.assembled import PROJECTOR, Assembled
 from samestep.tasks.vlm.chat import ChatModel, set_image_size
 from samestep.tasks.vlm.formats import Prompting
@@ -36,7 +37,7 @@ def load(folder: Path, image_size: int | None = None) -> VisionLanguageModel:
     model: VisionLanguageModel
     with reading_model(folder):
         if card["layout"] == "whole":
-            model = _load_pretrained_vlm(folder, image_size)
+            model = _load_pretrained_vlm(folder, image_size, card.get("trained_in_4bit", False))
         else:
             tower = ImageTower.load(folder / "image_tower")
             model = Assembled(tower, *read_language_model(folder / "text_model"), card["image_grid"])
@@ -55,7 +56,7 @@ def read_language_model(name: str | Path) -> tuple[Any, Any]:
     return network, load_pretrained(transformers.AutoTokenizer, name)
 
 
-def _load_pretrained_vlm(name: str | Path, image_size: int | None) -> VisionLanguageModel:
+def _load_pretrained_vlm(name: str | Path, image_size: int | None, in_4bit: bool = False) -> VisionLanguageModel:
     folder = Path(name).expanduser()
     is_adapter = (folder / ADAPTER).exists() and not (folder / "config.json").exists()
     base = _base_of(folder) if is_adapter else name
@@ -75,7 +76,10 @@ def _load_pretrained_vlm(name: str | Path, image_size: int | None) -> VisionLang
     if is_adapter:
         peft = require("peft", "peft", f"The adapter in {name}")
         try:
-            network = peft.PeftModel.from_pretrained(network, str(folder)).merge_and_unload().requires_grad_()
+            adapted = peft.PeftModel.from_pretrained(network, str(folder))
+            if in_4bit:
+                round_adapted(adapted)
+            network = adapted.merge_and_unload().requires_grad_()
         except (OSError, ValueError, RuntimeError, SafetensorError) as error:
             raise UserError(f"The adapter in {name} does not load onto {base}: {str(error)[:300]}") from None
         vars(network).pop("peft_config", None)

@@ -7,6 +7,7 @@ from samestep.tasks.common.dual_encoder.options import DualEncoderOptions
 from samestep.tasks.common.image_tower import TINY
 from samestep.tasks.common.lora import add_lora
 from samestep.tasks.common.pretrained import set_dropout
+from samestep.tasks.common.quantization import quantize_adapted
 from samestep.tasks.common.speedups import use_speedups
 from samestep.tasks.common.speedups.last_block import finish_only_class_token
 
@@ -26,6 +27,8 @@ def prepare_for_training(model: DualEncoder, args: DualEncoderOptions) -> None:
             tower.requires_grad_(False)
         elif args.lora_rank:
             add_lora(tower.model, args.lora_rank, args.lora_alpha)
+    if args.load_in_4bit:
+        quantize_adapted(model)
     use_speedups(model, args.speedups)
     if args.speedups and model.image_tower.pooling == "own":
         finish_only_class_token(model.image_tower.model)  # after LoRA, which wraps the layers that this hooks

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from samestep.engine import make_loader
 from samestep.engine.data.loading import to_device
+from samestep.engine.weights.placement import place
 from samestep.readers.images.checks import content_id
 from samestep.tasks.common.dual_encoder.data import Collate, Pair, Pairs
 from samestep.tasks.common.dual_encoder.model import DualEncoder
@@ -81,17 +82,19 @@ def _use_caches(
         return features
 
     def embed_texts(places: list[int]) -> Tensor:
-        tokens = text_tower.tokenizing([examples[int(by_length[place])].text for place in places])
+        tokens = text_tower.tokenizing([examples[int(by_length[at])].text for at in places])
         features: Tensor = text_tower(to_device(tokens, device))
         return features
 
     if _is_frozen(image_tower) and not pairs.varies:
-        key = f"{image_tower.eval().to(device).cache_key()} {model.speedups}"
+        place(image_tower.eval(), accelerator)
+        key = f"{image_tower.cache_key()} {model.speedups}"
         ids, what = examples.image_ids, f"{name} images"
         pairs.image_cache = fill_cache(key, ids, embed_images, accelerator, logger, what, read=read, workers=workers)
     if _is_frozen(text_tower) and pairs.lengths is not None:
         by_length = np.argsort(pairs.lengths, kind="stable")
-        key, ids = text_tower.eval().to(device).cache_key(), examples.text_ids[by_length]
+        place(text_tower.eval(), accelerator)
+        key, ids = text_tower.cache_key(), examples.text_ids[by_length]
         pairs.text_cache = fill_cache(key, ids, embed_texts, accelerator, logger, f"{name} captions")
 
 

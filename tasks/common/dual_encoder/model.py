@@ -28,6 +28,8 @@ Batch = dict[str, Any]
 class DualEncoder(nn.Module):
     """`encode_images` and `encode_texts` give unit vectors, and `logits` scores them against each other."""
 
+    stays_sharded = True
+
     starts_trained: bool
 
     def __init__(

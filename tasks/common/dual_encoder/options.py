@@ -35,6 +35,8 @@ class DualEncoderOptions(TrainOptions):
     """Above 0, the towers that are not frozen train LoRA adapters of this rank instead of their own weights."""
     lora_alpha: float | None = None
     """LoRA's alpha. Default: twice the rank."""
+    load_in_4bit: bool = False
+    """QLoRA: store the weights under LoRA's adapters as 4-bit NormalFloat. It needs bitsandbytes."""
     tower_lr: float | None = None
     """The peak learning rate of pretrained towers. Default: --base_lr / 10, or --base_lr for LoRA and --model."""
     dropout: float | None = None
@@ -57,5 +59,7 @@ class DualEncoderOptions(TrainOptions):
             raise UserError("Dropout rates are fractions below 1, such as 0.1.")
         if self.temperature is not None and not 0.001 <= self.temperature <= 1:
             raise UserError(f"--temperature must be between 0.001 and 1, not {self.temperature}.")
+        if self.load_in_4bit and not self.lora_rank:
+            raise UserError("--load_in_4bit freezes the weights that it quantises. Add --lora_rank 16 to train QLoRA.")
         if self.lora_rank and self.freeze == "both":
             raise UserError("--lora_rank adapts the towers that are not frozen, and --freeze both leaves none.")

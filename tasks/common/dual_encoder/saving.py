@@ -3,9 +3,10 @@
 from pathlib import Path
 from typing import Any, TypeVar
 
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 
+from samestep.engine.weights.files import write_tensors
 from samestep.tasks.common.dual_encoder.heads import describe_head, make_head
 from samestep.tasks.common.dual_encoder.model import DualEncoder
 from samestep.tasks.common.image_tower import ImageTower
@@ -22,7 +23,7 @@ def save_towers(model: DualEncoder, folder: Path, task: str, **settings: Any) ->
     model.image_tower.save(folder / "image_tower")
     model.text_tower.save(folder / "text_tower")
     scale = model.logit_scale.detach().clamp(0, model.max_logit_scale)
-    save_file(_outside_towers(model) | {"logit_scale": scale}, folder / HEADS)
+    write_tensors(_outside_towers(model) | {"logit_scale": scale}, folder / HEADS)
     heads = {"image_head": describe_head(model.image_head), "text_head": describe_head(model.text_head)}
     settings |= {"loss": model.loss, "max_logit_scale": model.max_logit_scale}
     write_card(folder, task, layout="towers", **heads, **settings)
