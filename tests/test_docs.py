@@ -60,6 +60,14 @@ def test_a_pages_flags_commands_and_paths_exist(page, monkeypatch):
     assert [path for path in [*links, *map(Path, paths)] if not path.exists()] == []
 
 
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_links_lead_to_headings_and_the_readme_lists_it(page):
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#([^)]+)\)", page.read_text()):
+        headings = re.findall(r"(?m)^#+ (.+)", (page.parent / (name or page.name)).read_text())
+        assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+    assert page == PAGES[0] or f"(docs/{page.name})" in PAGES[0].read_text()
+
+
 @pytest.mark.parametrize("recipe", sorted(ROOT.glob("recipes/*.yaml")), ids=lambda path: path.name)
 def test_a_recipe_is_documented_names_no_data_and_suits_its_script(recipe):
     task = {"paligemma": "vlm"}.get(recipe.stem, recipe.stem.split("_")[0])

@@ -34,7 +34,7 @@ def remote_parts(pattern: str, options: SourceOptions, streaming: bool, local_pa
     for file, path in zip(rest, download_each(rest), strict=True):
         parts[file] = _downloaded(file, path, options, local_parts)
     if streaming and not has_ranges:
-        warning = f"The server of {shown(pattern)} sends only whole files, so they were downloaded to the cache."
+        warning = f"The server of {shown(pattern)} sends only complete files, so they were downloaded to the cache."
         parts[large[0]] = replace(parts[large[0]], warning=warning)
     return [replace(parts[file], split=split_in(file.below)) for file in files]
 
