@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import samestep as package
-from benchmarks.cases import vlm
+from benchmarks.cases import contrastive, vlm
 from benchmarks.processes import Job
 from samestep.cli import main
 from samestep.engine.distributed import on_demand
@@ -152,17 +152,30 @@ def test_qlora_keeps_the_step_resumes_exactly_and_exports_the_model_that_was_val
     for each in (run, split):
         results = json.loads((each / "results.json").read_text())
         assert results["test/loss"] == pytest.approx(results["val/loss"], rel=1e-4)
+    train(flags, tmp_path / "tested", *QLORA, "--test_only", "--test_ckpt", run / "checkpoints/step-00000004")
+    tested = json.loads((tmp_path / "tested/results.json").read_text())
+    assert tested["test/loss"] == pytest.approx(logged(run, "val/loss")[4], rel=1e-4)
 
 
-def test_qlora_starts_from_the_model_that_transformers_quantises(flags, tmp_path):
+def test_qlora_starts_from_the_model_that_transformers_quantises(flags, tmp_path, capsys):
     run = train(flags, tmp_path, *QLORA, "--max_steps", 1, "--base_lr", 0, "--warm_lr", 0, "--final_lr", 0)
     config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     source = flags[flags.index("--model") + 1]
     theirs = transformers.AutoModelForImageTextToText.from_pretrained(
         source, quantization_config=config, dtype=torch.float32, device_map="cpu"
     ).dequantize()
+    adapters = sum(each.numel() for each in tensors(run / "model/adapter").values())
+    assert f"{adapters:,} of {theirs.num_parameters() + adapters:,} parameters" in capsys.readouterr().out
     ours = package.load(run / "model").network
     torch.testing.assert_close(ours.get_decoder().layers.state_dict(), theirs.get_decoder().layers.state_dict())
+
+
+@pytest.mark.slow
+def test_the_towers_of_a_dual_encoder_train_in_4_bits(tmp_path, trained_dtypes):
+    words = ["train", "contrastive", *contrastive.flags(tmp_path), *map(str, QLORA), "--batch_size", "7"]
+    main([*words, "--max_steps", "2", "--checkpoint_dir", str(tmp_path / "run")])
+    assert {each for name, each in trained_dtypes.items() if "base_layer.weight" in name} == {torch.uint8}
+    assert package.load(tmp_path / "run").encode_texts("a red square").isfinite().all()
 
 
 def test_qlora_says_what_it_needs(flags, tmp_path, monkeypatch, capsys):

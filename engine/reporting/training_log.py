@@ -13,6 +13,7 @@ from samestep.engine.distributed.collectives import on_main
 from samestep.engine.distributed.launch import precision_in_use
 from samestep.engine.modules import batch_norms
 from samestep.engine.state import State
+from samestep.engine.weights.precision import count_parameters
 from samestep.utils.config import to_yaml
 from samestep.utils.cores import Unasked
 from samestep.utils.files import write_if_changed
@@ -38,7 +39,7 @@ def start_logs(args: TrainOptions, state: State, logger: Logger) -> None:
 def announce(args: TrainOptions, state: State, backend: Backend, source: Source, steps: int, logger: Logger) -> None:
     accelerator = backend.accelerator
     trained = sum(each.numel() for each in backend.trainable)
-    total = sum(each.numel() for each in (*backend.module.parameters(), *backend.outside))
+    total = count_parameters(backend.module) + sum(each.numel() for each in backend.outside)
     batch = f"{args.batch_size} examples"
     if source.makes_batches:
         batch = f"{source.units_per_step(args.batch_size)} of the loader's own batches (of about {source.batch_size})"

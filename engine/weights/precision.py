@@ -99,6 +99,12 @@ def compressed_layers(module: nn.Module) -> dict[str, Any]:
     }
 
 
+def count_parameters(module: nn.Module) -> int:
+    """A byte of a quantised weight holds two."""
+    sizes = {layer.weight: layer.compression.shape.numel() for layer in compressed_layers(module).values()}
+    return sum(sizes.get(each, each.numel()) for each in module.parameters())
+
+
 def identifying_values(module: nn.Module, tensors: Mapping[str, Tensor]) -> Iterator[Tensor]:
     """Unsharded, one at a time, and the same whichever precision the run has and whichever device quantised them."""
     layers = compressed_layers(module)
