@@ -1,6 +1,8 @@
 """Deferred weights, frozen weights in bf16 and 4 bits, and FSDP without the whole model in any process."""
 
+import errno
 import json
+import os
 import shutil
 import sys
 from importlib import import_module
@@ -19,6 +21,7 @@ from samestep.engine.distributed import on_demand
 from samestep.engine.weights.deferred import Deferred
 from samestep.engine.weights.files import open_tensors, write_tensors
 from samestep.engine.weights.precision import narrow_frozen, widen
+from samestep.utils.script import run_script
 from tests import pretend_device
 from tests.commands import refusal
 from tests.device.child import on_pretend_device, reset_accelerate
@@ -289,3 +292,22 @@ def test_the_device_never_holds_a_second_copy_of_the_model(tmp_path):
     train(words, tmp_path / "run", "--lora_rank", 1, "--mixed_precision", "bf16", "--val_answers", 0)
     assert [name for name, _ in peaks][-2:] == ["export", "run"]
     assert all(in_bf16 < size < 1.9 * in_bf16 for _, size in peaks), (in_bf16, peaks)
+
+
+def with_full_disk_on_one_rank(folder):
+    import safetensors.torch
+
+    def full(*args, **kwargs):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    if os.environ["RANK"] == "1":
+        safetensors.torch.save = full  # which only the writer of shards calls
+    run_script(toy.main, toy.Options, toy.flags(folder))
+
+
+def test_a_shard_that_cannot_be_written_ends_all_ranks_and_leaves_no_checkpoint(tmp_path):
+    job = Job(with_full_disk_on_one_rank, tmp_path, processes=2, env=FSDP)
+    assert job.wait() == [1, 1]
+    assert "the disk is full" in job.output
+    assert "Traceback" not in job.output
+    assert not list((tmp_path / "checkpoints").iterdir())
