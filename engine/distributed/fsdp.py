@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torch.distributed.tensor import DTensor
 
 from samestep.engine.distributed import internals, on_demand
 from samestep.engine.distributed.backends import Backend, copy_into, is_sharded, make_contiguous, shard, unsharded
+from samestep.engine.distributed.collectives import all_reduce
 from samestep.engine.modules import blocks, keeping_buffers_shared, layers_with_extra_state, state_tensors
 from samestep.engine.protocols import Evaluates, implements, stays_sharded
 from samestep.engine.weights.deferred import Deferred, replace_values, values_of
@@ -52,6 +54,33 @@ class Fsdp(Backend):
 
     def _set_up(self) -> None:
         self._refuse_unsharded_gradients("FSDP")
+        internals.forget_other_models(self.accelerator, self.model)
+        # Ranks that use different parameters of a block would otherwise reduce-scatter different sizes, and abort.
+        if isinstance(self.module, FSDPModule):
+            self.module.set_reduce_scatter_unused_params(True)
+        self._watched: set[Tensor] = set()
+        self._used: set[Tensor] = set()
+
+    def for_backward(self, loss: Tensor, micro_batches: int) -> Tensor:
+        for sharded, gathered in internals.unsharded_parameters(self.module):
+            if gathered.requires_grad and gathered not in self._watched:
+                self._watched.add(gathered)
+                gathered.register_post_accumulate_grad_hook(partial(self._note_use, sharded))
+        return super().for_backward(loss, micro_batches)
+
+    def _note_use(self, sharded: Tensor, gathered: Tensor) -> None:
+        if gathered.grad is not None:
+            self._used.add(sharded)
+
+    def reduced_parameters(self) -> list[Tensor]:
+        """A parameter that no rank used has been given zeros. Optimizers tell those from no gradient."""
+        parameters = [each for each in self.trainable if isinstance(each, DTensor)]
+        used = torch.tensor([each in self._used for each in parameters], dtype=torch.int32)
+        counts = all_reduce(self.accelerator, used.to(self.accelerator.device, non_blocking=True)).tolist()
+        self._used.clear()
+        for parameter, count in zip(parameters, counts, strict=True):
+            parameter.grad = parameter.grad if count else None
+        return super().reduced_parameters()
 
     @contextmanager
     def _ordinary_model(self, on_device: bool) -> Iterator[nn.Module]:

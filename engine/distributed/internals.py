@@ -14,6 +14,7 @@ import torch
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState, GradientState, PartialState
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -46,6 +47,11 @@ def fresh_accelerate_state() -> Iterator[None]:
         for each, values in zip(shared, before, strict=True):
             each.clear()
             each.update(values)
+
+
+def forget_other_models(accelerator: Accelerator, model: nn.Module) -> None:
+    """Under FSDP, `clip_grad_norm_` compares its list with each model's by `==`, which raises for another model."""
+    accelerator._models[:] = [each for each in accelerator._models if uncompiled(each) is uncompiled(model)]
 
 
 def prepared_optimizers(accelerator: Accelerator) -> list[Any]:
@@ -186,6 +192,13 @@ def process_groups() -> list[Any]:
 def ignore_in_ddp(module: nn.Module, names: list[str]) -> None:
     ignored = [*getattr(module, "_ddp_params_and_buffers_to_ignore", ()), *names]
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, ignored)
+
+
+def unsharded_parameters(module: nn.Module) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each sharded parameter that FSDP has all-gathered so far, and the one that autograd sees in its place."""
+    states = [each._get_fsdp_state() for each in module.modules() if isinstance(each, FSDPModule)]
+    held = (each for state in states for group in state._fsdp_param_groups for each in group.fsdp_params)
+    return ((each.sharded_param, each._unsharded_param) for each in held if hasattr(each, "_unsharded_param"))
 
 
 def communication_hooks(ddp: DistributedDataParallel) -> list[tuple[Any, Any]]:

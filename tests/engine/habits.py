@@ -44,7 +44,8 @@ def sgd(model, lr=0.1):
 
 def fit(folder, model, optimizer=None, train=None, val=None, crash_after=None, prepare=False, more=None, **options):
     """At a constant learning rate unless the options say otherwise, with a checkpoint and a log line at every step."""
-    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=options.pop("accumulation", 1))
+    accumulation = options.pop("accumulation", 1)
+    accelerator = options.pop("accelerator", None) or Accelerator(cpu=True, gradient_accumulation_steps=accumulation)
     optimizer, train = optimizer or sgd(model), loader() if train is None else train
     if prepare:
         model, optimizer, train = accelerator.prepare(model, optimizer, train)

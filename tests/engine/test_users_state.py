@@ -8,8 +8,11 @@ from accelerate import Accelerator
 from torch import nn
 
 from benchmarks.processes import Job
+from samestep.engine import start_run
 from samestep.utils.errors import UserError
+from samestep.utils.options import TrainOptions
 from tests.engine.habits import Regression, assert_same_weights, fit, loader, plain_loop, sgd
+from tests.engine.test_launches import FSDP
 from tests.runs import logged
 
 
@@ -176,6 +179,27 @@ def test_and_so_it_does_on_two_processes_with_a_plain_accelerator(tmp_path, name
     if name == "unused layer":  # its second loss comes from one example, and so from one process
         assert logged(tmp_path, "train/rare_loss")[2] == 0.25
         assert list(logged(tmp_path, "train/rare_loss")) == [2, 8]
+
+
+def under_fsdp(folder):
+    accelerator, _ = start_run(TrainOptions(checkpoint_dir=str(folder / "start")))
+    # AdamW would decay an unused parameter that had a gradient of zeros.
+    scripts = SCRIPTS | {
+        "unused layer": built(WithUnusedLayer, lambda model: torch.optim.AdamW(model.parameters(), 0.05))
+    }
+    for name in ("ema teacher", "extra state", "thawing", "new group", "unused layer"):
+        for crash_after in (5, None):
+            model, (optimizer,) = scripts[name]()
+            options = {"batch_size": 4, "micro_batch_size": 1, "save_every": 5, "accelerator": accelerator}
+            fit(folder / name, model, optimizer, crash_after=crash_after, **options)
+        expected, optimizers = scripts[name]()
+        plain_loop(expected, optimizers, 2 * list(loader()))
+        found = {key: each.full_tensor() for key, each in model.named_parameters()}
+        torch.testing.assert_close(found, dict(expected.named_parameters()), rtol=0, atol=1e-12)
+
+
+def test_and_under_fsdp(tmp_path):
+    Job(under_fsdp, tmp_path, processes=2, env=FSDP).finish()
 
 
 def test_8_bit_optimizer_state_stays_8_bit(tmp_path):
