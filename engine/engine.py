@@ -19,10 +19,11 @@ from samestep.engine.distributed.internals import accumulation_steps
 from samestep.engine.distributed.stopping import Interrupted
 from samestep.engine.evaluation import Evaluation
 from samestep.engine.modules import RunningStatistics
+from samestep.engine.opening import open_run
 from samestep.engine.outcome import Counts, Outcome
 from samestep.engine.plans import losses_of, plan_window
 from samestep.engine.protocols import BeginsStep, Window, implements
-from samestep.engine.run import Run, close_run, open_run, remaining_steps
+from samestep.engine.run import Run, close_run, remaining_steps
 from samestep.engine.settings import resolve_options
 from samestep.utils.logger import Logger
 
