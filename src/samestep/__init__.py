@@ -19,7 +19,7 @@ def fit(task: str, **options: Any) -> dict[str, Any]:
 
     Bad input raises `UserError`. As with the command, the same call again continues the run in `checkpoint_dir`.
     """
-    from samestep.fitting import run_task
+    from samestep.training import run_task
 
     return run_task(task, options)
 
