@@ -95,9 +95,9 @@ def test_the_temperature_is_clamped_and_can_come_back(files):
     assert (model.scale().item(), model.logit_scale.grad.item()) == pytest.approx((100, 100))
 
 
-def test_batch_statistics_count_each_micro_batch_once_and_the_run_says_that_the_split_matters(train, capsys):
+def test_batch_statistics_count_each_micro_batch_once_and_the_run_says_that_the_micro_batches_matter(train, capsys):
     run = train("--image_model", "tiny", "--text_model", "tiny", "--batch_norm", "batch", "--micro_batch_size", 4)
-    assert "depends on how the batch is split" in capsys.readouterr().out
+    assert "depends on the micro-batch size" in capsys.readouterr().out
     assert {int(each) for name, each in tensors(run / "model").items() if "num_batches_tracked" in name} == {8}
 
 
