@@ -1,5 +1,7 @@
 """The classifier's metrics."""
 
+import math
+
 import numpy as np
 import torch
 
@@ -8,7 +10,7 @@ from samestep.readers.series.recording import Array
 from samestep.tasks.series.data import Examples
 from samestep.tasks.series.plots import confusion_picture
 
-_SCORES = ("accuracy", "balanced_accuracy", "macro_f1")
+_SCORES = ("accuracy", "balanced_accuracy", "macro_f1", "kappa", "auroc")
 CLASSIFIER_SCORES = (*_SCORES, *(f"recording_{name}" for name in _SCORES), "encoder_accuracy")
 
 
@@ -21,12 +23,30 @@ def scores(matrix: Array) -> dict[str, float]:
     """Recall is averaged over the classes that occur, and F1 over those that occur or are predicted."""
     right, true, predicted = matrix.diagonal(), matrix.sum(1), matrix.sum(0)
     either = true + predicted
-    values = (
-        right.sum() / true.sum(),
-        np.mean(right[true > 0] / true[true > 0]),
-        np.mean(2 * right[either > 0] / either[either > 0]),
-    )
-    return dict(zip(_SCORES, map(float, values), strict=True))
+    accuracy = right.sum() / true.sum()
+    chance = (true / true.sum()) @ (predicted / true.sum())
+    return {
+        "accuracy": float(accuracy),
+        "balanced_accuracy": float(np.mean(right[true > 0] / true[true > 0])),
+        "macro_f1": float(np.mean(2 * right[either > 0] / either[either > 0])),
+        "kappa": float((accuracy - chance) / (1 - chance)) if chance < 1 else math.nan,
+    }
+
+
+def auroc(truth: Array, probabilities: Array) -> float:
+    """One class against the rest, averaged over the classes that occur. One that the model lacks scores 0.5."""
+    present = np.unique(truth)
+    if len(present) < 2 or np.isnan(probabilities).any():
+        return math.nan
+    areas = []
+    for label in present:
+        if label >= probabilities.shape[1]:
+            areas.append(0.5)
+            continue
+        own, others = probabilities[truth == label, label], np.sort(probabilities[truth != label, label])
+        beaten = (np.searchsorted(others, own, "left") + np.searchsorted(others, own, "right")) / 2
+        areas.append(beaten.mean() / len(others))
+    return float(np.mean(areas))
 
 
 def by_recording(probabilities: Array, owners: Array) -> Array:
@@ -44,7 +64,10 @@ def score_classes(parts: list[torch.Tensor], evaluation: Evaluation) -> dict[str
     owners, classes = examples.windows.owners, len(examples.classes)
     truth = examples.labels[owners]
     matrix = confusion(truth, both.argmax(1), classes)
-    per_recording = confusion(examples.labels, by_recording(np.exp(both), owners).argmax(1), classes)
+    # Normalised again in float64, or confident windows would tie at 1.
+    probabilities = np.exp(both) / np.exp(both).sum(1, keepdims=True)
+    averaged = by_recording(probabilities, owners)
+    per_recording = confusion(examples.labels, averaged.argmax(1), classes)
     if evaluation.is_main and evaluation.is_last:
         matrices = (
             {"windows": matrix, "recordings": per_recording}
@@ -55,7 +78,9 @@ def score_classes(parts: list[torch.Tensor], evaluation: Evaluation) -> dict[str
     known = np.flatnonzero(truth < both.shape[1])
     return {
         **scores(matrix),
+        "auroc": auroc(truth, probabilities),
         **{f"recording_{name}": value for name, value in scores(per_recording).items()},
+        "recording_auroc": auroc(examples.labels, averaged),
         "encoder_accuracy": float(np.mean(encoder.argmax(1) == truth)),
         "loss": float(-both[known, truth[known]].mean()) if len(known) else float("nan"),
     }

@@ -119,5 +119,6 @@ def test_scores_agree_with_scikit_learn():
         "accuracy": metrics.accuracy_score(truth, predicted),
         "balanced_accuracy": metrics.balanced_accuracy_score(truth, predicted),
         "macro_f1": metrics.f1_score(truth, predicted, average="macro"),
+        "kappa": metrics.cohen_kappa_score(truth, predicted),
     }
     assert scores(confusion(truth, predicted, 5)) == pytest.approx(expected)
