@@ -40,6 +40,7 @@ class OpenTable:
     rows: NumberedRows
     delimiter: str = ""
     short_rows: list[int] = field(default_factory=list)  # those read so far that were padded with empty cells
+    schema: pa.Schema | None = None  # where the file states its types
 
 
 def read_table(
@@ -66,7 +67,7 @@ def to_arrow(table: OpenTable, bad: list[BadExample] | None) -> pa.Table:
         return whole.replace_schema_metadata({"delimiter": table.delimiter})
     records = list(rows)
     names = [name for name in dict.fromkeys(chain(table.columns, *records)) if name != ROW]
-    whole = pa.table({name: _json_column([record.get(name) for record in records]) for name in [*names, ROW]})
+    whole = pa.table({name: json_column([record.get(name) for record in records]) for name in [*names, ROW]})
     return whole.replace_schema_metadata({"delimiter": ""})
 
 
@@ -81,7 +82,8 @@ def open_table(path: Path, expect: Iterable[str] = (), header: bool = True) -> O
     suffix = path.suffix.lower()
     if suffix in PARQUET_SUFFIXES:
         rows = (row for batch in parquet_batches(path) for row in batch.to_pylist())
-        return OpenTable(parquet_file(path).schema_arrow.names, enumerate(rows, 1))
+        schema = parquet_file(path).schema_arrow
+        return OpenTable(schema.names, enumerate(rows, 1), schema=schema)
     if suffix in JSON_SUFFIXES:
         try:
             by_line = is_json_lines(path)
@@ -248,7 +250,7 @@ def _good_rows(rows: NumberedRows, bad: list[BadExample] | None) -> Iterator[Cel
             bad.append(cells)
 
 
-def _json_column(values: list[Any]) -> pa.Array:
+def json_column(values: list[Any]) -> pa.Array:
     """A column of mixed types becomes text, as it would be in a CSV file."""
     try:
         return pa.array(values)

@@ -1,0 +1,136 @@
+"""Writing a table's own columns with new ones beside them, as CSV, TSV, JSON Lines, JSON or Parquet."""
+
+import base64
+import csv
+import datetime
+import glob
+import json
+import math
+import re
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from samestep.readers.tables.table import (
+    JSON_SUFFIXES,
+    PARQUET_SUFFIXES,
+    TABLE_SUFFIXES,
+    Cells,
+    OpenTable,
+    distinct_names,
+    json_column,
+)
+from samestep.utils.csv_output import safe_cell
+from samestep.utils.errors import UserError
+from samestep.utils.files import replacing_file
+from samestep.utils.outputs import AnyPath, check_outputs, claim_folder
+
+_ROWS_IN_A_GROUP = 1024  # a row may hold an image
+_SIGNED_NUMBER = re.compile(r"[+-][\d.,]+(?:[eE][+-]?\d+)?%?")
+
+
+def claim_table(flag: str, path: Path, command: str, inputs: Iterable[AnyPath]) -> None:
+    """Call it before the work. It refuses an unknown format, an input, and a file that `command` did not write."""
+    if path.suffix.lower() not in TABLE_SUFFIXES or path.is_dir():
+        raise UserError(f"{flag} {path} does not name a table. Name a file that ends in .csv, .jsonl or .parquet.")
+    check_outputs(flag, [path], inputs)
+    claim_folder(flag, path.parent, command, [glob.escape(path.name)])
+
+
+def write_table(path: Path, added: pa.Table, source: OpenTable | None = None) -> list[str]:
+    """Write each row of `source` with the same row of `added`, in the format that the suffix names, or nothing at all.
+
+    A malformed row of `source` keeps its place, with empty cells. Its columns are never replaced: a new one of the
+    same name is numbered, as in `answer (2)`. Returns the new columns' names.
+    """
+    source = source or OpenTable([], ((number, {}) for number in range(len(added))))
+    own: Iterable[Cells] = (cells if isinstance(cells, dict) else {} for _, cells in source.rows)
+    if source.schema is None:  # any row of JSON may bring a new column
+        own = list(own)
+    names = distinct_names([*source.columns, *added.column_names])[len(source.columns) :]
+    added = added.rename_columns(names)
+    new = (cells for batch in added.to_batches(_ROWS_IN_A_GROUP) for cells in batch.to_pylist())
+    pairs = zip(own, new, strict=True)
+    suffix = path.suffix.lower()
+    try:
+        with replacing_file(path) as temporary:
+            if suffix in PARQUET_SUFFIXES:
+                _write_parquet(temporary, source, own, added)
+            elif suffix in JSON_SUFFIXES:
+                _write_json(temporary, (old | more for old, more in pairs), as_list=suffix == ".json")
+            else:
+                _write_delimited(temporary, source.columns, names, pairs, "," if suffix == ".csv" else "\t")
+    except OSError as error:
+        raise UserError(f"{path} cannot be written: {error.strerror or error}. Name another file.") from None
+    return names
+
+
+def _write_parquet(path: Path, source: OpenTable, rows: Iterable[Cells], added: pa.Table) -> None:
+    import pyarrow.parquet as pq
+
+    if source.schema is None:
+        records = list(rows)
+        columns = {name: _parquet_column([each.get(name) for each in records]) for name in source.columns}
+        pq.write_table(pa.table(columns | dict(zip(added.column_names, added.columns, strict=True))), path)
+        return
+    # The metadata tells `datasets` which columns are images and classes.
+    schema = pa.schema([*source.schema, *added.schema], source.schema.metadata)
+    remaining, start = iter(rows), 0
+    with pq.ParquetWriter(path, schema) as writer:
+        while group := list(islice(remaining, _ROWS_IN_A_GROUP)):
+            own = pa.Table.from_pylist(group, source.schema)
+            writer.write_table(pa.table([*own.columns, *added.slice(start, len(group)).columns], schema=schema))
+            start += len(group)
+
+
+def _parquet_column(values: list[Any]) -> pa.Array:
+    column = json_column(values)
+    if "struct<>" in str(column.type):  # Parquet has no type for an object without keys
+        return pa.array([None if value is None else json.dumps(value) for value in values], pa.string())
+    return column
+
+
+def _write_json(path: Path, rows: Iterator[Cells], as_list: bool) -> None:
+    lines = (json.dumps(_plain(row), ensure_ascii=False) for row in rows)
+    # Half of a surrogate pair comes out as the JSON escape that it was read from.
+    with path.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
+        if as_list:
+            file.writelines(["[\n", ",\n".join(lines), "\n]\n"])
+        else:
+            file.writelines(f"{line}\n" for line in lines)
+
+
+def _write_delimited(
+    path: Path, own_names: list[str], new_names: list[str], pairs: Iterable[tuple[Cells, Cells]], delimiter: str
+) -> None:
+    """The source's cells stay as they are. New text is kept from running as a spreadsheet's formula."""
+
+    def guarded(value: Any) -> Any:
+        return value if isinstance(value, str) and _SIGNED_NUMBER.fullmatch(value) else safe_cell(value)
+
+    with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+        writer = csv.writer(file, delimiter=delimiter, lineterminator="\n")
+        writer.writerow([*own_names, *map(guarded, new_names)])
+        for own, new in pairs:
+            cells = map(_plain, [*map(own.get, own_names), *map(guarded, new.values())])
+            writer.writerow(
+                json.dumps(cell, ensure_ascii=False) if isinstance(cell, dict | list) else cell for cell in cells
+            )
+
+
+def _plain(value: Any) -> Any:
+    """With only JSON's types. Bytes become a data URL, which the image readers take."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None if math.isnan(value) else str(value)
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, dict):
+        return {key: _plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(each) for each in value]
+    if isinstance(value, bytes):
+        return "data:application/octet-stream;base64," + base64.b64encode(value).decode()
+    return value.isoformat() if isinstance(value, datetime.date | datetime.time) else str(value)
