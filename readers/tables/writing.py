@@ -112,7 +112,7 @@ def _write_delimited(
         return value if isinstance(value, str) and _SIGNED_NUMBER.fullmatch(value) else safe_cell(value)
 
     with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-        writer = csv.writer(file, delimiter=delimiter, lineterminator="\n")
+        writer = csv.writer(file, delimiter=delimiter)
         writer.writerow([*own_names, *map(guarded, new_names)])
         for own, new in pairs:
             cells = map(_plain, [*map(own.get, own_names), *map(guarded, new.values())])

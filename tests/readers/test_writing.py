@@ -79,3 +79,9 @@ def test_only_a_free_name_or_the_commands_own_table_is_claimed(tmp_path):
         claim_table("--out", tmp_path / "new" / "out.csv", "embed", [tmp_path / "in.csv"])
         write_table(tmp_path / "new" / "out.csv", pa.table({"a": [value]}))
     assert (tmp_path / "new" / "out.csv").read_text() == "a\n2\n"
+
+
+def test_a_carriage_return_does_not_end_a_row(tmp_path):
+    write_table(tmp_path / "out.csv", pa.table({"answer": ["a\rb"]}))
+    with (tmp_path / "out.csv").open(newline="") as file:
+        assert list(csv.reader(file)) == [["answer"], ["a\rb"]]
