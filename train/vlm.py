@@ -27,7 +27,7 @@ def main(args: Options) -> None:
     from samestep.tasks.vlm.saving import load
 
     data = splits.train or splits.test or splits.val or next(iter(splits.named.values()), None)
-    model = build_model(args, starting_model(args), data)
+    model = build_model(args, starting_model(args), data, logger)
     train, val, test = make_loaders(args, splits, model, accelerator, logger)
     if not args.test_only:
         optimizer = build_optimizer(args, model, lr_scales(args, model))

@@ -13,10 +13,11 @@ from samestep.readers.image_text.examples import Examples
 from samestep.readers.image_text.rows import Example
 from samestep.readers.image_text.streams import Stream
 from samestep.tasks.common.image_tower import build_image_tower
-from samestep.tasks.common.lora import add_lora
+from samestep.tasks.common.lora import add_lora, has_lora
 from samestep.tasks.common.pretrained import set_dropout
 from samestep.tasks.common.quantization import quantize_adapted
 from samestep.tasks.common.speedups import use_speedups
+from samestep.tasks.vlm.adapters import is_adapter, obstacle_to_training
 from samestep.tasks.vlm.answers import history
 from samestep.tasks.vlm.assembled import Assembled
 from samestep.tasks.vlm.decoder import small_decoder, train_tokenizer
@@ -26,6 +27,8 @@ from samestep.tasks.vlm.options import TINY, VlmOptions
 from samestep.tasks.vlm.paligemma import PaliGemma
 from samestep.tasks.vlm.saving import open_model, read_language_model
 from samestep.utils.errors import UserError
+from samestep.utils.logger import Logger
+from samestep.utils.old_runs import began_in_0_1
 from samestep.utils.saved import saved_model
 
 IMAGE_MODEL = "facebook/dinov2-small"
@@ -33,12 +36,15 @@ _SAMPLE, _STREAM_SAMPLE = 50_000, 2000
 
 
 def build_model(
-    args: VlmOptions, source: Path | None = None, data: Examples | Stream | None = None
+    args: VlmOptions, source: Path | None = None, data: Examples | Stream | None = None, logger: Logger | None = None
 ) -> VisionLanguageModel:
     """`source` is a saved model to start from. A tiny language model takes its vocabulary from `data`."""
     with deferring_weights(args):
         name = source or args.model
-        model = open_model(name, args.image_size) if name else _assemble(args, data)
+        if name:
+            model = open_model(name, args.image_size, _continues_adapter(name, args, logger))
+        else:
+            model = _assemble(args, data)
         if (
             not isinstance(model, Assembled)
             and not args.is_demo
@@ -104,6 +110,25 @@ def lr_scales(args: VlmOptions, model: VisionLanguageModel) -> dict[str, float]:
     return scales | {embedding: scale(args.embedding_lr, 10.0), "projector.": scale(args.projector_lr, 0.2)}
 
 
+def _continues_adapter(name: str | Path, args: VlmOptions, logger: Logger | None) -> bool:
+    """Otherwise an adapter is merged into the weights that the run starts from, as release 0.1 always did."""
+    folder = saved_model(name) or Path(name).expanduser()
+    if not is_adapter(folder) or (args.test_only and not args.lora_rank):
+        return False
+    if began_in_0_1(Path(args.checkpoint_dir).expanduser()) and args.merge_lora:
+        return False
+    obstacle = obstacle_to_training(folder, args.lora_rank, args.lora_alpha)
+    if obstacle and not args.merge_lora and not args.test_only:
+        raise UserError(f"--no_merge_lora cannot continue the adapter in {folder}: {obstacle}.")
+    if logger is None or args.test_only:
+        return not obstacle
+    if obstacle:
+        logger.warn(f"The adapter in {folder} is merged, and no adapter will be saved: {obstacle}.")
+    else:
+        logger.log_messages(f"Training goes on with the adapter in {folder}, in the layers that it adapts.")
+    return not obstacle
+
+
 def _assemble(args: VlmOptions, data: Examples | Stream | None) -> Assembled:
     tower = build_image_tower(args.image_model or IMAGE_MODEL, args.image_size, whole_picture=True)
     if args.text_model not in (None, TINY):
@@ -121,7 +146,7 @@ def _assemble(args: VlmOptions, data: Examples | Stream | None) -> Assembled:
 
 
 def _choose_what_trains(model: VisionLanguageModel, args: VlmOptions) -> None:
-    if args.lora_rank:
+    if args.lora_rank and not has_lora(model):
         (_adapt_parts if isinstance(model, Assembled) else _adapt_pretrained)(model, args)
     if args.load_in_4bit:
         quantize_adapted(model)

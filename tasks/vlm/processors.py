@@ -1,0 +1,34 @@
+"""Loading a model's processor, with or without torchvision."""
+
+from pathlib import Path
+from typing import Any
+
+import transformers
+from transformers.models.auto.video_processing_auto import get_video_processor_config
+from transformers.utils import is_torchvision_available
+
+from samestep.tasks.common.pretrained import load_pretrained
+from samestep.utils.errors import UserError, require
+
+_VIDEO = "video_processor"
+
+
+def load_processor(name: str | Path, config: Any) -> Any:
+    """Qwen's processors need torchvision only for videos, which no example has. Without it, Pillow resizes images."""
+    kind = transformers.PROCESSOR_MAPPING.get(type(config), None)
+    if is_torchvision_available() or kind is None or _VIDEO not in kind.get_attributes():
+        return load_pretrained(transformers.AutoProcessor, name)
+    try:
+        processor = load_pretrained(without_videos(kind), name)
+    except UserError:
+        require("torchvision", "torchvision", f"The processor of {name}")
+        raise
+    # The settings are saved again, so that transformers loads the tuned model's processor in full.
+    processor.video_processor = get_video_processor_config(Path(name).expanduser()) or None
+    return processor
+
+
+def without_videos(kind: Any) -> Any:
+    """It keeps the class's name, which `save_pretrained` records."""
+    parts = [part for part in kind.get_attributes() if part != _VIDEO]
+    return type(kind.__name__, (kind,), {"get_attributes": classmethod(lambda _: parts)})
