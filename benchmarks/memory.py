@@ -19,8 +19,9 @@ FSDP = {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2", "FSDP_AUTO_WRAP_POLI
 class Options:
     """Peak memory, with frozen weights in bf16 and under FSDP."""
 
-    parts: tuple[Literal["lora", "fsdp", "processes"], ...] = ("lora", "fsdp", "processes")
-    """lora and fsdp count PaliGemma 3B. processes trains a smaller one for real, which takes 8 GB."""
+    parts: tuple[Literal["lora", "fsdp", "processes", "cuda"], ...] = ("lora", "fsdp", "processes")
+    """lora and fsdp count PaliGemma 3B. processes trains a smaller one for real, which takes 8 GB.
+    cuda trains the 3B model's LoRA on a GPU, with random weights, and needs 20 GB of disk."""
     layers: int = 14
     """The depth of the smaller model's decoder, which is 1,024 wide."""
 
@@ -75,6 +76,31 @@ def measure_processes(layers: int) -> None:
         print(f"  the largest of the four is {max(peaks[1]) / peaks[0][0]:.2f} of one process's")
 
 
+def measure_cuda() -> None:
+    import torch
+
+    from benchmarks.cases.vlm import write_examples
+    from benchmarks.memory_counts import RECIPE, random_paligemma
+    from samestep.cli import main
+
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        network, processor = random_paligemma("cuda")
+        network.bfloat16().save_pretrained(folder / "model")
+        processor.save_pretrained(folder / "model")
+        del network
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+
+        data = str(write_examples(folder / "examples", count=16))
+        words = ["train", "vlm", "--config", str(RECIPE), "--model", str(folder / "model"), "--batch_size", "16"]
+        words += ["--lora_rank", "16", "--freeze", "image", "--max_steps", "2", "--max_new_tokens", "8"]
+        words += ["--train_data", data, "--val_data", data, "--test_data", data, "--num_workers", "0"]
+        main([*words, "--checkpoint_dir", str(folder / "run")])
+    allocated, reserved = torch.cuda.max_memory_allocated() / GIB, torch.cuda.max_memory_reserved() / GIB
+    print(f"PaliGemma 3B, LoRA, {torch.cuda.get_device_name()}: {allocated:.1f} GiB allocated, {reserved:.1f} reserved")
+
+
 def main(options: Options) -> None:
     from benchmarks import memory_counts
 
@@ -89,6 +115,8 @@ def main(options: Options) -> None:
         print(f"  host memory of all ranks at a checkpoint and an export (computed): {host:.1f} GiB", flush=True)
     if "processes" in options.parts:
         measure_processes(options.layers)
+    if "cuda" in options.parts:
+        measure_cuda()
 
 
 if __name__ == "__main__":

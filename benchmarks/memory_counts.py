@@ -80,16 +80,22 @@ def options(**more: Any) -> VlmOptions:
     return VlmOptions(**yaml.safe_load(RECIPE.read_text()) | more)
 
 
-def paligemma() -> PaliGemma:
-    """transformers' default configuration has the real model's sizes. Its matrices are deferred, as when loaded."""
-    config = hf.PaliGemmaConfig()
+def random_paligemma(device: str) -> tuple[Any, Any]:
+    """The network and its processor. transformers' default configuration has the real model's sizes."""
+    pictures = hf.SiglipImageProcessorPil(size={"height": 224, "width": 224}, image_seq_length=IMAGE_TOKENS)
+    processor = hf.PaliGemmaProcessor(pictures, tokenizer())
+    config = hf.PaliGemmaConfig(image_token_index=processor.image_token_id)
     config.text_config.vocab_size = config.vocab_size = 257_216
     config.vision_config.intermediate_size, config.vision_config.projection_dim = 4304, 2048
-    with torch.device("meta"):
-        network = hf.PaliGemmaForConditionalGeneration(config)
+    with torch.device(device):
+        return hf.PaliGemmaForConditionalGeneration(config), processor
+
+
+def paligemma() -> PaliGemma:
+    """Its matrices are deferred, as when loaded."""
+    network, processor = random_paligemma("meta")
     replace_tensors(network, lambda each: computed(lambda: torch.zeros(()), each.shape, each.dtype))
-    pictures = hf.SiglipImageProcessorPil(size={"height": 224, "width": 224}, image_seq_length=IMAGE_TOKENS)
-    return PaliGemma(network, hf.PaliGemmaProcessor(pictures, tokenizer()))
+    return PaliGemma(network, processor)
 
 
 def replace_tensors(model: nn.Module, make: Any, parameters: bool = True) -> None:
