@@ -58,7 +58,7 @@ def main(args: Options) -> None:
 
     folder = find_model(args.model)
     card = Card.read(folder)
-    if not card.classes:
+    if not card.outputs:
         raise UserError(
             f"{args.model} is pre-trained and knows no classes. "
             f"Train a classifier first: samestep train finetune --pretrained_weights {args.model} --train_data LABELLED"

@@ -4,7 +4,7 @@ import json
 import math
 import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -89,6 +89,12 @@ class Logger:
         if self._board is not None:
             self._board.add_image(name, np.asarray(picture.convert("RGB")), self.step, dataformats="HWC")
 
+    def log_table(self, name: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+        """Write `NAME.csv`, replacing the last one."""
+        if self.speaks:
+            claim_run_files(self.folder, [f"{name}.csv"])
+            write_if_changed(self.folder / f"{name}.csv", csv_text(header, rows))
+
     def log_skipped(self, skipped: Iterable[BadExample], total: int, max_bad_fraction: float) -> None:
         """Note for skipped.csv those of `total` examples that were left out, and stop if they are too many."""
         bad = list(skipped)
@@ -106,9 +112,7 @@ class Logger:
         self.skipped.update(dict.fromkeys((each.file, each.row, each.reason) for each in skipped))
 
     def write_skipped(self) -> None:
-        if self.speaks:
-            claim_run_files(self.folder, ["skipped.csv"])
-            write_if_changed(self.folder / "skipped.csv", csv_text(["file", "row", "reason"], self.skipped))
+        self.log_table("skipped", ["file", "row", "reason"], self.skipped)
 
     def open(self, resumed_step: int | None = None) -> None:
         """Start writing. TensorBoard forgets what an earlier attempt logged after `resumed_step`."""

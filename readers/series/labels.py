@@ -37,21 +37,6 @@ def lookalikes(recordings: Sequence[Recording]) -> list[str]:
     return [f"warning: {' and '.join(own)} count as different classes." for own in spellings.values() if len(own) > 1]
 
 
-def are_targets(labels: Sequence[str | None]) -> bool:
-    """Fractions that seldom repeat are values to regress on. A few that do, such as speeds, are classes."""
-    distinct = set(filter(None, labels))
-    fractions = sum(bool(re.fullmatch(r"[-+]?\d*[.,]\d+(e[-+]?\d+)?", label)) for label in distinct)
-    return fractions > len(distinct) / 2 and len(distinct) > min(100, max(4, len(labels) / 2))
-
-
-def refuse_regression(recordings: Sequence[Recording], place: str) -> None:
-    if any(each.regression for each in recordings) or are_targets([each.label for each in recordings]):
-        raise UserError(
-            f"{place} has regression targets, and finetune trains only classifiers. "
-            "Bin the numbers into classes, or use the data for pretrain."
-        )
-
-
 def is_pattern(group: str) -> bool:
     return any(sign in group for sign in "([\\^")
 

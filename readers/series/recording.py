@@ -67,6 +67,7 @@ class Recording:
     offset: int | None = None  # where the stretch starts; None for a whole recording
     rate: float | None = None  # samples a second, where the file says
     regression: bool = False  # the file gives a number to predict, and no class
+    targets: Signal | None = None  # that number over time, where it changes; `label` is then its mean
     # Set by `survey`:
     length: int = 0
     missing: tuple[int, ...] = ()

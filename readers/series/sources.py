@@ -21,6 +21,7 @@ from samestep.readers.series.labels import LABEL_TABLES, apply_table, by_pattern
 from samestep.readers.series.options import RecordingOptions
 from samestep.readers.series.recording import Found, Recording, label_text
 from samestep.readers.series.table import read_samples
+from samestep.readers.series.targets import set_targets_apart
 from samestep.readers.split_names import SPLIT_WORDS, split_in, split_name
 from samestep.readers.splits import assign
 from samestep.readers.tables.table import TABLE_SUFFIXES
@@ -101,6 +102,7 @@ def read_files(
                 raise
             found.skipped.append(BadExample(str(file), "is empty"))
     for recording in found.recordings:
+        set_targets_apart(recording)
         recording.survey()
     pass_over_side_tables(found, files)
     if split == "train" and found.recordings:

@@ -13,11 +13,11 @@ import pyarrow.compute as pc
 
 from samestep.readers.series.archive import read_ucr, starts_with_classes, without_padding
 from samestep.readers.series.columns import EXPECTED, Roles, column_roles, is_bookkeeping, is_time, looks_like_a_class
-from samestep.readers.series.labels import are_targets
 from samestep.readers.series.logs import event_rows, open_log, without_margins
 from samestep.readers.series.numbers import MISSING, Numbers, read_numbers
 from samestep.readers.series.options import RecordingOptions
 from samestep.readers.series.recording import Array, Found, Recording, Signal, counted, label_text, listed, positions
+from samestep.readers.series.targets import TARGET, are_targets, target_column
 from samestep.readers.split_names import split_in
 from samestep.readers.tables.table import (
     JSON_SUFFIXES,
@@ -67,7 +67,7 @@ def read_samples(path: Path, options: RecordingOptions, alone: bool) -> Found:
         reader.read_rows()
     else:
         reader.note_ragged(ragged, log.short_rows)
-        reader.read_long(options.channels)
+        reader.read_long(options.channels, options.targets)
     return found
 
 
@@ -118,7 +118,7 @@ class _Reader:
                 f"{counted(len(short), 'row')} fewer cells (first: row {short[0]}). The last cells are read as missing."
             )
 
-    def read_long(self, chosen: tuple[str, ...]) -> None:
+    def read_long(self, chosen: tuple[str, ...], targets: str) -> None:
         # An id that differs on every row only counts the rows.
         self.ids = [column for column in self.ids if len(set(column)) < len(column)]
         parts = _parts(self.ids, len(self.table))
@@ -129,15 +129,20 @@ class _Reader:
         by_position = all(map(str.isdecimal, names)) and set(names) != set(",".join(chosen).split(","))
         channels = positions(len(names)) if by_position else tuple(names)
         regression = are_targets(self.labels.tolist()) and bool((self.labels[1:] != self.labels[:-1]).mean() > 0.5)
+        regression = targets == "numbers" or (regression and targets == "auto")
         for rows in (rows[~events[rows]] for rows in parts):
             if not len(rows) or self._unreadable(names, rows):
                 continue
             rows = _in_time_order(rows, clock) if kinds is None else rows
-            stretches = [(0, rows, None)] if regression else list(self._stretches(rows))
+            stretches = [(0, rows, None)] if targets == "none" else list(self._stretches(rows))
+            varying = target_column(self.labels[rows]) if regression and len(stretches) > 1 and kinds is None else None
+            stretches = stretches if varying is None else [(0, rows, None)]
             for offset, part, label in stretches:
                 if len(stretches) > 1 and not label and np.isnan(values[part]).all():  # a gap between two classes
                     continue
                 signal, own = Signal(values[part]), channels
+                if varying is not None:
+                    signal, own = Signal(np.column_stack([values[part], varying])), (*channels, TARGET)
                 if kinds is not None:
                     signal, own = _unstacked(values[part], names, kinds[part], None if clock is None else clock[part])
                 self._add(signal, own, part[0], self._id(part[0]), label, None if len(stretches) == 1 else offset)

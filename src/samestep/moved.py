@@ -105,6 +105,7 @@ MOVED: dict[str, str] = {
     "tasks.series.batches": "tasks.series.data",
     "tasks.series.building:build_rebuilder": "tasks.series.building:build_autoencoder",
     "tasks.series.building:likeness_of": "tasks.series.building:bank_similarities",
+    "tasks.series.evaluation": "tasks.series.metrics",
     "tasks.series.evaluation:score_rebuilding": "tasks.series.model:MaskedAutoencoder.evaluate",
     "tasks.series.model:WEIGHTS": "utils.saved:WEIGHTS",
     "tasks.series.model:Rebuilder": "tasks.series.model:MaskedAutoencoder",

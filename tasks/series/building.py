@@ -11,11 +11,12 @@ from torch import Tensor
 from samestep.engine.checkpoints.format import MANIFEST
 from samestep.engine.weights.placement import deferring_weights
 from samestep.readers.series.recording import listed
+from samestep.readers.series.targets import target_moments
 from samestep.readers.series.windows import Windows
 from samestep.tasks.series.card import Card
 from samestep.tasks.series.data import FEATURES, Examples
 from samestep.tasks.series.filter_bank import FilterBank, principal_components
-from samestep.tasks.series.model import Classifier, MaskedAutoencoder, SeriesModel
+from samestep.tasks.series.model import Classifier, MaskedAutoencoder, Regressor, SeriesModel
 from samestep.tasks.series.options import SeriesOptions
 from samestep.tasks.series.reader import classes_of
 from samestep.tasks.series.saving import load
@@ -38,7 +39,7 @@ def is_only_scored(args: SeriesOptions) -> bool:
 def scored_model(source: Path, labelled: bool) -> SeriesModel:
     model = load(source)
     if isinstance(model, Classifier) != labelled:
-        kind, script = ("a pre-trained model", "pretrain") if labelled else ("a classifier", "finetune")
+        kind, script = ("a pre-trained model", "pretrain") if labelled else ("a fine-tuned model", "finetune")
         raise UserError(f"{source} holds {kind}. Score it with: samestep train {script} --test_only")
     return model
 
@@ -70,11 +71,13 @@ def build_classifier(
     with deferring_weights(args):
         start = load(source) if source else None
         card = _describe(args, train, start, logger)
-        classes = classes_of(train.recordings)
-        card = replace(
-            card, classes=tuple(classes), bank_length=int(train.lengths.max()), landmarks=min(landmarks, len(train))
-        )
-        model = Classifier(card, args.dropout, _class_weights(class_weights, Examples(train, card)), frozen_steps)
+        card = replace(card, bank_length=int(train.lengths.max()), landmarks=min(landmarks, len(train)))
+        kind: type[Classifier] = Classifier
+        if train.recordings[0].regression:
+            kind, card = Regressor, replace(card, target=target_moments(train))
+        else:
+            card = replace(card, classes=tuple(classes_of(train.recordings)))
+        model = kind(card, args.dropout, _class_weights(class_weights, Examples(train, card)), frozen_steps)
         model.starts_trained = False
         _start_encoder(model, train, start)
         return model
@@ -162,6 +165,8 @@ def _start_encoder(model: SeriesModel, train: Windows, start: SeriesModel | None
 
 def _class_weights(given: Sequence[str], examples: Examples) -> list[float]:
     classes = examples.card.classes
+    if given and not classes:
+        raise UserError("--class_weights does not apply to numeric targets. Remove it, or add --targets classes.")
     if tuple(given) == ("balanced",):
         counts = np.bincount(examples.labels[examples.windows.owners])
         return list((len(examples) / (len(classes) * counts)).tolist())

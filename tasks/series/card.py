@@ -21,9 +21,15 @@ class Card:
     rate: float | None = None  # the sampling rate in Hz, where the files said
     selected: tuple[str, ...] = ()  # --channels
     classes: tuple[str, ...] = ()  # none in a pre-trained model
+    target: tuple[float, ...] = ()  # of a regressor, in place of classes: the training targets' mean and deviation
     # The filter bank: the window length that its scales span, and how many training windows it keeps.
     bank_length: int = 0
     landmarks: int = 0
+
+    @property
+    def outputs(self) -> int:
+        """One for each class, or for the target. A pre-trained model has none."""
+        return 1 if self.target else len(self.classes)
 
     def cutting(self, window: int | None, stride: int | None) -> WindowOptions:
         """Windows as in training, unless the user says otherwise."""

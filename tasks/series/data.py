@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from samestep.readers.series.recording import Array
+from samestep.readers.series.targets import window_targets
 from samestep.readers.series.windows import Windows
 from samestep.tasks.series.card import Card
 
@@ -39,7 +40,7 @@ def patch_masks(channels: int, length: int, ratio: float, patch: int) -> Array:
 
 @dataclass
 class Examples:
-    """The dataset of both scripts: it gives masks if there is `masker`, and labels if the model has classes."""
+    """The dataset of both scripts: masks if there is `masker`, and labels or targets if the model has a head."""
 
     windows: Windows
     card: Card
@@ -55,9 +56,13 @@ class Examples:
         self._mean = np.array(self.card.mean, np.float32)[:, None]
         # Classes that the model does not know come after its own, so that they count as its mistakes.
         known = self.card.classes
-        self.classes = list(dict.fromkeys([*known, *(each.label or "" for each in self.windows.recordings)]))
+        labels = ["" if self.card.target else each.label or "" for each in self.windows.recordings]
+        self.classes = list(dict.fromkeys([*known, *labels]))
         numbers = {name: number for number, name in enumerate(self.classes)}
-        self.labels = np.array([numbers[each.label or ""] for each in self.windows.recordings], int)  # by recording
+        self.labels = np.array([numbers[label] for label in labels], int)  # by recording
+        if self.card.target:
+            mean, std = self.card.target
+            self.targets = ((window_targets(self.windows) - mean) / std).astype(np.float32)  # by window, standardised
 
     def __len__(self) -> int:
         return len(self.windows)
@@ -73,6 +78,8 @@ class Examples:
             example["masks"] = self.masker(*values.shape) & ~np.isnan(values)
         if self.card.classes:
             example["labels"] = self.labels[self.windows.owners[index]]
+        if self.card.target:
+            example["targets"] = self.targets[index]
         if self.similarities is not None:
             example["similarities"] = self.similarities[index]
         if self.features is not None:

@@ -10,7 +10,7 @@ from samestep.readers.series.recording import Array
 from samestep.readers.series.windows import Windows
 from samestep.tasks.common.inference import batches, pick_device
 from samestep.tasks.series.data import Examples
-from samestep.tasks.series.evaluation import by_recording
+from samestep.tasks.series.metrics import by_recording
 from samestep.tasks.series.saving import load
 
 COLUMNS = ("file", "id", "start", "stop", "label", "probability")

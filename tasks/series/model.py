@@ -1,6 +1,6 @@
-"""The two models: one reconstructs masked values, the other classifies. They share the encoder.
+"""The models: one reconstructs masked values, and the others classify or regress. They share the encoder.
 
-Both take a batch from the engine, or plain tensors: `model(data, masks, lengths)`, where `data` is
+All take a batch from the engine, or plain tensors: `model(data, masks, lengths)`, where `data` is
 [batch, channels, time] in the recordings' own units with NaN for a missing value, and `masks` is 1 where masked.
 """
 
@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, pad
+from torch.nn.functional import cross_entropy, mse_loss, pad
 
 from samestep.engine import Evaluation
 from samestep.readers.series.recording import Array
@@ -19,7 +19,7 @@ from samestep.tasks.common.saving import save_weights
 from samestep.tasks.series.card import Card
 from samestep.tasks.series.data import FEATURES, Batch
 from samestep.tasks.series.encoder import Encoder, pooled
-from samestep.tasks.series.evaluation import CLASSIFIER_SCORES, score_classes
+from samestep.tasks.series.evaluation import CLASSIFIER_SCORES, REGRESSOR_DIRECTIONS, score_classes, score_targets
 from samestep.tasks.series.filter_bank import FilterBank
 from samestep.tasks.series.plots import reconstruction_picture
 from samestep.tasks.series.signals import Scaling, Visible, visible
@@ -137,7 +137,7 @@ class Classifier(SeriesModel):
 
     def __init__(self, card: Card, dropout: float = 0.0, class_weights: Sequence[float] = (), frozen_steps: int = 0):
         super().__init__(card, dropout)
-        classes = len(card.classes)
+        classes = card.outputs
         self.head = nn.Linear(2 * card.width, classes)
         self.bank = FilterBank(len(card.channels), card.bank_length, card.landmarks) if card.landmarks else None
         self.bank_head = nn.Linear(card.landmarks, classes, bias=False) if card.landmarks else None
@@ -186,3 +186,28 @@ class Classifier(SeriesModel):
             heads = self.batch_heads(batch)
             parts.append(torch.stack([self.combined(heads), heads["encoder"]], 1).float().log_softmax(2))
         return score_classes(parts, evaluation)
+
+
+class Regressor(Classifier):
+    """The same heads with one output each, trained on the squared error of the standardised target."""
+
+    metric_directions = REGRESSOR_DIRECTIONS
+    metric_names = tuple(metric_directions)
+
+    def forward(self, data: Batch | Tensor, masks: Tensor | None = None, lengths: Tensor | None = None) -> Any:
+        """For tensors, a value for each window in the target's own units."""
+        if not isinstance(data, Mapping):
+            mean, std = self.card.target
+            return super().forward(data, masks, lengths)[:, 0] * std + mean
+        heads = self.batch_heads(data)
+        losses = {f"{name}_loss": mse_loss(output[:, 0], data["targets"]) for name, output in heads.items()}
+        return {"loss": sum(losses.values()), **losses}
+
+    def combined(self, heads: dict[str, Tensor]) -> Tensor:
+        return super().combined(heads) / (_ENCODER_SHARE + _BANK_SHARE if "bank" in heads else 1)
+
+    def count(self, batch: Batch) -> Tensor:
+        return torch.ones_like(batch["targets"]).sum()
+
+    def evaluate(self, evaluation: Evaluation) -> dict[str, float]:
+        return score_targets([self.combined(self.batch_heads(batch)).float() for batch in evaluation], evaluation)

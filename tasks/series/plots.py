@@ -1,4 +1,4 @@
-"""Pictures of signals and of confusion matrices. They are drawn with Pillow, which loads far faster than matplotlib."""
+"""Pictures of signals and of scores. They are drawn with Pillow, which loads far faster than matplotlib."""
 
 from collections.abc import Mapping, Sequence
 
@@ -80,6 +80,43 @@ def confusion_picture(matrices: Mapping[str, Array], classes: Sequence[str]) -> 
         for row, column in np.argwhere(matrix).tolist() if cell >= 24 else ():
             place = (left + (column + 0.5) * cell, top + (row + 0.5) * cell)
             draw.text(place, str(matrix[row, column]), "white" if shares[row, column] > 0.5 else "black", font, "mm")
+    return picture
+
+
+def scatter_picture(truth: Array, predicted: Array) -> Image.Image:
+    """Predictions against targets, on one scale. A perfect model lies on the diagonal."""
+    left, top, side, font = 70, 30, 400, label_font()
+    picture = Image.new("RGB", (left + side + 20, top + side + 30), "white")
+    draw, both = ImageDraw.Draw(picture), np.stack([truth, predicted])[:, np.isfinite(predicted)]
+    low, high = float(both.min(initial=truth.min())), float(both.max(initial=truth.max()))
+    draw.text((6, 8), "windows: predicted (up) by true (across)", "black", label_font(12))
+    draw.rectangle((left, top, left + side, top + side), outline="grey")
+    draw.line((left, top + side, left + side, top), "grey")
+    for value, place in ((low, 0), (high, side)):
+        draw.text((left - 6, top + side - place), f"{value:.4g}", "black", font, "rm")
+        draw.text((left + place, top + side + 6), f"{value:.4g}", "black", font, "mt")
+    for across, up in np.unique(((both - low) / (high - low or 1) * side).round(), axis=1).T.tolist():
+        draw.circle((left + across, top + side - up), 2, _SIGNAL)
+    return picture
+
+
+def bars_picture(values: Mapping[str, float], title: str) -> Image.Image:
+    """A bar for each name, from 0 and in order of size, with a line at their mean."""
+    font, ranked = label_font(), sorted(values.items(), key=lambda pair: pair[1])
+    row = int(np.clip(1600 // len(ranked), 1, 16))
+    named = row >= 12
+    left, top, width = 12 + (max(int(font.getlength(name[:24])) for name in values) if named else 0), 30, 400
+    picture = Image.new("RGB", (left + width + 70, top + row * len(ranked) + 10), "white")
+    draw, mean = ImageDraw.Draw(picture), float(np.mean(list(values.values())))
+    scale = width / (ranked[-1][1] or 1)
+    draw.text((6, 8), f"{title}; the line is their mean, {mean:.3g}", "black", label_font(12))
+    for index, (name, value) in enumerate(ranked):
+        start = top + index * row
+        draw.rectangle((left, start, left + value * scale, start + row - 1 - 2 * named), _SIGNAL)
+        if named:
+            draw.text((left - 6, start + row / 2), name[:24], "black", font, "rm")
+            draw.text((left + width + 8, start + row / 2), f"{value:.3g}", "black", font, "lm")
+    draw.line((left + mean * scale, top - 3, left + mean * scale, picture.height - 8), _RECONSTRUCTED, 2)
     return picture
 
 

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain, count
 from typing import Any
@@ -14,10 +14,11 @@ from samestep.readers import splits as policy
 from samestep.readers.hold_out import select, stratified_hold_out
 from samestep.readers.series.channels import described
 from samestep.readers.series.columns import is_bookkeeping
-from samestep.readers.series.labels import HOW_TO_LABEL, refuse_regression
+from samestep.readers.series.labels import HOW_TO_LABEL
 from samestep.readers.series.recording import Recording, counted, listed, natural_order
 from samestep.readers.series.simulated import simulate
 from samestep.readers.series.sources import EVERY_COLUMN, list_recordings, read_files
+from samestep.readers.series.targets import describe_targets, holds_targets, keep_numbers, note_choice
 from samestep.readers.series.windows import Windows, settle_window
 from samestep.readers.split_names import SPLITS, split_word
 from samestep.tasks.series.card import Card
@@ -73,7 +74,7 @@ def load_splits(
 
 
 def classes_of(recordings: Sequence[Recording]) -> list[str]:
-    return sorted({each.label for each in recordings if each.label}, key=natural_order)
+    return sorted({each.label for each in recordings if each.label and not each.regression}, key=natural_order)
 
 
 def tally(names: Iterable[str | None]) -> str:
@@ -104,6 +105,7 @@ class RecordingReader(policy.Reader[list[Recording]]):
         self.labelled, self.start = labelled, start
         self.owner = "the training data" if start is None else "the model" if args.test_only else "--pretrained_weights"
         self.first: list[Recording] = []  # the first split that is read decides the channels and the window
+        self.regresses: bool | None = None  # and this
 
     def list_source(self, source: str, splits: list[str]) -> policy.Listed:
         if self.args.is_demo:
@@ -126,10 +128,15 @@ class RecordingReader(policy.Reader[list[Recording]]):
             found = read_files(items, self.args, split, channels, self.owner, selected, self.refusing_new_runs)
             recordings, bad = found.recordings, found.skipped
             self.notes += found.notes
-        if self.labelled and classes_of(recordings):
+        if self.labelled and self.regresses is None and recordings:
+            self.regresses = self._has_targets(recordings)
+        if self.labelled and self.regresses and any(each.label for each in recordings):
+            recordings, others = keep_numbers(recordings)
+            bad += others
+        elif self.labelled and any(each.label for each in recordings):
             # Stretches between labelled ones are how continuous recordings are marked, so they are no fault.
             bad += [each.problem("has no class") for each in recordings if not each.label and each.offset is None]
-            recordings = [each for each in recordings if each.label]
+            recordings = [replace(each, regression=False) for each in recordings if each.label]
         elif self.labelled and recordings and split == "test":
             raise UserError(f"{recordings[0].file} gives no classes. {HOW_TO_LABEL}")
         self.first = self.first or recordings
@@ -150,7 +157,7 @@ class RecordingReader(policy.Reader[list[Recording]]):
             args.val_fraction = 0.0 if args.test_data and len(self.cut(train)) < _FEW_WINDOWS and not wanted else 0.1
             if not args.val_fraction:
                 self.notes.append("The examples are few, so all are trained on. --val_fraction holds some out.")
-        train, val = hold_out(train, args.val_fraction, args.seed, by_class=self.labelled)
+        train, val = hold_out(train, args.val_fraction, args.seed, by_class=self.labelled and not self.regresses)
         if val and self.labelled and (absent := [name for name in classes_of(train) if name not in classes_of(val)]):
             self.warnings.append(f"These classes have too few recordings to validate as well: {listed(absent)}.")
         return train, val
@@ -170,6 +177,8 @@ class RecordingReader(policy.Reader[list[Recording]]):
             text += f", in {counted(len(windows), 'window')} of {windows.window:,} samples (--window)"
         if classes_of(examples):
             text += f"; classes {tally(each.label for each in examples)}"
+        if self.regresses:
+            text += f"; {describe_targets(windows)}"
         return text
 
     def review(self, splits: policy.Splits[list[Recording]]) -> None:
@@ -192,14 +201,27 @@ class RecordingReader(policy.Reader[list[Recording]]):
             return
         for name, recordings in splits.as_read.items():
             place = ", ".join(policy.scored_sources(args).get(name, args.train_data)) or f"The {split_word(name)} split"
-            with self.refusing_new_runs():
-                refuse_regression(recordings, place)
-            if not classes_of(recordings):
+            if not any(each.label for each in recordings):
                 raise UserError(f"{place} gives no classes. {HOW_TO_LABEL}")
         if classes := classes_of(splits.train or []):
             if len(classes) < 2 and not args.test_only:
                 raise UserError(f"All training data has the class {classes[0]}, and a classifier needs two.")
             self.warnings += _unknown_classes(splits.parts, classes)
+
+    def _has_targets(self, recordings: list[Recording]) -> bool:
+        args = self.args
+        if self.start and self.start.outputs and args.test_only:
+            return bool(self.start.target)
+        if args.targets == "none":
+            raise UserError("--targets none leaves finetune nothing to learn. Write classes or numbers.")
+        if args.targets != "auto":
+            return args.targets == "numbers"
+        found = holds_targets(recordings)
+        if found and self.continues_0_1:
+            self.warnings.append(kept_from_0_1("these labels are regression targets, and it takes them as classes."))
+            return False
+        self.notes += note_choice(recordings, found)
+        return found
 
     def _simulated(self, size: int, seed: int) -> list[Recording]:
         recordings = simulate(size, seed)

@@ -8,8 +8,8 @@ from torch.testing import assert_close
 
 from samestep.tasks.series.card import Card
 from samestep.tasks.series.data import patch_masks, span_masks
-from samestep.tasks.series.evaluation import confusion, scores
 from samestep.tasks.series.filter_bank import principal_components
+from samestep.tasks.series.metrics import confusion, scores
 from samestep.tasks.series.model import Classifier, MaskedAutoencoder
 from samestep.tasks.series.signals import visible
 

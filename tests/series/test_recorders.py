@@ -194,20 +194,9 @@ def test_a_flag_that_cannot_apply_is_refused_by_name(tmp_path, name, flag, value
 )
 def test_regression_targets_are_not_trained_on_as_classes(tmp_path, capsys, name, text):
     path = write(tmp_path / name, text)
-    with pytest.raises(SystemExit):
-        samestep(
-            [
-                "train",
-                "finetune",
-                "--train_data",
-                str(path),
-                "--checkpoint_dir",
-                str(tmp_path / "run"),
-                "--max_steps",
-                "1",
-            ]
-        )
-    assert "has regression targets" in capsys.readouterr().err
+    samestep(["inspect", "finetune", str(path), "--window", "3", "--sheet", str(tmp_path / "sheet.png")])
+    shown = capsys.readouterr().out
+    assert "the model is a regressor" in shown and "; targets from" in shown and "; classes" not in shown
     assert min(each.length for each in read(path)[0]) >= 3
 
 

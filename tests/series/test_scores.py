@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from sklearn import metrics
 
-from samestep.tasks.series.evaluation import auroc, confusion, scores
+from samestep.tasks.series.metrics import auroc, confusion, scores
 
 
 def noisy_probabilities(classes, present):
