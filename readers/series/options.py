@@ -24,9 +24,6 @@ class RecordingOptions:
     """Tables that give the class of each file or id. Default: labels.csv or metadata.csv in the data's folder."""
     label_pattern: str | None = None
     """A regular expression whose first group is the class in a file's name, such as '-([a-z]+)-'."""
-    targets: Literal["auto", "classes", "numbers", "none"] = "auto"
-    """Whether the labels are classes, or numbers to regress on. With none, they do not cut a recording either.
-    Default: numbers if they are many different fractions, or if a .ts file declares them so."""
     group: str | None = None
     """Keep each subject on one side of a split: a column, 'folder', or a pattern on the file name, like 's(\\d+)'."""
     layout: Literal["auto", "long", "rows"] = "auto"
@@ -35,6 +32,9 @@ class RecordingOptions:
     """An array's axes: n for recordings, c for channels, t for time. Default: time is the longer one."""
     decimal: Literal["auto", "point", "comma"] = "auto"
     """The decimal mark, for tables in which every number is ambiguous, as 1,234 is."""
+    targets: Literal["auto", "classes", "numbers", "none"] = "auto"
+    """Whether the labels are classes, or numbers to regress on. With none, they do not cut a recording either.
+    Default: numbers if they are many different fractions, or if a .ts file declares them so."""
 
 
 @dataclass

@@ -21,10 +21,10 @@ class Card:
     rate: float | None = None  # the sampling rate in Hz, where the files said
     selected: tuple[str, ...] = ()  # --channels
     classes: tuple[str, ...] = ()  # none in a pre-trained model
-    target: tuple[float, ...] = ()  # of a regressor, in place of classes: the training targets' mean and deviation
     # The filter bank: the window length that its scales span, and how many training windows it keeps.
     bank_length: int = 0
     landmarks: int = 0
+    target: tuple[float, ...] = ()  # of a regressor, in place of classes: the training targets' mean and deviation
 
     @property
     def outputs(self) -> int:
