@@ -25,12 +25,14 @@ def picture(seed: int, size: tuple[int, int] = (24, 20)) -> Image.Image:
     return Image.fromarray(np.random.default_rng(seed).integers(256, size=(3, 3, 3), dtype=np.uint8)).resize(size)
 
 
-def tokenizer() -> Any:
+def tokenizer(**settings: Any) -> Any:
     """One token a byte."""
     names = ["<pad>", "<eos>", "<bos>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     core = Tokenizer(models.BPE({name: number for number, name in enumerate(names)}, []))
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    return hf.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>", eos_token="<eos>", bos_token="<bos>")
+    return hf.PreTrainedTokenizerFast(
+        tokenizer_object=core, pad_token="<pad>", eos_token="<eos>", bos_token="<bos>", **settings
+    )
 
 
 def save_paligemma(folder: Path, version: int) -> Path:
@@ -54,7 +56,7 @@ def save_paligemma(folder: Path, version: int) -> Path:
         projection_dim=16,
         hidden_size=16,
     )
-    return _save(folder, hf.PaliGemmaForConditionalGeneration, config, processor)
+    return save_random(folder, hf.PaliGemmaForConditionalGeneration, config, processor)
 
 
 def save_smolvlm(folder: Path) -> Path:
@@ -69,7 +71,7 @@ def save_smolvlm(folder: Path) -> Path:
         scale_factor=2,
         pad_token_id=0,
     )
-    return _save(folder, hf.Idefics3ForConditionalGeneration, config, processor)
+    return save_random(folder, hf.Idefics3ForConditionalGeneration, config, processor)
 
 
 def save_language_model(folder: Path, kind: str, **settings: Any) -> Path:
@@ -77,10 +79,10 @@ def save_language_model(folder: Path, kind: str, **settings: Any) -> Path:
     config = hf.AutoConfig.for_model(
         kind, **{**TEXT, "vocab_size": len(words), "bos_token_id": 2, "eos_token_id": 1, **settings}
     )
-    return _save(folder, hf.AutoModelForCausalLM.from_config, config, words)
+    return save_random(folder, hf.AutoModelForCausalLM.from_config, config, words)
 
 
-def _save(folder: Path, make: Any, config: Any, processor: Any) -> Path:
+def save_random(folder: Path, make: Any, config: Any, processor: Any) -> Path:
     torch.manual_seed(0)
     save_model(make(config), folder)
     processor.save_pretrained(folder)
