@@ -12,6 +12,7 @@ from samestep.engine.distributed.collectives import wide_float
 from samestep.tasks.vlm.answers import AnswerDataset
 from samestep.tasks.vlm.boxes import draw_boxes, parse_boxes, without_locations
 from samestep.tasks.vlm.formats import Question
+from samestep.tasks.vlm.json_scores import json_scores
 from samestep.tasks.vlm.metrics import score
 from samestep.utils.files import write_if_changed
 from samestep.utils.sheets import contact_sheet
@@ -52,9 +53,10 @@ def evaluate(
         return [everyones[index] for index in asked]
 
     answers = answer(range(len(dataset)))
-    scores |= score(answers, references, has_boxes)
+    scores |= score(answers, references, has_boxes) | json_scores(answers, references)
     if testing and getattr(args, "shuffled_images", False):
-        blind = score(answer(other_images(dataset.examples.image_ids)), references, has_boxes)
+        guesses = answer(other_images(dataset.examples.image_ids))
+        blind = score(guesses, references, has_boxes) | json_scores(guesses, references)
         scores |= {f"shuffled_{name}": value for name, value in blind.items()}
     if evaluation.is_main:
         rows = list(zip(asked, answers, references, strict=True))

@@ -25,7 +25,7 @@ def score(answers: Sequence[str], references: Sequence[Sequence[str]], boxes: bo
     split_answers = [words(answer) for answer in answers]
     split_references = [[words(text) for text in texts] for texts in references]
     scores = {
-        "exact_match": fmean(_plain(answer) in map(_plain, texts) for answer, texts in pairs),
+        "exact_match": fmean(normalised(answer) in map(normalised, texts) for answer, texts in pairs),
         "cider": cider(split_answers, split_references),
         "bleu4": bleu4(split_answers, split_references),
     }
@@ -42,7 +42,7 @@ def words(text: str) -> list[str]:
     return _WORD.findall(text.lower())
 
 
-def _plain(text: str) -> str:
+def normalised(text: str) -> str:
     """Letter case, spacing and a final full stop do not make another answer. Other punctuation does: -1.5 is not 15."""
     return " ".join(text.casefold().split()).removesuffix(".").rstrip()
 

@@ -8,7 +8,7 @@ from samestep.utils.errors import UserError
 
 TINY = "tiny"
 HEAD_WIDTH = 16
-SCORES = ("exact_match", "cider", "bleu4", "iou")  # of generated answers
+SCORES = ("exact_match", "cider", "bleu4", "iou", "json_valid", "json_match", "json_fields")  # of generated answers
 
 
 @dataclass
