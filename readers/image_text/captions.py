@@ -94,7 +94,7 @@ def _table_rows(path: Path, options: SourceOptions, split_by_path: bool, notes: 
     notes.witness = next(iter(found_in(folder)), "")
     if not notes.witness:
         notes.reusable = False
-        nearby = max(_nearby_folders(folder, path), key=lambda each: len(found_in(each)))
+        nearby = max(nearby_folders(folder, path), key=lambda each: len(found_in(each)))
         if not options.image_root and found_in(nearby):
             folder, remark = nearby, f"; images in {nearby}"
     for split, row in columns.read(chain(first, table.rows), str(folder), notes, remark):
@@ -111,7 +111,7 @@ def image_folder(table: Path, options: SourceOptions) -> Path:
     return folder.absolute()
 
 
-def _nearby_folders(folder: Path, table: Path) -> list[Path]:
+def nearby_folders(folder: Path, table: Path) -> list[Path]:
     """Where data sets keep the images that their tables name without a folder, likeliest first."""
     split = split_in(table.name) or split_name(folder.name)
     nearby = [folder]

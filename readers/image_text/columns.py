@@ -26,7 +26,7 @@ PROMPT_COLUMNS = ("prefix", "question", "prompt", "instruction", "query")
 ANSWER_COLUMNS = ("suffix", "answer", "multiple_choice_answer", "answers", "response", "completion", "output")
 CHAT_COLUMNS = ("messages", "conversations", "conversation", "texts")
 _BOX_COLUMNS = {"bbox", "bboxes", "boxes", "objects", "xmin", "segmentation"}
-NO_BOXES = "holds detection boxes, which are not read. For vlm, write them as a prefix and a suffix with <loc> tokens"
+NO_BOXES = "holds detection boxes, which only `train vlm` reads, and only as a COCO, YOLO or Pascal VOC export"
 # What a stray pair of quotes leaves inside one cell: a line that starts, or ends, with an image's name.
 _SUFFIX = "(?:" + "|".join(map(re.escape, IMAGE_SUFFIXES)) + ")"
 _SWALLOWED_ROW = re.compile(rf"\n[^\n,;\t]*{_SUFFIX}[,;\t](?! )|[,;\t][^\s,;]*{_SUFFIX}\n", re.IGNORECASE)

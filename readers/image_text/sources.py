@@ -10,6 +10,8 @@ from pathlib import Path
 
 from samestep.readers.image_text.arrow_files import arrow_part, parquet_part, saved_parts
 from samestep.readers.image_text.captions import open_captions, table_part
+from samestep.readers.image_text.detection.coco import is_coco
+from samestep.readers.image_text.detection.layouts import box_file_parts, box_folder_parts, reads_boxes
 from samestep.readers.image_text.folders import IMAGE_FOLDERS, loose_part
 from samestep.readers.image_text.hub import HUB_NAME, hub_parts
 from samestep.readers.image_text.options import SourceOptions
@@ -79,6 +81,8 @@ def _file_parts(path: Path, options: SourceOptions) -> list[Part]:
         return [shard_part(path, options)]
     if name.endswith(PARQUET_SUFFIXES):
         return [parquet_part(path, options)]
+    if boxes := box_file_parts(path, options):
+        return boxes
     return [arrow_part(path, options) if name.endswith(".arrow") else table_part(path, options)]
 
 
@@ -107,6 +111,9 @@ def _folder_parts(folder: Path, options: SourceOptions, is_split: bool = False) 
         names = [name for name in names if "caption" in name.lower()] or names
         if tables := _caption_tables(folder / annotations, names, options, faults):
             return tables
+    boxes = [] if is_split else box_folder_parts(folder, options)
+    if boxes and not any(_has_captions(folder / name, options) for name in splits):
+        return boxes
     if splits and (faults or not _are_classes(folder, splits, folders)):
         return _split_parts(folder, splits, options, faults)
 
@@ -142,6 +149,10 @@ def _has_images(folder: Path) -> bool:
 
 def _has_metadata(folder: Path) -> bool:
     return any((folder / name).exists() for name in METADATA_NAMES)
+
+
+def _has_captions(folder: Path, options: SourceOptions) -> bool:
+    return bool(_caption_tables(folder, list_folder(folder)[0], options, []))
 
 
 def _split_folders(folder: Path, folders: list[str]) -> list[str]:
@@ -190,6 +201,8 @@ def _caption_tables(folder: Path, files: list[str], options: SourceOptions, faul
     images = {stem for name in files if is_image_name(name) for stem in (name, name.rpartition(".")[0])}
     names = [name for name in files if name.lower().endswith((*TABLE_SUFFIXES, ".txt")) and name not in columnar]
     names = [name for name in names if name.rpartition(".")[0] not in images]
+    if reads_boxes(options) and len(names) <= _MAX_TABLES_TRIED:
+        names = [name for name in names if not is_coco(folder / name)]
     usable = []
     for name in names if len(names) <= _MAX_TABLES_TRIED else []:
         try:

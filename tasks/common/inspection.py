@@ -10,6 +10,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -112,10 +113,13 @@ def inspect_examples(
     options: SourceOptions,
     to_json: Callable[[Example, int, int], dict[str, Any]],
     problem: Callable[[Example], str | None] = lambda example: None,
+    describe: Callable[[Examples], Iterable[str]] | None = None,
+    cell: Callable[[Example, Image], Cell] | None = None,
 ) -> None:
     """For image-text data. `to_json` takes an example, and its image's upright width and height.
 
     `problem` gives the reason, if there is one, why the task would leave out an example that the readers accept.
+    `describe` and `cell` stand in for `describe_texts` and `text_cell`.
     """
     kind = ImagePromptOptions if isinstance(options, PromptSourceOptions) else ImageTextOptions
     splits = load_splits(args.for_training(kind), args.limit)
@@ -129,7 +133,7 @@ def inspect_examples(
         return (to_json(*each) for each in sized if not problem(each[0]))
 
     images = (example.image.path for examples in splits.as_read.values() for example in examples)
-    inspect(args, splits, lines, _describe, _sheet_cells, images)
+    inspect(args, splits, lines, describe or describe_texts, partial(_sheet_cells, cell or text_cell), images)
 
 
 def printed(text: str) -> str:
@@ -191,7 +195,7 @@ def _save_sheet(cells: Sequence[Cell], target: Path, required: bool) -> str:
     return f"Contact sheet: {target}"
 
 
-def _describe(examples: Examples) -> Iterator[str]:
+def describe_texts(examples: Examples) -> Iterator[str]:
     texts = len(np.unique(examples.text_ids))
     yield f"image width: {spread(examples.widths)}; height: {spread(examples.heights)}"
     yield f"{texts:,} different texts; words in a text: {spread(len(text.split()) for text in examples.texts())}"
@@ -202,11 +206,15 @@ def _describe(examples: Examples) -> Iterator[str]:
         yield f"commonest texts: {', '.join(f'{text[:40]!r} ({count:,})' for text, count in common)}"
 
 
-def _sheet_cells(examples: Examples) -> list[Cell]:
+def text_cell(example: Example, picture: Image) -> Cell:
+    return picture, f"{example.prompt[:70]}\n→ {example.text}" if example.prompt else example.text
+
+
+def _sheet_cells(cell: Callable[[Example, Image], Cell], examples: Examples) -> list[Cell]:
     firsts = np.sort(np.unique(examples.image_ids, return_index=True)[1])
     cells: list[Cell] = []
     for example in examples.select(firsts[shown(len(firsts))]):
         picture = example.open(shrink_to=320)
         picture.thumbnail((320, 320))
-        cells.append((picture, f"{example.prompt[:70]}\n→ {example.text}" if example.prompt else example.text))
+        cells.append(cell(example, picture))
     return cells

@@ -1,49 +1,21 @@
 """PaliGemma's boxes: four tokens `<loc0000>` to `<loc1023>` (top, left, bottom, right), then a label."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from PIL import Image, ImageDraw
 
+from samestep.readers.image_text.detection.records import Box as Box
+from samestep.tasks.vlm.box_formats import find_boxes
 from samestep.utils.sheets import label_font
 
 LOCATION_TOKENS = tuple(f"<loc{number:04d}>" for number in range(1024))
-# Segmentation answers put their mask tokens between a box and its label.
-_BOX = re.compile(r"<loc(\d{4})>\s*" * 4 + r"(?:<seg\d{3}>)*([^;<]*)")
 _COLOURS = ("#e6194b", "#3cb44b", "#4363d8", "#f58231", "#911eb4", "#008080")
 
 
-class Box(NamedTuple):
-    """Edges as fractions of the image's height and width."""
-
-    top: float
-    left: float
-    bottom: float
-    right: float
-    label: str
-
-    @property
-    def area(self) -> float:
-        return max(self.bottom - self.top, 0) * max(self.right - self.left, 0)
-
-    def pixels(self, size: tuple[int, int]) -> tuple[int, int, int, int]:
-        """Left, top, right and bottom in an image of `size` (width, height)."""
-        width, height = size
-        return (
-            round(self.left * width),
-            round(self.top * height),
-            round(self.right * width),
-            round(self.bottom * height),
-        )
-
-
 def parse_boxes(text: str) -> list[Box]:
-    boxes = []
-    for *numbers, label in _BOX.findall(text):
-        top, left, bottom, right = (min(int(number), 1023) / 1023 for number in numbers)
-        boxes.append(Box(top, left, bottom, right, label.strip()))
-    return boxes
+    return [box for box, _ in find_boxes(text, "loc")]
 
 
 def box_problem(text: str) -> str | None:
@@ -81,18 +53,37 @@ def without_locations(text: str) -> str:
     return " ".join(re.sub(r"<loc\d{4}>|<seg\d{3}>", "", text).split())
 
 
-def draw_boxes(image: Image.Image, boxes: Sequence[Box]) -> Image.Image:
-    """A copy of `image` with each box and its label, in one colour a label."""
+def count_labels(boxes: Sequence[Box]) -> str:
+    counts = Counter(box.label for box in boxes)
+    return ", ".join(f"{count} {label}" for label, count in sorted(counts.items())) or "nothing"
+
+
+def draw_boxes(
+    image: Image.Image, boxes: Sequence[Box], true: Sequence[Box] = (), classes: Sequence[str] = ()
+) -> Image.Image:
+    """A copy of `image` with each box and its label, in one colour a label. `true` boxes lie under them, in white.
+
+    `classes` keep their colours from one picture to the next.
+    """
     picture = image.convert("RGB")
     draw = ImageDraw.Draw(picture)
     font = label_font(max(11, min(picture.size) // 30))
-    labels = sorted({box.label for box in boxes})
+    width = max(2, min(picture.size) // 200)
+    for box in true:
+        draw.rectangle(_ordered(box, picture.size), outline="black", width=width)
+        draw.rectangle(_ordered(box, picture.size), outline="grey" if box.mark else "white", width=width - 1)
+    labels = [*classes, *sorted({box.label for box in boxes})]
     for box in boxes:
-        colour = _COLOURS[labels.index(box.label) % len(_COLOURS)]
-        x0, y0, x1, y1 = box.pixels(picture.size)
-        (left, right), (top, bottom) = sorted((x0, x1)), sorted((y0, y1))
-        draw.rectangle((left, top, right, bottom), outline=colour, width=max(2, min(picture.size) // 200))
+        colour = "grey" if box.mark else _COLOURS[labels.index(box.label) % len(_COLOURS)]
+        left, top, *_ = edges = _ordered(box, picture.size)
+        draw.rectangle(edges, outline=colour, width=width)
         if box.label:
             draw.rectangle(draw.textbbox((left + 2, top + 1), box.label, font), fill=colour)
             draw.text((left + 2, top + 1), box.label, "white", font)
     return picture
+
+
+def _ordered(box: Box, size: tuple[int, int]) -> tuple[int, int, int, int]:
+    """A model may write a box that ends before it starts."""
+    x0, y0, x1, y1 = box.pixels(size)
+    return min(x0, x1), min(y0, y1), max(x0, x1), max(y0, y1)

@@ -16,11 +16,15 @@ class Options(PromptSourceOptions, InspectOptions):
 
 
 def main(args: Options) -> None:
+    from samestep.tasks.vlm.box_inspection import cell, describe
     from samestep.tasks.vlm.boxes import box_problem
 
-    inspect_examples(args, args, _to_json, problem=lambda example: box_problem(example.text))
+    inspect_examples(args, args, _to_json, lambda example: box_problem(example.text), describe, cell)
 
 
 def _to_json(example: "Example", width: int, height: int) -> dict[str, Any]:
+    from samestep.tasks.vlm.box_inspection import box_fields
+
     line = {"image": example.image.name, "prefix": example.prompt, "suffix": example.text}
+    line |= box_fields(example, width, height)
     return line | {"width": width, "height": height} | ({"messages": example.messages} if example.chat else {})

@@ -9,6 +9,7 @@ from samestep.utils.errors import UserError
 TINY = "tiny"
 HEAD_WIDTH = 16
 SCORES = ("exact_match", "cider", "bleu4", "iou", "json_valid", "json_match", "json_fields")  # of generated answers
+BoxFormat = Literal["loc", "qwen2_vl", "json_pixels", "json_1000"]
 
 
 @dataclass

@@ -108,9 +108,6 @@ BOX = "0 0.5 0.5 0.25 0.5\n"
 @pytest.mark.parametrize(
     ("name", "text", "source", "message"),
     [
-        ("labels/train/000.txt", BOX, ".", "000.txt holds detection boxes"),
-        ("000.txt", BOX, ".", "000.txt holds detection boxes"),
-        ("Annotations/000.xml", "<annotation><object><bndbox>", ".", "000.xml holds detection boxes"),
         ("coco.json", json.dumps(COCO), "coco.json", "holds detection boxes"),
         ("a.csv", "filename,class,xmin,ymin\n000.jpg,cat,1,2\n", "a.csv", "boxes.*--text_column class learns only"),
         ("a.jsonl", json.dumps(TRL), "a.jsonl", "TRL's prompt and completion"),
@@ -122,6 +119,16 @@ def test_what_is_not_read_is_refused_for_what_it_is(tmp_path, name, text, source
     write(tmp_path / name, text)
     with pytest.raises(UserError, match=message):
         load(source, prompts=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("labels/train/000.txt", BOX), ("000.txt", BOX), ("Annotations/000.xml", "<annotation><object><bndbox>")],
+)
+def test_boxes_are_no_captions_or_classes_for_contrastive_training(tmp_path, name, text):
+    write(tmp_path / name, text)
+    with pytest.raises(UserError, match=r"000.(txt|xml) holds detection boxes, which only `train vlm` reads"):
+        load(".")
 
 
 def test_split_folders_one_level_down_are_no_classes(tmp_path):

@@ -1,0 +1,42 @@
+"""Small questions about the files of a folder with one annotation file for each image."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+import xxhash
+
+from samestep.readers.cache import file_stamp
+from samestep.readers.split_names import split_name
+
+_PROBES = 100
+
+
+def probes(names: list[str]) -> list[str]:
+    """A few from all over, since the first may all be images without objects."""
+    return names[:: max(1, len(names) // _PROBES)]
+
+
+def head(path: Path) -> str:
+    """The start of a file, good enough to recognise ASCII in any encoding."""
+    if not path.is_file() or not os.access(path, os.R_OK):
+        return ""
+    with path.open("rb") as file:
+        return file.read(4096).replace(b"\0", b"").decode("ascii", "ignore")
+
+
+def without_suffix(name: str) -> str:
+    return name.rpartition(".")[0] or name
+
+
+def folder_split(name: str) -> str | None:
+    """The split that one of a file's folders names. Darknet's are called obj_train_data and the like."""
+    folders = (folder.removeprefix("obj_") for folder in name.split("/")[:-1])
+    return next(filter(None, map(split_name, folders)), None)
+
+
+def stamp_of_files(folder: Path, names: Iterable[str]) -> str:
+    digest = xxhash.xxh3_128()
+    for name in names:
+        digest.update(file_stamp(f"{folder}/{name}").encode(errors="backslashreplace"))
+    return digest.hexdigest()

@@ -1,0 +1,64 @@
+"""COCO's average precision, computed by pycocotools."""
+
+import io
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from typing import Any
+
+from samestep.readers.image_text.detection.records import Box
+from samestep.utils.errors import require
+
+MAX_BOXES = 100  # of one class in one image, as in COCO
+
+
+def require_pycocotools() -> tuple[Any, Any]:
+    coco, evaluation = (require(f"pycocotools.{name}", "pycocotools", "Scoring boxes") for name in ("coco", "cocoeval"))
+    return coco.COCO, evaluation.COCOeval
+
+
+def average_precision(predicted: Sequence[Sequence[Box]], true: Sequence[Sequence[Box]]) -> dict[str, float]:
+    """`map50`, `map`, and `ap50_CLASS` and `ap_CLASS` for each class with a true box. Both have a list an image.
+
+    Edges stay fractions of the image, since IoU does not change with the scale of either axis.
+    """
+    classes = {box.label.casefold(): box.label for boxes in true for box in boxes if not box.mark}
+    if not classes:
+        return {}
+    numbers = {name: number for number, name in enumerate(sorted(classes))}
+    coco, coco_evaluation = require_pycocotools()
+
+    def indexed(images: Sequence[Sequence[Box]]) -> Any:
+        known = [(image, box) for image, boxes in enumerate(images) for box in boxes if box.label.casefold() in numbers]
+        index = coco()
+        index.dataset = {
+            "images": [{"id": image} for image in range(len(images))],
+            "categories": [{"id": number} for number in numbers.values()],
+            "annotations": [
+                {"id": id, "image_id": image, "category_id": numbers[box.label.casefold()], **_fields(box)}
+                for id, (image, box) in enumerate(known, 1)
+            ],
+        }
+        index.createIndex()
+        return index
+
+    with redirect_stdout(io.StringIO()):
+        evaluation = coco_evaluation(indexed(true), indexed(predicted), "bbox")
+        evaluation.params.areaRng, evaluation.params.maxDets = [[0, 2]], [MAX_BOXES]
+        evaluation.evaluate()
+        evaluation.accumulate()
+    precision = evaluation.eval["precision"][..., 0, 0].mean(1)  # [IoU thresholds from 0.5 to 0.95, classes]
+    scores = {"map50": precision[0].mean(), "map": precision.mean()}
+    for name, number in numbers.items():
+        word = classes[name].replace("/", "_")  # in a metric's key, a slash ends the name of a set
+        scores |= {f"ap50_{word}": precision[0, number], f"ap_{word}": precision[:, number].mean()}
+    return {name: float(value) for name, value in scores.items()}
+
+
+def _fields(box: Box) -> dict[str, Any]:
+    return {
+        "bbox": [box.left, box.top, max(box.right - box.left, 0), max(box.bottom - box.top, 0)],
+        # A true box outside the range of areas is ignored, which is Pascal VOC's rule for a difficult one.
+        "area": -1 if box.mark == "difficult" else box.area,
+        "iscrowd": int(box.mark == "crowd"),
+        "score": box.confidence,
+    }
