@@ -125,9 +125,8 @@ def accumulate_gradients(run: Run, loaded: Loaded) -> dict[str, Tensor]:
     backend, accelerator = run.backend, run.backend.accelerator
     batches, sizes = loaded.on_device, [len(each) for each in loaded.numbers]
     with run.randomness.of_step(run.state.step, loaded) as running:
-        window = Window(
-            backend.model, backend.module, batches, sizes, accelerator, loaded.batches, running, loaded.places
-        )
+        details = loaded.batches, running, loaded.places, run.graph_memory
+        window = Window(backend.model, backend.module, batches, sizes, accelerator, *details)
         with accelerator.autocast():
             closures = plan_window(window)
         with accumulation_steps(accelerator, backend.begin_window(window, len(closures))):

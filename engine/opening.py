@@ -12,6 +12,7 @@ import torch
 from accelerate import Accelerator, DistributedType
 from torch import nn
 
+from samestep.engine.activations import graph_memory
 from samestep.engine.callbacks import Callback
 from samestep.engine.checkpoints import run_folder
 from samestep.engine.checkpoints.checkpointer import Checkpointer, describe_training
@@ -111,7 +112,9 @@ def open_run(
             health = Health(args, state, backend, source, logger)
             functions = [callbacks] if callable(callbacks) else list(callbacks)
             parts = (randomness, learning_rate, validation, checkpointer, health, progress, stop_request, functions)
-            yield _resume(Run(args, logger, state, source, backend, *parts), checkpoint, changes)
+            # Keeping graphs changes the order of the passes, and so the dropout masks of a run of release 0.1.
+            room = None if state.first_format == 1 else graph_memory(args, backend, logger)
+            yield _resume(Run(args, logger, state, source, backend, *parts, room), checkpoint, changes)
 
 
 def _read_loaders(

@@ -6,12 +6,14 @@ A plan returns one closure per micro-batch. The closures' losses, summed over al
 import itertools
 import math
 from collections.abc import Callable, Collection, Mapping
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from samestep.engine.activations import Saved, counting_saved, saving_nothing
 from samestep.engine.data.seeding import RandomState
 from samestep.engine.distributed.collectives import all_gather_objects, all_reduce, gather_rows, wide_float
 from samestep.engine.modules import RunningStatistics
@@ -89,15 +91,16 @@ def gradient_cache(
     loss: Callable[[dict[str, Tensor]], Tensor],
     shared: Collection[str] = (),
 ) -> list[Closure]:
-    """A loss that needs the global batch at once, in the memory of one micro-batch.
+    """A loss that needs the global batch at once, in the memory of one micro-batch. More memory saves second passes.
 
     `embed(batch)` calls `window.model` and returns tensors of rows, and under the names in `shared` values that
     belong to no row, such as a temperature. `loss` gets the rows of all micro-batches and processes joined.
     """
-    accelerator = window.accelerator
+    accelerator, count = window.accelerator, len(window.batches)
     states: dict[int, RandomState] = {}
+    kept: dict[int, dict[str, Tensor]] = {}  # outputs with their graphs, of the micro-batches that are not run twice
     gradients: list[dict[str, Tensor]] = []
-    # A process's first micro-batch keeps its graph, so it alone is not run twice, and carries its share of the loss.
+    # A process's first micro-batch always keeps its graph, and carries its share of the loss.
     # Under --bitwise only the step's first does, with all of the loss.
     keeps_first = window.places is None or accelerator.is_main_process
     share = 1 / accelerator.num_processes if window.places is None else float(keeps_first)
@@ -106,22 +109,35 @@ def gradient_cache(
         with window.running(index):
             return embed(window.batches[index])
 
-    def first() -> Tensor:
-        others, twice = [], range(keeps_first, len(window.batches))
-        statistics = RunningStatistics(window.module) if twice else None
-        for index in twice:
+    def keep_graphs(room: int) -> None:
+        # DDP all-reduces only after a forward pass that was made in the last closure.
+        most = count if accelerator.num_processes == 1 else count - 1
+        with counting_saved(window.module) if room and most > 1 else nullcontext(Saved()) as saved:
+            kept[0] = run(0)
+        for index in range(1, min(most, room // max(1, saved.size))):
+            kept[index] = run(index)
+
+    def run_without_graphs(indices: range) -> list[dict[str, Tensor]]:
+        outputs, statistics = [], RunningStatistics(window.module) if indices else None
+        for index in indices:
             states[index] = RandomState(accelerator.device)
-            with torch.no_grad():
-                others.append(run(index))
+            # How many graphs fit must not change the rounding, or a resume would not be exact.
+            with torch.no_grad() if window.graph_memory is None else saving_nothing():
+                outputs.append({name: each.detach() for name, each in run(index).items()})
         if statistics is not None:
             statistics.restore()  # the replay counts these micro-batches
-            torch.clear_autocast_cache()  # weights that were cast under no_grad would get no gradient
-        if not keeps_first:
-            differentiate(others)
-            return replay(0)
-        outputs = run(0)
-        value = differentiate([outputs, *others])
-        return _push(outputs, gradients[0], value * share)
+            torch.clear_autocast_cache()  # weights that were cast without a graph would get no gradient
+        return outputs
+
+    def first() -> Tensor:
+        if window.graph_memory is None:
+            others = run_without_graphs(range(keeps_first, count))
+            if keeps_first:
+                kept[0] = run(0)
+        else:
+            keep_graphs(window.graph_memory)
+            others = run_without_graphs(range(len(kept), count))
+        return push(0, differentiate([*kept.values(), *others]) * share)
 
     def differentiate(outputs: list[dict[str, Tensor]]) -> Tensor:
         names = [name for name in outputs[0] if name not in shared]
@@ -150,11 +166,12 @@ def gradient_cache(
                     cached[name] = part
         return value.detach()
 
-    def replay(index: int) -> Tensor:
-        states[index].restore()
-        return _push(run(index), gradients[index], 0.0)
+    def push(index: int, value: Tensor | float = 0.0) -> Tensor:
+        if index not in kept:
+            states[index].restore()
+        return _push(kept.pop(index, None) or run(index), gradients[index], value)
 
-    return [first, *(partial(replay, index) for index in range(1, len(window.batches)))]
+    return [first, *(partial(push, index) for index in range(1, count))]
 
 
 def _push(outputs: dict[str, Tensor], gradients: dict[str, Tensor], value: Tensor | float) -> Tensor:

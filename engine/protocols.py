@@ -43,6 +43,7 @@ class Window:
     # Run the micro-batch of an index inside this, for its dropout masks. The closure of that index is inside already.
     running: Callable[[int], AbstractContextManager[None]] = lambda index: nullcontext()
     places: range | None = None  # under --bitwise: of these micro-batches among the step's
+    graph_memory: int | None = None  # bytes for graphs that wait for their backward pass; None if only one may
 
 
 # A model.

@@ -49,6 +49,7 @@ class Run:
     progress: Progress
     stop_request: StopRequest
     callbacks: Sequence[Callback]
+    graph_memory: int | None
     was_finished: bool = False
 
     @property

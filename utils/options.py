@@ -113,6 +113,9 @@ class TrainOptions:
     """Let transformers download GPU kernels from the Hugging Face Hub and run them."""
     gradient_checkpointing: bool = False
     """Activation checkpointing: recompute activations in the backward pass, to save memory."""
+    graph_memory_gb: float | None = None
+    """A contrastive loss keeps the activations of as many micro-batches as fit in this, and runs the others twice.
+    Default: half of the free memory. The results are bit-identical."""
     speedups: bool = True
     """--no_speedups takes the same steps, to rounding, with the plain reference losses and without the CPU tricks."""
     collective_timeout_minutes: float = 20.0
@@ -166,6 +169,7 @@ class TrainOptions:
         self.at_least(0, "base_lr", "warm_lr", "final_lr", "warm_lr_iters", "warm_lr_epochs", "eps", "weight_decay")
         self.at_least(0, "save_every", "save_every_minutes", "save_every_epochs", "keep_checkpoints")
         self.at_least(0, "clip_gradient", "eval_every_iteration", "val_fraction", "max_bad_fraction")
+        self.at_least(0, "graph_memory_gb")
         if not 0.001 <= self.collective_timeout_minutes <= 10_000:
             raise UserError("--collective_timeout_minutes must be from 0.001 to 10000.")
         if self.val_fraction >= 1 or self.max_bad_fraction > 1 or not all(0 <= beta < 1 for beta in self.betas):

@@ -3,19 +3,16 @@
 import contextlib
 import gc
 import math
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
-from pathlib import Path
 
 import numpy as np
-import psutil
 import torch
 from accelerate import DistributedType
 from accelerate.utils import recursively_apply
-from torch import Tensor
 
+from samestep.engine.activations import counting_saved, host_memory
 from samestep.engine.data.loading import Loaded
 from samestep.engine.data.order import UNCUT, Item, Position
 from samestep.engine.devices import MeasuresMemory, empty_cache, memory_meter
@@ -181,26 +178,5 @@ class Search:
 
         # Linux kills a process that runs out of memory, so count what autograd keeps and stop in time. Half is left
         # for the backward pass's own temporaries.
-        left = (_available_memory() // int(os.environ.get("LOCAL_WORLD_SIZE", "1")) - reserve) // 2
-        counted = {each.untyped_storage().data_ptr() for each in self.backend.module.parameters()}
-
-        def count(tensor: Tensor) -> Tensor:
-            nonlocal left
-            storage = tensor.untyped_storage()
-            if storage.data_ptr() not in counted:
-                counted.add(storage.data_ptr())
-                left -= storage.nbytes()
-            if left < 0:
-                raise MemoryError
-            return tensor.detach()
-
-        with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+        with counting_saved(self.backend.module, limit=(host_memory() - reserve) // 2):
             yield
-
-
-def _available_memory() -> int:
-    available = int(psutil.virtual_memory().available)
-    with contextlib.suppress(OSError, ValueError):  # a container's limit, where there is one
-        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
-        available = min(available, limit - psutil.Process().memory_info().rss)
-    return available

@@ -154,7 +154,7 @@ def test_auto_finds_the_largest_micro_batch_that_fits_and_keeps_the_step(tmp_pat
 
 
 def test_auto_on_a_cpu_stops_before_the_system_would_kill_it(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(micro_batch_search, "_available_memory", lambda: 15_000)
+    monkeypatch.setattr(micro_batch_search, "host_memory", lambda: 15_000)
     toy.train(tmp_path, micro_batch_size="auto")
     assert re.search("micro-batches of [1-9] ", capsys.readouterr().out)
 
