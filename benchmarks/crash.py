@@ -22,7 +22,8 @@ class Options:
 
     kills: int = 50
     """At least this many, spread over the tasks and over one process, two, and --bitwise on a changing number."""
-    tasks: tuple[str, ...] = tuple(TASKS)
+    tasks: tuple[str, ...] = (*TASKS, "folds")
+    """Files in benchmarks/cases/."""
     seed: int = 0
 
 
@@ -36,8 +37,10 @@ def campaign(task: str, folder: Path, processes: int | None, kills: int, seed: i
     """Raises unless the killed run ends as one that was left alone. Every second kill waits for a save to begin.
 
     Without `processes` the runs are --bitwise: the calm one has one process, and the other two, three, one and so on.
+    With --folds, steps count on from one fold to the next, and some kills come between two folds.
     """
     case, chance, steps = import_module(f"benchmarks.cases.{task}"), random.Random(seed), 8 * kills + 8
+    script, runs = getattr(case, "TASK", task), getattr(case, "RUNS", 1)
     flags = [*case.flags(folder), *case.DROPOUT, "--batch_size", 7, "--micro_batch_size", 2, "--num_workers", 1]
     flags += ["--max_steps", steps, "--max_epoch", steps, "--save_every", 2, "--keep_checkpoints", 2]
     flags += ["--log_every", 1, "--eval_every_iteration", 7]
@@ -46,13 +49,14 @@ def campaign(task: str, folder: Path, processes: int | None, kills: int, seed: i
     calm, killed = (folder / f"{name}-{processes}" for name in ("calm", "killed"))
 
     def start(run: Path) -> Job:
-        return samestep("train", task, *flags, "--checkpoint_dir", run, processes=next(counts))
+        return samestep("train", script, *flags, "--checkpoint_dir", run, processes=next(counts))
 
     start(calm).finish()
     done: list[Kill] = []
     for number in range(kills):
         newest, job = _newest_checkpoint(killed), start(killed)
         target = max(newest, done[-1].step if done else 0) + chance.randint(1, 4)
+        target = max(target, steps * (runs * (number + 1) // (kills + 1)))  # the end of a fold
         while job.running and _last_step(killed) < target:
             time.sleep(0.002)
         if number % 2:
@@ -66,7 +70,8 @@ def campaign(task: str, folder: Path, processes: int | None, kills: int, seed: i
         if _newest_checkpoint(killed) < newest or "damaged" in job.output:
             raise RunError(f"{task} lost a checkpoint:\n{job.output}")
     start(killed).finish()
-    for path in [*calm.glob("model/**/*.*"), *calm.glob("best/**/*.*"), calm / "metrics.jsonl", calm / "results.json"]:
+    compared = ("model/**/*.*", "best/**/*.*", "metrics.jsonl", "results.json", "*_groups.csv")
+    for path in [path for run in _runs(calm) for pattern in compared for path in run.glob(pattern)]:
         if path.read_bytes() != (killed / path.relative_to(calm)).read_bytes():
             raise RunError(
                 f"{task} on {processes or '1 to 3'} processes: {path.relative_to(calm)} differs after {done}."
@@ -85,8 +90,13 @@ def _freeze_inside_save(job: Job, run: Path) -> None:
         time.sleep(0.0005)
 
 
+def _runs(run: Path) -> list[Path]:
+    return [*(run / "folds" / name for name in _names(run / "folds")), run]
+
+
 def _is_saving(run: Path) -> bool:
-    return any(name.endswith(".tmp") for folder in (run, run / "checkpoints") for name in _names(folder))
+    folders = [folder for each in _runs(run) for folder in (each, each / "checkpoints")]
+    return any(name.endswith(".tmp") for folder in folders for name in _names(folder))
 
 
 def _names(folder: Path) -> list[str]:
@@ -94,12 +104,13 @@ def _names(folder: Path) -> list[str]:
 
 
 def _newest_checkpoint(run: Path) -> int:
-    return max((int(name[5:]) for name in _names(run / "checkpoints") if name.startswith("step-")), default=0)
+    saved = [_names(each / "checkpoints") for each in _runs(run)]
+    return sum(max((int(name[5:]) for name in names if name.startswith("step-")), default=0) for names in saved)
 
 
 def _last_step(run: Path) -> int:
-    metrics = run / "metrics.jsonl"
-    return metrics.read_text().count("train/loss") if metrics.exists() else 0
+    logs = [each / "metrics.jsonl" for each in _runs(run)]
+    return sum(each.read_text().count("train/loss") for each in logs if each.exists())
 
 
 def main(args: Options) -> None:

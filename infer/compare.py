@@ -16,6 +16,7 @@ from samestep.utils.outputs import check_outputs, claim_folder
 from samestep.utils.script import run_script
 
 _MOST_PANELS, _PANELS_IN_A_ROW = 12, 3
+_DETAILS = ("cv/fold_", "cv/pooled/")  # of a cross-validation, whose means and deviations are shown
 _LEFT_OUT = ("train/lr_group_", "train/skipped_steps")
 
 
@@ -66,7 +67,7 @@ def _latest(curves: dict[str, dict[int, float | None]]) -> dict[str, Any]:
 def table(runs: list[Run]) -> str:
     options = dict.fromkeys(name for run in runs for name in run.options)
     differing = [name for name in options if any(run.options.get(name) != runs[0].options.get(name) for run in runs)]
-    scores = dict.fromkeys(name for run in runs for name in run.results)
+    scores = dict.fromkeys(name for run in runs for name in run.results if not name.startswith(_DETAILS))
     rows = [["", *(run.name for run in runs)]]
     rows += [[f"--{name}", *(_cell(run.options.get(name), "") for run in runs)] for name in differing]
     rows += [[name, *(_cell(run.results.get(name), ".4g") for run in runs)] for name in scores]

@@ -1,4 +1,4 @@
-"""Choosing validation examples group by group. A run's identity depends on these choices, so they cannot change."""
+"""Choosing validation examples and folds by group. A run's identity depends on these choices, so they cannot change."""
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
@@ -43,6 +43,29 @@ def stratified_hold_out(
             held += own
             chosen[group] = True
     return chosen
+
+
+def stratified_folds(
+    keys: Sequence[Iterable[Hashable]], labels: Sequence[Hashable], count: int, seed: int
+) -> NDArray[np.int_]:
+    """Each example's fold, so that every fold has about an equal share of each class. Groups are as above.
+
+    With fewer groups than `count`, the last folds stay empty.
+    """
+    groups = _groups(keys)
+    numbers = {label: number for number, label in enumerate(dict.fromkeys(labels))}
+    classes = np.array([numbers[label] for label in labels])
+    totals = np.bincount(classes)
+    order = [groups[index] for index in np.random.default_rng(seed).permutation(len(groups))]
+    held, folds = np.zeros((min(count, len(groups)), len(totals))), np.zeros(len(labels), int)
+    # The largest groups go first, so that the small ones can even the folds out.
+    for group in sorted(order, key=len, reverse=True):
+        own = np.bincount(classes[group], minlength=len(totals))
+        crowding = (held * (own / totals**2)).sum(1)  # what the group adds to the sum of each fold's squared shares
+        fold = np.lexsort((held.sum(1), crowding))[0]
+        held[fold] += own
+        folds[group] = fold
+    return folds
 
 
 def _groups(keys: Sequence[Iterable[Hashable]]) -> list[list[int]]:

@@ -4,7 +4,7 @@ A `Reader` lists and reads one kind of data. This module decides which split eac
 data is held out, what counts as a leak, and when there are too many bad examples. `samestep inspect` runs it too.
 """
 
-from collections.abc import Iterable, Iterator, Sequence, Sized
+from collections.abc import Hashable, Iterable, Iterator, Sequence, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import chain
@@ -82,6 +82,14 @@ class Reader(Generic[T]):
         """The training and validation examples. Copies stay together."""
         held = hold_out(next(iter(self.identities(train).values())), self.args.val_fraction)
         return select(train, ~held), select(train, held)
+
+    def ties(self, examples: T) -> Sequence[Sequence[Hashable]]:
+        """For cross-validation: examples that share any of these are in one fold."""
+        raise NotImplementedError
+
+    def strata(self, examples: T) -> Sequence[Hashable]:
+        """For cross-validation: what each fold should have its share of, such as classes."""
+        raise NotImplementedError
 
     def details(self, examples: T) -> str:
         """Words to follow a split's count."""

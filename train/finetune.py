@@ -1,18 +1,24 @@
-"""Train a classifier of recordings, from a pre-trained encoder or from scratch."""
+"""Train a classifier or regressor of recordings, from a pre-trained encoder or from scratch."""
 
 import shlex
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
-from samestep.tasks.series.options import SeriesOptions
+from samestep.tasks.series.options import FoldOptions
 from samestep.utils.errors import UserError
 from samestep.utils.named_sets import by_split
 from samestep.utils.script import run_script
 
+if TYPE_CHECKING:
+    from accelerate import Accelerator
+
+    from samestep.tasks.series.reader import Splits
+    from samestep.utils.logger import Logger
+
 
 @dataclass
-class Options(SeriesOptions):
-    """Classify sensor, EEG or other multichannel recordings. With no --train_data, it runs on simulated signals."""
+class Options(FoldOptions):
+    """Classify sensor, EEG or other recordings, or regress on them. With no --train_data, it uses simulated signals."""
 
     task: ClassVar[str] = "finetune"
     demo: ClassVar[dict[str, object]] = {"window": 256, "max_steps": 150}
@@ -35,18 +41,16 @@ class Options(SeriesOptions):
             raise UserError("--freeze_steps would freeze a random encoder. Add --pretrained_weights, or leave it out.")
 
 
-def main(args: Options) -> None:
-    from samestep.engine import build_optimizer, do_test, do_train, make_loader, start_run, starting_model
+def finetune(args: Options, splits: "Splits", accelerator: "Accelerator", logger: "Logger") -> None:
+    """One model: the run's own, or a fold's."""
+    from samestep.engine import build_optimizer, do_test, do_train, make_loader, starting_model
     from samestep.tasks.series import building
-    from samestep.tasks.series.card import Card
     from samestep.tasks.series.data import Examples
-    from samestep.tasks.series.reader import load_splits
     from samestep.tasks.series.saving import load
 
-    accelerator, logger = start_run(args)
     source = starting_model(args)
-    with accelerator.local_main_process_first():
-        splits = load_splits(args, logger, Card.read(source) if source else None, labelled=True, named_sets=True)
+    if source and not args.test_only:
+        splits.check_unseen(source, args.group, logger)
 
     similarities = {}
     if source and building.is_only_scored(args):
@@ -72,11 +76,34 @@ def main(args: Options) -> None:
         # A weight of the bank's head is about a logit, and has to travel that far in a few hundred steps.
         optimizer = build_optimizer(args, model, {"encoder": args.encoder_lr_scale or 0.0, "bank_head": 30.0})
         do_train(args, model, accelerator, optimizer, {"train": train, "test": [val]}, {}, logger)
+        splits.record_training(source, logger)
     do_test(args, model, accelerator, test, logger, load=load, val=val)
+
+
+def main(args: Options) -> None:
+    from samestep.engine import start_run, starting_model
+    from samestep.tasks.series.card import Card
+    from samestep.tasks.series.fold_results import report_folds
+    from samestep.tasks.series.folds import cross_validate
+    from samestep.tasks.series.reader import load_splits
+    from samestep.train import pretrain
+
+    accelerator, logger = start_run(args)
+    source = starting_model(args)
+    with accelerator.local_main_process_first():
+        splits = load_splits(args, logger, Card.read(source) if source else None, labelled=True, named_sets=True)
+
+    if args.folds and not args.test_only:
+        folds = cross_validate(args, splits, logger, finetune, pretrain.main, pretrain.Options)
+        if args.refit:
+            finetune(args, splits, accelerator, logger)
+        report_folds(args, folds, logger)
+    else:
+        finetune(args, splits, accelerator, logger)
 
     if args.is_demo:
         logger.log_messages("Those were simulated signals. Try next: samestep train finetune --train_data YOUR_FOLDER")
-    elif not args.test_only:
+    elif args.refit and not args.test_only:
         logger.log_messages(f"Try next: samestep predict {shlex.quote(args.checkpoint_dir)} FILES")
 
 

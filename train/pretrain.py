@@ -1,6 +1,7 @@
 """Teach a transformer encoder to reconstruct the masked parts of unlabelled recordings."""
 
 import shlex
+from collections.abc import Hashable, Set
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar, Literal
@@ -35,7 +36,8 @@ class Options(SeriesOptions):
             raise UserError(f"--mask_ratio must be above 0 and below 1, not {self.mask_ratio}.")
 
 
-def main(args: Options) -> None:
+def main(args: Options, without: Set[Hashable] = frozenset()) -> None:
+    """A fold of `finetune` repeats a run `without` its held-out groups."""
     from samestep.engine import build_optimizer, do_test, do_train, make_loader, start_run, starting_model
     from samestep.tasks.series import building
     from samestep.tasks.series.card import Card
@@ -46,7 +48,8 @@ def main(args: Options) -> None:
     accelerator, logger = start_run(args)
     source = starting_model(args)
     with accelerator.local_main_process_first():
-        splits = load_splits(args, logger, Card.read(source) if source else None, labelled=False, named_sets=True)
+        start = Card.read(source) if source else None
+        splits = load_splits(args, logger, start, labelled=False, named_sets=True, without=without)
 
     features = None
     if source and building.is_only_scored(args):
@@ -66,9 +69,10 @@ def main(args: Options) -> None:
     if not args.test_only:
         optimizer = build_optimizer(args, model)
         do_train(args, model, accelerator, optimizer, {"train": train, "test": [val]}, {}, logger)
+        splits.record_training(source, logger)
     do_test(args, model, accelerator, test, logger, load=load, val=val)
 
-    if not args.test_only:
+    if not (args.test_only or without):
         command = f"samestep train finetune --pretrained_weights {shlex.quote(args.checkpoint_dir)}"
         logger.log_messages(
             f"Those were simulated signals. Try next: {command}"

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from samestep.engine.checkpoints.run_folder import RESULTS
@@ -21,13 +22,19 @@ from samestep.utils.logger import Logger, json_numbers
 from samestep.utils.options import TrainOptions
 
 
-def start_logs(args: TrainOptions, state: State, logger: Logger) -> None:
-    """config.yaml, TensorBoard and the other trackers. For the main process."""
-    accelerator, folder = logger.accelerator, logger.folder
+def write_config(args: TrainOptions, folder: Path) -> dict[str, Any]:
+    """Returns the options as config.yaml has them."""
     options = {name: value for name, value in asdict(args).items() if name != "config"} | {"start_epoch": None}
     options |= {"num_workers": None} if isinstance(args.num_workers, Unasked) else {}
     options = json.loads(json.dumps(options, default=str))
     write_if_changed(folder / "config.yaml", to_yaml(options))
+    return options
+
+
+def start_logs(args: TrainOptions, state: State, logger: Logger) -> None:
+    """config.yaml, TensorBoard and the other trackers. For the main process."""
+    accelerator, folder = logger.accelerator, logger.folder
+    options = write_config(args, folder)
     logger.open(resumed_step=state.step)
     logger.write_skipped()
     if accelerator.log_with and not accelerator.trackers:

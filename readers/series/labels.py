@@ -41,6 +41,13 @@ def is_pattern(group: str) -> bool:
     return any(sign in group for sign in "([\\^")
 
 
+def group_by_path(group: str | None, file: str) -> str | None:
+    """What --group makes of a file's path, if it is `folder` or a pattern."""
+    if group == "folder":
+        return Path(file).absolute().parent.name
+    return by_pattern(group, file, "--group") if group and is_pattern(group) else None
+
+
 def apply_table(path: Path, recordings: Sequence[Recording], options: RecordingOptions) -> list[str]:
     """Rows are matched to recordings by file or id or, where the table has neither, in order. Returns notes."""
     table = read_table(path, [*LABELS, *IDS, options.label_column or "label"])

@@ -17,7 +17,7 @@ from samestep.readers.series.channels import line_up, select, unused_channels, u
 from samestep.readers.series.checks import pass_over_side_tables, refuse_unmatched_labels, refuse_unusable_options
 from samestep.readers.series.columns import may_be_bookkeeping
 from samestep.readers.series.edf import read_edf
-from samestep.readers.series.labels import LABEL_TABLES, apply_table, by_pattern, is_pattern, lookalikes
+from samestep.readers.series.labels import LABEL_TABLES, apply_table, by_pattern, group_by_path, lookalikes
 from samestep.readers.series.options import RecordingOptions
 from samestep.readers.series.recording import Found, Recording, label_text
 from samestep.readers.series.table import read_samples
@@ -208,10 +208,7 @@ def _label(recordings: list[Recording], files: list[Path], tables: list[Path], o
     """A pattern wins over a table, a table over the file's own labels, and those over the folder's name."""
     folders = {str(file): file.absolute().parent.name for file in files}
     for recording in recordings:
-        if options.group == "folder":
-            recording.group = recording.group or folders[recording.file]
-        elif options.group and is_pattern(options.group):
-            recording.group = recording.group or by_pattern(options.group, recording.file, "--group")
+        recording.group = recording.group or group_by_path(options.group, recording.file)
     notes = [note for table in tables if recordings for note in apply_table(table, recordings, options)]
     if options.label_pattern:
         for recording in recordings:

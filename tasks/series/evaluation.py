@@ -10,9 +10,13 @@ from samestep.engine.protocols import Direction
 from samestep.readers.series.recording import Array
 from samestep.tasks.series.data import Examples
 from samestep.tasks.series.metrics import CLASS_SCORES, Predictions, confusion
+from samestep.tasks.series.options import FoldOptions
 from samestep.tasks.series.plots import bars_picture, confusion_picture, scatter_picture
+from samestep.utils.files import replacing_file
 from samestep.utils.logger import Logger
+from samestep.utils.outputs import claim_run_files
 
+OUTPUTS = "test_outputs.npy"  # with --folds, which pools them
 CLASSIFIER_SCORES = (*CLASS_SCORES, *(f"recording_{name}" for name in CLASS_SCORES), "encoder_accuracy")
 REGRESSOR_DIRECTIONS: dict[str, Direction] = {
     **dict.fromkeys(("loss", "mae", "rmse", "recording_mae", "recording_rmse"), "min"),
@@ -75,9 +79,13 @@ def _gather(parts: list[torch.Tensor], evaluation: Evaluation) -> Array:
 
 
 def _report(predictions: Predictions, evaluation: Evaluation) -> None:
-    logger, split = evaluation.logger, evaluation.split
+    args, logger, split = evaluation.args, evaluation.logger, evaluation.split
     if not (evaluation.is_main and evaluation.is_last):
         return
     draw_errors(predictions, logger, split)
     if split.startswith("test"):  # --test_only replaces no score of a run
-        report_groups(predictions, logger, f"{split}_only" if evaluation.args.test_only else split)
+        report_groups(predictions, logger, f"{split}_only" if args.test_only else split)
+    if split == "test" and isinstance(args, FoldOptions) and args.folds and not args.test_only:
+        claim_run_files(logger.folder, [OUTPUTS])
+        with replacing_file(logger.folder / OUTPUTS) as temporary:
+            np.save(temporary, predictions.outputs)

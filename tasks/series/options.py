@@ -50,6 +50,10 @@ class SeriesOptions(RecordingOptions, WindowOptions, TrainOptions):
         if not 0 <= self.dropout < 1:
             raise UserError(f"--dropout must be at least 0 and below 1, not {self.dropout}.")
 
+    @property
+    def is_tested(self) -> bool:
+        return bool(self.test_data)
+
     def fit_to(self, windows: int) -> None:
         """Set the defaults that depend on the data's size: an epoch of a small data set is a step or two."""
         steps = math.ceil(windows / self.batch_size)
@@ -60,3 +64,33 @@ class SeriesOptions(RecordingOptions, WindowOptions, TrainOptions):
             self.save_every_epochs = epochs
         if self.eval_every_iteration is None and epochs > 1:
             self.eval_every_iteration = epochs * steps
+
+
+@dataclass
+class FoldOptions(SeriesOptions):
+    may_change: ClassVar[tuple[str, ...]] = (*SeriesOptions.may_change, "refit")
+
+    folds: int | None = None
+    """Cross-validate in this many folds: by --group where given, and else by recording. The scores are cv/..."""
+    refit: bool = True
+    """With --folds, also train the run's own model on all of the training data. --no_refit only cross-validates."""
+    repeat_pretraining: bool = False
+    """With --folds, repeat the run in --pretrained_weights for each fold, without that fold's held-out groups."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.at_least(2, "folds")
+        if self.test_only:  # which scores the one model, also under a run's own config.yaml
+            return
+        if self.repeat_pretraining and not (self.folds and self.pretrained_weights):
+            raise UserError("--repeat_pretraining needs --folds, and --pretrained_weights with the run to repeat.")
+        if not self.refit and not self.folds:
+            raise UserError("--no_refit goes with --folds. Without that, it would leave nothing to train.")
+        if not self.refit and (self.test_data or self.push_to_hub):
+            raise UserError("--no_refit leaves no model for --test_data or --push_to_hub. Remove one of them.")
+        if self.folds and self.start_epoch:
+            raise UserError("With --folds, a run cannot go back to an epoch. --start_epoch 0 starts it again.")
+
+    @property
+    def is_tested(self) -> bool:
+        return bool(self.test_data or self.folds)

@@ -1,16 +1,18 @@
 """Recordings, as the split policy reads them. They are divided first, and cut into windows afterwards."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence, Set
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain, count
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from samestep.readers import splits as policy
+from samestep.readers.folds import divide
 from samestep.readers.hold_out import select, stratified_hold_out
 from samestep.readers.series.channels import described
 from samestep.readers.series.columns import is_bookkeeping
@@ -18,9 +20,10 @@ from samestep.readers.series.labels import HOW_TO_LABEL
 from samestep.readers.series.recording import Recording, counted, listed, natural_order
 from samestep.readers.series.simulated import simulate
 from samestep.readers.series.sources import EVERY_COLUMN, list_recordings, read_files
-from samestep.readers.series.targets import describe_targets, holds_targets, keep_numbers, note_choice
+from samestep.readers.series.targets import describe_targets, holds_targets, keep_numbers, note_choice, number
 from samestep.readers.series.windows import Windows, settle_window
 from samestep.readers.split_names import SPLITS, split_word
+from samestep.tasks.series import exposure
 from samestep.tasks.series.card import Card
 from samestep.tasks.series.options import SeriesOptions
 from samestep.utils.errors import UserError
@@ -29,6 +32,7 @@ from samestep.utils.named_sets import check_names
 from samestep.utils.old_runs import kept_from_0_1
 
 _FEW_WINDOWS = 1000
+_TARGET_STRATA = 4
 _SAMPLES_JUDGED = 100_000
 _DEMO_SIZES = {"train": 60, "val": 12, "test": 24}
 
@@ -39,10 +43,48 @@ class Splits:
     val: Windows
     test: Windows
     named: dict[str, Windows] = field(default_factory=dict)
+    uncut: policy.Splits[list[Recording]] | None = None
+
+    @classmethod
+    def cut(cls, splits: policy.Splits[list[Recording]]) -> "Splits":
+        reader = splits.reader
+        assert isinstance(reader, RecordingReader)
+        train, val, test = (reader.cut(splits.parts.get(name, [])) for name in SPLITS)
+        return cls(train, val, test, {key: reader.cut(each) for key, each in splits.named.items()}, splits)
 
     @property
     def scored(self) -> dict[str, Windows]:
         return {"val": self.val, "test": self.test} | self.named
+
+    def folds(self, count: int) -> list["Splits"]:
+        assert self.uncut
+        folds = [Splits.cut(each) for each in divide(self.uncut, count)]
+        for position, fold in enumerate(folds, 1):
+            known, held = classes_of(fold.train.recordings), classes_of(fold.test.recordings)
+            if len(known) == 1 or (held and set(known).isdisjoint(held)):
+                raise UserError(
+                    f"--folds {count}: fold {position} would train on the classes {listed(known)}, and be tested on "
+                    f"{listed(held)}. Each class needs at least two groups or recordings."
+                )
+        return folds
+
+    def report(self, logger: Logger) -> None:
+        """For a fold. `load_splits` has reported on all of the data."""
+        assert self.uncut
+        logger.log_messages("\n  ".join(["Data:", *self.uncut.counts().values()]))
+        for warning in _unknown_classes({"test": self.test.recordings}, classes_of(self.train.recordings)):
+            logger.warn(warning)
+
+    def record_training(self, source: Path | None, logger: Logger) -> None:
+        """Validation data counts, since it picks the model."""
+        used = [self.train, *(each for key, each in self.scored.items() if key.startswith("val"))]
+        exposure.write_record(chain(*(each.recordings for each in used)), source, logger)
+
+    def check_unseen(self, source: Path, group: str | None, logger: Logger) -> None:
+        tested = [each for key, windows in self.scored.items() if key.startswith("test") for each in windows.recordings]
+        if seen := exposure.seen_by(source, tested, group):
+            what = counted(len(seen), "test group" if group else "test recording")
+            logger.warn(f"{source} was trained on {what} ({listed(seen, 6)}), so they are not unseen data.")
 
     def check_classes(self, known: Sequence[str], logger: Logger) -> None:
         """For a saved model's classes. `load_splits` has compared the splits with each other."""
@@ -52,22 +94,28 @@ class Splits:
 
 
 def load_splits(
-    args: SeriesOptions, logger: Logger, start: Card | None, labelled: bool, named_sets: bool = False
+    args: SeriesOptions,
+    logger: Logger,
+    start: Card | None,
+    labelled: bool,
+    named_sets: bool = False,
+    without: Set[Hashable] = frozenset(),
 ) -> Splits:
     """`start` describes the model that the run starts from or scores, whose channels the data must have.
 
-    `named_sets` says that the script scores those, and not only `val` and `test`.
+    `named_sets` says that the script scores those, and not only `val` and `test`. Recordings with any of the ties in
+    `without` are passed over.
     """
     if not named_sets:
         check_names("--val_data", args.val_data)
         check_names("--test_data", args.test_data)
     reader = RecordingReader(args, labelled, start)
+    reader.without = without
     if args.is_demo:
         logger.log_messages("No --train_data, so this is the demo: simulated four-electrode EEG with three rhythms.")
     splits = policy.load(reader, "the demo")
     splits.report(logger, args)
-    train, val, test = (reader.cut(splits.parts.get(name, [])) for name in SPLITS)
-    windows = Splits(train, val, test, {key: reader.cut(each) for key, each in splits.named.items()})
+    windows = Splits.cut(splits)
     if splits.train:
         args.fit_to(len(windows.train))
     return windows
@@ -86,11 +134,8 @@ def hold_out(
     recordings: list[Recording], fraction: float, seed: int, by_class: bool = True
 ) -> tuple[list[Recording], list[Recording]]:
     """The stretches of a recording, its copies and the recordings of a subject stay on one side."""
-    keys: list[list[Hashable]] = [[("recording", each.file, each.id)] for each in recordings]
-    for own, each in zip(keys, recordings, strict=True):
-        own += [("content", each.digest)] if each.offset is None else []
-        own += [("group", each.group)] if each.group else []
-    held = stratified_hold_out(keys, [each.label if by_class else None for each in recordings], fraction, seed)
+    labels = [each.label if by_class else None for each in recordings]
+    held = stratified_hold_out(exposure.ties(recordings), labels, fraction, seed)
     return select(recordings, ~held), select(recordings, held)
 
 
@@ -106,6 +151,7 @@ class RecordingReader(policy.Reader[list[Recording]]):
         self.owner = "the training data" if start is None else "the model" if args.test_only else "--pretrained_weights"
         self.first: list[Recording] = []  # the first split that is read decides the channels and the window
         self.regresses: bool | None = None  # and this
+        self.without: Set[Hashable] = frozenset()
 
     def list_source(self, source: str, splits: list[str]) -> policy.Listed:
         if self.args.is_demo:
@@ -128,6 +174,8 @@ class RecordingReader(policy.Reader[list[Recording]]):
             found = read_files(items, self.args, split, channels, self.owner, selected, self.refusing_new_runs)
             recordings, bad = found.recordings, found.skipped
             self.notes += found.notes
+        if self.without:
+            recordings = select(recordings, np.array([self.without.isdisjoint(own) for own in self.ties(recordings)]))
         if self.labelled and self.regresses is None and recordings:
             self.regresses = self._has_targets(recordings)
         if self.labelled and self.regresses and any(each.label for each in recordings):
@@ -154,7 +202,7 @@ class RecordingReader(policy.Reader[list[Recording]]):
         args = self.args
         if args.val_fraction is None:
             wanted = args.group or args.early_stopping_patience or args.criterion != "loss"
-            args.val_fraction = 0.0 if args.test_data and len(self.cut(train)) < _FEW_WINDOWS and not wanted else 0.1
+            args.val_fraction = 0.0 if args.is_tested and len(self.cut(train)) < _FEW_WINDOWS and not wanted else 0.1
             if not args.val_fraction:
                 self.notes.append("The examples are few, so all are trained on. --val_fraction holds some out.")
         train, val = hold_out(train, args.val_fraction, args.seed, by_class=self.labelled and not self.regresses)
@@ -165,6 +213,17 @@ class RecordingReader(policy.Reader[list[Recording]]):
     def identities(self, examples: list[Recording]) -> dict[str, NDArray[Any]]:
         groups = {"groups": np.array([each.group or each.name for each in examples])}
         return {"recordings": np.array([each.digest for each in examples])} | (groups if _groups(examples) else {})
+
+    def ties(self, examples: list[Recording]) -> Sequence[Sequence[Hashable]]:
+        return exposure.ties(examples)
+
+    def strata(self, examples: list[Recording]) -> Sequence[Hashable]:
+        """Classes, or ranges of the target."""
+        if not self.regresses:
+            return [each.label for each in examples]
+        targets = [number(each.label) for each in examples]
+        edges = np.quantile(targets, np.linspace(0, 1, _TARGET_STRATA + 1)[1:-1])
+        return list(np.searchsorted(edges, targets).tolist())
 
     def name(self, examples: list[Recording], index: int) -> str:
         return examples[index].name

@@ -1,0 +1,40 @@
+"""Cross-validation, as part of the split policy: each fold is a set of splits whose test data is the held-out part."""
+
+from collections.abc import Hashable
+from typing import TypeVar
+
+import numpy as np
+
+from samestep.readers.hold_out import select, stratified_folds
+from samestep.readers.splits import Splits
+from samestep.utils.errors import UserError
+from samestep.utils.named_sets import role_of
+
+T = TypeVar("T")
+
+
+def divide(splits: Splits[T], count: int) -> list[Splits[T]]:
+    """The folds of the training data, as it was before any validation data was held out of it."""
+    reader, examples = splits.reader, splits.as_read["train"]
+    folds = stratified_folds(reader.ties(examples), reader.strata(examples), count, reader.args.seed)
+    if (found := folds.max() + 1) < count:
+        fix = f"Use --folds {found}" if found > 1 else "Add more data"
+        raise UserError(
+            f"--folds {count}: the training data has only {found} groups or distinct {reader.noun}, and none may be on "
+            f"both sides of a fold. {fix}."
+        )
+    return [_fold(splits, select(examples, folds != each), select(examples, folds == each)) for each in range(count)]
+
+
+def _fold(splits: Splits[T], train: T, test: T) -> Splits[T]:
+    """Validation picks the best model, so it gets nothing that is tied to the held-out examples."""
+    reader, fold = splits.reader, Splits(splits.reader, train, test=test)
+    held: set[Hashable] = {tie for own in reader.ties(test) for tie in own}
+    given = {key: examples for key, examples in splits.as_read.items() if role_of(key) == "val"}
+    for key, examples in given.items():
+        if kept := select(examples, np.array([held.isdisjoint(own) for own in reader.ties(examples)])):
+            fold.put(key, kept)
+    if not given:
+        fold.train, val = reader.hold_out(train)
+        fold.val, fold.val_is_held_out = val or None, bool(val)
+    return fold

@@ -1,0 +1,55 @@
+"""What a model has been trained on, so that a run which starts from it can tell whether its test data is unseen."""
+
+import json
+from collections.abc import Hashable, Iterable, Sequence
+from pathlib import Path
+
+from samestep.readers.series.labels import group_by_path
+from samestep.readers.series.recording import Recording
+from samestep.utils.files import read_json, write_if_changed
+from samestep.utils.logger import Logger
+from samestep.utils.outputs import claim_run_files
+
+# It names local files, so it lies in the run folder, and not in a model that may be shared.
+RECORD = "trained_on.json"
+Tie = tuple[str, ...]
+
+
+def ties(recordings: Sequence[Recording]) -> list[list[Tie]]:
+    """Recordings that share any of these stay on one side of a split: stretches, copies and a subject's recordings."""
+    paths = {file: str(Path(file).resolve()) for file in {each.file for each in recordings}}
+    found: list[list[Tie]] = [[("recording", paths[each.file], each.id)] for each in recordings]
+    for own, each in zip(found, recordings, strict=True):
+        own += [("content", each.digest)] if each.offset is None else []
+        own += [("group", each.group)] if each.group else []
+    return found
+
+
+def traces(recordings: Sequence[Recording]) -> list[set[Hashable]]:
+    """How another run may know each recording: by its ties, or as part of a file that it did not divide by id."""
+    return [{*own, (*own[0][:2], "")} for own in ties(recordings)]
+
+
+def write_record(recordings: Iterable[Recording], source: Path | None, logger: Logger) -> None:
+    """`source` is the model that the run started from, whose own record is kept too."""
+    if logger.speaks:
+        own = {tie for each in ties(list(recordings)) for tie in each}
+        claim_run_files(logger.folder, [RECORD])
+        write_if_changed(logger.folder / RECORD, json.dumps({"ties": sorted(own | (_read(source) or set()))}) + "\n")
+
+
+def seen_by(source: Path, recordings: Sequence[Recording], group: str | None) -> list[str] | None:
+    """The groups, or else recordings, that the model in `source` was trained on. None if it has no record."""
+    seen = _read(source)
+    if seen is None:
+        return None
+    # Its run may have had no --group, or another one.
+    files = {tie[1] for tie in seen if tie[0] == "recording"}
+    seen |= {("group", name) for file in files if (name := group_by_path(group, file))}
+    pairs = zip(recordings, traces(recordings), strict=True)
+    return list(dict.fromkeys(each.group or each.name for each, own in pairs if not own.isdisjoint(seen)))
+
+
+def _read(source: Path | None) -> set[Tie] | None:
+    found = read_json(source.parent / RECORD).get("ties") if source and source.name in ("best", "model") else None
+    return None if found is None else set(map(tuple, found))
