@@ -31,10 +31,10 @@ class Options(RecordingOptions, _Arguments):
     """The CSV file to write. Default: standard output."""
     per: Literal["recording", "window"] = "recording"
     """A row for each recording, which averages its windows' probabilities, or for each window."""
-    window: int | None = None
-    """The window length in samples; 0 is the full recording. Default: as in training."""
-    stride: int | None = None
-    """Samples from one window's start to the next. Default: as in training."""
+    window: int | str | None = None
+    """The window length, in samples or as a time such as 5s; 0 is the full recording. Default: as in training."""
+    stride: int | str | None = None
+    """From one window's start to the next, in samples or as a time. Default: as in training."""
     batch_size: int = 64
     """Windows classified at once."""
     device: str | None = None
@@ -48,10 +48,10 @@ class Options(RecordingOptions, _Arguments):
 
 
 def main(args: Options) -> None:
-    from samestep.readers.series.sources import read_recordings
     from samestep.readers.series.windows import Windows, settle_window
     from samestep.tasks.series.card import Card
     from samestep.tasks.series.inference import COLUMNS, prediction_rows, window_probabilities
+    from samestep.tasks.series.reader import read_for_model
     from samestep.utils.csv_output import csv_text
     from samestep.utils.files import write_if_changed
     from samestep.utils.saved import find_model
@@ -69,7 +69,7 @@ def main(args: Options) -> None:
         # Release 0.1 left no mark. Any other file is refused here, such as a table of labels beside the recordings.
         is_ours = starts_with(out, ",".join(COLUMNS)) or (out.is_file() and not out.stat().st_size)
         claim_folder("--out", out.parent, "predict", [glob.escape(out.name)], adopt=is_ours)
-    found = read_recordings(args.files, args, "test", card.channels, "the model", card.selected)
+    found = read_for_model(card, args.files, args)
     if other := next((each for each in found.recordings if each.rate and card.rate and each.rate != card.rate), None):
         found.notes.append(f"warning: {other.file} is sampled at {other.rate:g} Hz, and the model at {card.rate:g}.")
     for line in (*found.notes, *(f"left out: {problem}" for problem in found.skipped)):

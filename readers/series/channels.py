@@ -4,6 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+from samestep.readers.series.cache import survey
+from samestep.readers.series.electrodes import electrode, site
+from samestep.readers.series.events import marked
 from samestep.readers.series.recording import Recording, counted, listed, positions
 from samestep.readers.tables.table import plain_name
 
@@ -17,11 +20,23 @@ def select(recording: Recording, chosen: Sequence[str]) -> Recording:
     names = [name.strip() for each in chosen for name in ([each] if each in recording.channels else each.split(","))]
     columns = []
     for name in filter(None, names):
-        column = _find(name, recording.channels)
+        column = find_channel(name, recording.channels)
         if column is None and name not in positions(len(recording.channels)):
             raise recording.problem(f"has no channel '{name}' (found: {listed(recording.channels)}). Check --channels.")
         columns.append(int(name) if column is None else column)
     return _take(recording, columns)
+
+
+def take_trigger(recording: Recording, name: str) -> Recording:
+    """--events, in an array: the channel gives the events, and is no input."""
+    if recording.events is not None:
+        return recording
+    column = find_channel(name, recording.channels)
+    if column is None:
+        raise recording.problem(f"has no channel '{name}' (found: {listed(recording.channels)}). Check --events.")
+    events = marked(_take(recording, [column]).signal.read()[0])
+    rest = _take(recording, [each for each in range(len(recording.channels)) if each != column])
+    return replace(rest, events=events)
 
 
 def line_up(recording: Recording, wanted: Sequence[str], owner: str) -> Recording:
@@ -31,8 +46,8 @@ def line_up(recording: Recording, wanted: Sequence[str], owner: str) -> Recordin
         if len(own) == len(wanted):
             return replace(recording, channels=tuple(wanted))
     else:
-        columns = [column for name in wanted if (column := _find(name, own)) is not None]
-        if len(columns) == len(wanted):
+        columns = [column for name in wanted if (column := find_channel(name, own)) is not None]
+        if len(set(columns)) == len(set(wanted)) and len(columns) == len(wanted):
             return replace(_take(recording, columns), channels=tuple(wanted))
     fix = "Choose with --channels" if len(own) > len(wanted) else "Use data with the same channels on both sides"
     raise recording.problem(f"has {described(own)}, and {owner} has {described(wanted)}. {fix}.")
@@ -57,17 +72,22 @@ def usual_channels(recordings: Sequence[Recording]) -> tuple[str, ...]:
 
 def unused_channels(recordings: Sequence[Recording], wanted: Sequence[str]) -> list[str]:
     """A note, if `line_up` drops any."""
-    kept = set(map(plain_name, wanted))
-    wider = (each.channels for each in recordings if len(each.channels) > len(wanted) and not is_unnamed(each.channels))
-    names = dict.fromkeys(name for channels in wider for name in channels if plain_name(name) not in kept)
+    names: dict[str, None] = {}
+    for own in dict.fromkeys(each.channels for each in recordings):
+        if len(own) > len(wanted) and not is_unnamed(own):
+            kept = {find_channel(name, own) for name in wanted}
+            names |= dict.fromkeys(name for column, name in enumerate(own) if column not in kept)
     return [f"Channels ignored as empty, or absent elsewhere: {listed(names, 200)}."] if names else []
 
 
-def _find(name: str, channels: Sequence[str]) -> int | None:
+def find_channel(name: str, channels: Sequence[str]) -> int | None:
+    """The closest spelling wins. None if no channel matches, or several do."""
     if name in channels:
         return channels.index(name)
-    close = [column for column, each in enumerate(channels) if plain_name(each) == plain_name(name)]
-    return close[0] if len(close) == 1 else None
+    for spelling in (plain_name, electrode, site):
+        if close := [column for column, each in enumerate(channels) if spelling(each) == spelling(name)]:
+            return close[0] if len(close) == 1 else None
+    return None
 
 
 def _take(recording: Recording, columns: list[int]) -> Recording:
@@ -75,6 +95,7 @@ def _take(recording: Recording, columns: list[int]) -> Recording:
         return recording
     before = recording.signal.columns or range(len(recording.channels))
     signal = replace(recording.signal, columns=tuple(before[column] for column in columns))
-    taken = replace(recording, signal=signal, channels=tuple(recording.channels[column] for column in columns))
-    taken.survey()
+    channels = tuple(recording.channels[column] for column in columns)
+    taken = replace(recording, signal=signal, channels=channels, digest="")
+    survey([taken])
     return taken

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
+from samestep.readers.series.events import Events
 from samestep.readers.series.labels import by_pattern
 from samestep.readers.series.options import RecordingOptions
 from samestep.readers.series.recording import Found, Recording, listed
@@ -23,12 +24,17 @@ def refuse_unusable_options(options: RecordingOptions, files: Sequence[Path], la
         "layout": (has_table, "tables"),
         "decimal": (has_table, "tables"),
         "id_column": (has_table or label_tables, "tables"),
-        "label_column": (has_table or label_tables or ".npz" in kinds, "tables and .npz files"),
+        "label_column": (
+            has_table or label_tables or ".npz" in kinds or Events.of(options).is_table,
+            "tables and .npz files",
+        ),
         "axes": (kinds & {".npy", ".npz"}, ".npy and .npz files"),
     }
     for name, (usable, what) in needs.items():
         if not usable and getattr(options, name) != getattr(RecordingOptions, name):
             raise UserError(f"--{name} applies only to {what}, not to {files[0]}. Remove it.")
+    if options.events and options.label_pattern:
+        raise UserError("--events and --label_pattern both give the classes. Remove one.")
     if ".npy" not in kinds and any(name.endswith(".npy") for name in options.labels):
         raise UserError(f"--labels as an .npy file applies only to .npy files, not to {files[0]}. Name a table.")
 
@@ -37,7 +43,8 @@ def refuse_unmatched_labels(
     options: RecordingOptions, recordings: Sequence[Recording], label_tables: Sequence[Path]
 ) -> None:
     first, pattern = recordings[0], options.label_pattern
-    if options.label_column and not label_tables and not any(each.label or each.regression for each in recordings):
+    labelled = label_tables or options.events or any(each.label or each.regression for each in recordings)
+    if options.label_column and not labelled:
         cause = f"{first.file} has no such column, or it is empty (its channels: {listed(first.channels)})"
         raise UserError(f"--label_column {options.label_column}: {cause}. Check the name.")
     if pattern and not any(by_pattern(pattern, each.file, "--label_pattern") for each in recordings):

@@ -44,9 +44,10 @@ class Roles:
     group: str | None
     time: str | None
     rest: list[str]
+    marker: str | None = None  # the column of --events
 
 
-def column_roles(names: Sequence[str], options: RecordingOptions, file: str) -> Roles:
+def column_roles(names: Sequence[str], options: RecordingOptions, file: str, marker: str | None = None) -> Roles:
     """A column that --labels may hold instead is not required here."""
     kept = {plain_name(name) for name in options.channels}
     free = [name for name in names if plain_name(name) not in kept]
@@ -56,6 +57,8 @@ def column_roles(names: Sequence[str], options: RecordingOptions, file: str) -> 
             return None
         return find_column(names if chosen else free, usual, chosen, file=file, what=flag, flag=flag, required=False)
 
+    marker = find((), marker, "events")
+    free = [name for name in free if name != marker]
     label = find(LABELS, options.label_column, "label_column", required=False)
     group = find((), options.group, "group", required=False)
     time = find((), options.time_column, "time_column")
@@ -64,7 +67,7 @@ def column_roles(names: Sequence[str], options: RecordingOptions, file: str) -> 
     # A second column of classes, or a subject's number, would give the answer away.
     unused = {*ids, *id_like, label, group, time, *(name for name in free if _base(name) in map(plain_name, LABELS))}
     rest = [name for name in names if name not in unused and plain_name(name) not in ("split", "fold")]
-    return Roles(list(dict.fromkeys([*ids, *([group] if group else [])])), label, group, time, rest)
+    return Roles(list(dict.fromkeys([*ids, *([group] if group else [])])), label, group, time, rest, marker)
 
 
 def _base(name: str) -> str:

@@ -1,9 +1,14 @@
-"""The options that say how recordings are read, and cut into windows."""
+"""The options that say how recordings are read, filtered, and cut into windows."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
 from samestep.utils.errors import UserError
+from samestep.utils.option_values import read_values
+
+_DURATION = re.compile(r"(\d{1,9}\.?\d*|\.\d+) ?(ms|s|sec|min)")
+_SECONDS = {"ms": 1e-3, "s": 1.0, "sec": 1.0, "min": 60.0}
 
 
 @dataclass
@@ -35,16 +40,59 @@ class RecordingOptions:
     targets: Literal["auto", "classes", "numbers", "none"] = "auto"
     """Whether the labels are classes, or numbers to regress on. With none, they do not cut a recording either.
     Default: numbers if they are many different fractions, or if a .ts file declares them so."""
+    _: KW_ONLY
+    rate: float | None = None
+    """The sampling rate in Hz. Default: what the file's header or time column says."""
+    events: str | None = None
+    """Where the events are, which become the classes: a marker column or trigger channel, 'annotations',
+    or a table of onset, duration and trial_type. events.tsv finds each recording's own, as in BIDS."""
+    event_window: tuple[float, float] | None = None
+    """The epoch around each event: its start and stop, in seconds. Default: the event's own duration."""
+    event_classes: tuple[str, ...] = ()
+    """The events to use. EVENT=CLASS renames or merges them, as in 1=frequent 2=rare. Default: all."""
+
+
+@dataclass(kw_only=True)
+class PreprocessingOptions:
+    """A model saves these, and `samestep predict` applies them."""
+
+    band: tuple[float, float] | None = None
+    """Band-pass filter: the low and high edges in Hz, where 0 leaves a side open. Default: as in pre-training."""
+    notch: float | None = None
+    """Remove mains noise at this frequency in Hz, and at its harmonics. Default: as in pre-training."""
+    resample: float | None = None
+    """Resample every recording to this sampling rate, in Hz. Default: as in pre-training."""
+    reference: Literal["average"] | None = None
+    """Subtract the mean of the EEG channels from each of them. Default: as in pre-training."""
 
 
 @dataclass
 class WindowOptions:
-    window: int | None = None
-    """The window length in samples; 0 is the full recording. Default: 0, or 512 if a recording is over 3,000 long."""
-    stride: int | None = None
-    """Samples from one window's start to the next. Default: the window's length."""
+    window: int | str | None = None
+    """The window length, in samples or as a time such as 5s; 0 is the full recording or epoch.
+    Default: 0, or 512 if a recording is over 3,000 samples long."""
+    stride: int | str | None = None
+    """From one window's start to the next, in samples or as a time such as 0.5s. Default: the window's length."""
 
     def __post_init__(self) -> None:
-        for name, value, least in (("window", self.window, 0), ("stride", self.stride, 1)):
-            if value is not None and value < least:
-                raise UserError(f"--{name} counts samples and must be at least {least}, not {value}.")
+        self.window, self.stride = _length("window", self.window, 0), _length("stride", self.stride, 1)
+
+
+def in_seconds(length: object) -> float | None:
+    """None for a number of samples."""
+    match = _DURATION.fullmatch(str(length).strip().lower())
+    return float(match[1]) * _SECONDS[match[2]] if match else None
+
+
+def _length(name: str, given: int | str | None, least: int) -> int | str | None:
+    if given is None or in_seconds(given):
+        return given
+    try:
+        samples: int | None = read_values([str(given)], int | None)
+    except ValueError:
+        raise UserError(
+            f"--{name} takes a number of samples, such as 250, or a time such as 2s, not '{given}'."
+        ) from None
+    if samples is not None and samples < least:
+        raise UserError(f"--{name} counts samples and must be at least {least}, not {samples}.")
+    return samples

@@ -1,18 +1,24 @@
 """One recording, whose samples stay where they are: in memory or in a mapped file."""
 
+import math
 import re
 import unicodedata
+from bisect import bisect_right
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
 from samestep.utils.errors import BadExample
+
+if TYPE_CHECKING:
+    from samestep.readers.series.preprocessing import Preprocessing
 
 Array = NDArray[Any]
 _BLOCK = 1 << 16
@@ -44,6 +50,9 @@ class Signal:
         values[~np.isfinite(values)] = np.nan
         return values
 
+    def part(self, start: int, stop: int) -> "Signal":
+        return replace(self, start=self.start + start, stop=self.start + stop)
+
     def blocks(self) -> Iterator[NDArray[np.float32]]:
         return (self.read(start, start + _BLOCK) for start in range(0, self.view().shape[1], _BLOCK))
 
@@ -53,9 +62,23 @@ def _mapped(path: Path, _version: int) -> Array:
     return np.asarray(np.load(path, mmap_mode="r"))
 
 
+class Gap(NamedTuple):
+    sample: int  # the first one after it
+    lost: float  # how many samples would fit into this gap and all before it
+
+
+class Event(NamedTuple):
+    onset: float  # in samples, like the duration
+    duration: float
+    label: str
+
+    def scaled(self, ratio: float) -> "Event":
+        return Event(self.onset * ratio, self.duration * ratio, self.label)
+
+
 @dataclass
 class Recording:
-    """A recording or, where its class changes on the way, one stretch of it."""
+    """A recording or one stretch of it: of one class, between two gaps, or around an event."""
 
     signal: Signal
     channels: tuple[str, ...]  # "0", "1" and so on where the file names none
@@ -72,10 +95,53 @@ class Recording:
     length: int = 0
     missing: tuple[int, ...] = ()
     digest: str = ""
+    # These count samples from the start of the whole recording, as `offset` does:
+    gaps: tuple[Gap, ...] = ()
+    rejected: tuple[tuple[float, float], ...] = ()  # the spans that annotations mark as bad
+    events: tuple[Event, ...] | None = None  # those of --events, until it is cut at them
+    unused_events: tuple[str, ...] = ()  # the names of annotations that nobody asked for
+    time_column: str | None = None  # if that gave the sampling rate
+    drift: float = 1.0  # how long its clock takes for a second's worth of samples
+    preprocessing: "Preprocessing | None" = None  # what it has been through
 
     @property
     def name(self) -> str:
         return self.file + (f"#{self.id}" if self.id else "") + ("" if self.offset is None else f"@{self.offset}")
+
+    def seconds(self, sample: int = 0) -> float | None:
+        """The time of one of its samples, from the start of the whole recording. Gaps count."""
+        offset = self.offset or 0
+        lost = max((gap.lost for gap in self.gaps if gap.sample <= offset), default=0)
+        return (offset + lost + sample) * self.drift / self.rate if self.rate else None
+
+    def in_samples(self, spans: Iterable[tuple[float, float, str]]) -> Iterator[tuple[float, float, str]]:
+        """From onsets and durations in seconds, each with a text. What falls into a gap is left out."""
+        scale, gaps = (self.rate or 0) / self.drift, [Gap(0, 0), *self.gaps]
+        resumed = [gap.sample + gap.lost - 0.5 for gap in self.gaps]
+
+        def place(seconds: float) -> tuple[float, bool]:
+            before = bisect_right(resumed, seconds * scale)
+            sample, end = (
+                seconds * scale - gaps[before].lost,
+                self.gaps[before].sample if before < len(resumed) else np.inf,
+            )
+            return min(sample, end), sample >= end
+
+        for onset, duration, text in spans:
+            if np.isfinite(onset):
+                (start, in_gap), (stop, _) = place(onset), place(onset + (duration if 0 < duration < np.inf else 0))
+                if stop > start or not in_gap:
+                    yield start, stop - start, text
+
+    def part(self, start: int, stop: int) -> "Recording":
+        """A stretch, which shares the samples. It has not been surveyed."""
+        offset, signal = (self.offset or 0) + start, self.signal.part(start, stop)
+        part = replace(self, signal=signal, offset=offset, length=stop - start, digest="")
+        if self.targets:
+            scale = self.targets.view().shape[1] / self.length  # they are never resampled
+            part.targets = self.targets.part(math.floor(start * scale), math.ceil(stop * scale - 1e-6))
+            part.label = repr(float(part.targets.read().mean(dtype=float)))
+        return part
 
     def survey(self) -> None:
         """One pass over the samples, for their number, their gaps and a digest of their content."""
@@ -121,6 +187,11 @@ def label_text(value: object) -> str | None:
 def natural_order(text: str) -> list[tuple[float, str]]:
     """A sort key under which 2 comes before 10."""
     return [(float(part), part) if part.isdecimal() else (-1, part) for part in re.split(r"(\d+)", text)]
+
+
+def tally(names: Iterable[str | None]) -> str:
+    counts = Counter(filter(None, names))
+    return listed((f"{name} ({counts[name]:,})" for name in sorted(counts, key=natural_order)), 30)
 
 
 def counted(count: int, thing: str) -> str:

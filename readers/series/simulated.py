@@ -22,6 +22,7 @@ def simulate(count: int, seed: int, seconds: int = 8) -> list[Recording]:
         noise = random.normal(size=(2, len(time), len(CHANNELS)))
         values = np.outer(rhythm, random.uniform(4, 12, len(CHANNELS))) + np.outer(blinks, [10, 40, 40, 10])
         values += 0.4 * noise[0].cumsum(0) + 3 * noise[1]
-        recordings.append(Recording(Signal(values.astype(np.float32)), CHANNELS, "simulated", f"{seed}-{index}", label))
+        signal = Signal(values.astype(np.float32))
+        recordings.append(Recording(signal, CHANNELS, "simulated", f"{seed}-{index}", label, rate=RATE))
         recordings[-1].survey()
     return recordings

@@ -12,13 +12,16 @@ from samestep.readers.downloads import local_copy
 from samestep.readers.paths import matching, walk
 from samestep.readers.series.archive import read_ts
 from samestep.readers.series.arrays import archive_splits, label_file, read_npy, read_npz
-from samestep.readers.series.cache import parsed_once
-from samestep.readers.series.channels import line_up, select, unused_channels, usual_channels
+from samestep.readers.series.cache import parsed_once, survey
+from samestep.readers.series.channels import line_up, select, take_trigger, unused_channels, usual_channels
 from samestep.readers.series.checks import pass_over_side_tables, refuse_unmatched_labels, refuse_unusable_options
 from samestep.readers.series.columns import may_be_bookkeeping
+from samestep.readers.series.companions import is_events_table
 from samestep.readers.series.edf import read_edf
+from samestep.readers.series.events import Events
 from samestep.readers.series.labels import LABEL_TABLES, apply_table, by_pattern, group_by_path, lookalikes
 from samestep.readers.series.options import RecordingOptions
+from samestep.readers.series.preparing import Reading, prepare
 from samestep.readers.series.recording import Found, Recording, label_text
 from samestep.readers.series.table import read_samples
 from samestep.readers.series.targets import set_targets_apart
@@ -31,6 +34,7 @@ from samestep.utils.errors import BadExample, UserError
 # In a folder, the first family that is present holds the recordings; other files are notes on them.
 _FAMILIES = ((".edf", ".bdf"), (".ts",), (".npy", ".npz", ".csv", ".tsv", ".tab", ".parquet", ".pq"), (".txt", ".dat"))
 _KINDS = ".ts, .tsv, .csv, .parquet, .npy, .npz or .edf"
+_AFTER_PARSING = ("rate", "event_window", "event_classes")
 # As --channels, this names none. A parser then keeps markers and counters too, as release 0.1 did.
 EVERY_COLUMN = ("*",)
 
@@ -48,6 +52,7 @@ def read_recordings(
     channels: Sequence[str] | None = None,
     owner: str = "the training data",
     selected: tuple[str, ...] = (),
+    reading: Reading | None = None,
 ) -> Found:
     """As `read_files`, for the files and folders that serve as `split`. Raises if nothing can be used."""
     files, notes = [], list[str]()
@@ -57,7 +62,7 @@ def read_recordings(
         files += [each for each in own if each.split in marks]
         if any(each.split not in marks for each in own):
             notes.append(f"{path} is divided into splits; its {SPLIT_WORDS[split]} split is read.")
-    found = read_files(files, options, split, channels, owner, selected)
+    found = read_files(files, options, split, channels, owner, selected, reading=reading)
     if not found.recordings:
         raise found.skipped[0] if found.skipped else UserError(f"{', '.join(paths)} holds no recordings.")
     found.notes += notes
@@ -72,6 +77,7 @@ def read_files(
     owner: str,
     selected: tuple[str, ...] = (),
     checking: Callable[[], AbstractContextManager[None]] = nullcontext,
+    reading: Reading | None = None,
 ) -> Found:
     """`channels` are those that the recordings must have, as `owner` does.
 
@@ -82,10 +88,11 @@ def read_files(
         selected = selected or tuple(channels)
     if selected and not options.channels:
         with suppress(UserError):
-            found = read_files(listed, replace(options, channels=selected), split, channels, owner, (), checking)
+            again = replace(options, channels=selected)
+            found = read_files(listed, again, split, channels, owner, (), checking, reading)
             if found.recordings:
                 return found
-    found = Found()
+    found, reading, events = Found(), reading or Reading(), Events.of(options)
     marks = {each.path: each.split or split for each in listed}
     files = list({file.resolve(): file for file in marks}.values())
     tables = [Path(name).expanduser() for name in options.labels if not name.endswith(".npy")]
@@ -94,7 +101,8 @@ def read_files(
         refuse_unusable_options(options, files, tables)
     for file in files:
         try:
-            found.add(_read_file(file, options, len(files) == 1, len(channels) if channels else None, marks[file]))
+            width = len(channels) + bool(events.column) if channels else None
+            found.add(_read_file(file, options, len(files) == 1, width, marks[file], reading))
         except BadExample as error:
             found.skipped.append(error)
         except UserError as error:
@@ -103,8 +111,10 @@ def read_files(
             found.skipped.append(BadExample(str(file), "is empty"))
     for recording in found.recordings:
         set_targets_apart(recording)
-        recording.survey()
+    survey(found.recordings)
     pass_over_side_tables(found, files)
+    if trigger := events.column:
+        _keep(found, lambda recording: take_trigger(recording, trigger))
     if split == "train" and found.recordings:
         with checking():
             refuse_unmatched_labels(options, found.recordings, tables)
@@ -116,6 +126,8 @@ def read_files(
         wanted = channels or usual_channels(found.recordings)
         found.notes += unused_channels(found.recordings, wanted)
         _keep(found, lambda recording: line_up(recording, wanted, owner if channels else "the rest of the data"))
+    if found.recordings:
+        prepare(found, options, reading)
     found.notes += lookalikes(found.recordings)
     return found
 
@@ -129,6 +141,7 @@ def list_recordings(
         files = _list_folder(path, options, warnings)
     else:
         files = [RecordingFile(each) for each in ([path] if path.is_file() else matching(str(path))) if each.is_file()]
+    files = [each for each in files if not is_events_table(each.path, Events.of(options))]
     if not files:
         raise UserError(f"{name} does not exist. Name a {_KINDS} file, or a folder of them.")
     listed = []
@@ -183,7 +196,9 @@ def _part(relative: str) -> str | None:
     return split_name(top) if below else split_in(Path(top).stem)
 
 
-def _read_file(path: Path, options: RecordingOptions, alone: bool, channels: int | None, split: str) -> Found:
+def _read_file(
+    path: Path, options: RecordingOptions, alone: bool, channels: int | None, split: str, reading: Reading
+) -> Found:
     suffix = path.suffix.lower()
     if suffix == ".npy":
         return read_npy(path, options, alone, channels)
@@ -197,7 +212,8 @@ def _read_file(path: Path, options: RecordingOptions, alone: bool, channels: int
             raise BadExample(str(path), f"is of a kind that is not read. Save it as {_KINDS}.")
         return read_ts(path) if suffix == ".ts" else read_samples(path, options, alone)
 
-    settings = [getattr(options, field.name) for field in fields(RecordingOptions)]
+    settings = [getattr(options, field.name) for field in fields(RecordingOptions) if field.name not in _AFTER_PARSING]
+    settings.append(reading.as_0_1)
     try:
         return parsed_once(path, (settings, alone, (channels, split) if suffix == ".npz" else None), parse)
     except OSError as error:

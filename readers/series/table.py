@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from itertools import pairwise, product
 from pathlib import Path
 from typing import Any
@@ -12,11 +13,23 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from samestep.readers.series.archive import read_ucr, starts_with_classes, without_padding
+from samestep.readers.series.clock import seconds_in_unit, timing
 from samestep.readers.series.columns import EXPECTED, Roles, column_roles, is_bookkeeping, is_time, looks_like_a_class
+from samestep.readers.series.events import Events, marked
 from samestep.readers.series.logs import event_rows, open_log, without_margins
 from samestep.readers.series.numbers import MISSING, Numbers, read_numbers
 from samestep.readers.series.options import RecordingOptions
-from samestep.readers.series.recording import Array, Found, Recording, Signal, counted, label_text, listed, positions
+from samestep.readers.series.recording import (
+    Array,
+    Event,
+    Found,
+    Recording,
+    Signal,
+    counted,
+    label_text,
+    listed,
+    positions,
+)
 from samestep.readers.series.targets import TARGET, are_targets, target_column
 from samestep.readers.split_names import split_in
 from samestep.readers.tables.table import (
@@ -42,7 +55,8 @@ def read_samples(path: Path, options: RecordingOptions, alone: bool) -> Found:
         log, header, table = OpenTable([], iter(())), True, read_table(path, bad=ragged)
     else:
         log, header = open_log(path, expected, found.notes)
-        has_roles = options.label_column or options.time_column or (options.id_column and not options.labels)
+        has_roles = options.label_column or options.time_column or options.events
+        has_roles = has_roles or (options.id_column and not options.labels)
         if not header and options.layout != "long" and not has_roles:
             archive_name = path.suffix.lower() in (".tsv", ".txt") and path.stem.endswith(("_TRAIN", "_TEST"))
             if options.layout == "rows" or archive_name:
@@ -56,7 +70,7 @@ def read_samples(path: Path, options: RecordingOptions, alone: bool) -> Found:
         raise ragged[0] if ragged else BadExample(str(path), "has no rows under its header")
     if not header:
         table = table.rename_columns([*positions(len(log.columns)), ROW])
-    roles = column_roles(column_names(table), options, str(path))
+    roles = column_roles(column_names(table), options, str(path), Events.of(options).column)
     if log.delimiter:
         table = without_margins(table, roles.rest, found.notes)
     columns = {name: _decoded(table[name]) for name in roles.rest}
@@ -67,7 +81,7 @@ def read_samples(path: Path, options: RecordingOptions, alone: bool) -> Found:
         reader.read_rows()
     else:
         reader.note_ragged(ragged, log.short_rows)
-        reader.read_long(options.channels, options.targets)
+        reader.read_long(options.channels, "none" if options.events else options.targets)
     return found
 
 
@@ -123,20 +137,28 @@ class _Reader:
         self.ids = [column for column in self.ids if len(set(column)) < len(column)]
         parts = _parts(self.ids, len(self.table))
         names, time = self._channels(max(parts, key=len), chosen)
-        values, clock, kinds = self._values(names), self._clock(time), self._kinds(names)
+        values, (clock, unit), kinds = self._values(names), self._clock(time), self._kinds(names)
+        markers = self._texts(self.roles.marker) if self.roles.marker else None
         if (events := event_rows(self.numbers, names, time)).any():
             self.found.notes.append("Event rows, which hold a remark or a marker and no sample, are ignored.")
         by_position = all(map(str.isdecimal, names)) and set(names) != set(",".join(chosen).split(","))
         channels = positions(len(names)) if by_position else tuple(names)
         regression = are_targets(self.labels.tolist()) and bool((self.labels[1:] != self.labels[:-1]).mean() > 0.5)
         regression = targets == "numbers" or (regression and targets == "auto")
-        for rows in (rows[~events[rows]] for rows in parts):
+        for all_rows in parts:
+            rows = all_rows[~events[all_rows]]
             if not len(rows) or self._unreadable(names, rows):
                 continue
             rows = _in_time_order(rows, clock) if kinds is None else rows
             stretches = [(0, rows, None)] if targets == "none" else list(self._stretches(rows))
             varying = target_column(self.labels[rows]) if regression and len(stretches) > 1 and kinds is None else None
             stretches = stretches if varying is None else [(0, rows, None)]
+            timed: dict[str, Any] = {}
+            if clock is not None:
+                moments = clock[rows] if kinds is None else np.unique(clock[rows])
+                timed = timing(moments, unit)._asdict() | {"time_column": time}
+            if markers is not None and kinds is None:
+                timed["events"] = _marked_rows(markers, events, _in_time_order(all_rows, clock))
             for offset, part, label in stretches:
                 if len(stretches) > 1 and not label and np.isnan(values[part]).all():  # a gap between two classes
                     continue
@@ -146,7 +168,7 @@ class _Reader:
                 if kinds is not None:
                     signal, own = _unstacked(values[part], names, kinds[part], None if clock is None else clock[part])
                 self._add(signal, own, part[0], self._id(part[0]), label, None if len(stretches) == 1 else offset)
-                self.found.recordings[-1].regression = regression
+                self.found.recordings[-1] = replace(self.found.recordings[-1], regression=regression, **timed)
 
     def _channels(self, rows: Array, chosen: tuple[str, ...]) -> tuple[list[str], str | None]:
         """The columns that hold signals, and the one that orders the rows."""
@@ -157,7 +179,7 @@ class _Reader:
             asked = plain_name(name) in wanted and not name.isdecimal()
             if not asked and (dated or is_time(name, each.values[rows], index == 0)):
                 times.append(name)
-        rest = [name for name in self.numbers if name not in times]
+        rest = [name for name in self.numbers if name not in (*times, self.roles.marker)]
         names = [name for name in rest if not self.numbers[name].is_text or plain_name(name) in wanted]
         if not chosen:
             names = [name for name in names if not is_bookkeeping(name, self.numbers[name].values[rows])] or names
@@ -188,6 +210,7 @@ class _Reader:
 
     def _note_unused(self, channels: list[str], roles: dict[str, str]) -> None:
         roles = dict.fromkeys(self.roles.ids, " (id)") | {self.roles.label or "": " (label)"} | roles
+        roles[self.roles.marker or ""] = " (events)"
         if unused := [name + roles.get(name, "") for name in column_names(self.table) if name not in set(channels)]:
             self.found.notes.append(f"Columns ignored as inputs: {listed(unused, 200)}.")
 
@@ -207,17 +230,18 @@ class _Reader:
         with np.errstate(over="ignore"):
             return np.stack([self.numbers[name].values.astype(np.float32) for name in names], 1)
 
-    def _clock(self, name: str | None) -> Array | None:
+    def _clock(self, name: str | None) -> tuple[Array | None, float | None]:
+        """The times, and the seconds in their unit."""
         if name is None:
-            return None
+            return None, None
         column = self.table[name]
         numbers = self.numbers.get(name) or read_numbers({name: column}, "auto", ";", self.file)[name]
         if not numbers.is_text:
-            return numbers.values
+            return numbers.values, seconds_in_unit(name, numbers.values)
         for kind in (pa.timestamp("ns"), pa.timestamp("ns", "UTC"), pa.duration("ns")):
             with suppress(pa.ArrowException):
-                return np.asarray(pc.cast(pc.cast(column, kind), pa.int64()).to_numpy())
-        return None
+                return np.asarray(pc.cast(pc.cast(column, kind), pa.int64()).to_numpy()), 1e-9
+        return None, None
 
     def _stretches(self, rows: Array) -> Iterator[tuple[int, Array, str | None]]:
         labels = self.labels[rows]
@@ -255,6 +279,12 @@ class _Reader:
     ) -> None:
         row = int(self.lines[index]) if id or offset is not None else None
         self.found.recordings.append(Recording(signal, names, self.file, id, label, self.groups[index], row, offset))
+
+
+def _marked_rows(markers: Array, is_event_row: Array, rows: Array) -> tuple[Event, ...]:
+    """A marker on a row of its own belongs to the next sample."""
+    before = np.cumsum(~is_event_row[rows]) - ~is_event_row[rows]
+    return tuple(each._replace(onset=int(before[int(each.onset)])) for each in marked(markers[rows]))
 
 
 def _filled_down(column: Array) -> Array:

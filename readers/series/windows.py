@@ -5,21 +5,37 @@ from collections.abc import Sequence
 import numpy as np
 import xxhash
 
-from samestep.readers.series.options import WindowOptions
+from samestep.readers.series.clock import same_rate, usual_rate
+from samestep.readers.series.options import WindowOptions, in_seconds
 from samestep.readers.series.recording import Array, Recording
 from samestep.utils.errors import UserError
 
 _LONGEST_WHOLE, _USUAL_WINDOW = 3000, 512
 
 
-def settle_window(options: WindowOptions, recordings: Sequence[Recording]) -> tuple[int, int]:
-    """The window and the stride; both are 0 where each recording is one window."""
-    window = options.window
+def settle_window(options: WindowOptions, recordings: Sequence[Recording], epochs: bool = False) -> tuple[int, int]:
+    """The window and the stride in samples; both are 0 where each recording is one window, as `epochs` usually are."""
+    window, stride = _samples("window", options.window, recordings), _samples("stride", options.stride, recordings)
     if window is None:
-        window = _USUAL_WINDOW if max(each.length for each in recordings) > _LONGEST_WHOLE else 0
-    if options.stride and not window:
+        window = _USUAL_WINDOW if not epochs and max(each.length for each in recordings) > _LONGEST_WHOLE else 0
+    if stride and not window:
         raise UserError("--stride needs a --window: as it is, each recording is one window.")
-    return window, options.stride or window
+    return window, stride or window
+
+
+def _samples(name: str, length: int | str | None, recordings: Sequence[Recording]) -> int | None:
+    seconds, rate = in_seconds(length), usual_rate(recordings)
+    if seconds is None:
+        return None if length is None else int(length)
+    if rate is None:
+        cause = f"--{name} {length} needs the sampling rate, which {recordings[0].file} does not give"
+        raise UserError(f"{cause}. Give it with --rate HZ, or count samples.")
+    if other := next((each for each in recordings if each.rate and not same_rate(each.rate, rate)), None):
+        cause = f"{other.file} is sampled at {other.rate:g} Hz and others at {rate:g}"
+        raise UserError(f"--{name} {length} needs one sampling rate, and {cause}. Train with --resample {rate:g}.")
+    if not round(seconds * rate):
+        raise UserError(f"--{name} {length} is shorter than a sample at {rate:g} Hz. Lengthen it.")
+    return round(seconds * rate)
 
 
 class Windows:

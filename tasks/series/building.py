@@ -10,6 +10,9 @@ from torch import Tensor
 
 from samestep.engine.checkpoints.format import MANIFEST
 from samestep.engine.weights.placement import deferring_weights
+from samestep.readers.series.clock import usual_rate
+from samestep.readers.series.events import Events
+from samestep.readers.series.preprocessing import Preprocessing
 from samestep.readers.series.recording import listed
 from samestep.readers.series.targets import target_moments
 from samestep.readers.series.windows import Windows
@@ -151,7 +154,8 @@ def _describe(args: SeriesOptions, train: Windows, start: SeriesModel | None, lo
     if card.width % card.heads:
         raise UserError(f"--width {card.width} must be a multiple of --heads {card.heads}.")
     selected = args.channels or (start.card.selected if start else ())
-    return replace(card, window=train.window, stride=train.stride, rate=first.rate, selected=selected)
+    card = replace(card, preprocessing=first.preprocessing or Preprocessing(), events=Events.of(args))
+    return replace(card, window=train.window, stride=train.stride, rate=usual_rate(train.recordings), selected=selected)
 
 
 def _start_encoder(model: SeriesModel, train: Windows, start: SeriesModel | None) -> None:

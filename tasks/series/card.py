@@ -1,9 +1,12 @@
 """What a saved model says about itself in samestep.json. Reading it needs no torch."""
 
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
+from typing import Any
 
+from samestep.readers.series.events import Events
 from samestep.readers.series.options import WindowOptions
+from samestep.readers.series.preprocessing import Preprocessing
 from samestep.utils.saved import CARD, read_card, reading_model, write_card
 
 
@@ -18,20 +21,22 @@ class Card:
     heads: int = 4
     window: int = 0  # 0: each recording is one window
     stride: int = 0
-    rate: float | None = None  # the sampling rate in Hz, where the files said
+    rate: float | None = None  # the sampling rate in Hz of what the model sees, where it is known
     selected: tuple[str, ...] = ()  # --channels
     classes: tuple[str, ...] = ()  # none in a pre-trained model
     # The filter bank: the window length that its scales span, and how many training windows it keeps.
     bank_length: int = 0
     landmarks: int = 0
     target: tuple[float, ...] = ()  # of a regressor, in place of classes: the training targets' mean and deviation
+    preprocessing: Preprocessing = field(default=Preprocessing(), kw_only=True)
+    events: Events = field(default=Events(), kw_only=True)
 
     @property
     def outputs(self) -> int:
         """One for each class, or for the target. A pre-trained model has none."""
         return 1 if self.target else len(self.classes)
 
-    def cutting(self, window: int | None, stride: int | None) -> WindowOptions:
+    def cutting(self, window: int | str | None, stride: int | str | None) -> WindowOptions:
         """Windows as in training, unless the user says otherwise."""
         return (
             WindowOptions(self.window, stride or self.stride or None)
@@ -47,4 +52,10 @@ class Card:
         saved = read_card(folder, "series")
         given = {field.name: saved[field.name] for field in fields(cls) if field.name in saved}
         with reading_model(folder / CARD):
-            return cls(**{name: tuple(value) if isinstance(value, list) else value for name, value in given.items()})  # type: ignore[arg-type]
+            given["preprocessing"] = Preprocessing.of(saved.get("preprocessing", {"rate": saved.get("rate")}))
+            given["events"] = Events(**{name: _tuple(value) for name, value in saved.get("events", {}).items()})
+            return cls(**{name: _tuple(value) for name, value in given.items()})
+
+
+def _tuple(value: Any) -> Any:
+    return tuple(value) if isinstance(value, list) else value

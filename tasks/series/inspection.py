@@ -6,20 +6,20 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from samestep.readers.series.options import RecordingOptions, WindowOptions
-from samestep.readers.series.recording import Recording
+from samestep.readers.series.options import PreprocessingOptions, RecordingOptions, WindowOptions
+from samestep.readers.series.recording import Recording, tally
 from samestep.readers.series.windows import Windows
 from samestep.readers.splits import load
 from samestep.tasks.common.inspection import Cell, InspectOptions, inspect, shown, spread
 from samestep.tasks.series.options import SeriesOptions
 from samestep.tasks.series.plots import signal_picture
-from samestep.tasks.series.reader import RecordingReader, tally
+from samestep.tasks.series.reader import RecordingReader
 
 _SAMPLES_SHOWN = 1000
 
 
 @dataclass
-class Options(RecordingOptions, WindowOptions, InspectOptions):
+class Options(PreprocessingOptions, RecordingOptions, WindowOptions, InspectOptions):
     """Show the recordings, channels, classes and windows in some data, and why any would be left out."""
 
     labelled: ClassVar[bool] = False

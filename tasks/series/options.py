@@ -4,7 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar
 
-from samestep.readers.series.options import RecordingOptions, WindowOptions
+from samestep.readers.series.events import Events
+from samestep.readers.series.options import PreprocessingOptions, RecordingOptions, WindowOptions
+from samestep.readers.series.preprocessing import Preprocessing
 from samestep.utils.errors import UserError
 from samestep.utils.options import TrainOptions
 
@@ -12,7 +14,7 @@ _STEPS_APART = 100
 
 
 @dataclass
-class SeriesOptions(RecordingOptions, WindowOptions, TrainOptions):
+class SeriesOptions(PreprocessingOptions, RecordingOptions, WindowOptions, TrainOptions):
     # Without --max_steps or --max_epoch, a run takes this many steps, or `default_epochs` if that is more.
     default_steps: ClassVar[int] = 400
 
@@ -46,6 +48,8 @@ class SeriesOptions(RecordingOptions, WindowOptions, TrainOptions):
         TrainOptions.__post_init__(self)
         self.val_fraction = given
         WindowOptions.__post_init__(self)
+        for checked in (Preprocessing, Events):
+            checked.of(self)
         self.at_least(1, "patch", "width", "layers", "heads")
         if not 0 <= self.dropout < 1:
             raise UserError(f"--dropout must be at least 0 and below 1, not {self.dropout}.")

@@ -1,7 +1,8 @@
 """Recordings, as the split policy reads them. They are divided first, and cut into windows afterwards."""
 
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Sequence, Set
+from collections import defaultdict
+from collections.abc import Hashable, Sequence, Set
+from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain, count
@@ -15,11 +16,15 @@ from samestep.readers import splits as policy
 from samestep.readers.folds import divide
 from samestep.readers.hold_out import select, stratified_hold_out
 from samestep.readers.series.channels import described
+from samestep.readers.series.clock import same_rate, usual_rate
 from samestep.readers.series.columns import is_bookkeeping
 from samestep.readers.series.labels import HOW_TO_LABEL
-from samestep.readers.series.recording import Recording, counted, listed, natural_order
+from samestep.readers.series.options import RecordingOptions, in_seconds
+from samestep.readers.series.preparing import Reading, prepare
+from samestep.readers.series.preprocessing import Preprocessing
+from samestep.readers.series.recording import Found, Recording, counted, listed, natural_order, tally
 from samestep.readers.series.simulated import simulate
-from samestep.readers.series.sources import EVERY_COLUMN, list_recordings, read_files
+from samestep.readers.series.sources import EVERY_COLUMN, list_recordings, read_files, read_recordings
 from samestep.readers.series.targets import describe_targets, holds_targets, keep_numbers, note_choice, number
 from samestep.readers.series.windows import Windows, settle_window
 from samestep.readers.split_names import SPLITS, split_word
@@ -125,9 +130,18 @@ def classes_of(recordings: Sequence[Recording]) -> list[str]:
     return sorted({each.label for each in recordings if each.label and not each.regression}, key=natural_order)
 
 
-def tally(names: Iterable[str | None]) -> str:
-    counts = Counter(filter(None, names))
-    return listed((f"{name} ({counts[name]:,})" for name in sorted(counts, key=natural_order)), 30)
+def read_for_model(card: Card, paths: Sequence[str], options: RecordingOptions) -> Found:
+    """New recordings as the model needs them: with its channels and preprocessing, and never cut by their labels.
+
+    A model of epochs gets epochs. Events that last, such as sleep stages, are labels, and are read only on request.
+    """
+    options = replace(options, targets="none", **_inherited_events(options, card) if card.events.window else {})
+    reading = Reading(card.preprocessing)
+    return read_recordings(paths, options, "test", card.channels, "the model", card.selected, reading)
+
+
+def _inherited_events(options: RecordingOptions, card: Card) -> dict[str, Any]:
+    return {name: getattr(options, name) or saved for name, saved in card.events.options.items()}
 
 
 def hold_out(
@@ -152,11 +166,16 @@ class RecordingReader(policy.Reader[list[Recording]]):
         self.first: list[Recording] = []  # the first split that is read decides the channels and the window
         self.regresses: bool | None = None  # and this
         self.without: Set[Hashable] = frozenset()
+        self.reading = Reading(self._preprocessing(), as_0_1=self.continues_0_1)
+        self.options = args  # for reading: a model that is only scored gets the examples that it was trained on
+        if start and args.test_only:
+            self.options = copy(args)
+            vars(self.options).update(_inherited_events(args, start))
 
     def list_source(self, source: str, splits: list[str]) -> policy.Listed:
         if self.args.is_demo:
             return [(name, (size, 3 * self.labelled + SPLITS.index(name))) for name, size in _DEMO_SIZES.items()]
-        files = list_recordings(source, self.args, splits, self.warnings)
+        files = list_recordings(source, self.options, splits, self.warnings)
         if self.limit:  # folders take turns, since they may be the classes
             turns: dict[object, count[int]] = defaultdict(count)
             files.sort(key=lambda each: next(turns[each.path.parent]))
@@ -171,7 +190,9 @@ class RecordingReader(policy.Reader[list[Recording]]):
             selected = start.selected if start else ()
             if self.continues_0_1:
                 selected = selected or EVERY_COLUMN
-            found = read_files(items, self.args, split, channels, self.owner, selected, self.refusing_new_runs)
+            found = read_files(
+                items, self.options, split, channels, self.owner, selected, self.refusing_new_runs, self.reading
+            )
             recordings, bad = found.recordings, found.skipped
             self.notes += found.notes
         if self.without:
@@ -196,7 +217,8 @@ class RecordingReader(policy.Reader[list[Recording]]):
     @cached_property
     def window_and_stride(self) -> tuple[int, int]:
         args, start = self.args, self.start
-        return settle_window(start.cutting(args.window, args.stride) if start and args.test_only else args, self.first)
+        cutting = start.cutting(args.window, args.stride) if start and args.test_only else args
+        return settle_window(cutting, self.first, epochs=bool(self.options.event_window))
 
     def hold_out(self, train: list[Recording]) -> tuple[list[Recording], list[Recording]]:
         args = self.args
@@ -241,10 +263,8 @@ class RecordingReader(policy.Reader[list[Recording]]):
         return text
 
     def review(self, splits: policy.Splits[list[Recording]]) -> None:
-        args, rate = self.args, (self.start and self.start.rate) or self.first[0].rate
-        rated = (each for each in chain(*splits.parts.values()) if rate and each.rate)
-        if other := next((each for each in rated if each.rate != rate), None):
-            self.warnings.append(f"{other.file} is sampled at {other.rate:g} Hz, not {rate:g}, and not resampled.")
+        args = self.args
+        self._compare_rates(list(chain(*splits.parts.values())))
         if self.continues_0_1 and not args.channels:
             first = self.first[0]
             inputs = zip(first.channels, first.signal.read(0, _SAMPLES_JUDGED), strict=True)
@@ -282,6 +302,33 @@ class RecordingReader(policy.Reader[list[Recording]]):
         self.notes += note_choice(recordings, found)
         return found
 
+    def _preprocessing(self) -> Preprocessing:
+        """That of the saved model, if there is one, with what the user changes."""
+        given = Preprocessing.of(self.args)
+        if self.start is None:
+            return given
+        saved = self.start.preprocessing
+        for name, flag in given.steps.items():
+            before = saved.steps.get(name, f"no --{name}")
+            if flag != before and not (name == "resample" and given.resample == self.start.rate):
+                difference = f"{flag} differs from {self.owner}, which was trained with {before}."
+                if self.args.test_only:
+                    raise UserError(f"{difference} Leave the option out.")
+                self.warnings.append(f"{difference} Its encoder will see another signal.")
+        return replace(saved, **{name: getattr(given, name) for name in given.steps})
+
+    def _compare_rates(self, recordings: list[Recording]) -> None:
+        """A window in seconds, or an epoch, would have several lengths."""
+        own = usual_rate(self.first)
+        timed = self.options.events or in_seconds(self.args.window) or in_seconds(self.args.stride)
+        for rate in filter(None, (own, self.start and self.start.rate)):
+            if other := next((each for each in recordings if each.rate and not same_rate(each.rate, rate)), None):
+                cause = f"{other.file} is sampled at {other.rate:g} Hz, not {rate:g}, and not resampled."
+                if timed and rate == own:
+                    raise UserError(f"{cause} Times in seconds need one sampling rate: add --resample {rate:g}.")
+                self.warnings.append(f"{cause} To resample it, add --resample {rate:g}.")
+                return
+
     def _simulated(self, size: int, seed: int) -> list[Recording]:
         recordings = simulate(size, seed)
         if self.args.channels:
@@ -289,7 +336,12 @@ class RecordingReader(policy.Reader[list[Recording]]):
         if self.start and tuple(self.start.channels) != recordings[0].channels:
             own, other = described(recordings[0].channels), described(self.start.channels)
             raise UserError(f"The demo has {own}, and {self.owner} has {other}. Add --train_data.")
-        return recordings
+        if self.args.events:
+            raise UserError("--events finds the events of --train_data, and the demo has none. Add it.")
+        found = Found(recordings)
+        prepare(found, self.args, self.reading)
+        self.notes += found.notes
+        return found.recordings
 
 
 def _groups(recordings: Sequence[Recording]) -> set[str]:
