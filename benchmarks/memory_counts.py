@@ -115,6 +115,7 @@ def micro_batch(size: Any) -> dict[str, Tensor]:
     shape = (size, IMAGE_TOKENS + PROMPT_TOKENS + ANSWER_TOKENS)
     batch = {name: torch.ones(shape, dtype=torch.long) for name in ("input_ids", "attention_mask", "in_prompt")}
     batch |= {name: torch.ones(size * ANSWER_TOKENS, dtype=torch.long) for name in ("answer_positions", "answer_ids")}
+    batch["image_positions"] = torch.ones(size * IMAGE_TOKENS, dtype=torch.long)
     return batch | {"pixels": torch.ones(size, 3, 224, 224, dtype=torch.uint8)}
 
 

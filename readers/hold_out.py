@@ -20,6 +20,17 @@ def hold_out(ids: NDArray[Any], fraction: float) -> NDArray[np.bool_]:
     return np.isin(ids, distinct[: max(count, 0)])
 
 
+def linked_ids(own: NDArray[np.int64], positions: NDArray[np.int64], shared: NDArray[np.int64]) -> NDArray[np.int64]:
+    """The example at each of `positions` also has that one of the `shared` ids. Linked examples get their least id."""
+    keys = [[each] for each in own.tolist()]
+    for position, key in zip(positions.tolist(), shared.tolist(), strict=True):
+        keys[position].append(key)
+    linked = own.copy()
+    for group in _groups(keys):
+        linked[group] = own[group].min()
+    return linked
+
+
 def stratified_hold_out(
     keys: Sequence[Iterable[Hashable]], labels: Sequence[str | None], fraction: float, seed: int
 ) -> NDArray[np.bool_]:

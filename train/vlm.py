@@ -41,7 +41,8 @@ def main(args: Options) -> None:
     do_test(args, model, accelerator, test, logger, load=load_for_test, val=val)
     if not args.test_only:
         example = next(sample(splits.val or splits.train))
-        image = example.image.path if example.image.size < 0 and example.image.data is None else "IMAGE"
+        is_file = len(example.images) == 1 and example.image.size < 0 and example.image.data is None
+        image = example.image.path if is_file else "IMAGE"
         words = [str(logger.folder), image, *(["--prompt", example.prompt] if example.prompt else [])]
         logger.log_messages(f"Try next: samestep caption {shlex.join(words)}")
 

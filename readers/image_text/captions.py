@@ -30,7 +30,7 @@ from samestep.readers.tables.table import (
 from samestep.utils.decoding import read_lines
 from samestep.utils.errors import BadExample, UserError
 
-_PROBES = 50
+_PROBES, _MOST_PROBES = 50, 10_000
 _FLICKR_TOKEN = re.compile(r"\s*([^\t,]+\.[\w.]+)#\d+\s(.*)")  # photo.jpg#0, a tab, and a caption that is never quoted
 _ONE = ("1", "1.0")
 
@@ -86,10 +86,17 @@ def _table_rows(path: Path, options: SourceOptions, split_by_path: bool, notes: 
     table, columns = open_captions(path, options)
     first = list(islice(table.rows, _PROBES))
 
-    def found_in(folder: Path) -> list[str]:
-        rows = (row for number, cells in first for _, row in columns.rows(number, cells, str(folder)))
-        return list(filter(os.path.exists, (row.image.path for row in rows if isinstance(row, Example))))
+    def named_in(folder: Path, numbered: list[Any]) -> list[str]:
+        rows = (row for number, cells in numbered for _, row in columns.rows(number, cells, str(folder)))
+        return [row.image.path for row in rows if isinstance(row, Example)]
 
+    def found_in(folder: Path) -> list[str]:
+        return list(filter(os.path.exists, named_in(folder, probes)))
+
+    probes = first.copy()
+    # Rows without an image say nothing of where the images are.
+    while set(named_in(path.parent, probes)) == {""} and len(first) < _MOST_PROBES:
+        first += (probes := list(islice(table.rows, _PROBES)))
     folder, remark = image_folder(path, options), ""
     notes.witness = next(iter(found_in(folder)), "")
     if not notes.witness:

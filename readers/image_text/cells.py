@@ -54,6 +54,16 @@ def _unquote(literal: str) -> str:
         return literal[1:-1]
 
 
+def image_cells(cell: Any) -> list[Any]:
+    """One for each image of a cell that holds any number of them."""
+    if isinstance(cell, str):
+        return list(filter(None, texts_in(cell))) if cell.lstrip().startswith("[") else [cell] if cell.strip() else []
+    if isinstance(cell, list):
+        return cell
+    is_empty = isinstance(cell, dict) and not any(cell.values())
+    return [] if cell is None or is_empty or (isinstance(cell, float) and math.isnan(cell)) else [cell]
+
+
 def image_in(cell: Any, folder: str | None, name: str) -> ImageRef:
     """`folder` is where relative paths start; with None, no path is followed. `name` is for a nameless image."""
     if isinstance(cell, list):

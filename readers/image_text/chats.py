@@ -1,100 +1,199 @@
-"""Conversations about an image: transformers' and OpenAI's `messages`, ShareGPT's, and the Cauldron's `texts`."""
+"""Conversations: transformers' and OpenAI's `messages`, TRL's prompt and completion, ShareGPT's, and the Cauldron's.
+
+A message is a role and a list of parts, as transformers takes it. An answer with `"weight": 0` is not learned.
+Each function raises ValueError with the reason for skipped.csv.
+"""
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from samestep.readers.paths import printable
 
 Message = dict[str, Any]
+IMAGE = {"type": "image"}
+MARKER = re.compile(r"<image>|<\|image\|>")
 _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "model", "bot"), "assistant"),
     **dict.fromkeys(("system", "developer"), "system"),
 }
-_MARKER = re.compile(r"<image>|<\|image\|>")
+_WEIGHT_KEYS = ("weight", "loss", "train")  # OpenAI's, ms-swift's and Axolotl's
+_MESSAGE_KEYS = {"role", "from", "content", "value", "user", "assistant", *_WEIGHT_KEYS}
+_IMAGE_KINDS, _IMAGE_KEYS = ("image", "image_url", "input_image"), ("image", "path", "url", "image_url")
+_TEXT_KINDS = ("text", "input_text", "output_text")
+_OTHER_KINDS = ("tool_use", "tool_call", "tool_result", "thinking", "refusal", "video", "audio", "input_audio", "file")
 
 
-def read_chat(turns: Any, system: str = "") -> tuple[list[Message], Any]:
-    """Messages with exactly one image part, and the image if they name it themselves. Raises ValueError."""
+@dataclass
+class Chat:
+    messages: list[Message] = field(default_factory=list)
+    # For each image part: the cell that it names, its index among the row's images, or None for the row's next.
+    images: list[Any] = field(default_factory=list)
+    unread: set[str] = field(default_factory=set)  # what the row held besides
+
+    def place(self, cells: Sequence[Any]) -> list[Any]:
+        """The cell of each image part, given the row's images. With no part for them, they open the user's turn."""
+        if not self.images:
+            first = next(message for message in self.messages if message["role"] == "user")
+            first["content"][:0] = [dict(IMAGE) for _ in cells]
+            self.images = [None] * len(cells)
+        if all(isinstance(each, int) for each in self.images) and set(self.images) == set(range(len(cells))):
+            return [cells[index] for index in self.images]
+        if len(cells) == len(self.images):
+            return list(cells)
+        is_open = [each is None or isinstance(each, int) for each in self.images]
+        if sum(is_open) != len(cells):
+            raise ValueError(f"its text has places for {sum(is_open)} images, and it names {len(cells)}")
+        remaining = iter(cells)
+        return [next(remaining) if unnamed else each for each, unnamed in zip(self.images, is_open, strict=True)]
+
+
+def read_chat(turns: Any, system: str = "", as_in_0_1: bool = False) -> Chat:
+    """It has a user's turn, and need not have an answer. Release 0.1 read only roles and contents."""
     if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
         raise ValueError("its messages are not a list of objects with a role and content")
-    messages: list[Message] = []
-    images = []
-    for speaker, content in (pair for turn in turns for pair in _spoken(turn)):
-        if (role := _ROLES.get(str(speaker).strip().lower())) is None:
-            raise ValueError(f"a message has the role '{speaker}', which is not system, user or assistant")
-        parts: list[Message] = []
-        for is_image, value in _parts(content, marked=role == "user"):
-            parts.append({"type": "image"} if is_image else {"type": "text", "text": value})
-            images += [(role, value)] if is_image else []
-        if role == "assistant" and not text_of(parts):
-            raise ValueError("an answer is empty")
-        if parts or role == "user":
-            messages.append({"role": role, "content": parts})
-    if system and messages[:1] and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": [{"type": "text", "text": system}]})
-    roles = [message["role"] for message in messages]
-    if len(images) > 1:
-        raise ValueError(f"it has {len(images)} images, and an example takes one")
-    if "user" not in roles or "assistant" not in roles[roles.index("user") :]:
-        raise ValueError("its messages hold no user's turn followed by an answer")
-    if images and images[0][0] != "user":
-        raise ValueError("its image is not in a user's turn")
-    if not images:
-        messages[roles.index("user")]["content"].insert(0, {"type": "image"})
-    return messages, images[0][1] if images else None
+    chat = Chat()
+    for turn in turns:
+        turn = {key.strip().lower(): value for key, value in turn.items() if value not in (None, [])}
+        if not as_in_0_1 and turn.keys() & {"tool_calls", "function_call"}:
+            raise ValueError("a message holds tool calls, and only text and images are read")
+        chat.unread |= {f"the key '{key[:40]}'" for key in turn.keys() - _MESSAGE_KEYS}
+        for speaker, content in _spoken(turn):
+            if (role := _ROLES.get(str(speaker).strip().lower())) is None:
+                raise ValueError(f"a message has the role '{speaker}', which is not system, user or assistant")
+            message: Message = {"role": role, "content": _content(role, content, chat, as_in_0_1)}
+            if role == "assistant" and not as_in_0_1 and not _has_weight(turn):
+                message["weight"] = 0
+            if message["content"] or role == "user":
+                chat.messages.append(message)
+    if not any(message["role"] == "user" for message in chat.messages):
+        raise ValueError("its messages hold no user's turn")
+    if system and chat.messages[0]["role"] != "system":
+        chat.messages.insert(0, text_message("system", system))
+    elif system and system != system_of(chat.messages):
+        chat.unread.add("the system column, where a chat has its own")
+    return chat
+
+
+def is_chat(cell: Any) -> bool:
+    """Whether a prompt or a completion is a list of messages."""
+    if isinstance(cell, str):
+        return bool(re.match(r'\s*\[\s*\{\s*"(role|content)"', cell)) and '"role"' in cell and '"content"' in cell
+    turns = cell if isinstance(cell, list) else []
+    return bool(turns) and all(isinstance(turn, dict) and "role" in turn and "content" in turn for turn in turns)
 
 
 def pairs_as_turns(pairs: Any) -> list[Message]:
-    """Alpaca's history. Raises ValueError."""
+    """Alpaca's history."""
     if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
         raise ValueError("its history is not a list of [instruction, answer] pairs")
     return [{"user": asked, "assistant": answer} for asked, answer in pairs]
 
 
-def answers(messages: list[Message]) -> Iterator[tuple[str, str, str]]:
-    """For each answer after the image: its text, the prompt before it, and the chat up to it as JSON."""
-    prompt, image_seen = "", False
-    for end, message in enumerate(messages, 1):
-        if message["role"] == "user":
-            prompt = text_of(message["content"])
-            image_seen = image_seen or {"type": "image"} in message["content"]
-        elif message["role"] == "assistant" and image_seen:
-            yield text_of(message["content"]), prompt, json.dumps(messages[:end], ensure_ascii=False)
+def as_context(messages: Sequence[Message]) -> list[Message]:
+    """The same, with no answer to learn."""
+    return [message | {"weight": 0} if message["role"] == "assistant" else message for message in messages]
+
+
+def answer_places(messages: Sequence[Message]) -> list[int]:
+    """Of the answers to learn. A greeting before the user has spoken is none."""
+    first = next(place for place, message in enumerate(messages) if message["role"] == "user")
+    later = enumerate(messages[first:], first)
+    return [place for place, message in later if message["role"] == "assistant" and message.get("weight", 1)]
+
+
+def last_exchange(messages: Sequence[Message]) -> tuple[str, str]:
+    """The last message's text, and that of the user's turn before it."""
+    asked = next(message for message in reversed(messages) if message["role"] == "user")
+    return text_of(messages[-1]["content"]), text_of(asked["content"])
+
+
+def count_images(messages: Sequence[Message]) -> int:
+    return sum(message["content"].count(IMAGE) for message in messages)
+
+
+def system_of(messages: Sequence[Message]) -> str:
+    return text_of(messages[0]["content"]) if messages[0]["role"] == "system" else ""
+
+
+def text_message(role: str, text: str, images: int = 0) -> Message:
+    words = [{"type": "text", "text": text}] if text else []
+    return {"role": role, "content": [*(dict(IMAGE) for _ in range(images)), *words]}
 
 
 def text_of(parts: list[Message]) -> str:
     return "\n".join(part["text"] for part in parts if part["type"] == "text")
 
 
+def json_text(value: Any) -> str:
+    """An answer that the data holds as an object."""
+    return printable(json.dumps(value, ensure_ascii=False, default=str))
+
+
 def _spoken(turn: Message) -> list[tuple[Any, Any]]:
-    turn = {key.strip().lower(): value for key, value in turn.items()}
-    if "user" in turn and "assistant" in turn:
-        return [("user", turn["user"]), ("assistant", turn["assistant"])]
+    if turn.keys() & {"user", "assistant"} and not turn.keys() & {"role", "from"}:
+        return [("user", turn.get("user")), ("assistant", turn.get("assistant"))]
     return [(turn.get("role") or turn.get("from"), turn.get("content", turn.get("value")))]
 
 
-def _parts(content: Any, marked: bool) -> Iterator[tuple[bool, Any]]:
-    """(True, the image's cell or None) and (False, text)."""
+def _has_weight(turn: Message) -> bool:
+    key = next((key for key in _WEIGHT_KEYS if key in turn), "weight")
+    if (weight := turn.get(key, 1)) not in (0, 1):
+        raise ValueError(f"a message has the {key} {str(weight)[:40]}, and only 0 and 1 are read")
+    return bool(weight)
+
+
+def _content(role: str, content: Any, chat: Chat, strips_all: bool) -> list[Message]:
     pieces = content if isinstance(content, list) else [content]
-    has_image = any(isinstance(piece, dict) and str(piece.get("type")).endswith(("image", "_url")) for piece in pieces)
+    objects = [piece for piece in pieces if isinstance(piece, dict)]
+    if role == "assistant" and objects and not any(map(_kind, objects)):
+        pieces = [json_text(content)]
+    parts: list[Message] = []
+    for is_image, value in _parts(pieces, role == "user", chat.unread):
+        if is_image and role != "user":
+            raise ValueError("an image is not in a user's turn")
+        chat.images += [value] if is_image else []
+        parts.append(dict(IMAGE) if is_image else {"type": "text", "text": value.strip() if strips_all else value})
+    texts = [part for part in parts if part["type"] == "text"]
+    if texts:  # the spaces around an image in the middle of a text stay
+        texts[0]["text"] = texts[0]["text"].lstrip()
+        texts[-1]["text"] = texts[-1]["text"].rstrip()
+    elif role == "assistant":
+        raise ValueError("an answer is empty")
+    return parts
+
+
+def _kind(piece: Message) -> str | None:
+    """None for an object that is no part of a message."""
+    if kind := piece.get("type"):
+        return kind if kind in (*_TEXT_KINDS, *_IMAGE_KINDS, *_OTHER_KINDS) else None
+    filled = {key for key, value in piece.items() if value is not None} - {"index"}
+    return filled.pop() if filled in ({"image"}, {"text"}) else None
+
+
+def _parts(pieces: list[Any], marked: bool, unread: set[str]) -> Iterator[tuple[bool, Any]]:
+    """(True, what `Chat.images` holds) and (False, text)."""
+    has_image = any(isinstance(piece, dict) and _kind(piece) in _IMAGE_KINDS for piece in pieces)
     for piece in pieces:
         if isinstance(piece, dict):
-            kind = str(piece.get("type") or ("image" if piece.get("image") else "text" if "text" in piece else "JSON"))
-            if kind in ("image", "image_url", "input_image"):
-                named = next(filter(None, map(piece.get, ("image", "path", "url", "image_url"))), None)
+            kind = _kind(piece)
+            if kind not in (*_TEXT_KINDS, *_IMAGE_KINDS):
+                raise ValueError(f"a message holds {piece.get('type') or 'JSON'}, and only text and images are read")
+            read = ("type", "index", *(_IMAGE_KEYS if kind in _IMAGE_KINDS else ["text"]))
+            unread |= {f"the key '{key[:40]}'" for key, value in piece.items() if key not in read and value}
+            if kind in _IMAGE_KINDS:
+                named = next(filter(None, map(piece.get, _IMAGE_KEYS)), piece.get("index"))
                 yield True, named.get("url", named) if isinstance(named, dict) else named
                 continue
-            if not kind.endswith("text"):
-                raise ValueError(f"a message holds {kind}, and only text and an image are read")
             piece = piece.get("text")
         if isinstance(piece, dict | list):
             raise ValueError("a message's content is neither text nor a list of parts")
-        text = "" if piece is None else printable(piece) if isinstance(piece, str) else json.dumps(piece)
-        for position, words in enumerate(_MARKER.split(text) if marked else [text]):
+        text = "" if piece is None else printable(piece) if isinstance(piece, str) else json_text(piece)
+        for position, words in enumerate(MARKER.split(text) if marked else [text]):
             if position and not has_image:
                 yield True, None
             if words.strip():
-                yield False, words.strip()
+                yield False, words

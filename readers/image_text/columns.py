@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from samestep.readers.image_text.cells import MAX_TEXT, image_in, text_in, texts_in
-from samestep.readers.image_text.chats import Message, answers, pairs_as_turns, read_chat
-from samestep.readers.image_text.options import PromptSourceOptions, SourceOptions
-from samestep.readers.image_text.rows import Example, Notes, Row
-from samestep.readers.images.files import IMAGE_SUFFIXES, ImageRef, is_image_name
+from samestep.readers.image_text import chats
+from samestep.readers.image_text.cells import MAX_TEXT, image_cells, image_in, text_in, texts_in
+from samestep.readers.image_text.options import PromptSourceOptions, ReleasedPromptOptions, SourceOptions
+from samestep.readers.image_text.rows import NO_IMAGE, Example, Notes, Row
+from samestep.readers.images.files import IMAGE_SUFFIXES, is_image_name
 from samestep.readers.split_names import split_name
 from samestep.readers.tables.json_files import parse_json
 from samestep.readers.tables.table import Cells, NumberedRows, find_column, plain_name
@@ -25,6 +25,9 @@ LABEL_COLUMNS = ("label", "class", "class_name", "category", "cls")
 PROMPT_COLUMNS = ("prefix", "question", "prompt", "instruction", "query")
 ANSWER_COLUMNS = ("suffix", "answer", "multiple_choice_answer", "answers", "response", "completion", "output")
 CHAT_COLUMNS = ("messages", "conversations", "conversation", "texts")
+_IMAGE_WORD = re.compile("image|img|photo|picture|file", re.IGNORECASE)
+_NAMES_AN_IMAGE = ("image", "images", "imageid", "imageurl", "imagepath", "imagename", "img", "imgid", "photo")
+_OTHER_MEDIA = ("video", "videos", "audio", "audios")
 _BOX_COLUMNS = {"bbox", "bboxes", "boxes", "objects", "xmin", "segmentation"}
 NO_BOXES = "holds detection boxes, which only `train vlm` reads, and only as a COCO, YOLO or Pascal VOC export"
 # What a stray pair of quotes leaves inside one cell: a line that starts, or ends, with an image's name.
@@ -45,7 +48,7 @@ def class_caption(name: str, template: str) -> str:
 @dataclass
 class Columns:
     file: str
-    image: str | None  # None where chats name their own images
+    image: str | None  # None where chats name their own images, or there are none
     texts: list[str]  # a row takes the first that it fills, so one file may mix captions and answers
     prompt: str | None = None
     chat: str | None = None
@@ -56,6 +59,8 @@ class Columns:
     delimited: bool = False
     context: dict[str, str] = field(default_factory=dict)  # the columns for Alpaca's input, system and history
     names: Sequence[str] = ()  # all columns
+    whole_chats: bool = False  # and any number of images. Not for contrastive data, nor for a run that began in 0.1
+    unread: set[str] = field(default_factory=set)  # what the chats so far held besides
 
     @property
     def used(self) -> list[str]:
@@ -70,6 +75,10 @@ class Columns:
         unused = [name for name in self.names if name not in (*chosen.values(), *self.texts, self.name)]
         return f"{roles}; ignored: {', '.join(unused)}" if unused else roles
 
+    @property
+    def warning(self) -> str:
+        return f"{self.file}: ignored in chats: {'; '.join(sorted(self.unread)[:20])}." if self.unread else ""
+
     def read(self, rows: NumberedRows, folder: str | None, notes: Notes, remark: str = "") -> Iterator[Row]:
         """The examples of these rows. What was chosen and ignored goes to `notes`."""
         notes.layout = f"{self}{remark}"
@@ -82,6 +91,7 @@ class Columns:
                 notes.warning = f"{self.file}: rows ignored as failed downloads: {failed:,}."
             else:
                 yield from self.rows(number, cells, folder)
+        notes.warning = f"{notes.warning} {self.warning}".strip()
         notes.layout = f"{self}{remark}"  # JSON may bring new keys on any row
 
     def rows(self, number: int, cells: Cells | BadExample, folder: str | None) -> Iterator[Row]:
@@ -99,15 +109,26 @@ class Columns:
             yield split, BadExample(self.file, str(error), number)
 
     def _examples(self, number: int, cells: Cells, folder: str | None) -> Iterator[Example | BadExample]:
-        cell = cells.get(self.image) if self.image else None
         name = (self.name and text_in(cells.get(self.name))) or f"{self.file}#{number}"
         system = text_in(cells.get(self.context["system"])) if "system" in self.context else ""
         history = "history" in self.context and cells.get(self.context["history"])
-        if self.chat and (turns := cells.get(self.chat)):
-            messages, own = read_chat(self._parsed(turns), system)
-            yield from self._answers(messages, image_in(cell or own, folder, name), number)
+        named = self._image_cells(cells)
+
+        def example(shown: list[Any], text: str, prompt: str, kind: str) -> Example:
+            if not shown and self.whole_chats and (prompt or kind == "chat"):
+                self._check_text_only(cells)
+                return Example(NO_IMAGE, text, prompt, kind, self.file, number)
+            each_image = shown if self.whole_chats and shown else [shown]
+            first, *more = (image_in(cell, folder, name) for cell in each_image)
+            return Example(first, text, prompt, kind, self.file, number, more_images=tuple(more))
+
+        def conversation(turns: Any, kind: str = "chat") -> list[Example]:
+            chat = chats.read_chat(turns, system, as_in_0_1=not self.whole_chats)
+            return self._answers(chat, example(chat.place(named), "", "", "chat")._replace(kind=kind))
+
+        if turns := self._turns(cells):
+            yield from conversation(turns)
             return
-        image = image_in(cell, folder, name)
         asked, prompt, kind = "", "", "caption" if self.template is None else "label"
         if self.prompt or "input" in self.context:
             asked = self._asked(cells)
@@ -119,39 +140,84 @@ class Columns:
                 break
         for text in texts:
             if not text:
-                yield BadExample(self.file, f"{image.name} has an empty {'answer' if prompt else 'caption'}", number)
+                subject = example(named, text, prompt, kind).image.name or "it"
+                yield BadExample(self.file, f"{subject} has an empty {'answer' if prompt else 'caption'}", number)
             elif self.delimited and "\n" in text and _SWALLOWED_ROW.search(text):
                 # Not a BadExample, which would count any number of lost rows as one.
                 raise UserError(f'{self.file}, line {number}: a stray quote (") takes in the rows below. Remove it.')
             elif system or history:
-                turns = pairs_as_turns(self._parsed(history or [])) + pairs_as_turns([[asked, text]])
-                yield from self._answers(read_chat(turns, system)[0], image, number)
+                yield from conversation(chats.pairs_as_turns([*self._pairs(history), [asked, text]]))
+            elif self.whole_chats and _places_images(asked, len(named)):
+                yield from conversation(chats.pairs_as_turns([[asked, text]]), kind)
             else:
                 text = text if self.template is None else class_caption(text, self.template)
-                yield Example(image, text, prompt, kind, self.file, number)
+                yield example(named, text, prompt, kind)
 
-    def _answers(self, messages: list[Message], image: ImageRef, number: int) -> list[Example]:
-        if not (found := list(answers(messages))):
-            raise ValueError("no answer follows its image")
-        if len(found[-1][2]) > MAX_TEXT:
+    def _image_cells(self, cells: Cells) -> list[Any]:
+        cell = cells.get(self.image) if self.image else None
+        if not self.whole_chats:
+            return cell if isinstance(cell, list) else [cell] if cell else []
+        if medium := next((name for name in _OTHER_MEDIA if isinstance(cells.get(name), list) and cells[name]), None):
+            raise ValueError(f"it has {medium}, and only text and images are read")
+        # A file may say `image` on one row and `images` on another, or name its first image after many rows.
+        return image_cells(cell) or image_cells(cells.get("images")) or image_cells(cells.get("image"))
+
+    def _check_text_only(self, cells: Cells) -> None:
+        """A row whose image lies in a column that was not found must not be learned without it."""
+        for name, cell in cells.items():
+            first = cell[0] if isinstance(cell, list) and cell else cell
+            if name in self.used or plain_name(name) == "id" or not first:
+                continue
+            is_file = isinstance(first, str) and is_image_name(first)
+            if is_file or plain_name(name) in _NAMES_AN_IMAGE:
+                raise ValueError(f"it names no image; if '{name}' holds its file, add --image_column {name}")
+
+    def _turns(self, cells: Cells) -> Any:
+        """A row's messages, if it has some. Of TRL's prompt and completion, only the completion is learned."""
+        if self.chat and (turns := cells.get(self.chat)):
+            return self._parsed(turns)
+        prompt = cells.get(self.prompt) if self.prompt and self.whole_chats else None
+        completion = next(filter(None, map(cells.get, self.texts)), None) if prompt else None
+        if not (chats.is_chat(prompt) or chats.is_chat(completion)):
+            return None
+        asked, answer = (
+            self._parsed(cell) if chats.is_chat(cell) else [{"role": role, "content": cell}]
+            for role, cell in (("user", prompt), ("assistant", completion))
+        )
+        return [turn | {"weight": 0} if isinstance(turn, dict) else turn for turn in asked] + answer
+
+    def _pairs(self, history: Any) -> list[Any]:
+        pairs = self._parsed(history or [])
+        return pairs if isinstance(pairs, list) else [pairs]
+
+    def _answers(self, chat: chats.Chat, row: Example) -> list[Example]:
+        """The chat as one example. In 0.1, each answer after the image was one."""
+        messages = chat.messages
+        ends = [place + 1 for place in chats.answer_places(messages)]
+        ends = ends[-1:] if self.whole_chats else [end for end in ends if chats.count_images(messages[:end])]
+        if not ends:
+            raise ValueError("its messages hold no user's turn followed by an answer to learn")
+        found = [row.with_chat(messages[:end]) for end in ends]
+        if len(found[-1].chat) > MAX_TEXT:
             raise ValueError(f"its chat is over the limit of {MAX_TEXT:,} characters")
-        return [Example(image, text, asked, "chat", self.file, number, chat) for text, asked, chat in found]
+        self.unread |= chat.unread | ({"messages after the last answer"} if ends[-1] < len(messages) else set())
+        return found
 
     def _asked(self, cells: Cells) -> str:
         prompt, more = (cells.get(name) if name else None for name in (self.prompt, self.context.get("input")))
-        if prompt and isinstance(prompt, list) and isinstance(prompt[0], dict):
-            fix = "Join the two lists into one column named messages"
-            raise UserError(f"{self.file} has TRL's prompt and completion chats, which are not read. {fix}.")
         return f"{text_in(prompt)}\n{text_in(more)}".strip()
 
     def _texts(self, cells: Cells, column: str, prompt: str) -> list[str]:
         cell = self._class_name(cells.get(column)) if self.classes else cells.get(column)
         is_answer = prompt or plain_name(column) in ANSWER_COLUMNS
+        # An answer may itself be JSON. Only a plural name, such as `answers`, means several.
+        is_one = is_answer and not plain_name(column).endswith("s")
+        has_object = any(isinstance(each, dict) for each in (cell if isinstance(cell, list) else [cell]))
+        if is_one and has_object and self.whole_chats:
+            return [text_in(chats.json_text(cell))]
         if is_answer and isinstance(cell, dict) and len(cell) > 1:
             raise ValueError("its answer is a JSON object; write it as a string")
-        # An answer may itself be a JSON list. Only a plural name, such as `answers`, means several.
-        is_one_string = is_answer and isinstance(cell, str) and not plain_name(column).endswith("s")
-        return [text_in(cell)] if is_one_string else texts_in(cell)
+        return [text_in(cell)] if is_one and isinstance(cell, str) else texts_in(cell)
 
     def _class_name(self, cell: Any) -> Any:
         if isinstance(cell, int):
@@ -163,6 +229,12 @@ class Columns:
             return parse_json(cell, self.file) if isinstance(cell, str) else cell
         except BadExample as bad:
             raise ValueError(f"its chat {bad.reason}") from None
+
+
+def _places_images(prompt: str, images: int) -> bool:
+    """Whether a prompt's markers say anything but that all of the images come first."""
+    *before, _ = chats.MARKER.split(prompt)
+    return bool(before) and (len(before) != images or any(map(str.strip, before)))
 
 
 def choose_columns(
@@ -210,17 +282,21 @@ def choose_columns(
 
     find_image = partial(find_column, file=file, what="image", flag="image_column")
     name = None
+    whole_chats = isinstance(options, PromptSourceOptions) and not isinstance(options, ReleasedPromptOptions)
     if embedded and not options.image_column:
         image: str | None = find_image(embedded, IMAGE_COLUMNS, required=False) or embedded[0]
         name = find_image([each for each in names if each not in embedded], IMAGE_COLUMNS, required=False)
     else:
         likely = _only_other(names, (*texts, prompt))
-        image = find_image(names, IMAGE_COLUMNS, options.image_column, required=not chat, likely=likely)
+        is_text_only = whole_chats and prompt and any(answer) and not any(map(_IMAGE_WORD.search, names))
+        required = not (chat or is_text_only)
+        image = find_image(names, IMAGE_COLUMNS, options.image_column, required=required, likely=likely)
     ignored = options.split_column == "ignore"
     split = None if ignored else find(["split"], options.split_column, what="split", flag="split_column")
     template = options.class_template if is_label else None
     known = classes.get(texts[0], ()) if texts else ()
     columns = Columns(file, image, texts, prompt, chat, split, name, template, known, names=names)
+    columns.whole_chats = whole_chats
     # As LLaMA-Factory reads them. Beside other prompts, a column named input or history may mean anything.
     alpaca = any(answer) and plain_name(prompt or "instruction") in ("instruction", "query")
     applies = {"input": alpaca, "system": alpaca or prompt or chat, "history": alpaca}

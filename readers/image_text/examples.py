@@ -13,7 +13,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from samestep.readers.cache import cached
-from samestep.readers.image_text.row_cache import BAD, from_cells, map_rows, row_at
+from samestep.readers.image_text.row_cache import BAD, EXAMPLE_COLUMNS, from_cells, further_images, map_rows, row_at
 from samestep.readers.image_text.rows import Example
 from samestep.readers.images.checks import ImageFacts, check_images
 from samestep.readers.images.files import ImageRef
@@ -22,13 +22,15 @@ from samestep.utils.errors import BadExample
 # The lines of an index, which is [6, examples]. Each is contiguous, so no user of one needs a copy of it.
 _ROW, _TEXT, _CONTEXT, _IMAGE, _WIDTH, _HEIGHT = range(6)
 _CHUNK = 8192
+_Faults = dict[int, tuple[str, str]]  # by row: an image's name, and what is wrong with it
 
 
 class Examples:
     """Holds no image and no text. Pickled for a loader worker, it is a few file names."""
 
-    def __init__(self, files: list[Path], index: NDArray[np.int64]) -> None:
-        self._files, self._index = files, index
+    def __init__(self, files: list[Path], index: NDArray[np.int64], more: NDArray[np.int64]) -> None:
+        """`more` is [2, images]: in the order of the rows, the row and the id of each image after a row's first."""
+        self._files, self._index, self._more = files, index, more
 
     def __len__(self) -> int:
         return int(self._index.shape[1])
@@ -39,7 +41,7 @@ class Examples:
         return example
 
     def __iter__(self) -> Iterator[Example]:
-        return map(from_cells, *map(self._values, range(10)))  # type: ignore[arg-type]
+        return map(from_cells, *map(self._values, range(EXAMPLE_COLUMNS)))  # type: ignore[arg-type]
 
     def texts(self) -> Iterator[str]:
         return self._values(0)
@@ -53,8 +55,23 @@ class Examples:
 
     @property
     def image_ids(self) -> NDArray[np.int64]:
-        """Equal where the image files' bytes are equal."""
+        """Equal where the image files' bytes are equal. Of an example's first image, or without one of its prompt."""
         return self._line(_IMAGE)
+
+    def ids_of(self, position: int) -> list[int]:
+        """Of each of an example's images."""
+        row, image, width = self._index[[_ROW, _IMAGE, _WIDTH], position].tolist()
+        start, end = self._more[0].searchsorted([row, row + 1])
+        return [image, *self._more[1, start:end].tolist()] if width else []
+
+    def all_images(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """For each image of each example in turn: the example's position, and the image's id."""
+        start, end = (self._more[0].searchsorted(self._line(_ROW), side) for side in ("left", "right"))
+        positions = np.repeat(np.arange(len(self)), (self.widths > 0) + end - start)
+        ids, numbers = self.image_ids[positions], np.arange(len(positions)) - positions.searchsorted(positions)
+        later = numbers > 0
+        ids[later] = self._more[1, (start[positions] + numbers - 1)[later]]
+        return positions, ids
 
     @property
     def text_ids(self) -> NDArray[np.int64]:
@@ -62,6 +79,7 @@ class Examples:
 
     @property
     def widths(self) -> NDArray[np.int64]:
+        """Of the first image, and 0 without one."""
         return self._line(_WIDTH)
 
     @property
@@ -74,18 +92,24 @@ class Examples:
         digest = xxhash.xxh3_128()
         for line in (_IMAGE, _TEXT, _CONTEXT):
             digest.update(self._line(line).data)
+        if self._more.size and len(ids := self.all_images()[1]) > np.count_nonzero(self.widths):
+            digest.update(ids.data)
         return digest.hexdigest()
 
     def select(self, positions: Sequence[int] | NDArray[Any]) -> "Examples":
         """By positions or by a boolean mask."""
         chosen = np.asarray(positions)
         chosen = np.flatnonzero(chosen) if chosen.dtype == bool else chosen.astype(np.int64)
-        return Examples(self._files, self._index.take(chosen, axis=1))
+        return Examples(self._files, self._index.take(chosen, axis=1), self._more)
+
+    def answers(self, positions: Sequence[int], places: Sequence[int]) -> "Examples":
+        """The chats at these positions, each up to the answer at its place among the messages."""
+        return _Answers(self._files, self._index.take(positions, axis=1), self._more, np.asarray(places))
 
     def __reduce__(self) -> tuple[Any, ...]:
         key = xxhash.xxh3_128_hexdigest(self._index.ravel().data)
         folder = cached("rows", key, lambda folder: np.save(folder / "index.npy", self._index))
-        return _mapped, (self._files, folder / "index.npy")
+        return _mapped, (self._files, folder / "index.npy", self._more)
 
     @cached_property
     def _columns(self) -> list[pa.ChunkedArray]:
@@ -98,8 +122,25 @@ class Examples:
         return values_at(self._columns[column], self._line(_ROW))
 
 
-def _mapped(files: list[Path], index: Path) -> Examples:
-    return Examples(files, np.load(index, mmap_mode="c"))
+class _Answers(Examples):
+    def __init__(
+        self, files: list[Path], index: NDArray[np.int64], more: NDArray[np.int64], places: NDArray[np.int64]
+    ) -> None:
+        super().__init__(files, index, more)
+        self._places = places
+
+    def __getitem__(self, position: int) -> Example:
+        return super().__getitem__(position).up_to(int(self._places[position]))
+
+    def __iter__(self) -> Iterator[Example]:
+        return map(Example.up_to, super().__iter__(), self._places.tolist())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Answers, (self._files, self._index, self._more, self._places)
+
+
+def _mapped(files: list[Path], index: Path, more: NDArray[np.int64]) -> Examples:
+    return Examples(files, np.load(index, mmap_mode="c"), more)
 
 
 def values_at(column: pa.ChunkedArray, rows: NDArray[np.int64]) -> Iterator[Any]:
@@ -118,36 +159,64 @@ def check_rows(files: list[Path], rows: NDArray[np.int64]) -> tuple[Examples, li
     table = map_rows(files)
     readable = pc.not_equal(table["kind"], BAD).to_numpy()[rows].astype(bool)
     listed = rows[readable]
+    has_image = pc.binary_length(table["path"]).to_numpy()[listed] > 0
+    facts = np.zeros((len(listed), 3), np.int64)
+    facts[has_image], faults = _check_first_images(table, listed[has_image])
+    facts[~has_image, 0] = table["context_id"].to_numpy()[listed[~has_image]]
+    more, later_faults = _check_further_images(table, listed)
+    faults = later_faults | faults
+
+    intact = ~np.isin(listed, list(faults))
+    index = np.empty((6, int(intact.sum())), np.int64)
+    index[_ROW] = listed[intact]
+    for position, line in enumerate((_IMAGE, _WIDTH, _HEIGHT)):
+        index[line] = facts[intact, position]
+    for line, name in ((_TEXT, "text_id"), (_CONTEXT, "context_id")):
+        index[line] = table[name].to_numpy()[index[_ROW]]
+
+    left_out = np.sort(np.concatenate([rows[~readable], listed[~intact]]))
+    cells = zip(left_out.tolist(), *(values_at(table[name], left_out) for name in ("file", "row", "text")), strict=True)
+    bad = [
+        BadExample(file, text if at not in faults else " ".join(faults[at]) if row else faults[at][1], row)
+        for at, file, row, text in cells
+    ]
+    return Examples(files, index, more), bad
+
+
+def _check_first_images(table: pa.Table, rows: NDArray[np.int64]) -> tuple[NDArray[np.int64], _Faults]:
+    """[rows, 3]: each image's id, width and height."""
 
     def images(at: NDArray[np.int64]) -> Iterator[ImageRef]:
         paths, offsets, sizes = (values_at(table[name], at) for name in ("path", "offset", "size"))
         return (ImageRef("", os.fsdecode(path), *run) for path, *run in zip(paths, offsets, sizes, strict=True))
 
     # Hashes, and not a dict of paths, which would take ten times the memory.
-    places = map(xxhash.xxh3_64_intdigest, values_at(table["path"], listed), values_at(table["offset"], listed))
-    _, first, image_of = np.unique(np.fromiter(places, np.uint64, len(listed)), return_index=True, return_inverse=True)
+    places = map(xxhash.xxh3_64_intdigest, values_at(table["path"], rows), values_at(table["offset"], rows))
+    _, first, image_of = np.unique(np.fromiter(places, np.uint64, len(rows)), return_index=True, return_inverse=True)
     facts = np.zeros((len(first), 3), np.int64)
-    faults: dict[int, str] = {}
+    reasons: dict[int, str] = {}
     order = np.argsort(first)
-    for image, result in zip(order, check_images(images(listed[first[order]]), len(first)), strict=True):
+    for image, result in zip(order, check_images(images(rows[first[order]]), len(first)), strict=True):
         if isinstance(result, ImageFacts):
             facts[image] = result
         else:
-            faults[int(image)] = result.reason
+            reasons[int(image)] = result.reason
+    broken = facts[image_of, 1] == 0
+    found = zip(rows[broken].tolist(), values_at(table["name"], rows[broken]), image_of[broken].tolist(), strict=True)
+    return facts[image_of], {row: (name, reasons[image]) for row, name, image in found}
 
-    intact = facts[image_of, 1] > 0
-    index = np.empty((6, int(intact.sum())), np.int64)
-    index[_ROW] = listed[intact]
-    for position, line in enumerate((_IMAGE, _WIDTH, _HEIGHT)):
-        index[line] = facts[image_of[intact], position]
-    for line, name in ((_TEXT, "text_id"), (_CONTEXT, "context_id")):
-        index[line] = table[name].to_numpy()[index[_ROW]]
 
-    reasons = dict(zip(listed[~intact].tolist(), map(faults.get, image_of[~intact].tolist()), strict=True))
-    left_out = np.sort(np.concatenate([rows[~readable], listed[~intact]]))
-    cells = zip(left_out.tolist(), *(values_at(table[name], left_out) for name in ("file", "row", "name", "text")))  # noqa: B905
-    bad = [
-        BadExample(file, text if at not in reasons else f"{name} {reasons[at]}" if row else str(reasons[at]), row)
-        for at, file, row, name, text in cells
-    ]
-    return Examples(files, index), bad
+def _check_further_images(table: pa.Table, rows: NDArray[np.int64]) -> tuple[NDArray[np.int64], _Faults]:
+    rows = np.unique(rows[pc.binary_length(table["more_images"]).to_numpy()[rows] > 0])
+    cells = zip(rows.tolist(), values_at(table["more_images"], rows), strict=True)
+    images = [(row, image) for row, cell in cells for image in further_images(cell)]
+    distinct = list(dict.fromkeys(image for _, image in images))
+    results = dict(zip(distinct, check_images(distinct, len(distinct)), strict=True))
+    ids: list[tuple[int, int]] = []
+    faults: _Faults = {}
+    for row, image in images:
+        if isinstance(result := results[image], ImageFacts):
+            ids.append((row, result.id))
+        else:
+            faults.setdefault(row, (image.name, result.reason))
+    return np.array(ids, np.int64).reshape(-1, 2).T.copy(), faults

@@ -71,8 +71,9 @@ def _shard_rows(dataset: Any, index: int, name: str, file: str, options: SourceO
 
     def with_image(cells: dict[str, Any]) -> dict[str, Any]:
         cell = cells.get(columns.image or "")
-        if isinstance(cell, dict) and not cell.get("bytes"):
-            cell["bytes"] = _own_file(str(cell.get("path")), name)
+        for each in cell if isinstance(cell, list) else [cell]:
+            if isinstance(each, dict) and not each.get("bytes"):
+                each["bytes"] = _own_file(str(each.get("path")), name)
         return cells
 
     yield from columns.read(enumerate(map(with_image, chain(first, records)), 1), folder, notes)

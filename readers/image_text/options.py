@@ -39,6 +39,11 @@ class PromptSourceOptions(SourceOptions):
 
 
 @dataclass
+class ReleasedPromptOptions(PromptSourceOptions):
+    """For a run that began in 0.1: every example has one image, and each answer of a chat is an example."""
+
+
+@dataclass
 class ImageTextOptions(SourceOptions, TrainOptions):
     help_groups: ClassVar[dict[str, str]] = {"streaming": "streaming"}
 

@@ -1,7 +1,7 @@
 """Images with captions, prompts or chats, as the split policy reads them."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import asdict, dataclass, fields, replace
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -11,10 +11,15 @@ import pyarrow.compute as pc
 import xxhash
 from numpy.typing import NDArray
 
-from samestep.readers.hold_out import hold_out
+from samestep.readers.hold_out import hold_out, linked_ids
 from samestep.readers.image_text import rows
 from samestep.readers.image_text.examples import Examples, check_rows
-from samestep.readers.image_text.options import ImageTextOptions, PromptSourceOptions, SourceOptions
+from samestep.readers.image_text.options import (
+    ImageTextOptions,
+    PromptSourceOptions,
+    ReleasedPromptOptions,
+    SourceOptions,
+)
 from samestep.readers.image_text.row_cache import BAD, SPLIT_CODES, Spool, map_rows, spool, spools
 from samestep.readers.image_text.rows import Notes, Part, Row
 from samestep.readers.image_text.shard_index import IndexedShard, on_this_machine
@@ -48,7 +53,7 @@ class ImageTextReader(Reader[Any]):
     _ignored: frozenset[str] | None = None  # the options that no part listed so far can use
 
     def list_source(self, source: str, splits: list[str]) -> Listed:
-        options = source_options(self.args)
+        options = self._options
         parts = find_parts(source, options, self.args.streaming or bool(self.limit))
         if any(part.split == splits[0] for part in parts):
             parts = [part for part in parts if part.split in (None, *splits)]
@@ -79,7 +84,7 @@ class ImageTextReader(Reader[Any]):
             for source, marks in wanted.items()
         }
         if self.args.streaming and split == "train":
-            return Records(_stream(wanted, shards, self.args.shuffle_buffer, source_options(self.args)))
+            return Records(_stream(wanted, shards, self.args.shuffle_buffer, self._options))
         selections = []
         for source, marks in wanted.items():
             narrowed = self._spools([_narrowed(part, marks) for part in shards[source]])
@@ -88,19 +93,25 @@ class ImageTextReader(Reader[Any]):
 
     def identities(self, examples: Examples | Stream) -> dict[str, NDArray[Any]]:
         if isinstance(examples, Examples):
-            return {"images": examples.image_ids}
+            return {"images": examples.all_images()[1]}
         return {"images": np.array([each for each, _ in examples.first_images(_LEAK_SAMPLE).values()], np.int64)}
 
     def name(self, examples: Examples, index: int) -> str:
-        return examples[index].image.name
+        positions, _ = examples.all_images()
+        return examples[positions[index]].images[index - int(positions.searchsorted(positions[index]))].name
 
     def details(self, examples: Examples | Stream) -> str:
-        return f" of {len(np.unique(examples.image_ids)):,} images" if isinstance(examples, Examples) else ""
+        if not isinstance(examples, Examples):
+            return ""
+        text_only = np.count_nonzero(examples.widths == 0)
+        without = f", {text_only:,} without an image" if text_only else ""
+        return f" of {len(np.unique(examples.all_images()[1])):,} images{without}"
 
     def hold_out(self, train: Examples | Stream) -> tuple[Any, Any]:
         """A stream gives images of its first records, and training then skips those wherever they come."""
         if isinstance(train, Examples):
-            return super().hold_out(train)
+            held = hold_out(self._groups(train), self.args.val_fraction)
+            return train.select(~held), train.select(held)
         stream, fraction = train, self.args.val_fraction
         found = stream.first_images(_HOLD_OUT_SAMPLE if fraction else 0)
         held = hold_out(np.array([each for each, _ in found.values()], np.int64), fraction)
@@ -113,7 +124,7 @@ class ImageTextReader(Reader[Any]):
             chosen = (record for position, (_, record) in enumerate(start) if position in found)
             return ((None, row) for row in on_this_machine(chosen))
 
-        examples, _ = check_selections([(spool(Part("held out", read), source_options(self.args)), {None})])
+        examples, _ = check_selections([(spool(Part("held out", read), self._options), {None})])
         # A damaged image stays in the stream, which lists it and counts it like any other.
         usable = set(examples.image_ids.tolist())
         for each, size in found.values():
@@ -121,8 +132,28 @@ class ImageTextReader(Reader[Any]):
                 stream.held_out.setdefault(size, set()).add(each)
         return stream, examples
 
+    def _groups(self, examples: Examples) -> NDArray[np.int64]:
+        """An id that is equal for examples that are linked by any of their images."""
+        positions, ids = examples.all_images()
+        if len(ids) == np.count_nonzero(examples.widths) or not self.args.val_fraction:
+            return examples.image_ids
+        groups = linked_ids(examples.image_ids, positions, ids)
+        if np.unique(groups, return_counts=True)[1].max() <= len(examples) / 2:
+            return groups
+        self.warnings.append(
+            "Shared images link most of the examples, so those are held out by their first image, and validation "
+            "shows some images of the training data. Name --val_data to avoid that."
+        )
+        return examples.image_ids
+
+    @property
+    def _options(self) -> SourceOptions:
+        options = source_options(self.args)
+        is_released = self.continues_0_1 and isinstance(options, PromptSourceOptions)
+        return ReleasedPromptOptions(**asdict(options)) if is_released else options
+
     def _spools(self, parts: list[Part]) -> Iterator[Spool]:
-        options, room = source_options(self.args), self.limit
+        options, room = self._options, self.limit
         if room is None:
             yield from spools(parts, options)
             return

@@ -11,7 +11,7 @@ from samestep.readers.downloads import download_each
 from samestep.readers.image_text.arrow_files import embedding_parquet_part
 from samestep.readers.image_text.captions import image_folder
 from samestep.readers.image_text.options import SourceOptions
-from samestep.readers.image_text.rows import Example, Notes, Part, Reader, Row
+from samestep.readers.image_text.rows import Notes, Part, Reader, Row
 from samestep.readers.image_text.webdataset import SHARD_SUFFIXES, shard_part
 from samestep.readers.images.files import ImageRef
 from samestep.readers.split_names import split_in
@@ -79,13 +79,13 @@ def _table_rows(read: Reader, file: RemoteFile, path: Path, root: str | None, no
         if isinstance(row, BadExample):
             return split, BadExample(str(file), row.reason, row.row)
         row = row._replace(file=str(file))
-        if root is None or row.image.data is not None or row.image.size >= 0:
+        if root is None:
             return split, row
         try:
-            return split, _with_image(row, root)
-        except NotFound:
+            return split, row.with_images([_fetched_image(image, root) for image in row.images])
+        except BadExample as bad:
             notes.reusable = False  # it may be there next time
-            return split, BadExample(row.file, f"{row.image.name} is missing (looked under {shown(root)})", row.row)
+            return split, BadExample(row.file, f"{bad.file} {bad.reason}", row.row)
 
     try:
         yield from map_ahead(fetched, read(own), REQUESTS if root else 0, 4 * REQUESTS)
@@ -94,14 +94,18 @@ def _table_rows(read: Reader, file: RemoteFile, path: Path, root: str | None, no
     notes.layout, notes.warning, notes.ignored = own.layout, own.warning.replace(str(path), str(file)), own.ignored
 
 
-def _with_image(row: Example, root: str) -> Example | BadExample:
+def _fetched_image(image: ImageRef, root: str) -> ImageRef:
     """A table from elsewhere may name only what lies under its own folder."""
-    name = row.image.name.replace("\\", "/").removeprefix("./")
+    if image.data is not None or image.size >= 0:
+        return image
+    name = image.name.replace("\\", "/").removeprefix("./")
     if re.match(r"[/~]|\w+:", name) or ".." in name.split("/"):
-        reason = f"{row.image.name} is not under {shown(root)}; name a folder on this machine with --image_root"
-        return BadExample(row.file, reason, row.row)
+        raise BadExample(image.name, f"is not under {shown(root)}; name a folder on this machine with --image_root")
     url = f"{root.rstrip('/')}/{quote(name) if root.startswith('http') else name}"
-    return row._replace(image=ImageRef(row.image.name, "", data=read_whole(url)))
+    try:
+        return ImageRef(image.name, "", data=read_whole(url))
+    except NotFound:
+        raise BadExample(image.name, f"is missing (looked under {shown(root)})") from None
 
 
 def _renamed(error: UserError, path: Path, file: RemoteFile) -> UserError:

@@ -29,10 +29,13 @@ SCHEMA = pa.schema(
     {
         **dict.fromkeys(("text", "prompt", "kind", "file", "chat", "name"), _STRING),
         "path": pa.large_binary(),
-        **dict.fromkeys(("offset", "size", "row", "text_id", "context_id"), pa.int64()),
+        **dict.fromkeys(("offset", "size", "row"), pa.int64()),
+        "more_images": _STRING,  # as JSON, or empty
+        **dict.fromkeys(("text_id", "context_id"), pa.int64()),
         "split": pa.int8(),
     }
 )
+EXAMPLE_COLUMNS = 11  # the first, which `from_cells` takes
 _BATCH = 8192
 
 
@@ -54,15 +57,19 @@ def map_rows(paths: list[Path]) -> pa.Table:
 
 def row_at(columns: list[pa.ChunkedArray], index: int) -> Example | BadExample:
     """`columns` are those of a table from `map_rows`."""
-    return from_cells(*(column[index].as_py() for column in columns[:10]))
+    return from_cells(*(column[index].as_py() for column in columns[:EXAMPLE_COLUMNS]))
 
 
-def from_cells(
-    text: str, prompt: str, kind: str, file: str, chat: str, name: str, path: bytes, offset: int, size: int, row: Any
-) -> Example | BadExample:
+def from_cells(text: str, prompt: str, kind: str, file: str, chat: str, *cells: Any) -> Example | BadExample:
+    name, path, offset, size, row, more = cells
     if kind == BAD:
         return BadExample(file, text, row)
-    return Example(ImageRef(name, os.fsdecode(path), offset, size), text, prompt, kind, file, row, chat)
+    image = ImageRef(name, os.fsdecode(path), offset, size)
+    return Example(image, text, prompt, kind, file, row, chat, further_images(more))
+
+
+def further_images(cell: str) -> tuple[ImageRef, ...]:
+    return tuple(ImageRef(*each) for each in json.loads(cell)) if cell else ()
 
 
 def spool(part: Part, options: SourceOptions) -> Spool:
@@ -97,17 +104,23 @@ def _records(rows: Iterator[Row], part_split: str | None, pack: BinaryIO) -> Ite
     """Images that came as bytes, from Parquet or a compressed shard, go to `pack` to be read from there."""
     last: tuple[bytes | None, int] = None, 0
     codes = {name: SPLIT_CODES.index(name or part_split) for name in SPLIT_CODES}
+
+    def place(image: ImageRef) -> tuple[str, str, int, int]:
+        nonlocal last
+        if image.data is None:
+            return image.name, image.path, image.offset, image.size
+        if image.data != last[0]:
+            last = image.data, pack.tell()
+            pack.write(image.data)
+        return image.name, pack.name, last[1], len(image.data)
+
     for split, row in rows:
         if isinstance(row, BadExample):
-            yield printable(row.reason), "", BAD, printable(row.file), "", "", b"", 0, 0, row.row, 0, 0, codes[split]
+            no_image = "", b"", 0, 0
+            yield printable(row.reason), "", BAD, printable(row.file), "", *no_image, row.row, "", 0, 0, codes[split]
             continue
-        image = row.image
-        place = os.fsencode(image.path), image.offset, image.size
-        if image.data is not None:
-            if image.data != last[0]:
-                last = image.data, pack.tell()
-                pack.write(image.data)
-            place = os.fsencode(pack.name), last[1], len(image.data)
-        context = content_id(f"{row.kind} {row.prompt} {row.chat}".encode()) if row.prompt or row.chat else 0
-        ids = content_id(row.text.encode()), context
-        yield row.text, row.prompt, row.kind, row.file, row.chat, image.name, *place, row.row, *ids, codes[split]
+        name, path, *run = place(row.image)
+        more = json.dumps([place(each) for each in row.more_images]) if row.more_images else ""
+        ids = content_id(row.text.encode()), content_id(row.context) if row.prompt or row.chat else 0
+        texts = row.text, row.prompt, row.kind, row.file, row.chat
+        yield *texts, name, os.fsencode(path), *run, row.row, more, *ids, codes[split]

@@ -1,34 +1,68 @@
 """What every image-text source is turned into."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from PIL.Image import Image
+from PIL.Image import new as new_image
 
 from samestep.readers.cache import file_stamp
+from samestep.readers.image_text.chats import Message, as_context, count_images, last_exchange, text_message
 from samestep.readers.images.files import ImageRef, open_image
 from samestep.readers.urls import RemoteFile
 from samestep.utils.errors import BadExample
 
+NO_IMAGE = ImageRef("", "")
+
 
 class Example(NamedTuple):
-    image: ImageRef
-    text: str  # the caption, or the answer to `prompt`
+    image: ImageRef  # the first, or NO_IMAGE
+    text: str  # the caption, or the answer to `prompt`; of a chat, the last
     prompt: str = ""
     kind: str = "caption"  # or "label", "prefix", "question", "chat"
     file: str = ""  # with `row`, where the user finds it
     row: int | None = None
     chat: str = ""  # a chat's messages as JSON
+    more_images: tuple[ImageRef, ...] = ()
 
-    def open(self, shrink_to: int | None = None) -> Image:
-        """`open_image`, with a fault traced to the example's row."""
+    @property
+    def images(self) -> tuple[ImageRef, ...]:
+        return (self.image, *self.more_images) if self.image.name or self.image != NO_IMAGE else ()
+
+    def with_images(self, images: Sequence[ImageRef]) -> "Example":
+        return self._replace(image=images[0] if images else NO_IMAGE, more_images=tuple(images[1:]))
+
+    @property
+    def context(self) -> bytes:
+        """What tells two examples with one image and text apart."""
+        return f"{self.kind} {self.prompt} {self.chat}".encode()
+
+    @property
+    def subject(self) -> ImageRef:
+        """Examples with the same bytes here are held out together."""
+        return self.image if self.images else ImageRef("", "", data=self.context)
+
+    def open(self, shrink_to: int | None = None, number: int = 0) -> Image:
+        """`open_image` for the image of that number, with a fault traced to the example's row."""
         with self.traced():
-            return open_image(self.image, shrink_to)
+            return open_image(self.images[number], shrink_to)
+
+    def preview(self, side: int) -> Image:
+        """The images side by side, within a square of that size. It is blank without any."""
+        pictures = [self.open(side, number) for number in range(len(self.images))]
+        for picture in pictures:
+            picture.thumbnail((max(side // len(pictures), 1), side))
+        if len(pictures) < 2:
+            return pictures[0] if pictures else new_image("RGB", (side, side), "white")
+        row = new_image("RGB", (sum(each.width for each in pictures), max(each.height for each in pictures)), "white")
+        for number, picture in enumerate(pictures):
+            row.paste(picture, (sum(each.width for each in pictures[:number]), 0))
+        return row
 
     @contextmanager
     def traced(self) -> Iterator[None]:
@@ -39,13 +73,22 @@ class Example(NamedTuple):
             raise BadExample(self.file, f"{bad.file} {bad.reason}" if self.row else bad.reason, self.row) from None
 
     @property
-    def messages(self) -> list[dict[str, Any]]:
-        """The example as transformers' chat messages, with one image part, ending in the assistant's answer."""
+    def messages(self) -> list[Message]:
+        """The example as transformers' chat messages, with a part for each image, ending in the assistant's answer."""
         if self.chat:
             return list(json.loads(self.chat))
-        asked = [{"type": "image"}, *([{"type": "text", "text": self.prompt}] if self.prompt else [])]
-        answer = [{"type": "text", "text": self.text}]
-        return [{"role": "user", "content": asked}, {"role": "assistant", "content": answer}]
+        return [text_message("user", self.prompt, len(self.images)), text_message("assistant", self.text)]
+
+    def with_chat(self, messages: Sequence[Message]) -> "Example":
+        """It keeps the images that these messages show."""
+        text, prompt = last_exchange(messages)
+        changed = self._replace(text=text, prompt=prompt, chat=json.dumps(messages, ensure_ascii=False))
+        return changed.with_images(self.images[: count_images(messages)])
+
+    def up_to(self, place: int) -> "Example":
+        """A chat with only the answer at this place to learn, and the messages before it."""
+        messages = self.messages
+        return self.with_chat([*as_context(messages[:place]), messages[place]]) if self.chat else self
 
 
 # The split that the source puts a row in, if any, and the row.

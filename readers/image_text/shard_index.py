@@ -79,7 +79,7 @@ def with_bytes(record: Record) -> Example | BadExample:
         return row
     try:
         with row.traced():
-            return row._replace(image=replace(row.image, data=row.image.read_bytes()))
+            return row.with_images([replace(image, data=image.read_bytes()) for image in row.images])
     except BadExample as bad:
         return bad
 
@@ -119,7 +119,7 @@ def _read_ids(folder: Path) -> list[tuple[int, int] | None]:
 
 
 def _ids(records: list[Record]) -> list[tuple[int, int] | None]:
-    images = (row.image.data if isinstance(row, Example) else None for row in all_with_bytes(records))
+    images = (row.subject.data if isinstance(row, Example) else None for row in all_with_bytes(records))
     return [None if data is None else (content_id(data), len(data)) for data in images]
 
 

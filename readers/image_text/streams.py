@@ -118,8 +118,8 @@ class Stream:
     def _is_held_out(self, record: Record) -> bool:
         """Only an image of the very size of a held-out one needs reading."""
         try:
-            ids = self.held_out.get(record.image.byte_count()) if isinstance(record, Example) else None
-            return bool(ids and isinstance(record, Example) and content_id(record.image.read_bytes()) in ids)
+            ids = self.held_out.get(record.subject.byte_count()) if isinstance(record, Example) else None
+            return bool(ids and isinstance(record, Example) and content_id(record.subject.read_bytes()) in ids)
         except BadExample:
             return False
 

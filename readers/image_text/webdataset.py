@@ -70,6 +70,7 @@ def _shard_rows(path: Path | RemoteFile, options: SourceOptions, in_place: bool,
             yield None, BadExample(file, f"{bad.file} {bad.reason}".strip(), number)
         else:
             yield from columns.rows(number, cells, None)
+            notes.warning = columns.warning or notes.warning
     if not number:
         yield None, BadExample(file, "holds no images or captions")
 

@@ -116,6 +116,7 @@ MOVED: dict[str, str] = {
     "tasks.series.splits": "tasks.series.reader",
     "tasks.vlm.data": "tasks.vlm.answers",
     "tasks.vlm.datasets": "tasks.vlm.data",
+    "tasks.vlm.formats:pack": "tasks.vlm.batches:pack",
     "tasks.vlm.loss": "tasks.common.speedups.tied_lookup",
     "tasks.vlm.model:Answerer": "tasks.vlm.model:VisionLanguageModel",
     "tasks.vlm.model:load": "tasks.vlm.saving:load",

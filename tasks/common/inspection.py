@@ -132,7 +132,7 @@ def inspect_examples(
         sized = zip(examples, examples.widths.tolist(), examples.heights.tolist(), strict=True)
         return (to_json(*each) for each in sized if not problem(each[0]))
 
-    images = (example.image.path for examples in splits.as_read.values() for example in examples)
+    images = (image.path for examples in splits.as_read.values() for example in examples for image in example.images)
     inspect(args, splits, lines, describe or describe_texts, partial(_sheet_cells, cell or text_cell), images)
 
 
@@ -197,7 +197,8 @@ def _save_sheet(cells: Sequence[Cell], target: Path, required: bool) -> str:
 
 def describe_texts(examples: Examples) -> Iterator[str]:
     texts = len(np.unique(examples.text_ids))
-    yield f"image width: {spread(examples.widths)}; height: {spread(examples.heights)}"
+    if (pictured := examples.widths > 0).any():
+        yield f"image width: {spread(examples.widths[pictured])}; height: {spread(examples.heights[pictured])}"
     yield f"{texts:,} different texts; words in a text: {spread(len(text.split()) for text in examples.texts())}"
     if any(examples.prompts()):
         yield f"words in a prompt: {spread(len(prompt.split()) for prompt in examples.prompts())}"
@@ -214,7 +215,5 @@ def _sheet_cells(cell: Callable[[Example, Image], Cell], examples: Examples) -> 
     firsts = np.sort(np.unique(examples.image_ids, return_index=True)[1])
     cells: list[Cell] = []
     for example in examples.select(firsts[shown(len(firsts))]):
-        picture = example.open(shrink_to=320)
-        picture.thumbnail((320, 320))
-        cells.append(cell(example, picture))
+        cells.append(cell(example, example.preview(320)))
     return cells

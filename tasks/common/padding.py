@@ -1,5 +1,6 @@
 """Ways to spend little on padding, for texts sorted by falling length: grouping by length, and sequence packing."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from itertools import groupby, pairwise
 
@@ -19,21 +20,33 @@ def length_groups(lengths: Sequence[int], group_cost: int) -> list[tuple[int, in
     return list(pairwise(best[len(lengths)][1]))
 
 
+def best_fit(lengths: Sequence[int], width: int) -> tuple[int, list[int]]:
+    """How many rows the texts need, and where in [rows * width] each starts: in the fullest row with room for it."""
+    rooms: list[int] = []  # the slots that rows have left, in rising order
+    with_room: list[int] = []  # those rows
+    starts, rows = [], 0
+    for length in lengths:
+        if (at := bisect_left(rooms, length)) < len(rooms):
+            at = bisect_right(rooms, rooms[at]) - 1
+            room, row = rooms.pop(at), with_room.pop(at)
+        else:
+            room, row, rows = width, rows, rows + 1
+        starts.append((row + 1) * width - room)
+        at = bisect_right(rooms, room - length)
+        rooms.insert(at, room - length)
+        with_room.insert(at, row)
+    return rows, starts
+
+
 def pack(ids: Tensor, mask: Tensor, lengths: Sequence[int], pad: int) -> dict[str, Tensor]:
-    """Several texts to a row, each in the fullest row that has room for it.
+    """Several texts to a row.
 
     `ids`, `positions` and `owners` (-1 for padding) are [rows, width]. `slots` is like `mask`, and says where each
     token went. Short texts get rows of twice their length, which leave less over.
     """
     longest = lengths[0]
     width = min(sum(lengths), max(longest, min(2 * longest, 48)))
-    with_room: list[list[int]] = [[] for _ in range(width + 1)]  # rows, by the slots that they have left
-    starts, rows = [], 0
-    for length in lengths:
-        room = next((room for room in range(length, width) if with_room[room]), width)
-        row, rows = (with_room[room].pop(), rows) if room < width else (rows, rows + 1)
-        starts.append((row + 1) * width - room)
-        with_room[room - length].append(row)
+    rows, starts = best_fit(lengths, width)
     positions, owners = torch.arange(longest).expand_as(ids), torch.arange(len(ids))[:, None].expand_as(ids)
     slots = (torch.tensor(starts)[:, None] + positions) * mask
 

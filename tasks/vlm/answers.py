@@ -2,89 +2,150 @@
 
 import random
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 
+from samestep.readers.image_text.chats import Message, answer_places, count_images, system_of, text_message, text_of
 from samestep.readers.image_text.examples import Examples
 from samestep.readers.image_text.rows import Example
 from samestep.tasks.common.embedding_cache import EmbeddingCache
 from samestep.tasks.common.inference import batches
+from samestep.tasks.vlm.batches import Batch, Question, pack
 from samestep.tasks.vlm.boxes import box_problem
-from samestep.tasks.vlm.formats import Format, History, Prompting, Question, pack
+from samestep.tasks.vlm.conversations import Answered, as_0_1_laid_out, sequences
+from samestep.tasks.vlm.formats import NO_SYSTEM, Format, History, Prompting, Shown, UnfitChat
 from samestep.utils.errors import BadExample
 
-Item = tuple[Any, Question, list[int]]  # the example's index, what is asked, and the answer's tokens
+Item = tuple[Any, list[Answered]]  # the example's index, and its sequences
+Sizes = list[tuple[int, int]]  # for each answer of an example: the tokens of text before it, and its own
+_USUAL_IMAGE_TOKENS = 256  # for sorting by length, where only the processor can tell
 
 
 def history(example: Example) -> History:
     """The turns of a chat before its last question."""
-    if example.kind != "chat":
-        return ()
-    return tuple(
-        (turn["role"], "\n".join(part["text"] for part in turn["content"] if part["type"] == "text"))
-        for turn in example.messages[:-2]
-    )
+    return tuple((turn["role"], text_of(turn["content"])) for turn in example.messages[:-2])
 
 
-class _Encoder:
-    def __init__(self, format: Format, prompting: Prompting, max_length: int, min_crop: float) -> None:
-        self.format, self.prompting, self.max_length, self.min_crop = format, prompting, max_length, min_crop
+@dataclass
+class Encoder:
+    """`max_length` counts the text's tokens alone, so an image's are never cut."""
 
-    def collate(self, items: list[Item]) -> dict[str, Any]:
-        indices, questions, answers = zip(*items, strict=True)
-        return {**pack(questions, answers, self.format.pad), "index": list(indices)}
+    format: Format
+    prompting: Prompting
+    max_length: int
+    positions: int = 1 << 30  # the model's, for text and images
+    min_crop: float = 1.0
+    shares_rows: bool = False
+    as_in_0_1: bool = False
+    filler: Shown | None = None  # an image for a micro-batch that has none, where every rank must run the image side
 
-    def _prompt(self, example: Example) -> tuple[str, History]:
-        return self.prompting(example.prompt), history(example)
+    def collate(self, items: list[Item]) -> Batch:
+        answered = [sequence for _, own in items for sequence in own]
+        examples = [[example, number] for example, (_, own) in enumerate(items) for number in range(len(own))]
+        has_filler = False
+        if self.filler is not None and not any(question.images for question, _ in answered):
+            answered.append((self.format.ask([text_message("user", "", images=1)], [self.filler]), []))
+            examples.append([0, len(examples)])
+            has_filler = True
+        questions, answers = zip(*answered, strict=True)
+        batch = pack(questions, answers, self.format.pad, self.shares_rows)
+        return batch | {"index": [index for index, _ in items], "examples": examples, "has_filler": has_filler}
 
-    def _augmented(self, example: Example) -> Image.Image:
+    def messages(self, example: Example) -> list[Message]:
+        if not self.as_in_0_1:
+            return self.prompting.applied(example.messages)
+        messages = as_0_1_laid_out(example.messages)
+        return [*messages[:-2], *self.prompting.applied(messages[-2:])]
+
+    def encode(self, example: Example, images: Sequence[Any], kept: Sequence[int] | None = None) -> list[Answered]:
+        shown = list(map(self.format.show, images))
+        return sequences(self.format, self.messages(example), shown, self.prompting.causal_turns, kept)
+
+    def measure(self, examples: Sequence[Example]) -> list[Sizes | BadExample]:
+        """Answers are tokenized together, and a prompt that examples share only once."""
+        chats = list(map(self.messages, examples))
+        texts = [[text_of(chat[place]["content"]) for place in answer_places(chat)] for chat in chats]
+        answers = iter(self.format.answer_ids([text for own in texts for text in own]))
+        known: dict[Any, list[int]] = {}
+        found: list[Sizes | BadExample] = []
+        for example, chat, own in zip(examples, chats, texts, strict=True):
+            lengths, key = list(map(len, islice(answers, len(own)))), (example.context, len(example.images))
+            try:
+                known[key] = known.get(key) or self._prompt_lengths(chat)
+                reason = self._lack_of_room(example, known[key][0]) or next(filter(None, map(box_problem, own)), None)
+            except UnfitChat as error:
+                reason = str(error)
+            bad = BadExample(example.file, reason, example.row) if reason else None
+            found.append(bad or list(zip(known[key], lengths, strict=True)))
+        return found
+
+    def limit(self, example: Example) -> int:
+        return min(self.max_length, self.positions - len(example.images) * self.format.image_tokens)
+
+    def kept(self, example: Example, sizes: Sizes) -> list[int]:
+        """How many tokens of each answer are within the limit."""
+        return [max(min(answer, self.limit(example) - prompt), 0) for prompt, answer in sizes]
+
+    def augmented(self, example: Example) -> list[Image.Image]:
+        return [self._augmented(example, number) for number in range(len(example.images))]
+
+    def _augmented(self, example: Example, number: int) -> Image.Image:
         size = self.format.image_size
         # A crop would move the boxes. There is no flip either, which would make "left" wrong.
-        if self.min_crop == 1 or "<loc" in example.text or "<loc" in example.prompt:
-            return example.open(size)
+        if self.min_crop == 1 or "<loc" in example.text + example.prompt + example.chat:
+            return example.open(size, number)
         side = random.uniform(self.min_crop, 1) ** 0.5
-        picture = example.open(size and round(size / side))
+        picture = example.open(size and round(size / side), number)
         width, height = (max(1, round(each * side)) for each in picture.size)
         left, top = random.randint(0, picture.width - width), random.randint(0, picture.height - height)
         return picture.crop((left, top, left + width, top + height))
 
-    def _problem(self, example: Example, prompt_tokens: int) -> BadExample | None:
-        reason = box_problem(example.text)
-        if prompt_tokens >= self.max_length:
-            reason = f"its prompt of {prompt_tokens} tokens leaves no room to answer in --max_length {self.max_length}"
-        return BadExample(example.file, reason, example.row) if reason else None
+    def _prompt_lengths(self, chat: list[Message]) -> list[int]:
+        if system_of(chat) and not self.format.has_system and not self.as_in_0_1:
+            raise UnfitChat(NO_SYSTEM)
+        prompts = [chat[:place] for place in answer_places(chat)]
+        return self.format.prompt_lengths(prompts, self.prompting.causal_turns)
+
+    def _lack_of_room(self, example: Example, prompt: int) -> str | None:
+        if prompt >= self.max_length:
+            return f"its prompt of {prompt} tokens leaves no room to answer in --max_length {self.max_length}"
+        if prompt >= self.limit(example):
+            return f"its prompt and images leave no room to answer in the model's {self.positions} positions"
+        return None
 
 
-class AnswerDataset(_Encoder):
-    """`max_length` counts the text's tokens alone, so the image's are never cut.
+class AnswerDataset:
+    """An example whose first prompt fills the limit is left out and put in `bad`.
 
-    An example whose prompt fills it is left out and put in `bad`. One whose answer runs over it loses the answer's end,
-    with the token that says "stop", and is put in `cut`.
+    One that runs over it loses its end, with the token that says "stop" and any later turns, and is put in `cut`.
     """
 
-    def __init__(
-        self, examples: Examples, format: Format, prompting: Prompting, max_length: int, min_crop: float = 1.0
-    ) -> None:
-        super().__init__(format, prompting, max_length, min_crop)
+    def __init__(self, examples: Examples, encoder: Encoder, cache: EmbeddingCache | None = None) -> None:
+        self.encoder, self.collate = encoder, encoder.collate
+        self.cache = cache  # of the image side's output
         self.bad: list[BadExample] = []
-        self.cut: list[int] = []
-        self.cache: EmbeddingCache | None = None  # of the image side's output
-        sizes = np.zeros((len(examples), 2), np.int32)
-        for index, (example, prompt, answer) in enumerate(self._measure(examples)):
-            if problem := self._problem(example, prompt):
-                self.bad.append(problem)
-            else:
-                sizes[index] = prompt, min(answer, max_length - prompt)
-                if prompt + answer > max_length:
-                    self.cut.append(index - len(self.bad))
-        usable = np.flatnonzero(sizes[:, 1])
+        self.cut: dict[int, list[int]] = {}  # the tokens that are kept of each answer
+        lengths = np.zeros((len(examples), 4), np.int32)
+        for index, (example, sizes) in enumerate(_measured(examples, encoder)):
+            if isinstance(sizes, BadExample):
+                self.bad.append(sizes)
+                continue
+            kept = encoder.kept(example, sizes)
+            if kept != [answer for _, answer in sizes]:
+                self.cut[index - len(self.bad)] = kept
+            prompt, answer = max((prompt, answer) for (prompt, _), answer in zip(sizes, kept, strict=True) if answer)
+            images = len(example.images) * (encoder.format.image_tokens or _USUAL_IMAGE_TOKENS)
+            lengths[index] = prompt, max(kept), images + prompt + answer, len(kept)
+        usable = np.flatnonzero(lengths[:, 1])
         self.examples = examples.select(usable) if self.bad else examples
-        self.prompt_lengths, self.answer_lengths = sizes[usable].T
-        self.lengths = self.prompt_lengths + self.answer_lengths
+        # Of a chat: the longest of its prompts, and of its answers.
+        self.prompt_lengths, self.answer_lengths, self.lengths, self._answer_counts = lengths[usable].T
         self.fingerprint = self.examples.fingerprint
 
     def __len__(self) -> int:
@@ -92,51 +153,68 @@ class AnswerDataset(_Encoder):
 
     def __getitem__(self, index: int) -> Item:
         example = self.examples[index]
-        image = self._augmented(example) if self.cache is None else self._features(self.cache, index)
-        answer = self.format.answer_ids([example.text])[0][: self.answer_lengths[index]]
-        return index, self.format.question(image, *self._prompt(example)), answer
+        images = self.encoder.augmented(example) if self.cache is None else self.images(index)
+        return index, self.encoder.encode(example, images, self.cut.get(index))
+
+    def images(self, index: int) -> list[Any]:
+        """An example's pictures without augmentation, or their cached features."""
+        if self.cache is not None:
+            return [torch.from_numpy(self.cache[each].copy()) for each in self.examples.ids_of(index)]
+        example = self.examples[index]
+        return [example.open(self.encoder.format.image_size, number) for number in range(len(example.images))]
 
     def question(self, index: int, image_of: int) -> Question:
-        """The prompt of one example, about the image of that or another one."""
-        prompt = self._prompt(self.examples[index])
-        if self.cache is not None:
-            return self.format.question(self._features(self.cache, image_of), *prompt)
-        return self.format.question(self.examples[image_of].open(self.format.image_size), *prompt)
+        """What comes before one example's last answer, with the images of that or another example."""
+        messages, format = self.encoder.messages(self.examples[index])[:-1], self.encoder.format
+        count = count_images(messages)
+        images = self.images(image_of) if count else []
+        shown = [format.show(images[number % len(images)]) for number in range(count)]
+        return format.ask(messages, shown, self.encoder.prompting.causal_turns)
 
-    def _features(self, cache: EmbeddingCache, index: int) -> torch.Tensor:
-        return torch.from_numpy(cache[int(self.examples.image_ids[index])].copy())
+    @cached_property
+    def by_answer(self) -> tuple["AnswerDataset", list[range]]:
+        """For scoring: each answer as an example, after the true turns before it; and which those are of each chat."""
+        if self._answer_counts.max() == 1:
+            return self, [range(index, index + 1) for index in range(len(self))]
+        positions: list[int] = []
+        places: list[int] = []
+        ranges = []
+        for index, example in enumerate(self.examples):
+            own = answer_places(example.messages)
+            own = [place for place, kept in zip(own, self.cut.get(index, own), strict=True) if kept]
+            ranges.append(range(len(places), len(places) + len(own)))
+            positions += [index] * len(own)
+            places += own
+        return AnswerDataset(self.examples.answers(positions, places), self.encoder, self.cache), ranges
 
     @cached_property
     def groups(self) -> list[list[int]]:
-        """The examples that ask the same of the same image. Their texts are the references for one answer."""
+        """The examples that ask the same of the same images. Their texts are the references for one answer."""
         groups: dict[Any, list[int]] = {}
-        for index, (image, example) in enumerate(zip(self.examples.image_ids.tolist(), self.examples, strict=True)):
-            groups.setdefault((image, self._prompt(example)), []).append(index)
+        for index, example in enumerate(self.examples):
+            images = tuple(self.examples.ids_of(index)[: len(example.images)])
+            groups.setdefault((images, repr(self.encoder.messages(example)[:-1])), []).append(index)
         return list(groups.values())
 
-    def _measure(self, examples: Examples) -> Iterator[tuple[Example, int, int]]:
-        for some in batches(examples, 1000):
-            prompts = [self._prompt(example) for example in some]
-            distinct = list(set(prompts))
-            tokens = dict(zip(distinct, map(len, self.format.prompt_ids(distinct)), strict=True))
-            answers = self.format.answer_ids([example.text for example in some])
-            yield from zip(some, (tokens[prompt] for prompt in prompts), map(len, answers), strict=True)
 
-
-class AnswerStream(_Encoder):
+class AnswerStream:
     """Lengths are not known beforehand, so an over-long example is left out and listed where it is met."""
 
-    def __init__(self, stream: Any, format: Format, prompting: Prompting, max_length: int, min_crop: float) -> None:
-        super().__init__(format, prompting, max_length, min_crop)
+    def __init__(self, stream: Any, encoder: Encoder) -> None:
+        self.encoder, self.collate = encoder, encoder.collate
         self.stream, self.records, self.fetch_ahead = stream, stream.records, stream.fetch_ahead
         self.count, self.fingerprint = stream.count, stream.fingerprint
 
     def __getitem__(self, record: Any) -> Item:
         example = self.stream[record]
-        prompt: Sequence[int] = self.format.prompt_ids([self._prompt(example)])[0]
-        answer = self.format.answer_ids([example.text])[0]
-        if problem := self._problem(example, len(prompt)):
-            raise problem
-        if (tokens := len(prompt) + len(answer)) > self.max_length:
-            raise BadExample(example.file, f"its {tokens} tokens are over --max_length {self.max_length}", example.row)
-        return None, self.format.question(self._augmented(example), *self._prompt(example)), answer
+        (sizes,) = self.encoder.measure([example])
+        if isinstance(sizes, BadExample):
+            raise sizes
+        if (tokens := max(map(sum, sizes))) > (limit := self.encoder.limit(example)):
+            raise BadExample(example.file, f"its {tokens} tokens are over --max_length {limit}", example.row)
+        return None, self.encoder.encode(example, self.encoder.augmented(example))
+
+
+def _measured(examples: Examples, encoder: Encoder) -> Iterator[tuple[Example, Sizes | BadExample]]:
+    for some in batches(examples, 1000):
+        yield from zip(some, encoder.measure(some), strict=True)

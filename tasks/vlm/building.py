@@ -140,7 +140,8 @@ def _assemble(args: VlmOptions, data: Examples | Stream | None) -> Assembled:
         for text in (*(said for _, said in history(example)), prompting(example.prompt), example.text)
     )
     tokenizer = train_tokenizer(texts, args.vocab_size)
-    positions = 1 + tower.grid[0] * tower.grid[1] + args.max_length
+    images = max((len(example.images) for example in sample(data)), default=1)
+    positions = max(images, 1) * (1 + tower.grid[0] * tower.grid[1]) + args.max_length
     network = small_decoder(tokenizer, args.width, args.layers, args.mlp_ratio, positions)
     return Assembled(tower, network, tokenizer, args.image_grid)
 

@@ -1,6 +1,7 @@
-"""Models that take an image inside a chat template, such as SmolVLM. Their own forward pass merges the two."""
+"""Models that take images inside a chat template, such as SmolVLM. Their own forward pass merges the two."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,49 +9,86 @@ from PIL.Image import Image
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
-from samestep.engine.data.dropout_masks import dropout_keys, example_keys
+from samestep.engine.data.dropout_masks import dropout_keys
 from samestep.engine.data.seeding import derive_seed
 from samestep.tasks.common.pretrained import model_digest
+from samestep.tasks.vlm.batches import Batch
 from samestep.tasks.vlm.formats import ChatFormat
-from samestep.tasks.vlm.model import Batch, VisionLanguageModel
+from samestep.tasks.vlm.masks import can_pack, decoder_masks, kept_apart
+from samestep.tasks.vlm.model import VisionLanguageModel, image_keys, text_dropout
+from samestep.tasks.vlm.system import with_default_system
 from samestep.utils.errors import UserError
 
 _TILED = ("idefics3", "smolvlm")
-_OURS = ("in_prompt", "answer_positions", "answer_ids", "features", "index")
+_OURS = (
+    *("in_prompt", "positions", "owners", "features", "image_sources", "image_positions"),
+    *("answer_positions", "answer_ids", "index", "examples", "has_filler"),
+)
 
 
 class ChatModel(VisionLanguageModel):
+    format: ChatFormat
+
     def __init__(self, network: Any, processor: Any) -> None:
         # A large JPEG may be decoded at a reduced size only when it is known how far it will be shrunk.
         size = processor.image_processor.size["longest_edge"] if network.config.model_type in _TILED else None
         super().__init__(network, ChatFormat(processor, size))
         self.processor = processor
+        self.prompting.system = self.format.saved_system
         # Saved with the model, so that transformers alone also stops where a tuned answer ends.
         stops = network.generation_config.eos_token_id
         if self.format.stop not in (stops if isinstance(stops, list) else [stops]):
             network.generation_config.eos_token_id = self.format.stop
 
+    @property
+    def shares_rows(self) -> bool:
+        return self.network.config.model_type in _TILED and can_pack(self.decoder.config)
+
     def hidden(self, batch: Batch) -> Tensor:
         # Padding is on the right, where no real token looks. Without a mask, attention takes its fastest kernel.
-        if "features" in batch:  # merged here: the model's own count of image tokens is a host synchronisation
-            embeddings = self.network.get_input_embeddings()(batch["input_ids"])
-            places = batch["input_ids"] == self.network.config.image_token_id
-            merged = embeddings.masked_scatter(places[..., None], batch["features"].to(embeddings.dtype))
-            output = self.decoder(inputs_embeds=merged, use_cache=False)
+        if self.network.config.model_type in _TILED:
+            embeddings = self._with_images(batch)
+            with text_dropout(batch):
+                output = self.decoder(inputs_embeds=embeddings, use_cache=False, **self._packing(batch, embeddings))
         else:
-            inputs = _inputs(batch) | {"attention_mask": None}
-            if self.network.config.model_type in _TILED and (keys := example_keys()) is not None:
-                inputs["mm_encoder_outputs"] = {"image": self._encode_tiles(inputs, keys)}
-            output = self.network.base_model(**inputs, use_cache=False)
+            output = self.network.base_model(**_inputs(batch) | {"attention_mask": None}, use_cache=False)
         states: Tensor = output.last_hidden_state
         return states
 
-    def _encode_tiles(self, inputs: Batch, keys: Tensor) -> Any:
+    def _with_images(self, batch: Batch) -> Tensor:
+        """Merged here: the model's own count of image tokens is a host synchronisation."""
+        embeddings: Tensor = self.network.get_input_embeddings()(batch["input_ids"])
+        if not batch["image_sources"]:
+            return embeddings
+        features = batch["features"] if "features" in batch else self._encode_tiles(batch)
+        places = batch["input_ids"] == self.network.config.image_token_id
+        return embeddings.masked_scatter(places[..., None], features.to(embeddings.dtype))
+
+    def _packing(self, batch: Batch, embeddings: Tensor) -> dict[str, Any]:
+        if "owners" not in batch:
+            return {}
+        masks = kept_apart(decoder_masks(self.decoder.config, embeddings, None), batch["owners"])
+        return {"attention_mask": masks, "position_ids": batch["positions"]}
+
+    def _encode_tiles(self, batch: Batch) -> Tensor:
         """The tower's first axis is the tiles that are not padding, so its dropout needs a key for each."""
-        pixels, mask = inputs.pop("pixel_values"), inputs.pop("pixel_attention_mask", None)
-        tile_keys = torch.tensor([[derive_seed(key, tile) for tile in range(pixels.shape[1])] for key in keys.tolist()])
-        with dropout_keys("image", tile_keys.to(pixels.device, non_blocking=True)[pixels.flatten(2).any(2)]):
-            return self.network.get_image_features(pixel_values=pixels, pixel_attention_mask=mask)
+        pixels, mask, keys = batch["pixel_values"], batch.get("pixel_attention_mask"), image_keys(batch)
+        if keys is not None:
+            keys = torch.tensor([[derive_seed(key, tile) for tile in range(pixels.shape[1])] for key in keys.tolist()])
+            keys = keys.to(pixels.device, non_blocking=True)[pixels.flatten(2).any(2)]
+        with dropout_keys("image", keys):
+            output = self.network.get_image_features(pixel_values=pixels, pixel_attention_mask=mask)
+        return torch.cat(output.pooler_output)
+
+    def save_processor(self, folder: Path) -> None:
+        """With a template that gives the system prompt by default, so that transformers alone asks as training did."""
+        template = self.processor.chat_template
+        if isinstance(template, str):
+            self.processor.chat_template = with_default_system(template, self.prompting.system)
+        try:
+            self.processor.save_pretrained(folder)
+        finally:
+            self.processor.chat_template = template
 
     def generate(self, batch: Batch, config: Any) -> Tensor:
         inputs = _inputs(batch)

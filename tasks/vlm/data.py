@@ -1,25 +1,30 @@
 """From the readers' splits to what the engine loads, with a frozen image tower's work done once."""
 
+from dataclasses import replace
 from typing import Any
 
-from accelerate import Accelerator
+from accelerate import Accelerator, DistributedType
 from PIL.Image import Image
 from torch import Tensor
 
 from samestep.engine import make_loader
 from samestep.engine.weights.placement import place
+from samestep.readers.image_text.examples import Examples
 from samestep.readers.image_text.streams import Stream
 from samestep.readers.split_names import split_word
 from samestep.readers.splits import Splits, needed
 from samestep.tasks.common.embedding_cache import fill_cache
-from samestep.tasks.vlm.answers import AnswerDataset, AnswerStream
+from samestep.tasks.vlm.answers import AnswerDataset, AnswerStream, Encoder
+from samestep.tasks.vlm.formats import NO_SYSTEM
 from samestep.tasks.vlm.model import VisionLanguageModel
 from samestep.tasks.vlm.options import VlmOptions
+from samestep.tasks.vlm.system import count_systems, quoted
 from samestep.utils.errors import UserError
 from samestep.utils.logger import Logger
 from samestep.utils.named_sets import by_split
 
 _FEWEST_NEW_TOKENS = 32
+_STREAM_SAMPLE = 2000
 _TOKENS_IN_A_CHUNK = 1 << 15  # of the cache, which is built in memory: 150 MB for PaliGemma
 
 
@@ -30,17 +35,31 @@ def make_loaders(
 
     Named sets give a dict of loaders.
     """
-    wanted = needed(splits, args.test_only)
-    limit = min(args.max_length, model.text_positions)
-    if limit < 2:
+    wanted = {name: examples for name, examples in needed(splits, args.test_only).items() if examples is not None}
+    if model.max_positions - model.format.image_tokens < 2:
         raise UserError(f"The image fills the model's {model.max_positions} positions. Lower --image_grid.")
+    as_in_0_1 = splits.reader.continues_0_1
+    if as_in_0_1 and args.system:
+        raise UserError("This run began in samestep 0.1, without --system. Leave it out, or start another run.")
+    if "train" in wanted and not as_in_0_1:
+        model.prompting.causal_turns = True
+    systems = _choose_systems(args, wanted, model, logger)
     datasets: dict[str, AnswerDataset | AnswerStream] = {}
     for name, examples in wanted.items():
-        crop = args.min_crop_area if name == "train" else 1.0
+        encoder = Encoder(
+            model.format,
+            replace(model.prompting, system="" if as_in_0_1 else systems[name]),
+            args.max_length,
+            model.max_positions,
+            min_crop=args.min_crop_area if name == "train" else 1.0,
+            # torch's own dropout masks depend on the layout, and a run of 0.1 keeps those.
+            shares_rows=args.speedups and model.shares_rows and not as_in_0_1,
+            as_in_0_1=as_in_0_1,
+        )
         if isinstance(examples, Stream):
-            datasets[name] = AnswerStream(examples, model.format, model.prompting, limit, crop)
-        elif examples is not None:
-            datasets[name] = dataset = AnswerDataset(examples, model.format, model.prompting, limit, crop)
+            datasets[name] = AnswerStream(examples, encoder)
+        else:
+            datasets[name] = dataset = AnswerDataset(examples, encoder)
             splits.leave_out(name, dataset.examples, dataset.bad)
             _report_lengths(dataset, name, args, logger)
 
@@ -55,20 +74,70 @@ def make_loaders(
     is_frozen = not any(each.requires_grad for module in model.image_side() for each in module.parameters())
     if args.image_cache and is_frozen and (key := model.cache_key()):
         for name, dataset in measured.items():
-            if dataset.min_crop == 1:
+            if dataset.encoder.min_crop == 1 and dataset.examples.widths.any():
                 what = f"{split_word(name)} images"
                 _use_cache(dataset, f"{key} {args.speedups}", what, model, accelerator, logger, args.num_workers)
+    if "train" in datasets:
+        _choose_filler(datasets["train"], model, accelerator)
     return by_split({name: make_loader(dataset, dataset.collate) for name, dataset in datasets.items()})
+
+
+def _choose_systems(
+    args: VlmOptions, splits: dict[str, Examples | Stream], model: VisionLanguageModel, logger: Logger
+) -> dict[str, str]:
+    """Set the model's system prompt, and return that of each split's examples that have none."""
+    prompting = model.prompting
+    if prompting.system and not model.format.has_system:
+        raise UserError(f"--system cannot be used: {NO_SYSTEM}.")
+    chosen = {}
+    for name, examples in splits.items():
+        own = count_systems(examples.sample(_STREAM_SAMPLE) if isinstance(examples, Stream) else examples)
+        ((commonest, count),) = own.most_common(1) or [("", 0)]
+        if name == "train" and args.system is None and any(own):
+            prompting.system = commonest
+            if len(own) > 1:
+                saved = f"the commonest, {quoted(commonest)}" if commonest else "none, which is the commonest"
+                logger.warn(
+                    f"The training examples have different system prompts, and each is learned with its own. The model "
+                    f"is saved with {saved} ({count:,} of {own.total():,}). To ask it with another, pass --system."
+                )
+            else:
+                logger.log_messages(f"The system prompt {quoted(commonest)} is saved with the model.")
+        chosen[name] = prompting.system if args.system is not None or not any(own) else ""
+        if chosen[name] and own[""]:
+            logger.log_messages(f"The {split_word(name)} examples without a system prompt get {quoted(chosen[name])}.")
+    return chosen
+
+
+def _choose_filler(dataset: AnswerDataset | AnswerStream, model: VisionLanguageModel, accelerator: Accelerator) -> None:
+    """Shards are all-gathered, and gradients reduced, only if every rank runs the image side in every micro-batch.
+
+    One process does the same, since an optimizer tells a gradient of zero from none.
+    """
+    first = None
+    if isinstance(dataset, AnswerDataset):
+        has_image = dataset.examples.widths > 0
+        if not has_image.any():
+            return
+        first = dataset.images(int(has_image.argmax()))[0] if dataset.cache is not None else None
+    of_text = {parameter for module in model.text_side() for parameter in module.parameters()}
+    learns = any(parameter.requires_grad and parameter not in of_text for parameter in model.parameters())
+    is_sharded = accelerator.distributed_type in (DistributedType.FSDP, DistributedType.DEEPSPEED)
+    if learns or (is_sharded and first is None):
+        dataset.encoder.filler = model.format.blank() if first is None else model.format.show(first)
 
 
 def _report_lengths(dataset: AnswerDataset, name: str, args: VlmOptions, logger: Logger) -> None:
     if dataset.cut:
-        first = dataset.examples[dataset.cut[0]]
-        fix = "Raise --max_length" if dataset.max_length == args.max_length else "The model has no more positions"
+        first = dataset.examples[min(dataset.cut)]
+        limit = dataset.encoder.limit(first)
+        fix = "Raise --max_length" if limit == args.max_length else "The model has no more positions"
+        lost = sum(kept.count(0) for kept in dataset.cut.values())
+        what = "chats" if any(len(kept) > 1 for kept in dataset.cut.values()) else "answers"
         logger.warn(
-            f"{len(dataset.cut):,} of {len(dataset):,} {split_word(name)} answers lose their end to the limit of "
-            f"{dataset.max_length} tokens. The first is in {first.file}{f' (row {first.row})' if first.row else ''}. "
-            f"{fix}."
+            f"{len(dataset.cut):,} of {len(dataset):,} {split_word(name)} {what} lose their end to the limit of "
+            f"{limit} tokens{f', with {lost:,} whole answers' if lost else ''}. "
+            f"The first is in {first.file}{f' (row {first.row})' if first.row else ''}. {fix}."
         )
 
 
@@ -81,8 +150,11 @@ def _use_cache(
     logger: Logger,
     workers: int | None,
 ) -> None:
+    positions, ids = dataset.examples.all_images()
+
     def read(index: int) -> Image:
-        return dataset.examples[index].open(model.format.image_size)
+        number = index - int(positions.searchsorted(positions[index]))
+        return dataset.examples[positions[index]].open(model.format.image_size, number)
 
     def embed(pictures: list[Image]) -> Tensor:
         return model.embed(pictures, accelerator.device)
@@ -91,4 +163,4 @@ def _use_cache(
     for module in model.image_side():
         place(module, accelerator).eval()
     rows = min(max(_TOKENS_IN_A_CHUNK // model.cached_tokens, 32), 1024)
-    dataset.cache = fill_cache(key, dataset.examples.image_ids, embed, accelerator, logger, what, rows, read, workers)
+    dataset.cache = fill_cache(key, ids, embed, accelerator, logger, what, rows, read, workers)

@@ -1,19 +1,28 @@
-"""How an image, a prompt and an answer become a model's input: PaliGemma's sequence, or a chat template's."""
+"""How a chat and its images become a model's input: PaliGemma's sequence, or a chat template's."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
-import numpy as np
 import torch
+from jinja2 import TemplateError
 from PIL import Image
 from torch import Tensor
 
+from samestep.readers.image_text.chats import IMAGE, Message, count_images, system_of, text_message, text_of
 from samestep.tasks.common.pixels import Preprocessing
+from samestep.tasks.vlm.batches import Question
+from samestep.tasks.vlm.system import without_default_system
 from samestep.utils.errors import UserError
 
 History = Sequence[tuple[str, str]]  # the (role, text) turns before the prompt
+NO_SYSTEM = "the model's chat template has no place for a system prompt; put it into the user's turn"
+
+
+class UnfitChat(UserError):
+    """A chat that the model's template cannot write."""
 
 
 @dataclass
@@ -25,6 +34,8 @@ class Prompting:
     max_new_tokens: int = 64
     num_beams: int = 1
     length_penalty: float = 1.0
+    system: str = ""  # for chats that have none
+    causal_turns: bool = False  # a prefix-LM's prefix ends at a chat's first answer, and not at its last
 
     def __call__(self, prompt: str) -> str:
         if not prompt or prompt == self.prompt:
@@ -32,14 +43,36 @@ class Prompting:
         before, _, after = self.prompt_template.partition("{}")
         return prompt if prompt.startswith(before) and prompt.endswith(after) else f"{before}{prompt}{after}"
 
+    def applied(self, messages: Sequence[Message]) -> list[Message]:
+        """With the system prompt, and with each user's turn that is answered in the template."""
+        following = [*(message["role"] for message in messages[1:]), "assistant"]
+        turns = [
+            self._wrapped(message) if (message["role"], role) == ("user", "assistant") else message
+            for message, role in zip(messages, following, strict=True)
+        ]
+        return [text_message("system", self.system), *turns] if self.system and not system_of(turns) else turns
+
+    def _wrapped(self, message: Message) -> Message:
+        text = text_of(message["content"])
+        if self(text) == text:
+            return message
+        if not text:
+            return text_message("user", self.prompt, count_images([message]))
+        parts = [dict(part) for part in message["content"]]
+        texts = [part for part in parts if part != IMAGE]
+        before, _, after = self.prompt_template.partition("{}")
+        texts[0]["text"] = before + texts[0]["text"]
+        texts[-1]["text"] += after
+        return message | {"content": parts}
+
 
 @dataclass
-class Question:
-    """An image and a prompt as a model takes them."""
+class Shown:
+    """One image as a model takes it."""
 
-    ids: list[int]  # with the places of the image's tokens
-    image: dict[str, Tensor]  # joined along their first dimension in a batch
-    per_token: dict[str, list[int]]  # a processor's other outputs that run along `ids`
+    inputs: dict[str, Tensor]  # the processor's tensors, or `features` from the cache
+    text: str = ""  # what a chat template's image token is expanded to
+    token_types: tuple[str, ...] = ()  # the inputs that mark an image's tokens, such as token_type_ids
 
 
 class _Format:
@@ -47,6 +80,26 @@ class _Format:
     stop: int  # ends an answer
     image_token: str
     image_tokens = 0  # where every image has the same number
+    has_system = True
+
+    def show(self, image: Image.Image | Tensor) -> Shown:
+        """`image` is a picture, or what the model's `embed` made of one."""
+        raise NotImplementedError
+
+    def ask(self, messages: Sequence[Message], shown: Sequence[Shown], causal_turns: bool = False) -> Question:
+        """`messages` end where the answer begins, and have an image part for each of `shown`."""
+        raise NotImplementedError
+
+    def question(self, image: Image.Image | Tensor, prompt: str, history: History = ()) -> Question:
+        """About one image, which opens the first user's turn."""
+        turns = [*history, ("user", prompt)]
+        first = [role for role, _ in turns].index("user")
+        messages = [text_message(role, text, int(place == first)) for place, (role, text) in enumerate(turns)]
+        return self.ask(messages, [self.show(image)])
+
+    def blank(self) -> Shown:
+        """An image that costs the tower little."""
+        return self.show(_blank_picture())
 
     @cached_property
     def pad(self) -> int:
@@ -65,6 +118,16 @@ class _Format:
         """People write the image's marker into prompts. The format places the image itself."""
         return text.replace(self.image_token, "").strip()
 
+    def _parts(self, message: Message) -> list[Message]:
+        """Only a user's turn keeps its parts. Any other is one text, as an answer is learned."""
+        if message["role"] != "user" or not message["content"]:
+            return [{"type": "text", "text": self._clean(text_of(message["content"]))}]
+        parts = [dict(part) for part in message["content"]]
+        for part in parts:
+            if self.image_token in part.get("text", ""):
+                part["text"] = self._clean(part["text"])
+        return parts
+
     def _ids(self, texts: Sequence[str]) -> list[list[int]]:
         return list(self.tokenizer(list(texts), add_special_tokens=False, verbose=False)["input_ids"])
 
@@ -72,6 +135,7 @@ class _Format:
 class PrefixFormat(_Format):
     """Image tokens, BOS, prefix, newline; then the suffix and EOS.
 
+    The images that open a chat come before BOS, and any other where the chat has it.
     `preprocessing` must squash and never crop: a box is measured on the whole picture, and a question may be about
     its edge.
     """
@@ -85,119 +149,128 @@ class PrefixFormat(_Format):
         self.tokenizer, self.stop = tokenizer, tokenizer.eos_token_id
         self.preprocessing, self.image_tokens = preprocessing, image_tokens
         self.image_size = preprocessing.needed_side()
-        self._last: tuple[Any, list[int]] = None, []
+        self._last: tuple[str, list[int]] = "", []
         self.start: list[int] = [] if tokenizer.bos_token_id is None else [tokenizer.bos_token_id]
 
-    def prompt_ids(self, prompts: Sequence[tuple[str, History]]) -> list[list[int]]:
-        turns = ([*(text for _, text in history), prompt] for prompt, history in prompts)
-        texts = ["".join(f"{self._clean(text)}\n" for text in each) for each in turns]
-        return [self.start + ids for ids in self._ids(texts)]
+    def prompt_lengths(self, chats: Sequence[Sequence[Message]], causal_turns: bool) -> list[int]:
+        """Without the images' tokens."""
+        return [len(self.ask(chat, [], causal_turns).ids) - self.image_tokens * count_images(chat) for chat in chats]
 
     def answer_ids(self, answers: Sequence[str]) -> list[list[int]]:
         return [[*ids, self.stop] for ids in self._ids([self._clean(answer) for answer in answers])]
 
-    def question(self, image: Image.Image | Tensor, prompt: str, history: History = ()) -> Question:
-        """`image` is a picture, or the cached features of one."""
-        if self._last[0] != (prompt, history):  # captions all share one
-            self._last = (prompt, history), [self.pad] * self.image_tokens + self.prompt_ids([(prompt, history)])[0]
-        ids = self._last[1]
+    def show(self, image: Image.Image | Tensor) -> Shown:
         if isinstance(image, Tensor):
-            return Question(ids, {"features": image[None]}, {})
-        return Question(ids, {"pixels": torch.from_numpy(self.preprocessing(image).copy())[None]}, {})
+            return Shown({"features": image[None]})
+        return Shown({"pixels": torch.from_numpy(self.preprocessing(image).copy())[None]})
+
+    def ask(self, messages: Sequence[Message], shown: Sequence[Shown], causal_turns: bool = False) -> Question:
+        question, text = Question([], [each.inputs for each in shown]), ""
+
+        def end_text() -> None:
+            nonlocal text
+            if text and self._last[0] != text:  # captions all share one
+                self._last = text, self._ids([text])[0]
+            question.ids += self._last[1] if text else []
+            text = ""
+
+        def add_image() -> None:
+            end_text()
+            question.image_places += range(len(question.ids), len(question.ids) + self.image_tokens)
+            question.ids += [self.pad] * self.image_tokens
+
+        first = [message["role"] for message in messages].index("user")
+        opening = len(list(takewhile(IMAGE.__eq__, messages[first]["content"])))
+        for _ in range(opening):
+            add_image()
+        question.ids += self.start
+        for place, message in enumerate(messages):
+            if causal_turns and message["role"] == "assistant" and place > first:
+                end_text()
+                question.prefix = question.prefix or len(question.ids)
+                question.ids += self.answer_ids([text_of(message["content"])])[0]
+                continue
+            for part in self._parts(message)[opening if place == first else 0 :]:
+                if part == IMAGE:
+                    add_image()
+                else:
+                    text += part["text"]
+            text += "\n"
+        end_text()
+        question.prefix = question.prefix or len(question.ids)
+        return question
 
 
 class ChatFormat(_Format):
-    """The model's own chat template, with the image at the start of the first user turn."""
+    """The model's own chat template."""
 
     default_prompt = "Describe this image in one sentence."
 
     def __init__(self, processor: Any, image_size: int | None) -> None:
         self.processor, self.tokenizer, self.image_size = processor, processor.tokenizer, image_size
         self.image_token = str(getattr(processor, "image_token", "<image>"))
+        self.saved_system = ""
+        if isinstance(processor.chat_template, str):  # so that a chat can also be written without that system prompt
+            processor.chat_template, self.saved_system = without_default_system(processor.chat_template)
         # What the template writes around an answer is found by giving it one.
-        asked = self._render([("user", "?")], add_generation_prompt=True)
-        before, _, after = self._render([("user", "?"), ("assistant", "ANSWER")]).partition("ANSWER")
+        probe = text_message("user", "?", images=1)
+        asked = self._render([probe])
+        before, _, after = self._render([probe, text_message("assistant", "ANSWER")], asks=False).partition("ANSWER")
         self.lead = before.removeprefix(asked) if before.startswith(asked) else ""
         special = {token for token, added in self.tokenizer.added_tokens_decoder.items() if added.special}
         self.stop = next((token for token in self._ids([after])[0] if token in special), self.tokenizer.eos_token_id)
         # Templates that do not write BOS leave it to the tokenizer.
         self.add_bos = not (self.tokenizer.bos_token and asked.startswith(self.tokenizer.bos_token))
+        try:
+            self.has_system = "BE BRIEF" in self._render([text_message("system", "BE BRIEF"), probe])
+        except UnfitChat:
+            self.has_system = False
 
-    def prompt_ids(self, prompts: Sequence[tuple[str, History]]) -> list[list[int]]:
-        """With one token standing for the image."""
-        return self._ids([self._ask(prompt, history) for prompt, history in prompts])
+    def prompt_lengths(self, chats: Sequence[Sequence[Message]], causal_turns: bool) -> list[int]:
+        """With one token standing for each image."""
+        return list(map(len, self._ids([self._render(chat) for chat in chats])))
 
     def answer_ids(self, answers: Sequence[str]) -> list[list[int]]:
         return [[*ids, self.stop] for ids in self._ids([self.lead + self._clean(answer) for answer in answers])]
 
-    def question(self, image: Image.Image | Tensor, prompt: str, history: History = ()) -> Question:
-        """`image` is a picture, or what `ChatModel.embed` made of one."""
-        text = self._ask(prompt, history)
+    def show(self, image: Image.Image | Tensor, **settings: Any) -> Shown:
         if isinstance(image, Tensor):
             rows, columns = image[0, :2].int().tolist()
             tiles = self.processor.replace_image_token({"rows": [[rows]], "cols": [[columns]]}, 0)
-            ids = self.tokenizer(text.replace(self.image_token, tiles), add_special_tokens=self.add_bos)
-            return Question(ids["input_ids"], {"features": image[1 : 1 + tiles.count(self.image_token)]}, {})
-        inputs = dict(
-            self.processor(text=[text], images=[[image]], add_special_tokens=self.add_bos, return_tensors="pt")
-        )
-        ids = inputs.pop("input_ids")
-        inputs.pop("attention_mask", None)
-        per_token = {name: inputs.pop(name)[0].tolist() for name in list(inputs) if name.endswith("token_type_ids")}
-        return Question(ids[0].tolist(), inputs, per_token)
+            return Shown({"features": image[1 : 1 + tiles.count(self.image_token)]}, tiles)
+        settings |= {"return_text_replacement_offsets": True, "return_tensors": "pt"}
+        inputs = dict(self.processor(text=[self.image_token], images=[[image]], **settings))
+        ((expansion,),) = inputs.pop("text_replacement_offsets")
+        token_types = tuple(name for name in inputs if name.endswith("token_type_ids"))
+        of_text = ("input_ids", "attention_mask", *token_types)
+        tensors = {name: value for name, value in inputs.items() if name not in of_text}
+        return Shown(tensors, expansion["replacement"], token_types)
 
-    def _ask(self, prompt: str, history: History) -> str:
-        return self._render([*history, ("user", prompt)], add_generation_prompt=True)
+    def blank(self) -> Shown:
+        is_tiled = getattr(self.processor.image_processor, "do_image_splitting", False)
+        return self.show(_blank_picture(), **({"do_image_splitting": False} if is_tiled else {}))
 
-    def _render(self, turns: History, add_generation_prompt: bool = False) -> str:
-        messages: list[dict[str, Any]] = [
-            {"role": role, "content": [{"type": "text", "text": self._clean(text)}]} for role, text in turns
-        ]
-        next(message for message in messages if message["role"] == "user")["content"].insert(0, {"type": "image"})
-        return str(self.processor.apply_chat_template(messages, add_generation_prompt=add_generation_prompt))
+    def ask(self, messages: Sequence[Message], shown: Sequence[Shown], causal_turns: bool = False) -> Question:
+        start, *rest = self._render(messages).split(self.image_token)
+        text = start + "".join(image.text + after for image, after in zip(shown, rest, strict=True))
+        ids = self.tokenizer(text, add_special_tokens=self.add_bos, verbose=False)["input_ids"]
+        names = shown[0].token_types if shown else ()
+        per_token = {name: self.processor.create_mm_token_type_ids([ids])[0] for name in names}
+        return Question(ids, [each.inputs for each in shown], per_token)
+
+    def _render(self, messages: Sequence[Message], asks: bool = True) -> str:
+        turns = [{"role": message["role"], "content": self._parts(message)} for message in messages]
+        try:
+            text = str(self.processor.apply_chat_template(turns, add_generation_prompt=asks))
+        except TemplateError as error:
+            raise UnfitChat(f"the model's chat template refuses it: {str(error)[:200]}") from None
+        if (places := text.count(self.image_token)) != (images := count_images(messages)):
+            raise UnfitChat(f"the model's chat template shows {places} of its {images} images")
+        return text
 
 
 Format = PrefixFormat | ChatFormat
 
 
-def pack(questions: Sequence[Question], answers: Sequence[list[int]] | None, pad: int) -> dict[str, Any]:
-    """One batch. With answers it is padded on the right, for the loss; without, on the left, for generation."""
-    tails = [[] for _ in questions] if answers is None else answers
-    # An answer's last token is only predicted, so it is not an input.
-    rows = [question.ids + tail[:-1] for question, tail in zip(questions, tails, strict=True)]
-    width = max(map(len, rows))
-    ids, mask, prompt = (
-        np.full((len(rows), width), pad),
-        np.zeros((len(rows), width), int),
-        np.zeros((len(rows), width), bool),
-    )
-    per_token = {name: np.zeros_like(mask) for name in questions[0].per_token}
-    positions: list[int] = []
-    for number, (question, row, tail) in enumerate(zip(questions, rows, tails, strict=True)):
-        start = width - len(row) if answers is None else 0
-        end = start + len(question.ids)
-        ids[number, start : start + len(row)], mask[number, start : start + len(row)] = row, 1
-        prompt[number, start:end] = True
-        for name, values in question.per_token.items():
-            per_token[name][number, start:end] = values
-        # The prompt's last position predicts the answer's first token.
-        positions.extend(range(number * width + end - 1, number * width + end - 1 + len(tail)))
-    arrays = {"input_ids": ids, "attention_mask": mask, "in_prompt": prompt, **per_token}
-    return {
-        **{name: torch.from_numpy(array) for name, array in arrays.items()},
-        **{name: _join([question.image[name] for question in questions]) for name in questions[0].image},
-        "answer_positions": torch.tensor(positions, dtype=torch.long),  # into [batch * tokens]
-        "answer_ids": torch.tensor([token for tail in tails for token in tail], dtype=torch.long),
-    }
-
-
-def _join(tensors: list[Tensor]) -> Tensor:
-    """Images with fewer tiles are filled with zeros, as the processors do."""
-    if len({tensor.shape[1:] for tensor in tensors}) == 1:
-        return torch.cat(tensors)
-    shape = [max(sizes) for sizes in zip(*(tensor.shape[1:] for tensor in tensors), strict=True)]
-    filled = []
-    for tensor in tensors:
-        missing = [n for have, want in zip(tensor.shape[:0:-1], shape[::-1], strict=True) for n in (0, want - have)]
-        filled.append(torch.nn.functional.pad(tensor, missing) if any(missing) else tensor)
-    return torch.cat(filled)
+def _blank_picture() -> Image.Image:
+    return Image.new("RGB", (64, 64), "white")

@@ -25,6 +25,8 @@ def main(args: Options) -> None:
 def _to_json(example: "Example", width: int, height: int) -> dict[str, Any]:
     from samestep.tasks.vlm.box_inspection import box_fields
 
-    line = {"image": example.image.name, "prefix": example.prompt, "suffix": example.text}
+    line: dict[str, Any] = {"image": example.image.name or None, "prefix": example.prompt, "suffix": example.text}
+    if len(example.images) != 1:
+        line["images"] = [image.name for image in example.images]
     line |= box_fields(example, width, height)
     return line | {"width": width, "height": height} | ({"messages": example.messages} if example.chat else {})

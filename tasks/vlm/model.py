@@ -1,9 +1,9 @@
 """What all vision-language models share: the loss on the answer's tokens, and answering in batches."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
-from itertools import cycle, starmap
+from itertools import cycle
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,20 +12,24 @@ from PIL import Image
 from torch import Tensor, nn
 from transformers import GenerationConfig
 
+from samestep.engine.data.dropout_masks import dropout_keys, example_keys
+from samestep.engine.data.seeding import derive_seed
+from samestep.engine.modules import RunningStatistics
+from samestep.readers.image_text.chats import Message, system_of, text_message
 from samestep.tasks.common.inference import Picture, batches, clean_texts, open_pictures
 from samestep.tasks.common.lora import has_lora, save_adapter, weights_to_export
 from samestep.tasks.common.pretrained import quiet_transformers, save_model
 from samestep.tasks.common.quantization import is_quantized
 from samestep.tasks.common.speedups import use_speedups
 from samestep.tasks.common.speedups.last_block import last_mlp_only_at
+from samestep.tasks.vlm.batches import Batch as Batch
+from samestep.tasks.vlm.batches import Question, pack
 from samestep.tasks.vlm.evaluation import evaluate
-from samestep.tasks.vlm.formats import Format, Prompting, Question, pack
+from samestep.tasks.vlm.formats import NO_SYSTEM, Format, Prompting, UnfitChat
 from samestep.tasks.vlm.loss import Head, plain_cross_entropy, summed_cross_entropy
 from samestep.tasks.vlm.options import SCORES
 from samestep.utils.errors import UserError
 from samestep.utils.saved import write_card
-
-Batch = dict[str, Any]
 
 
 class VisionLanguageModel(nn.Module):
@@ -75,7 +79,7 @@ class VisionLanguageModel(nn.Module):
         return self.format.image_tokens
 
     def embed(self, pictures: Sequence[Image.Image], device: torch.device) -> Tensor:
-        """What the embedding cache holds, [pictures, cached tokens, width]. `format.question` takes a row of it."""
+        """What the embedding cache holds, [pictures, cached tokens, width]. `format.show` takes a row of it."""
         raise NotImplementedError
 
     def cache_key(self) -> str | None:
@@ -91,14 +95,17 @@ class VisionLanguageModel(nn.Module):
         return int(getattr(self.network.config.get_text_config(), "max_position_embeddings", None) or 1 << 30)
 
     @property
-    def text_positions(self) -> int:
-        """What the image leaves for a prompt and its answer, as far as that is known beforehand."""
-        return self.max_positions - self.format.image_tokens
+    def shares_rows(self) -> bool:
+        """Whether `hidden` takes a batch with sequence packing."""
+        return False
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         positions = batch["answer_positions"]
+        statistics = RunningStatistics(self.image_tower) if batch.get("has_filler") else None
         with last_mlp_only_at(self.decoder, positions) if self.skips_last_mlp else nullcontext():
             hidden, head = self.hidden_and_head(batch)
+        if statistics is not None:  # BatchNorm must not learn from the filler's blank image
+            statistics.restore()
         loss = summed_cross_entropy if self.speedups else plain_cross_entropy
         total = loss(hidden.flatten(0, 1).index_select(0, positions), batch["answer_ids"], head)
         return {"loss": total / max(self.count(batch), 1)}
@@ -111,7 +118,8 @@ class VisionLanguageModel(nn.Module):
 
     def count_work(self, batch: Batch) -> dict[str, int]:
         """The tokens of images, prompts and answers, without padding."""
-        return {"tokens": int(batch["attention_mask"].sum()), "images": len(batch["input_ids"])}
+        images = 0 if batch.get("has_filler") else len(batch["image_sources"])
+        return {"tokens": int(batch["attention_mask"].sum()), "images": images}
 
     def compile_targets(self) -> list[nn.Module]:
         """Masks and the loss stay outside: the loss's slices are a Python loop whose length varies."""
@@ -134,16 +142,27 @@ class VisionLanguageModel(nn.Module):
             save_adapter(self.network, places[-1], self.base_model)
         quantized = {"trained_in_4bit": True} if is_quantized(self.network) else {}
         for place in places:
-            self.processor.save_pretrained(place)
+            self.save_processor(place)
             write_card(place, "vlm", layout="whole", prompting=asdict(self.prompting), **quantized)
+
+    def save_processor(self, folder: Path) -> None:
+        self.processor.save_pretrained(folder)
 
     def answer(
         self, images: Picture | Iterable[Picture], prompts: str | Sequence[str] = "", batch_size: int = 8
     ) -> list[str]:
         """The text for each Pillow image or path. An empty prompt stands for the one of the model's training."""
-        pictures, texts = open_pictures(images, self.format.image_size), map(self.prompting, clean_texts(prompts))
+        pictures, texts = open_pictures(images, self.format.image_size), clean_texts(prompts)
         pairs = zip(pictures, cycle(texts)) if isinstance(prompts, str) else zip(pictures, texts, strict=True)
-        return list(self.answer_all(starmap(self.format.question, pairs), batch_size))
+        questions = (self.ask([text_message("user", text, images=1)], [picture]) for picture, text in pairs)
+        return list(self.answer_all(questions, batch_size))
+
+    def ask(self, messages: Sequence[Message], pictures: Sequence[Image.Image]) -> Question:
+        """A chat that ends before its answer, with a picture for each image part, as training would have put it."""
+        messages = self.prompting.applied(messages)
+        if system_of(messages) and not self.format.has_system:
+            raise UnfitChat(NO_SYSTEM)
+        return self.format.ask(messages, list(map(self.format.show, pictures)), self.prompting.causal_turns)
 
     def answer_all(self, questions: Iterable[Question], batch_size: int) -> Iterator[str]:
         for group in batches(questions, batch_size):
@@ -158,7 +177,7 @@ class VisionLanguageModel(nn.Module):
 
     def on_device(self, batch: Batch) -> Batch:
         device = self.network.get_output_embeddings().weight.device
-        return {name: value.to(device) for name, value in batch.items()}
+        return {name: value.to(device) if isinstance(value, Tensor) else value for name, value in batch.items()}
 
     @torch.no_grad()
     def _answer(self, questions: list[Question], max_new_tokens: int) -> list[str]:
@@ -194,3 +213,22 @@ class VisionLanguageModel(nn.Module):
                 f"{name} does not end in a decoder and one linear layer, so samestep cannot compute its loss. "
                 "Name a decoder-only model, such as one of the Gemma, Llama, Qwen or GPT-2 families."
             )
+
+
+def text_dropout(batch: Batch) -> AbstractContextManager[None]:
+    """Around the decoder, whose rows are not the examples."""
+    return dropout_keys("text", _sequence_keys(batch), batch.get("positions"), batch.get("owners"))
+
+
+def image_keys(batch: Batch) -> Tensor | None:
+    """For the image side's dropout, one for each image. None where dropout is not keyed."""
+    if (keys := _sequence_keys(batch)) is None:
+        return None
+    return torch.tensor([derive_seed(int(keys[sequence]), number) for sequence, number in batch["image_sources"]])
+
+
+def _sequence_keys(batch: Batch) -> Tensor | None:
+    """`examples` has each sequence's example in the micro-batch, and its number among that example's sequences."""
+    if (keys := example_keys()) is None or "examples" not in batch:
+        return keys
+    return torch.tensor([derive_seed(int(keys[example]), number) for example, number in batch["examples"]])

@@ -78,8 +78,10 @@ class VlmOptions(ImagePromptOptions):
     """The prompt of examples without one. Default: 'caption en'; for chats, 'Describe this image in one sentence.'"""
     prompt_template: str | None = None
     """Wraps each example's prompt. Default: '{}', but 'answer en {}' for PaliGemma on a question column."""
+    system: str | None = None
+    """The system prompt of examples without one, saved with the model. Default: the training data's commonest."""
     max_length: int = 512
-    """The most tokens of prompt and answer together. The image's tokens come on top."""
+    """The most tokens of prompt and answer together, or of a whole chat. The images' tokens come on top."""
     max_new_tokens: int | None = None
     """The most tokens of a generated answer. Default: those of the longest training answer, and at least 32."""
     num_beams: int | None = None

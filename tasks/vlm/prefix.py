@@ -8,12 +8,14 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 from transformers import DynamicCache
-from transformers.masking_utils import create_causal_mask, create_sliding_window_causal_mask
 
+from samestep.engine.data.dropout_masks import dropout_keys
 from samestep.tasks.common.speedups.tied_lookup import tied_lookup
+from samestep.tasks.vlm.batches import Batch
 from samestep.tasks.vlm.formats import PrefixFormat
 from samestep.tasks.vlm.loss import Head
-from samestep.tasks.vlm.model import Batch, VisionLanguageModel
+from samestep.tasks.vlm.masks import can_pack, decoder_masks, kept_apart
+from samestep.tasks.vlm.model import VisionLanguageModel, image_keys, text_dropout
 
 
 class PrefixModel(VisionLanguageModel):
@@ -22,12 +24,16 @@ class PrefixModel(VisionLanguageModel):
     format: PrefixFormat
     first_position = 0
 
+    @property
+    def shares_rows(self) -> bool:
+        return can_pack(self.decoder.config)
+
     def image_features(self, batch: Batch) -> Tensor:
-        """The image side's output for `batch["pixels"]`, [batch, image tokens, width]."""
+        """The image side's output for `batch["pixels"]`, [images, image tokens, width]."""
         raise NotImplementedError
 
     def embed(self, pictures: Sequence[Image], device: torch.device) -> Tensor:
-        pixels = torch.cat([self.format.question(picture, "").image["pixels"] for picture in pictures])
+        pixels = torch.cat([self.format.show(picture).inputs["pixels"] for picture in pictures])
         return self.image_features({"pixels": pixels.to(device)})
 
     def project(self, features: Tensor) -> Tensor:
@@ -45,22 +51,30 @@ class PrefixModel(VisionLanguageModel):
         return self._decode(batch, embeddings, None), replace(head, weight=weight)
 
     def _decode(self, batch: Batch, embeddings: Tensor, cache: Any) -> Tensor:
-        present = batch["attention_mask"]
-        image = self.project(
-            batch["features"].to(embeddings.dtype) if "features" in batch else self.image_features(batch)
-        )
-        # The image's tokens come first, after any padding on the left.
-        places = present.argmax(1, keepdim=True) + torch.arange(image.shape[1], device=image.device)
-        inputs = embeddings.scatter(1, places[..., None].expand_as(image), image.to(embeddings.dtype))
-        positions = (present.cumsum(1) - 1).clamp(min=0) + self.first_position
-        states: Tensor = self.decoder(
-            inputs_embeds=inputs,
-            attention_mask=_masks(self.decoder.config, inputs, present, batch["in_prompt"], cache),
-            position_ids=positions,
-            cache=cache,
-            use_cache=cache is not None,
-        ).last_hidden_state
+        inputs, present, blocks = self._with_images(batch, embeddings), batch["attention_mask"], _blocks(batch)
+        if "owners" in batch:
+            positions = batch["positions"]
+            masks = kept_apart(decoder_masks(self.decoder.config, inputs, None, blocks), batch["owners"])
+        else:
+            positions = (present.cumsum(1) - 1).clamp(min=0)
+            masks = decoder_masks(self.decoder.config, inputs, present, blocks, cache)
+        with text_dropout(batch):
+            states: Tensor = self.decoder(
+                inputs_embeds=inputs,
+                attention_mask=masks,
+                position_ids=positions + self.first_position,
+                cache=cache,
+                use_cache=cache is not None,
+            ).last_hidden_state
         return states
+
+    def _with_images(self, batch: Batch, embeddings: Tensor) -> Tensor:
+        if not batch.keys() & {"pixels", "features"}:
+            return embeddings
+        with dropout_keys("image", image_keys(batch)):
+            features = batch["features"].to(embeddings.dtype) if "features" in batch else self.image_features(batch)
+            tokens = self.project(features).flatten(0, 1).to(embeddings.dtype)
+        return embeddings.flatten(0, 1).index_copy(0, batch["image_positions"], tokens).view_as(embeddings)
 
     def generate(self, batch: Batch, config: Any) -> Tensor:
         # Once the prefix's keys and values are cached, the rest is ordinary causal decoding. `generate` needs a token
@@ -69,14 +83,13 @@ class PrefixModel(VisionLanguageModel):
         last = self.hidden(batch, cache)[:, -1:]
         cache.crop(-1)
         cache.batch_repeat_interleave(config.num_beams)
-        beams = (
-            each.repeat_interleave(config.num_beams, 0) for each in (last, batch["attention_mask"], batch["in_prompt"])
+        last, present, blocks = (
+            each.repeat_interleave(config.num_beams, 0) for each in (last, batch["attention_mask"], _blocks(batch))
         )
-        last, present, in_prompt = beams
-        masks = _masks(self.decoder.config, last, present, in_prompt, cache)
+        masks = decoder_masks(self.decoder.config, last, present, blocks, cache)
 
         def see_full_prefix(_: Any, args: Any, kwargs: Any) -> Any:
-            """That token belongs to the prefix, so it sees further back than a sliding window would let it."""
+            """Where that token belongs to the prefix, it sees further back than a sliding window would let it."""
             hook.remove()
             return args, {**kwargs, "attention_mask": masks}
 
@@ -90,13 +103,6 @@ class PrefixModel(VisionLanguageModel):
         return ids
 
 
-def _masks(config: Any, inputs: Tensor, present: Tensor, in_prompt: Tensor, cache: Any) -> Any:
-    """In the form that this decoder and its attention kernel take."""
-    arguments = {"attention_mask": present, "cache": cache, "block_sequence_ids": in_prompt.long() - 1}
-    kinds = getattr(config, "layer_types", None)
-    if kinds is None and getattr(config, "sliding_window", None):
-        return create_sliding_window_causal_mask(config, inputs, **arguments)
-    full = create_causal_mask(config, inputs, **arguments)
-    if "sliding_attention" not in (kinds or ()):
-        return full
-    return {"full_attention": full, "sliding_attention": create_sliding_window_causal_mask(config, inputs, **arguments)}
+def _blocks(batch: Batch) -> Tensor:
+    in_prompt: Tensor = batch["in_prompt"]
+    return in_prompt.long() - 1

@@ -49,8 +49,8 @@ def test_an_answer_that_looks_like_a_list_is_one_answer(tmp_path, answer):
 
 def test_an_answer_that_is_an_object_is_not_reduced_to_one_field(tmp_path):
     rows = [{"image": "000.jpg", "question": "q", "answer": each} for each in ("a", {"text": "STOP", "colour": "red"})]
-    (bad,) = load(write_jsonl(tmp_path / "a.jsonl", rows), prompts=True).bad["train"]
-    assert "its answer is a JSON object" in bad.reason
+    train = load(write_jsonl(tmp_path / "a.jsonl", rows), prompts=True).train
+    assert list(train.texts()) == ["a", '{"text": "STOP", "colour": "red"}']
 
 
 def test_alpacas_input_system_and_history_reach_the_prompt(tmp_path):
@@ -58,7 +58,7 @@ def test_alpacas_input_system_and_history_reach_the_prompt(tmp_path):
     full = plain | {"instruction": "Be brief.", "system": "In English.", "history": [["<image>Shape?", "Round."]]}
     last = [("user", "Be brief.\nColour?"), ("assistant", "Red.")]
     earlier = [("system", "In English."), ("user", "Shape?"), ("assistant", "Round.")]
-    assert chats(tmp_path, plain, full) == [last, earlier, earlier + last]
+    assert chats(tmp_path, plain, full) == [last, earlier + last]
     assert chats(tmp_path, {"input": "Colour?", "output": "Red."}) == [[("user", "Colour?"), ("assistant", "Red.")]]
 
 
@@ -110,7 +110,6 @@ BOX = "0 0.5 0.5 0.25 0.5\n"
     [
         ("coco.json", json.dumps(COCO), "coco.json", "holds detection boxes"),
         ("a.csv", "filename,class,xmin,ymin\n000.jpg,cat,1,2\n", "a.csv", "boxes.*--text_column class learns only"),
-        ("a.jsonl", json.dumps(TRL), "a.jsonl", "TRL's prompt and completion"),
         ("a.csv", "question_id,image,question\n1,000.jpg,Why?\n", "a.csv", "no answers .* samestep caption"),
         ("a.csv", "image,question,truth\n000.jpg,Why?,So\n", "a.csv", "--text_column truth"),
     ],

@@ -193,7 +193,7 @@ def test_chosen_columns_win_over_the_usual_ones(tmp_path):
     assert contents(splits.train) == [("Hund", PAIRS[1].data)]
 
 
-def test_questions_prefixes_and_each_answer_of_a_chat_are_examples(tmp_path):
+def test_questions_prefixes_and_whole_chats_are_examples(tmp_path):
     write_images(tmp_path, PAIRS[:1])
     inline = "data:image/jpeg;base64," + base64.b64encode(PAIRS[0].data).decode()
     asked = [{"type": "image_url", "image_url": {"url": inline}}, {"type": "text", "text": "q4"}]
@@ -206,7 +206,7 @@ def test_questions_prefixes_and_each_answer_of_a_chat_are_examples(tmp_path):
     prefixed = write_jsonl(tmp_path / "b.jsonl", [{"image": "000.jpg", "prefix": "q5", "suffix": "a5"}])
     train = load(write_jsonl(tmp_path / "a.jsonl", records), prefixed, prompts=True).train
     assert [(each.prompt, each.text, each.kind, len(each.messages)) for each in train] == [
-        *(("q1", "1", "question", 2), ("q2", "a2", "chat", 2), ("q3", "a3", "chat", 4)),
+        *(("q1", "1", "question", 2), ("q3", "a3", "chat", 4)),
         *(("q4", "a4", "chat", 2), ("q5", "a5", "prefix", 2)),
     ]
     assert len(set(train.image_ids)) == 1

@@ -5,8 +5,8 @@ import torch
 import transformers as hf
 
 from benchmarks.cases import vlm_models as tiny
+from samestep.tasks.vlm.batches import pack
 from samestep.tasks.vlm.building import build_model
-from samestep.tasks.vlm.formats import pack
 from samestep.tasks.vlm.loss import Head
 from samestep.tasks.vlm.options import VlmOptions
 
