@@ -1,7 +1,9 @@
-"""Classify recordings with a fine-tuned model."""
+"""Classify recordings with a fine-tuned model, or predict their targets."""
 
 import glob
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -10,6 +12,7 @@ from tyro.conf import Positional
 
 from samestep.readers.series.options import RecordingOptions, WindowOptions
 from samestep.utils.errors import UserError
+from samestep.utils.files import replacing_file, write_if_changed
 from samestep.utils.option_values import check_at_least
 from samestep.utils.outputs import check_outputs, claim_folder, starts_with
 from samestep.utils.script import run_script
@@ -25,7 +28,7 @@ class _Arguments:
 
 @dataclass
 class Options(RecordingOptions, _Arguments):
-    """Write each recording's most likely class, and the probability of every class, as CSV."""
+    """Write each recording's most likely class and every class's probability, or a regressor's prediction, as CSV."""
 
     out: Path | None = None
     """The CSV file to write. Default: standard output."""
@@ -39,21 +42,24 @@ class Options(RecordingOptions, _Arguments):
     """Windows classified at once."""
     device: str | None = None
     """Such as cpu or cuda:1. Default: the accelerator, if there is one."""
+    plot: Path | None = None
+    """A .png file to draw the predictions in, over the signal."""
 
     def __post_init__(self) -> None:
         WindowOptions(self.window, self.stride)
         if not self.files:
             raise UserError("Name the recordings to classify, after the model.")
+        if self.plot and self.plot.suffix.lower() != ".png":
+            raise UserError(f"--plot {self.plot} must end in .png.")
         check_at_least(self, 1, "batch_size")
 
 
 def main(args: Options) -> None:
-    from samestep.readers.series.windows import Windows, settle_window
     from samestep.tasks.series.card import Card
     from samestep.tasks.series.inference import COLUMNS, prediction_rows, window_probabilities
-    from samestep.tasks.series.reader import read_for_model
+    from samestep.tasks.series.new_data import read_windows
+    from samestep.tasks.series.timeline import MOST_DRAWN, timeline_picture, whole_recordings
     from samestep.utils.csv_output import csv_text
-    from samestep.utils.files import write_if_changed
     from samestep.utils.saved import find_model
 
     folder = find_model(args.model)
@@ -63,29 +69,41 @@ def main(args: Options) -> None:
             f"{args.model} is pre-trained and knows no classes. "
             f"Train a classifier first: samestep train finetune --pretrained_weights {args.model} --train_data LABELLED"
         )
-    out = args.out.expanduser() if args.out else None
+    out, plot = (each and each.expanduser() for each in (args.out, args.plot))
     if out:
         check_outputs("--out", [out], [*args.files, *args.labels])
         # Release 0.1 left no mark. Any other file is refused here, such as a table of labels beside the recordings.
         is_ours = starts_with(out, ",".join(COLUMNS)) or (out.is_file() and not out.stat().st_size)
         claim_folder("--out", out.parent, "predict", [glob.escape(out.name)], adopt=is_ours)
-    found = read_for_model(card, args.files, args)
-    if other := next((each for each in found.recordings if each.rate and card.rate and each.rate != card.rate), None):
-        found.notes.append(f"warning: {other.file} is sampled at {other.rate:g} Hz, and the model at {card.rate:g}.")
-    for line in (*found.notes, *(f"left out: {problem}" for problem in found.skipped)):
-        print(line, file=sys.stderr)
+    if plot:
+        check_outputs("--plot", [plot], [*args.files, *args.labels])
+        claim_folder("--plot", plot.parent, "predict", [glob.escape(plot.name)])
 
-    windows = Windows(found.recordings, *settle_window(card.cutting(args.window, args.stride), found.recordings))
-    probabilities = window_probabilities(folder, windows, args.batch_size, args.device)
-    text = csv_text(*prediction_rows(windows, probabilities, card.classes, args.per == "window"))
-    if out is None:
+    windows = read_windows(card, args.files, args, WindowOptions(args.window, args.stride))
+    if card.stretch and args.per == "recording" and len(windows) > len(windows.recordings):
+        print("The class changed within training recordings. To follow it over time: --per window", file=sys.stderr)
+    outputs = window_probabilities(folder, windows, args.batch_size, args.device)
+    text = csv_text(*prediction_rows(windows, outputs, card.classes, args.per == "window", seconds=True))
+    if out:
+        with _writing("--out", out):
+            write_if_changed(out, text)
+        print(f"Wrote {out}: {len(windows.recordings):,} recordings.", file=sys.stderr)
+    else:
         sys.stdout.write(text)
-        return
+    if plot:
+        with _writing("--plot", plot), replacing_file(plot) as temporary:
+            timeline_picture(windows, outputs, card.classes).save(temporary)
+        count = len(whole_recordings(windows))
+        which = f": the first {MOST_DRAWN} of {count:,} recordings" if count > MOST_DRAWN else ""
+        print(f"Drew {plot}{which}.", file=sys.stderr)
+
+
+@contextmanager
+def _writing(flag: str, path: Path) -> Iterator[None]:
     try:
-        write_if_changed(out, text)
+        yield
     except OSError as error:
-        raise UserError(f"--out {out} cannot be written: {error.strerror}. Name another file.") from None
-    print(f"Wrote {out}: {len(found.recordings):,} recordings.", file=sys.stderr)
+        raise UserError(f"{flag} {path} cannot be written: {error.strerror}. Name another file.") from None
 
 
 if __name__ == "__main__":

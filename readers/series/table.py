@@ -150,7 +150,8 @@ class _Reader:
             if not len(rows) or self._unreadable(names, rows):
                 continue
             rows = _in_time_order(rows, clock) if kinds is None else rows
-            stretches = [(0, rows, None)] if targets == "none" else list(self._stretches(rows))
+            stretches = list(self._stretches(rows))
+            stretches = [(0, rows, None)] if targets == "none" and len(stretches) > 1 else stretches
             varying = target_column(self.labels[rows]) if regression and len(stretches) > 1 and kinds is None else None
             stretches = stretches if varying is None else [(0, rows, None)]
             timed: dict[str, Any] = {}

@@ -20,6 +20,7 @@ from samestep.tasks.series.card import Card
 from samestep.tasks.series.data import FEATURES, Examples
 from samestep.tasks.series.filter_bank import FilterBank, principal_components
 from samestep.tasks.series.model import Classifier, MaskedAutoencoder, Regressor, SeriesModel
+from samestep.tasks.series.new_data import usual_stretch
 from samestep.tasks.series.options import SeriesOptions
 from samestep.tasks.series.reader import classes_of
 from samestep.tasks.series.saving import load
@@ -75,6 +76,7 @@ def build_classifier(
         start = load(source) if source else None
         card = _describe(args, train, start, logger)
         card = replace(card, bank_length=int(train.lengths.max()), landmarks=min(landmarks, len(train)))
+        card = replace(card, stretch=0 if card.events.window else usual_stretch(train.recordings))
         kind: type[Classifier] = Classifier
         if train.recordings[0].regression:
             kind, card = Regressor, replace(card, target=target_moments(train))

@@ -30,6 +30,8 @@ class Card:
     target: tuple[float, ...] = ()  # of a regressor, in place of classes: the training targets' mean and deviation
     preprocessing: Preprocessing = field(default=Preprocessing(), kw_only=True)
     events: Events = field(default=Events(), kw_only=True)
+    # The median length of the stretches of one class, if training cut longer recordings into such.
+    stretch: int = field(default=0, kw_only=True)
 
     @property
     def outputs(self) -> int:

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, mse_loss, pad
@@ -16,6 +17,7 @@ from torch.nn.functional import cross_entropy, mse_loss, pad
 from samestep.engine import Evaluation
 from samestep.readers.series.recording import Array
 from samestep.tasks.common.saving import save_weights
+from samestep.tasks.series.applying import Per, over_arrays
 from samestep.tasks.series.card import Card
 from samestep.tasks.series.data import FEATURES, Batch
 from samestep.tasks.series.encoder import Encoder, pooled
@@ -44,7 +46,7 @@ class SeriesModel(nn.Module):
     def see(self, data: Any, masks: Any = None, lengths: Any = None) -> Visible:
         """From tensors or NumPy arrays."""
         tensor = partial(torch.as_tensor, device=self.scaling.mean.device)
-        data = tensor(data)
+        data = tensor(data if isinstance(data, Tensor) else np.array(data, np.float32))  # torch takes not every view
         if data.ndim != 3 or data.shape[1] != len(self.card.channels):
             raise UserError(
                 f"The model takes [batch, {len(self.card.channels)} channels, time], not {list(data.shape)}."
@@ -52,6 +54,14 @@ class SeriesModel(nn.Module):
         lengths = torch.full((len(data),), data.shape[2], device=data.device) if lengths is None else tensor(lengths)
         extra = (0, -data.shape[2] % self.card.patch)
         return visible(pad(self.scaling(data), extra), lengths, None if masks is None else pad(tensor(masks), extra))
+
+    def embeddings(self, data: Tensor, lengths: Tensor | None = None) -> Tensor:
+        """[batch, 2 * width]: the mean and maximum of each window's tokens."""
+        return pooled(*self.encoder(self.see(data, lengths=lengths)))
+
+    def embed(self, data: Any, per: Per = "recording", rate: float | None = None, preprocess: bool = True) -> Array:
+        """As `samestep embed`, for an array of [channels, time] or a batch of them: filtered, cut and averaged."""
+        return over_arrays(self.embeddings, self.card, data, per, rate, preprocess)
 
     def count_work(self, batch: Batch) -> dict[str, int]:
         """A token is one patch of all channels."""
@@ -166,6 +176,16 @@ class Classifier(SeriesModel):
             similarities = self.bank(window.values, window.inside) if similarities is None else similarities
             logits["bank"] = self.bank_head(similarities.to(window.values.dtype))
         return logits
+
+    def predictions(self, data: Tensor, lengths: Tensor | None = None) -> Tensor:
+        """[batch, classes] of probabilities, or a regressor's [batch, 1]."""
+        outputs: Tensor = self(data, lengths=lengths)
+        return outputs[:, None] if self.card.target else outputs.softmax(1)
+
+    def predict(self, data: Any, per: Per = "recording", rate: float | None = None, preprocess: bool = True) -> Array:
+        """As `samestep predict`, for an array of [channels, time] or a batch of them: filtered, cut and averaged."""
+        found = over_arrays(self.predictions, self.card, data, per, rate, preprocess)
+        return found[..., 0] if self.card.target else found
 
     def batch_heads(self, batch: Batch) -> dict[str, Tensor]:
         return self.heads(self.see(batch["values"], lengths=batch["lengths"]), batch.get("similarities"))

@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw
 from samestep.readers.series.recording import Array
 from samestep.utils.sheets import label_font
 
-_MOST_CHANNELS, _MOST_POINTS = 4, 2000
+MOST_CHANNELS, _MOST_POINTS = 4, 2000
 _SIGNAL, _RECONSTRUCTED, _HIDDEN = "#1f4e79", "#d9480f", "#eeeeee"
 
 
@@ -17,7 +17,7 @@ def signal_picture(
 ) -> Image.Image:
     """The first few channels of [channels, time], each in a band of its own."""
     picture = Image.new("RGB", (2 * size[0], 2 * size[1]), "white")
-    draw, shown = ImageDraw.Draw(picture), values[:_MOST_CHANNELS]
+    draw, shown = ImageDraw.Draw(picture), values[:MOST_CHANNELS]
     band, edges = picture.height / len(shown), np.linspace(0, picture.width, values.shape[1] + 1)
     middles = (edges[1:] + edges[:-1]) / 2
     for row, channel in enumerate(shown):
@@ -43,7 +43,7 @@ def signal_picture(
 
 def reconstruction_picture(windows: Sequence[Sequence[Array]], channels: Sequence[str]) -> Image.Image:
     """Each window is its values, the reconstructed ones and the masks."""
-    names, left, top, width = channels[:_MOST_CHANNELS], 80, 26, 800
+    names, left, top, width = channels[:MOST_CHANNELS], 80, 26, 800
     height = max(140, 70 * len(names))
     picture = Image.new("RGB", (left + width + 10, top + len(windows) * (height + 10)), "white")
     draw = ImageDraw.Draw(picture)

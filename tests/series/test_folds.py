@@ -171,7 +171,7 @@ def test_a_bitwise_cross_validation_resumes_on_other_process_counts(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("env", [FSDP, ZERO], ids=["fsdp", "zero"])
+@pytest.mark.parametrize("env", [FSDP, pytest.param(ZERO, marks=pytest.mark.deepspeed)], ids=["fsdp", "zero"])
 def test_each_fold_takes_the_same_steps_on_shards(tmp_path, env):
     words = ["train", "finetune", *case.flags(tmp_path), "--max_steps", 3, "--log_every", 1, "--checkpoint_dir"]
     processes.samestep(*words, tmp_path / "alone").finish()
