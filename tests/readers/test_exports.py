@@ -101,7 +101,7 @@ def test_one_hot_columns_are_classes(tmp_path):
 
 
 COCO = {"images": [{"id": 1, "file_name": "000.jpg"}], "annotations": [{"image_id": 1, "bbox": [1, 2, 3, 4]}]}
-TRL = {"image": "000.jpg", "prompt": [{"role": "user", "content": "q"}], "completion": [{"role": "assistant"}]}
+
 BOX = "0 0.5 0.5 0.25 0.5\n"
 
 
