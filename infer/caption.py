@@ -27,6 +27,8 @@ class Options:
     """Image files or folders."""
     prompt: str | None = None
     """A question or a task, such as 'detect cat'. Default: the prompt that the model learned captions with."""
+    system: str | None = None
+    """The system prompt. Default: the one that the model was saved with. '' gives none."""
     out: Path = Path("boxes")
     """The folder for pictures with boxes. No file there is replaced."""
     jsonl: bool = False
@@ -59,6 +61,7 @@ def main(args: Options) -> None:
     model = open_model(args.model, args.image_size).to(device).eval()
     model.prompting.max_new_tokens = args.max_new_tokens or model.prompting.max_new_tokens
     model.prompting.num_beams = args.num_beams or model.prompting.num_beams
+    model.prompting.system = model.prompting.system if args.system is None else args.system
     for group in batches(readable_images(paths)[0], args.batch_size):
         for path, answer in zip(group, model.answer(group, args.prompt or "", args.batch_size), strict=True):
             line: dict[str, object] = {"image": str(path), "answer": answer}

@@ -1,6 +1,5 @@
 """Teach a vision-language model to caption, answer or detect."""
 
-import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,6 +24,7 @@ def main(args: Options) -> None:
     from samestep.tasks.vlm.data import make_loaders
     from samestep.tasks.vlm.model import VisionLanguageModel
     from samestep.tasks.vlm.saving import load
+    from samestep.tasks.vlm.suggestion import caption_command
 
     data = splits.train or splits.test or splits.val or next(iter(splits.named.values()), None)
     model = build_model(args, starting_model(args), data, logger)
@@ -40,11 +40,8 @@ def main(args: Options) -> None:
 
     do_test(args, model, accelerator, test, logger, load=load_for_test, val=val)
     if not args.test_only:
-        example = next(sample(splits.val or splits.train))
-        is_file = len(example.images) == 1 and example.image.size < 0 and example.image.data is None
-        image = example.image.path if is_file else "IMAGE"
-        words = [str(logger.folder), image, *(["--prompt", example.prompt] if example.prompt else [])]
-        logger.log_messages(f"Try next: samestep caption {shlex.join(words)}")
+        command = caption_command(logger.folder, sample(splits.val or splits.train), model.prompting)
+        logger.log_messages(f"Try next: {command}")
 
 
 if __name__ == "__main__":

@@ -58,7 +58,7 @@ def read_chat(turns: Any, system: str = "", as_in_0_1: bool = False) -> Chat:
     chat = Chat()
     for turn in turns:
         turn = {key.strip().lower(): value for key, value in turn.items() if value not in (None, [])}
-        if not as_in_0_1 and turn.keys() & {"tool_calls", "function_call"}:
+        if not as_in_0_1 and (turn.get("tool_calls") or turn.get("function_call")):
             raise ValueError("a message holds tool calls, and only text and images are read")
         chat.unread |= {f"the key '{key[:40]}'" for key in turn.keys() - _MESSAGE_KEYS}
         for speaker, content in _spoken(turn):
@@ -108,7 +108,7 @@ def answer_places(messages: Sequence[Message]) -> list[int]:
 def last_exchange(messages: Sequence[Message]) -> tuple[str, str]:
     """The last message's text, and that of the user's turn before it."""
     asked = next(message for message in reversed(messages) if message["role"] == "user")
-    return text_of(messages[-1]["content"]), text_of(asked["content"])
+    return text_of(messages[-1]["content"]), text_of(asked["content"]).strip()
 
 
 def count_images(messages: Sequence[Message]) -> int:
@@ -158,11 +158,13 @@ def _content(role: str, content: Any, chat: Chat, strips_all: bool) -> list[Mess
         chat.images += [value] if is_image else []
         parts.append(dict(IMAGE) if is_image else {"type": "text", "text": value.strip() if strips_all else value})
     texts = [part for part in parts if part["type"] == "text"]
-    if texts:  # the spaces around an image in the middle of a text stay
-        texts[0]["text"] = texts[0]["text"].lstrip()
-        texts[-1]["text"] = texts[-1]["text"].rstrip()
-    elif role == "assistant":
+    if role == "assistant" and not texts:
         raise ValueError("an answer is empty")
+    # The spaces around an image stay, but for those after a marker that opens the text: LLaVA puts a newline there.
+    if texts and (parts[0] is texts[0] or isinstance(content, str)):
+        texts[0]["text"] = texts[0]["text"].lstrip()
+    if texts and parts[-1] is texts[-1]:
+        texts[-1]["text"] = texts[-1]["text"].rstrip()
     return parts
 
 

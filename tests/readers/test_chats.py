@@ -54,7 +54,7 @@ WRITTEN = [
     ({"images": [], "messages": turns("q", "a", "r", "b")}, "q|a|r|b"),
     ({"images": [A, B], "messages": turns("q", "a")}, f"<{A}><{B}>q|a"),
     ({"images": [A, B], "messages": turns("Is <image> like <image>?", "a")}, f"Is <{A}> like <{B}>?|a"),
-    ({"images": [A, B], "messages": turns("<image>\nq", "a", "r\n<image>", "b")}, f"<{A}>q|a|r<{B}>|b"),
+    ({"images": [A, B], "messages": turns("<image>\nq", "a", "r\n<image>", "b")}, f"<{A}>q|a|r\n<{B}>|b"),
     ({"image": A, "messages": turns("q", "a", [image(), text("r")], "b")}, f"q|a|<{A}>r|b"),
     ({"messages": turns([image(path=B), text("q"), image(image=A)], "a")}, f"<{B}>q<{A}>|a"),
     ({"images": [A], "messages": turns([image(path=B), image()], "a")}, f"<{B}><{A}>|a"),

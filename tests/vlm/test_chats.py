@@ -162,7 +162,7 @@ def stepping(model, folders):
 def test_ranks_without_an_image_take_the_step_of_one_process(folders, data, tmp_path, model, env):
     more = (*stepping(model, folders), "--test_data", data, "--shuffled_images")
     job = launch(*flags(data, tmp_path / "two", *more, "--micro_batch_size", 1), processes=2, env=env)
-    train(data, tmp_path / "one", *more, "--no_image_cache")
+    train(data, tmp_path / "one", *more)
     assert "not tied to an example" not in job.finish()
     assert_same_steps(tmp_path / "two", tmp_path / "one", 1e-4)
     answers = [(tmp_path / name / "test_answers.jsonl").read_text().splitlines() for name in ("one", "two")]
@@ -178,11 +178,13 @@ def test_packing_changes_no_step_with_dropout_on(folders, data, tmp_path, model)
     assert_same_steps(tmp_path / "packed", tmp_path / "padded", 1e-4)
 
 
-def test_a_stream_of_chats_has_the_loss_of_the_same_table(folders, data, tmp_path):
+def test_a_stream_and_the_image_cache_give_the_loss_of_the_plain_table(folders, data, tmp_path):
     more = ("--model", folders["smolvlm"], "--val_fraction", 0, "--batch_size", 12, "--max_steps", 1)
     train(data, tmp_path / "table", *more)
     train(data, tmp_path / "stream", *more, "--streaming")
-    assert logged(tmp_path / "stream", "train/loss") == pytest.approx(logged(tmp_path / "table", "train/loss"))
+    train(data, tmp_path / "cached", *more, "--freeze", "image")
+    for name in ("stream", "cached"):
+        assert logged(tmp_path / name, "train/loss") == pytest.approx(logged(tmp_path / "table", "train/loss"))
 
 
 def with_systems(folder, *systems):
