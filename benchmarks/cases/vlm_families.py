@@ -89,6 +89,7 @@ def save_gemma3(folder: Path) -> Path:
     def make(config: Any) -> Any:
         network = hf.Gemma3ForConditionalGeneration(config)
         network.model.multi_modal_projector.mm_input_projection_weight.data.normal_()  # it starts at zero
+        network.get_input_embeddings().weight.data /= 8  # or it would only repeat its last token
         return network
 
     return save_random(folder, make, config, processor)

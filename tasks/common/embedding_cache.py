@@ -20,6 +20,7 @@ from samestep.utils.cores import choose_workers, map_ahead
 from samestep.utils.logger import Logger
 
 _BATCH = 32
+_BOUNDS = "bounds.npy"
 
 
 class EmbeddingCache:
@@ -32,7 +33,9 @@ class EmbeddingCache:
     def __getitem__(self, content_id: int) -> np.ndarray:
         place = self._places[self._ids.searchsorted(content_id)]
         chunk = int(self._starts.searchsorted(place, side="right")) - 1
-        return np.asarray(_mapped(self._files[chunk])[place - self._starts[chunk]])
+        rows, row = _mapped(self._files[chunk]), place - self._starts[chunk]
+        bounds = _bounds(self._files[chunk])
+        return np.asarray(rows[row] if bounds is None else rows[bounds[row] : bounds[row + 1]])
 
 
 @lru_cache(maxsize=512)  # each map holds a file open
@@ -40,10 +43,17 @@ def _mapped(path: Path) -> np.ndarray:
     return np.asarray(np.load(path, mmap_mode="r"))
 
 
+@lru_cache(maxsize=4096)
+def _bounds(rows: Path) -> np.ndarray | None:
+    """Where embeddings of different lengths begin and end."""
+    path = rows.with_name(_BOUNDS)
+    return np.asarray(np.load(path)) if path.exists() else None
+
+
 def fill_cache(
     key: str,
     ids: np.ndarray,
-    compute: Callable[[list[Any]], Tensor],
+    compute: Callable[[list[Any]], Tensor | list[Tensor]],
     accelerator: Accelerator,
     logger: Logger,
     what: str = "inputs",
@@ -53,6 +63,7 @@ def fill_cache(
 ) -> EmbeddingCache:
     """A cache that holds all of `ids`. `compute` embeds a batch of what `read` gives for places in `ids`.
 
+    `compute` gives a list where the embeddings differ in length.
     `workers` threads run `read` ahead of `compute`. None leaves their number to the cores and the device.
     `key` names the model and preprocessing. All processes call this together, and those with one cache share the work.
     A row's rounding depends on the batch that it was computed in, so a chunk is reused in full or not at all.
@@ -70,7 +81,11 @@ def fill_cache(
             shown = time.monotonic()
         inputs = map_ahead(read, groups[number].tolist(), choose_workers(workers, accelerator.device.type), 2 * _BATCH)
         with torch.no_grad(), accelerator.autocast():
-            rows = torch.cat([compute(batch).cpu() for batch in batches(inputs, _BATCH)])
+            parts = [_on_host(compute(batch)) for batch in batches(inputs, _BATCH)]
+        ragged = [each for part in parts if isinstance(part, list) for each in part]
+        rows = torch.cat(ragged or [part for part in parts if isinstance(part, Tensor)])
+        if ragged:
+            np.save(folder / _BOUNDS, np.cumsum([0, *map(len, ragged)]))
         np.save(folder / "rows.npy", (rows if rows.dtype == torch.float16 else rows.float()).numpy())
 
     def fill(numbers: range) -> None:
@@ -86,6 +101,10 @@ def fill_cache(
     if not shown:
         logger.log_messages(f"The embeddings of the {what} come from the cache.")
     return EmbeddingCache([files[number] for number in sorted(files)], [ids[group] for group in groups])
+
+
+def _on_host(embedded: Tensor | list[Tensor]) -> Tensor | list[Tensor]:
+    return embedded.cpu() if isinstance(embedded, Tensor) else [each.cpu() for each in embedded]
 
 
 def arithmetic(device: torch.device) -> str:

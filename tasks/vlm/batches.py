@@ -22,7 +22,7 @@ class Question:
 
     ids: list[int]  # with the places of the images' tokens
     images: list[dict[str, Tensor]] = field(default_factory=list)  # joined along their first dimension in a batch
-    per_token: dict[str, list[int]] = field(default_factory=dict)  # a processor's other outputs that run along `ids`
+    per_token: dict[str, list[int]] = field(default_factory=dict)  # other inputs that run along `ids`
     prefix: int = 0  # in a prefix-LM, how many tokens see each other in both directions
     image_places: list[int] = field(default_factory=list)  # in a prefix-LM, whose image tokens have no id of their own
     earlier: list[tuple[int, int]] = field(default_factory=list)  # of answers inside `ids`: a place, and its target
@@ -53,7 +53,7 @@ def pack(
         arrays["positions"][own], arrays["owners"][own] = range(len(sequence)), number
         arrays["in_prompt"][start : start + question.prefix] = True
         for name, values in question.per_token.items():
-            arrays[name][start : start + len(values)] = values
+            arrays[name][own] = values + values[-1:] * (len(sequence) - len(values))  # an answer goes on as text
         targets += [(start + place, token) for place, token in targets_of(question, tail)]
     if rows == len(questions):
         del arrays["positions"], arrays["owners"]

@@ -14,7 +14,6 @@ from samestep.readers.image_text.rows import Example
 from samestep.readers.image_text.streams import Stream
 from samestep.tasks.common.image_tower import build_image_tower
 from samestep.tasks.common.lora import add_lora, has_lora
-from samestep.tasks.common.pretrained import set_dropout
 from samestep.tasks.common.quantization import quantize_adapted
 from samestep.tasks.common.speedups import use_speedups
 from samestep.tasks.vlm.adapters import is_adapter, obstacle_to_training
@@ -25,7 +24,7 @@ from samestep.tasks.vlm.formats import PrefixFormat, Prompting
 from samestep.tasks.vlm.model import VisionLanguageModel
 from samestep.tasks.vlm.options import TINY, VlmOptions
 from samestep.tasks.vlm.paligemma import PaliGemma
-from samestep.tasks.vlm.saving import open_model, read_language_model
+from samestep.tasks.vlm.saving import limit_pixels, open_model, read_language_model
 from samestep.utils.errors import UserError
 from samestep.utils.logger import Logger
 from samestep.utils.old_runs import began_in_0_1
@@ -54,6 +53,8 @@ def build_model(
                 f"--image_grid and --image_dropout shape a new model, and {name} is not one. Leave them out."
             )
         model.check_head(str(name or args.text_model))
+        if (warning := limit_pixels(model, args.max_pixels)) and logger is not None:
+            logger.warn(warning)
 
         if isinstance(model, PaliGemma) and saved_model(name or "") is None:
             kinds = {example.kind for example in sample(data)}
@@ -71,7 +72,7 @@ def prepare_for_training(model: VisionLanguageModel, args: VlmOptions) -> Vision
     # A layer that is recomputed or compiled must be the same layer each time that it runs.
     model.skips_last_mlp = args.speedups and not (args.gradient_checkpointing or args.compile)
     if args.dropout is not None:
-        set_dropout(model, args.dropout)
+        model.set_dropout(args.dropout)
     if isinstance(model, Assembled):
         model.image_dropout.p = args.image_dropout
     return model
@@ -158,7 +159,7 @@ def _choose_what_trains(model: VisionLanguageModel, args: VlmOptions) -> None:
         "none": [],
         "image": model.image_side(),
         "text": model.text_side(),
-        "both": [model.image_tower, *model.text_side()],
+        "both": [*model.tower_without_projector(), *model.text_side()],
     }
     for module in frozen[args.freeze]:
         module.requires_grad_(False)

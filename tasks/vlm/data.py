@@ -156,7 +156,7 @@ def _use_cache(
         number = index - int(positions.searchsorted(positions[index]))
         return dataset.examples[positions[index]].open(model.format.image_size, number)
 
-    def embed(pictures: list[Image]) -> Tensor:
+    def embed(pictures: list[Image]) -> Tensor | list[Tensor]:
         return model.embed(pictures, accelerator.device)
 
     # Only the image side goes to the device: under FSDP the unsharded model may not fit there.

@@ -18,7 +18,7 @@ from samestep.engine.modules import RunningStatistics
 from samestep.readers.image_text.chats import Message, system_of, text_message
 from samestep.tasks.common.inference import Picture, batches, clean_texts, open_pictures
 from samestep.tasks.common.lora import has_lora, save_adapter, weights_to_export
-from samestep.tasks.common.pretrained import quiet_transformers, save_model
+from samestep.tasks.common.pretrained import quiet_transformers, save_model, set_dropout
 from samestep.tasks.common.quantization import is_quantized
 from samestep.tasks.common.speedups import use_speedups
 from samestep.tasks.common.speedups.last_block import last_mlp_only_at
@@ -71,6 +71,9 @@ class VisionLanguageModel(nn.Module):
         """What `--freeze image` freezes, and the embedding cache stands in for."""
         return [self.image_tower]
 
+    def tower_without_projector(self) -> list[nn.Module]:
+        return [self.image_tower]
+
     def text_side(self) -> list[nn.Module]:
         return [self.decoder, self.network.get_input_embeddings(), self.network.get_output_embeddings()]
 
@@ -78,13 +81,20 @@ class VisionLanguageModel(nn.Module):
     def cached_tokens(self) -> int:
         return self.format.image_tokens
 
-    def embed(self, pictures: Sequence[Image.Image], device: torch.device) -> Tensor:
+    def embed(self, pictures: Sequence[Image.Image], device: torch.device) -> Tensor | list[Tensor]:
         """What the embedding cache holds, [pictures, cached tokens, width]. `format.show` takes a row of it."""
         raise NotImplementedError
 
     def cache_key(self) -> str | None:
         """Names all that decides `embed`. None for a model whose image side cannot be cached."""
         raise NotImplementedError
+
+    def set_dropout(self, rate: float) -> None:
+        set_dropout(self, rate)
+
+    def limit_pixels(self, most: int) -> bool:
+        """Show the model no image of a larger area. False if its images' size cannot be chosen in this way."""
+        return False
 
     @property
     def decoder(self) -> Any:

@@ -40,6 +40,8 @@ class VlmOptions(ImagePromptOptions):
     """The side of the square that a new model sees, or the longer side for SmolVLM. Default: the model's own."""
     image_grid: int | None = None
     """A new model pools the tower's tokens to a grid of this side. 0 keeps only the token for the whole image."""
+    max_pixels: int | None = None
+    """The largest area of an image that Qwen or SmolVLM sees, such as 262144 for 512 x 512. Default: the model's."""
     width: int = 128
     """The tiny language model's hidden size."""
     layers: int = 2
@@ -102,7 +104,7 @@ class VlmOptions(ImagePromptOptions):
         if self.base_lr is None:
             self.base_lr = (2e-4 if self.lora_rank else 1e-5) if self.model else 1.5e-3 if self.is_demo else 5e-4
         super().__post_init__()
-        self.at_least(1, "image_size", "width", "layers", "vocab_size", "max_new_tokens", "num_beams")
+        self.at_least(1, "max_pixels", "image_size", "width", "layers", "vocab_size", "max_new_tokens", "num_beams")
         self.at_least(0, "image_grid", "lora_rank", "lora_alpha", "tower_lr", "dropout", "image_dropout", "val_answers")
         self.at_least(0, "mlp_ratio", "projector_lr", "embedding_lr")
         self.at_least(2, "max_length")

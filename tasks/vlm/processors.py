@@ -31,4 +31,12 @@ def load_processor(name: str | Path, config: Any) -> Any:
 def without_videos(kind: Any) -> Any:
     """It keeps the class's name, which `save_pretrained` records."""
     parts = [part for part in kind.get_attributes() if part != _VIDEO]
-    return type(kind.__name__, (kind,), {"get_attributes": classmethod(lambda _: parts)})
+    methods = {
+        "get_attributes": classmethod(lambda _: parts),
+        "__reduce__": lambda self: (_empty_without_videos, (kind,), vars(self)),  # for a loader worker
+    }
+    return type(kind.__name__, (kind,), methods)
+
+
+def _empty_without_videos(kind: Any) -> Any:
+    return object.__new__(without_videos(kind))

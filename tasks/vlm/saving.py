@@ -12,10 +12,12 @@ from samestep.tasks.common.pretrained import load_config, load_model, load_pretr
 from samestep.tasks.vlm.adapters import attach_adapter, base_of, is_adapter, merge_adapter
 from samestep.tasks.vlm.assembled import PROJECTOR, Assembled
 from samestep.tasks.vlm.chat import ChatModel, set_image_size
+from samestep.tasks.vlm.fixed_size import FixedSizeModel, has_fixed_size
 from samestep.tasks.vlm.formats import Prompting
 from samestep.tasks.vlm.model import VisionLanguageModel
 from samestep.tasks.vlm.paligemma import PaliGemma
 from samestep.tasks.vlm.processors import load_processor
+from samestep.tasks.vlm.qwen import QWEN, QwenModel
 from samestep.utils.errors import UserError
 from samestep.utils.saved import read_card, reading_model, saved_model
 
@@ -44,6 +46,15 @@ def load(folder: Path, image_size: int | None = None, keep_adapter: bool = False
             model.projector.load_state_dict(load_file(folder / PROJECTOR))
         model.prompting = Prompting(**card["prompting"])
     return model
+
+
+def limit_pixels(model: VisionLanguageModel, most: int | None) -> str | None:
+    """Apply --max_pixels. Returns a warning if it has no effect."""
+    if most is None or model.limit_pixels(most):
+        return None
+    if tokens := model.format.image_tokens:
+        return f"--max_pixels has no effect: this model resizes every image to one size, which makes {tokens} tokens."
+    return f"--max_pixels has no effect on {model.network.config.model_type} models, whose processor sizes images."
 
 
 def read_language_model(name: str | Path) -> tuple[Any, Any]:
@@ -79,11 +90,19 @@ def _load_pretrained_vlm(
         network = merge_adapter(network, folder, in_4bit)
     elif is_adapter(folder):
         attach_adapter(network, folder)
-    model = (PaliGemma if is_paligemma else ChatModel)(network, processor)
+    model = _family(config, processor)(network, processor)
     if not is_merged:  # peft cannot put one adapter on top of another
         local = Path(base).expanduser()
         model.base_model = str(local.absolute() if local.exists() else base)
     return model
+
+
+def _family(config: Any, processor: Any) -> type[PaliGemma | ChatModel]:
+    if config.model_type == "paligemma":
+        return PaliGemma
+    if config.model_type in QWEN:
+        return QwenModel
+    return FixedSizeModel if has_fixed_size(config, processor) else ChatModel
 
 
 def _load_gated_config(name: str | Path) -> Any:
