@@ -19,6 +19,7 @@ from samestep.utils.errors import BadExample, UserError
 _VALUES = ("x", "data", "signals", "signal", "values", "series", "samples", "eeg", "arr0")
 _LABELS = ("y", "labels", "label", "targets", "target", "classes", "arr1")
 _NAMES = ("channels", "channelnames", "chnames", "columns")
+_RATES = ("sfreq", "fs", "srate", "rate", "samplingrate", "samplerate", "samplingfrequency")
 _MOST_CHANNELS = 64  # in an unlabelled two-axis array that --axes does not explain
 
 
@@ -76,10 +77,14 @@ def read_npz(path: Path, options: RecordingOptions, alone: bool, channels: int |
             raise BadExample(str(path), f"has no array X or data for {split} (found: {listed(archive.files)})")
         labels = take([options.label_column] if options.label_column else _LABELS)
         found = _from_array(path, values, values, labels, take([options.group]), options, alone, channels)
-        names = take(_NAMES)
+        names, rate = take(_NAMES), take(_RATES)
     if unused:
         found.notes.append(f"Arrays ignored: {listed(unused)}.")
+    if rate is not None and not (rate.size == 1 and rate.dtype.kind in "fiu" and 0 < rate.item() < np.inf):
+        found.notes.append(f"warning: the sampling rate in {path} is not one number above 0, and is ignored.")
+        rate = None
     for recording in found.recordings:
+        recording.rate = None if rate is None else float(rate.item())
         if names is not None and names.shape == (len(recording.channels),):
             recording.channels = tuple(distinct_names(label_text(name) or "" for name in names))
     return found

@@ -27,6 +27,29 @@ def select(recording: Recording, chosen: Sequence[str]) -> Recording:
     return _take(recording, columns)
 
 
+def asked_for(names: Sequence[str], chosen: Sequence[str]) -> list[str]:
+    """The channels that --channels names, in the file's order. None of them, unless the file has all."""
+    wanted = [name.strip() for each in chosen for name in ([each] if each in names else each.split(","))]
+    columns = {find_channel(name, names) for name in wanted}
+    return [] if None in columns else [name for column, name in enumerate(names) if column in columns]
+
+
+def adapted(own: tuple[str, ...], wanted: Sequence[str], chosen: bool) -> tuple[Sequence[str], list[str]]:
+    """The channels on which to fine-tune an encoder that knows `wanted`, and a note if they differ.
+
+    Data that has all of the encoder's gives only those, unless the user has `chosen` more.
+    """
+    known = [name for name in own if find_channel(name, wanted) is not None]
+    absent = [name for name in wanted if find_channel(name, own) is None]
+    if is_unnamed(own) or is_unnamed(wanted) or not (absent or (chosen and len(own) > len(wanted))):
+        return wanted, []
+    note = f"The pre-trained encoder knows {len(known)} of the data's {counted(len(own), 'channel')}."
+    note += f" It goes without {listed(absent)}." * bool(absent)
+    if new := [name for name in own if name not in known]:
+        note += f" Its first layers start anew for {listed(new)}."
+    return own, [note if known else f"warning: {note}"]
+
+
 def take_trigger(recording: Recording, name: str) -> Recording:
     """--events, in an array: the channel gives the events, and is no input."""
     if recording.events is not None:

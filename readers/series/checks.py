@@ -5,18 +5,20 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
+from samestep.readers.series.companions import suffix_of
 from samestep.readers.series.events import Events
 from samestep.readers.series.labels import by_pattern
+from samestep.readers.series.mne_files import FORMATS
 from samestep.readers.series.options import RecordingOptions
 from samestep.readers.series.recording import Found, Recording, listed
 from samestep.utils.errors import UserError
 
-_NOT_TABLES = {".edf", ".bdf", ".ts", ".npy", ".npz"}
+_NOT_TABLES = {".edf", ".bdf", *FORMATS, ".ts", ".npy", ".npz"}
 _SIDE_TABLE = re.compile(r"trials|events|markers|participants|subjects|sessions|channels|meta|info|index|summary")
 
 
 def refuse_unusable_options(options: RecordingOptions, files: Sequence[Path], label_tables: Sequence[Path]) -> None:
-    kinds = {file.suffix.lower() for file in files}
+    kinds = set(map(suffix_of, files))
     has_table = bool(kinds - _NOT_TABLES)
     # Each option: whether these files can use it, and what could.
     needs = {
@@ -33,6 +35,10 @@ def refuse_unusable_options(options: RecordingOptions, files: Sequence[Path], la
     for name, (usable, what) in needs.items():
         if not usable and getattr(options, name) != getattr(RecordingOptions, name):
             raise UserError(f"--{name} applies only to {what}, not to {files[0]}. Remove it.")
+    if Events.of(options).is_annotations and kinds.isdisjoint({".edf", ".bdf", *FORMATS}):
+        raise UserError(
+            f"--events annotations: {files[0]} cannot hold any. Name a marker column, or a table of events."
+        )
     if options.events and options.label_pattern:
         raise UserError("--events and --label_pattern both give the classes. Remove one.")
     if ".npy" not in kinds and any(name.endswith(".npy") for name in options.labels):
@@ -53,7 +59,7 @@ def refuse_unmatched_labels(
 
 def pass_over_side_tables(found: Found, files: Sequence[Path]) -> None:
     """A list of trials or subjects has such a name, or at least no number in it, and no channel of the recordings."""
-    tables = {str(file): file.stem.lower() for file in files if file.suffix.lower() not in _NOT_TABLES}
+    tables = {str(file): file.stem.lower() for file in files if suffix_of(file) not in _NOT_TABLES}
     suspects = {file for file, stem in tables.items() if _SIDE_TABLE.search(stem)}
     others = [each for each in found.recordings if each.file not in suspects]
     samples: Counter[tuple[str, ...]] = Counter()

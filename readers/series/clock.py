@@ -4,9 +4,11 @@ import math
 import re
 from collections.abc import Sequence
 from statistics import median_low
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from samestep.readers.series.recording import Array, Gap, Recording
 
@@ -45,6 +47,17 @@ def seconds_in_unit(name: str, clock: Array) -> float | None:
         if 6e8 < known[0] * seconds < 4e9:  # the years 1989 to 2096
             return seconds
     return 1.0 if np.median(np.diff(known)) < 1 and (known % 1).any() and not _COUNTS.search(words) else None
+
+
+def times_of_day(column: Any) -> Array | None:
+    """The seconds in texts such as 14:05:09.25, whatever date is written with them."""
+    pattern = r"(?P<h>\d\d?):(?P<m>\d\d):(?P<s>\d\d(?:\.\d+)?)"
+    try:
+        parts = pc.extract_regex(pc.replace_substring(pc.cast(column, pa.string()), ",", "."), pattern)
+    except pa.ArrowException:
+        return None
+    hours, minutes, seconds = (pc.cast(pc.struct_field(parts, name), pa.float64()).to_numpy() for name in "hms")
+    return np.asarray(3600 * hours + 60 * minutes + seconds)
 
 
 def timing(clock: Array, unit: float | None) -> Timing:

@@ -1,5 +1,7 @@
 """The files that lie beside a recording and describe it: its markers, its samples, and the tables of BIDS."""
 
+import glob
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,7 +15,68 @@ from samestep.utils.errors import BadExample, UserError
 
 _ONSETS = ("onset", "onset_s", "start", "start_time", "time", "seconds")
 _KINDS = ("trial_type", *LABELS, "description", "value", "event", "event_type", "type", "marker", "code")
-_BIDS_KIND = re.compile(r"[-_](eeg|ieeg|meg|raw)$", re.IGNORECASE)
+_BIDS_KIND = re.compile(r"(_split-\d+)?[-_](eeg|ieeg|meg|raw)$", re.IGNORECASE)
+_HEADERS = {".eeg": ".vhdr", ".vmrk": ".vhdr", ".fdt": ".set"}
+_SCORINGS = ("Hypnogram", "hypnogram", "sleepscoring", "annotations")
+_NO_RECORDING = re.compile(
+    rf"[-_.]({'|'.join(_SCORINGS)})\.edf$|_split-(?!0*1_)\d+_\w+\.fif$"
+    r"|[-_](ica|cov|ave|eve|annot|trans|fwd|inv|src|bem|sol|proj|fiducials|dig)\.fif(\.gz)?$"
+)
+
+
+def suffix_of(path: Path) -> str:
+    return ".fif" if path.name.lower().endswith(".fif.gz") else path.suffix.lower()
+
+
+def header_of(path: Path) -> Path:
+    """The file that stands for a recording of several files, if `path` is another of them."""
+    header = path.with_suffix(_HEADERS[path.suffix]) if path.suffix in _HEADERS else path
+    return header if header.is_file() else path
+
+
+def is_companion(path: Path) -> bool:
+    """It has a recording's format, and is none by itself: a hypnogram, an ICA, or a later part of a long FIF file."""
+    part = re.fullmatch(r"(.+)-\d+\.fif", path.name)
+    continues = bool(part and path.with_name(f"{part[1]}.fif").is_file() and _is_continued(path, part[1]))
+    return continues or bool(_NO_RECORDING.search(path.name))
+
+
+def _is_continued(path: Path, stem: str) -> bool:
+    """MNE calls the parts raw.fif, raw-1.fif and so on, as people call runs. A part ends with the next one's name."""
+    with path.with_name(f"{stem}.fif").open("rb") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - 4096))
+        return f"{stem}-1.fif".encode() in file.read()
+
+
+def files_of(path: Path) -> list[Path]:
+    """The other files that reading this one may open."""
+    stem, suffix = glob.escape(path.name.partition("_split-")[0].removesuffix(path.suffix)), suffix_of(path)
+    others: list[Path | None] = [beside(path, "channels.tsv"), scoring_file(path)]
+    if suffix == ".vhdr":
+        names = re.findall(r"(?im)^(?:Data|Marker)File=(.+?)\s*$", path.read_text(errors="replace"))
+        others += [*(path.parent / name for name in names), path.with_suffix(".eeg"), path.with_suffix(".vmrk")]
+    elif suffix == ".set":
+        own = path.with_suffix(".fdt")
+        others += [own] if own.is_file() else sorted(path.parent.glob("*.fdt"))
+    elif suffix == ".fif":
+        others += sorted(path.parent.glob(f"{stem}[-_]*.fif"))
+    return [each for each in others if each and each.is_file()]
+
+
+def scoring_file(path: Path) -> Path | None:
+    """An EDF file of nothing but the annotations of this one. Sleep-EDF's ends in the letter of whoever scored it."""
+    if path.name.endswith("-PSG.edf"):
+        return min(path.parent.glob(glob.escape(path.name[: -len("0-PSG.edf")]) + "?-Hypnogram.edf"), default=None)
+    return next(filter(None, (beside(path, f"{name}.edf") for name in _SCORINGS)), None)
+
+
+def channel_table(recording: Path) -> tuple[dict[str, str], list[str]]:
+    """From the channels.tsv of BIDS: each channel's type, and the bad ones."""
+    path = beside(recording, "channels.tsv")
+    rows = [row for row in read_table(path, ["name", "type"]).to_pylist() if row.get("name")] if path else []
+    kinds = {row["name"]: row["type"].lower() for row in rows if label_text(row.get("type"))}
+    known = {name: kind for name, kind in kinds.items() if not kind.startswith("meg")}  # which FIF files tell apart
+    return known, [row["name"] for row in rows if str(row.get("status")).lower() == "bad"]
 
 
 def beside(recording: Path, ending: str) -> Path | None:

@@ -15,7 +15,7 @@ from samestep.readers.tables.table import TABLE_SUFFIXES
 from samestep.utils.errors import UserError
 
 ANNOTATIONS = "annotations"
-_JOIN = re.compile(r"(bad |edge )?boundary|new segment/.*|edge.*", re.IGNORECASE)  # of MNE, EEGLAB and BrainVision
+_JOIN = re.compile(r"(bad |edge )?boundary|new segment/.*", re.IGNORECASE)  # of MNE, EEGLAB and BrainVision
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ def annotate(recording: Recording, annotations: Iterable[tuple[float, float, str
     for onset, duration, description in annotations:
         text = label_text(description) or ""
         if _JOIN.fullmatch(text):  # EEGLAB's duration is that of what was removed
-            recording.rejected += ((onset, onset),)
+            recording.rejected += ((onset, onset),) * (onset > 0)
         elif text.lower().startswith("bad"):
             recording.rejected += ((onset, onset + duration),)
         elif text:

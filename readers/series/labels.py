@@ -92,6 +92,7 @@ def _match(
     matched = []
     for recording, names in zip(recordings, spellings, strict=True):
         shared = [_spelling(recording.group)] if recording.group else []
+        shared += re.findall(r"^sub-[a-z\d]+(?=_)", Path(recording.file).name.casefold())  # participants.tsv, in BIDS
         known = [name for name in names if owners[name] == 1] + shared
         found = next((by_name[name] for name in known if name in by_name), [])
         if len({tuple(label_text(row[name]) for name in read) for row in found}) > 1:

@@ -24,6 +24,7 @@ class Reading:
     """What the run or the model decides about reading, beside the user's options."""
 
     preprocessing: Preprocessing = field(default_factory=Preprocessing)
+    may_adapt: bool = False  # the channels asked for are those of an encoder, which can start on others too
     as_0_1: bool = False  # release 0.1 knew of no gaps, bad spans or bad channels
 
 
@@ -138,7 +139,8 @@ def _continuous(recordings: list[Recording]) -> list[list[Recording]]:
     runs = [recordings[:1]]
     for before, after in pairwise(recordings):
         adjacent = before.id == after.id and before.offset is not None and before.offset + before.length == after.offset
-        if adjacent and before.label != after.label and after.offset not in (gap.sample for gap in after.gaps):
+        is_next_class = after.row is not None and before.label != after.label  # of a table's column of classes
+        if adjacent and is_next_class and after.offset not in (gap.sample for gap in after.gaps):
             runs[-1].append(after)
         else:
             runs.append([after])

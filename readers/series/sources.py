@@ -13,13 +13,14 @@ from samestep.readers.paths import matching, walk
 from samestep.readers.series.archive import read_ts
 from samestep.readers.series.arrays import archive_splits, label_file, read_npy, read_npz
 from samestep.readers.series.cache import parsed_once, survey
-from samestep.readers.series.channels import line_up, select, take_trigger, unused_channels, usual_channels
+from samestep.readers.series.channels import adapted, line_up, select, take_trigger, unused_channels, usual_channels
 from samestep.readers.series.checks import pass_over_side_tables, refuse_unmatched_labels, refuse_unusable_options
 from samestep.readers.series.columns import may_be_bookkeeping
-from samestep.readers.series.companions import is_events_table
+from samestep.readers.series.companions import files_of, header_of, is_companion, is_events_table, suffix_of
 from samestep.readers.series.edf import read_edf
 from samestep.readers.series.events import Events
 from samestep.readers.series.labels import LABEL_TABLES, apply_table, by_pattern, group_by_path, lookalikes
+from samestep.readers.series.mne_files import FORMATS, read_mne
 from samestep.readers.series.options import RecordingOptions
 from samestep.readers.series.preparing import Reading, prepare
 from samestep.readers.series.recording import Found, Recording, label_text
@@ -32,8 +33,15 @@ from samestep.readers.urls import is_url
 from samestep.utils.errors import BadExample, UserError
 
 # In a folder, the first family that is present holds the recordings; other files are notes on them.
-_FAMILIES = ((".edf", ".bdf"), (".ts",), (".npy", ".npz", ".csv", ".tsv", ".tab", ".parquet", ".pq"), (".txt", ".dat"))
-_KINDS = ".ts, .tsv, .csv, .parquet, .npy, .npz or .edf"
+_FAMILIES = (
+    (".edf", ".bdf", *FORMATS),
+    (".ts",),
+    (".npy", ".npz", ".csv", ".tsv", ".tab", ".parquet", ".pq"),
+    (".txt", ".dat"),
+)
+_KINDS = ".ts, .tsv, .csv, .parquet, .npy, .npz, .edf, .bdf, .fif, .vhdr, .set or .gdf"
+_NOT_RAW = ("derivatives/", "sourcedata/", "code/", "stimuli/")  # folders of a BIDS data set
+_SIDECAR = re.compile(r"\.json$|_(events|channels|electrodes|scans)\.tsv$|^participants\.tsv$")
 _AFTER_PARSING = ("rate", "event_window", "event_classes")
 # As --channels, this names none. A parser then keeps markers and counters too, as release 0.1 did.
 EVERY_COLUMN = ("*",)
@@ -124,8 +132,13 @@ def read_files(
     _keep(found, _with_values)
     if found.recordings:
         wanted = channels or usual_channels(found.recordings)
+        if channels and reading.may_adapt:
+            wanted, notes = adapted(usual_channels(found.recordings), channels, bool(options.channels))
+            found.notes += notes
         found.notes += unused_channels(found.recordings, wanted)
-        _keep(found, lambda recording: line_up(recording, wanted, owner if channels else "the rest of the data"))
+        _keep(
+            found, lambda recording: line_up(recording, wanted, owner if wanted is channels else "the rest of the data")
+        )
     if found.recordings:
         prepare(found, options, reading)
     found.notes += lookalikes(found.recordings)
@@ -133,15 +146,16 @@ def read_files(
 
 
 def list_recordings(
-    name: str, options: RecordingOptions, splits: list[str], warnings: list[str]
+    name: str, options: RecordingOptions, splits: list[str], warnings: list[str], as_0_1: bool = False
 ) -> list[RecordingFile]:
     """An archive that holds X_train and X_test is listed once for each. `splits` are those that `name` may serve."""
     path = local_copy(name) if is_url(name) else Path(name).expanduser()
     if path.is_dir():
-        files = _list_folder(path, options, warnings)
+        files = _list_folder(path, options, warnings, as_0_1)
+    elif path.is_file():
+        files = [RecordingFile(header_of(path))]
     else:
-        files = [RecordingFile(each) for each in ([path] if path.is_file() else matching(str(path))) if each.is_file()]
-    files = [each for each in files if not is_events_table(each.path, Events.of(options))]
+        files = [RecordingFile(each) for each in _matching_recordings(str(path), Events.of(options))]
     if not files:
         raise UserError(f"{name} does not exist. Name a {_KINDS} file, or a folder of them.")
     listed = []
@@ -154,8 +168,25 @@ def list_recordings(
     return listed
 
 
-def _list_folder(folder: Path, options: RecordingOptions, warnings: list[str]) -> list[RecordingFile]:
+def _matching_recordings(pattern: str, events: Events) -> list[Path]:
+    """A pattern such as sub-01/eeg/* also matches the files that belong to a recording."""
+    files = list(dict.fromkeys(header_of(each) for each in matching(pattern) if each.is_file()))
+    files = [each for each in files if not is_events_table(each, events) and not is_companion(each)]
+    if any(suffix_of(each) in _FAMILIES[0] for each in files):
+        return [each for each in files if not _SIDECAR.search(each.name)]
+    return files
+
+
+def _list_folder(folder: Path, options: RecordingOptions, warnings: list[str], as_0_1: bool) -> list[RecordingFile]:
     names = [each for each in walk(folder) if not re.match(r"readme|licen[cs]e", Path(each).name.lower())]
+    if as_0_1:
+        names = [each for each in names if suffix_of(Path(each)) not in FORMATS]
+    else:
+        events, skipped = Events.of(options), _NOT_RAW if "dataset_description.json" in names else ()
+        if aside := sorted({each.partition("/")[0] for each in names if each.startswith(skipped)}):
+            warnings.append(f"{folder} is a BIDS data set, so these folders are not read: {', '.join(aside)}.")
+        names = [each for each in names if not each.startswith(skipped)]
+        names = [each for each in names if not is_companion(folder / each) and not is_events_table(Path(each), events)]
     is_divided = len(set(map(_part, names)) - {None}) > 1  # by itself, `train` may be a class
     marks = {folder / each: _part(each) if is_divided else None for each in names}
     tables = [file for file in marks if _holds_labels(file)]
@@ -165,9 +196,7 @@ def _list_folder(folder: Path, options: RecordingOptions, warnings: list[str]) -
     found: dict[str | None, list[RecordingFile]] = {}
     for mark in dict.fromkeys(marks.values()):
         own_tables = tuple(table for table in tables if marks[table] in (mark, None))
-        families = (
-            [file for file in files if marks[file] == mark and file.suffix.lower() in each] for each in _FAMILIES
-        )
+        families = ([file for file in files if marks[file] == mark and suffix_of(file) in each] for each in _FAMILIES)
         found[mark] = [RecordingFile(file, mark, own_tables) for file in next(filter(None, families), [])]
     if "train" in found:
         kinds = {each.path.suffix for each in found["train"]}
@@ -199,7 +228,7 @@ def _part(relative: str) -> str | None:
 def _read_file(
     path: Path, options: RecordingOptions, alone: bool, channels: int | None, split: str, reading: Reading
 ) -> Found:
-    suffix = path.suffix.lower()
+    suffix = suffix_of(path)
     if suffix == ".npy":
         return read_npy(path, options, alone, channels)
 
@@ -207,15 +236,20 @@ def _read_file(
         if suffix == ".npz":
             return read_npz(path, options, alone, channels, split)
         if suffix in (".edf", ".bdf"):
-            return read_edf(path, options.channels)
-        if suffix in (".mat", ".fif", ".set", ".h5", ".hdf5", ".pt", ".pkl", ".wav", ".arff", ".xdf"):
+            return read_edf(path, options.channels, Events.of(options), reading.as_0_1)
+        if suffix in FORMATS:
+            return read_mne(path, options.channels, Events.of(options))
+        if suffix in (".eeg", ".vmrk", ".fdt"):
+            raise BadExample(str(path), "is read through the .vhdr or .set file of the same name, which is missing")
+        if suffix in (".mat", ".h5", ".hdf5", ".pt", ".pkl", ".wav", ".arff", ".xdf"):
             raise BadExample(str(path), f"is of a kind that is not read. Save it as {_KINDS}.")
         return read_ts(path) if suffix == ".ts" else read_samples(path, options, alone)
 
     settings = [getattr(options, field.name) for field in fields(RecordingOptions) if field.name not in _AFTER_PARSING]
     settings.append(reading.as_0_1)
     try:
-        return parsed_once(path, (settings, alone, (channels, split) if suffix == ".npz" else None), parse)
+        others = files_of(path) if suffix in _FAMILIES[0] else []
+        return parsed_once(path, (settings, alone, (channels, split) if suffix == ".npz" else None), parse, others)
     except OSError as error:
         raise BadExample(str(path), f"cannot be read: {error.strerror}") from None
 

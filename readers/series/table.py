@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from samestep.readers.series.archive import read_ucr, starts_with_classes, without_padding
-from samestep.readers.series.clock import seconds_in_unit, timing
+from samestep.readers.series.clock import seconds_in_unit, times_of_day, timing
 from samestep.readers.series.columns import EXPECTED, Roles, column_roles, is_bookkeeping, is_time, looks_like_a_class
 from samestep.readers.series.events import Events, marked
 from samestep.readers.series.logs import event_rows, open_log, without_margins
@@ -138,6 +138,7 @@ class _Reader:
         parts = _parts(self.ids, len(self.table))
         names, time = self._channels(max(parts, key=len), chosen)
         values, (clock, unit), kinds = self._values(names), self._clock(time), self._kinds(names)
+        ticks, unit = (times_of_day(self.table[time]), 1.0) if time and clock is None else (clock, unit)
         markers = self._texts(self.roles.marker) if self.roles.marker else None
         if (events := event_rows(self.numbers, names, time)).any():
             self.found.notes.append("Event rows, which hold a remark or a marker and no sample, are ignored.")
@@ -155,8 +156,8 @@ class _Reader:
             varying = target_column(self.labels[rows]) if regression and len(stretches) > 1 and kinds is None else None
             stretches = stretches if varying is None else [(0, rows, None)]
             timed: dict[str, Any] = {}
-            if clock is not None:
-                moments = clock[rows] if kinds is None else np.unique(clock[rows])
+            if ticks is not None:
+                moments = ticks[rows] if kinds is None else np.unique(ticks[rows])
                 timed = timing(moments, unit)._asdict() | {"time_column": time}
             if markers is not None and kinds is None:
                 timed["events"] = _marked_rows(markers, events, _in_time_order(all_rows, clock))

@@ -20,6 +20,7 @@ from samestep.tasks.series.card import Card
 from samestep.tasks.series.data import FEATURES, Examples
 from samestep.tasks.series.filter_bank import FilterBank, principal_components
 from samestep.tasks.series.model import Classifier, MaskedAutoencoder, Regressor, SeriesModel
+from samestep.tasks.series.montage import load_encoder
 from samestep.tasks.series.new_data import usual_stretch
 from samestep.tasks.series.options import SeriesOptions
 from samestep.tasks.series.reader import classes_of
@@ -54,8 +55,8 @@ def build_autoencoder(
     with deferring_weights(args):
         start = load(source) if source else None
         model = MaskedAutoencoder(_describe(args, train, start, logger), args.dropout, feature_weight)
-        model.starts_trained = isinstance(start, MaskedAutoencoder)
-        if isinstance(start, MaskedAutoencoder):
+        model.starts_trained = isinstance(start, MaskedAutoencoder) and start.card.channels == model.card.channels
+        if start and model.starts_trained:
             model.load_state_dict(start.state_dict())
         else:
             _start_encoder(model, train, start)
@@ -148,6 +149,7 @@ def _describe(args: SeriesOptions, train: Windows, start: SeriesModel | None, lo
             if value != (own := getattr(start.card, name)):
                 raise UserError(f"--{name} is {value}, but --pretrained_weights has {own}. Leave the option out.")
         card = replace(card, **{name: getattr(start.card, name) for name in _SIZES})
+    if start is not None and start.card.channels == card.channels:
         shifts, ratios = np.subtract(mean, start.card.mean) / start.card.std, np.divide(std, start.card.std)
         if (np.abs(shifts) < 3).all() and (np.abs(np.log10(ratios)) < 1).all():
             card = replace(card, mean=start.card.mean, std=start.card.std)
@@ -162,7 +164,7 @@ def _describe(args: SeriesOptions, train: Windows, start: SeriesModel | None, lo
 
 def _start_encoder(model: SeriesModel, train: Windows, start: SeriesModel | None) -> None:
     if start is not None:
-        model.encoder.load_state_dict(start.encoder.state_dict())
+        load_encoder(model.encoder, model.card, start.encoder, start.card)
         return
     count = np.clip(_STEM_SAMPLES // (len(model.card.channels) * train.lengths.max()), 8, 128)
     indices = np.unique(np.linspace(0, len(train) - 1, count).astype(int))

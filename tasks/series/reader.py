@@ -175,7 +175,7 @@ class RecordingReader(policy.Reader[list[Recording]]):
     def list_source(self, source: str, splits: list[str]) -> policy.Listed:
         if self.args.is_demo:
             return [(name, (size, 3 * self.labelled + SPLITS.index(name))) for name, size in _DEMO_SIZES.items()]
-        files = list_recordings(source, self.options, splits, self.warnings)
+        files = list_recordings(source, self.options, splits, self.warnings, self.continues_0_1)
         if self.limit:  # folders take turns, since they may be the classes
             turns: dict[object, count[int]] = defaultdict(count)
             files.sort(key=lambda each: next(turns[each.path.parent]))
@@ -183,16 +183,16 @@ class RecordingReader(policy.Reader[list[Recording]]):
 
     def read(self, listed: policy.Listed, split: str) -> policy.Records:
         start, items = self.start, [each for _, each in listed]
-        channels = start.channels if start else self.first[0].channels if self.first else None
+        channels = self.first[0].channels if self.first else start.channels if start else None
         if self.args.is_demo:
             recordings, bad = self._simulated(*items[0]), []
         else:
             selected = start.selected if start else ()
             if self.continues_0_1:
                 selected = selected or EVERY_COLUMN
-            found = read_files(
-                items, self.options, split, channels, self.owner, selected, self.refusing_new_runs, self.reading
-            )
+            reading = replace(self.reading, may_adapt=not (self.first or self.args.test_only or self.continues_0_1))
+            owner = self.owner if start and channels == start.channels else "the training data"
+            found = read_files(items, self.options, split, channels, owner, selected, self.refusing_new_runs, reading)
             recordings, bad = found.recordings, found.skipped
             self.notes += found.notes
         if self.without:

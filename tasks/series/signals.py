@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from samestep.readers.series.cache import remembered
 from samestep.readers.series.recording import Array, Recording
 
 _LIMIT = 50.0  # standard deviations: a recorder's fault must not dominate a step's loss
@@ -14,7 +15,12 @@ _LIMIT = 50.0  # standard deviations: a recorder's fault must not dominate a ste
 
 def moments(recordings: Sequence[Recording]) -> tuple[list[float], list[float]]:
     """Each channel's mean and standard deviation. A constant channel gets one that makes it zero."""
+    values = sum(each.length * len(each.channels) for each in recordings)
+    mean, std = remembered(("moments", [each.digest for each in recordings]), values, lambda: _moments(recordings))
+    return mean, std
 
+
+def _moments(recordings: Sequence[Recording]) -> tuple[list[float], list[float]]:
     def blocks() -> Iterator[Array]:
         return (block.astype(np.float64) for each in recordings for block in each.signal.blocks())
 

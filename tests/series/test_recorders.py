@@ -139,13 +139,13 @@ def write_edf(path, signals):
 
 def test_repeated_names_stay_distinct(tmp_path):
     write_edf(tmp_path / "a.edf", [("T8", "uV", X), ("T8 (2)", "uV", Y), ("T8", "uV", -X)])
-    np.savez(tmp_path / "a.npz", X=np.stack([X, Y, -X]), channels=["T8", "T8 (2)", "T8"], rate=60)
+    np.savez(tmp_path / "a.npz", X=np.stack([X, Y, -X]), channels=["T8", "T8 (2)", "T8"], age=60)
     write(tmp_path / "a.csv", "T8,T8 (2),T8\n" + "".join(f"{x},{y},{-x}\n" for x, y in zip(X, Y, strict=True)))
     for name in ("a.edf", "a.npz", "a.csv"):
         (recording,), notes, _ = read(tmp_path / name)
         assert recording.channels == ("T8", "T8 (2)", "T8 (3)")
         assert_allclose(recording.signal.read(), [X, Y, -X], atol=1e-3)
-        assert ("Arrays ignored: rate." in notes) == (name == "a.npz")
+        assert ("Arrays ignored: age." in notes) == (name == "a.npz")
 
 
 def test_edf_units_are_converted_in_any_spelling_or_named(tmp_path):
