@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from samestep.readers.series.cache import survey
-from samestep.readers.series.electrodes import electrode, site
+from samestep.readers.series.electrodes import electrode, is_on_scalp, site
 from samestep.readers.series.events import marked
 from samestep.readers.series.recording import Recording, counted, listed, positions
 from samestep.readers.tables.table import plain_name
@@ -37,11 +37,14 @@ def asked_for(names: Sequence[str], chosen: Sequence[str]) -> list[str]:
 def adapted(own: tuple[str, ...], wanted: Sequence[str], chosen: bool) -> tuple[Sequence[str], list[str]]:
     """The channels on which to fine-tune an encoder that knows `wanted`, and a note if they differ.
 
-    Data that has all of the encoder's gives only those, unless the user has `chosen` more.
+    Data that has all of the encoder's gives only those, unless the user has `chosen` more. Data that shares none
+    may be a mistake, unless it is EEG, as the encoder's was, or the channels are `chosen`.
     """
     known = [name for name in own if find_channel(name, wanted) is not None]
     absent = [name for name in wanted if find_channel(name, own) is None]
     if is_unnamed(own) or is_unnamed(wanted) or not (absent or (chosen and len(own) > len(wanted))):
+        return wanted, []
+    if not (known or chosen or (any(map(is_on_scalp, own)) and any(map(is_on_scalp, wanted)))):
         return wanted, []
     note = f"The pre-trained encoder knows {len(known)} of the data's {counted(len(own), 'channel')}."
     note += f" It goes without {listed(absent)}." * bool(absent)

@@ -107,13 +107,16 @@ def _is_copy(one: Recording, other: Recording, at: int, lag: int, peers: Sequenc
     shifts = range(6, min(70, own.shape[1] // 2))
     by_rhythm = min(_mismatch(own[:, shift:], steps[:, :-shift]) for shift in shifts)
     others = [each for each in peers if each is not one and each is not other and each.length >= stop]
-    by_shape = [_mismatch(own, _steps(each, start, stop)) for each in others]
-    # Further copies may be among the peers, but hardly most of them.
-    return _CLOSER * mismatch < min(by_rhythm, float(np.median(by_shape)) if len(by_shape) > 4 else 1)
+    by_shape = sorted(_mismatch(own, _steps(each, start, stop)) for each in others)
+    # The closest peers may be further copies.
+    return _CLOSER * mismatch < min([by_rhythm, *by_shape[2:3]])
 
 
 def _steps(recording: Recording, start: int, stop: int) -> Array:
-    return np.nan_to_num(np.diff(recording.signal.read(start, stop).astype(np.float64)))
+    """Large steps are clipped: two heartbeats share their spike, and only copies share what lies between spikes."""
+    steps = np.nan_to_num(np.diff(recording.signal.read(start, stop).astype(np.float64)))
+    limit = np.quantile(np.abs(steps), 0.75, axis=1, keepdims=True)
+    return np.asarray(steps.clip(-limit, limit))
 
 
 def _mismatch(one: Array, other: Array) -> float:

@@ -10,6 +10,7 @@ _COMMON_REFERENCE = re.compile(r"[-_: ]+(ref\d?|le|ar|avg?|car|org)\W*$")
 _EAR_REFERENCE = re.compile(r"(?<=[\dz])[-:] ?([am][12]){1,2}$")
 _UNIT = re.compile(r"[-_ ]*[(\[_ ][uµμ]v[)\]]?$")
 _RENAMED = {"t3": "t7", "t4": "t8", "t5": "p7", "t6": "p8"}  # from the 10-20 system to the 10-10 system
+_POSITION = re.compile(r"[afctpoin]{1,3}(\d|z)")
 _NOT_BRAIN = re.compile(
     r"e[cko]g|emg|^[lr]oc\b|(?<![a-z])(aux|acc(el\w*|[xyz])?|gyro\w*|resp\w*|temp\w*|pleth|ppg|gsr|eda|pulse|snore"
     r"|(air)?flow|chin|thor\w*|abd\w*|photic|audio|s[ap]o2|status|trig(ger)?|marker|sti)(?![a-z])"
@@ -29,6 +30,11 @@ def electrode(name: str) -> str:
 def site(name: str) -> str:
     """As `electrode`, and whichever ear or mastoid it is measured against: `C3-A2` and `C3-M2` lie at C3."""
     return electrode(_EAR_REFERENCE.sub("", name.strip().lower()))
+
+
+def is_on_scalp(name: str) -> bool:
+    """Whether the name starts with a position of the 10-5 system, or with EEG."""
+    return bool(_POSITION.match(electrode(name)) or name.lower().startswith("eeg"))
 
 
 def is_brain(name: str) -> bool:

@@ -21,6 +21,7 @@ def ties(recordings: Sequence[Recording]) -> list[list[Tie]]:
     found: list[list[Tie]] = [[("recording", paths[each.file], each.id)] for each in recordings]
     for own, each in zip(found, recordings, strict=True):
         own += [("content", each.digest)] if each.offset is None else []
+        own += [("content", each.family)] if each.family else []
         own += [("group", each.group)] if each.group else []
     return found
 

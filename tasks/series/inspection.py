@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from samestep.readers.series.options import PreprocessingOptions, RecordingOptions, WindowOptions
-from samestep.readers.series.recording import Recording, tally
+from samestep.readers.series.recording import Recording, counted, tally
 from samestep.readers.series.windows import Windows
 from samestep.readers.splits import load
 from samestep.tasks.common.inspection import Cell, InspectOptions, inspect, shown, spread
@@ -63,6 +63,8 @@ def _as_json(recording: Recording) -> dict[str, Any]:
         "channels": len(recording.channels),
         "channel_names": recording.channels,
         "length": recording.length,
+        "rate": recording.rate,
+        "start_seconds": None if (seconds := recording.seconds()) is None else round(seconds, 6),
         "missing": sum(recording.missing),
         "mean": [float(f"{total / count:.6g}") if count else None for total, count in zip(sums, counts, strict=True)],
     }
@@ -70,7 +72,14 @@ def _as_json(recording: Recording) -> dict[str, Any]:
 
 def _describe(recordings: list[Recording]) -> Iterator[str]:
     yield f"samples: {spread(each.length for each in recordings)}"
-    if gaps := sum(sum(each.missing) for each in recordings):
-        yield f"missing values: {gaps:,} of {sum(each.length * len(each.channels) for each in recordings):,}"
+    if rates := [each.rate for each in recordings if each.rate]:
+        seconds = [each.length / each.rate for each in recordings if each.rate]
+        yield f"sampling rate: {spread(rates)} Hz; seconds: {spread(seconds)}"
+    wholes = {(each.file, each.id): each for each in recordings}.values()
+    if len(wholes) < len(recordings):
+        gaps = sum(len(each.gaps) for each in wholes)
+        yield f"cut from {counted(len(wholes), 'recording')}" + f", with {counted(gaps, 'gap')} in time" * bool(gaps)
+    if missing := sum(sum(each.missing) for each in recordings):
+        yield f"missing values: {missing:,} of {sum(each.length * len(each.channels) for each in recordings):,}"
     if groups := tally(each.group for each in recordings):
         yield f"groups: {groups}"

@@ -18,6 +18,7 @@ from samestep.readers.hold_out import select, stratified_hold_out
 from samestep.readers.series.channels import described
 from samestep.readers.series.clock import same_rate, usual_rate
 from samestep.readers.series.columns import is_bookkeeping
+from samestep.readers.series.copies import near_copies
 from samestep.readers.series.labels import HOW_TO_LABEL
 from samestep.readers.series.options import RecordingOptions, in_seconds
 from samestep.readers.series.preparing import Reading, prepare
@@ -153,6 +154,18 @@ def hold_out(
     return select(recordings, ~held), select(recordings, held)
 
 
+def hold_out_the_end(parts: list[Recording], fraction: float) -> tuple[list[Recording], list[Recording]]:
+    """For the events of a single recording. Those that overlap the held-out ones are on neither side."""
+    count = round(fraction * len(parts))
+    is_one = len({(each.file, each.id) for each in parts}) == 1
+    if not (is_one and count and all(each.offset is not None and each.row is None for each in parts)):
+        return parts, []
+    border = sorted(each.offset or 0 for each in parts)[-count]
+    train = [each for each in parts if (each.offset or 0) + each.length <= border]
+    val = [each for each in parts if (each.offset or 0) >= border]
+    return (train, val) if train and classes_of(train) == classes_of(parts) else (parts, [])
+
+
 class RecordingReader(policy.Reader[list[Recording]]):
     args: SeriesOptions
     noun = "recordings"
@@ -165,12 +178,15 @@ class RecordingReader(policy.Reader[list[Recording]]):
         self.owner = "the training data" if start is None else "the model" if args.test_only else "--pretrained_weights"
         self.first: list[Recording] = []  # the first split that is read decides the channels and the window
         self.regresses: bool | None = None  # and this
+        self.everything: list[Recording] = []
         self.without: Set[Hashable] = frozenset()
         self.reading = Reading(self._preprocessing(), as_0_1=self.continues_0_1)
         self.options = args  # for reading: a model that is only scored gets the examples that it was trained on
         if start and args.test_only:
             self.options = copy(args)
             vars(self.options).update(_inherited_events(args, start))
+        if self.options.events:
+            self.noun = "events"
 
     def list_source(self, source: str, splits: list[str]) -> policy.Listed:
         if self.args.is_demo:
@@ -208,7 +224,11 @@ class RecordingReader(policy.Reader[list[Recording]]):
             recordings = [replace(each, regression=False) for each in recordings if each.label]
         elif self.labelled and recordings and split == "test":
             raise UserError(f"{recordings[0].file} gives no classes. {HOW_TO_LABEL}")
+        if split == "train" and not self.continues_0_1:
+            families = near_copies(recordings)
+            recordings = [replace(each, family=families.get(each.digest, "")) for each in recordings]
         self.first = self.first or recordings
+        self.everything += recordings
         return policy.Records(recordings, bad)
 
     def cut(self, recordings: list[Recording]) -> Windows:
@@ -228,13 +248,24 @@ class RecordingReader(policy.Reader[list[Recording]]):
             if not args.val_fraction:
                 self.notes.append("The examples are few, so all are trained on. --val_fraction holds some out.")
         train, val = hold_out(train, args.val_fraction, args.seed, by_class=self.labelled and not self.regresses)
+        if args.val_fraction and not val and not self.continues_0_1:
+            train, val = hold_out_the_end(train, args.val_fraction)
+            self.notes += ["There is one recording, so its last part is held out for validation."] * bool(val)
         if val and self.labelled and (absent := [name for name in classes_of(train) if name not in classes_of(val)]):
             self.warnings.append(f"These classes have too few recordings to validate as well: {listed(absent)}.")
         return train, val
 
     def identities(self, examples: list[Recording]) -> dict[str, NDArray[Any]]:
         groups = {"groups": np.array([each.group or each.name for each in examples])}
-        return {"recordings": np.array([each.digest for each in examples])} | (groups if _groups(examples) else {})
+        contents = np.array([self.families.get(each.digest, each.digest) for each in examples])
+        has_near_copies = len(self.families) > len(set(self.families.values()))
+        noun = f"{self.noun}, or near copies of them," if has_near_copies else self.noun
+        return {noun: contents} | (groups if _groups(examples) else {})
+
+    @cached_property
+    def families(self) -> dict[str, str]:
+        """Over all splits, once they are read."""
+        return near_copies(self.everything)
 
     def ties(self, examples: list[Recording]) -> Sequence[Sequence[Hashable]]:
         return exposure.ties(examples)
@@ -252,6 +283,8 @@ class RecordingReader(policy.Reader[list[Recording]]):
 
     def details(self, examples: list[Recording]) -> str:
         text = f" with {described(examples[0].channels)}"
+        if rate := usual_rate(examples):
+            text += f" at {rate:g} Hz"
         if groups := _groups(examples):
             text += f", from {counted(len(groups), 'group')}"
         if (windows := self.cut(examples)).window:
