@@ -260,3 +260,11 @@ def test_a_split_that_data_yaml_names_must_exist(tmp_path):
     write(tmp_path / "data.yaml", "train: images/train\nval: valid/images\nnames: [cat, no]")
     with pytest.raises(UserError, match="names valid/images under 'val', which does not exist"):
         read(tmp_path)
+
+
+@pytest.mark.parametrize("text", ["", '{"images": [{"id"'])
+def test_a_coco_file_that_is_cut_off_is_not_passed_over(tmp_path, text):
+    roboflow_coco(tmp_path)
+    write(tmp_path / "valid/_annotations.coco.json", text)
+    with pytest.raises(UserError, match=r"valid/_annotations.coco.json.* is (empty|not valid JSON)"):
+        read(tmp_path)

@@ -25,6 +25,8 @@ def is_coco(path: Path) -> bool:
     """Without parsing it, which takes half a minute for COCO's own."""
     if path.suffix.lower() != ".json":
         return False
+    # One that is empty or cut off must be refused, and not passed over.
+    is_named_so = path.name.startswith("instances_") or path.name.endswith(".coco.json")
     try:
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
             encoding = "utf-16-le" if b"\0" in content[:4] else "ascii"
@@ -33,10 +35,10 @@ def is_coco(path: Path) -> bool:
                 return content.find(f'"{key}'.encode(encoding)) >= 0
 
             is_object = content[:256].lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n")[:1] != b"["
-            has_keys = is_object and all(map(has, ('images"', 'annotations"', 'categories"')))
-            return has_keys and not has('caption"') and not is_json_lines(path)
+            has_keys = all(map(has, ('images"', 'annotations"', 'categories"')))
+            return is_object and (has_keys or is_named_so) and not has('caption"') and not is_json_lines(path)
     except (OSError, ValueError):  # an empty file cannot be mapped
-        return False
+        return is_named_so
 
 
 def coco_part(path: Path, split: str | None, options: SourceOptions) -> Part:
@@ -46,7 +48,7 @@ def coco_part(path: Path, split: str | None, options: SourceOptions) -> Part:
 def _rows(path: Path, options: SourceOptions, notes: Notes) -> Iterator[Row]:
     document = read_json(path)
     images, objects, categories = (_objects(path, document, key) for key in ("images", "annotations", "categories"))
-    names = {_id(each.get("id")): class_name(each.get("name", each.get("id"))) for each in categories}
+    names = {_id(each.get("id")): class_name(each.get("name") or each.get("id")) for each in categories}
     # Roboflow adds a category that is only the parent of the others.
     parents = {class_name(each.get("supercategory")) for each in categories}
     used = {_id(each.get("category_id")) for each in objects}

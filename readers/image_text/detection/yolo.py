@@ -65,7 +65,7 @@ def _rows(
 ) -> Iterator[Row]:
     listed = config.get("names")
     pairs = listed.items() if isinstance(listed, dict) else enumerate(listed if isinstance(listed, list) else [])
-    names = {str(number): class_name(name) for number, name in pairs}
+    names = {str(number): class_name(name) or str(number) for number, name in pairs}
     layout = f"YOLO boxes, with the classes of {printable(names_file)}" if names else "YOLO boxes"
     annotations = Annotations(str(source), layout, names.values(), notes)
     notes.ignored.append("image_root")
