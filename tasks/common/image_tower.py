@@ -14,11 +14,12 @@ from torch import Tensor, nn
 from samestep.engine.distributed import internals
 from samestep.tasks.common.lora import weights_to_export
 from samestep.tasks.common.pixels import IMAGENET, Preprocessing
-from samestep.tasks.common.pretrained import load_model, load_pretrained, model_digest, save_model
+from samestep.tasks.common.pretrained import load_config, load_model, load_pretrained, model_digest, save_model
 from samestep.tasks.common.speedups.winograd import speed_up_convolutions
 from samestep.utils.errors import UserError
 
 TINY = "tiny"
+_STAGE_KEYS = ("stage_names", "out_features", "out_indices", "_out_features", "_out_indices")
 ImagePooling = Literal["own", "mean", "own_and_mean"]
 
 
@@ -117,13 +118,18 @@ class ImageTower(nn.Module):
 
 
 def build_image_tower(
-    name: str, size: int | None = None, pooling: ImagePooling = "own", whole_picture: bool = False
+    name: str,
+    size: int | None = None,
+    pooling: ImagePooling = "own",
+    whole_picture: bool = False,
+    layers: int | None = None,
 ) -> ImageTower:
     """From a Hub name, a folder, or "tiny". `whole_picture` squashes to fit where the model would crop."""
     if name == TINY:
-        model, preprocessing = _tiny_model(), Preprocessing(48, 48, None, 2, (1.0,) * 3, (1 / 3,) * 3)
+        model, preprocessing = _tiny_model(layers), Preprocessing(48, 48, None, 2, (1.0,) * 3, (1 / 3,) * 3)
     else:
-        model = load_model(transformers.AutoModel, name)
+        settings = {} if layers is None else {"config": _first_layers(load_config(name), layers)}
+        model = load_model(transformers.AutoModel, name, **settings)
         if hasattr(model, "vision_model") and hasattr(model, "text_model"):
             model = model.vision_model
         if "pixel_values" not in inspect.signature(model.forward).parameters:
@@ -147,12 +153,30 @@ def read_preprocessing(name: str | Path, config: Any) -> Preprocessing:
     return Preprocessing.of(load_pretrained(transformers.AutoImageProcessor, name))
 
 
-def _tiny_model() -> Any:
+def _first_layers(config: Any, layers: int) -> Any:
+    """The configuration with which a model has only its first layers, or a ResNet its first stages."""
+    is_resnet = config.model_type == "resnet"
+    count = len(config.depths) if is_resnet else getattr(config, "num_hidden_layers", None)
+    if count is None or (not is_resnet and hasattr(config, "depths")):
+        raise UserError(f"--image_layers shortens a ResNet or a plain ViT, not a {config.model_type}. Leave it out.")
+    if layers > count:
+        raise UserError(f"--image_layers {layers} is more than the tower's {count}. Lower it, or leave it out.")
+    shorter = (
+        {"depths": config.depths[:layers], "hidden_sizes": config.hidden_sizes[:layers]}
+        if is_resnet
+        else {"num_hidden_layers": layers}
+    )
+    # A backbone's configuration also names the last stage.
+    kept = {key: value for key, value in config.to_dict().items() if key not in _STAGE_KEYS}
+    return type(config).from_dict(kept | shorter)
+
+
+def _tiny_model(layers: int | None = None) -> Any:
     """A ResNet that trains with BatchNorm's statistics fixed at 0 and 1, which makes that a plain scale and shift."""
     config = transformers.ResNetConfig(
         embedding_size=32, hidden_sizes=[32, 64, 128], depths=[1, 1, 1], layer_type="basic"
     )
-    model = transformers.ResNetModel(config)
+    model = transformers.ResNetModel(config if layers is None else _first_layers(config, layers))
     for layer in model.modules():
         if isinstance(layer, nn.Conv2d):
             nn.init.kaiming_normal_(layer.weight, nonlinearity="linear")

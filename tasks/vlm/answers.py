@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
 from typing import Any
@@ -17,6 +17,7 @@ from samestep.readers.image_text.rows import Example
 from samestep.tasks.common.embedding_cache import EmbeddingCache
 from samestep.tasks.common.inference import batches
 from samestep.tasks.vlm.batches import Batch, Question, pack
+from samestep.tasks.vlm.box_examples import BoxWriter, random_crop, true_boxes
 from samestep.tasks.vlm.boxes import box_problem
 from samestep.tasks.vlm.conversations import Answered, as_0_1_laid_out, sequences
 from samestep.tasks.vlm.formats import NO_SYSTEM, Format, History, Prompting, Shown, UnfitChat
@@ -44,6 +45,7 @@ class Encoder:
     shares_rows: bool = False
     as_in_0_1: bool = False
     filler: Shown | None = None  # an image for a micro-batch that has none, where every rank must run the image side
+    boxes: BoxWriter = field(default_factory=BoxWriter)
 
     def collate(self, items: list[Item]) -> Batch:
         answered = [sequence for _, own in items for sequence in own]
@@ -58,6 +60,7 @@ class Encoder:
         return batch | {"index": [index for index, _ in items], "examples": examples, "has_filler": has_filler}
 
     def messages(self, example: Example) -> list[Message]:
+        example = self.boxes.written(example)
         if not self.as_in_0_1:
             return self.prompting.applied(example.messages)
         messages = as_0_1_laid_out(example.messages)
@@ -92,19 +95,21 @@ class Encoder:
         """How many tokens of each answer are within the limit."""
         return [max(min(answer, self.limit(example) - prompt), 0) for prompt, answer in sizes]
 
-    def augmented(self, example: Example) -> list[Image.Image]:
-        return [self._augmented(example, number) for number in range(len(example.images))]
+    def augmented(self, example: Example) -> tuple[Example, list[Image.Image]]:
+        """The example with its boxes where they now are, and its pictures."""
+        if self.as_in_0_1 or true_boxes(example) is None:
+            return example, [self._augmented(example, number) for number in range(len(example.images))]
+        size, side = self.format.image_size, random.uniform(self.min_crop, 1) ** 0.5
+        example, picture = self.boxes.moved(example, example.open(size and round(size / side)), side)
+        return example, [picture]
 
     def _augmented(self, example: Example, number: int) -> Image.Image:
         size = self.format.image_size
-        # A crop would move the boxes. There is no flip either, which would make "left" wrong.
+        # A crop would move the locations. There is no flip either, which would make "left" wrong.
         if self.min_crop == 1 or "<loc" in example.text + example.prompt + example.chat:
             return example.open(size, number)
         side = random.uniform(self.min_crop, 1) ** 0.5
-        picture = example.open(size and round(size / side), number)
-        width, height = (max(1, round(each * side)) for each in picture.size)
-        left, top = random.randint(0, picture.width - width), random.randint(0, picture.height - height)
-        return picture.crop((left, top, left + width, top + height))
+        return random_crop(example.open(size and round(size / side), number), side)[0]
 
     def _prompt_lengths(self, chat: list[Message]) -> list[int]:
         if system_of(chat) and not self.format.has_system and not self.as_in_0_1:
@@ -153,8 +158,15 @@ class AnswerDataset:
 
     def __getitem__(self, index: int) -> Item:
         example = self.examples[index]
-        images = self.encoder.augmented(example) if self.cache is None else self.images(index)
+        if self.cache is None:
+            example, images = self.encoder.augmented(example)
+        else:
+            example, images = self.encoder.boxes.unmoved(example, self.size(index)), self.images(index)
         return index, self.encoder.encode(example, images, self.cut.get(index))
+
+    def size(self, index: int) -> tuple[int, int]:
+        """Of an example's first image."""
+        return int(self.examples.widths[index]), int(self.examples.heights[index])
 
     def images(self, index: int) -> list[Any]:
         """An example's pictures without augmentation, or their cached features."""
@@ -212,7 +224,7 @@ class AnswerStream:
             raise sizes
         if (tokens := max(map(sum, sizes))) > (limit := self.encoder.limit(example)):
             raise BadExample(example.file, f"its {tokens} tokens are over --max_length {limit}", example.row)
-        return None, self.encoder.encode(example, self.encoder.augmented(example))
+        return None, self.encoder.encode(*self.encoder.augmented(example))
 
 
 def _measured(examples: Examples, encoder: Encoder) -> Iterator[tuple[Example, Sizes | BadExample]]:

@@ -42,8 +42,16 @@ class Assembled(PrefixModel):
         return self.tower
 
     def image_features(self, batch: Batch) -> Tensor:
+        return self.pooled(self.tower_tokens(batch))
+
+    def tower_tokens(self, batch: Batch) -> Tensor:
+        """[images, 1 + the tower's grid, width]"""
         tokens, pooled = self.tower.features(batch["pixels"])
-        pooled = (pooled if pooled.shape[1] == tokens.shape[2] else tokens.mean(1))[:, None]
+        pooled = pooled if pooled.shape[1] == tokens.shape[2] else tokens.mean(1)
+        return torch.cat([pooled[:, None], tokens], 1)
+
+    def pooled(self, features: Tensor) -> Tensor:
+        pooled, tokens = features[:, :1], features[:, 1:]
         if self.grid == 0:
             return pooled
         if self.pooled_grid != self.tower.grid:
@@ -68,7 +76,10 @@ class Assembled(PrefixModel):
         save_model(self.network, folder / "text_model", weights_to_export(self.network))
         self.format.tokenizer.save_pretrained(folder / "text_model")
         write_tensors(self.projector.state_dict(), folder / PROJECTOR)
-        write_card(folder, "vlm", layout="parts", image_grid=self.grid, prompting=asdict(self.prompting))
+        write_card(folder, "vlm", **self.card())
+
+    def card(self) -> dict[str, Any]:
+        return {"layout": "parts", "image_grid": self.grid, "prompting": asdict(self.prompting)}
 
 
 def average_down(values: Tensor, dim: int, size: int) -> Tensor:

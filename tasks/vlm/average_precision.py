@@ -3,9 +3,12 @@
 import io
 from collections.abc import Sequence
 from contextlib import redirect_stdout
+from importlib.util import find_spec
+from statistics import fmean
 from typing import Any
 
 from samestep.readers.image_text.detection.records import Box
+from samestep.tasks.vlm.boxes import matched_iou
 from samestep.utils.errors import require
 
 MAX_BOXES = 100  # of one class in one image, as in COCO
@@ -16,14 +19,21 @@ def require_pycocotools() -> tuple[Any, Any]:
     return coco.COCO, evaluation.COCOeval
 
 
+def box_scores(predicted: Sequence[Sequence[Box]], true: Sequence[Sequence[Box]]) -> dict[str, float]:
+    """`iou`, and `average_precision` where pycocotools is installed. Both arguments have a list for each image."""
+    counted = ([box for box in boxes if not box.mark] for boxes in true)
+    ious = [matched_iou(ours, theirs) for ours, theirs in zip(predicted, counted, strict=True) if ours or theirs]
+    return {"iou": fmean(ious or [0.0])} | (average_precision(predicted, true) if find_spec("pycocotools") else {})
+
+
 def average_precision(predicted: Sequence[Sequence[Box]], true: Sequence[Sequence[Box]]) -> dict[str, float]:
-    """`map50`, `map`, and `ap50_CLASS` and `ap_CLASS` for each class with a true box. Both have a list an image.
+    """`map50`, `map`, and `ap50_CLASS` and `ap_CLASS` for each class with a true box.
 
     Edges stay fractions of the image, since IoU does not change with the scale of either axis.
     """
     classes = {box.label.casefold(): box.label for boxes in true for box in boxes if not box.mark}
     if not classes:
-        return {}
+        return {"map50": 0.0, "map": 0.0}
     numbers = {name: number for number, name in enumerate(sorted(classes))}
     coco, coco_evaluation = require_pycocotools()
 

@@ -2,15 +2,19 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
+from typing import Any
 
 from samestep.readers.image_text.detection.records import Box
 from samestep.tasks.vlm.options import BoxFormat
+from samestep.utils.errors import UserError
 
 LAST_LOCATION = 1023
 Size = tuple[int, int]  # width and height
 _THOUSAND = (1000, 1000)
+_FAMILIES: dict[str, BoxFormat] = {"qwen2_vl": "qwen2_vl", "qwen2_5_vl": "json_pixels"}
 
 # Segmentation answers put their mask tokens between a box and its label.
 _LOC = re.compile(r"<loc(\d{4})>\s*" * 4 + r"(?:<seg\d{3}>)*([^;<]*)")
@@ -22,11 +26,29 @@ _QWEN2_MARKER = re.compile(r"<\|\w+\|>")
 _JSON_OBJECT = re.compile(r'\{(?:[^{}"]|"(?:[^"\\]|\\.)*+")*+\}')
 
 
+def own_box_format(config: Any, tokenizer: Any) -> BoxFormat:
+    """The convention of a model's pretraining. One that has none gets Qwen3-VL's."""
+    if config.model_type == "paligemma" or tokenizer.tokenize(_location(0))[-1:] == [_location(0)]:
+        return "loc"
+    return _FAMILIES.get(config.model_type, "json_1000")
+
+
+def resizing(format: BoxFormat, processor: Any) -> Callable[[Size], Size]:
+    """From an image's size to the size that the numbers of its boxes are measured in."""
+    if format != "json_pixels":
+        return _thousand
+    images = getattr(processor, "image_processor", None)
+    if getattr(images, "merge_size", None) is None:
+        raise UserError("--box_format json_pixels is for Qwen's way of resizing images. Use json_1000.")
+    limits = images.size["shortest_edge"], images.size["longest_edge"]
+    return partial(_as_qwen_resizes, images.patch_size * images.merge_size, limits)
+
+
 def write_boxes(boxes: Sequence[Box], format: BoxFormat, seen: Size = _THOUSAND) -> str:
-    """`seen` is the size to which the model's processor resizes the image. Only json_pixels depends on it."""
+    """`seen` is what `resizing` makes of the image's size."""
     if format == "loc":
         return " ; ".join(f"{''.join(map(_location, box[:4]))} {box.label}".rstrip() for box in boxes)
-    corners = [(box.label, box.pixels(seen if format == "json_pixels" else _THOUSAND)) for box in boxes]
+    corners = [(box.label, box.pixels(seen)) for box in boxes]
     if format == "qwen2_vl":
         return "".join(
             f"<|object_ref_start|>{label}<|object_ref_end|><|box_start|>({left},{top}),({right},{bottom})<|box_end|>"
@@ -47,14 +69,24 @@ def find_boxes(text: str, format: BoxFormat, seen: Size = _THOUSAND) -> Iterator
         for match in _QWEN2.finditer(text):
             # Several boxes may follow one label.
             label = _QWEN2_MARKER.sub("", text[start : match.start()]).strip(" \n,;") or label
-            yield _from_corners(match.groups(), label, _THOUSAND), match.end()
+            yield _from_corners(match.groups(), label, seen), match.end()
             start = match.end()
     else:
-        size = seen if format == "json_pixels" else _THOUSAND
         for match in _JSON_OBJECT.finditer(text):
             with suppress(ValueError, KeyError, TypeError, OverflowError, RecursionError):
                 fields = json.loads(match[0], parse_constant=int)  # which refuses NaN
-                yield _from_corners(fields["bbox_2d"], str(fields.get("label", "")), size), match.end()
+                yield _from_corners(fields["bbox_2d"], str(fields.get("label", "")), seen), match.end()
+
+
+def _thousand(_: Size) -> Size:
+    return _THOUSAND
+
+
+def _as_qwen_resizes(multiple: int, pixels: tuple[int, int], size: Size) -> Size:
+    from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
+
+    height, width = smart_resize(size[1], size[0], multiple, *pixels)
+    return width, height
 
 
 def _location(fraction: float) -> str:

@@ -11,7 +11,7 @@ from samestep.readers.image_text.examples import Examples
 from samestep.readers.image_text.rows import Example
 from samestep.tasks.common.inspection import Cell, describe_texts, spread, text_cell
 from samestep.tasks.vlm.box_formats import write_boxes
-from samestep.tasks.vlm.boxes import count_labels, draw_boxes, parse_boxes
+from samestep.tasks.vlm.boxes import as_json, count_labels, draw_boxes, parse_boxes
 
 _CLASSES_SHOWN = 20
 
@@ -23,8 +23,9 @@ def box_fields(example: Example, width: int, height: int) -> dict[str, Any]:
     boxes = boxes_of(example)
 
     def fields(box: Box) -> dict[str, Any]:
-        edges = (box.left * width, box.top * height, box.right * width, box.bottom * height)
-        return {"label": box.label, "box": [round(edge, 2) for edge in edges]} | ({box.mark: True} if box.mark else {})
+        return {"label": box.label, "box": as_json(box, (width, height))["box"]} | (
+            {box.mark: True} if box.mark else {}
+        )
 
     return {"suffix": write_boxes([box for box in boxes if not box.mark], "loc"), "boxes": list(map(fields, boxes))}
 

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 from PIL import Image, ImageDraw
 
@@ -51,6 +52,13 @@ def matched_iou(predicted: Sequence[Box], true: Sequence[Box]) -> float:
 
 def without_locations(text: str) -> str:
     return " ".join(re.sub(r"<loc\d{4}>|<seg\d{3}>", "", text).split())
+
+
+def as_json(box: Box, size: tuple[int, int]) -> dict[str, Any]:
+    """A model's box in an image of that size. The edges are not rounded to pixels, so that it scores the same."""
+    width, height = size
+    edges = (box.left * width, box.top * height, box.right * width, box.bottom * height)
+    return {"label": box.label, "box": [round(edge, 3) for edge in edges], "confidence": box.confidence}
 
 
 def count_labels(boxes: Sequence[Box]) -> str:

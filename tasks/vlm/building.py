@@ -19,11 +19,15 @@ from samestep.tasks.common.speedups import use_speedups
 from samestep.tasks.vlm.adapters import is_adapter, obstacle_to_training
 from samestep.tasks.vlm.answers import history
 from samestep.tasks.vlm.assembled import Assembled
+from samestep.tasks.vlm.box_examples import BoxWriter
+from samestep.tasks.vlm.box_formats import own_box_format
+from samestep.tasks.vlm.box_setup import set_box_prompting
 from samestep.tasks.vlm.decoder import small_decoder, train_tokenizer
 from samestep.tasks.vlm.formats import PrefixFormat, Prompting
 from samestep.tasks.vlm.model import VisionLanguageModel
 from samestep.tasks.vlm.options import TINY, VlmOptions
 from samestep.tasks.vlm.paligemma import PaliGemma
+from samestep.tasks.vlm.pointing import Pointing
 from samestep.tasks.vlm.saving import limit_pixels, open_model, read_language_model
 from samestep.utils.errors import UserError
 from samestep.utils.logger import Logger
@@ -52,6 +56,12 @@ def build_model(
             raise UserError(
                 f"--image_grid and --image_dropout shape a new model, and {name} is not one. Leave them out."
             )
+        if (args.box_pointer and not isinstance(model, Pointing)) or (
+            args.image_layers and not isinstance(model, Assembled)
+        ):
+            raise UserError(
+                f"--box_pointer and --image_layers shape a new model, and {name} is not one. Leave them out."
+            )
         model.check_head(str(name or args.text_model))
         if (warning := limit_pixels(model, args.max_pixels)) and logger is not None:
             logger.warn(warning)
@@ -61,6 +71,7 @@ def build_model(
             if "question" in kinds and "prefix" not in kinds:
                 model.prompting.prompt_template = "answer en {}"
         model.prompting = with_options(model.prompting, args)
+        set_box_prompting(model, args, sample(data))
         model.starts_trained = bool(name)  # two pretrained parts still need a new projection
         return prepare_for_training(model, args)
 
@@ -131,20 +142,25 @@ def _continues_adapter(name: str | Path, args: VlmOptions, logger: Logger | None
 
 
 def _assemble(args: VlmOptions, data: Examples | Stream | None) -> Assembled:
-    tower = build_image_tower(args.image_model or IMAGE_MODEL, args.image_size, whole_picture=True)
+    tower = build_image_tower(
+        args.image_model or IMAGE_MODEL, args.image_size, whole_picture=True, layers=args.image_layers
+    )
     if args.text_model not in (None, TINY):
         return Assembled(tower, *read_language_model(args.text_model or ""), args.image_grid)
     prompting = with_options(Prompting(PrefixFormat.default_prompt), args)
+    boxes = BoxWriter(args.box_format or "loc", prompt=args.prompt or "")
     texts = (
         text
-        for example in sample(data)
+        for example in map(boxes.written, sample(data))
         for text in (*(said for _, said in history(example)), prompting(example.prompt), example.text)
     )
     tokenizer = train_tokenizer(texts, args.vocab_size)
     images = max((len(example.images) for example in sample(data)), default=1)
     positions = max(images, 1) * (1 + tower.grid[0] * tower.grid[1]) + args.max_length
     network = small_decoder(tokenizer, args.width, args.layers, args.mlp_ratio, positions)
-    return Assembled(tower, network, tokenizer, args.image_grid)
+    if args.box_pointer and own_box_format(network.config, tokenizer) != "loc":
+        raise UserError("--box_pointer writes boxes, and the data has none. Leave it out, or name data with boxes.")
+    return (Pointing if args.box_pointer else Assembled)(tower, network, tokenizer, args.image_grid)
 
 
 def _choose_what_trains(model: VisionLanguageModel, args: VlmOptions) -> None:

@@ -15,6 +15,7 @@ from samestep.readers.split_names import split_word
 from samestep.readers.splits import Splits, needed
 from samestep.tasks.common.embedding_cache import fill_cache
 from samestep.tasks.vlm.answers import AnswerDataset, AnswerStream, Encoder
+from samestep.tasks.vlm.box_setup import box_writer, check_boxes
 from samestep.tasks.vlm.formats import NO_SYSTEM
 from samestep.tasks.vlm.model import VisionLanguageModel
 from samestep.tasks.vlm.options import VlmOptions
@@ -44,6 +45,7 @@ def make_loaders(
     if "train" in wanted and not as_in_0_1:
         model.prompting.causal_turns = True
     systems = _choose_systems(args, wanted, model, logger)
+    check_boxes(model, args, wanted, logger)
     datasets: dict[str, AnswerDataset | AnswerStream] = {}
     for name, examples in wanted.items():
         encoder = Encoder(
@@ -55,6 +57,7 @@ def make_loaders(
             # torch's own dropout masks depend on the layout, and a run of 0.1 keeps those.
             shares_rows=args.speedups and model.shares_rows and not as_in_0_1,
             as_in_0_1=as_in_0_1,
+            boxes=box_writer(model, args, training=name == "train"),
         )
         if isinstance(examples, Stream):
             datasets[name] = AnswerStream(examples, encoder)
@@ -74,7 +77,8 @@ def make_loaders(
     is_frozen = not any(each.requires_grad for module in model.image_side() for each in module.parameters())
     if args.image_cache and is_frozen and (key := model.cache_key()):
         for name, dataset in measured.items():
-            if dataset.encoder.min_crop == 1 and dataset.examples.widths.any():
+            is_augmented = dataset.encoder.min_crop < 1 or dataset.encoder.boxes.flips != "none"
+            if not is_augmented and dataset.examples.widths.any():
                 what = f"{split_word(name)} images"
                 _use_cache(dataset, f"{key} {args.speedups}", what, model, accelerator, logger, args.num_workers)
     if "train" in datasets:

@@ -4,24 +4,42 @@ import json
 import math
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from PIL import Image
 
 from samestep.engine.distributed.collectives import all_gather_objects, wide_float
+from samestep.readers.image_text.detection.records import BOXES, Box
+from samestep.readers.image_text.rows import Example
+from samestep.tasks.common.inference import batches
 from samestep.tasks.vlm.answers import AnswerDataset
+from samestep.tasks.vlm.average_precision import box_scores
 from samestep.tasks.vlm.batches import Question
-from samestep.tasks.vlm.boxes import draw_boxes, parse_boxes, without_locations
+from samestep.tasks.vlm.box_examples import true_boxes
+from samestep.tasks.vlm.box_formats import Size
+from samestep.tasks.vlm.boxes import as_json, count_labels, draw_boxes, parse_boxes, without_locations
 from samestep.tasks.vlm.json_scores import json_scores
 from samestep.tasks.vlm.metrics import score
 from samestep.utils.files import write_if_changed
 from samestep.utils.sheets import contact_sheet
 
 _PICTURES = 12
+_SIDE, _SIDE_WITH_BOXES = 224, 384
+
+
+class Scored(NamedTuple):
+    examples: list[Example]  # they ask the same of the same images, and each has a reference
+    size: Size  # of the first image
+    answer: str
+    boxes: list[Box] | None  # of the answer, where boxes are all that is asked for
 
 
 def evaluate(
-    evaluation: Any, forward: Callable[..., Any], answer_all: Callable[[Iterable[Question], int], Iterable[str]]
+    evaluation: Any,
+    forward: Callable[..., Any],
+    answer_all: Callable[[Iterable[Question], int], Iterable[str]],
+    find_boxes: Callable[[Iterable[tuple[Question, str, Size]], int], Iterable[list[Box]]],
 ) -> dict[str, float]:
     dataset, answers_of = evaluation.dataset.by_answer
     args, testing = evaluation.args, evaluation.split.startswith("test")
@@ -40,31 +58,51 @@ def evaluate(
     groups = [group for group in groups if group[0] in readable]
     if not groups:
         return scores
-    references = [[dataset.examples[index].text for index in group] for group in groups]
-    has_boxes = any("<loc" in text for texts in references for text in texts)
     asked = [group[0] for group in groups]
     # Each process answers those that it saw. Prompts of like length share a batch.
     mine = sorted(set(asked).intersection(seen), key=lambda index: (dataset.prompt_lengths[index], index))
+    detections = {index for index in mine if true_boxes(dataset.examples[index]) is not None}
 
-    def answer(images: Sequence[int]) -> list[str]:
-        questions = (dataset.question(index, image_of=images[index]) for index in mine)
-        written = dict(zip(mine, answer_all(questions, batch_size), strict=True))
+    def answer(images: Sequence[int]) -> list[Scored]:
+        written: dict[int, tuple[str, list[Box] | None]] = {}
+        for some in batches(mine, batch_size):
+            questions = {index: dataset.question(index, image_of=images[index]) for index in some}
+            texts = dict(zip(some, answer_all(questions.values(), batch_size), strict=True))
+            with_boxes = [index for index in some if index in detections]
+            answered = ((questions[index], texts[index], dataset.size(images[index])) for index in with_boxes)
+            boxes = dict(zip(with_boxes, find_boxes(answered, batch_size), strict=True))
+            written |= {index: (texts[index], boxes.get(index)) for index in some}
         everyones = dict(_gather(evaluation, list(written.items())))
-        return [everyones[index] for index in asked]
+        return [
+            Scored([dataset.examples[index] for index in group], dataset.size(group[0]), *everyones[group[0]])
+            for group in groups
+        ]
 
-    answers = answer(range(len(dataset)))
-    scores |= score(answers, references, has_boxes) | json_scores(answers, references)
+    rows = answer(range(len(dataset)))
+    scores |= _scores(rows, dataset)
     if testing and getattr(args, "shuffled_images", False):
         guesses = answer(other_images(dataset.examples.image_ids, dataset.examples.widths > 0))
-        blind = score(guesses, references, has_boxes) | json_scores(guesses, references)
-        scores |= {f"shuffled_{name}": value for name, value in blind.items()}
+        scores |= {f"shuffled_{name}": value for name, value in _scores(guesses, dataset).items()}
     if evaluation.is_main:
-        rows = list(zip(asked, answers, references, strict=True))
-        evaluation.picture(
-            "answers", contact_sheet([_cell(dataset, *row) for row in _spread(rows, _PICTURES)], 4, 224, 6)
-        )
+        evaluation.picture("answers", _sheet(_spread(rows, _PICTURES), dataset))
         if testing:
             _write_answers(Path(args.checkpoint_dir).expanduser() / "test_answers.jsonl", dataset, rows)
+    return scores
+
+
+def _references(row: Scored, dataset: AnswerDataset) -> list[str]:
+    return [dataset.encoder.boxes.written(example, row.size).text for example in row.examples]
+
+
+def _scores(rows: list[Scored], dataset: AnswerDataset) -> dict[str, float]:
+    scores: dict[str, float] = {}
+    pairs = [(row.boxes, true_boxes(example)) for row in rows for example in row.examples]
+    if found := [(ours, true) for ours, true in pairs if ours is not None and true is not None]:
+        scores |= box_scores(*zip(*found, strict=True))
+    if texts := [row for row in rows if row.examples[0].kind != BOXES]:
+        answers, references = [row.answer for row in texts], [_references(row, dataset) for row in texts]
+        has_boxes = any("<loc" in text for own in references for text in own)
+        scores |= score(answers, references, has_boxes) | json_scores(answers, references)
     return scores
 
 
@@ -90,21 +128,35 @@ def _spread(items: Sequence[Any], limit: int | None) -> list[Any]:
     return [items[number * len(items) // count] for number in range(count)]
 
 
-def _cell(dataset: AnswerDataset, index: int, answer: str, references: list[str]) -> tuple[Any, str]:
-    example = dataset.examples[index]
-    picture = example.preview(224)
-    picture = picture.resize([max(1, round(side * 224 / max(picture.size))) for side in picture.size])
-    lines = [example.prompt[:100], f"model: {without_locations(answer)}", f"true: {without_locations(references[0])}"]
-    return draw_boxes(picture, parse_boxes(answer)), "\n".join(filter(None, lines))
+def _sheet(rows: list[Scored], dataset: AnswerDataset) -> Image.Image:
+    side = _SIDE if all(row.boxes is None for row in rows) else _SIDE_WITH_BOXES
+    classes = sorted({box.label for row in rows for box in true_boxes(row.examples[0]) or ()})
+    cells = []
+    for row in rows:
+        example = row.examples[0]
+        picture = example.preview(side) or Image.new("RGB", (side, side), "white")
+        picture = picture.resize([max(1, round(each * side / max(picture.size))) for each in picture.size])
+        if row.boxes is None:
+            picture = draw_boxes(picture, parse_boxes(row.answer), parse_boxes(example.text))
+            lines = [f"model: {without_locations(row.answer)}", f"true: {without_locations(example.text)}"]
+        else:
+            true = true_boxes(example) or []
+            picture = draw_boxes(picture, row.boxes, true, classes)
+            lines = [f"model: {count_labels(row.boxes)}", f"true, in white: {count_labels(true)}"]
+        cells.append((picture, "\n".join(filter(None, [example.prompt[:100], *lines]))))
+    return contact_sheet(cells, 4, side, 6)
 
 
-def _write_answers(path: Path, dataset: AnswerDataset, rows: list[tuple[int, str, list[str]]]) -> None:
+def _write_answers(path: Path, dataset: AnswerDataset, rows: list[Scored]) -> None:
     lines = []
-    for index, answer, references in rows:
-        example = dataset.examples[index]
-        line = {"image": example.image.name, "prompt": example.prompt, "answer": answer, "references": references}
+    for row in rows:
+        example = dataset.encoder.boxes.written(row.examples[0])
+        line: dict[str, Any] = {"image": example.image.name, "prompt": example.prompt, "answer": row.answer}
+        line["references"] = _references(row, dataset)
         if len(example.images) != 1:
-            line |= {"images": [image.name for image in example.images]}
+            line["images"] = [image.name for image in example.images]
+        if row.boxes is not None:
+            line["boxes"] = [as_json(box, row.size) for box in row.boxes]
         lines.append(json.dumps(line, ensure_ascii=False) + "\n")
     path.parent.mkdir(parents=True, exist_ok=True)
     write_if_changed(path, "".join(lines))

@@ -14,10 +14,12 @@ from torch import Tensor
 from samestep.readers.image_text.chats import IMAGE, Message, count_images, system_of, text_message, text_of
 from samestep.tasks.common.pixels import Preprocessing
 from samestep.tasks.vlm.batches import Question
+from samestep.tasks.vlm.options import BoxFormat
 from samestep.tasks.vlm.system import without_default_system
 from samestep.utils.errors import UserError
 
 History = Sequence[tuple[str, str]]  # the (role, text) turns before the prompt
+_BOX_TOKENS = ("<loc", "<seg", "<|box_", "<|object_ref_")
 NO_SYSTEM = "the model's chat template has no place for a system prompt; put it into the user's turn"
 
 
@@ -36,6 +38,8 @@ class Prompting:
     length_penalty: float = 1.0
     system: str = ""  # for chats that have none
     causal_turns: bool = False  # a prefix-LM's prefix ends at a chat's first answer, and not at its last
+    box_format: BoxFormat = "loc"
+    box_prompt: str = ""  # for the images of a detection data set
 
     def __call__(self, prompt: str) -> str:
         if not prompt or prompt == self.prompt:
@@ -109,7 +113,7 @@ class _Format:
         ids = ids[: ids.index(self.stop)] if self.stop in ids else ids
         names = self.tokenizer.convert_ids_to_tokens(ids)
         # Some tokenizers mark the location tokens as special, and `skip_special_tokens` would drop the boxes.
-        hidden = [token for token, name in zip(ids, names, strict=True) if not str(name).startswith(("<loc", "<seg"))]
+        hidden = [token for token, name in zip(ids, names, strict=True) if not str(name).startswith(_BOX_TOKENS)]
         dropped = set(self.tokenizer.all_special_ids).intersection(hidden)
         kept = [token for token in ids if token not in dropped]
         return str(self.tokenizer.decode(kept, clean_up_tokenization_spaces=False)).strip()

@@ -48,6 +48,13 @@ def plain_cross_entropy(hidden: Tensor, targets: Tensor, head: Head) -> Tensor:
     return cross_entropy(head.logits(hidden), targets, reduction="sum")
 
 
+def log_probabilities(hidden: Tensor, targets: Tensor, head: Head) -> Tensor:
+    """Of each target, [tokens]. Few logits exist at a time, unless their gradient is needed."""
+    size = max(KEPT_LOGITS // len(head.weight), 1)
+    parts = zip(hidden.split(size), targets.split(size), strict=True)
+    return -torch.cat([cross_entropy(head.logits(states), ids, reduction="none") for states, ids in parts])
+
+
 def summed_cross_entropy(hidden: Tensor, targets: Tensor, head: Head) -> Tensor:
     """The same in slices, with a hand-written gradient."""
     device = hidden.device.type

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
+from functools import partial
 from itertools import cycle
 from pathlib import Path
 from typing import Any, Literal
@@ -16,6 +17,7 @@ from samestep.engine.data.dropout_masks import dropout_keys, example_keys
 from samestep.engine.data.seeding import derive_seed
 from samestep.engine.modules import RunningStatistics
 from samestep.readers.image_text.chats import Message, system_of, text_message
+from samestep.readers.image_text.detection.records import Box
 from samestep.tasks.common.inference import Picture, batches, clean_texts, open_pictures
 from samestep.tasks.common.lora import has_lora, save_adapter, weights_to_export
 from samestep.tasks.common.pretrained import quiet_transformers, save_model, set_dropout
@@ -24,9 +26,11 @@ from samestep.tasks.common.speedups import use_speedups
 from samestep.tasks.common.speedups.last_block import last_mlp_only_at
 from samestep.tasks.vlm.batches import Batch as Batch
 from samestep.tasks.vlm.batches import Question, pack
+from samestep.tasks.vlm.box_formats import own_box_format
+from samestep.tasks.vlm.confidence import confident_boxes
 from samestep.tasks.vlm.evaluation import evaluate
 from samestep.tasks.vlm.formats import NO_SYSTEM, Format, Prompting, UnfitChat
-from samestep.tasks.vlm.loss import Head, plain_cross_entropy, summed_cross_entropy
+from samestep.tasks.vlm.loss import Head, log_probabilities, plain_cross_entropy, summed_cross_entropy
 from samestep.tasks.vlm.options import SCORES
 from samestep.utils.errors import UserError
 from samestep.utils.saved import write_card
@@ -52,7 +56,7 @@ class VisionLanguageModel(nn.Module):
         super().__init__()
         self.network = network  # the transformers model that ends in logits
         self.format = format
-        self.prompting = Prompting(format.default_prompt)
+        self.prompting = Prompting(format.default_prompt, box_format=own_box_format(network.config, format.tokenizer))
 
     def hidden(self, batch: Batch) -> Tensor:
         """The decoder's last states, [batch, tokens, width]."""
@@ -120,6 +124,11 @@ class VisionLanguageModel(nn.Module):
         total = loss(hidden.flatten(0, 1).index_select(0, positions), batch["answer_ids"], head)
         return {"loss": total / max(self.count(batch), 1)}
 
+    def answer_log_probabilities(self, batch: Batch) -> Tensor:
+        """Of each of the batch's `answer_ids`."""
+        hidden = self.hidden(batch).flatten(0, 1).index_select(0, batch["answer_positions"])
+        return log_probabilities(hidden, batch["answer_ids"], Head.of(self.network))
+
     def hidden_and_head(self, batch: Batch) -> tuple[Tensor, Head]:
         return self.hidden(batch), Head.of(self.network)
 
@@ -140,7 +149,7 @@ class VisionLanguageModel(nn.Module):
         # Generation's growing cache would be compiled again and again.
         compiled = evaluation.args.compile
         with torch.compiler.set_stance("force_eager") if compiled else nullcontext():
-            return evaluate(evaluation, self, self.answer_all)
+            return evaluate(evaluation, self, self.answer_all, partial(confident_boxes, self))
 
     def export(self, folder: Path) -> None:
         """In transformers' own layout, with a LoRA adapter beside it or in its place."""
@@ -166,6 +175,19 @@ class VisionLanguageModel(nn.Module):
         pairs = zip(pictures, cycle(texts)) if isinstance(prompts, str) else zip(pictures, texts, strict=True)
         questions = (self.ask([text_message("user", text, images=1)], [picture]) for picture, text in pairs)
         return list(self.answer_all(questions, batch_size))
+
+    def detect(
+        self, images: Picture | Iterable[Picture], prompts: str | Sequence[str] = "", batch_size: int = 8
+    ) -> list[list[Box]]:
+        """The boxes in each image's answer, with their confidence. `box.pixels(image.size)` gives a box in pixels."""
+        pictures, texts = open_pictures(images, self.format.image_size), clean_texts(prompts)
+        pairs = zip(pictures, cycle(texts)) if isinstance(prompts, str) else zip(pictures, texts, strict=True)
+        found: list[list[Box]] = []
+        for group in batches(pairs, batch_size):
+            questions = [self.ask([text_message("user", text, images=1)], [picture]) for picture, text in group]
+            answers, sizes = self.answer_all(questions, batch_size), (picture.size for picture, _ in group)
+            found += confident_boxes(self, zip(questions, answers, sizes, strict=True), batch_size)
+        return found
 
     def ask(self, messages: Sequence[Message], pictures: Sequence[Image.Image]) -> Question:
         """A chat that ends before its answer, with a picture for each image part, as training would have put it."""

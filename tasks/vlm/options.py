@@ -8,8 +8,10 @@ from samestep.utils.errors import UserError
 
 TINY = "tiny"
 HEAD_WIDTH = 16
-SCORES = ("exact_match", "cider", "bleu4", "iou", "json_valid", "json_match", "json_fields")  # of generated answers
+# Of generated answers.
+SCORES = ("exact_match", "cider", "bleu4", "iou", "map50", "map", "json_valid", "json_match", "json_fields")
 BoxFormat = Literal["loc", "qwen2_vl", "json_pixels", "json_1000"]
+Flips = Literal["none", "horizontal", "both"]
 
 
 @dataclass
@@ -42,6 +44,10 @@ class VlmOptions(ImagePromptOptions):
     """A new model pools the tower's tokens to a grid of this side. 0 keeps only the token for the whole image."""
     max_pixels: int | None = None
     """The largest area of an image that Qwen or SmolVLM sees, such as 262144 for 512 x 512. Default: the model's."""
+    image_layers: int | None = None
+    """A new model keeps only the tower's first layers, or a ResNet's first stages, whose grid is finer."""
+    box_pointer: bool = False
+    """The tiny language model writes a box by pointing at the tower's grid, which it learns from far fewer images."""
     width: int = 128
     """The tiny language model's hidden size."""
     layers: int = 2
@@ -74,7 +80,9 @@ class VlmOptions(ImagePromptOptions):
     image_dropout: float = 0.0
     """Dropout on the image's features in a new model."""
     min_crop_area: float = 1.0
-    """Below 1, training images without boxes are cropped at random to at least this fraction of their area."""
+    """Below 1, training images are cropped at random to at least this fraction of their area. Their boxes move too."""
+    box_flips: Flips = "none"
+    """Training images with boxes are flipped at random: left to right, or also upside down."""
 
     prompt: str | None = None
     """The prompt of examples without one. Default: 'caption en'; for chats, 'Describe this image in one sentence.'"""
@@ -82,6 +90,8 @@ class VlmOptions(ImagePromptOptions):
     """Wraps each example's prompt. Default: '{}', but 'answer en {}' for PaliGemma on a question column."""
     system: str | None = None
     """The system prompt of examples without one, saved with the model. Default: the training data's commonest."""
+    box_format: BoxFormat | None = None
+    """How boxes are written in answers. Default: the model's own convention, or json_1000 where it has none."""
     max_length: int = 512
     """The most tokens of prompt and answer together, or of a whole chat. The images' tokens come on top."""
     max_new_tokens: int | None = None
@@ -108,6 +118,7 @@ class VlmOptions(ImagePromptOptions):
         self.at_least(0, "image_grid", "lora_rank", "lora_alpha", "tower_lr", "dropout", "image_dropout", "val_answers")
         self.at_least(0, "mlp_ratio", "projector_lr", "embedding_lr")
         self.at_least(2, "max_length")
+        self.at_least(1, "image_layers")
         if abs(self.length_penalty or 0) > 50:
             raise UserError(f"--length_penalty is an exponent from -50 to 50, such as 1, not {self.length_penalty}.")
         if self.width % HEAD_WIDTH:
@@ -116,6 +127,8 @@ class VlmOptions(ImagePromptOptions):
             raise UserError("--dropout, --image_dropout and --min_crop_area are fractions, such as 0.5.")
         if self.model and {self.image_model, self.text_model} - {None, TINY}:
             raise UserError("--model brings both parts. Leave out --image_model and --text_model, or --model.")
+        if self.box_pointer and (self.text_model not in (None, TINY) or self.box_format not in (None, "loc")):
+            raise UserError("--box_pointer needs the tiny language model and its location tokens. Leave it out.")
         if self.load_in_4bit and not self.lora_rank:
             raise UserError("--load_in_4bit freezes the weights that it quantises. Add --lora_rank 16 to train QLoRA.")
         if self.lora_rank and self.freeze == "both":

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from PIL.Image import Image
 from torch import Tensor
-from transformers import DynamicCache
+from transformers import DynamicCache, LogitsProcessorList
 
 from samestep.engine.data.dropout_masks import dropout_keys
 from samestep.tasks.common.speedups.tied_lookup import tied_lookup
@@ -76,7 +76,7 @@ class PrefixModel(VisionLanguageModel):
             tokens = self.project(features).flatten(0, 1).to(embeddings.dtype)
         return embeddings.flatten(0, 1).index_copy(0, batch["image_positions"], tokens).view_as(embeddings)
 
-    def generate(self, batch: Batch, config: Any) -> Tensor:
+    def generate(self, batch: Batch, config: Any, processors: Sequence[Any] = ()) -> Tensor:
         # Once the prefix's keys and values are cached, the rest is ordinary causal decoding. `generate` needs a token
         # to start from, so the last one is taken out of the cache and run again.
         cache = DynamicCache()
@@ -99,6 +99,7 @@ class PrefixModel(VisionLanguageModel):
                 attention_mask=batch["attention_mask"],
                 cache=cache,
                 generation_config=config,
+                logits_processor=LogitsProcessorList(processors),
             )
         return ids
 

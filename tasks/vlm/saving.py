@@ -16,6 +16,7 @@ from samestep.tasks.vlm.fixed_size import FixedSizeModel, has_fixed_size
 from samestep.tasks.vlm.formats import Prompting
 from samestep.tasks.vlm.model import VisionLanguageModel
 from samestep.tasks.vlm.paligemma import PaliGemma
+from samestep.tasks.vlm.pointing import POINTER, Pointing
 from samestep.tasks.vlm.processors import load_processor
 from samestep.tasks.vlm.qwen import QWEN, QwenModel
 from samestep.utils.errors import UserError
@@ -42,7 +43,10 @@ def load(folder: Path, image_size: int | None = None, keep_adapter: bool = False
             model = _load_pretrained_vlm(folder, image_size, keep_adapter, card.get("trained_in_4bit", False))
         else:
             tower = ImageTower.load(folder / "image_tower")
-            model = Assembled(tower, *read_language_model(folder / "text_model"), card["image_grid"])
+            kind = Pointing if card.get("box_pointer") else Assembled
+            model = kind(tower, *read_language_model(folder / "text_model"), card["image_grid"])
+            if isinstance(model, Pointing):
+                model.pointer.load_state_dict(load_file(folder / POINTER))
             model.projector.load_state_dict(load_file(folder / PROJECTOR))
         model.prompting = Prompting(**card["prompting"])
     return model

@@ -1,0 +1,53 @@
+"""The boxes in a model's answers, each with the probability of its tokens as its confidence."""
+
+import math
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
+from statistics import fmean
+from typing import TYPE_CHECKING
+
+import torch
+
+from samestep.readers.image_text.detection.records import Box
+from samestep.tasks.common.inference import batches
+from samestep.tasks.vlm.batches import Question, pack
+from samestep.tasks.vlm.box_formats import Size, find_boxes, resizing
+
+if TYPE_CHECKING:
+    from samestep.tasks.vlm.model import VisionLanguageModel
+
+
+def confident_boxes(
+    model: "VisionLanguageModel", answered: Iterable[tuple[Question, str, Size]], batch_size: int
+) -> Iterator[list[Box]]:
+    """The boxes of each question's answer, which is about an image of the size beside it.
+
+    A box's tokens run from the end of the box before it, so they include the choice to go on. Its confidence is the
+    geometric mean of their probabilities. They come from one more forward pass, whatever way the answer was decoded.
+    """
+    format = model.prompting.box_format
+    resized = resizing(format, model.processor)
+    for group in batches(answered, batch_size):
+        found = [list(find_boxes(answer, format, resized(size))) for _, answer, size in group]
+        questions, answers, ends = [], [], []
+        for (question, answer, _), boxes in zip(group, found, strict=True):
+            if boxes:
+                ids, *starts = model.format.answer_ids([answer, *(answer[:end] for _, end in boxes)])
+                questions.append(question)
+                answers.append(ids[: model.max_positions - len(question.ids)])
+                ends.append([0, *(len(start) - 1 for start in starts)])  # less the token that ends an answer
+        scored = zip(_log_probabilities(model, questions, answers), ends, strict=True)
+        for boxes in found:
+            values, own_ends = next(scored) if boxes else ([], [])
+            means = (fmean(values[start:end] or [-math.inf]) for start, end in pairwise(own_ends))
+            yield [box._replace(confidence=math.exp(mean)) for (box, _), mean in zip(boxes, means, strict=True)]
+
+
+@torch.no_grad()
+def _log_probabilities(
+    model: "VisionLanguageModel", questions: list[Question], answers: list[list[int]]
+) -> list[list[float]]:
+    if not questions:
+        return []
+    values = model.answer_log_probabilities(model.on_device(pack(questions, answers, model.format.pad)))
+    return [each.tolist() for each in values.cpu().split(list(map(len, answers)))]

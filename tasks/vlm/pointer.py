@@ -1,0 +1,139 @@
+"""Locations by pointing: each cell of the image's grid proposes a box, and the decoder chooses among the cells.
+
+To a new decoder the location tokens are 1,024 unrelated words, and a few hundred images do not teach it which goes with
+which place. Here a location's probability is a mixture, over the cells, of a logistic distribution around the edge that
+each cell proposes. A cell's weight rises with how well it fits the edges that the box has so far, and falls where an
+earlier box covers its own.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from samestep.tasks.vlm.box_formats import LAST_LOCATION
+
+EDGES = 4  # top, left, bottom, right
+_FIRST_REACH = 0.1  # of the image, from a cell's centre to the edges that it proposes before training
+_FIRST_SPREAD = 0.03
+_COVERED = 10.0  # how far a cell's score falls, before training, for an IoU of 1 with an earlier box
+_LIKELIEST_CELLS = 64  # generation leaves out the others
+
+
+class Cells(NamedTuple):
+    features: Tensor  # [batch, cells, width]
+    scores: Tensor  # [batch, cells], for holding an object
+    edges: Tensor  # [batch, 4, cells], as fractions of the image
+    spreads: Tensor  # [batch, 4, cells]
+
+
+class Mixture(NamedTuple):
+    """Of the next location. Each part is [batch, tokens, cells]."""
+
+    log_weights: Tensor
+    middles: Tensor
+    spreads: Tensor
+
+    def log_probability(self, locations: Tensor) -> Tensor:
+        """Of one location for each token, [batch, tokens]."""
+        return (self.log_weights + _log_logistic(locations[..., None], self.middles, self.spreads)).logsumexp(2)
+
+    def probabilities(self) -> Tensor:
+        """Of every location, [batch, tokens, 1024]."""
+        log_weights, cells = self.log_weights.topk(min(_LIKELIEST_CELLS, self.log_weights.shape[2]))
+        middles, spreads = (each.gather(2, cells)[..., None] for each in (self.middles, self.spreads))
+        borders = (torch.arange(LAST_LOCATION, device=cells.device) + 0.5) / LAST_LOCATION
+        below = (log_weights.softmax(2)[..., None] * ((borders - middles) / spreads).sigmoid()).sum(2)
+        return functional.pad(functional.pad(below, (1, 0)), (0, 1), value=1.0).diff().clamp(min=0)
+
+
+class Pointer(nn.Module):
+    def __init__(self, feature_width: int, width: int, grid: tuple[int, int]) -> None:
+        super().__init__()
+        self.grid = grid
+        self.neighbours = nn.Sequential(
+            nn.Conv2d(feature_width, width, 1), nn.GELU(), nn.Conv2d(width, width, 3, padding=1), nn.GELU()
+        )
+        self.proposal = nn.Linear(width, 1 + 2 * EDGES)
+        self.query = nn.Linear(width, width, bias=False)
+        self.context = nn.Sequential(nn.Linear(2 * width + 1 + EDGES, width), nn.GELU(), nn.Linear(width, width))
+        self.covered = nn.Parameter(torch.ones(1))
+        nn.init.zeros_(self.query.weight)
+
+    def cells(self, features: Tensor) -> Cells:
+        """From the tower's grid, [batch, rows * columns, width]."""
+        found = self.neighbours(features.transpose(1, 2).unflatten(2, self.grid)).flatten(2).transpose(1, 2)
+        found = functional.layer_norm(found, found.shape[2:])
+        scores, reach, spread = _wide(self.proposal(found)).transpose(1, 2).split([1, EDGES, EDGES], 1)
+        rows, columns = self.grid
+        number = torch.arange(rows * columns, device=found.device, dtype=scores.dtype)
+        centres = torch.stack([(number // columns + 0.5) / rows, (number % columns + 0.5) / columns])
+        reach = _FIRST_REACH * (reach / 2).clamp(max=3).exp()
+        edges = torch.cat([centres - reach[:, :2], centres + reach[:, 2:]], 1)
+        return Cells(found, scores[:, 0], edges, 1 / LAST_LOCATION + _FIRST_SPREAD * functional.softplus(spread))
+
+    def forward(self, cells: Cells, hidden: Tensor, written: Tensor) -> tuple[Tensor, Mixture]:
+        """The states from which to predict the next token, and where it points if it is a location.
+
+        `written` [batch, tokens] has each token's location, or -1. `hidden` is the decoder's, for the last of them.
+        """
+        boxes = _boxes(written)
+        count = (written >= 0).cumsum(1)[:, -hidden.shape[1] :]  # of locations so far
+        edge = functional.one_hot(count % EDGES, EDGES).to(cells.edges.dtype)  # the next one
+
+        # How well each cell fits the last box, as far as that is written: [batch, tokens, cells]
+        last = (count - 1).clamp(min=0) // EDGES
+        present = torch.arange(EDGES, device=count.device) < (count - EDGES * last)[..., None]
+        fits = _log_logistic(_rows(boxes, last)[..., None], cells.edges[:, None], cells.spreads[:, None])
+        fit = (fits * present[..., None]).sum(2)
+        free = cells.scores[:, None] - _COVERED * self.covered * _rows(_coverage(cells, boxes), count // EDGES)
+
+        # A label needs what is in its box, and the end of the answer needs to know what is left.
+        inside = (cells.scores[:, None] + fit).softmax(2).to(cells.features.dtype) @ cells.features
+        known = [hidden, inside * (count > 0)[..., None], free.logsumexp(2, keepdim=True), edge]
+        states = hidden + self.context(torch.cat([each.to(hidden.dtype) for each in known], 2))
+
+        asked = self.query(hidden) @ cells.features.transpose(1, 2) / hidden.shape[2] ** 0.5
+        weights = free + asked + fit * (1 - edge[..., :1])
+        middles, spreads = ((edge[..., None] * each[:, None]).sum(2) for each in (cells.edges, cells.spreads))
+        return states, Mixture(weights.log_softmax(2), middles, spreads)
+
+
+def _wide(values: Tensor) -> Tensor:
+    """bf16 cannot tell neighbouring locations apart."""
+    return values.to(torch.promote_types(values.dtype, torch.float32))
+
+
+def _rows(table: Tensor, numbers: Tensor) -> Tensor:
+    return table.gather(1, numbers[..., None].expand(-1, -1, table.shape[2]))
+
+
+def _boxes(written: Tensor) -> Tensor:
+    """The locations in fours, [batch, boxes, 4], followed by -1. The shape does not depend on the values."""
+    order = (written < 0).to(torch.uint8).argsort(dim=1, stable=True)
+    padding = (0, EDGES - written.shape[1] % EDGES)
+    return functional.pad(written.gather(1, order), padding, value=-1).unflatten(1, (-1, EDGES))
+
+
+def _log_logistic(locations: Tensor, middles: Tensor, spreads: Tensor) -> Tensor:
+    """The log of a logistic distribution's mass at a location. The first and last take its tails."""
+    low, high = (((locations.to(middles.dtype) + side) / LAST_LOCATION - middles) / spreads for side in (-0.5, 0.5))
+    is_first, is_last = locations <= 0, locations >= LAST_LOCATION
+    # sigmoid(high) - sigmoid(low) = sigmoid(high) * sigmoid(-low) * (1 - exp(low - high)), which does not underflow.
+    between = (-torch.expm1(-1 / (LAST_LOCATION * spreads))).log() * ~(is_first | is_last)
+    return functional.logsigmoid(high) * ~is_last + functional.logsigmoid(-low) * ~is_first + between
+
+
+@torch.no_grad()
+def _coverage(cells: Cells, boxes: Tensor) -> Tensor:
+    """After no box, one box and so on: the largest IoU of each cell's own box with them. [batch, 1 + boxes, cells]"""
+    own, others = cells.edges[:, None].clamp(0, 1), boxes[..., None].to(cells.edges.dtype) / LAST_LOCATION
+
+    def area(starts: Tensor, ends: Tensor) -> Tensor:
+        height, width = (ends[:, :, 2:] - starts[:, :, :2]).clamp(min=0).unbind(2)
+        return height * width
+
+    shared = area(torch.maximum(own, others), torch.minimum(own, others))
+    overlaps = shared / (area(own, own) + area(others, others) - shared).clamp(min=1e-9)
+    return functional.pad(overlaps.cummax(1).values, (0, 0, 1, 0))
