@@ -99,7 +99,8 @@ class Encoder:
         """The example with its boxes where they now are, and its pictures."""
         if self.as_in_0_1 or true_boxes(example) is None:
             return example, [self._augmented(example, number) for number in range(len(example.images))]
-        size, side = self.format.image_size, random.uniform(self.min_crop, 1) ** 0.5
+        size = self.format.image_size
+        side = random.uniform(self.min_crop, 1) ** 0.5 if self.min_crop < 1 else 1.0
         example, picture = self.boxes.moved(example, example.open(size and round(size / side)), side)
         return example, [picture]
 
