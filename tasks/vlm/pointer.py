@@ -22,7 +22,8 @@ _LIKELIEST_CELLS = 64  # generation leaves out the others
 
 
 class Cells(NamedTuple):
-    features: Tensor  # [batch, cells, width]
+    keys: Tensor  # [batch, cells, width], for the decoder to choose by
+    values: Tensor  # [batch, cells, width], of what a cell shows
     scores: Tensor  # [batch, cells], for holding an object
     edges: Tensor  # [batch, 4, cells], as fractions of the image
     spreads: Tensor  # [batch, 4, cells]
@@ -56,6 +57,8 @@ class Pointer(nn.Module):
             nn.Conv2d(feature_width, width, 1), nn.GELU(), nn.Conv2d(width, width, 3, padding=1), nn.GELU()
         )
         self.proposal = nn.Linear(width, 1 + 2 * EDGES)
+        # Apart from the layers above, whose far larger gradient for the edges would make them blind to classes.
+        self.shown = nn.Linear(feature_width, width)
         self.query = nn.Linear(width, width, bias=False)
         self.context = nn.Sequential(nn.Linear(2 * width + 1 + EDGES, width), nn.GELU(), nn.Linear(width, width))
         self.covered = nn.Parameter(torch.ones(1))
@@ -71,7 +74,8 @@ class Pointer(nn.Module):
         centres = torch.stack([(number // columns + 0.5) / rows, (number % columns + 0.5) / columns])
         reach = _FIRST_REACH * (reach / 2).clamp(max=3).exp()
         edges = torch.cat([centres - reach[:, :2], centres + reach[:, 2:]], 1)
-        return Cells(found, scores[:, 0], edges, 1 / LAST_LOCATION + _FIRST_SPREAD * functional.softplus(spread))
+        spreads = 1 / LAST_LOCATION + _FIRST_SPREAD * functional.softplus(spread)
+        return Cells(found, self.shown(features), scores[:, 0], edges, spreads)
 
     def forward(self, cells: Cells, hidden: Tensor, written: Tensor) -> tuple[Tensor, Mixture]:
         """The states from which to predict the next token, and where it points if it is a location.
@@ -90,11 +94,11 @@ class Pointer(nn.Module):
         free = cells.scores[:, None] - _COVERED * self.covered * _rows(_coverage(cells, boxes), count // EDGES)
 
         # A label needs what is in its box, and the end of the answer needs to know what is left.
-        inside = (cells.scores[:, None] + fit).softmax(2).to(cells.features.dtype) @ cells.features
-        known = [hidden, inside * (count > 0)[..., None], free.logsumexp(2, keepdim=True), edge]
-        states = hidden + self.context(torch.cat([each.to(hidden.dtype) for each in known], 2))
+        inside = (cells.scores[:, None] + fit).softmax(2).to(cells.values.dtype) @ cells.values * (count > 0)[..., None]
+        known = [hidden, inside, free.logsumexp(2, keepdim=True), edge]
+        states = hidden + inside + self.context(torch.cat([each.to(hidden.dtype) for each in known], 2))
 
-        asked = self.query(hidden) @ cells.features.transpose(1, 2) / hidden.shape[2] ** 0.5
+        asked = self.query(hidden) @ cells.keys.transpose(1, 2) / hidden.shape[2] ** 0.5
         weights = free + asked + fit * (1 - edge[..., :1])
         middles, spreads = ((edge[..., None] * each[:, None]).sum(2) for each in (cells.edges, cells.spreads))
         return states, Mixture(weights.log_softmax(2), middles, spreads)

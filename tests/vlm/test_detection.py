@@ -51,7 +51,7 @@ def answers(run):
 
 @pytest.fixture(scope="module")
 def trained(folder):
-    return train(folder, "trained", "--batch_size", 8, "--max_steps", 200, "--shuffled_images", "--criterion", "map50")
+    return train(folder, "trained", "--batch_size", 8, "--max_steps", 100, "--shuffled_images", "--criterion", "map50")
 
 
 @pytest.fixture(scope="module")
