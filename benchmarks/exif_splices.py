@@ -1,23 +1,23 @@
 """Train on three quarters of a folder's camera models, and localise splices made between the other quarter.
 
-Each figure comes with the same for a random map, and for the same tower before training.
+Each figure comes with the same for a random map, for the same tower before training and, if named, for another model.
 """
 
 import json
+import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
+from benchmarks.exif_scores import TREATMENTS, SpliceSet, figures_of, score_set
 from samestep.readers.exif.metadata import to_text
-from samestep.readers.exif.photos import Photo, Photos, choose_tags, scan_photos
+from samestep.readers.exif.photos import Photo, Photos, scan_photos
 from samestep.readers.exif.reader import PhotoSplits, split_photos
-from samestep.readers.exif.splice_sets import find_cases, read_mask
 from samestep.readers.images.files import open_image
-from samestep.tasks.exif.localise import Embed, localise
-from samestep.tasks.exif.metrics import PhotoScores, score_photo, summarise
 from samestep.tasks.exif.simulated import write_splice_set
 from samestep.train import exif as training
 from samestep.utils.config import parse_options
@@ -40,6 +40,10 @@ class Options:
     """Another set of splices with masks, as `samestep splice` reads them."""
     flat_fields: str | None = None
     """Featureless photos with EXIF, to see whether a camera is recognised without a scene."""
+    baseline: str | None = None
+    """Another model to score on the same photos, trained on OUT/training_photos."""
+    robustness: bool = False
+    """Also score the photos after saving them as JPEG and after resizing, and splices that keep their JPEG blocks."""
     rounds: int = 1
     """How often each held-out camera model hosts a splice."""
     seed: int = 0
@@ -58,8 +62,13 @@ def link_photos(photos: Sequence[Photo], folder: Path) -> str:
     return str(folder)
 
 
-def make_splices(photos: Sequence[Photo], folder: Path, rounds: int, random: np.random.Generator) -> str:
-    """In each round, one photo of each camera model hosts a region from a photo of another."""
+def make_splices(
+    photos: Sequence[Photo], folder: Path, rounds: int, random: np.random.Generator, grid: int = 1
+) -> SpliceSet:
+    """In each round, one photo of each camera model hosts a region from a photo of another.
+
+    Every photo is also there untouched, decoded and saved as the splices are.
+    """
     cameras = sorted({photo.camera for photo in photos})
     if len(cameras) < 2:
         raise UserError("A splice needs two held-out camera models. Name a folder with at least eight models.")
@@ -70,25 +79,13 @@ def make_splices(photos: Sequence[Photo], folder: Path, rounds: int, random: np.
 
     orders = [random.permutation(cameras).tolist() for _ in range(rounds)]
     pairs = [(host, order[place - 1]) for order in orders for place, host in enumerate(order)]
-    write_splice_set(folder, ((draw(host), draw(guest)) for host, guest in pairs), random)
-    return str(folder)
-
-
-def score_splices(folder: str, embedders: dict[str, Embed], side: int, random: np.random.Generator) -> dict[str, Any]:
-    scores: dict[str, list[PhotoScores]] = {name: [] for name in ("random map", *embedders)}
-    for case in find_cases([folder]):
-        pixels = np.asarray(open_image(case.photo))
-        truth = read_mask(case, *pixels.shape[:2]) if case.mask else None
-        findings = {name: localise(pixels, embed, side) for name, embed in embedders.items()}
-        maps = {name: (each.score, each.heat_map()) for name, each in findings.items()}
-        maps["random map"] = (random.random(), random.random(pixels.shape[:2], np.float32))
-        for name, (score, heat) in maps.items():
-            scores[name].append(PhotoScores(score, case.spliced) if truth is None else score_photo(score, heat, truth))
-    figures = {name: summarise(each) for name, each in scores.items()}
-    before, after = (np.array([p.average_precision for p in scores[name]], float) for name in ("untrained", "trained"))
-    gains = (after - before)[~np.isnan(after)]
-    error = float(gains.std(ddof=1) / len(gains) ** 0.5)
-    return figures | {"gain in p_map": {"mean": gains.mean(), "standard_error": error, "splices": len(gains)}}
+    write_splice_set(folder, ((draw(host), draw(guest)) for host, guest in pairs), random, grid)
+    with (folder / "metadata.csv").open("a", encoding="utf-8") as table:
+        for number, photo in enumerate(photos):
+            name = f"untouched_{number:03}.png"
+            Image.fromarray(np.asarray(open_image(photo.image))).save(folder / name, compress_level=1)
+            table.write(f"{name},\n")
+    return SpliceSet(str(folder), [host for host, _ in pairs] + [photo.camera for photo in photos])
 
 
 def match_flat_fields(photos: Sequence[Photo], known: set[str], model: Any, seed: int) -> dict[str, float]:
@@ -110,8 +107,11 @@ def match_flat_fields(photos: Sequence[Photo], known: set[str], model: Any, seed
 
 def main(options: Options) -> None:
     from samestep.engine.data.seeding import seed_globals
+    from samestep.readers.exif.reader import PhotoReader
+    from samestep.readers.splits import load as load_splits
     from samestep.tasks.exif.building import build_model
     from samestep.tasks.exif.embedding import PatchEmbedder
+    from samestep.tasks.exif.finder import load_finder
     from samestep.tasks.exif.saving import load
     from samestep.utils.saved import find_model
 
@@ -119,29 +119,48 @@ def main(options: Options) -> None:
     flags = ["--config", options.recipe, "--train_data", str(train_folder), "--checkpoint_dir", str(run)]
     args = parse_options(training.Options, flags)
     kept, held = split_photos(scan_photos([options.photos], args).photos, HELD_OUT, by_camera=True)
-    random = np.random.default_rng(options.seed)
-    sets = {"held-out cameras": make_splices(held, options.out / "splices", options.rounds, random)}
-    sets |= {options.splices: options.splices} if options.splices else {}
     link_photos(kept, train_folder)
+    started = time.process_time()
     training.main(args)
+    print(f"Training and calibration took {time.process_time() - started:.0f} s of CPU time.")
 
     # The run's own photos, tags and seed, and so its first weights.
-    kept = scan_photos([str(train_folder)], args).photos
-    tags, learned = choose_tags(kept, args), split_photos(kept, args.val_fraction, args.hold_out == "cameras")[0]
+    reader = PhotoReader(args)
+    learned = load_splits(reader).train or []
     seed_globals(args.seed, "model")
-    models = {"untrained": build_model(args, None, PhotoSplits(tags, Photos(learned, tags))).eval()}
+    models = {"untrained": build_model(args, None, PhotoSplits(reader.tags, Photos(learned, reader.tags))).eval()}
     models["trained"] = load(find_model(run)).eval()
 
-    embedders: dict[str, Embed] = {n: PatchEmbedder(m.image_tower, m.image_head) for n, m in models.items()}
-    figures = {name: score_splices(folder, embedders, args.patch_side, random) for name, folder in sets.items()}
-    if options.flat_fields:
-        flat, known = scan_photos([options.flat_fields], args).photos, {photo.camera for photo in learned}
-        figures["flat fields"] = {n: match_flat_fields(flat, known, m, options.seed) for n, m in models.items()}
-    (options.out / "figures.json").write_text(json.dumps(figures, indent=1) + "\n")
-    for title, rows in figures.items():
+    finders = {"trained": load_finder(str(run), "cpu")}
+    finders |= {"baseline": load_finder(options.baseline, "cpu")} if options.baseline else {}
+    untrained = replace(
+        finders["trained"],
+        embed=PatchEmbedder(models["untrained"].image_tower, models["untrained"].image_head),
+        settings=replace(finders["trained"].settings, weights_sha256=""),  # and so without its calibration
+    )
+    figures: dict[str, Any] = {}
+
+    def report(title: str, rows: dict[str, dict[str, float]]) -> None:
+        figures[title] = rows
+        (options.out / "figures.json").write_text(json.dumps(figures, indent=1) + "\n")
         print(f"\n{title}")
         for name, values in rows.items():
-            print(f"  {name:15}", "  ".join(f"{key} {value:.3g}" for key, value in values.items()))
+            print(f"  {name:15}", "  ".join(f"{key} {value:.3g}" for key, value in values.items()), flush=True)
+
+    random = np.random.default_rng(options.seed)
+    scripted = make_splices(held, options.out / "splices", options.rounds, random)
+    sets = {"held-out cameras": scripted} | ({options.splices: SpliceSet(options.splices)} if options.splices else {})
+    for title, photos in sets.items():
+        report(title, figures_of(score_set(photos, {"untrained": untrained} | finders, random=random), photos))
+    if options.flat_fields:
+        flat, known = scan_photos([options.flat_fields], args).photos, {photo.camera for photo in learned}
+        report("flat fields", {name: match_flat_fields(flat, known, m, options.seed) for name, m in models.items()})
+    if options.robustness:
+        random = np.random.default_rng(options.seed)
+        aligned = make_splices(held, options.out / "aligned_splices", options.rounds, random, grid=16)
+        report("pasted on the JPEG blocks", figures_of(score_set(aligned, finders), aligned))
+        for title, treatment in TREATMENTS.items():
+            report(title, figures_of(score_set(scripted, finders, treatment), scripted))
 
 
 if __name__ == "__main__":

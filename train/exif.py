@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from samestep.tasks.exif.options import ExifOptions
+from samestep.utils.old_runs import kept_from_0_1
 from samestep.utils.script import run_script
 
 
@@ -13,7 +14,7 @@ class Options(ExifOptions):
     """Train on a folder of photos and their EXIF. With no --train_data, a demo runs on simulated cameras."""
 
     task: ClassVar[str] = "exif"
-    may_change: ClassVar[tuple[str, ...]] = ("tower_lr",)
+    may_change: ClassVar[tuple[str, ...]] = ("tower_lr", "false_alarm_rate")
     demo: ClassVar[dict[str, Any]] = {
         "patch_size": 32,
         "patches_per_photo": 4,
@@ -33,10 +34,14 @@ def main(args: Options) -> None:
     from samestep.tasks.common.dual_encoder.building import lr_scales
     from samestep.tasks.exif.building import build_model, saved_settings
     from samestep.tasks.exif.data import make_loaders
+    from samestep.tasks.exif.finder import calibrate_run
     from samestep.tasks.exif.saving import load
     from samestep.tasks.exif.simulated import demo_folders
 
     accelerator, logger = start_run(args)
+    from_0_1 = args.continues_0_1()
+    if from_0_1 and (dropped := args.drop_options_since_0_1()):
+        logger.warn(kept_from_0_1(f"--{', --'.join(dropped)} take effect only in a new run."))
     source = starting_model(args)
     saved_size, saved_tags = saved_settings(source)
     args.patch_size = args.patch_size or saved_size or args.patch_side
@@ -53,6 +58,8 @@ def main(args: Options) -> None:
         optimizer = build_optimizer(args, model, lr_scales(args))
         do_train(args, model, accelerator, optimizer, {"train": train, "test": [val]}, {}, logger)
     do_test(args, model, accelerator, test, logger, load=load, val=val)
+    if not args.test_only and not from_0_1:
+        calibrate_run(args, splits.calibration, logger)
 
     if args.is_demo:
         logger.log_messages("These scores are for simulated cameras, and say nothing about real photos.")

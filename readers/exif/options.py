@@ -7,6 +7,12 @@ from samestep.utils.errors import UserError
 from samestep.utils.options import TrainOptions
 
 MIN_PATCH_SIZE, PAPER_PATCH_SIZE = 16, 124
+FALSE_ALARM_RATE = 0.05
+
+
+def check_false_alarm_rate(rate: float | None) -> None:
+    if rate is not None and not 1e-6 <= rate <= 0.5:
+        raise UserError(f"--false_alarm_rate is a fraction from 0.000001 to 0.5, such as 0.05, not {rate}.")
 
 
 @dataclass
@@ -25,6 +31,8 @@ class PhotoOptions:
     """Also write when each photo was taken."""
     hold_out: Literal["photos", "cameras"] = "photos"
     """What --val_fraction holds out. With cameras, validation sees only camera models that training does not."""
+    calibration_photos: int = 0
+    """Calibration uses the validation photos. If they are fewer than this, more camera models are held out for it."""
 
     @property
     def patch_side(self) -> int:
@@ -36,6 +44,7 @@ class PhotoTrainOptions(PhotoOptions, TrainOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.at_least(MIN_PATCH_SIZE, "patch_size")
+        self.at_least(0, "calibration_photos")
         if not 0 <= self.min_tag_share <= 1:
             raise UserError(f"--min_tag_share is a fraction, such as 0.49, not {self.min_tag_share}.")
         if self.tags:

@@ -1,5 +1,6 @@
 """Photos with their EXIF text, as the split policy reads them."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import compress
@@ -17,6 +18,7 @@ from samestep.readers.split_names import SPLIT_WORDS, split_name
 from samestep.readers.splits import Listed, Reader, Records, Splits, load
 from samestep.utils.errors import BadExample
 from samestep.utils.logger import Logger
+from samestep.utils.named_sets import role_of
 from samestep.utils.old_runs import kept_from_0_1
 
 
@@ -27,6 +29,7 @@ class PhotoSplits:
     val: Photos | None = None
     test: Photos | None = None
     named: dict[str, Photos] = field(default_factory=dict)
+    calibration: list[Photo] = field(default_factory=list)  # the validation photos, and any held out besides
 
 
 def load_photo_splits(args: PhotoTrainOptions, logger: Logger, usual_tags: Sequence[str] = ()) -> PhotoSplits:
@@ -36,7 +39,7 @@ def load_photo_splits(args: PhotoTrainOptions, logger: Logger, usual_tags: Seque
     splits.report(logger, args)
     parts = {key: Photos(photos, reader.tags) for key, photos in splits.parts.items()}
     named = {key: parts[key] for key in splits.named}
-    return PhotoSplits(reader.tags, parts.get("train"), parts.get("val"), parts.get("test"), named)
+    return PhotoSplits(reader.tags, parts.get("train"), parts.get("val"), parts.get("test"), named, reader.calibration)
 
 
 def split_photos(photos: Sequence[Photo], fraction: float, by_camera: bool) -> tuple[list[Photo], list[Photo]]:
@@ -44,6 +47,16 @@ def split_photos(photos: Sequence[Photo], fraction: float, by_camera: bool) -> t
     ids = [content_id(photo.camera.encode()) if by_camera else photo.facts.id for photo in photos]
     held = hold_out(np.array(ids, np.int64), fraction)
     return list(compress(photos, ~held)), list(compress(photos, held))
+
+
+def rarest_cameras(photos: Sequence[Photo], count: int) -> set[str]:
+    """Camera models that have `count` photos together. The rarest give the most cameras for the fewest photos."""
+    sizes, chosen = Counter(photo.camera for photo in photos), set()
+    for camera in sorted(sizes, key=lambda camera: (sizes[camera], content_id(camera.encode()))):
+        if count > 0:
+            chosen.add(camera)
+            count -= sizes[camera]
+    return chosen
 
 
 class PhotoReader(Reader[list[Photo]]):
@@ -58,6 +71,7 @@ class PhotoReader(Reader[list[Photo]]):
         super().__init__(args, limit)
         self.usual_tags = usual_tags
         self.tags: tuple[str, ...] = ()  # the first split that is read decides them
+        self.calibration: list[Photo] = []
         self._train_listings = {source: _marked(source) for source in args.train_data}
         self._train_marks = {mark for listed in self._train_listings.values() for mark, _ in listed}
 
@@ -104,10 +118,29 @@ class PhotoReader(Reader[list[Photo]]):
         return f" from {len({photo.camera for photo in examples}):,} camera models"
 
     def review(self, splits: Splits[list[Photo]]) -> None:
+        self._hold_out_for_calibration(splits)
         if len({to_text(photo.values, self.tags) for photo in splits.train or ()}) == 1:
             self.warnings.append(
                 "All training photos have the same text, so nothing is learned. Add cameras or --tags."
             )
+
+    def _hold_out_for_calibration(self, splits: Splits[list[Photo]]) -> None:
+        validation = (photos for key, photos in splits.parts.items() if role_of(key) == "val")
+        self.calibration = [photo for photos in validation for photo in photos]
+        missing = self.args.calibration_photos - len(self.calibration)
+        if missing <= 0 or not splits.train:
+            return
+        cameras = rarest_cameras(splits.train, missing)
+        held = [photo for photo in splits.train if photo.camera in cameras]
+        if len(held) > len(splits.train) / 3:
+            self.warnings.append(
+                f"--calibration_photos {self.args.calibration_photos} would take over a third of the training photos, "
+                "so none are held out for it. Add photos from more camera models."
+            )
+            return
+        splits.train = [photo for photo in splits.train if photo.camera not in cameras]
+        self.calibration += held
+        self.notes.append(f"{len(held):,} photos{self.details(held)} are held out for calibration alone.")
 
 
 def _marked(source: str) -> Listed:

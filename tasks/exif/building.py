@@ -50,6 +50,8 @@ def build_model(args: ExifOptions, source: Path | None, splits: PhotoSplits) -> 
         else:
             model = _official_model(args, source)
         model.tags = splits.tags
+        if not args.test_only:
+            model.agreement = args.agreement
         prepare_for_training(model, args)
         return model
 

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numpy as np
 from accelerate import Accelerator
 
 from samestep.readers.exif.photos import Photos
@@ -13,6 +12,7 @@ from samestep.readers.splits import needed
 from samestep.tasks.common.dual_encoder.data import Pair, Pairs
 from samestep.tasks.common.dual_encoder.loaders import pair_loader
 from samestep.tasks.common.pixels import Preprocessing
+from samestep.tasks.exif.cropping import Cropping
 from samestep.tasks.exif.model import ExifModel
 from samestep.tasks.exif.options import ExifOptions
 from samestep.utils.errors import BadExample
@@ -24,11 +24,13 @@ SCORED_PATCHES = 8
 
 
 class Patches(Pairs):
-    """Never resized, rotated or recoloured, since each of those would erase a camera's traces."""
+    """Not resized, rotated or recoloured unless `cropping` asks, since each of those weakens a camera's traces."""
 
-    def __init__(self, photos: Photos, preprocessing: Preprocessing, count: int) -> None:
+    def __init__(
+        self, photos: Photos, preprocessing: Preprocessing, count: int, cropping: Cropping | None = None
+    ) -> None:
         super().__init__(photos, preprocessing)
-        self.count, self.varies = count, True
+        self.count, self.varies, self.cropping = count, True, cropping or Cropping()
 
     def __getitem__(self, index: int) -> Pair:
         photos, side = self.examples, self.preprocessing.height
@@ -36,8 +38,7 @@ class Patches(Pairs):
         picture = open_image(image)
         if min(picture.size) < side:
             raise BadExample(image.name, "has changed since the run began, and is now smaller than a patch")
-        corners = np.random.randint(np.array(picture.size) - side + 1, size=(self.count, 2)).tolist()
-        patches = np.stack([np.asarray(picture.crop((x, y, x + side, y + side))) for x, y in corners])
+        patches = self.cropping(picture, side, self.count)
         text = text if self.text_cache is None else self.text_cache[text_id]
         return Pair(patches.transpose(0, 3, 1, 2), text, int(photos.image_ids[index]), text_id, varies=True)
 
@@ -52,7 +53,11 @@ def make_loaders(
     preprocessing = model.image_tower.preprocessing
 
     def loader(name: str, photos: Photos) -> Any:
-        patches = Patches(photos, preprocessing, args.patches_per_photo if name == "train" else SCORED_PATCHES)
+        if name == "train":
+            cropping = Cropping(bool(model.agreement), args.resave_share, args.resize_share)
+            patches = Patches(photos, preprocessing, args.patches_per_photo, cropping)
+        else:
+            patches = Patches(photos, preprocessing, SCORED_PATCHES, Cropping(bool(model.agreement)))
         return pair_loader(patches, split_word(name), model, accelerator, logger, args.num_workers)
 
     return by_split({name: photos and loader(name, photos) for name, photos in needed(splits, args.test_only).items()})

@@ -1,6 +1,6 @@
 """Splice localisation over any patch embedding: which regions of a photo are unlike the rest of it?"""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -42,6 +42,13 @@ class Grid:
     def starts(self, side: int) -> NDArray[np.int64]:
         room = side - self.patch_size
         return np.arange(room % self.stride // 2, room + 1, self.stride)
+
+    def patches(self, pixels: NDArray[np.uint8], batch_size: int) -> Iterator[NDArray[np.uint8]]:
+        """Row by row, in batches of [patches, size, size, 3]."""
+        windows = np.lib.stride_tricks.sliding_window_view(pixels, (self.patch_size, self.patch_size, 3))
+        tops, lefts = (axis.ravel() for axis in np.meshgrid(*map(self.starts, pixels.shape[:2]), indexing="ij"))
+        for start in range(0, len(tops), batch_size):
+            yield windows[tops[start : start + batch_size], lefts[start : start + batch_size], 0]
 
     def cell_means(self, embeddings: Floats) -> Floats:
         """From one row a patch to one row a cell: the mean over the patches that cover it."""
@@ -109,13 +116,14 @@ def localise(
 ) -> Finding:
     """`pixels` is [height, width, 3], and no smaller than a patch. Only `batch_size` patches are held at once."""
     grid = Grid(pixels.shape[0], pixels.shape[1], patch_size, strides)
-    windows = np.lib.stride_tricks.sliding_window_view(pixels, (patch_size, patch_size, 3))
-    tops, lefts = (axis.ravel() for axis in np.meshgrid(*map(grid.starts, pixels.shape[:2]), indexing="ij"))
-    batches = (slice(start, start + batch_size) for start in range(0, len(tops), batch_size))
-    embeddings = np.concatenate([embed(windows[tops[batch], lefts[batch], 0]) for batch in batches], dtype=np.float64)
-    embeddings /= np.maximum(np.linalg.norm(embeddings, axis=1, keepdims=True), 1e-12)
-    cells = grid.cell_means(embeddings)
+    embeddings = np.concatenate([embed(patches) for patches in grid.patches(pixels, batch_size)], dtype=np.float64)
+    cells = grid.cell_means(unit_rows(embeddings))
     return Finding(grid, cells, np.maximum(0, 1 - cells @ (_densest_mode(cells) @ cells)))
+
+
+def unit_rows(vectors: Floats) -> Floats:
+    units: Floats = vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
+    return units
 
 
 def _densest_mode(cells: Floats) -> Floats:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import sqrt
 from statistics import fmean
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 from sklearn.metrics import roc_auc_score
 
 Values = NDArray[np.floating]
+Mask = NDArray[np.bool_]
 _CHUNK, _OTHER_PHOTOS = 1 << 20, 32
 
 
@@ -18,28 +20,47 @@ class PhotoScores:
     spliced: bool | None = None  # None: not known
     average_precision: float | None = None
     ciou: float | None = None
+    pixel_auroc: float | None = None
+    f1: float | None = None
+    mcc: float | None = None
+    found: bool | None = None  # None: the model is not calibrated
 
 
-def score_photo(score: float, heat_map: Values, truth: NDArray[np.bool_]) -> PhotoScores:
-    """Each pixel score is the better of the map's and its inverse's: nothing says which region was pasted in."""
+def score_photo(score: float, heat_map: Values, truth: Mask, mask: Mask | None = None) -> PhotoScores:
+    """Average precision and cIoU are the better of the map's and its inverse's, as in the paper.
+
+    AUROC is of the map as it is, and F1 and MCC of `mask` as it is.
+    """
     if not truth.any() or truth.all():
         return PhotoScores(score, spliced=bool(truth.any()))
     inside, outside = heat_map[truth], heat_map[~truth]
     inside.sort()
     outside.sort()
     upright, inverse = _sweep(inside, outside), _sweep(-inside[::-1], -outside[::-1])
-    return PhotoScores(score, True, max(upright[0], inverse[0]), max(upright[1], inverse[1]))
+    precision, ciou = max(upright[0], inverse[0]), max(upright[1], inverse[1])
+    f1, mcc = (None, None) if mask is None else _f1_and_mcc(mask, truth)
+    return PhotoScores(score, True, precision, ciou, _auroc(inside, outside), f1, mcc)
 
 
 def summarise(photos: Sequence[PhotoScores]) -> dict[str, float]:
-    """`p_map` and `ciou` over the spliced photos, and `detection_ap` where there are authentic ones too."""
+    """Pixel scores are means over the spliced photos. Detection needs authentic ones too."""
     results = {}
-    if precisions := [photo.average_precision for photo in photos if photo.average_precision is not None]:
-        results["p_map"] = fmean(precisions)
-        results["ciou"] = fmean(photo.ciou for photo in photos if photo.ciou is not None)
+    averaged = {
+        "p_map": [photo.average_precision for photo in photos],
+        "ciou": [photo.ciou for photo in photos],
+        "pixel_auroc": [photo.pixel_auroc for photo in photos],
+        "f1": [photo.f1 for photo in photos],
+        "mcc": [photo.mcc for photo in photos],
+        "spliced_marked": [photo.found for photo in photos if photo.spliced],
+        "authentic_marked": [photo.found for photo in photos if photo.spliced is False],
+    }
+    for name, values in averaged.items():
+        if known := [value for value in values if value is not None]:
+            results[name] = fmean(known)
     spliced, authentic = (np.sort([each.score for each in photos if each.spliced is kind]) for kind in (True, False))
     if len(spliced) and len(authentic):
         results["detection_ap"] = _sweep(spliced, authentic)[0]
+        results["detection_auroc"] = _auroc(spliced, authentic)
     return results
 
 
@@ -72,3 +93,20 @@ def _sweep(positives: Values, negatives: Values) -> tuple[float, float]:
         both = hits / (n_positive + false_alarms) + (n_negative - false_alarms) / (n_negative + n_positive - hits)
         best = max(best, float(both.max()) / 2)
     return precision / n_positive, best
+
+
+def _auroc(positives: Values, negatives: Values) -> float:
+    """The share of pairs in which the positive is higher, from each class's sorted values. A tie counts half."""
+    halves = 0
+    for start in range(0, len(positives), _CHUNK):
+        values = positives[start : start + _CHUNK]
+        halves += int(np.searchsorted(negatives, values, "left").sum())
+        halves += int(np.searchsorted(negatives, values, "right").sum())
+    return halves / (2 * len(positives) * len(negatives))
+
+
+def _f1_and_mcc(mask: Mask, truth: Mask) -> tuple[float, float]:
+    """Both are 0 for an empty mask."""
+    hits, marked, spliced = (int(np.count_nonzero(each)) for each in (mask & truth, mask, truth))
+    spread = sqrt(marked * spliced * (truth.size - marked) * (truth.size - spliced))
+    return 2 * hits / (marked + spliced), (hits * truth.size - marked * spliced) / spread if spread else 0.0

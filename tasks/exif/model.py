@@ -8,12 +8,14 @@ from typing import Literal
 
 import numpy as np
 import torch
+from accelerate import Accelerator
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
 from samestep.engine import Evaluation
 from samestep.tasks.common.dual_encoder.evaluation import RECALLS, embed_split, recalls
+from samestep.tasks.common.dual_encoder.loss import Tiles, info_nce, plain_info_nce
 from samestep.tasks.common.dual_encoder.model import DualEncoder
 from samestep.tasks.common.dual_encoder.saving import save_towers
 from samestep.tasks.common.inference import Picture, batches, decoded, undecoded
@@ -21,6 +23,8 @@ from samestep.tasks.exif import trace_net  # noqa: F401 (registers the small tow
 from samestep.tasks.exif.metrics import same_photo_auc
 from samestep.utils.cores import choose_workers, map_ahead
 from samestep.utils.errors import UserError
+
+_AGREEMENT_SCALE = 10.0
 
 
 class ExifModel(DualEncoder):
@@ -30,6 +34,21 @@ class ExifModel(DualEncoder):
     }
     metric_names = tuple(metric_directions)
     tags: tuple[str, ...] = ()  # those that its texts were written with
+    agreement: float = 0.0  # the weight of the loss between patches
+
+    def loss_of(self, rows: dict[str, Tensor], accelerator: Accelerator | None = None) -> Tensor:
+        """Patches against texts and, with `agreement`, against each other: those of one photo are the positives."""
+        loss = super().loss_of(rows, accelerator)
+        if not self.agreement:
+            return loss
+        patches, tiles = rows["images"], Tiles(rows["image_ids"], rows["image_ids"], accelerator)
+        with torch.autocast(patches.device.type, enabled=False):
+            if self.speedups:
+                between = info_nce(patches, patches, patches.new_full((), _AGREEMENT_SCALE), tiles)
+            else:
+                positive = tiles.positive(slice(None), slice(None)).to(patches.dtype)
+                between = plain_info_nce(_AGREEMENT_SCALE * patches @ patches.T, positive)
+        return loss + self.agreement * between
 
     def encode_patches(self, patches: NDArray[np.uint8]) -> Tensor:
         """From bytes of shape [patches, side, side, 3], or one such patch, to unit vectors."""
@@ -61,4 +80,5 @@ class ExifModel(DualEncoder):
         return {"loss": loss, "same_photo_auc": same_photo_auc(by_photo), **recalls(**rows)}
 
     def export(self, folder: Path) -> None:
-        save_towers(self, folder, "exif", tags=self.tags, patch_size=self.image_tower.preprocessing.height)
+        settings = {"tags": self.tags, "patch_size": self.image_tower.preprocessing.height}
+        save_towers(self, folder, "exif", **settings, **({"agreement": self.agreement} if self.agreement else {}))

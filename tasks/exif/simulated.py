@@ -82,8 +82,13 @@ def simulate_photos(folder: Path, per_camera: int, size: int, seed: int = 0) -> 
     return paths
 
 
-def make_splice(host: Pixels, guest: Pixels, rng: np.random.Generator) -> tuple[Pixels, NDArray[np.bool_]]:
-    """Paste an ellipse of `guest`, unscaled and unblended, into `host`. It covers 5 to 25% of the smaller photo."""
+def make_splice(
+    host: Pixels, guest: Pixels, rng: np.random.Generator, grid: int = 1
+) -> tuple[Pixels, NDArray[np.bool_]]:
+    """Paste an ellipse of `guest`, unscaled and unblended, into `host`. It covers 5 to 25% of the smaller photo.
+
+    It is cut and pasted at multiples of `grid` pixels. With 16 it keeps its place on the JPEG blocks.
+    """
     height, width = np.minimum(host.shape[:2], guest.shape[:2])
     share, stretch = rng.uniform(0.05, 0.25), rng.uniform(0.7, 1 / 0.7)
     tall, wide = (int(2 * np.sqrt(share / np.pi) * side) for side in (height * stretch, width / stretch))
@@ -91,6 +96,7 @@ def make_splice(host: Pixels, guest: Pixels, rng: np.random.Generator) -> tuple[
 
     def place(photo: Pixels) -> tuple[slice, slice]:
         top, left = rng.integers(photo.shape[0] - tall + 1), rng.integers(photo.shape[1] - wide + 1)
+        top, left = top // grid * grid, left // grid * grid
         return slice(top, top + tall), slice(left, left + wide)
 
     spliced, mask = host.copy(), np.zeros(host.shape[:2], dtype=bool)
@@ -99,13 +105,15 @@ def make_splice(host: Pixels, guest: Pixels, rng: np.random.Generator) -> tuple[
     return spliced, mask
 
 
-def write_splice_set(folder: Path, pairs: Iterable[tuple[Pixels, Pixels]], rng: np.random.Generator) -> None:
+def write_splice_set(
+    folder: Path, pairs: Iterable[tuple[Pixels, Pixels]], rng: np.random.Generator, grid: int = 1
+) -> None:
     """One splice for each host and guest, as PNG files with a `metadata.csv` that `samestep splice` reads."""
     rows = ["file_name,mask"]
     folder.mkdir(parents=True, exist_ok=True)
     for number, (host, guest) in enumerate(pairs):
         names = f"splice_{number:03}.png", f"truth_{number:03}.png"
-        for name, pixels in zip(names, make_splice(host, guest, rng), strict=True):
+        for name, pixels in zip(names, make_splice(host, guest, rng, grid), strict=True):
             Image.fromarray(pixels).save(folder / name, compress_level=1)
         rows.append(",".join(names))
     (folder / "metadata.csv").write_text("\n".join(rows) + "\n", encoding="utf-8")

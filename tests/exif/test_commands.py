@@ -53,6 +53,7 @@ def photos(tmp_path_factory):
 def trained(photos, tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
     flags = "--patch_size 24 --patches_per_photo 3 --batch_size 16 --max_steps 70 --eval_every_iteration 70"
+    flags += " --agreement 0 --resave_share 0 --resize_share 0"
     run("train exif --config recipes/exif_small.yaml", flags, "--tags Model ISO --hold_out photos --val_fraction 0.2",
         "--train_data", photos, "--checkpoint_dir", folder)  # fmt: skip
     return folder
@@ -224,6 +225,26 @@ def test_splice_finds_a_pasted_region_and_reports_scikit_learns_scores(trained, 
     assert results["p_map"] == pytest.approx(np.mean(precisions))
     assert results["detection_ap"] == pytest.approx(average_precision_score([1, 1, 0], scores))
     assert "a lead, not proof" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_the_recipe_trains_a_model_that_marks_splices_and_passes_untouched_photos(tmp_path, capsys):
+    photos = simulate_photos(tmp_path / "photos", per_camera=8, size=160)[0].parent
+    flags = "--patch_size 32 --patches_per_photo 4 --batch_size 16 --max_steps 200 --val_fraction 0.3"
+    run("train exif --config recipes/exif_small.yaml", flags, "--false_alarm_rate 0.1 --calibration_photos 0",
+        "--train_data", photos, "--checkpoint_dir", tmp_path / "run")  # fmt: skip
+    paths = simulate_photos(tmp_path / "set", 1, size=160, seed=1)
+    shots = [np.asarray(Image.open(path)) for path in paths]
+    write_splice_set(tmp_path / "set", zip(shots, shots[3:] + shots[:3], strict=True), np.random.default_rng(0))
+    with (tmp_path / "set" / "metadata.csv").open("a") as table:
+        table.writelines(f"{path.name},\n" for path in paths)
+
+    run("splice", tmp_path / "run", tmp_path / "set", "--out", tmp_path / "out")
+
+    results = read_json(tmp_path / "out" / "results.json")
+    assert results["detection_auroc"] > 0.8 and results["pixel_auroc"] > 0.8
+    assert results["authentic_marked"] <= 0.25 and results["spliced_marked"] >= 0.5
+    assert read_json(tmp_path / "out" / "splice_000.score.json")["settings"]["localiser"] == "weighted"
 
 
 def test_splice_writes_upright_results_and_passes_over_bad_photos(trained, photos, tmp_path, capsys):

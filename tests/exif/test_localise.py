@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from scipy.spatial.distance import cdist
-from sklearn.metrics import average_precision_score, jaccard_score
+from sklearn.metrics import average_precision_score, f1_score, jaccard_score, matthews_corrcoef, roc_auc_score
 
 from samestep.tasks.exif import metrics
 from samestep.tasks.exif.localise import Grid, localise
@@ -83,6 +83,10 @@ def test_pixel_scores_agree_with_scikit_learn(levels, signal, monkeypatch):
 
     assert scores.average_precision == pytest.approx(max(average_precision_score(truth, h) for h in (heat, -heat)))
     assert scores.ciou == pytest.approx(max(jaccard_score(truth, marked, average="macro") for marked in cuts))
+    assert scores.pixel_auroc == pytest.approx(roc_auc_score(truth, heat))
+    for marked in (cuts[0], heat > 0.5, heat < 0.5, cuts[-1]):
+        scores = score_photo(0.0, heat, truth, marked)
+        assert (scores.f1, scores.mcc) == pytest.approx((f1_score(truth, marked), matthews_corrcoef(truth, marked)))
 
 
 def test_authentic_photos_count_for_detection_alone_and_unknown_ones_for_nothing():
@@ -90,5 +94,6 @@ def test_authentic_photos_count_for_detection_alone_and_unknown_ones_for_nothing
     spliced = [PhotoScores(0.9, True, 0.8, 0.7), PhotoScores(0.5, True, 0.4, 0.5), PhotoScores(0.1, True)]
     detection = average_precision_score([1, 1, 1, 0, 0], [0.9, 0.5, 0.1, 0.5, 0.2])
     results = summarise([*spliced, authentic, PhotoScores(0.2, False), PhotoScores(0.7)])
-    assert results == pytest.approx({"p_map": 0.6, "ciou": 0.6, "detection_ap": detection})
+    auroc = roc_auc_score([1, 1, 1, 0, 0], [0.9, 0.5, 0.1, 0.5, 0.2])
+    assert results == pytest.approx({"p_map": 0.6, "ciou": 0.6, "detection_ap": detection, "detection_auroc": auroc})
     assert "detection_ap" not in summarise(spliced)

@@ -1,0 +1,63 @@
+"""Random patches of a photo, as it is or as if it had been resized or saved again. NumPy's global generator draws."""
+
+import io
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+JPEG_BLOCK = 8
+_LOWEST_QUALITY, _SCALES = 70, (0.5, 1.3)
+
+
+@dataclass(frozen=True)
+class Cropping:
+    """By default the patches are the photo's own pixels, from anywhere in it."""
+
+    aligned: bool = False  # all of a photo's patches lie alike on the grid of JPEG blocks
+    resave_share: float = 0.0
+    resize_share: float = 0.0
+
+    def __call__(self, picture: Image.Image, side: int, count: int) -> NDArray[np.uint8]:
+        """[count, side, side, 3]. They share one treatment, as the regions of a photo that is passed on do."""
+        scale = 1.0
+        if _happens(self.resize_share):
+            scale = max(float(np.exp(np.random.uniform(*np.log(_SCALES)))), side / min(picture.size))
+        room = np.maximum(0, (np.array(picture.size) * scale).astype(int) - side)
+        corners = _aligned_corners(room, count) if self.aligned else np.random.randint(room + 1, size=(count, 2))
+        patches = np.stack([_cut(picture, x, y, side, scale) for x, y in corners.tolist()])
+        if not _happens(self.resave_share):
+            return patches
+        # A photo that was cropped in between is saved on other blocks than its camera's.
+        shift = np.random.randint(JPEG_BLOCK, size=2) if _happens(1 / 3) else 0
+        quality, subsampling = np.random.randint(_LOWEST_QUALITY, 101), int(np.random.choice([0, 2]))
+        offsets = ((corners + shift) % JPEG_BLOCK).tolist()
+        return np.stack([_resaved(*each, quality, subsampling) for each in zip(patches, offsets, strict=True)])
+
+
+def _happens(chance: float) -> bool:
+    """A chance of 0 draws nothing, so that an unused option leaves a run's patches as they were."""
+    return chance > 0 and np.random.random() < chance
+
+
+def _aligned_corners(room: NDArray[np.int64], count: int) -> NDArray[np.int64]:
+    """Half of the time on the blocks' corners, as in a camera's own file, and otherwise as in a pasted region."""
+    phase = np.random.randint(np.minimum(room + 1, JPEG_BLOCK)) if _happens(0.5) else np.zeros(2, int)
+    return phase + JPEG_BLOCK * np.random.randint((room - phase) // JPEG_BLOCK + 1, size=(count, 2))
+
+
+def _cut(picture: Image.Image, x: int, y: int, side: int, scale: float) -> NDArray[np.uint8]:
+    """The patch at (x, y) of the resized photo, without resizing the rest."""
+    if scale == 1:
+        return np.asarray(picture.crop((x, y, x + side, y + side)))
+    box = (x / scale, y / scale, min((x + side) / scale, picture.width), min((y + side) / scale, picture.height))
+    return np.asarray(picture.resize((side, side), Image.Resampling.BICUBIC, box))
+
+
+def _resaved(patch: NDArray[np.uint8], offset: list[int], quality: int, subsampling: int) -> NDArray[np.uint8]:
+    """Through JPEG, with the patch's corner at `offset` inside its block."""
+    (left, top), file = offset, io.BytesIO()
+    padded = np.pad(patch, ((top, 0), (left, 0), (0, 0)), "reflect")
+    Image.fromarray(padded).save(file, "JPEG", quality=quality, subsampling=subsampling)
+    return np.asarray(Image.open(file))[top:, left:]
