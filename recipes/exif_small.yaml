@@ -10,6 +10,7 @@ tags: [Make, Model, Software, ExposureTime, FNumber, ISO, FocalLength]
 agreement: 3
 resave_share: 0.3
 resize_share: 0.1
+flip: true
 # A false alarm rate of 0.05 takes at least 19.
 calibration_photos: 30
 

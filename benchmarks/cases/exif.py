@@ -11,5 +11,5 @@ def flags(folder: Path) -> list[str]:
     return [
         *("--train_data", str(folder / "photos"), "--val_fraction", "0.15", "--tags", "Model", "ISO", "Sharpness"),
         *("--patch_size", "16", "--patches_per_photo", "2"),
-        *("--agreement", "1", "--resave_share", "0.5", "--resize_share", "0.5"),
+        *("--agreement", "1", "--resave_share", "0.5", "--resize_share", "0.5", "--flip"),
     ]

@@ -92,6 +92,8 @@ def _beside(photo: Path, names_camera: bool) -> list[tuple[str, Any]]:
         content = read_text(path)
     except UserError:
         raise BadExample(str(path), "cannot be read") from None
+    if not content.strip():
+        raise BadExample(str(path), "is empty; fill it or delete it")
     document = parse_json(content, str(path))
     if isinstance(document, list) and len(document) == 1:
         document = document[0]
@@ -121,4 +123,5 @@ def _flatten(group: dict[str, Any], file: str) -> Iterator[tuple[str, Any]]:
 
 def _with_unit(name: str, value: Any) -> Any:
     unit = _EXIFTOOL_UNITS.get(tag.name) if (tag := find_tag(name)) else None
-    return unit.format(value) if unit and not exif_values.is_worded(value) else value
+    is_bare_number = exif_values.number(value) is not None and not exif_values.is_worded(value)
+    return unit.format(value) if unit and is_bare_number else value

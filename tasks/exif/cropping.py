@@ -18,6 +18,7 @@ class Cropping:
     aligned: bool = False  # all of a photo's patches lie alike on the grid of JPEG blocks
     resave_share: float = 0.0
     resize_share: float = 0.0
+    flip: bool = False
 
     def __call__(self, picture: Image.Image, side: int, count: int) -> NDArray[np.uint8]:
         """[count, side, side, 3]. They share one treatment, as the regions of a photo that is passed on do."""
@@ -27,13 +28,9 @@ class Cropping:
         room = np.maximum(0, (np.array(picture.size) * scale).astype(int) - side)
         corners = _aligned_corners(room, count) if self.aligned else np.random.randint(room + 1, size=(count, 2))
         patches = np.stack([_cut(picture, x, y, side, scale) for x, y in corners.tolist()])
-        if not _happens(self.resave_share):
-            return patches
-        # A photo that was cropped in between is saved on other blocks than its camera's.
-        shift = np.random.randint(JPEG_BLOCK, size=2) if _happens(1 / 3) else 0
-        quality, subsampling = np.random.randint(_LOWEST_QUALITY, 101), int(np.random.choice([0, 2]))
-        offsets = ((corners + shift) % JPEG_BLOCK).tolist()
-        return np.stack([_resaved(*each, quality, subsampling) for each in zip(patches, offsets, strict=True)])
+        if _happens(self.resave_share):
+            patches = _resaved(patches, corners)
+        return _flipped(patches) if self.flip else patches
 
 
 def _happens(chance: float) -> bool:
@@ -55,9 +52,20 @@ def _cut(picture: Image.Image, x: int, y: int, side: int, scale: float) -> NDArr
     return np.asarray(picture.resize((side, side), Image.Resampling.BICUBIC, box))
 
 
-def _resaved(patch: NDArray[np.uint8], offset: list[int], quality: int, subsampling: int) -> NDArray[np.uint8]:
-    """Through JPEG, with the patch's corner at `offset` inside its block."""
-    (left, top), file = offset, io.BytesIO()
-    padded = np.pad(patch, ((top, 0), (left, 0), (0, 0)), "reflect")
-    Image.fromarray(padded).save(file, "JPEG", quality=quality, subsampling=subsampling)
-    return np.asarray(Image.open(file))[top:, left:]
+def _resaved(patches: NDArray[np.uint8], corners: NDArray[np.int64]) -> NDArray[np.uint8]:
+    """Through JPEG, each on the blocks that it would have in the whole photo."""
+    # A photo that was cropped in between is saved on other blocks than its camera's.
+    shift = np.random.randint(JPEG_BLOCK, size=2) if _happens(1 / 3) else 0
+    quality, subsampling = np.random.randint(_LOWEST_QUALITY, 101), int(np.random.choice([0, 2]))
+    saved = []
+    for patch, (left, top) in zip(patches, ((corners + shift) % JPEG_BLOCK).tolist(), strict=True):
+        padded, file = np.pad(patch, ((top, 0), (left, 0), (0, 0)), "reflect"), io.BytesIO()
+        Image.fromarray(padded).save(file, "JPEG", quality=quality, subsampling=subsampling)
+        saved.append(np.asarray(Image.open(file))[top:, left:])
+    return np.stack(saved)
+
+
+def _flipped(patches: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """In one of a square's eight orientations."""
+    turned = np.rot90(patches, np.random.randint(4), (1, 2))
+    return np.ascontiguousarray(turned[:, ::-1] if _happens(0.5) else turned)

@@ -54,7 +54,7 @@ def make_loaders(
 
     def loader(name: str, photos: Photos) -> Any:
         if name == "train":
-            cropping = Cropping(bool(model.agreement), args.resave_share, args.resize_share)
+            cropping = Cropping(bool(model.agreement), args.resave_share, args.resize_share, args.flip)
             patches = Patches(photos, preprocessing, args.patches_per_photo, cropping)
         else:
             patches = Patches(photos, preprocessing, SCORED_PATCHES, Cropping(bool(model.agreement)))

@@ -9,7 +9,7 @@ from samestep.tasks.common.dual_encoder.options import DualEncoderOptions
 from samestep.utils.errors import UserError
 from samestep.utils.old_runs import began_in_0_1
 
-_SINCE_0_1 = ("agreement", "resave_share", "resize_share", "calibration_photos")
+_SINCE_0_1 = ("agreement", "resave_share", "resize_share", "flip", "calibration_photos")
 
 
 @dataclass
@@ -32,6 +32,8 @@ class ExifOptions(PhotoTrainOptions, DualEncoderOptions):
     """The share of training photos that are saved again as JPEG, at a quality of 70 to 100."""
     resize_share: float = 0.0
     """The share of training photos that are resized, by a factor of 0.5 to 1.3."""
+    flip: bool = False
+    """Mirror and turn each training photo at random. Its pixels keep their values."""
     false_alarm_rate: float = FALSE_ALARM_RATE
     """The most that `samestep splice` marks untouched photos. Its threshold is calibrated at the end of the run."""
 

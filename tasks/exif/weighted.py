@@ -20,7 +20,7 @@ _ENOUGH_VARIATION = 0.5
 _PRIOR = 0.15
 _PASSES, _CONCENTRATION = 5, 4
 # The mask's edge, as a share of the way from the median heat to the peak.
-_MASK_LEVEL = 0.45
+_MASK_LEVEL = 0.4
 _NO_HEAT = 1e-6
 
 

@@ -83,7 +83,7 @@ def test_agreement_adds_a_cross_entropy_between_the_patches_of_each_photo(speedu
 
 def test_a_run_of_0_1_goes_on_without_what_its_recipe_has_gained_since(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(shutil.copytree(Path(__file__).parents[1] / "released/format-1/exif", tmp_path / "copy"))
-    gained = "--agreement 1 --resave_share 0.5 --resize_share 0.5 --calibration_photos 8 --false_alarm_rate 0.5"
+    gained = "--agreement 1 --resave_share 1 --resize_share 1 --flip --calibration_photos 8 --false_alarm_rate 0.5"
     main(f"train exif --config run/config.yaml {gained}".split())
     recorded = json.loads(Path("recorded.json").read_text())["train/loss"]
     assert list(logged(Path("run"), "train/loss").values()) == pytest.approx(recorded, rel=1e-4)
@@ -95,6 +95,13 @@ def test_aligned_patches_share_their_place_on_the_blocks_and_reach_every_place()
     places = [np.unique(Cropping(True)(coordinates(40, 19), 16, 6)[:, 0, 0, :2] % 8, axis=0) for _ in range(600)]
     assert {len(each) for each in places} == {1}
     assert {tuple(each[0]) for each in places} == {(y, x) for y in range(8) for x in range(4)}
+
+
+def test_a_photos_patches_are_flipped_together_in_all_eight_ways():
+    np.random.seed(0)
+    drawn = [Cropping(flip=True)(coordinates(16, 16), 16, 2) for _ in range(60)]
+    assert all((first == second).all() for first, second in drawn)
+    assert len({each.tobytes() for each in drawn}) == 8
 
 
 def test_a_resized_patch_spans_the_photo_at_one_scale_and_never_outgrows_it():

@@ -53,7 +53,7 @@ def photos(tmp_path_factory):
 def trained(photos, tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
     flags = "--patch_size 24 --patches_per_photo 3 --batch_size 16 --max_steps 70 --eval_every_iteration 70"
-    flags += " --agreement 0 --resave_share 0 --resize_share 0"
+    flags += " --agreement 0 --resave_share 0 --resize_share 0 --no_flip"
     run("train exif --config recipes/exif_small.yaml", flags, "--tags Model ISO --hold_out photos --val_fraction 0.2",
         "--train_data", photos, "--checkpoint_dir", folder)  # fmt: skip
     return folder

@@ -194,3 +194,17 @@ def test_maker_notes_and_thumbnails_do_not_pass_for_the_photos_tags(tmp_path, gr
     tags = SIDECARS["exiftool -G"][0] | {f"{group}ExposureTime": 64, f"{group}XResolution": 72}
     (tmp_path / "a.json").write_text(json.dumps(tags))
     assert text_of(tmp_path / "a.png") == TEXT
+
+
+@pytest.mark.parametrize("value", [None, float("nan"), float("inf"), "", "undef", []])
+def test_a_missing_number_in_exiftools_json_gets_no_unit_and_is_dropped(tmp_path, value):
+    Image.new("RGB", (32, 32)).save(tmp_path / "a.png")
+    tags = {"SourceFile": "a.png", "Make": "Acme", "ApertureValue": value, "ShutterSpeedValue": value}
+    (tmp_path / "a.json").write_text(json.dumps([tags]))
+    assert text_of(tmp_path / "a.png") == "Make: Acme"
+
+
+def test_an_empty_json_file_is_called_empty(tmp_path):
+    (tmp_path / "a.json").write_text("\n")
+    with pytest.raises(BadExample, match="is empty"):
+        text_of(photo(tmp_path / "a.jpg"))
