@@ -71,7 +71,7 @@ class Options:
     calibrate: str | None = None
     """A folder of untouched photos, like those to examine. Their scores are saved with the model, as its threshold."""
     false_alarm_rate: float | None = None
-    """The most that untouched photos are marked. Default: the calibration's own, or 0.05 for a new one."""
+    """The share of untouched photos that may be marked. Default: the calibration's own, or 0.05 for a new one."""
     localiser: Literal["paper", "weighted"] | None = None
     """weighted discounts patches that can tell little. Default: that for a model trained with --agreement."""
 

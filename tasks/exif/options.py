@@ -35,7 +35,7 @@ class ExifOptions(PhotoTrainOptions, DualEncoderOptions):
     flip: bool = False
     """Mirror and turn each training photo at random. Its pixels keep their values."""
     false_alarm_rate: float = FALSE_ALARM_RATE
-    """The most that `samestep splice` marks untouched photos. Its threshold is calibrated at the end of the run."""
+    """The share of untouched photos that `samestep splice` may mark. The run ends by calibrating for it."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
