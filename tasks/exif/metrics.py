@@ -45,7 +45,7 @@ def score_photo(score: float, heat_map: Values, truth: Mask, mask: Mask | None =
 def summarise(photos: Sequence[PhotoScores]) -> dict[str, float]:
     """Pixel scores are means over the spliced photos. Detection needs authentic ones too."""
     results = {}
-    averaged = {
+    averaged: dict[str, Sequence[float | None]] = {
         "p_map": [photo.average_precision for photo in photos],
         "ciou": [photo.ciou for photo in photos],
         "pixel_auroc": [photo.pixel_auroc for photo in photos],
