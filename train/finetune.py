@@ -76,7 +76,7 @@ def finetune(args: Options, splits: "Splits", accelerator: "Accelerator", logger
         # A weight of the bank's head is about a logit, and has to travel that far in a few hundred steps.
         optimizer = build_optimizer(args, model, {"encoder": args.encoder_lr_scale or 0.0, "bank_head": 30.0})
         do_train(args, model, accelerator, optimizer, {"train": train, "test": [val]}, {}, logger)
-        splits.record_training(source, logger)
+        splits.record_training(source, args.group, logger)
     do_test(args, model, accelerator, test, logger, load=load, val=val)
 
 

@@ -69,7 +69,7 @@ def main(args: Options, without: Set[Hashable] = frozenset()) -> None:
     if not args.test_only:
         optimizer = build_optimizer(args, model)
         do_train(args, model, accelerator, optimizer, {"train": train, "test": [val]}, {}, logger)
-        splits.record_training(source, logger)
+        splits.record_training(source, args.group, logger)
     do_test(args, model, accelerator, test, logger, load=load, val=val)
 
     if not (args.test_only or without):

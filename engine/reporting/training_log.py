@@ -28,7 +28,7 @@ def write_config(args: TrainOptions, folder: Path) -> dict[str, Any]:
     options |= {"num_workers": None} if isinstance(args.num_workers, Unasked) else {}
     options = json.loads(json.dumps(options, default=str))
     write_if_changed(folder / "config.yaml", to_yaml(options))
-    return options
+    return dict(options)
 
 
 def start_logs(args: TrainOptions, state: State, logger: Logger) -> None:

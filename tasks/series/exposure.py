@@ -3,6 +3,7 @@
 import json
 from collections.abc import Hashable, Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from samestep.readers.series.labels import group_by_path
 from samestep.readers.series.recording import Recording
@@ -31,26 +32,31 @@ def traces(recordings: Sequence[Recording]) -> list[set[Hashable]]:
     return [{*own, (*own[0][:2], "")} for own in ties(recordings)]
 
 
-def write_record(recordings: Iterable[Recording], source: Path | None, logger: Logger) -> None:
+def write_record(recordings: Iterable[Recording], source: Path | None, group: str | None, logger: Logger) -> None:
     """`source` is the model that the run started from, whose own record is kept too."""
     if logger.speaks:
         own = {tie for each in ties(list(recordings)) for tie in each}
         claim_run_files(logger.folder, [RECORD])
-        write_if_changed(logger.folder / RECORD, json.dumps({"ties": sorted(own | (_read(source) or set()))}) + "\n")
+        record = {"group": group, "ties": sorted(own | _ties_in(_read(source)))}
+        write_if_changed(logger.folder / RECORD, json.dumps(record) + "\n")
 
 
 def seen_by(source: Path, recordings: Sequence[Recording], group: str | None) -> list[str] | None:
-    """The groups, or else recordings, that the model in `source` was trained on. None if it has no record."""
-    seen = _read(source)
-    if seen is None:
-        return None
+    """The groups, or else recordings, that the model in `source` was trained on. None if its record cannot tell."""
+    record = _read(source)
+    seen = _ties_in(record)
     # Its run may have had no --group, or another one.
-    files = {tie[1] for tie in seen if tie[0] == "recording"}
-    seen |= {("group", name) for file in files if (name := group_by_path(group, file))}
+    by_path = [group_by_path(group, tie[1]) for tie in seen if tie[0] == "recording"]
+    seen |= {("group", name) for name in by_path if name}
     pairs = zip(recordings, traces(recordings), strict=True)
-    return list(dict.fromkeys(each.group or each.name for each, own in pairs if not own.isdisjoint(seen)))
+    found = list(dict.fromkeys(each.group or each.name for each, own in pairs if not own.isdisjoint(seen)))
+    is_certain = record and (group in (None, record.get("group")) or all(by_path))
+    return found if found or is_certain else None
 
 
-def _read(source: Path | None) -> set[Tie] | None:
-    found = read_json(source.parent / RECORD).get("ties") if source and source.name in ("best", "model") else None
-    return None if found is None else set(map(tuple, found))
+def _read(source: Path | None) -> dict[str, Any]:
+    return read_json(source.parent / RECORD) if source and source.name in ("best", "model") else {}
+
+
+def _ties_in(record: dict[str, Any]) -> set[Tie]:
+    return set(map(tuple, record.get("ties", ())))

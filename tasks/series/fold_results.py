@@ -81,10 +81,10 @@ def _exposure(args: FoldOptions, folds: Sequence[Fold]) -> tuple[str, int | None
     seen = [exposure.seen_by(each.source, each.splits.test.recordings, args.group) for each in folds if each.source]
     if not seen:
         return "", None
-    if None in seen:
-        doubt = f"{args.pretrained_weights} has no record of what it was trained on. If that includes held-out data"
-        return f"{doubt}, the cv scores may be too optimistic.", None
     names = [name for each in seen for name in each or ()]
+    if None in seen and not names:
+        doubt = f"{args.pretrained_weights} has no record of the groups or recordings that it was trained on"
+        return f"{doubt}. If held-out ones are among them, the cv scores are not of unseen data.", None
     fix = "" if args.repeat_pretraining else " --repeat_pretraining trains an encoder for each fold, without them."
     what = counted(len(names), "held-out group" if args.group else "held-out recording")
     warning = f"the pre-trained encoder has seen {what} ({listed(names, 6)}), so the cv scores are not of unseen data."

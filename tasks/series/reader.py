@@ -81,10 +81,10 @@ class Splits:
         for warning in _unknown_classes({"test": self.test.recordings}, classes_of(self.train.recordings)):
             logger.warn(warning)
 
-    def record_training(self, source: Path | None, logger: Logger) -> None:
+    def record_training(self, source: Path | None, group: str | None, logger: Logger) -> None:
         """Validation data counts, since it picks the model."""
         used = [self.train, *(each for key, each in self.scored.items() if key.startswith("val"))]
-        exposure.write_record(chain(*(each.recordings for each in used)), source, logger)
+        exposure.write_record(chain(*(each.recordings for each in used)), source, group, logger)
 
     def check_unseen(self, source: Path, group: str | None, logger: Logger) -> None:
         tested = [each for key, windows in self.scored.items() if key.startswith("test") for each in windows.recordings]

@@ -14,7 +14,7 @@ from samestep.utils.sheets import label_font
 
 MOST_DRAWN = 12  # recordings
 _LEFT, _WIDTH, _STRIP, _BAND, _TITLE, _AXIS = 90, 1000, 40, 45, 20, 26
-_TICKS, _TINT = 5, 0.3
+_TICKS, _TINT = 10, 0.3
 
 
 def whole_recordings(windows: Windows) -> list[list[int]]:
@@ -71,10 +71,17 @@ def _panel(windows: Windows, outputs: Array, numbers: list[int], colours: Array,
     picture.paste(signal, (_LEFT, top))
     for row, name in enumerate(names):
         draw.text((_LEFT - 6, top + (row + 0.5) * height / len(names)), name[:12], "black", font, "rm")
-    for share in np.linspace(0, 1, _TICKS).tolist():
-        text = f"{share * end:,.{2 if end < 100 else 0}f} s" if pieces[0].rate else f"{share * end:,.0f}"
-        draw.text((_LEFT + share * _WIDTH, top + height + 4), text, "black", font, "mt")
+    for tick in _ticks(end):
+        text = f"{tick:,.10g}{' s' if pieces[0].rate else ''}"
+        draw.text((_LEFT + tick / end * _WIDTH, top + height + 4), text, "black", font, "mt")
     return picture
+
+
+def _ticks(end: float) -> list[float]:
+    """Round numbers from 0 to `end`."""
+    power = 10.0 ** np.floor(np.log10(end / _TICKS))
+    step = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= end / _TICKS)
+    return list((step * np.arange(int(end / step + 1e-6) + 1)).tolist())
 
 
 def _time(piece: Recording, sample: int) -> float:

@@ -138,6 +138,18 @@ def test_an_encoder_that_saw_held_out_groups_is_named_unless_each_fold_repeats_i
         assert samestep.load(tmp_path / f"run/folds/fold-{fold}").card.mean == samestep.load(repeated).card.mean
 
 
+@pytest.mark.slow
+def test_an_encoder_whose_subjects_are_unknown_is_not_called_clean(data, tmp_path, capsys):
+    unnamed = write_recordings(tmp_path / "unnamed", 40)
+    for file in list(unnamed.glob("*/*")):
+        file.rename(unnamed / f"{file.stem[3:]}.csv") if int(file.stem[3:]) >= 32 else file.unlink()
+    options = SMALL | {"max_steps": 1, "feature_weight": 0}
+    samestep.fit("pretrain", train_data=[unnamed], checkpoint_dir=tmp_path / "pre", **options)
+    results = fit(data, tmp_path / "run", pretrained_weights=tmp_path / "pre", refit=False, max_steps=1)
+    assert "cv/seen_in_pretraining" not in results
+    assert "has no record of the groups" in capsys.readouterr().out
+
+
 def test_without_groups_the_stretches_of_a_recording_stay_in_one_fold(tmp_path):
     random = np.random.default_rng(0)
     for name in "abcd":

@@ -1,14 +1,19 @@
+import json
+
 import numpy as np
 import pytest
 from sklearn import metrics
 
 import samestep
+from benchmarks import processes
 from samestep.readers.series.options import RecordingOptions
 from samestep.readers.series.sources import read_recordings
 from samestep.readers.series.targets import window_targets
 from samestep.readers.series.windows import Windows
 from samestep.utils.csv_output import csv_text
 from samestep.utils.errors import UserError
+from tests.runs import assert_same_steps
+from tests.test_every_task import watch
 
 SMALL = {"width": 16, "layers": 1, "heads": 2, "landmarks": 32}
 
@@ -68,3 +73,25 @@ def test_a_target_that_changes_over_time_is_no_input_and_is_averaged_over_each_w
     windows = Windows(read_recordings([str(tmp_path / "a.csv")], RecordingOptions()).recordings, 50, 50)
     np.testing.assert_allclose(windows.read(1), table[50:100, [0, 2]].T, atol=1e-6)
     np.testing.assert_allclose(window_targets(windows), table[:, 1].reshape(-1, 50).mean(1), atol=1e-6)
+
+
+def words(folder, *more):
+    np.savez(folder / "a.npz", X=sines(24, 0)[0], y=sines(24, 0)[1])
+    sizes = [word for name, value in SMALL.items() for word in (f"--{name}", value)]
+    return ["--train_data", folder / "a.npz", *sizes, "--batch_size", 7, "--max_steps", 4, "--log_every", 1, *more]
+
+
+def test_a_regressor_takes_the_same_step_in_uneven_micro_batches_on_two_processes(tmp_path):
+    for name, size, count in (("alone", 7, 1), ("split", 2, 2)):
+        own = words(tmp_path, "--dropout", 0.1, "--micro_batch_size", size, "--checkpoint_dir", tmp_path / name)
+        processes.samestep("train", "finetune", *own, processes=count).finish()
+    assert_same_steps(tmp_path / "split", tmp_path / "alone", 1e-4)
+
+
+@pytest.mark.slow
+def test_a_regressor_is_cross_validated_on_a_device_with_one_host_synchronisation_a_step(tmp_path):
+    own = words(tmp_path, "--folds", 2, "--micro_batch_size", 2, "--checkpoint_dir", tmp_path / "run")
+    steps = json.loads(processes.Job(watch, "finetune", own).finish().rpartition("watched")[2])
+    assert [len(waits) for waits, _, _ in steps] == [1] * 12
+    results = json.loads((tmp_path / "run/results.json").read_text())
+    assert results["cv/mae"] == pytest.approx(results["cv/pooled/mae"])  # the folds are of one size
