@@ -1,4 +1,4 @@
-"""Caption images, answer a question about them, or find things in them."""
+"""Caption images, answer a question about them, find things in them, or answer a table of questions."""
 
 import json
 import sys
@@ -16,23 +16,29 @@ from samestep.utils.script import run_script
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+    from samestep.readers.image_text.questions import Questions
+    from samestep.tasks.vlm.model import VisionLanguageModel
+
 
 @dataclass
 class Options:
-    """Prints a path, a tab and the answer on each line. An answer with boxes is also drawn on a copy of its image."""
+    """Prints a path, a tab and the answer on each line. An answer with boxes is also drawn on a copy of its image.
+
+    A table is written again with the answers beside its columns. After an interruption, the same command continues.
+    """
 
     model: Positional[str]
     """A run folder, a saved model or adapter, or a PaliGemma or chat model on the Hub."""
     images: Positional[tuple[Path, ...]]
-    """Image files or folders."""
+    """Image files or folders, or one table of questions or chats in any format that training reads."""
     prompt: str | None = None
     """A question or a task, such as 'detect cat'. Default: the prompt that the model learned captions with."""
     system: str | None = None
     """The system prompt. Default: the one that the model was saved with. '' gives none."""
     out: Path = Path("boxes")
-    """The folder for pictures with boxes. No file there is replaced."""
+    """The folder for pictures with boxes, or a .csv, .jsonl or .parquet file. For a table: NAME_answers beside it."""
     jsonl: bool = False
-    """Print a JSON object for each image, with its boxes in pixels."""
+    """Print a JSON object for each image or row, with its boxes in pixels."""
     max_new_tokens: int | None = None
     """The most tokens of an answer. Default: as in training, or 64."""
     num_beams: int | None = None
@@ -40,30 +46,110 @@ class Options:
     image_size: int | None = None
     """The longer side that SmolVLM sees. Smaller is faster. Default: as in training."""
     batch_size: int = 8
-    """Images per batch."""
+    """Images or rows per batch."""
     device: str | None = None
     """Such as cpu or cuda:1. Default: the accelerator, if there is one."""
+    max_pixels: int | None = None
+    """The largest area of an image that Qwen or SmolVLM sees. Default: as in training."""
+    temperature: float | None = None
+    """Above 0, answers are sampled at this temperature. Default: 0, or 1 with --top_p."""
+    top_p: float | None = None
+    """Sample from the likeliest tokens that together have this probability, such as 0.9."""
+    seed: int = 0
+    """With a row's or an image's position, it decides a sampled answer."""
+    image_column: str | None = None
+    """A table's column with each row's images. Default: file_name, image, images and the like."""
+    prompt_column: str | None = None
+    """A table's column with the question. Default: messages, conversations, prefix, question, prompt or instruction."""
+    image_root: str | None = None
+    """The folder that a table's relative paths start from. Default: the table's own."""
+
+    def __post_init__(self) -> None:
+        check_at_least(self, 1, "max_new_tokens", "num_beams", "image_size", "max_pixels", "batch_size")
+        check_at_least(self, 0, "temperature")
+        if self.top_p is not None and not 0 < self.top_p <= 1:
+            raise UserError(f"--top_p is a probability above 0, such as 0.9, not {self.top_p}.")
+        if self.top_p is not None and self.temperature == 0:
+            raise UserError("--top_p is for sampling, which --temperature 0 turns off. Leave out one of them.")
+        if (self.temperature or self.top_p) and (self.num_beams or 1) > 1:
+            raise UserError("An answer is either sampled or searched for. Leave out --num_beams.")
+        if not self.images:
+            raise UserError("Name the images after the model: files, a folder of them, or a table of questions.")
 
 
 def main(args: Options) -> None:
-    from samestep.readers.images.files import find_images, open_image
+    from samestep.readers.image_text.options import PromptSourceOptions
+    from samestep.readers.image_text.questions import is_table, open_questions, questions_about
+    from samestep.readers.images.files import find_images
+    from samestep.readers.tables.table import TABLE_SUFFIXES
 
-    check_at_least(args, 1, "max_new_tokens", "num_beams", "image_size", "batch_size")
-    if not args.images:
-        raise UserError("Name the images after the model: files, or a folder of them.")
-    paths = find_images(args.images)
+    named, out = [path.expanduser() for path in args.images], args.out.expanduser()
+    columns = {name: getattr(args, name) for name in ("image_column", "prompt_column", "image_root")}
+    if table := next(filter(is_table, named), None):
+        if len(named) > 1:
+            raise UserError(f"{table} is a table. Name one table alone, or only images.")
+        _answer_table(args, open_questions(table, PromptSourceOptions(**columns)), _table_output(table, out))
+    elif unused := next((name for name in columns if columns[name]), None):
+        raise UserError(f"--{unused} is for a table, and {named[0]} is none. Name the table, or leave it out.")
+    elif out.suffix.lower() in TABLE_SUFFIXES and not out.is_dir():
+        _answer_table(args, questions_about(find_images(named)), out)
+    else:
+        _answer_images(args, find_images(named))
 
-    from samestep.tasks.common.inference import batches, pick_device, readable_images
-    from samestep.tasks.vlm.boxes import draw_boxes, parse_boxes
-    from samestep.tasks.vlm.saving import open_model
+
+def _open_model(args: Options) -> "VisionLanguageModel":
+    from samestep.tasks.common.inference import pick_device
+    from samestep.tasks.vlm.sampling import Sampling
+    from samestep.tasks.vlm.saving import limit_pixels, open_model
 
     device = pick_device(args.device)
     model = open_model(args.model, args.image_size).to(device).eval()
+    if warning := limit_pixels(model, args.max_pixels):
+        print(f"warning: {warning}", file=sys.stderr)
     model.prompting.max_new_tokens = args.max_new_tokens or model.prompting.max_new_tokens
     model.prompting.num_beams = args.num_beams or model.prompting.num_beams
     model.prompting.system = model.prompting.system if args.system is None else args.system
-    for group in batches(readable_images(paths)[0], args.batch_size):
-        for path, answer in zip(group, model.answer(group, args.prompt or "", args.batch_size), strict=True):
+    if args.temperature or args.top_p:
+        model.sampling = Sampling(args.temperature or 1.0, args.top_p or 1.0, args.seed)
+    return model
+
+
+def _table_output(table: Path, out: Path) -> Path:
+    """By default beside the table, where its relative paths still hold."""
+    suffix = ".parquet" if table.is_dir() or table.suffix.lower() == ".arrow" else table.suffix
+    name = f"{table.resolve().name if table.is_dir() else table.stem}_answers{suffix}"
+    if out == Options.out:
+        return (table.resolve() if table.is_dir() else table).with_name(name)
+    return out / name if out.is_dir() or not out.suffix else out
+
+
+def _answer_table(args: Options, questions: "Questions", out: Path) -> None:
+    from samestep.readers.image_text.cells import text_in
+    from samestep.readers.tables.writing import claim_table
+    from samestep.utils.journal import open_journal
+
+    claim_table("--out", out, "caption", questions.files)
+    if questions.layout:
+        print(f"{questions.columns.file}: {questions.layout}", file=sys.stderr)
+    with open_journal(out) as journal:
+        from samestep.tasks.vlm.answering import Answering
+
+        model = _open_model(args)
+        model.prompting.prompt = model.prompting(text_in(args.prompt))
+        rows = Answering(model, args.batch_size, journal).run(questions)
+    for cells in rows if args.jsonl else ():
+        print(json.dumps(cells))
+
+
+def _answer_images(args: Options, paths: list[Path]) -> None:
+    from samestep.readers.images.files import open_image
+    from samestep.tasks.common.inference import batches, readable_images
+    from samestep.tasks.vlm.boxes import draw_boxes, parse_boxes
+
+    model = _open_model(args)
+    for number, group in enumerate(batches(readable_images(paths)[0], args.batch_size)):
+        answers = model.answer(group, args.prompt or "", args.batch_size, number * args.batch_size)
+        for path, answer in zip(group, answers, strict=True):
             line: dict[str, object] = {"image": str(path), "answer": answer}
             if boxes := parse_boxes(answer):
                 picture = open_image(path)

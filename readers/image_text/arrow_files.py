@@ -1,7 +1,8 @@
 """Parquet and Arrow files, which may hold their images, and the folders that `save_to_disk` writes."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
@@ -19,7 +20,7 @@ from samestep.readers.images.files import ImageRef
 from samestep.readers.paths import printable
 from samestep.readers.split_names import split_in
 from samestep.readers.tables.json_files import read_json
-from samestep.readers.tables.table import parquet_batches, parquet_file, plain_name
+from samestep.readers.tables.table import OpenTable, parquet_batches, parquet_file, plain_name
 from samestep.readers.urls import RemoteFile
 from samestep.utils.errors import UserError
 
@@ -85,6 +86,28 @@ def arrow_part(path: Path, options: SourceOptions, folder: Path | None = None) -
 
 
 def _arrow_rows(path: Path, options: SourceOptions, folder: str, notes: Notes) -> Iterator[Row]:
+    with _open_arrow(path) as (schema, batches, mapped):
+        columns = schema_columns(printable(path), schema, options)
+        rows = (cells for batch in batches for cells in _arrow_cells(batch, columns, mapped, str(path.absolute())))
+        yield from columns.read(enumerate(rows, 1), folder, notes)
+
+
+def arrow_table(paths: Sequence[Path]) -> OpenTable:
+    """Every cell of files that have the same columns."""
+
+    def rows() -> Iterator[dict[str, Any]]:
+        for path in paths:
+            with _open_arrow(path) as (_, batches, _):
+                for batch in batches:
+                    batch.validate(full=True)
+                    yield from batch.to_pylist()
+
+    with _open_arrow(paths[0]) as (schema, _, _):
+        return OpenTable(schema.names, enumerate(rows(), 1), schema=schema)
+
+
+@contextmanager
+def _open_arrow(path: Path) -> Iterator[tuple[pa.Schema, Iterable[pa.RecordBatch], pa.Buffer]]:
     try:
         with pa.memory_map(str(path)) as file:
             mapped = file.read_buffer()
@@ -94,9 +117,7 @@ def _arrow_rows(path: Path, options: SourceOptions, folder: str, notes: Notes) -
             batches = map(reader.get_batch, range(reader.num_record_batches))
         else:
             batches = reader = pa.ipc.open_stream(mapped)
-        columns = schema_columns(printable(path), reader.schema, options)
-        rows = (cells for batch in batches for cells in _arrow_cells(batch, columns, mapped, str(path.absolute())))
-        yield from columns.read(enumerate(rows, 1), folder, notes)
+        yield reader.schema, batches, mapped
     except (pa.ArrowException, OSError) as error:
         raise UserError(f"{path} is not an intact Arrow file ({error}). Copy or write it again.") from None
 

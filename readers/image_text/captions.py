@@ -41,11 +41,14 @@ def table_part(path: Path, options: SourceOptions, split_by_path: bool = False) 
     return Part(str(path), read, split_in(path.name), f"{file_stamp(path)} {split_by_path}")
 
 
-def open_captions(path: Path, options: SourceOptions) -> tuple[OpenTable, Columns]:
+def open_rows(path: Path, options: SourceOptions) -> OpenTable:
     if path.suffix.lower() == ".json" and path.is_file() and not is_json_lines(path):
-        table = json_table(path, _records(path, read_json(path)))
-    else:
-        table = open_table(path, expected_names(options))
+        return json_table(path, _records(path, read_json(path)))
+    return open_table(path, expected_names(options))
+
+
+def open_captions(path: Path, options: SourceOptions) -> tuple[OpenTable, Columns]:
+    table = open_rows(path, options)
     if table.delimiter and _FLICKR_TOKEN.match(next(filter(None, read_lines(path)))):
         table = OpenTable(["file_name", "text"], _flickr_tokens(path))
     elif table.delimiter and not options.text_column:
@@ -84,6 +87,18 @@ def _with_one_hot_classes(table: OpenTable, image_column: str | None) -> OpenTab
 
 def _table_rows(path: Path, options: SourceOptions, split_by_path: bool, notes: Notes) -> Iterator[Row]:
     table, columns = open_captions(path, options)
+    folder, notes.witness, remark = locate_images(path, table, columns, options)
+    if not notes.witness:
+        notes.reusable = False
+    for split, row in columns.read(table.rows, str(folder), notes, remark):
+        if split_by_path and not columns.split and isinstance(row, Example):
+            top, slash, _ = row.image.name.replace("\\", "/").removeprefix("./").partition("/")
+            split = split_name(top) if slash else None
+        yield split, row
+
+
+def locate_images(path: Path, table: OpenTable, columns: Columns, options: SourceOptions) -> tuple[Path, str, str]:
+    """The images' folder, one of them if they are where they were expected, and a remark if they are elsewhere."""
     first = list(islice(table.rows, _PROBES))
 
     def named_in(folder: Path, numbered: list[Any]) -> list[str]:
@@ -97,18 +112,14 @@ def _table_rows(path: Path, options: SourceOptions, split_by_path: bool, notes: 
     # Rows without an image say nothing of where the images are.
     while set(named_in(path.parent, probes)) == {""} and len(first) < _MOST_PROBES:
         first += (probes := list(islice(table.rows, _PROBES)))
-    folder, remark = image_folder(path, options), ""
-    notes.witness = next(iter(found_in(folder)), "")
-    if not notes.witness:
-        notes.reusable = False
-        nearby = max(nearby_folders(folder, path), key=lambda each: len(found_in(each)))
-        if not options.image_root and found_in(nearby):
-            folder, remark = nearby, f"; images in {nearby}"
-    for split, row in columns.read(chain(first, table.rows), str(folder), notes, remark):
-        if split_by_path and not columns.split and isinstance(row, Example):
-            top, slash, _ = row.image.name.replace("\\", "/").removeprefix("./").partition("/")
-            split = split_name(top) if slash else None
-        yield split, row
+    table.rows = chain(first, table.rows)
+    folder = image_folder(path, options)
+    if found := found_in(folder):
+        return folder, found[0], ""
+    nearby = max(nearby_folders(folder, path), key=lambda each: len(found_in(each)))
+    if not options.image_root and found_in(nearby):
+        return nearby, "", f"; images in {nearby}"
+    return folder, "", ""
 
 
 def image_folder(table: Path, options: SourceOptions) -> Path:

@@ -93,6 +93,17 @@ def pairs_as_turns(pairs: Any) -> list[Message]:
     return [{"user": asked, "assistant": answer} for asked, answer in pairs]
 
 
+def with_last_answer(turns: Any, answer: str) -> Any:
+    """Turns as a table has them, ending in this answer. It takes the place of one that they end in."""
+    if not isinstance(turns, list) or not turns or not isinstance(turns[-1], dict):
+        return turns
+    last = _spoken({key.strip().lower(): value for key, value in turns[-1].items() if value is not None})
+    if len(last) == 2:
+        return [*turns[:-1], {"user": last[0][1], "assistant": answer}]
+    is_answer = _ROLES.get(str(last[0][0]).strip().lower()) == "assistant"
+    return [*(turns[:-1] if is_answer else turns), {"role": "assistant", "content": answer}]
+
+
 def as_context(messages: Sequence[Message]) -> list[Message]:
     """The same, with no answer to learn."""
     return [message | {"weight": 0} if message["role"] == "assistant" else message for message in messages]

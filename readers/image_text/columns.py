@@ -1,6 +1,7 @@
 """Which columns hold the image, the text, the prompt and the split, and a row's examples from them."""
 
 import re
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -271,7 +272,7 @@ def choose_columns(
         if prompt and not label and not likely and plain_name(prompt) != "prompt":
             raise UserError(
                 f"{file} has questions but no answers to train on (found: {', '.join(names)}). "
-                "To have one answered, run: samestep caption MODEL IMAGE --prompt QUESTION"
+                f"To have them answered, run: samestep caption MODEL {shlex.quote(file)}"
             )
         # Tables of generated images call their caption the prompt.
         alone = label or (None if find_text(ANSWER_COLUMNS) else find_text(["prompt"]))

@@ -24,7 +24,7 @@ COMMANDS = {
     "search": "MODEL FOLDER TEXT        find the images that match a text",
     "classify": "MODEL IMAGES --labels    give each image the nearest label",
     "splice": "MODEL PHOTO... --out DIR find regions that came from another photo",
-    "caption": "MODEL IMAGE...           caption, answer or detect",
+    "caption": "MODEL IMAGES|TABLE       caption, answer or detect",
     "predict": "MODEL FILES              classify recordings, or predict their targets",
     "embed": "MODEL DATA --out FILE    write a vector for each example",
     "sample": "MODEL --out DIR          generate meshes",

@@ -26,6 +26,7 @@ class Question:
     prefix: int = 0  # in a prefix-LM, how many tokens see each other in both directions
     image_places: list[int] = field(default_factory=list)  # in a prefix-LM, whose image tokens have no id of their own
     earlier: list[tuple[int, int]] = field(default_factory=list)  # of answers inside `ids`: a place, and its target
+    number: int = 0  # with the seed, it decides a sampled answer
 
 
 def pack(

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from itertools import cycle
 from pathlib import Path
@@ -32,6 +32,7 @@ from samestep.tasks.vlm.evaluation import evaluate
 from samestep.tasks.vlm.formats import NO_SYSTEM, Format, Prompting, UnfitChat
 from samestep.tasks.vlm.loss import Head, log_probabilities, plain_cross_entropy, summed_cross_entropy
 from samestep.tasks.vlm.options import SCORES
+from samestep.tasks.vlm.sampling import Sampling
 from samestep.utils.errors import UserError
 from samestep.utils.saved import write_card
 
@@ -49,6 +50,7 @@ class VisionLanguageModel(nn.Module):
     processor: Any = None  # of a model in transformers' layout
     base_model: str | None = None  # the name that an adapter's weights go with
     merge_lora = True
+    sampling: Sampling | None = None  # in place of greedy or beam search
     stays_sharded = True
     speedups, skips_last_mlp = True, False
 
@@ -62,8 +64,8 @@ class VisionLanguageModel(nn.Module):
         """The decoder's last states, [batch, tokens, width]."""
         raise NotImplementedError
 
-    def generate(self, batch: Batch, config: Any) -> Tensor:
-        """The batch's `input_ids`, each followed by its new tokens."""
+    def generate(self, batch: Batch, config: Any, processors: Sequence[Any] = ()) -> Tensor:
+        """The batch's `input_ids`, each followed by its new tokens. `processors` change the logits at each token."""
         raise NotImplementedError
 
     @property
@@ -168,13 +170,21 @@ class VisionLanguageModel(nn.Module):
         self.processor.save_pretrained(folder)
 
     def answer(
-        self, images: Picture | Iterable[Picture], prompts: str | Sequence[str] = "", batch_size: int = 8
+        self,
+        images: Picture | Iterable[Picture],
+        prompts: str | Sequence[str] = "",
+        batch_size: int = 8,
+        first: int = 0,
     ) -> list[str]:
-        """The text for each Pillow image or path. An empty prompt stands for the one of the model's training."""
+        """The text for each Pillow image or path. An empty prompt stands for the one of the model's training.
+
+        A sampled answer depends on its image's number, which counts from `first`.
+        """
         pictures, texts = open_pictures(images, self.format.image_size), clean_texts(prompts)
         pairs = zip(pictures, cycle(texts)) if isinstance(prompts, str) else zip(pictures, texts, strict=True)
         questions = (self.ask([text_message("user", text, images=1)], [picture]) for picture, text in pairs)
-        return list(self.answer_all(questions, batch_size))
+        numbered = (replace(question, number=number) for number, question in enumerate(questions, first))
+        return list(self.answer_all(numbered, batch_size))
 
     def detect(
         self, images: Picture | Iterable[Picture], prompts: str | Sequence[str] = "", batch_size: int = 8
@@ -214,10 +224,12 @@ class VisionLanguageModel(nn.Module):
     @torch.no_grad()
     def _answer(self, questions: list[Question], max_new_tokens: int) -> list[str]:
         batch = self.on_device(pack(questions, None, self.format.pad))
+        processors = self.sampling.processors([each.number for each in questions]) if self.sampling else []
+        beams = 1 if self.sampling else self.prompting.num_beams
         config = GenerationConfig(
             max_new_tokens=max_new_tokens,
-            num_beams=self.prompting.num_beams,
-            length_penalty=self.prompting.length_penalty if self.prompting.num_beams > 1 else 1.0,
+            num_beams=beams,
+            length_penalty=self.prompting.length_penalty if beams > 1 else 1.0,
             do_sample=False,
             use_cache=True,
             repetition_penalty=1.0,  # a model's own would count the padding, and tie an answer to its batch
@@ -225,7 +237,7 @@ class VisionLanguageModel(nn.Module):
             pad_token_id=self.format.pad,
         )
         with quiet_transformers():
-            written = self.generate(batch, config)[:, batch["input_ids"].shape[1] :]
+            written = self.generate(batch, config, processors)[:, batch["input_ids"].shape[1] :]
         return [self.format.decode(ids) for ids in written.tolist()]
 
     @torch.no_grad()

@@ -1,0 +1,141 @@
+"""Answering each row of a table, in batches that are kept as they are finished."""
+
+import json
+import sys
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import pyarrow as pa
+import xxhash
+from tqdm import tqdm
+
+from samestep.readers.image_text.questions import Questions
+from samestep.readers.image_text.rows import Example
+from samestep.readers.tables.table import plain_name
+from samestep.readers.tables.writing import write_table
+from samestep.tasks.common.inference import batches
+from samestep.tasks.common.pretrained import model_digest
+from samestep.tasks.vlm.batches import Question
+from samestep.tasks.vlm.formats import UnfitChat
+from samestep.tasks.vlm.model import VisionLanguageModel
+from samestep.tasks.vlm.sampling import Sampling
+from samestep.utils.errors import BadExample, UserError
+from samestep.utils.journal import Journal
+
+_BATCHES_SORTED_TOGETHER = 16  # so that a batch's prompts are of like length, and little is padding
+_MOST_WARNINGS = 20
+
+
+@dataclass
+class Answering:
+    """An answer is kept under a digest of what was asked, so a row that is edited is answered again, and no other."""
+
+    model: VisionLanguageModel
+    batch_size: int
+    journal: Journal
+    keys: list[str] = field(default_factory=list)  # of each row
+    faults: dict[int, BadExample] = field(default_factory=dict)  # by the row's position
+
+    def run(self, questions: Questions) -> list[dict[str, Any]]:
+        """Write the journal's output. Returns the new cells of each row."""
+        out, stamp = self.journal.output, questions.stamp()
+        if changes := self.journal.begin(self._settings()):
+            _say(f"The answers in {out} will be replaced: {'; '.join(changes)}.")
+        earlier = set(self.journal.results)
+        total = sum(1 for _ in questions.open().rows)
+        with tqdm(total=total, unit=" rows", leave=False, disable=None) as progress:
+            for window in batches(enumerate(questions), self.batch_size * _BATCHES_SORTED_TOGETHER):
+                for group in batches(self._unanswered(window), self.batch_size):
+                    answers = self.model.answer_all(group, self.batch_size)
+                    self.journal.add({self.keys[each.number]: text for each, text in zip(group, answers, strict=True)})
+                    progress.update(len(group))
+                progress.update(len(self.keys) - progress.n)
+        if len(self.faults) == total:
+            raise UserError(f"No row can be answered. {self.faults.get(0, 'The table has none.')}")
+        if questions.stamp() != stamp:
+            raise UserError(f"{questions.columns.file} has changed meanwhile. Run again: the answers so far are kept.")
+        source = questions.open()
+        added = self._columns(source.columns)
+        with self.journal.finishing() as staged:
+            names = write_table(staged, added, source)
+        kept = sum(key in earlier for key in self.keys)
+        _say(
+            f"Wrote {out}: {total - len(self.faults):,} answers in the column '{names[0]}'"
+            + (f", {kept:,} of them from an earlier run." if kept else ".")
+            + (f" {len(self.faults):,} rows have none, and '{names[-1]}' says why." if self.faults else "")
+        )
+        return list(added.to_pylist())
+
+    def _settings(self) -> dict[str, Any]:
+        """All that decides an answer, besides its row."""
+        processor = self.model.processor
+        shown = processor and f"{processor.to_json_string()} {processor.chat_template}"
+        flags = asdict(self.model.prompting) | asdict(self.model.sampling or Sampling(0.0))
+        return {
+            "the model": model_digest(self.model),
+            "the image size or the chat template": xxhash.xxh3_128_hexdigest(f"{shown}".encode()),
+            **{f"--{name}": value for name, value in flags.items()},
+        }
+
+    def _unanswered(self, window: list[tuple[int, Example | BadExample]]) -> Iterator[Question]:
+        waiting = []
+        for position, example in window:
+            self.keys.append("")
+            try:
+                if isinstance(example, BadExample):
+                    raise example
+                self.keys[position] = self._key(position, example)
+                waiting.append((position, example))
+            except BadExample as bad:
+                self._leave_out(position, bad)
+        asked: set[str] = set()
+        for position, example in sorted(waiting, key=lambda row: (len(row[1].images), len(row[1].context))):
+            if self.keys[position] in self.journal.results or self.keys[position] in asked:
+                continue
+            try:
+                question = self._question(position, example)
+            except BadExample as bad:
+                self._leave_out(position, bad)
+            else:
+                asked.add(self.keys[position])
+                yield question
+
+    def _key(self, position: int, example: Example) -> str:
+        """Equal rows share a greedy answer, and each gets a sample of its own."""
+        with example.traced():
+            images = [xxhash.xxh3_128_hexdigest(image.read_bytes()) for image in example.images]
+        asked = [example.messages[:-1], images, position if self.model.sampling else None]
+        return xxhash.xxh3_128_hexdigest(json.dumps(asked).encode())
+
+    def _question(self, position: int, example: Example) -> Question:
+        pictures = [example.open(self.model.format.image_size, number) for number in range(len(example.images))]
+        try:
+            question = self.model.ask(example.messages[:-1], pictures)
+        except UnfitChat as error:
+            raise BadExample(example.file, str(error), example.row) from None
+        if len(question.ids) >= self.model.max_positions:
+            reason = f"its {len(question.ids):,} tokens fill the model's {self.model.max_positions:,} positions"
+            raise BadExample(example.file, reason, example.row)
+        question.number = position
+        return question
+
+    def _leave_out(self, position: int, bad: BadExample) -> None:
+        self.faults[position] = BadExample(bad.file, bad.reason, bad.row)  # a traceback would keep its image alive
+        if len(self.faults) <= _MOST_WARNINGS:
+            _say(f"warning: no answer for {bad}")
+
+    def _columns(self, own: list[str]) -> pa.Table:
+        """The column of errors is there only if there are some."""
+        columns = {"answer": [self.journal.results.get(key) for key in self.keys]}
+        if self.faults:
+            faults = map(self.faults.get, range(len(self.keys)))
+            columns["error"] = [bad and f"row {bad.row}: {bad.reason}" for bad in faults]
+        taken = set(map(plain_name, own))
+        return pa.table(
+            {f"model_{name}" if name in taken else name: pa.array(each, pa.string()) for name, each in columns.items()}
+        )
+
+
+def _say(message: str) -> None:
+    tqdm.write(message, file=sys.stderr)
