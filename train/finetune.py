@@ -2,7 +2,7 @@
 
 import shlex
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 from samestep.tasks.series.options import FoldOptions
 from samestep.utils.errors import UserError
@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
     from samestep.tasks.series.reader import Splits
     from samestep.utils.logger import Logger
+
+Features = Literal["filters", "slopes", "spectrum", "covariance", "within", "evoked", "waveform"]
 
 
 @dataclass
@@ -30,13 +32,17 @@ class Options(FoldOptions):
     class_weights: tuple[str, ...] = ()
     """'balanced' weighs each class by the inverse of its windows; or CLASS=WEIGHT pairs, such as seizure=5."""
     landmarks: int = 1024
-    """The most training windows that the filter bank keeps to compare with. 0 leaves the transformer on its own."""
+    """The most training windows that the fixed heads are fitted to. 0 leaves the transformer on its own."""
+    features: tuple[Features, ...] = ()
+    """The fixed heads. Default: those that suit the data. Each is weighted by how it does on held-out training data."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.at_least(0, "freeze_steps", "encoder_lr_scale", "landmarks")
         if self.encoder_lr_scale is None:
             self.encoder_lr_scale = 0.1 if self.pretrained_weights else 1.0
+        if self.features and not self.landmarks:
+            raise UserError("--landmarks 0 leaves the transformer on its own, with no use for --features. Remove one.")
         if self.freeze_steps and not (self.pretrained_weights or self.test_only):
             raise UserError("--freeze_steps would freeze a random encoder. Add --pretrained_weights, or leave it out.")
 
@@ -44,7 +50,7 @@ class Options(FoldOptions):
 def finetune(args: Options, splits: "Splits", accelerator: "Accelerator", logger: "Logger") -> None:
     """One model: the run's own, or a fold's."""
     from samestep.engine import build_optimizer, do_test, do_train, make_loader, starting_model
-    from samestep.tasks.series import building
+    from samestep.tasks.series import building, fitting
     from samestep.tasks.series.data import Examples
     from samestep.tasks.series.saving import load
 
@@ -52,9 +58,13 @@ def finetune(args: Options, splits: "Splits", accelerator: "Accelerator", logger
     if source and not args.test_only:
         splits.check_unseen(source, args.group, logger)
 
-    similarities = {}
+    similarities, columns = {}, None
     if source and building.is_only_scored(args):
         model = building.scored_model(source, labelled=True)
+    elif not fitting.continues_0_1(args, logger, args.features):
+        model = building.build_classifier(args, splits.train, source, logger, 0, args.class_weights, args.freeze_steps)
+        if args.landmarks:
+            columns = fitting.add_fixed_heads(args, model, splits.train, source, logger, args.features, args.landmarks)
     else:
         model = building.build_classifier(
             args, splits.train, source, logger, args.landmarks, args.class_weights, args.freeze_steps
@@ -66,15 +76,16 @@ def finetune(args: Options, splits: "Splits", accelerator: "Accelerator", logger
                     similarities[key] = building.bank_similarities(model, model.bank, windows)
     splits.check_classes(model.card.classes, logger)
 
-    examples = Examples(splits.train, model.card, args.augment, similarities=similarities.get("train"))
+    examples = Examples(splits.train, model.card, args.augment, similarities=similarities.get("train"), columns=columns)
     train = make_loader(examples, examples.collate)
     scored = {
         key: Examples(each, model.card, similarities=similarities.get(key)) for key, each in splits.scored.items()
     }
     _, val, test = by_split({key: make_loader(each, examples.collate) for key, each in scored.items()})
     if not args.test_only:
-        # A weight of the bank's head is about a logit, and has to travel that far in a few hundred steps.
-        optimizer = build_optimizer(args, model, {"encoder": args.encoder_lr_scale or 0.0, "bank_head": 30.0})
+        # A parameter of the mix or the bank's head is about a logit, and has to travel that far in a few hundred steps.
+        scales = {"encoder": args.encoder_lr_scale or 0.0, "mix": 30.0, "bank_head": 30.0}
+        optimizer = build_optimizer(args, model, scales)
         do_train(args, model, accelerator, optimizer, {"train": train, "test": [val]}, {}, logger)
         splits.record_training(source, args.group, logger)
     do_test(args, model, accelerator, test, logger, load=load, val=val)

@@ -39,7 +39,7 @@ class Options(SeriesOptions):
 def main(args: Options, without: Set[Hashable] = frozenset()) -> None:
     """A fold of `finetune` repeats a run `without` its held-out groups."""
     from samestep.engine import build_optimizer, do_test, do_train, make_loader, start_run, starting_model
-    from samestep.tasks.series import building
+    from samestep.tasks.series import building, fitting
     from samestep.tasks.series.card import Card
     from samestep.tasks.series.data import Examples, patch_masks, span_masks
     from samestep.tasks.series.reader import load_splits
@@ -56,7 +56,12 @@ def main(args: Options, without: Set[Hashable] = frozenset()) -> None:
         model = building.scored_model(source, labelled=False)
     else:
         model = building.build_autoencoder(args, splits.train, source, logger, args.feature_weight)
-        if args.feature_weight and not args.test_only:
+        is_new = not fitting.continues_0_1(args, logger)
+        if is_new:
+            fitting.add_within(args, model, splits.train, logger)
+        if args.feature_weight and not args.test_only and is_new:
+            features = fitting.filter_targets(args, model, splits.train, logger)
+        elif args.feature_weight and not args.test_only:
             features = building.feature_targets(model, splits.train, args.seed, accelerator.device)
 
     masker = partial(patch_masks, ratio=args.mask_ratio, patch=model.card.patch)

@@ -18,7 +18,7 @@ from samestep.readers.series.targets import target_moments
 from samestep.readers.series.windows import Windows
 from samestep.tasks.series.card import Card
 from samestep.tasks.series.data import FEATURES, Examples
-from samestep.tasks.series.filter_bank import FilterBank, principal_components
+from samestep.tasks.series.filter_bank import FilterBank, Filters, principal_components
 from samestep.tasks.series.model import Classifier, MaskedAutoencoder, Regressor, SeriesModel
 from samestep.tasks.series.montage import load_encoder
 from samestep.tasks.series.new_data import usual_stretch
@@ -57,7 +57,7 @@ def build_autoencoder(
         model = MaskedAutoencoder(_describe(args, train, start, logger), args.dropout, feature_weight)
         model.starts_trained = isinstance(start, MaskedAutoencoder) and start.card.channels == model.card.channels
         if start and model.starts_trained:
-            model.load_state_dict(start.state_dict())
+            model.load_state_dict({name: start.state_dict()[name] for name in model.state_dict()})
         else:
             _start_encoder(model, train, start)
         return model
@@ -72,7 +72,7 @@ def build_classifier(
     class_weights: Sequence[str],
     frozen_steps: int,
 ) -> Classifier:
-    """The heads are always new. `fit_bank` completes the model."""
+    """The heads are always new. With `landmarks` it is a model of release 0.1, which `fit_bank` completes."""
     with deferring_weights(args):
         start = load(source) if source else None
         card = _describe(args, train, start, logger)
@@ -91,10 +91,10 @@ def build_classifier(
 
 @torch.no_grad()
 def feature_targets(model: SeriesModel, train: Windows, seed: int, device: torch.device) -> dict[int, Tensor]:
-    """Principal components of a filter bank's features. In a large set, only some windows get them."""
+    """What `fitting.filter_targets` gives, as runs of release 0.1 had it."""
     chosen = np.sort(np.random.default_rng(seed).permutation(len(train))[:_MOST_DESCRIBED]).tolist()
-    window = _look(model, Examples(train, model.card), chosen)
-    bank = FilterBank(len(model.card.channels), int(train.lengths.max()), landmarks=0)
+    window = look(model, Examples(train, model.card), chosen)
+    bank = Filters(len(model.card.channels), int(train.lengths.max()))
     features = bank.adapt(window.values, window.inside, seed, device)
     return dict(zip(chosen, principal_components(features, FEATURES), strict=True))
 
@@ -109,7 +109,7 @@ def fit_bank(model: SeriesModel, bank: FilterBank, train: Windows, seed: int, de
     for label in np.unique(labels):
         turns[labels == label] = np.arange(np.sum(labels == label))
     chosen = np.sort(order[np.argsort(turns, kind="stable")[: len(bank.landmarks)]])
-    window = _look(model, examples, chosen.tolist())
+    window = look(model, examples, chosen.tolist())
     own = bank.fit(window.values, window.inside, seed, device).cpu()
     for part in (model.scaling, bank):  # the rest may be sharded on its way there
         part.to(device)
@@ -123,12 +123,12 @@ def bank_similarities(model: SeriesModel, bank: FilterBank, windows: Windows) ->
         return None
     examples, similarities = Examples(windows, model.card), torch.empty(len(windows), len(bank.landmarks))
     for indices in torch.from_numpy(np.argsort(windows.lengths, kind="stable")).split(128):
-        window = _look(model, examples, indices.tolist())
+        window = look(model, examples, indices.tolist())
         similarities[indices] = bank(window.values, window.inside).cpu().to(similarities.dtype)
     return similarities
 
 
-def _look(model: SeriesModel, examples: Examples, indices: Sequence[int]) -> Visible:
+def look(model: SeriesModel, examples: Examples, indices: Sequence[int]) -> Visible:
     batch = examples.batch(indices)
     # In chunks, because interpolating gaps takes several times the memory of the values.
     pieces = zip(batch["values"].split(64), batch["lengths"].split(64), strict=True)
@@ -168,7 +168,7 @@ def _start_encoder(model: SeriesModel, train: Windows, start: SeriesModel | None
         return
     count = np.clip(_STEM_SAMPLES // (len(model.card.channels) * train.lengths.max()), 8, 128)
     indices = np.unique(np.linspace(0, len(train) - 1, count).astype(int))
-    model.encoder.stem.fit(_look(model, Examples(train, model.card), indices.tolist()))
+    model.encoder.stem.fit(look(model, Examples(train, model.card), indices.tolist()))
 
 
 def _class_weights(given: Sequence[str], examples: Examples) -> list[float]:

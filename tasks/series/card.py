@@ -24,7 +24,7 @@ class Card:
     rate: float | None = None  # the sampling rate in Hz of what the model sees, where it is known
     selected: tuple[str, ...] = ()  # --channels
     classes: tuple[str, ...] = ()  # none in a pre-trained model
-    # The filter bank: the window length that its scales span, and how many training windows it keeps.
+    # The fixed heads: the window length that they were made for, and how many training windows they keep.
     bank_length: int = 0
     landmarks: int = 0
     target: tuple[float, ...] = ()  # of a regressor, in place of classes: the training targets' mean and deviation
@@ -32,6 +32,9 @@ class Card:
     events: Events = field(default=Events(), kw_only=True)
     # The median length of the stretches of one class, if training cut longer recordings into such.
     stretch: int = field(default=0, kw_only=True)
+    features: tuple[str, ...] = field(default=(), kw_only=True)  # the fixed heads. Release 0.1 had one filter bank.
+    hop: int = field(default=1, kw_only=True)  # samples between the places where filters are applied
+    within_length: int = field(default=0, kw_only=True)  # the window length that the `within` features were made for
 
     @property
     def outputs(self) -> int:

@@ -49,6 +49,7 @@ class Examples:
     likeness: InitVar[Tensor | None] = None  # the keyword for `similarities` in the scripts of 0.1
     features: Mapping[int, Tensor] | None = None  # what pre-training predicts of some windows, beside their values
     similarities: Tensor | None = None  # [windows, landmarks]: the filter bank's output, where it is worked out once
+    columns: Mapping[str, Tensor] | None = None  # more of each example, with a row for each window
 
     def __post_init__(self, likeness: Tensor | None) -> None:
         self.similarities = self.similarities if likeness is None else likeness
@@ -82,6 +83,7 @@ class Examples:
             example["targets"] = self.targets[index]
         if self.similarities is not None:
             example["similarities"] = self.similarities[index]
+        example |= {name: column[index] for name, column in (self.columns or {}).items()}
         if self.features is not None:
             example |= {
                 "features": self.features.get(index, torch.zeros(FEATURES)),

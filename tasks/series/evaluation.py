@@ -17,7 +17,8 @@ from samestep.utils.logger import Logger
 from samestep.utils.outputs import claim_run_files
 
 OUTPUTS = "test_outputs.npy"  # with --folds, which pools them
-CLASSIFIER_SCORES = (*CLASS_SCORES, *(f"recording_{name}" for name in CLASS_SCORES), "encoder_accuracy")
+_SIDES = ("encoder_accuracy", "fixed_accuracy")
+CLASSIFIER_SCORES = (*CLASS_SCORES, *(f"recording_{name}" for name in CLASS_SCORES), *_SIDES)
 REGRESSOR_DIRECTIONS: dict[str, Direction] = {
     **dict.fromkeys(("loss", "mae", "rmse", "recording_mae", "recording_rmse"), "min"),
     **dict.fromkeys(("r2", "recording_r2"), "max"),
@@ -25,9 +26,9 @@ REGRESSOR_DIRECTIONS: dict[str, Direction] = {
 
 
 def score_classes(parts: list[torch.Tensor], evaluation: Evaluation) -> dict[str, float]:
-    """`parts` has each batch's log-probabilities, [windows, 2, classes]: of both heads, and of the encoder's alone."""
+    """`parts` has each batch's log-probabilities, [windows, 2 or 3, classes]: the mix's, then each side's."""
     examples: Examples = evaluation.dataset
-    both, encoder = _gather(parts, evaluation).swapaxes(0, 1)
+    both, *sides = _gather(parts, evaluation).swapaxes(0, 1)
     # Normalised again in float64, or confident windows would tie at 1.
     probabilities = np.exp(both) / np.exp(both).sum(1, keepdims=True)
     predictions = Predictions(examples.windows, examples.card.classes, probabilities)
@@ -36,7 +37,7 @@ def score_classes(parts: list[torch.Tensor], evaluation: Evaluation) -> dict[str
     known = np.flatnonzero(truth < both.shape[1])
     return {
         **predictions.scores(),
-        "encoder_accuracy": float(np.mean(encoder.argmax(1) == truth)),
+        **{name: float(np.mean(each.argmax(1) == truth)) for name, each in zip(_SIDES, sides, strict=False)},
         "loss": float(-both[known, truth[known]].mean()) if len(known) else math.nan,
     }
 

@@ -3,7 +3,6 @@
 A few dozen labels cannot train thousands of filters, but they can weigh them. Three families are used, each at
 every scale from one sample to the whole window: thresholded random kernels (as in MiniRocket), kernels that
 compete in groups (as in Hydra) and short pieces of the training signals (as in dilated shapelet transforms).
-The bank's output is a window's RBF kernel similarity, in these features, to some training windows: the landmarks.
 """
 
 import numpy as np
@@ -17,14 +16,13 @@ TAPS = 9
 GROUP = 8  # kernels that compete with each other
 THRESHOLDS = 3
 _SCALES, _GROUPS = 12, 12
-_KERNELS = _SCALES * _GROUPS * GROUP
-_FAMILIES = [THRESHOLDS * _KERNELS, 2 * _KERNELS, 2 * _KERNELS, *[_KERNELS // 3] * 4]  # features, as `Scale` lists them
+_SLOPE_LAG = 3  # samples: a difference of neighbours is mostly noise
 _RIDGE = 3e-3
 _CHUNK = 1 << 12  # samples filtered at once: few enough to stay in a CPU's cache
 
 
 class Scale(nn.Module):
-    """The filters of one dilation."""
+    """The filters of one dilation, applied at every `hop`-th sample."""
 
     kernels: Tensor
     offsets: Tensor
@@ -32,9 +30,9 @@ class Scale(nn.Module):
     shapes: Tensor
     radii: Tensor
 
-    def __init__(self, channels: int, dilation: int, groups: int) -> None:
+    def __init__(self, channels: int, dilation: int, groups: int, hop: int = 1) -> None:
         super().__init__()
-        self.dilation = dilation
+        self.dilation, self.hop = dilation, hop
         self.register_buffer("kernels", torch.zeros(groups * GROUP, 2 * channels * TAPS))
         self.register_buffer("offsets", torch.zeros(groups * GROUP, 1))
         self.register_buffer("thresholds", torch.zeros(THRESHOLDS, groups * GROUP, 1))
@@ -43,6 +41,7 @@ class Scale(nn.Module):
 
     def forward(self, signal: Tensor, inside: Tensor) -> list[Tensor]:
         """`signal` is [batch, 2 * channels, time], values then differences; `inside` is [batch, time]."""
+        inside = inside[:, :: self.hop]
         taps, weights = self._taps(signal), (inside / inside.sum(1, keepdim=True))[..., None].float()
         # A product with `weights` is the mean over time.
         responses = self.kernels.float() @ taps.flatten(1, 2) + self.offsets
@@ -90,14 +89,14 @@ class Scale(nn.Module):
             for shape, radius, row, time in zip(shapes, radii, *draw(len(shapes)), strict=True):
                 pieces = self._pieces(self._taps(signal[row][None, :, inside[row]]))[kind][0]
                 # Noise keeps a shape from matching the window that it came from better than any new one could.
-                found = pieces[:, time]
+                found = pieces[:, time // self.hop]
                 shape.copy_(found + 0.1 * found.std() * torch.randn(found.shape, generator=generator))
                 radius.fill_((pieces - shape[:, None]).square().sum(0).quantile(0.1) * 1.001 + 1e-4)
 
     def _taps(self, signal: Tensor) -> Tensor:
         """[batch, rows, TAPS, time]: what a kernel sees around each sample."""
         reach = TAPS // 2 * self.dilation
-        return pad(signal, (reach, reach)).unfold(2, signal.shape[2], self.dilation).contiguous()
+        return pad(signal, (reach, reach)).unfold(2, signal.shape[2], self.dilation)[..., :: self.hop].contiguous()
 
     def _pieces(self, taps: Tensor) -> tuple[Tensor, Tensor]:
         values = taps[:, : taps.shape[1] // 2]
@@ -111,33 +110,30 @@ def _squared_distances(shapes: Tensor, pieces: Tensor, inside: Tensor) -> Tensor
     return (-2 * shapes @ pieces).add_(own).add_(shapes.square().sum(-1, keepdim=True)).relu_()
 
 
-class FilterBank(nn.Module):
-    """Has no parameters: `fit` sets its buffers from training windows, without their labels."""
+class Filters(nn.Module):
+    """Has no parameters: `adapt` sets its buffers from training windows, without their labels."""
 
     centre: Tensor
     spread: Tensor
     shares: Tensor
-    landmarks: Tensor
-    sharpness: Tensor
-    unmix: Tensor
 
-    def __init__(self, channels: int, length: int, landmarks: int) -> None:
+    def __init__(self, channels: int, length: int, groups: int = _GROUPS, hop: int = 1) -> None:
         super().__init__()
         dilations = np.geomspace(1, max(1, (length - 1) / (TAPS - 1)), _SCALES).astype(int)
-        self.scales = nn.Sequential(*(Scale(channels, int(dilation), _GROUPS) for dilation in dilations))
-        sizes = torch.tensor(_FAMILIES)
+        self.scales = nn.Sequential(*(Scale(channels, int(dilation), groups, hop) for dilation in dilations))
+        kernels = _SCALES * groups * GROUP
+        self.families = [THRESHOLDS * kernels, 2 * kernels, 2 * kernels, *[kernels // 3] * 4]  # as `Scale` lists them
+        self.size, self.hop = sum(self.families), hop
+        sizes = torch.tensor(self.families)
         # Each family counts as much as the next, however many features it has.
         self.register_buffer("shares", sizes.repeat_interleave(sizes).rsqrt(), persistent=False)
-        self.register_buffer("centre", torch.zeros(len(self.shares)))
-        self.register_buffer("spread", torch.ones(len(self.shares)))
-        self.register_buffer("landmarks", torch.zeros(landmarks, len(self.shares), dtype=torch.float16))
-        self.register_buffer("sharpness", torch.ones(()))
-        self.register_buffer("unmix", torch.zeros(landmarks, landmarks))
+        self.register_buffer("centre", torch.zeros(self.size))
+        self.register_buffer("spread", torch.ones(self.size))
 
     def forward(self, values: Tensor, inside: Tensor) -> Tensor:
-        """[batch, landmarks]. A landmark's own row is about 1 at itself and 0 at the others."""
+        """[batch, size], standardised."""
         with torch.no_grad(), full_float32(values.device):
-            return self._similarities(self._standard(self._measure(values, inside)))
+            return self._standard(self._measure(values, inside))
 
     def adapt(self, values: Tensor, inside: Tensor, seed: int, device: torch.device) -> Tensor:
         """Draw the filters from these windows, move to `device`, and return the windows' standardised features."""
@@ -149,9 +145,57 @@ class FilterBank(nn.Module):
         with full_float32(device):
             features = self._measure(values.to(device), inside.to(device))
         self.centre.copy_(features.mean(0))
-        spreads = features.std(0, correction=0).split(_FAMILIES)
+        spreads = features.std(0, correction=0).split(self.families)
         self.spread.copy_(torch.cat([each + 0.05 * each.mean() + 1e-4 for each in spreads]))
         return self._standard(features)
+
+    def _measure(self, values: Tensor, inside: Tensor) -> Tensor:
+        size = max(1, _CHUNK * self.hop // values.shape[2]) * (1 if values.is_cpu else 32)
+        rows = []
+        for signal, within in zip(_signal(values, inside).split(size), inside.split(size), strict=True):
+            families = zip(*(scale(signal, within) for scale in self.scales), strict=True)
+            rows.append(torch.cat([features for family in families for features in family], 1))
+        return torch.cat(rows)
+
+    def _standard(self, features: Tensor) -> Tensor:
+        return ((features - self.centre) / self.spread).clamp(-3, 3).mul(self.shares).float()
+
+
+class Slopes(Filters):
+    """The same filters on the signal's slope, where a trend or an offset no longer hides the detail."""
+
+    gain: Tensor
+
+    def __init__(self, channels: int, length: int, groups: int = _GROUPS, hop: int = 1) -> None:
+        super().__init__(channels, length, groups, hop)
+        self.register_buffer("gain", torch.ones(channels, 1))
+
+    def forward(self, values: Tensor, inside: Tensor) -> Tensor:
+        return super().forward(_slopes(values, inside) * self.gain, inside)
+
+    def adapt(self, values: Tensor, inside: Tensor, seed: int, device: torch.device) -> Tensor:
+        slopes = _slopes(values, inside)
+        self.gain.copy_(1 / (slopes.norm(dim=(0, 2))[:, None] / inside.sum().sqrt() + 1e-6))
+        return super().adapt(slopes.mul_(self.gain), inside, seed, device)
+
+
+class FilterBank(Filters):
+    """The bank of release 0.1's models: a window's RBF kernel similarity to some training windows, the landmarks."""
+
+    landmarks: Tensor
+    sharpness: Tensor
+    unmix: Tensor
+
+    def __init__(self, channels: int, length: int, landmarks: int) -> None:
+        super().__init__(channels, length)
+        self.register_buffer("landmarks", torch.zeros(landmarks, self.size, dtype=torch.float16))
+        self.register_buffer("sharpness", torch.ones(()))
+        self.register_buffer("unmix", torch.zeros(landmarks, landmarks))
+
+    def forward(self, values: Tensor, inside: Tensor) -> Tensor:
+        """[batch, landmarks]. A landmark's own row is about 1 at itself and 0 at the others."""
+        with torch.no_grad():
+            return self._similarities(super().forward(values, inside))
 
     def fit(self, values: Tensor, inside: Tensor, seed: int, device: torch.device) -> Tensor:
         """Adapt to these windows, take them as the landmarks, and return what `forward` gives for them."""
@@ -164,17 +208,6 @@ class FilterBank(nn.Module):
         kernel = (-self.sharpness * distances).exp().cpu().double()
         self.unmix.copy_(torch.linalg.inv(kernel + _RIDGE * torch.eye(len(kernel))))
         return self._similarities(standard)
-
-    def _measure(self, values: Tensor, inside: Tensor) -> Tensor:
-        size = max(1, _CHUNK // values.shape[2]) * (1 if values.is_cpu else 32)
-        rows = []
-        for signal, within in zip(_signal(values, inside).split(size), inside.split(size), strict=True):
-            families = zip(*(scale(signal, within) for scale in self.scales), strict=True)
-            rows.append(torch.cat([features for family in families for features in family], 1))
-        return torch.cat(rows)
-
-    def _standard(self, features: Tensor) -> Tensor:
-        return ((features - self.centre) / self.spread).clamp(-3, 3).mul(self.shares).float()
 
     def _distances(self, standard: Tensor) -> Tensor:
         landmarks = self.landmarks.float()
@@ -199,3 +232,8 @@ def principal_components(features: Tensor, count: int) -> Tensor:
 
 def _signal(values: Tensor, inside: Tensor) -> Tensor:
     return (torch.cat([values, pad(values.diff(dim=2), (1, 0))], 1) * inside[:, None]).float()
+
+
+def _slopes(values: Tensor, inside: Tensor) -> Tensor:
+    earlier = torch.cat([values[..., :1].expand(-1, -1, _SLOPE_LAG), values], 2)[..., : values.shape[2]]
+    return (values - earlier) * inside[:, None]

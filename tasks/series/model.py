@@ -23,14 +23,15 @@ from samestep.tasks.series.data import FEATURES, Batch
 from samestep.tasks.series.encoder import Encoder, pooled
 from samestep.tasks.series.evaluation import CLASSIFIER_SCORES, REGRESSOR_DIRECTIONS, score_classes, score_targets
 from samestep.tasks.series.filter_bank import FilterBank
+from samestep.tasks.series.fixed_heads import Features, FixedHeads
+from samestep.tasks.series.mix import Mix
 from samestep.tasks.series.plots import reconstruction_picture
+from samestep.tasks.series.ridge import SMOOTHING
 from samestep.tasks.series.signals import Scaling, Visible, visible
 from samestep.utils.errors import UserError
 
-_SMOOTHING = 0.1
 _SHOWN = 3  # windows in the picture of reconstructions
-# The bank's head is the more cautious on windows that it has not seen, so its logits count for more.
-_ENCODER_SHARE, _BANK_SHARE = 0.5, 1.5
+_ENCODER_SHARE, _BANK_SHARE = 0.5, 1.5  # in a model of release 0.1
 
 
 class SeriesModel(nn.Module):
@@ -87,6 +88,7 @@ class MaskedAutoencoder(SeriesModel):
         # How far to trust a straight line across a gap: much for slow signals, and not at all for rhythms.
         self.trust = nn.Parameter(torch.full((len(card.channels),), 0.5))
         self.feature_head, self.feature_weight = nn.Linear(2 * card.width, FEATURES), feature_weight
+        self.within = Features("within", card) if card.within_length else None  # only fine-tuning uses it
 
     def forward(self, data: Batch | Tensor, masks: Tensor | None = None, lengths: Tensor | None = None) -> Any:
         """For tensors, the reconstructed signal in the units of `data`."""
@@ -135,10 +137,10 @@ class MaskedAutoencoder(SeriesModel):
 
 
 class Classifier(SeriesModel):
-    """One head reads the encoder's tokens and another the filter bank.
+    """The transformer's head, mixed with the fixed heads if the card lists `features`.
 
-    Each has its own cross-entropy. Under a shared one, the bank's head would fit a few dozen labels within a few
-    steps and leave the encoder nothing to learn from.
+    Each side is fitted by itself. Under a shared loss, the fixed heads would fit a few dozen labels at once and leave
+    the encoder nothing to learn from. A model of release 0.1 has `bank` and `bank_head` in their place.
     """
 
     metric_directions: Mapping[str, Literal["min", "max"]] = {"loss": "min", **dict.fromkeys(CLASSIFIER_SCORES, "max")}
@@ -149,32 +151,49 @@ class Classifier(SeriesModel):
         super().__init__(card, dropout)
         classes = card.outputs
         self.head = nn.Linear(2 * card.width, classes)
-        self.bank = FilterBank(len(card.channels), card.bank_length, card.landmarks) if card.landmarks else None
-        self.bank_head = nn.Linear(card.landmarks, classes, bias=False) if card.landmarks else None
+        has_bank = card.landmarks and not card.features
+        self.bank = FilterBank(len(card.channels), card.bank_length, card.landmarks) if has_bank else None
+        self.bank_head = nn.Linear(card.landmarks, classes, bias=False) if has_bank else None
+        self.mix = Mix(FixedHeads(card)) if card.features else None
         for head in filter(None, (self.head, self.bank_head)):
             nn.init.zeros_(head.weight)
         self.host_class_weights = torch.tensor(class_weights or [1.0] * classes)  # to count without synchronising
         self.register_buffer("class_weights", self.host_class_weights.clone(), persistent=False)
-        self.frozen_steps, self.frozen = frozen_steps, False
+        self.frozen_steps, self.frozen, self.is_weighing = frozen_steps, False, False
 
     def forward(self, data: Batch | Tensor, masks: Tensor | None = None, lengths: Tensor | None = None) -> Any:
         """For tensors, the logits of `card.classes`."""
         if not isinstance(data, Mapping):
             return self.combined(self.heads(self.see(data, masks, lengths)))
-        labels, losses = data["labels"], {}
-        shares = self.class_weights[labels] / self.count(data)
-        for name, logits in self.batch_heads(data).items():
-            each = cross_entropy(logits, labels, reduction="none", label_smoothing=_SMOOTHING)
-            losses[f"{name}_loss"] = (each * shares).sum()
+        shares, heads = self.shares(data), self.batch_heads(data)
+        if self.mix is None or "held" not in data:
+            losses = {f"{name}_loss": (self.errors(each, data) * shares).sum() for name, each in heads.items()}
+        else:
+            mixed = self.errors(self.mix(heads["encoder"].detach(), heads["fixed"]), data) + self.mix.prior_loss()
+            held, weighs = data["held"] & self.is_weighing, data["weighs"] & self.is_weighing
+            losses = {
+                "encoder_loss": (self.errors(heads["encoder"], data) * shares * ~held).sum(),
+                "mix_loss": (mixed * shares * weighs).sum(),
+            }
         return {"loss": sum(losses.values()), **losses}
 
-    def heads(self, window: Visible, similarities: Tensor | None = None) -> dict[str, Tensor]:
+    def errors(self, outputs: Tensor, batch: Batch) -> Tensor:
+        return cross_entropy(outputs, batch["labels"], reduction="none", label_smoothing=SMOOTHING)
+
+    def shares(self, batch: Batch) -> Tensor:
+        """Each window's weight in the micro-batch's mean."""
+        return self.class_weights[batch["labels"]] / self.count(batch)
+
+    def heads(self, window: Visible, similarities: Tensor | None = None, fixed: Tensor | None = None) -> Batch:
+        """Each side's output. What was computed beforehand is taken as it is."""
         with torch.set_grad_enabled(torch.is_grad_enabled() and not self.frozen):
             summary = pooled(*self.encoder(window))
         logits = {"encoder": self.head(summary)}
         if self.bank is not None and self.bank_head is not None:
             similarities = self.bank(window.values, window.inside) if similarities is None else similarities
             logits["bank"] = self.bank_head(similarities.to(window.values.dtype))
+        if self.mix is not None:
+            logits["fixed"] = self.mix.fixed(window) if fixed is None else fixed
         return logits
 
     def predictions(self, data: Tensor, lengths: Tensor | None = None) -> Tensor:
@@ -188,9 +207,14 @@ class Classifier(SeriesModel):
         return found[..., 0] if self.card.target else found
 
     def batch_heads(self, batch: Batch) -> dict[str, Tensor]:
-        return self.heads(self.see(batch["values"], lengths=batch["lengths"]), batch.get("similarities"))
+        window, fixed = self.see(batch["values"], lengths=batch["lengths"]), batch.get("fixed")
+        if self.mix is not None and fixed is None and not self.training:
+            fixed = self.mix.remembered(window)
+        return self.heads(window, batch.get("similarities"), fixed)
 
     def combined(self, heads: dict[str, Tensor]) -> Tensor:
+        if self.mix is not None:
+            return self.mix(heads["encoder"], heads["fixed"])  # type: ignore[no-any-return]
         return _ENCODER_SHARE * heads["encoder"] + _BANK_SHARE * heads["bank"] if "bank" in heads else heads["encoder"]
 
     def count(self, batch: Batch) -> Tensor:
@@ -199,12 +223,14 @@ class Classifier(SeriesModel):
 
     def begin_step(self, step: int, total: int) -> None:
         self.frozen = step <= self.frozen_steps
+        self.is_weighing = self.mix is not None and step <= self.mix.steps
 
     def evaluate(self, evaluation: Evaluation) -> dict[str, float]:
         parts = []
         for batch in evaluation:
             heads = self.batch_heads(batch)
-            parts.append(torch.stack([self.combined(heads), heads["encoder"]], 1).float().log_softmax(2))
+            sides = [heads[name].float() for name in ("encoder", "fixed") if name in heads]
+            parts.append(torch.stack([self.combined(heads).float(), *sides], 1).log_softmax(2))
         return score_classes(parts, evaluation)
 
 
@@ -219,9 +245,13 @@ class Regressor(Classifier):
         if not isinstance(data, Mapping):
             mean, std = self.card.target
             return super().forward(data, masks, lengths)[:, 0] * std + mean
-        heads = self.batch_heads(data)
-        losses = {f"{name}_loss": mse_loss(output[:, 0], data["targets"]) for name, output in heads.items()}
-        return {"loss": sum(losses.values()), **losses}
+        return super().forward(data)
+
+    def errors(self, outputs: Tensor, batch: Batch) -> Tensor:
+        return mse_loss(outputs[:, 0], batch["targets"], reduction="none")
+
+    def shares(self, batch: Batch) -> Tensor:
+        return 1 / self.count(batch)
 
     def combined(self, heads: dict[str, Tensor]) -> Tensor:
         return super().combined(heads) / (_ENCODER_SHARE + _BANK_SHARE if "bank" in heads else 1)

@@ -58,12 +58,15 @@ class SeriesOptions(PreprocessingOptions, RecordingOptions, WindowOptions, Train
     def is_tested(self) -> bool:
         return bool(self.test_data)
 
+    def usual_steps(self, windows: int) -> int:
+        return max(self.default_steps, self.default_epochs * math.ceil(windows / self.batch_size))
+
     def fit_to(self, windows: int) -> None:
         """Set the defaults that depend on the data's size: an epoch of a small data set is a step or two."""
         steps = math.ceil(windows / self.batch_size)
         epochs = 1 if self.max_epoch is not None else math.ceil(_STEPS_APART / steps)
         if self.max_steps is None and self.max_epoch is None:
-            self.max_steps = max(self.default_steps, self.default_epochs * steps)
+            self.max_steps = self.usual_steps(windows)
         if self.save_every_epochs is None:
             self.save_every_epochs = epochs
         if self.eval_every_iteration is None and epochs > 1:

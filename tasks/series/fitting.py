@@ -1,0 +1,186 @@
+"""The closed-form fits before a run's first step. Their cost is bounded, and their results are kept in the cache."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from safetensors.torch import load, save
+from torch import Tensor, nn
+
+from samestep.engine.checkpoints.format import MANIFEST
+from samestep.engine.data.fingerprints import describe_values
+from samestep.readers.cache import cached
+from samestep.readers.series.windows import Windows
+from samestep.tasks.series import saving
+from samestep.tasks.series.building import look
+from samestep.tasks.series.card import Card
+from samestep.tasks.series.data import FEATURES, Examples
+from samestep.tasks.series.evoked import MOST_RESPONSES
+from samestep.tasks.series.filter_bank import Filters, principal_components
+from samestep.tasks.series.fixed_heads import Features, FixedHeads
+from samestep.tasks.series.mix import Mix
+from samestep.tasks.series.model import Classifier, MaskedAutoencoder
+from samestep.tasks.series.options import SeriesOptions
+from samestep.tasks.series.ridge import Sample
+from samestep.tasks.series.units import Units, choose_windows, groups_of, has_groups
+from samestep.utils.errors import UserError
+from samestep.utils.logger import Logger
+from samestep.utils.old_runs import began_in_0_1, kept_from_0_1
+
+_POSITIONS = 700  # at which the filters are applied, for each window that a fit may use
+_CHANNEL_COST = 1 / 24  # what a channel adds to the cost of a position
+_PRETRAINING_WINDOWS = 2048
+_HELD_OUT = 0.2  # of the units, from the transformer, while its share is learned
+_WEIGHING = 0.6  # of a run of the default length
+_FILE = "fitted.safetensors"
+
+
+def continues_0_1(args: SeriesOptions, logger: Logger, features: Sequence[str] = ()) -> bool:
+    """Whether the model must be one of release 0.1, to take a checkpoint of a run that began there."""
+    checkpoint = Path(args.test_ckpt).expanduser() if args.test_only and args.test_ckpt else None
+    if checkpoint and (checkpoint / MANIFEST).exists():
+        return began_in_0_1(checkpoint.absolute().parent.parent)
+    continues = args.start_epoch != 0 and began_in_0_1(logger.folder)
+    if continues and features:
+        logger.warn(kept_from_0_1("--features chooses the fixed heads. This one keeps its filter bank."))
+    return continues
+
+
+@torch.no_grad()
+def add_fixed_heads(
+    args: SeriesOptions,
+    model: Classifier,
+    train: Windows,
+    source: Path | None,
+    logger: Logger,
+    features: Sequence[str],
+    landmarks: int,
+) -> dict[str, Tensor]:
+    """Fit the heads and give them to the model. Returns the columns that its training examples need to weigh them."""
+    examples = Examples(train, model.card)
+    pretrained = _pretrained_within(source, model.card, logger) if not features or "within" in features else None
+    if "within" in features and not (pretrained or has_groups(train)):
+        raise UserError("--features within needs --group, with at least two groups of several windows each.")
+    units, chosen = Units.of(examples), choose_windows(examples, landmarks, args.seed)
+    sample = units.sample(examples, chosen, model.host_class_weights.numpy(), args.seed)
+    names = tuple(dict.fromkeys(features or _usual_features(model.card, train, bool(pretrained))))
+    length = pretrained.card.within_length if pretrained else model.card.bank_length
+    card = replace(model.card, features=names, landmarks=len(chosen), within_length=length * ("within" in names))
+    model.card = card = replace(card, hop=_hop(card, len(chosen), card.bank_length, landmarks * _POSITIONS))
+    heads = FixedHeads(card)
+    for name, head in zip(names, heads.each(), strict=True):
+        if name == "within" and pretrained and pretrained.within:
+            head.features, pretrained.within.is_pretrained = pretrained.within, True
+
+    def fit() -> Tensor:
+        return heads.fit(look(model, examples, chosen.tolist()), sample, args.seed, logger.accelerator.device)
+
+    inputs = [*vars(sample).values(), *(pretrained.state_dict().values() if pretrained else ())]
+    predictions = torch.zeros(len(train), card.outputs)
+    predictions[chosen] = _kept(heads, fit, (card, train.fingerprint, args.seed), inputs, logger)
+    held, weighs = torch.from_numpy(units.held_out(_HELD_OUT, args.seed)), torch.zeros(len(train), dtype=torch.bool)
+    weighs[chosen] = held[chosen] & (sample.judged > 0)
+    # Not from --max_steps, so that a run that is extended is the longer run.
+    steps = round(_WEIGHING * args.usual_steps(len(train))) if weighs.any() else 0
+    model.mix = Mix(heads, int(weighs.sum()), steps, is_pretrained=source is not None)
+    logger.log_messages(_describe(heads, card, units.kind if sample.judged.any() else None))
+    return {"held": held, "weighs": weighs, "fixed": predictions}
+
+
+@torch.no_grad()
+def add_within(args: SeriesOptions, model: MaskedAutoencoder, train: Windows, logger: Logger) -> None:
+    """Learn what varies within the groups, for a head of the fine-tuned model."""
+    if len(model.card.channels) < 2 or not has_groups(train):
+        return
+    examples = Examples(train, model.card)
+    chosen = choose_windows(examples, _PRETRAINING_WINDOWS, args.seed)
+    groups = torch.from_numpy(groups_of(train)[chosen])
+    sample = Sample(torch.zeros(len(chosen), 1), torch.ones(len(chosen)), groups, groups, groups)
+    model.card = replace(model.card, within_length=int(train.lengths.max()))
+    model.within = within = Features("within", model.card)
+
+    def fit() -> Tensor:
+        within.fit(look(model, examples, chosen.tolist()), sample, args.seed, logger.accelerator.device)
+        return torch.zeros(())
+
+    _kept(within, fit, (model.card, train.fingerprint, args.seed), [groups], logger)
+    logger.log_messages(f"Learned what varies within groups from {len(chosen):,} windows.")
+
+
+@torch.no_grad()
+def filter_targets(args: SeriesOptions, model: MaskedAutoencoder, train: Windows, logger: Logger) -> dict[int, Tensor]:
+    """Principal components of a filter bank's features. In a large set, only some windows get them."""
+    examples, card, length = Examples(train, model.card), model.card, int(train.lengths.max())
+    chosen = choose_windows(examples, _PRETRAINING_WINDOWS, args.seed).tolist()
+
+    def fit() -> Tensor:
+        window = look(model, examples, chosen)
+        hop = _hop(card, len(chosen), length, _PRETRAINING_WINDOWS * _POSITIONS // 2)
+        bank = Filters(len(card.channels), length, hop=hop)
+        features = bank.adapt(window.values, window.inside, args.seed, logger.accelerator.device)
+        return principal_components(features, FEATURES)
+
+    targets = _kept(nn.Module(), fit, (card, train.fingerprint, args.seed), [], logger)
+    return dict(zip(chosen, targets, strict=True))
+
+
+def _usual_features(card: Card, train: Windows, is_pretrained: bool) -> list[str]:
+    is_spatial, is_locked = len(card.channels) > 1, len(train) == len(train.recordings)
+    wanted = {
+        "filters": True,
+        "slopes": True,
+        "spectrum": is_spatial or bool(card.rate),
+        "covariance": is_spatial,
+        "within": is_pretrained or (is_spatial and has_groups(train)),
+        "evoked": is_spatial and is_locked and card.outputs <= MOST_RESPONSES,
+        "waveform": is_spatial and is_locked,
+    }
+    return [name for name, is_wanted in wanted.items() if is_wanted]
+
+
+def _hop(card: Card, windows: int, length: int, positions: int) -> int:
+    cost = windows * length * (1 + _CHANNEL_COST * (len(card.channels) - 1))
+    return min(length, math.ceil(cost / positions))
+
+
+def _pretrained_within(source: Path | None, card: Card, logger: Logger) -> MaskedAutoencoder | None:
+    start = Card.read(source) if source else None
+    if not (source and start and start.within_length) or start.outputs:
+        return None
+    same = [(each.channels, each.std, each.rate, each.preprocessing.steps) for each in (start, card)]
+    if same[0] != same[1]:
+        logger.log_messages("The channels, scale or filters differ from pre-training's, so only its encoder is used.")
+        return None
+    model = saving.load(source)
+    return model if isinstance(model, MaskedAutoencoder) else None
+
+
+def _kept(
+    module: nn.Module, fit: Callable[[], Tensor], key: object, inputs: Iterable[Tensor], logger: Logger
+) -> Tensor:
+    """What `fit` returns, and the buffers that it sets in `module`. One process of a machine fits for all."""
+
+    def make(folder: Path) -> None:
+        result = fit()
+        tensors = {"result": result, **module.state_dict()}
+        (folder / _FILE).write_bytes(save({name: each.contiguous() for name, each in tensors.items()}))
+
+    digests = [describe_values([each.numpy().tobytes()]) for each in inputs]
+    folder = cached("features", (key, type(module).__name__, digests, logger.accelerator.device.type), make)
+    tensors = load((folder / _FILE).read_bytes())
+    result = tensors.pop("result")
+    module.load_state_dict(tensors)
+    return result
+
+
+def _describe(heads: FixedHeads, card: Card, unit: str | None) -> str:
+    fitted = f"Fixed heads, fitted to {card.landmarks:,} windows"
+    if unit is None:
+        return f"{fitted}, which are too few to hold any out, so they weigh the same: {', '.join(card.features)}."
+    *scores, mixed = heads.scores.tolist()
+    each = zip(card.features, scores, heads.weights.tolist(), strict=True)
+    listing = ", ".join(f"{name} {score:.3f} ({weight:.0%})" for name, score, weight in each)
+    score = "R²" if card.target else "Accuracy"
+    return f"{fitted}. {score} on a held-out {unit} (and weight): {listing}; mixed {mixed:.3f}."

@@ -1,0 +1,45 @@
+"""The mix of the transformer and the fixed heads. The transformer's share of it is learned on held-out units."""
+
+import math
+
+import torch
+import xxhash
+from torch import Tensor, nn
+from torch.nn.functional import logsigmoid
+
+from samestep.tasks.series.fixed_heads import FixedHeads
+from samestep.tasks.series.signals import Visible
+
+_PRIOR_SHARE, _PRETRAINED_SHARE = 0.2, 1 / 3
+_PRIOR_EXAMPLES = 5  # what those are worth
+
+
+class Mix(nn.Module):
+    """For `steps` steps, some units train the share and not the transformer. They have `examples` windows that count.
+
+    The fixed heads' predictions for those windows were made without their units too, so neither side knows them.
+    """
+
+    def __init__(self, fixed: FixedHeads, examples: int = 0, steps: int = 0, is_pretrained: bool = False) -> None:
+        super().__init__()
+        self.fixed, self.examples, self.steps = fixed, examples, steps
+        self.prior = _PRETRAINED_SHARE if is_pretrained else _PRIOR_SHARE
+        self.share_logit = nn.Parameter(torch.full((1,), math.log(self.prior / (1 - self.prior))))
+        self._remembered: dict[object, Tensor] = {}
+
+    def forward(self, encoder: Tensor, fixed: Tensor) -> Tensor:
+        share = self.share_logit.sigmoid()
+        return share * encoder + (1 - share) * fixed
+
+    def prior_loss(self) -> Tensor:
+        """One window's part of a beta prior, which decides the share when the held-out windows are very few."""
+        likelihood = self.prior * logsigmoid(self.share_logit) + (1 - self.prior) * logsigmoid(-self.share_logit)
+        return -likelihood * _PRIOR_EXAMPLES / max(1, self.examples)
+
+    def remembered(self, window: Visible) -> Tensor:
+        """The fixed heads' output, computed once for a validation batch however often that is scored."""
+        parts = (window.values.float(), window.inside)
+        key = (window.values.shape, *(xxhash.xxh3_128_digest(each.cpu().numpy().tobytes()) for each in parts))
+        if key not in self._remembered:
+            self._remembered[key] = self.fixed(window)
+        return self._remembered[key].to(window.values.device)
