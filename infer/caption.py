@@ -142,20 +142,23 @@ def _answer_table(args: Options, questions: "Questions", out: Path) -> None:
 
 
 def _answer_images(args: Options, paths: list[Path]) -> None:
-    from samestep.readers.images.files import open_image
+    from samestep.readers.image_text.cells import text_in
+    from samestep.readers.image_text.rows import Example
+    from samestep.readers.images.files import ImageRef, open_image
     from samestep.tasks.common.inference import batches, readable_images
-    from samestep.tasks.vlm.boxes import draw_boxes, parse_boxes
+    from samestep.tasks.vlm.answering import boxes_in
+    from samestep.tasks.vlm.boxes import draw_boxes
 
     model = _open_model(args)
     for number, group in enumerate(batches(readable_images(paths)[0], args.batch_size)):
         answers = model.answer(group, args.prompt or "", args.batch_size, number * args.batch_size)
         for path, answer in zip(group, answers, strict=True):
             line: dict[str, object] = {"image": str(path), "answer": answer}
-            if boxes := parse_boxes(answer):
+            if boxes := boxes_in(model, Example(ImageRef.of(path), answer, text_in(args.prompt)), answer):
                 picture = open_image(path)
                 drawn = _save(draw_boxes(picture, boxes), args.out, path.stem)
                 found = [{"label": box.label, "box": box.pixels(picture.size)} for box in boxes]
-                line |= {"boxes": found, "picture": str(drawn)}
+                line |= {"boxes": found, "confidences": [box.confidence for box in boxes], "picture": str(drawn)}
                 print(f"Boxes: {drawn}", file=sys.stderr)
             print(json.dumps(line) if args.jsonl else f"{_one_line(str(path))}\t{_one_line(answer)}", flush=True)
 

@@ -10,6 +10,7 @@ import pyarrow as pa
 import xxhash
 from tqdm import tqdm
 
+from samestep.readers.image_text.detection.records import Box
 from samestep.readers.image_text.questions import Questions
 from samestep.readers.image_text.rows import Example
 from samestep.readers.tables.table import plain_name
@@ -17,6 +18,9 @@ from samestep.readers.tables.writing import write_table
 from samestep.tasks.common.inference import batches
 from samestep.tasks.common.pretrained import model_digest
 from samestep.tasks.vlm.batches import Question
+from samestep.tasks.vlm.box_formats import find_boxes
+from samestep.tasks.vlm.boxes import as_json
+from samestep.tasks.vlm.confidence import confident_boxes
 from samestep.tasks.vlm.formats import UnfitChat
 from samestep.tasks.vlm.model import VisionLanguageModel
 from samestep.tasks.vlm.sampling import Sampling
@@ -45,10 +49,12 @@ class Answering:
         earlier = set(self.journal.results)
         total = sum(1 for _ in questions.open().rows)
         with tqdm(total=total, unit=" rows", leave=False, disable=None) as progress:
-            for window in batches(enumerate(questions), self.batch_size * _BATCHES_SORTED_TOGETHER):
+            for rows in batches(enumerate(questions), self.batch_size * _BATCHES_SORTED_TOGETHER):
+                window = self._readable(rows)
                 for group in batches(self._unanswered(window), self.batch_size):
                     answers = self.model.answer_all(group, self.batch_size)
-                    self.journal.add({self.keys[each.number]: text for each, text in zip(group, answers, strict=True)})
+                    done = ((question.number, answer) for question, answer in zip(group, answers, strict=True))
+                    self.journal.add({self.keys[row]: self._cells(window[row], answer) for row, answer in done})
                     progress.update(len(group))
                 progress.update(len(self.keys) - progress.n)
         if len(self.faults) == total:
@@ -78,19 +84,22 @@ class Answering:
             **{f"--{name}": value for name, value in flags.items()},
         }
 
-    def _unanswered(self, window: list[tuple[int, Example | BadExample]]) -> Iterator[Question]:
-        waiting = []
-        for position, example in window:
+    def _readable(self, rows: list[tuple[int, Example | BadExample]]) -> dict[int, Example]:
+        readable = {}
+        for position, example in rows:
             self.keys.append("")
             try:
                 if isinstance(example, BadExample):
                     raise example
                 self.keys[position] = self._key(position, example)
-                waiting.append((position, example))
+                readable[position] = example
             except BadExample as bad:
                 self._leave_out(position, bad)
+        return readable
+
+    def _unanswered(self, window: dict[int, Example]) -> Iterator[Question]:
         asked: set[str] = set()
-        for position, example in sorted(waiting, key=lambda row: (len(row[1].images), len(row[1].context))):
+        for position, example in sorted(window.items(), key=lambda row: (len(row[1].images), len(row[1].context))):
             if self.keys[position] in self.journal.results or self.keys[position] in asked:
                 continue
             try:
@@ -109,9 +118,8 @@ class Answering:
         return xxhash.xxh3_128_hexdigest(json.dumps(asked).encode())
 
     def _question(self, position: int, example: Example) -> Question:
-        pictures = [example.open(self.model.format.image_size, number) for number in range(len(example.images))]
         try:
-            question = self.model.ask(example.messages[:-1], pictures)
+            question = _ask(self.model, example)
         except UnfitChat as error:
             raise BadExample(example.file, str(error), example.row) from None
         if len(question.ids) >= self.model.max_positions:
@@ -120,21 +128,44 @@ class Answering:
         question.number = position
         return question
 
+    def _cells(self, example: Example, answer: str) -> dict[str, Any]:
+        if not (boxes := boxes_in(self.model, example, answer)):
+            return {"answer": answer}
+        size = _last_size(example)
+        return {"answer": answer, "boxes": [as_json(box, size) for box in boxes]}
+
     def _leave_out(self, position: int, bad: BadExample) -> None:
         self.faults[position] = BadExample(bad.file, bad.reason, bad.row)  # a traceback would keep its image alive
         if len(self.faults) <= _MOST_WARNINGS:
             _say(f"warning: no answer for {bad}")
 
     def _columns(self, own: list[str]) -> pa.Table:
-        """The column of errors is there only if there are some."""
-        columns = {"answer": [self.journal.results.get(key) for key in self.keys]}
+        """The columns of boxes and of errors are there only if some row has one."""
+        rows = [self.journal.results.get(key) for key in self.keys]
+        columns = {"answer": [row and row["answer"] for row in rows]}
+        if any(row and "boxes" in row for row in rows):
+            columns["boxes"] = [row and row.get("boxes", []) for row in rows]
         if self.faults:
             faults = map(self.faults.get, range(len(self.keys)))
             columns["error"] = [bad and f"row {bad.row}: {bad.reason}" for bad in faults]
         taken = set(map(plain_name, own))
-        return pa.table(
-            {f"model_{name}" if name in taken else name: pa.array(each, pa.string()) for name, each in columns.items()}
-        )
+        return pa.table({f"model_{name}" if name in taken else name: each for name, each in columns.items()})
+
+
+def boxes_in(model: VisionLanguageModel, example: Example, answer: str) -> list[Box]:
+    """In the model's own convention, and on the example's last image."""
+    if not example.images or next(find_boxes(answer, model.prompting.box_format), None) is None:
+        return []
+    return next(confident_boxes(model, [(_ask(model, example), answer, _last_size(example))], 1))
+
+
+def _ask(model: VisionLanguageModel, example: Example) -> Question:
+    pictures = [example.open(model.format.image_size, number) for number in range(len(example.images))]
+    return model.ask(example.messages[:-1], pictures)
+
+
+def _last_size(example: Example) -> tuple[int, int]:
+    return example.open(None, len(example.images) - 1).size
 
 
 def _say(message: str) -> None:

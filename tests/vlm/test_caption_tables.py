@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers as hf
 
+from benchmarks.cases.vlm_families import save_qwen2_5_vl, save_qwen3_vl
 from benchmarks.cases.vlm_models import picture
 from samestep.cli import main
 from samestep.tasks.vlm.model import VisionLanguageModel
@@ -237,6 +238,25 @@ def test_equal_rows_get_samples_of_their_own_and_the_seed_changes_them(capsys):
         printed.append([json.loads(line)["answer"] for line in capsys.readouterr().out.splitlines()])
     assert printed[0] == printed[1]
     assert printed[0][0] == read("0.jsonl")[0]["answer"]
+
+
+@pytest.mark.parametrize(
+    ("save", "expected"), [(save_qwen3_vl, [0, 0.4, 8, 1.6]), (save_qwen2_5_vl, [0, 25, 200, 100])]
+)
+def test_boxes_come_in_the_photos_pixels_from_each_familys_numbers(monkeypatch, capsys, save, expected):
+    # Qwen3-VL counts thousandths. Qwen2.5-VL counts pixels of the image that it sees, which is 40 x 16 here.
+    answer = '[{"bbox_2d": [0, 4, 32, 16], "label": "cat"}]'
+    monkeypatch.setattr(VisionLanguageModel, "_answer", lambda _, questions, *more: [answer] * len(questions))
+    save(Path("qwen"))
+    picture(0, (250, 100)).save("0.png")
+    write("a.jsonl", [ROWS[0], {"question": "No image?"}])
+    main(["caption", "qwen", "a.jsonl", "--max_pixels", "700"])
+    (box,), nothing = (row["boxes"] for row in read())
+    assert (box["label"], box["box"], nothing) == ("cat", expected, [])
+    main(["caption", "qwen", "0.png", "--max_pixels", "700", "--prompt", ROWS[0]["question"], "--jsonl"])
+    line = json.loads(capsys.readouterr().out)
+    assert line["boxes"] == [{"label": "cat", "box": [round(edge) for edge in expected]}]
+    assert 0 < line["confidences"][0] == box["confidence"] < 1
 
 
 def test_samples_follow_the_tempered_nucleus():
