@@ -91,7 +91,16 @@ def join_path(folder: str, cell: str) -> str:
         return path
     # macOS and the tools that copy from it spell accents differently from most tables.
     spellings = (path, *(path.removesuffix(cell) + unicodedata.normalize(form, cell) for form in ("NFC", "NFD")))
-    return next(filter(os.path.exists, spellings), path)
+    return next(filter(os.path.exists, map(_encodable, spellings)), _encodable(path))
+
+
+def _encodable(path: str) -> str:
+    """In an ASCII locale, a file's name is most likely UTF-8."""
+    try:
+        os.fsencode(path)
+    except UnicodeEncodeError:
+        return os.fsdecode(path.encode(errors="surrogateescape"))
+    return path
 
 
 def resolve_path(folder: Path, cell: str) -> Path:

@@ -157,7 +157,7 @@ def _has_weight(turn: Message) -> bool:
     return bool(weight)
 
 
-def _content(role: str, content: Any, chat: Chat, strips_all: bool) -> list[Message]:
+def _content(role: str, content: Any, chat: Chat, as_in_0_1: bool) -> list[Message]:
     pieces = content if isinstance(content, list) else [content]
     objects = [piece for piece in pieces if isinstance(piece, dict)]
     if role == "assistant" and objects and not any(map(_kind, objects)):
@@ -167,7 +167,7 @@ def _content(role: str, content: Any, chat: Chat, strips_all: bool) -> list[Mess
         if is_image and role != "user":
             raise ValueError("an image is not in a user's turn")
         chat.images += [value] if is_image else []
-        parts.append(dict(IMAGE) if is_image else {"type": "text", "text": value.strip() if strips_all else value})
+        parts.append(dict(IMAGE) if is_image else {"type": "text", "text": _tidy(value, as_in_0_1)})
     texts = [part for part in parts if part["type"] == "text"]
     if role == "assistant" and not texts:
         raise ValueError("an answer is empty")
@@ -177,6 +177,10 @@ def _content(role: str, content: Any, chat: Chat, strips_all: bool) -> list[Mess
     if texts and parts[-1] is texts[-1]:
         texts[-1]["text"] = texts[-1]["text"].rstrip()
     return parts
+
+
+def _tidy(text: str, as_in_0_1: bool) -> str:
+    return text.strip() if as_in_0_1 else text.replace("\0", "").replace("\r\n", "\n")
 
 
 def _kind(piece: Message) -> str | None:

@@ -198,6 +198,8 @@ class Columns:
         ends = ends[-1:] if self.whole_chats else [end for end in ends if chats.count_images(messages[:end])]
         if not ends:
             raise ValueError("its messages hold no user's turn followed by an answer to learn")
+        if self.whole_chats and not row.images and not all(message["content"] for message in messages):
+            raise ValueError("a user's turn is empty")
         found = [row.with_chat(messages[:end]) for end in ends]
         if len(found[-1].chat) > MAX_TEXT:
             raise ValueError(f"its chat is over the limit of {MAX_TEXT:,} characters")

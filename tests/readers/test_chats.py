@@ -1,7 +1,10 @@
 """Chats as TRL, LLaMA-Factory and OpenAI write them, with any number of images."""
 
 import json
+import os
 import pickle
+import subprocess
+import sys
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -51,6 +54,7 @@ def text(words):
 
 WRITTEN = [
     ({"messages": turns("q", "a")}, "q|a"),
+    ({"messages": turns("q\r\nr\0", "a")}, "q\nr|a"),
     ({"images": [], "messages": turns("q", "a", "r", "b")}, "q|a|r|b"),
     ({"images": [A, B], "messages": turns("q", "a")}, f"<{A}><{B}>q|a"),
     ({"images": [A, B], "messages": turns("Is <image> like <image>?", "a")}, f"Is <{A}> like <{B}>?|a"),
@@ -118,6 +122,7 @@ CALL = {"role": "assistant", "content": "Let me see.", "tool_calls": [{"function
         ({"messages": turns("q", [{"type": "thinking", "thinking": "hm"}, text("a")])}, "holds thinking"),
         ({"messages": [{"user": "q", "assistant": "a", "weight": 0.5}]}, "the weight 0.5"),
         ({"messages": [{"user": "q", "assistant": "a", "loss": False}]}, "an answer to learn"),
+        ({"messages": turns(None, "a")}, "a user's turn is empty"),
         ({"videos": ["a.mp4"], "messages": turns("<video>q", "a")}, "it has videos"),
         ({"scan": A, "messages": turns("q", "a")}, "add --image_column scan"),
         ({"image_id": 7, "messages": turns("q", "a")}, "add --image_column image_id"),
@@ -198,3 +203,12 @@ def test_inspect_lists_a_rows_images_and_draws_them(tmp_path, capsys):
     lines = map(json.loads, capsys.readouterr().out.splitlines())
     assert [(line["image"], line.get("images")) for line in lines] == [(None, []), (A, None), (B, [B, C])]
     assert (tmp_path / "sheet.png").exists()
+
+
+def test_an_accented_file_name_is_found_in_an_ascii_locale(tmp_path):
+    (tmp_path / A).rename(os.fsdecode("é.jpg".encode()))
+    table = write_jsonl(tmp_path / "a.jsonl", [{"images": ["é.jpg", "é.jpg"], "messages": turns("q", "a")}])
+    command = [sys.executable, "-c", "from samestep.cli import main; main()", "inspect", "vlm", table, "--check"]
+    locale = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    done = subprocess.run([*command, "--jsonl"], env=os.environ | locale, capture_output=True, check=True)
+    assert json.loads(done.stdout)["images"] == ["é.jpg"] * 2
