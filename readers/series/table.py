@@ -144,8 +144,7 @@ class _Reader:
             self.found.notes.append("Event rows, which hold a remark or a marker and no sample, are ignored.")
         by_position = all(map(str.isdecimal, names)) and set(names) != set(",".join(chosen).split(","))
         channels = positions(len(names)) if by_position else tuple(names)
-        regression = are_targets(self.labels.tolist()) and bool((self.labels[1:] != self.labels[:-1]).mean() > 0.5)
-        regression = targets == "numbers" or (regression and targets == "auto")
+        regression = targets == "numbers" or (targets == "auto" and are_targets(list(filter(None, self.labels))))
         for all_rows in parts:
             rows = all_rows[~events[all_rows]]
             if not len(rows) or self._unreadable(names, rows):

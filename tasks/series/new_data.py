@@ -81,7 +81,8 @@ def _other_scale(card: Card, recordings: Sequence[Recording]) -> str | None:
     mean, std = map(np.array, moments(recordings))
     ratio = float(np.median(np.hypot(mean, std) / np.hypot(card.mean, card.std)))
     if not 1 / _OTHER_UNITS < ratio < _OTHER_UNITS:
-        size = f"{max(ratio, 1 / ratio):,.0f} times {'larger' if ratio > 1 else 'smaller'}"
+        factor = float(f"{max(ratio, 1 / ratio):.2g}")
+        size = f"{factor:,.0f} times {'larger' if ratio > 1 else 'smaller'}"
         return f"the values are about {size} than in training"
     shift = float(np.median(np.abs(mean - card.mean) / card.std))
     return f"the values lie {shift:,.0f} standard deviations from the training mean" if shift > _OTHER_LEVEL else None

@@ -95,3 +95,10 @@ def test_a_regressor_is_cross_validated_on_a_device_with_one_host_synchronisatio
     assert [len(waits) for waits, _, _ in steps] == [1] * 12
     results = json.loads((tmp_path / "run/results.json").read_text())
     assert results["cv/mae"] == pytest.approx(results["cv/pooled/mae"])  # the folds are of one size
+
+
+def test_a_target_from_a_slower_sensor_is_interpolated(tmp_path):
+    rows = [[np.sin(n), "" if n % 10 else n + 0.5] for n in range(101)]
+    (tmp_path / "a.csv").write_text(csv_text(["x", "target"], rows))
+    windows = Windows(read_recordings([str(tmp_path / "a.csv")], RecordingOptions()).recordings, 50, 50)
+    np.testing.assert_allclose(window_targets(windows), [25, 75])
