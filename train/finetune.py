@@ -12,7 +12,7 @@ from samestep.utils.script import run_script
 if TYPE_CHECKING:
     from accelerate import Accelerator
 
-    from samestep.tasks.series.reader import Splits
+    from samestep.tasks.series.splits import Splits
     from samestep.utils.logger import Logger
 
 Features = Literal["filters", "slopes", "spectrum", "covariance", "within", "evoked", "waveform"]

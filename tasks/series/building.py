@@ -23,9 +23,9 @@ from samestep.tasks.series.model import Classifier, MaskedAutoencoder, Regressor
 from samestep.tasks.series.montage import load_encoder
 from samestep.tasks.series.new_data import usual_stretch
 from samestep.tasks.series.options import SeriesOptions
-from samestep.tasks.series.reader import classes_of
 from samestep.tasks.series.saving import load
 from samestep.tasks.series.signals import Visible, moments
+from samestep.tasks.series.splits import classes_of
 from samestep.utils.errors import UserError
 from samestep.utils.logger import Logger
 

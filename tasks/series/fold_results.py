@@ -19,7 +19,7 @@ from samestep.tasks.series.evaluation import OUTPUTS, draw_errors, report_groups
 from samestep.tasks.series.folds import FOLDS, Fold
 from samestep.tasks.series.metrics import Predictions
 from samestep.tasks.series.options import FoldOptions
-from samestep.tasks.series.reader import classes_of
+from samestep.tasks.series.splits import classes_of
 from samestep.utils.files import read_json, write_if_changed
 from samestep.utils.logger import Logger, json_numbers
 from samestep.utils.saved import find_model

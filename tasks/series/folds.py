@@ -21,7 +21,7 @@ from samestep.engine.distributed.collectives import on_main
 from samestep.engine.reporting.training_log import write_config
 from samestep.tasks.series import exposure
 from samestep.tasks.series.options import FoldOptions, SeriesOptions
-from samestep.tasks.series.reader import Splits
+from samestep.tasks.series.splits import Splits
 from samestep.utils.config import parse_options
 from samestep.utils.errors import UserError
 from samestep.utils.files import checksum, read_json, write_if_changed

@@ -3,17 +3,15 @@
 from collections import defaultdict
 from collections.abc import Hashable, Sequence, Set
 from copy import copy
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cached_property
 from itertools import chain, count
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from samestep.readers import splits as policy
-from samestep.readers.folds import divide
 from samestep.readers.hold_out import select, stratified_hold_out
 from samestep.readers.series.channels import described
 from samestep.readers.series.clock import same_rate, usual_rate
@@ -23,7 +21,7 @@ from samestep.readers.series.labels import HOW_TO_LABEL
 from samestep.readers.series.options import RecordingOptions, in_seconds
 from samestep.readers.series.preparing import Reading, prepare
 from samestep.readers.series.preprocessing import Preprocessing
-from samestep.readers.series.recording import Found, Recording, counted, listed, natural_order, tally
+from samestep.readers.series.recording import Found, Recording, counted, listed, tally
 from samestep.readers.series.simulated import simulate
 from samestep.readers.series.sources import EVERY_COLUMN, list_recordings, read_files, read_recordings
 from samestep.readers.series.targets import describe_targets, holds_targets, keep_numbers, note_choice, number
@@ -32,6 +30,7 @@ from samestep.readers.split_names import SPLITS, split_word
 from samestep.tasks.series import exposure
 from samestep.tasks.series.card import Card
 from samestep.tasks.series.options import SeriesOptions
+from samestep.tasks.series.splits import Splits, classes_of, unknown_classes
 from samestep.utils.errors import UserError
 from samestep.utils.logger import Logger
 from samestep.utils.named_sets import check_names
@@ -41,62 +40,6 @@ _FEW_WINDOWS = 1000
 _TARGET_STRATA = 4
 _SAMPLES_JUDGED = 100_000
 _DEMO_SIZES = {"train": 60, "val": 12, "test": 24}
-
-
-@dataclass
-class Splits:
-    train: Windows
-    val: Windows
-    test: Windows
-    named: dict[str, Windows] = field(default_factory=dict)
-    uncut: policy.Splits[list[Recording]] | None = None
-
-    @classmethod
-    def cut(cls, splits: policy.Splits[list[Recording]]) -> "Splits":
-        reader = splits.reader
-        assert isinstance(reader, RecordingReader)
-        train, val, test = (reader.cut(splits.parts.get(name, [])) for name in SPLITS)
-        return cls(train, val, test, {key: reader.cut(each) for key, each in splits.named.items()}, splits)
-
-    @property
-    def scored(self) -> dict[str, Windows]:
-        return {"val": self.val, "test": self.test} | self.named
-
-    def folds(self, count: int) -> list["Splits"]:
-        assert self.uncut
-        folds = [Splits.cut(each) for each in divide(self.uncut, count)]
-        for position, fold in enumerate(folds, 1):
-            known, held = classes_of(fold.train.recordings), classes_of(fold.test.recordings)
-            if len(known) == 1 or (held and set(known).isdisjoint(held)):
-                raise UserError(
-                    f"--folds {count}: fold {position} would train on the classes {listed(known)}, and be tested on "
-                    f"{listed(held)}. Each class needs at least two groups or recordings."
-                )
-        return folds
-
-    def report(self, logger: Logger) -> None:
-        """For a fold. `load_splits` has reported on all of the data."""
-        assert self.uncut
-        logger.log_messages("\n  ".join(["Data:", *self.uncut.counts().values()]))
-        for warning in _unknown_classes({"test": self.test.recordings}, classes_of(self.train.recordings)):
-            logger.warn(warning)
-
-    def record_training(self, source: Path | None, group: str | None, logger: Logger) -> None:
-        """Validation data counts, since it picks the model."""
-        used = [self.train, *(each for key, each in self.scored.items() if key.startswith("val"))]
-        exposure.write_record(chain(*(each.recordings for each in used)), source, group, logger)
-
-    def check_unseen(self, source: Path, group: str | None, logger: Logger) -> None:
-        tested = [each for key, windows in self.scored.items() if key.startswith("test") for each in windows.recordings]
-        if seen := exposure.seen_by(source, tested, group):
-            what = counted(len(seen), "test group" if group else "test recording")
-            logger.warn(f"{source} was trained on {what} ({listed(seen, 6)}), so they are not unseen data.")
-
-    def check_classes(self, known: Sequence[str], logger: Logger) -> None:
-        """For a saved model's classes. `load_splits` has compared the splits with each other."""
-        if list(known) != classes_of(self.train.recordings):
-            for warning in _unknown_classes({key: each.recordings for key, each in self.scored.items()}, known):
-                logger.warn(warning)
 
 
 def load_splits(
@@ -121,14 +64,10 @@ def load_splits(
         logger.log_messages("No --train_data, so this is the demo: simulated four-electrode EEG with three rhythms.")
     splits = policy.load(reader, "the demo")
     splits.report(logger, args)
-    windows = Splits.cut(splits)
+    windows = Splits.of(splits, reader.cut)
     if splits.train:
         args.fit_to(len(windows.train))
     return windows
-
-
-def classes_of(recordings: Sequence[Recording]) -> list[str]:
-    return sorted({each.label for each in recordings if each.label and not each.regression}, key=natural_order)
 
 
 def read_for_model(card: Card, paths: Sequence[str], options: RecordingOptions) -> Found:
@@ -318,7 +257,7 @@ class RecordingReader(policy.Reader[list[Recording]]):
         if classes := classes_of(splits.train or []):
             if len(classes) < 2 and not args.test_only:
                 raise UserError(f"All training data has the class {classes[0]}, and a classifier needs two.")
-            self.warnings += _unknown_classes(splits.parts, classes)
+            self.warnings += unknown_classes(splits.parts, classes)
 
     def _has_targets(self, recordings: list[Recording]) -> bool:
         args = self.args
@@ -379,18 +318,3 @@ class RecordingReader(policy.Reader[list[Recording]]):
 
 def _groups(recordings: Sequence[Recording]) -> set[str]:
     return {each.group for each in recordings if each.group}
-
-
-def _unknown_classes(parts: dict[str, list[Recording]], known: Sequence[str]) -> list[str]:
-    """Warnings of classes that the model cannot predict. Raises if a split has no other."""
-    warnings = []
-    for name, recordings in parts.items():
-        word, classes = split_word(name), classes_of(recordings)
-        unknown = [each for each in classes if each not in known]
-        if unknown and unknown == classes:
-            raise UserError(
-                f"The {word} data has the classes {listed(classes)}, and the model {listed(known)}. Spell them alike."
-            )
-        if unknown:
-            warnings.append(f"The {word} classes {listed(unknown)} are not trained on, and count as mistakes.")
-    return warnings
