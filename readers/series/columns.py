@@ -125,7 +125,7 @@ def is_time(name: str, values: Array, first: bool) -> bool:
     if plain in _TIMES:
         return True
     values = values[np.isfinite(values)]
-    if len(values) < 2:
+    if len(values) < 2 or not (first or values[0] > 1e9 or _MAYBE_TIME.search(plain)):
         return False
     steps, gaps = np.diff(values), np.diff(np.sort(values))
     rises = (steps >= 0).mean() > 0.95 and (steps > 0).mean() > 0.5

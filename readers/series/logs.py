@@ -1,21 +1,27 @@
 """Sensor logs as recorders write them: with comments and events, without a header, or with spaces for delimiters."""
 
 import re
+import string
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import chain, islice, takewhile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from samestep.readers.series.columns import EXPECTED
 from samestep.readers.series.numbers import MISSING, NUMBER, Numbers
 from samestep.readers.series.recording import Array, counted, positions
 from samestep.readers.tables.delimited import SAMPLE_LINES
-from samestep.readers.tables.table import OpenTable, column_names, delimited_table, plain_name
+from samestep.readers.tables.table import ROW, OpenTable, column_names, delimited_table, plain_name, to_arrow
 from samestep.utils.decoding import read_lines
+from samestep.utils.errors import BadExample
 
+_LARGE = 1 << 18  # bytes
+_PLAIN = (string.ascii_letters + string.digits + "._+-: \r\n").encode()
 _MARGIN = 4
 _SUMMARY = re.compile(r"(grand |sub)?totals?:?|sum|mean|average")
 _COMMENT = re.compile(r"\s*(?!#N/A|#[A-Z/0]+[!?])(#+|%+|//)\s*")  # a spreadsheet's errors are no comments
@@ -36,6 +42,44 @@ def open_log(path: Path, expected: Sequence[str], notes: list[str]) -> tuple[Ope
             widths = f"its header has {counted(len(names), 'cell')} and the rows {len(bare.columns)}"
             notes.append(f"warning: {path}: {widths}, so the header is ignored and the columns are numbered.")
     return delimited_table(path, _table_lines(path, notes), expected, header), header
+
+
+def log_table(path: Path, log: OpenTable, ragged: list[BadExample]) -> pa.Table:
+    """As `to_arrow`. Arrow's own parser is many times faster, and reads a log that needs none of the care above."""
+    first = next(log.rows, None)
+    if first and isinstance(first[1], dict) and len(log.columns) > 1 and path.stat().st_size > _LARGE:
+        with suppress(pa.ArrowException):
+            if (table := _plain_table(path, log, first[0])) and table[:1].to_pylist() == [first[1] | {ROW: first[0]}]:
+                return table
+    log.rows = chain([first] if first else [], log.rows)
+    return to_arrow(log, ragged)
+
+
+def _plain_table(path: Path, log: OpenTable, first_line: int) -> pa.Table | None:
+    """None if a row has quotes, a comment or the header again, or is blank."""
+    import pyarrow.csv
+
+    with path.open("rb") as file:
+        start, has_spaces = sum(map(len, islice(file, first_line - 1))), False
+        file.seek(start)
+        for block in iter(lambda: file.read(1 << 20), b""):
+            has_spaces |= b" " in block
+            if block.translate(None, _PLAIN + log.delimiter.encode()):
+                return None
+    with pa.OSFile(str(path)) as source:
+        source.seek(start)
+        table = pyarrow.csv.read_csv(
+            source,
+            pyarrow.csv.ReadOptions(column_names=log.columns),
+            pyarrow.csv.ParseOptions(delimiter=log.delimiter, ignore_empty_lines=False),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(log.columns, pa.string()), check_utf8=False),
+        )
+    if has_spaces:
+        table = pa.table([pc.ascii_trim_whitespace(column) for column in table.columns], log.columns)
+    firsts, seconds = (pc.is_in(table[name], pa.array(["", name])) for name in log.columns[:2])
+    if pc.any(pc.and_(firsts, seconds)).as_py():
+        return None
+    return table.append_column(ROW, pa.array(np.arange(len(table)) + first_line))
 
 
 def without_margins(table: pa.Table, channels: list[str], notes: list[str]) -> pa.Table:

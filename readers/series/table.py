@@ -16,7 +16,7 @@ from samestep.readers.series.archive import read_ucr, starts_with_classes, witho
 from samestep.readers.series.clock import seconds_in_unit, times_of_day, timing
 from samestep.readers.series.columns import EXPECTED, Roles, column_roles, is_bookkeeping, is_time, looks_like_a_class
 from samestep.readers.series.events import Events, marked
-from samestep.readers.series.logs import event_rows, open_log, without_margins
+from samestep.readers.series.logs import event_rows, log_table, open_log, without_margins
 from samestep.readers.series.numbers import MISSING, Numbers, read_numbers
 from samestep.readers.series.options import RecordingOptions
 from samestep.readers.series.recording import (
@@ -40,7 +40,6 @@ from samestep.readers.tables.table import (
     column_names,
     plain_name,
     read_table,
-    to_arrow,
 )
 from samestep.utils.errors import BadExample, UserError
 
@@ -65,7 +64,7 @@ def read_samples(path: Path, options: RecordingOptions, alone: bool) -> Found:
                 found.notes.append(f"{path}: each row is read as a class and a recording. If not, add --layout long.")
                 found.add(read_ucr(path))
                 return found
-        table = to_arrow(log, ragged)
+        table = log_table(path, log, ragged)
     if not len(table):
         raise ragged[0] if ragged else BadExample(str(path), "has no rows under its header")
     if not header:

@@ -204,3 +204,16 @@ def test_numbers_without_a_header_are_no_archive_once_a_column_has_a_role(tmp_pa
     path = write(tmp_path / "a.csv", lines("7{h},{n},{x},{y}"))
     assert "each row is read as a class and a recording" in read(path)[1]
     assert_allclose(samples(read(path, id_column=("0",), time_column="1")[0]), [X, Y], rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "row",
+    ["", ",,", "time,x,y", "# paused", "19.5, 1 , 2", '19.5,"1",2', "19.5,1", "19.5,1,2,3", "19.5,,", "19.5,nan,n/a"],
+)
+def test_a_large_log_is_read_as_a_small_one_is(tmp_path, monkeypatch, row):
+    path = write(tmp_path / "a.csv", "%Recorder\n" + with_row(PLAIN, row))
+    small, notes, skipped = read(path)
+    monkeypatch.setattr("samestep.readers.series.logs._LARGE", 0)
+    large, *rest = read(path)
+    assert_array_equal(samples(large), samples(small))
+    assert rest == [notes, skipped]
