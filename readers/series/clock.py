@@ -80,7 +80,7 @@ def timing(clock: Array, unit: float | None) -> Timing:
         return Timing()
 
     lag = times - ticks * period
-    jumps = [at for at in np.flatnonzero(steps > limit) if _lasting_rise(lag, at + 1) > limit / 2]
+    jumps = [at for at in np.flatnonzero(steps > limit) if _lasting_rise(lag, int(at) + 1) > limit / 2]
     elapsed = np.ones(len(steps), bool)
     elapsed[jumps] = False
     elapsed[steps < -min(limit, 2 * np.median(forward))] = False

@@ -13,6 +13,7 @@ from samestep.readers.series.recording import Found, Recording, label_text
 from samestep.readers.tables.table import ROW, column_names, find_column, read_table
 from samestep.utils.errors import BadExample, UserError
 
+BAD_CHANNELS = "Channels that are marked as bad are read as missing values."
 _ONSETS = ("onset", "onset_s", "start", "start_time", "time", "seconds")
 _KINDS = ("trial_type", *LABELS, "description", "value", "event", "event_type", "type", "marker", "code")
 _BIDS_KIND = re.compile(r"(_split-\d+)?[-_](eeg|ieeg|meg|raw)$", re.IGNORECASE)
@@ -121,19 +122,21 @@ def _read_event_table(path: Path, recordings: Sequence[Recording], label_column:
     kind = str(find(filled or _KINDS, label_column, required=True))
     delimiter = (table.schema.metadata or {}).get(b"delimiter", b"").decode()
     numbers = read_numbers({name: table[name] for name in (onset, duration) if name}, "auto", delimiter, str(path))
-    for name, column in numbers.items():
-        if column.unreadable.any():
-            row = int(column.unreadable.argmax())
+    for name, parsed in numbers.items():
+        if parsed.unreadable.any():
+            row = int(parsed.unreadable.argmax())
             raise BadExample(str(path), f"{name} is '{table[name][row]}'; write it in seconds", table[ROW][row].as_py())
     durations = numbers[duration].values.tolist() if duration else [0.0] * len(table)
     rows = list(zip(numbers[onset].values.tolist(), durations, table[kind].to_pylist(), strict=True))
     owners = [Path(str(name).replace("\\", "/")) for name in table[file].to_pylist()] if file else None
+    notes = [f"Events are read from the tables' columns {onset} (seconds after the first sample) and {kind}."]
     for recording in recordings:
         own = rows
         if owners is not None:
             own = [row for row, name in zip(rows, owners, strict=True) if _is_called(Path(recording.file), name)]
-        annotate(recording, recording.in_samples(own), as_events=True)
-    notes = [f"Events are read from {onset} and {kind}, in tables such as {path.name.rpartition('_')[2]}."]
+        placed = [row for row in recording.in_samples(own) if label_text(row[2])]
+        annotate(recording, placed, as_events=True)
+        notes += ["Events without an onset or a class, or inside a gap, are left out."] * (len(placed) < len(own))
     if len(recordings) > 1 and not file:
         notes.append(f"warning: {path} has no column file, so {len(recordings):,} recordings all get its events.")
     return notes

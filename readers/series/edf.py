@@ -9,7 +9,7 @@ import numpy as np
 
 from samestep.readers.series.channels import asked_for, find_channel
 from samestep.readers.series.columns import is_bookkeeping
-from samestep.readers.series.companions import channel_table, scoring_file
+from samestep.readers.series.companions import BAD_CHANNELS, channel_table, scoring_file
 from samestep.readers.series.events import Events, annotate, marked
 from samestep.readers.series.recording import Array, Event, Found, Gap, Recording, Signal, listed
 from samestep.readers.tables.table import distinct_names, plain_name
@@ -57,8 +57,8 @@ def read_edf(path: Path, chosen: tuple[str, ...], events: Events = _NO_EVENTS, a
     unused = [name for name in signals if name not in names]
     if unused:
         found.notes.append(f"Signals ignored as inputs: {listed(unused, 200)}.")
-    if bad := [name for name in names if name in bad]:
-        found.notes.append(f"{path}: channels marked as bad are read as missing: {listed(bad)}.")
+    if set(bad) & set(names):
+        found.notes.append(BAD_CHANNELS)
     found.recordings.append(recording)
     return found
 

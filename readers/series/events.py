@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 
 from samestep.readers.series.clock import same_rate, usual_rate
+from samestep.readers.series.numbers import MISSING
 from samestep.readers.series.recording import Array, Event, Found, Recording, counted, label_text, listed, tally
 from samestep.readers.tables.table import TABLE_SUFFIXES
 from samestep.utils.errors import UserError
 
 ANNOTATIONS = "annotations"
+_NO_EVENT = ("0", "false", *MISSING)
 _JOIN = re.compile(r"(bad |edge )?boundary|new segment/.*", re.IGNORECASE)  # of MNE, EEGLAB and BrainVision
 
 
@@ -41,7 +43,7 @@ class Events:
     @classmethod
     def of(cls, options: Any) -> "Events":
         window = tuple(options.event_window or ()) or None
-        return cls(options.events, window, tuple(options.event_classes))
+        return cls(options.events, window, tuple(map(str, options.event_classes)))
 
     @property
     def options(self) -> dict[str, Any]:
@@ -66,7 +68,7 @@ def marked(codes: Array) -> tuple[Event, ...]:
     changes = np.flatnonzero(np.concatenate([[True], codes[1:] != codes[:-1]]))
     labels = (label_text(code) for code in codes[changes].tolist())
     pairs = zip(changes.tolist(), labels, strict=True)
-    return tuple(Event(at, 0, label) for at, label in pairs if label and label.lower() not in ("0", "false"))
+    return tuple(Event(at, 0, label) for at, label in pairs if label and label.lower() not in _NO_EVENT)
 
 
 def annotate(recording: Recording, annotations: Iterable[tuple[float, float, str]], as_events: bool) -> None:

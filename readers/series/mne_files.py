@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from samestep.readers.series.channels import asked_for, find_channel
-from samestep.readers.series.companions import channel_table, suffix_of
+from samestep.readers.series.companions import BAD_CHANNELS, channel_table, suffix_of
 from samestep.readers.series.electrodes import is_brain
 from samestep.readers.series.events import Events, annotate, marked
 from samestep.readers.series.recording import Array, Found, Recording, Signal, label_text, listed
@@ -48,7 +48,7 @@ def _read(mne: Any, path: Path, chosen: tuple[str, ...], events: Events) -> Foun
     scales = np.array([_SCALES.get(int(source.info["chs"][row]["unit"]), 1.0) for row in rows])[:, None]
     if bad := [name for name in inputs if name in (*bad, *source.info["bads"])]:
         scales[np.isin(inputs, bad)] = np.nan
-        found.notes.append(f"{path}: channels marked as bad are read as missing: {listed(bad)}.")
+        found.notes.append(BAD_CHANNELS)
 
     if isinstance(source, mne.BaseEpochs):
         if events.source:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby, pairwise
 
 import numpy as np
+import xxhash
 
 from samestep.readers.series.cache import stored_signals, survey
 from samestep.readers.series.clock import same_rate, usual_rate
@@ -37,7 +38,6 @@ def prepare(found: Found, options: RecordingOptions, reading: Reading) -> None:
         read_event_tables(found, events, options.label_column)
     if unused := dict.fromkeys(name for each in found.recordings for name in each.unused_events):
         found.notes += [] if events.source else [f"Annotations, which --events annotations reads: {listed(unused)}."]
-    before = found.recordings
     if not reading.as_0_1:
         _note_gaps(found)
         found.recordings = [piece for each in found.recordings for piece in _between_gaps(each)]
@@ -47,11 +47,18 @@ def prepare(found: Found, options: RecordingOptions, reading: Reading) -> None:
         found.recordings = [piece for each in found.recordings for piece in _without_rejected(each)]
     if events.source:
         cut_at_events(found, events)
-    if any(not each.digest for each in found.recordings) or len(before) != len(found.recordings):
-        survey(found.recordings)
+    survey(found.recordings)
+    if empty := sum(min(each.missing) == each.length for each in found.recordings):
+        found.notes.append(f"Epochs or pieces left out, as all of their values are missing: {empty:,}.")
         found.recordings = [each for each in found.recordings if min(each.missing) < each.length]
     for recording in found.recordings:
         recording.preprocessing = preprocessing
+        if recording.origin:  # A filter's last bits differ between processors, and a run must resume on any.
+            recording.digest = _digest((recording.origin, recording.offset, recording.length))
+
+
+def _digest(description: object) -> str:
+    return xxhash.xxh3_64_hexdigest(repr(description).encode())
 
 
 def _settle_rates(found: Found, options: RecordingOptions, preprocessing: Preprocessing, events: Events) -> None:
@@ -116,7 +123,7 @@ def _preprocess(found: Found, preprocessing: Preprocessing) -> None:
         if others := [name for name in channels if not is_brain(name)]:
             found.notes.append(f"These channels are not EEG, and stay out of the average reference: {listed(others)}.")
     survey(found.recordings)
-    done, short = [], []
+    done, short = list[Recording](), list[str]()
     for file, own in groupby(found.recordings, lambda each: each.file):
         runs = _continuous(list(own))
         for rate in {run[0].rate for run in runs if run[0].rate and preprocessing.needs_rate}:
@@ -140,7 +147,7 @@ def _continuous(recordings: list[Recording]) -> list[list[Recording]]:
     for before, after in pairwise(recordings):
         adjacent = before.id == after.id and before.offset is not None and before.offset + before.length == after.offset
         is_next_class = after.row is not None and before.label != after.label  # of a table's column of classes
-        if adjacent and is_next_class and after.offset not in (gap.sample for gap in after.gaps):
+        if adjacent and is_next_class and all(gap.sample != after.offset for gap in after.gaps):
             runs[-1].append(after)
         else:
             runs.append([after])
@@ -158,9 +165,11 @@ def _preprocessed(runs: list[list[Recording]], preprocessing: Preprocessing) -> 
             yield preprocessing.apply(values, run[0].channels, run[0].rate)
 
     first = runs[0][0]
-    key = (replace(preprocessing, rate=None), first.channels, [[(e.digest, e.rate) for e in run] for run in runs])
+    steps = (list(preprocessing.steps.values()), list(map(is_brain, first.channels)) * bool(preprocessing.reference))
+    origins = [_digest((steps, float(run[0].rate or 0), [each.digest for each in run])) for run in runs]
     size = len(first.channels) * sum(each.length for run in runs for each in run)
-    for run, signal in zip(runs, stored_signals(key, size, filtered), strict=True):
+    signals = stored_signals((origins, replace(preprocessing, rate=None)), size, filtered)
+    for run, signal, made_from in zip(runs, signals, origins, strict=True):
         ratio, origin = float(preprocessing.ratio(run[0].rate)), run[0].offset or 0
         whole = replace(
             run[0],
@@ -173,6 +182,7 @@ def _preprocessed(runs: list[list[Recording]], preprocessing: Preprocessing) -> 
             events=run[0].events and tuple(each.scaled(ratio) for each in run[0].events),
             length=signal.view().shape[1],
             digest="",
+            origin=made_from,
         )
         if len(run) == 1:
             yield whole

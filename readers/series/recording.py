@@ -102,6 +102,7 @@ class Recording:
     unused_events: tuple[str, ...] = ()  # the names of annotations that nobody asked for
     time_column: str | None = None  # if that gave the sampling rate
     drift: float = 1.0  # how long its clock takes for a second's worth of samples
+    origin: str = ""  # once it is preprocessed: a digest of what went in, and of what was done
     family: str = ""  # shared with its near copies, where those have been looked for
     preprocessing: "Preprocessing | None" = None  # what it has been through
 

@@ -54,8 +54,8 @@ def read_samples(path: Path, options: RecordingOptions, alone: bool) -> Found:
         log, header, table = OpenTable([], iter(())), True, read_table(path, bad=ragged)
     else:
         log, header = open_log(path, expected, found.notes)
-        has_roles = options.label_column or options.time_column or options.events
-        has_roles = has_roles or (options.id_column and not options.labels)
+        named = options.label_column or options.time_column or options.events
+        has_roles = named or (options.id_column and not options.labels)
         if not header and options.layout != "long" and not has_roles:
             archive_name = path.suffix.lower() in (".tsv", ".txt") and path.stem.endswith(("_TRAIN", "_TEST"))
             if options.layout == "rows" or archive_name:

@@ -7,7 +7,7 @@ import xxhash
 
 from samestep.readers.series.clock import same_rate, usual_rate
 from samestep.readers.series.options import WindowOptions, in_seconds
-from samestep.readers.series.recording import Array, Recording
+from samestep.readers.series.recording import Array, Recording, counted
 from samestep.utils.errors import UserError
 
 _LONGEST_WHOLE, _USUAL_WINDOW = 3000, 512
@@ -21,6 +21,19 @@ def settle_window(options: WindowOptions, recordings: Sequence[Recording], epoch
     if stride and not window:
         raise UserError("--stride needs a --window: as it is, each recording is one window.")
     return window, stride or window
+
+
+def without_remnants(recordings: list[Recording], window: int, notes: list[str]) -> list[Recording]:
+    """What gaps and bad spans leave of a long recording is no example unless it fills a window."""
+    long = {(each.file, each.id, each.label) for each in recordings if each.length >= window}
+    kept = [
+        each
+        for each in recordings
+        if each.length >= window or not (each.gaps or each.rejected) or (each.file, each.id, each.label) not in long
+    ]
+    if count := len(recordings) - len(kept):
+        notes.append(f"{counted(count, 'piece')} between gaps or bad spans left out, as shorter than a window.")
+    return kept
 
 
 def _samples(name: str, length: int | str | None, recordings: Sequence[Recording]) -> int | None:

@@ -12,7 +12,7 @@ from samestep.readers.series.options import RecordingOptions, WindowOptions
 from samestep.readers.series.recording import Recording, Signal, counted
 from samestep.readers.series.windows import Windows, settle_window
 from samestep.tasks.series.card import Card
-from samestep.tasks.series.reader import read_for_model
+from samestep.tasks.series.inheritance import read_for_model
 from samestep.tasks.series.signals import moments
 from samestep.utils.errors import UserError
 

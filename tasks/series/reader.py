@@ -18,17 +18,17 @@ from samestep.readers.series.clock import same_rate, usual_rate
 from samestep.readers.series.columns import is_bookkeeping
 from samestep.readers.series.copies import near_copies
 from samestep.readers.series.labels import HOW_TO_LABEL
-from samestep.readers.series.options import RecordingOptions, in_seconds
+from samestep.readers.series.options import in_seconds
 from samestep.readers.series.preparing import Reading, prepare
-from samestep.readers.series.preprocessing import Preprocessing
 from samestep.readers.series.recording import Found, Recording, counted, listed, tally
 from samestep.readers.series.simulated import simulate
-from samestep.readers.series.sources import EVERY_COLUMN, list_recordings, read_files, read_recordings
+from samestep.readers.series.sources import EVERY_COLUMN, list_recordings, read_files
 from samestep.readers.series.targets import describe_targets, holds_targets, keep_numbers, note_choice, number
-from samestep.readers.series.windows import Windows, settle_window
+from samestep.readers.series.windows import Windows, settle_window, without_remnants
 from samestep.readers.split_names import SPLITS, split_word
 from samestep.tasks.series import exposure
 from samestep.tasks.series.card import Card
+from samestep.tasks.series.inheritance import inherited_events, inherited_preprocessing
 from samestep.tasks.series.options import SeriesOptions
 from samestep.tasks.series.splits import Splits, classes_of, unknown_classes
 from samestep.utils.errors import UserError
@@ -70,20 +70,6 @@ def load_splits(
     return windows
 
 
-def read_for_model(card: Card, paths: Sequence[str], options: RecordingOptions) -> Found:
-    """New recordings as the model needs them: with its channels and preprocessing, and never cut by their labels.
-
-    A model of epochs gets epochs. Events that last, such as sleep stages, are labels, and are read only on request.
-    """
-    options = replace(options, targets="none", **_inherited_events(options, card) if card.events.window else {})
-    reading = Reading(card.preprocessing)
-    return read_recordings(paths, options, "test", card.channels, "the model", card.selected, reading)
-
-
-def _inherited_events(options: RecordingOptions, card: Card) -> dict[str, Any]:
-    return {name: getattr(options, name) or saved for name, saved in card.events.options.items()}
-
-
 def hold_out(
     recordings: list[Recording], fraction: float, seed: int, by_class: bool = True
 ) -> tuple[list[Recording], list[Recording]]:
@@ -119,11 +105,13 @@ class RecordingReader(policy.Reader[list[Recording]]):
         self.regresses: bool | None = None  # and this
         self.everything: list[Recording] = []
         self.without: Set[Hashable] = frozenset()
-        self.reading = Reading(self._preprocessing(), as_0_1=self.continues_0_1)
+        self.reading = Reading(
+            inherited_preprocessing(args, start, self.owner, self.warnings), as_0_1=self.continues_0_1
+        )
         self.options = args  # for reading: a model that is only scored gets the examples that it was trained on
         if start and args.test_only:
             self.options = copy(args)
-            vars(self.options).update(_inherited_events(args, start))
+            vars(self.options).update(inherited_events(args, start))
         if self.options.events:
             self.noun = "events"
 
@@ -159,7 +147,9 @@ class RecordingReader(policy.Reader[list[Recording]]):
             bad += others
         elif self.labelled and any(each.label for each in recordings):
             # Stretches between labelled ones are how continuous recordings are marked, so they are no fault.
-            bad += [each.problem("has no class") for each in recordings if not each.label and each.offset is None]
+            marked = {(each.file, each.id) for each in recordings if each.label and each.offset is not None}
+            firsts = (each for each in recordings if not each.offset and (each.file, each.id) not in marked)
+            bad += [each.problem("has no class") for each in firsts if not each.label]
             recordings = [replace(each, regression=False) for each in recordings if each.label]
         elif self.labelled and recordings and split == "test":
             raise UserError(f"{recordings[0].file} gives no classes. {HOW_TO_LABEL}")
@@ -167,6 +157,8 @@ class RecordingReader(policy.Reader[list[Recording]]):
             families = near_copies(recordings)
             recordings = [replace(each, family=families.get(each.digest, "")) for each in recordings]
         self.first = self.first or recordings
+        if any(each.gaps or each.rejected for each in recordings) and not self.continues_0_1:
+            recordings = without_remnants(recordings, self.window_and_stride[0], self.notes)
         self.everything += recordings
         return policy.Records(recordings, bad)
 
@@ -273,21 +265,6 @@ class RecordingReader(policy.Reader[list[Recording]]):
             return False
         self.notes += note_choice(recordings, found)
         return found
-
-    def _preprocessing(self) -> Preprocessing:
-        """That of the saved model, if there is one, with what the user changes."""
-        given = Preprocessing.of(self.args)
-        if self.start is None:
-            return given
-        saved = self.start.preprocessing
-        for name, flag in given.steps.items():
-            before = saved.steps.get(name, f"no --{name}")
-            if flag != before and not (name == "resample" and given.resample == self.start.rate):
-                difference = f"{flag} differs from {self.owner}, which was trained with {before}."
-                if self.args.test_only:
-                    raise UserError(f"{difference} Leave the option out.")
-                self.warnings.append(f"{difference} Its encoder will see another signal.")
-        return replace(saved, **{name: getattr(given, name) for name in given.steps})
 
     def _compare_rates(self, recordings: list[Recording]) -> None:
         """A window in seconds, or an epoch, would have several lengths."""

@@ -34,7 +34,7 @@ def test_only_eeg_is_read_unless_asked_for_and_a_bad_channel_is_missing(tmp_path
     write(tmp_path / "b_raw.fif", raw)
     found = read(tmp_path)
     assert [each.missing for each in found.recordings] == [(0, 0, 0), (0, VALUES.shape[1], 0)]
-    assert "EOG (eog), STIM (stim)" in found.notes[0] and "marked as bad are read as missing: Cz" in found.notes[1]
+    assert "EOG (eog), STIM (stim)" in found.notes[0] and "marked as bad are read as missing" in found.notes[1]
     assert read(tmp_path, channels=("eog", "FP1")).recordings[0].channels == ("EOG", "Fp1")
 
 

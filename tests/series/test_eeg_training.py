@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 from unittest.mock import Mock
 
 import numpy as np
@@ -19,6 +20,7 @@ from samestep.tasks.series.options import SeriesOptions
 from samestep.tasks.series.reader import load_splits
 from samestep.tasks.series.signals import visible
 from samestep.utils.errors import UserError
+from tests.runs import assert_identical, assert_same_steps
 from tests.series.eeg_files import NAMES, RATE, TRIGGERS, VALUES, raw_of, signal, write_csv
 
 NOISE = np.random.default_rng(9).normal(size=VALUES.shape)
@@ -84,6 +86,23 @@ def test_files_of_different_rates_need_resampling_for_windows_in_seconds(tmp_pat
     assert (splits.train.window, len(splits.train)) == (100, 20 + 10)
 
 
+def test_a_remnant_between_gaps_is_no_window(tmp_path):
+    steps = np.arange(VALUES.shape[1])
+    path = write_csv(tmp_path / "a.csv", clock=steps / RATE + 9 * (steps >= 1000) + 9 * (steps >= 1005))
+    train = splits_of(path, window="2s", val_fraction=0)[0].train
+    assert train.lengths.tolist() == [256] * (1000 // 256 + 1555 // 256)
+
+
+def test_the_fingerprint_follows_the_filters_options_and_not_their_rounding(tmp_path, monkeypatch):
+    path = write_csv(tmp_path / "a.csv", signal(seconds=4))
+    first, other = (splits_of(path, resample=rate)[0].train for rate in (64, 64.001))
+    apply = Preprocessing.apply
+    monkeypatch.setattr(Preprocessing, "apply", lambda *given: np.nextafter(apply(*given), np.float32(0)))
+    again = splits_of(path, resample=64)[0].train
+    assert (again.read(0) != first.read(0)).any()
+    assert other.fingerprint != first.fingerprint == again.fingerprint
+
+
 def test_preprocessing_is_inherited_from_a_saved_model_or_checked_against_it(tmp_path):
     pytest.importorskip("mne")
     saved = Preprocessing(RATE, (1, 30), resample=64)
@@ -128,3 +147,18 @@ def test_from_pretraining_on_one_montage_to_predictions_on_another(tmp_path, mon
     main(f"inspect finetune erp --jsonl {events}".split())
     line = json.loads(capsys.readouterr().out.splitlines()[1])
     assert (line["label"], line["rate"], line["start_seconds"]) == ("rare", RATE, 300 / RATE)
+
+
+def test_a_run_on_filtered_epochs_takes_the_same_steps_in_micro_batches_and_resumes(tmp_path, monkeypatch):
+    pytest.importorskip("mne")
+    monkeypatch.chdir(tmp_path)
+    for number in range(3):
+        write_csv(tmp_path / f"erp/{number}.csv", signal(number), Marker=TRIGGERS.astype(int))
+    flags = "--events Marker --event_window -0.05 0.5 --window 0.25s --band 1 30 --notch 50 --reference average"
+    flags += f" --train_data erp {SMALL.replace('max_steps', 'max_epoch')} --landmarks 4 --log_every 1"
+    main(f"train finetune {flags} --checkpoint_dir whole".split())
+    main(f"train finetune {flags} --checkpoint_dir micro --micro_batch_size 3".split())
+    assert_same_steps(tmp_path / "micro", tmp_path / "whole", 1e-4)
+    shutil.copytree("whole", "again")
+    main(["train", "finetune", "--config", "whole/config.yaml", "--checkpoint_dir", "again", "--start_epoch", "1"])
+    assert_identical(tmp_path / "again", tmp_path / "whole")
