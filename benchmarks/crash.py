@@ -22,7 +22,7 @@ class Options:
 
     kills: int = 50
     """At least this many, spread over the tasks and over one process, two, and --bitwise on a changing number."""
-    tasks: tuple[str, ...] = (*TASKS, "folds")
+    tasks: tuple[str, ...] = (*TASKS, "folds", "catalogue")
     """Files in benchmarks/cases/."""
     seed: int = 0
 

@@ -98,10 +98,24 @@ def chunks(hashes: NDArray[np.integer], size: int) -> list[NDArray[np.intp]]:
     return [run[start : start + size] for run in runs for start in range(0, len(run), size)]
 
 
+def is_cached(kind: str, key: object) -> bool:
+    """For an estimate: the entry's files are not checked."""
+    return any((cache_root() / kind / f"{_name(cache_root(), key)}{CACHE_SUFFIX}").glob(f"*/{_CHECKSUMS}"))
+
+
+def free_bytes() -> int:
+    """On the cache's disk."""
+    return shutil.disk_usage(next(each for each in (cache_root(), *cache_root().parents) if each.exists())).free
+
+
+def _name(root: Path, key: object) -> str:
+    """The root is part of the key because an entry may hold the paths of its own files."""
+    return xxhash.xxh3_128_hexdigest(ascii((_version(), root, key)).encode())
+
+
 def _entry(root: Path, kind: str, key: object, make: Make, wait: bool) -> Path | None:
     """None if another process is making it and `wait` is not set."""
-    # The root is part of the key because an entry may hold the paths of its own files.
-    name = xxhash.xxh3_128_hexdigest(ascii((_version(), root, key)).encode())
+    name = _name(root, key)
     copies, lock = root / kind / f"{name}{CACHE_SUFFIX}", root / kind / f"{name}.lock{CACHE_SUFFIX}"
     if folder := _intact(copies):
         return folder

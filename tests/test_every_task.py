@@ -14,20 +14,21 @@ from tests.engine.test_launches import FSDP, ZERO
 from tests.runs import assert_same_steps
 
 
-@pytest.fixture(scope="module", params=TASKS)
+@pytest.fixture(scope="module", params=[*TASKS, "catalogue"])
 def task(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     case = import_module(f"benchmarks.cases.{request.param}")
-    flags = case.flags(folder)
+    flags, script = case.flags(folder), getattr(case, "TASK", request.param)
 
     def train(name, *more, processes=1, env=None):
         # No case's examples divide by seven, so each epoch ends in a short batch.
         words = ["--batch_size", 7, "--max_steps", 8, "--log_every", 1, "--checkpoint_dir", folder / name, *more]
-        output = samestep("train", request.param, *flags, *case.DROPOUT, *words, processes=processes, env=env).finish()
+        output = samestep("train", script, *flags, *case.DROPOUT, *words, processes=processes, env=env).finish()
         assert f"on {processes} cpu process" in output
         return folder / name
 
     train.name, train.folder, train.flags, train.alone = request.param, folder, flags, train("alone")
+    train.script = script
     return train
 
 
@@ -50,7 +51,7 @@ def test_shards_take_the_same_step_and_export_an_ordinary_model(task, env):
 
 
 def test_kills_at_random_moments_lose_nothing(task):
-    processes = 1 + list(TASKS).index(task.name) % 2
+    processes = 1 + list(TASKS).index(task.script) % 2
     kills = campaign(task.name, task.folder, processes, kills=2, seed=0)
     assert [each.inside_save for each in kills][-1]
 
@@ -86,7 +87,7 @@ def watch(task, words):
 
 def watched(task, name, *more):
     words = [*task.flags, "--batch_size", 7, "--max_steps", 12, "--eval_every_iteration", 99, *more]
-    output = Job(watch, task.name, [*words, "--checkpoint_dir", task.folder / name]).finish()
+    output = Job(watch, task.script, [*words, "--checkpoint_dir", task.folder / name]).finish()
     return json.loads(output.rpartition("watched")[2])
 
 

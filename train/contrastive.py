@@ -3,18 +3,18 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from samestep.readers.image_text.options import ImageTextOptions
+from samestep.readers.image_text.options import ImagePairOptions
 from samestep.tasks.contrastive.options import ContrastiveOptions
 from samestep.utils.script import run_script
 
 
 @dataclass
-class Options(ContrastiveOptions, ImageTextOptions):
+class Options(ContrastiveOptions, ImagePairOptions):
     """Image-text contrastive training. With no --train_data, a demo learns to name glyphs."""
 
     task: ClassVar[str] = "contrastive"
     default_epochs: ClassVar[int] = 8
-    may_change: ClassVar[tuple[str, ...]] = ("tower_lr", "image_root")
+    may_change: ClassVar[tuple[str, ...]] = ("tower_lr", "image_root", "zero_shot_templates")
     demo: ClassVar[dict[str, Any]] = {
         "image_model": "tiny",
         "text_model": "tiny",

@@ -26,7 +26,21 @@ def write_pictures(folder: Path, count: int = 30) -> Path:
     return folder
 
 
-def write_towers(folder: Path) -> None:
+def write_catalogue(pictures: Path) -> Path:
+    """A table of those pictures as ten products. Most rows have a wrong text, a wrong image or both."""
+    rows = []
+    for index, (colour, shape) in enumerate(list(product(COLOURS, SHAPES)) * 3):
+        wrong_text = f"something {COLOURS[(index + 2) % 5]}" if index % 3 else ""
+        wrong_image = f"{29 - index // 2:03d}.png" if index % 2 else ""
+        text = f"a {'very ' * (index // 10)}{colour} {shape}"
+        rows.append((f"{index:03d}.png", text, f"{colour}-{shape}", wrong_text, wrong_image))
+    (table := pictures / "catalogue.csv").write_text(
+        csv_text(["file_name", "text", "sku", "wrong_text", "wrong_image"], rows)
+    )
+    return table
+
+
+def write_towers(folder: Path, layers: int = 1) -> None:
     import torch
     import transformers
 
@@ -34,7 +48,7 @@ def write_towers(folder: Path) -> None:
     from samestep.tasks.common.text_tower import save_tokenizer, word_tokenizer
 
     tokenizer = word_tokenizer(["a very picture shows something", *COLOURS, *SHAPES])
-    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+    sizes = {"hidden_size": 16, "num_hidden_layers": layers, "num_attention_heads": 2, "intermediate_size": 32}
     sizes_of_text = {"vocab_size": len(tokenizer), "max_position_embeddings": 32, **sizes}
     still = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
     torch.manual_seed(0)

@@ -156,8 +156,18 @@ def keep_mask(offsets: Tensor, width: int, p: float) -> Tensor:
     threshold = min(round(p * 2**16), 2**16 - 1) - 2**15
     if offsets.is_cpu and offsets.numel() * width <= _SMALL:
         return torch.from_numpy(_host_windows()[offsets.numpy() & (_POOL - 1), :width] >= threshold)
-    values = _pool(offsets.device).unfold(0, width, 1).index_select(0, offsets.flatten() & (_POOL - 1))
-    return (values >= threshold).view(*offsets.shape, width)
+    return (_windows(offsets, width) >= threshold).view(*offsets.shape, width)
+
+
+def random_order(rows: int, count: int, device: torch.device) -> Tensor:
+    """[rows, count]: a permutation for each row, keyed like a mask, or else from torch's generator."""
+    offsets = next_offsets([rows, count], device)
+    values = torch.rand(rows, count, device=device) if offsets is None else _windows(offsets, count)
+    return values.argsort(dim=1, stable=True)
+
+
+def _windows(offsets: Tensor, width: int) -> Tensor:
+    return _pool(offsets.device).unfold(0, width, 1).index_select(0, offsets.flatten() & (_POOL - 1))
 
 
 @cache

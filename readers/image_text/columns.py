@@ -8,8 +8,14 @@ from functools import partial
 from typing import Any
 
 from samestep.readers.image_text import chats
+from samestep.readers.image_text.catalogue import CatalogueColumns
 from samestep.readers.image_text.cells import MAX_TEXT, image_cells, image_in, text_in, texts_in
-from samestep.readers.image_text.options import PromptSourceOptions, ReleasedPromptOptions, SourceOptions
+from samestep.readers.image_text.options import (
+    CatalogueOptions,
+    PromptSourceOptions,
+    ReleasedPromptOptions,
+    SourceOptions,
+)
 from samestep.readers.image_text.rows import NO_IMAGE, Example, Notes, Row
 from samestep.readers.images.files import IMAGE_SUFFIXES, is_image_name
 from samestep.readers.split_names import split_name
@@ -62,23 +68,28 @@ class Columns:
     names: Sequence[str] = ()  # all columns
     whole_chats: bool = False  # and any number of images. Not for contrastive data, nor for a run that began in 0.1
     unread: set[str] = field(default_factory=set)  # what the chats so far held besides
+    catalogue: CatalogueColumns = field(default_factory=CatalogueColumns)
 
     @property
     def used(self) -> list[str]:
         roles = (self.image, *self.texts, self.prompt, self.chat, self.split, self.name, *self.context.values())
-        return [name for name in self.names if name in (*roles, "status")]
+        return [name for name in self.names if name in (*roles, *self.catalogue.used, "status")]
 
     def __str__(self) -> str:
         chosen = {"image": self.image, "text": " or ".join(self.texts), "prompt": self.prompt}
-        chosen |= {"chat": self.chat, "split": self.split}
+        chosen |= {"chat": self.chat, "split": self.split, "group": self.catalogue.group}
+        chosen |= {"negatives": "', '".join(self.catalogue.negatives)}
         chosen |= {role: name for role, name in self.context.items() if name in self.names}
         roles = ", ".join(f"{role} from '{name}'" for role, name in chosen.items() if name)
         unused = [name for name in self.names if name not in (*chosen.values(), *self.texts, self.name)]
+        unused = [name for name in unused if name not in self.catalogue.negatives]
         return f"{roles}; ignored: {', '.join(unused)}" if unused else roles
 
     @property
     def warning(self) -> str:
-        return f"{self.file}: ignored in chats: {'; '.join(sorted(self.unread)[:20])}." if self.unread else ""
+        if self.unread:
+            return f"{self.file}: ignored in chats: {'; '.join(sorted(self.unread)[:20])}."
+        return self.catalogue.warning(self.file)
 
     def read(self, rows: NumberedRows, folder: str | None, notes: Notes, remark: str = "") -> Iterator[Row]:
         """The examples of these rows. What was chosen and ignored goes to `notes`."""
@@ -105,7 +116,9 @@ class Columns:
             if self.split and (word := text_in(cells.get(self.split))) and (split := split_name(word)) is None:
                 raise ValueError(f"its split '{word[:40]}' is not train, validation or test (see --split_column)")
             for example in self._examples(number, cells, folder):
-                yield split, example
+                yield split, self.catalogue.completed(example, cells) if isinstance(example, Example) else example
+            for negative in self.catalogue.negatives_of(cells, self.file, number, folder):
+                yield split, negative
         except ValueError as error:
             yield split, BadExample(self.file, str(error), number)
 
@@ -305,6 +318,8 @@ def choose_columns(
     applies = {"input": alpaca, "system": alpaca or prompt or chat, "history": alpaca}
     context = {role: find_text([role, f"{role}_prompt"]) or role for role in applies if applies[role]}
     columns.context = {role: name for role, name in context.items() if name not in columns.used}
+    if isinstance(options, CatalogueOptions):
+        columns.catalogue = CatalogueColumns.choose(file, [name for name in names if name not in columns.used], options)
     return columns
 
 

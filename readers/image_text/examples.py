@@ -13,9 +13,10 @@ import xxhash
 from numpy.typing import NDArray
 
 from samestep.readers.cache import cached
+from samestep.readers.hold_out import linked_ids
 from samestep.readers.image_text.row_cache import BAD, EXAMPLE_COLUMNS, from_cells, further_images, map_rows, row_at
 from samestep.readers.image_text.rows import Example
-from samestep.readers.images.checks import ImageFacts, check_images
+from samestep.readers.images.checks import ImageFacts, check_images, content_id
 from samestep.readers.images.files import ImageRef
 from samestep.utils.errors import BadExample
 
@@ -77,6 +78,33 @@ class Examples:
     def text_ids(self) -> NDArray[np.int64]:
         return self._line(_TEXT)
 
+    @cached_property
+    def named_group_ids(self) -> NDArray[np.int64]:
+        """Equal where --group_column is. Where that is empty, the image's id."""
+        named = zip(self._values(11), self.image_ids.tolist(), strict=True)
+        return np.fromiter((content_id(group.encode()) if group else image for group, image in named), np.int64)
+
+    @cached_property
+    def group_ids(self) -> NDArray[np.int64]:
+        """The same, but an image that is in two groups joins them."""
+        return linked_ids(self.named_group_ids, np.arange(len(self)), self.image_ids)
+
+    @property
+    def has_groups(self) -> bool:
+        return any(self._values(11))
+
+    def places(self) -> Iterator[tuple[str, int | None]]:
+        """Each example's file and row."""
+        return zip(self._values(3), self._values(9), strict=True)
+
+    def spools(self) -> tuple[list[Path], NDArray[np.intp]]:
+        """The files of rows, and for each example which of them has it."""
+        ends = np.cumsum([len(map_rows([file])) for file in self._files])
+        return self._files, ends.searchsorted(self._line(_ROW), side="right")
+
+    def is_of_kind(self, kind: str) -> NDArray[np.bool_]:
+        return np.asarray(pc.equal(self._columns[2], kind).to_numpy()[self._line(_ROW)], bool)
+
     @property
     def widths(self) -> NDArray[np.int64]:
         """Of the first image, and 0 without one."""
@@ -101,6 +129,10 @@ class Examples:
         chosen = np.asarray(positions)
         chosen = np.flatnonzero(chosen) if chosen.dtype == bool else chosen.astype(np.int64)
         return Examples(self._files, self._index.take(chosen, axis=1), self._more)
+
+    def joined(self, others: "Examples") -> "Examples":
+        """`others` were selected from the same examples as these."""
+        return Examples(self._files, np.concatenate([self._index, others._index], axis=1), self._more)
 
     def answers(self, positions: Sequence[int], places: Sequence[int]) -> "Examples":
         """The chats at these positions, each up to the answer at its place among the messages."""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
+from samestep.utils.errors import UserError
 from samestep.utils.options import TrainOptions
 
 _COLUMNS = "column and caption"
@@ -26,6 +27,18 @@ class SourceOptions:
     """Makes a caption from a class name, such as 'a photo of a {}'."""
     whole_txt: bool = False
     """Read a .txt file as one caption, and not as one caption a line."""
+
+
+@dataclass
+class CatalogueOptions(SourceOptions):
+    """With these, groups and hard negatives are read too."""
+
+    help_groups: ClassVar[dict[str, str]] = {"group_column": _COLUMNS}
+
+    group_column: str | None = None
+    """A column such as a product's id. Rows of one group are positives, and are held out together."""
+    negative_column: tuple[str, ...] = ()
+    """Columns with a row's hard negatives: texts or image files, one or a list in each cell."""
 
 
 @dataclass
@@ -55,6 +68,25 @@ class ImageTextOptions(SourceOptions, TrainOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.at_least(1, "shuffle_buffer")
+
+
+@dataclass
+class ImagePairOptions(CatalogueOptions, ImageTextOptions):
+    help_groups: ClassVar[dict[str, str]] = {"data_weights": _COLUMNS}
+
+    data_weights: tuple[float, ...] = ()
+    """One for each source of --train_data: its share of each epoch, such as 3 1. Default: by their sizes."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        weights, sources = self.data_weights, len(set(self.train_data))
+        if weights and not len(weights) == sources == len(self.train_data):
+            raise UserError(f"--data_weights has {len(weights)} numbers for {sources} sources. Give one for each.")
+        if weights and not (all(0 <= each <= 1e9 for each in weights) and sum(weights)):
+            raise UserError("--data_weights are proportions from 0 up, such as 3 1.")
+        for name in ("group_column", "negative_column", "data_weights"):
+            if self.streaming and getattr(self, name):
+                raise UserError(f"--{name} needs to know all rows, and --streaming does not. Leave one of them out.")
 
 
 @dataclass

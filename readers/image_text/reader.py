@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,10 @@ from numpy.typing import NDArray
 
 from samestep.readers.hold_out import hold_out, linked_ids
 from samestep.readers.image_text import rows
+from samestep.readers.image_text.catalogue import NEGATIVE
 from samestep.readers.image_text.examples import Examples, check_rows
 from samestep.readers.image_text.options import (
+    CatalogueOptions,
     ImageTextOptions,
     PromptSourceOptions,
     ReleasedPromptOptions,
@@ -51,6 +54,11 @@ class _Source:
 class ImageTextReader(Reader[Any]):
     args: ImageTextOptions
     _ignored: frozenset[str] | None = None  # the options that no part listed so far can use
+    negatives: Examples | None = None  # of the training data's rows, with --negative_column
+
+    def __init__(self, args: ImageTextOptions, limit: int | None = None) -> None:
+        super().__init__(args, limit)
+        self._sources: dict[Path, str] = {}  # of each spool
 
     def list_source(self, source: str, splits: list[str]) -> Listed:
         options = self._options
@@ -60,6 +68,7 @@ class ImageTextReader(Reader[Any]):
         streams = self.args.streaming and splits[0] == "train"
         shards = [part for part in parts if streams and part.pieces]
         spooled = list(self._spools([part for part in parts if not (streams and part.pieces)]))
+        self._sources |= {each.path: source for each in spooled if splits[0] == "train"}
         for names in [*(each.notes.ignored for each in spooled), *([] for _ in shards)]:
             self._ignored = frozenset(names) if self._ignored is None else self._ignored.intersection(names)
         self.notes += [f"{each.name}: {each.notes.layout}" for each in spooled if each.notes.layout]
@@ -89,11 +98,33 @@ class ImageTextReader(Reader[Any]):
         for source, marks in wanted.items():
             narrowed = self._spools([_narrowed(part, marks) for part in shards[source]])
             selections += [(each, marks) for each in (*source.spools, *narrowed)]
-        return Records(*check_selections(selections))
+        examples, bad = check_selections(selections)
+        if isinstance(self.args, CatalogueOptions):
+            examples = self._without_negatives(examples, self.args, split == "train")
+        return Records(examples, bad)
+
+    def _without_negatives(self, examples: Examples, args: CatalogueOptions, is_training: bool) -> Examples:
+        is_negative = examples.is_of_kind(NEGATIVE)
+        if is_training and examples:
+            if args.negative_column and not is_negative.any():
+                self._refuse_empty("negative_column", " ".join(args.negative_column))
+            if args.group_column and not examples.has_groups:
+                self._refuse_empty("group_column", args.group_column)
+            self.negatives = examples.select(is_negative)
+        return examples.select(~is_negative) if is_negative.any() else examples
+
+    def _refuse_empty(self, flag: str, column: str) -> None:
+        raise UserError(f"--{flag} {column}: the training data has no such column, or it is empty ({self.notes[0]}).")
+
+    def sources_of(self, train: Examples) -> NDArray[np.intp]:
+        """For each training example, its source's place in --train_data."""
+        files, which = train.spools()
+        return np.array([self.args.train_data.index(self._sources[file]) for file in files], np.intp)[which]
 
     def identities(self, examples: Examples | Stream) -> dict[str, NDArray[Any]]:
         if isinstance(examples, Examples):
-            return {"images": examples.all_images()[1]}
+            groups = {"groups": examples.named_group_ids} if self._has_groups(examples) else {}
+            return {"images": examples.all_images()[1]} | groups
         return {"images": np.array([each for each, _ in examples.first_images(_LEAK_SAMPLE).values()], np.int64)}
 
     def name(self, examples: Examples, index: int) -> str:
@@ -104,8 +135,9 @@ class ImageTextReader(Reader[Any]):
         if not isinstance(examples, Examples):
             return ""
         text_only = np.count_nonzero(examples.widths == 0)
+        groups = f" in {len(np.unique(examples.group_ids)):,} groups" if self._has_groups(examples) else ""
         without = f", {text_only:,} without an image" if text_only else ""
-        return f" of {len(np.unique(examples.all_images()[1])):,} images{without}"
+        return f" of {len(np.unique(examples.all_images()[1])):,} images{without}{groups}"
 
     def hold_out(self, train: Examples | Stream) -> tuple[Any, Any]:
         """A stream gives images of its first records, and training then skips those wherever they come."""
@@ -133,7 +165,9 @@ class ImageTextReader(Reader[Any]):
         return stream, examples
 
     def _groups(self, examples: Examples) -> NDArray[np.int64]:
-        """An id that is equal for examples that are linked by any of their images."""
+        """An id that is equal for examples that are linked by any of their images, or by --group_column."""
+        if self._has_groups(examples):
+            return examples.group_ids
         positions, ids = examples.all_images()
         if len(ids) == np.count_nonzero(examples.widths) or not self.args.val_fraction:
             return examples.image_ids
@@ -145,6 +179,9 @@ class ImageTextReader(Reader[Any]):
             "shows some images of the training data. Name --val_data to avoid that."
         )
         return examples.image_ids
+
+    def _has_groups(self, examples: Examples) -> bool:
+        return isinstance(self.args, CatalogueOptions) and bool(self.args.group_column) and examples.has_groups
 
     @property
     def _options(self) -> SourceOptions:
@@ -167,7 +204,7 @@ def source_options(args: SourceOptions) -> SourceOptions:
     """Only the options that decide what is read, so that no other one makes the cache stale."""
     if "{}" not in args.class_template:
         raise UserError("--class_template needs {} where the class name goes, as in 'a photo of a {}'.")
-    kind = PromptSourceOptions if isinstance(args, PromptSourceOptions) else SourceOptions
+    kind = next(each for each in (PromptSourceOptions, CatalogueOptions, SourceOptions) if isinstance(args, each))
     return kind(**{each.name: getattr(args, each.name) for each in fields(kind)})
 
 

@@ -31,11 +31,12 @@ SCHEMA = pa.schema(
         "path": pa.large_binary(),
         **dict.fromkeys(("offset", "size", "row"), pa.int64()),
         "more_images": _STRING,  # as JSON, or empty
+        "group": _STRING,
         **dict.fromkeys(("text_id", "context_id"), pa.int64()),
         "split": pa.int8(),
     }
 )
-EXAMPLE_COLUMNS = 11  # the first, which `from_cells` takes
+EXAMPLE_COLUMNS = 12  # the first, which `from_cells` takes
 _BATCH = 8192
 
 
@@ -61,11 +62,11 @@ def row_at(columns: list[pa.ChunkedArray], index: int) -> Example | BadExample:
 
 
 def from_cells(text: str, prompt: str, kind: str, file: str, chat: str, *cells: Any) -> Example | BadExample:
-    name, path, offset, size, row, more = cells
+    name, path, offset, size, row, more, group = cells
     if kind == BAD:
         return BadExample(file, text, row)
     image = ImageRef(name, os.fsdecode(path), offset, size)
-    return Example(image, text, prompt, kind, file, row, chat, further_images(more))
+    return Example(image, text, prompt, kind, file, row, chat, further_images(more), group)
 
 
 def further_images(cell: str) -> tuple[ImageRef, ...]:
@@ -116,11 +117,11 @@ def _records(rows: Iterator[Row], part_split: str | None, pack: BinaryIO) -> Ite
 
     for split, row in rows:
         if isinstance(row, BadExample):
-            no_image = "", b"", 0, 0
-            yield printable(row.reason), "", BAD, printable(row.file), "", *no_image, row.row, "", 0, 0, codes[split]
+            reason, no_image = (printable(row.reason), "", BAD, printable(row.file), ""), ("", b"", 0, 0)
+            yield *reason, *no_image, row.row, "", "", 0, 0, codes[split]
             continue
         name, path, *run = place(row.image)
         more = json.dumps([place(each) for each in row.more_images]) if row.more_images else ""
         ids = content_id(row.text.encode()), content_id(row.context) if row.prompt or row.chat else 0
         texts = row.text, row.prompt, row.kind, row.file, row.chat
-        yield *texts, name, os.fsencode(path), *run, row.row, more, *ids, codes[split]
+        yield *texts, name, os.fsencode(path), *run, row.row, more, row.group, *ids, codes[split]

@@ -29,6 +29,7 @@ class Example(NamedTuple):
     row: int | None = None
     chat: str = ""  # a chat's messages as JSON
     more_images: tuple[ImageRef, ...] = ()
+    group: str = ""  # the value of --group_column
 
     @property
     def images(self) -> tuple[ImageRef, ...]:

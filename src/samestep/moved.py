@@ -85,7 +85,7 @@ MOVED: dict[str, str] = {
     "tasks.contrastive.loss": "tasks.common.dual_encoder.loss",
     "tasks.contrastive.model": "tasks.common.dual_encoder.model",
     "tasks.contrastive.model:load": "tasks.contrastive.saving:load",
-    "tasks.contrastive.retrieval": "tasks.common.dual_encoder.evaluation",
+    "tasks.contrastive.retrieval": "tasks.contrastive.evaluation tasks.common.dual_encoder.evaluation",
     "tasks.contrastive.saving": "tasks.common.dual_encoder.saving",
     "tasks.contrastive.saving:read": "tasks.contrastive.saving:load",
     "tasks.contrastive.saving:read_whole": "tasks.contrastive.saving:load_clip",

@@ -12,15 +12,20 @@ import xxhash
 from accelerate import Accelerator
 from torch import Tensor
 
-from samestep.engine.distributed.collectives import on_all_ranks
+from samestep.engine.distributed.collectives import all_gather_objects, on_all_ranks
 from samestep.engine.distributed.launch import precision_in_use
-from samestep.readers.cache import cached_each, chunks
+from samestep.readers.cache import cache_root, cached_each, chunks, free_bytes, is_cached
 from samestep.tasks.common.inference import batches
 from samestep.utils.cores import choose_workers, map_ahead
 from samestep.utils.logger import Logger
 
 _BATCH = 32
 _BOUNDS = "bounds.npy"
+_MOST_OF_THE_DISK = 0.8  # of what is free, so that checkpoints still fit
+
+
+class NoRoom(Exception):
+    """On all processes together."""
 
 
 class EmbeddingCache:
@@ -60,6 +65,7 @@ def fill_cache(
     rows_per_chunk: int = 1024,
     read: Callable[[int], Any] = int,
     workers: int | None = 0,
+    row_bytes: float | None = None,
 ) -> EmbeddingCache:
     """A cache that holds all of `ids`. `compute` embeds a batch of what `read` gives for places in `ids`.
 
@@ -67,12 +73,17 @@ def fill_cache(
     `workers` threads run `read` ahead of `compute`. None leaves their number to the cores and the device.
     `key` names the model and preprocessing. All processes call this together, and those with one cache share the work.
     A row's rounding depends on the batch that it was computed in, so a chunk is reused in full or not at all.
+    With `row_bytes`, an estimate of a row's size, the cache's size is stated first, and `NoRoom` may be raised.
     """
     distinct = np.sort(np.unique(ids, return_index=True)[1])
     groups = [distinct[chunk] for chunk in chunks(ids[distinct], rows_per_chunk)]
     files: dict[int, Path] = {}
     shown = 0.0
     key = xxhash.xxh3_128_hexdigest(f"{key} {arithmetic(accelerator.device)} {precision_in_use(accelerator)}".encode())
+
+    if row_bytes is not None:
+        missing = sum(len(group) for group in groups if not is_cached("embeddings", (key, ids[group].tolist())))
+        _check_room(len(distinct) * row_bytes, missing * row_bytes, accelerator, logger, what)
 
     def embed(number: int, folder: Path) -> None:
         nonlocal shown
@@ -105,6 +116,14 @@ def fill_cache(
 
 def _on_host(embedded: Tensor | list[Tensor]) -> Tensor | list[Tensor]:
     return embedded.cpu() if isinstance(embedded, Tensor) else [each.cpu() for each in embedded]
+
+
+def _check_room(total: float, missing: float, accelerator: Accelerator, logger: Logger, what: str) -> None:
+    free = min(all_gather_objects(accelerator, free_bytes()))
+    size = f"The cache of the {what} takes {total / 1e9:.2f} GB in {cache_root()}"
+    if max(all_gather_objects(accelerator, missing)) > _MOST_OF_THE_DISK * free:
+        raise NoRoom(f"{size}, which has {free / 1e9:.2f} GB free")
+    logger.log_messages(f"{size}.")
 
 
 def arithmetic(device: torch.device) -> str:

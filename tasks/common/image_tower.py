@@ -12,6 +12,7 @@ import transformers
 from torch import Tensor, nn
 
 from samestep.engine.distributed import internals
+from samestep.tasks.common.frozen_blocks import frozen_output, skipping_frozen, stop_frozen_dropout
 from samestep.tasks.common.lora import weights_to_export
 from samestep.tasks.common.pixels import IMAGENET, Preprocessing
 from samestep.tasks.common.pretrained import load_config, load_model, load_pretrained, model_digest, save_model
@@ -33,6 +34,8 @@ class ImageTower(nn.Module):
         super().__init__()
         self.model, self.preprocessing, self.pooling = model, preprocessing, pooling
         self.batch_statistics = False
+        self.frozen_blocks: int | None = None  # with --train_last_blocks
+        self.dropped_patches = 0  # in training
         for name, values in (("mean", preprocessing.mean), ("std", preprocessing.std)):
             self.register_buffer(name, 255 * torch.tensor(values).view(3, 1, 1), persistent=False)
         config = model.config
@@ -74,7 +77,7 @@ class ImageTower(nn.Module):
         outputs = self.model(pixel_values=values, **self._settings)
         hidden, own = outputs.last_hidden_state, getattr(outputs, "pooler_output", None)
         tokens = hidden.flatten(2).transpose(1, 2) if hidden.ndim == 4 else hidden
-        extra = self._leading_tokens(tokens.shape[1]) if hidden.ndim == 3 else 0
+        extra = self._leading_tokens(tokens.shape[1] + self.training * self.dropped_patches) if hidden.ndim == 3 else 0
         if own is None or self._uses_class_token:
             own = tokens[:, 0] if extra else tokens.mean(1)
         tokens = tokens[:, extra:]
@@ -92,12 +95,26 @@ class ImageTower(nn.Module):
     def forward(self, pixels: Tensor) -> Tensor:
         return self.features(pixels)[1]
 
+    def frozen_states(self, pixels: Tensor) -> Any:
+        """What the frozen blocks give for each image; None where that is no single tensor."""
+        states = frozen_output(self.model, self.frozen_blocks or 0, lambda: self(pixels))
+        return states if isinstance(states, Tensor) else [None] * len(pixels)
+
+    def finish(self, states: Tensor, depth: int) -> Tensor:
+        """`forward`, from the output of the first `depth` blocks."""
+        blank = self.mean.new_zeros(1, 3, self.preprocessing.height, self.preprocessing.width)
+        with skipping_frozen(self.model, depth, states):
+            features: Tensor = self(blank)
+        return features
+
     def train(self, mode: bool = True) -> "ImageTower":
         """A frozen tower has no dropout, and BatchNorm keeps its statistics unless `batch_statistics` is set."""
         super().train(mode and any(each.requires_grad for each in self.parameters()))
         for layer in self.modules():
             if isinstance(layer, internals.BatchNorm) and not self.batch_statistics:
                 layer.eval()
+        if self.frozen_blocks is not None:
+            stop_frozen_dropout(self.model, self.frozen_blocks)
         return self
 
     def cache_key(self) -> str:
@@ -130,6 +147,7 @@ def build_image_tower(
     else:
         settings = {} if layers is None else {"config": _first_layers(load_config(name), layers)}
         model = load_model(transformers.AutoModel, name, **settings)
+        refuse_naflex(name, model.config)
         if hasattr(model, "vision_model") and hasattr(model, "text_model"):
             model = model.vision_model
         if "pixel_values" not in inspect.signature(model.forward).parameters:
@@ -138,6 +156,14 @@ def build_image_tower(
     if whole_picture:
         preprocessing = replace(preprocessing, shorter_side=None)
     return ImageTower(model, preprocessing.resized(size), pooling)
+
+
+def refuse_naflex(name: str | Path, config: Any) -> None:
+    if config.model_type.startswith("siglip2"):
+        raise UserError(
+            f"{name} is a NaFlex model, which takes images of any shape, and samestep's towers take one size. "
+            "Use SigLIP 2 at a fixed resolution, such as google/siglip2-base-patch16-224."
+        )
 
 
 def read_preprocessing(name: str | Path, config: Any) -> Preprocessing:

@@ -20,7 +20,7 @@ from tyro.conf import Positional
 
 from samestep.readers.cache import cache_root
 from samestep.readers.image_text.examples import Examples
-from samestep.readers.image_text.options import ImagePromptOptions, ImageTextOptions, PromptSourceOptions, SourceOptions
+from samestep.readers.image_text.options import ImagePairOptions, ImagePromptOptions, PromptSourceOptions, SourceOptions
 from samestep.readers.image_text.reader import load_splits
 from samestep.readers.image_text.rows import Example
 from samestep.readers.splits import Splits, T
@@ -121,7 +121,7 @@ def inspect_examples(
     `problem` gives the reason, if there is one, why the task would leave out an example that the readers accept.
     `describe` and `cell` stand in for `describe_texts` and `text_cell`.
     """
-    kind = ImagePromptOptions if isinstance(options, PromptSourceOptions) else ImageTextOptions
+    kind = ImagePromptOptions if isinstance(options, PromptSourceOptions) else ImagePairOptions
     splits = load_splits(args.for_training(kind), args.limit)
     for name, examples in splits.parts.items():
         reasons = list(map(problem, examples))

@@ -3,8 +3,11 @@
 import inspect
 import json
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,6 +21,7 @@ from samestep.engine import dropout_keys, is_sharded
 from samestep.engine.data.seeding import content_keys
 from samestep.engine.distributed import internals
 from samestep.tasks.common.attention import PACKED_ENCODER
+from samestep.tasks.common.frozen_blocks import frozen_output, skipping_frozen, stop_frozen_dropout
 from samestep.tasks.common.image_tower import TINY
 from samestep.tasks.common.lora import weights_to_export
 from samestep.tasks.common.padding import length_groups, pack
@@ -59,8 +63,8 @@ class Tokenizing:
         rows = self.tokenizer(list(texts), truncation=True, max_length=self.max_length + 1)["input_ids"]
         return sum(len(row) > self.max_length for row in rows)
 
-    def __call__(self, texts: Sequence[str]) -> dict[str, Any]:
-        """Token ids sorted by length, and where each text went."""
+    def __call__(self, texts: Sequence[str], states: Sequence[np.ndarray] = (), depth: int = 0) -> dict[str, Any]:
+        """Token ids sorted by length, and where each text went. `states` are what the first `depth` blocks gave."""
         rows = self.encode(texts)
         order = sorted(range(len(rows)), key=lambda index: -len(rows[index]))
         lengths = [len(rows[index]) for index in order]
@@ -69,6 +73,9 @@ class Tokenizing:
         mask = torch.arange(lengths[0]) < torch.tensor(lengths)[:, None]
         tokens = {"ids": ids, "mask": mask, "lengths": lengths, "places": torch.tensor(order).argsort()}
         tokens["keys"] = content_keys(np.array(rows[index]) for index in order)
+        if depth:
+            ordered = [torch.tensor(states[index]) for index in order]
+            tokens |= {"states": nn.utils.rnn.pad_sequence(ordered, batch_first=True), "depth": depth}
         return tokens | {"packed": pack(ids, mask, lengths, pad)} if self.packs else tokens
 
 
@@ -86,21 +93,37 @@ def encode_tokens(model: Any, tokens: dict[str, Any]) -> tuple[Tensor, Tensor]:
     return hidden[tokens["places"]], tokens["mask"][tokens["places"]]
 
 
+def _skipping(model: Any, tokens: dict[str, Any], arrange: Callable[[Tensor], Tensor]) -> AbstractContextManager[None]:
+    """`arrange` lays the frozen blocks' states out as the token ids are."""
+    return skipping_frozen(model, tokens["depth"], arrange(tokens["states"])) if "states" in tokens else nullcontext()
+
+
 def _run_packed(model: Any, tokens: dict[str, Any]) -> Tensor:
     ids, lengths, packed = tokens["ids"], tokens["lengths"], tokens["packed"]
     first = model.config.pad_token_id + 1 if "roberta" in model.config.model_type else 0
     _, text_cost = _COSTS.get(ids.device.type, _COSTS["other"])
+
+    def in_rows(states: Tensor) -> Tensor:
+        slots = states.new_zeros(packed["ids"].numel(), states.shape[2])
+        # Padding has states of zero, and so may be added to any slot.
+        return slots.index_add_(0, packed["slots"].flatten(), states.flatten(0, 1)).unflatten(0, packed["ids"].shape)
+
+    def in_one_row(padded: Tensor) -> Tensor:
+        return torch.cat([text[:length] for text, length in zip(padded, lengths, strict=True)])[None]
+
     compiled = internals.is_compiled(model)  # a loop over the texts would be compiled anew each time
     if compiled or packed["ids"].numel() <= sum(lengths) + text_cost * len(lengths):
         same_text = packed["owners"][:, None, :, None] == packed["owners"][:, None, None, :]
-        with dropout_keys("text", tokens["keys"], packed["positions"], packed["owners"]):
+        with (
+            dropout_keys("text", tokens["keys"], packed["positions"], packed["owners"]),
+            _skipping(model, tokens, in_rows),
+        ):
             outputs = model(input_ids=packed["ids"], position_ids=packed["positions"] + first, attention_mask=same_text)
         return nn.functional.embedding(packed["slots"], outputs.last_hidden_state.flatten(0, 1))
     # One row with no padding at all, which suits long texts.
-    row = torch.cat([text[:length] for text, length in zip(ids, lengths, strict=True)])
     positions = torch.cat([torch.arange(first, first + length, device=ids.device) for length in lengths])
-    with dropout_keys("text", tokens["keys"], positions[None]):
-        outputs = model(input_ids=row[None], position_ids=positions[None], sequence_lengths=torch.tensor(lengths))
+    with dropout_keys("text", tokens["keys"], positions[None]), _skipping(model, tokens, in_one_row):
+        outputs = model(input_ids=in_one_row(ids), position_ids=positions[None], sequence_lengths=torch.tensor(lengths))
     return nn.utils.rnn.pad_sequence(list(outputs.last_hidden_state[0].split(lengths)), batch_first=True)
 
 
@@ -112,7 +135,7 @@ def _run_in_groups(model: Any, tokens: dict[str, Any], pooled: bool = False) -> 
         group = np.s_[start:end, : lengths[start]]
         # CLIP's attention is causal, so padding on the right is never seen.
         masked = lengths[start] > lengths[end - 1] and not model.config.model_type.startswith("clip")
-        with dropout_keys("text", tokens["keys"][start:end]):
+        with dropout_keys("text", tokens["keys"][start:end]), _skipping(model, tokens, itemgetter(group)):
             outputs = model(input_ids=ids[group], attention_mask=mask[group].long() if masked else None)
         to_longest = (0, 0, 0, lengths[0] - lengths[start])
         parts.append(outputs.pooler_output if pooled else nn.functional.pad(outputs.last_hidden_state, to_longest))
@@ -123,6 +146,7 @@ class TextTower(nn.Module):
     def __init__(self, model: Any, tokenizer: Any, max_length: int | None = None, pooling: TextPooling = "own") -> None:
         super().__init__()
         self.model, self.pooling = model, pooling
+        self.frozen_blocks: int | None = None  # with --train_last_blocks
         config = model.config
         self.width: int = getattr(config, "projection_size", None) or config.hidden_size
         kind: str = config.model_type
@@ -142,9 +166,21 @@ class TextTower(nn.Module):
         hidden, mask = encode_tokens(self.model, tokens)
         return hidden[:, 0] if self.pooling == "cls" else (hidden * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
 
+    def frozen_states(self, tokens: dict[str, Any]) -> Any:
+        """What the frozen blocks give for each text, in the texts' order."""
+        lengths = tokens["lengths"]
+        mask = tokens["mask"].long() if lengths[0] > lengths[-1] else None
+        run = partial(self.model, input_ids=tokens["ids"], attention_mask=mask)
+        if not isinstance(states := frozen_output(self.model, self.frozen_blocks or 0, run), Tensor):
+            return [None] * len(lengths)
+        return [states[place, : lengths[place]] for place in tokens["places"].tolist()]
+
     def train(self, mode: bool = True) -> "TextTower":
         """A frozen tower has no dropout."""
-        return super().train(mode and any(each.requires_grad for each in self.parameters()))
+        super().train(mode and any(each.requires_grad for each in self.parameters()))
+        if self.frozen_blocks is not None:
+            stop_frozen_dropout(self.model, self.frozen_blocks)
+        return self
 
     def cache_key(self) -> str:
         tokenizer = self.tokenizing.tokenizer
@@ -170,6 +206,14 @@ def load_tokenizer(name: str | Path) -> Any:
     # Where the files are missing, transformers makes a tokenizer of special tokens alone.
     if len(tokenizer) <= len(tokenizer.all_special_tokens):
         raise UserError(f"{name} has no tokenizer files. Save the tokenizer beside the model.")
+    return tokenizer
+
+
+def tokenizer_for(name: str | Path, config: Any) -> Any:
+    """For a text model that samestep did not save. SigLIP 2 was trained on lower case, which its files only mention."""
+    tokenizer = load_tokenizer(name)
+    if config.model_type.startswith("siglip") and isinstance(tokenizer, transformers.GemmaTokenizer):
+        return load_pretrained(transformers.Siglip2Tokenizer, name)
     return tokenizer
 
 
@@ -202,7 +246,7 @@ def build_text_tower(
         model = model.text_model
     if "input_ids" not in inspect.signature(model.forward).parameters or model.config.is_encoder_decoder:
         raise UserError(f"--text_model {name} is a {type(model).__name__}. Name a text encoder, such as BERT.")
-    return TextTower(model, load_tokenizer(name), max_length, pooling)
+    return TextTower(model, tokenizer_for(name, model.config), max_length, pooling)
 
 
 def word_tokenizer(texts: Iterable[str], max_words: int = 8000) -> Any:

@@ -6,7 +6,9 @@ from pathlib import Path
 from samestep.engine.weights.placement import deferring_weights
 from samestep.tasks.common.dual_encoder.building import prepare_for_training
 from samestep.tasks.common.dual_encoder.heads import make_head
+from samestep.tasks.common.frozen_blocks import freeze_all_but_last_blocks
 from samestep.tasks.common.image_tower import build_image_tower
+from samestep.tasks.common.patch_dropout import drop_patches
 from samestep.tasks.common.text_tower import build_text_tower
 from samestep.tasks.contrastive.model import ContrastiveModel
 from samestep.tasks.contrastive.options import ContrastiveOptions
@@ -37,5 +39,21 @@ def build_model(args: ContrastiveOptions, source: Path | None, texts: Iterable[s
         if args.image_size not in (None, side) and not args.test_only:
             raise UserError(f"{name} takes images of {side} pixels. Leave out --image_size.")
         model.starts_trained = bool(name)  # two pretrained towers still need new heads
+        if not args.test_only:
+            _choose_what_learns(model, args)
         prepare_for_training(model, args)
+        if args.patch_dropout and not args.test_only:
+            tower, (rows, columns) = model.image_tower, model.image_tower.grid
+            depth = tower.frozen_blocks or 0
+            tower.dropped_patches = drop_patches(tower.model, rows * columns, args.patch_dropout, depth)
         return model
+
+
+def _choose_what_learns(model: ContrastiveModel, args: ContrastiveOptions) -> None:
+    counts = args.train_last_blocks
+    for name, tower, count in (("image", model.image_tower, counts[:1]), ("text", model.text_tower, counts[-1:])):
+        if count and args.freeze != name:
+            tower.frozen_blocks = freeze_all_but_last_blocks(tower.model, *count)
+    if max(args.matryoshka_dims, default=0) > model.width:
+        raise UserError(f"--matryoshka_dims {max(args.matryoshka_dims)} is wider than the model's {model.width}.")
+    model.matryoshka_dims = tuple(sorted(set(args.matryoshka_dims) - {model.width}))

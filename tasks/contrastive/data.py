@@ -2,13 +2,20 @@
 
 from typing import Any
 
+import numpy as np
+import xxhash
 from accelerate import Accelerator
+from torch.utils.data import DataLoader
 
+from samestep.readers.image_text.examples import Examples
 from samestep.readers.split_names import split_word
 from samestep.readers.splits import needed
 from samestep.tasks.common.dual_encoder.data import Pairs
 from samestep.tasks.common.dual_encoder.loaders import pair_loader
+from samestep.tasks.contrastive.mixture import Mixture
 from samestep.tasks.contrastive.model import ContrastiveModel
+from samestep.tasks.contrastive.negatives import PairsWithNegatives, without_scored
+from samestep.utils.errors import UserError
 from samestep.utils.logger import Logger
 from samestep.utils.named_sets import by_split
 
@@ -24,9 +31,40 @@ def make_loaders(
     min_area, flip = args.min_crop_area if "crop" in args.augment else 1.0, "flip" in args.augment
 
     def loader(name: str, examples: Any) -> Any:
-        pairs = Pairs(examples, preprocessing, min_area, flip) if name == "train" else Pairs(examples, preprocessing)
-        return pair_loader(pairs, split_word(name), model, accelerator, logger, args.num_workers)
+        settings = (preprocessing, min_area, flip) if name == "train" else (preprocessing,)
+        groups = examples.group_ids if getattr(args, "group_column", None) else None
+        if name == "train" and getattr(args, "negative_column", None):
+            negatives = _usable_negatives(splits, logger)
+            pairs: Pairs = PairsWithNegatives(
+                examples, negatives, examples.image_ids if groups is None else groups, *settings
+            )
+        else:
+            pairs = Pairs(examples, *settings)
+        if groups is not None:
+            pairs.group_ids = groups
+            pairs.fingerprint += f" {xxhash.xxh3_64_hexdigest(groups.data)}"
+        mixture = _mixture(args, splits, logger) if name == "train" and getattr(args, "data_weights", None) else None
+        made = pair_loader(pairs, split_word(name), model, accelerator, logger, args.num_workers)
+        return DataLoader(pairs, sampler=mixture, collate_fn=made.collate_fn) if mixture else made
 
     return by_split(
         {name: examples and loader(name, examples) for name, examples in needed(splits, args.test_only).items()}
     )
+
+
+def _usable_negatives(splits: Any, logger: Logger) -> Examples:
+    negatives = splits.reader.negatives
+    usable = without_scored(negatives, splits.train, [each for name, each in splits.parts.items() if name != "train"])
+    images, left_out = np.count_nonzero(usable.widths), len(negatives) - len(usable)
+    leaks = f", without {left_out:,} that are validation or test data" if left_out else ""
+    logger.log_messages(f"Hard negatives: {len(usable) - images:,} texts and {images:,} images{leaks}")
+    return usable
+
+
+def _mixture(args: Any, splits: Any, logger: Logger) -> Mixture:
+    mixture = Mixture(splits.reader.sources_of(splits.train), args.data_weights)
+    for source, own, count in zip(args.train_data, mixture.members, mixture.counts, strict=True):
+        if count and not len(own):
+            raise UserError(f"--data_weights asks for examples of {source}, which has none to train on.")
+        logger.log_messages(f"An epoch has {count:,} examples from the {len(own):,} of {source}")
+    return mixture

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from samestep.readers.image_text.options import SourceOptions
+from samestep.readers.image_text.options import CatalogueOptions
 from samestep.tasks.common.inspection import InspectOptions, inspect_examples
 
 
 @dataclass
-class Options(SourceOptions, InspectOptions):
+class Options(CatalogueOptions, InspectOptions):
     """Show the image-text pairs that training would see, and those that it would leave out."""
 
 
@@ -20,5 +20,6 @@ def main(args: Options) -> None:
             "text": example.text,
             "width": width,
             "height": height,
+            **({"group": example.group} if args.group_column else {}),
         },
     )

@@ -9,35 +9,42 @@ import transformers
 from torch import Tensor
 
 from samestep.engine import Evaluation
-from samestep.tasks.common.dual_encoder.evaluation import RECALLS, evaluate_retrieval
 from samestep.tasks.common.dual_encoder.model import DualEncoder
 from samestep.tasks.common.dual_encoder.saving import save_towers
 from samestep.tasks.common.lora import weights_to_export
 from samestep.tasks.common.pretrained import save_model
 from samestep.tasks.common.text_tower import save_tokenizer
+from samestep.tasks.contrastive.evaluation import evaluate_retrieval, score_names
 from samestep.utils.saved import write_card
 
 
 class ContrastiveModel(DualEncoder):
-    metric_directions: Mapping[str, Literal["min", "max"]] = {"loss": "min", **dict.fromkeys(RECALLS, "max")}
-    metric_names = tuple(metric_directions)
     # Set for a CLIP or SigLIP model, which is saved in transformers' own layout.
     clip_config: Any = None
     image_processor: Any = None
+
+    @property
+    def metric_directions(self) -> Mapping[str, Literal["min", "max"]]:
+        return {"loss": "min", **dict.fromkeys(score_names(self.matryoshka_dims), "max")}
+
+    @property
+    def metric_names(self) -> tuple[str, ...]:
+        return tuple(self.metric_directions)
 
     def evaluate(self, evaluation: Evaluation) -> dict[str, float]:
         return evaluate_retrieval(self, evaluation)
 
     def export(self, folder: Path) -> None:
+        settings: dict[str, Any] = {"matryoshka_dims": self.matryoshka_dims} if self.matryoshka_dims else {}
         if self.clip_config is None:
-            save_towers(self, folder, "contrastive")
+            save_towers(self, folder, "contrastive", **settings)
             return
         with torch.device("meta"):
             shell = transformers.AutoModel.from_config(self.clip_config)
         save_model(shell, folder, self._clip_weights(shell))
         self.image_processor.save_pretrained(folder)
         save_tokenizer(self.text_tower.tokenizing.tokenizer, folder)
-        settings: dict[str, Any] = {"loss": self.loss, "max_logit_scale": self.max_logit_scale}
+        settings |= {"loss": self.loss, "max_logit_scale": self.max_logit_scale}
         settings |= {"max_text_length": self.text_tower.tokenizing.max_length, "logit_bias": self.logit_bias.item()}
         write_card(folder, "contrastive", layout="whole", **settings)
 

@@ -7,11 +7,11 @@ import transformers
 from torch import nn
 
 from samestep.tasks.common.dual_encoder.saving import load_towers
-from samestep.tasks.common.image_tower import ImageTower
+from samestep.tasks.common.image_tower import ImageTower, refuse_naflex
 from samestep.tasks.common.inference import pick_device
 from samestep.tasks.common.pixels import Preprocessing
 from samestep.tasks.common.pretrained import load_config, load_model, load_pretrained
-from samestep.tasks.common.text_tower import TextTower, load_tokenizer
+from samestep.tasks.common.text_tower import TextTower, load_tokenizer, tokenizer_for
 from samestep.tasks.contrastive.model import ContrastiveModel
 from samestep.utils.errors import UserError
 from samestep.utils.saved import read_card, reading_model, saved_model
@@ -20,11 +20,13 @@ from samestep.utils.saved import read_card, reading_model, saved_model
 def load(folder: Path) -> ContrastiveModel:
     card = read_card(folder, "contrastive", "exif")
     with reading_model(folder):
-        if card["layout"] != "whole":
-            return load_towers(ContrastiveModel, folder, card)
-        model = load_clip(folder, card["max_text_length"], card["loss"], strict=True)
-        model.logit_bias.data.fill_(card["logit_bias"])
-        model.max_logit_scale = card["max_logit_scale"]
+        if card["layout"] == "whole":
+            model = load_clip(folder, card["max_text_length"], card["loss"], strict=True)
+            model.logit_bias.data.fill_(card["logit_bias"])
+            model.max_logit_scale = card["max_logit_scale"]
+        else:
+            model = load_towers(ContrastiveModel, folder, card)
+        model.matryoshka_dims = tuple(card.get("matryoshka_dims", ()))
         return model
 
 
@@ -32,14 +34,17 @@ def load_clip(
     name: str | Path, max_length: int | None = None, loss: str | None = None, strict: bool = False
 ) -> ContrastiveModel:
     """A transformers CLIP or SigLIP model, with its own preprocessing, padding and pooling."""
-    kind = load_config(name).model_type
+    config = load_config(name)
+    refuse_naflex(name, config)
+    kind = config.model_type
     if kind not in ("clip", "siglip"):
         raise UserError(f"--model {name} is a {kind} model, not CLIP or SigLIP. Use --image_model and --text_model.")
     clip = load_model(transformers.AutoModel, name, strict)
     processor = load_pretrained(transformers.AutoImageProcessor, name)
+    tokenizer = load_tokenizer(name) if strict else tokenizer_for(name, config)
     model = ContrastiveModel(
         ImageTower(clip.vision_model, Preprocessing.of(processor)),
-        TextTower(clip.text_model, load_tokenizer(name), max_length),
+        TextTower(clip.text_model, tokenizer, max_length),
         getattr(clip, "visual_projection", nn.Identity()),
         getattr(clip, "text_projection", nn.Identity()),
         loss or ("sigmoid" if kind == "siglip" else "infonce"),

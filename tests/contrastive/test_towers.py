@@ -122,10 +122,11 @@ def test_a_composed_model_loads_whole_and_a_tower_at_a_time(image, text, flags, 
     assert not torch.allclose(texts, text_vectors(towers[1]), atol=1e-3)
 
 
-def save_whole(kind, files, folder):
+def save_whole(kind, files, folder, layers=1):
     tokenizer = transformers.AutoTokenizer.from_pretrained(files / "bert")
     ids = {"vocab_size": len(tokenizer), "pad_token_id": 0, "bos_token_id": 2, "eos_token_id": 3}
     text, vision = SIZES | ids | {"max_position_embeddings": 32}, SIZES | {"image_size": 32, "patch_size": 8}
+    text, vision = (each | {"num_hidden_layers": layers} for each in (text, vision))
     config = transformers.AutoConfig.for_model(kind, text_config=text, vision_config=vision)
     model = transformers.AutoModel.from_config(config)
     model.logit_scale.data.fill_(2.0)

@@ -73,7 +73,7 @@ def test_a_frozen_tower_embeds_each_picture_once_and_never_again(train, embedded
 
 def test_the_cache_does_not_change_the_step(train, monkeypatch):
     cached = train("--freeze", "both")
-    monkeypatch.setattr("samestep.tasks.common.dual_encoder.loaders._is_frozen", lambda tower: False)
+    monkeypatch.setattr("samestep.tasks.common.dual_encoder.caching._is_frozen", lambda tower: False)
     direct = train("--freeze", "both", name="direct")
     assert logged(cached, "train/grad_norm") == pytest.approx(logged(direct, "train/grad_norm"), rel=1e-4)
 

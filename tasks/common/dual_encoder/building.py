@@ -2,6 +2,7 @@
 
 import math
 
+from samestep.engine.modules import blocks
 from samestep.tasks.common.dual_encoder.model import DualEncoder
 from samestep.tasks.common.dual_encoder.options import DualEncoderOptions
 from samestep.tasks.common.image_tower import TINY
@@ -30,8 +31,10 @@ def prepare_for_training(model: DualEncoder, args: DualEncoderOptions) -> None:
     if args.load_in_4bit:
         quantize_adapted(model)
     use_speedups(model, args.speedups)
-    if args.speedups and model.image_tower.pooling == "own":
-        finish_only_class_token(model.image_tower.model)  # after LoRA, which wraps the layers that this hooks
+    for tower in (model.image_tower, model.text_tower):
+        # After LoRA, which wraps the layers that this hooks. A last block that is frozen may be cached in full.
+        if args.speedups and tower.pooling == "own" and tower.frozen_blocks != len(list(blocks(tower.model))):
+            finish_only_class_token(tower.model)
     set_dropout(model.image_head, args.head_dropout)
     set_dropout(model.text_head, args.head_dropout if args.text_head_dropout is None else args.text_head_dropout)
     if args.dropout is not None:

@@ -1,10 +1,12 @@
 """Recall@k in both directions, in bounded memory, and a picture of some queries."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import ImageOps
+from scipy.sparse import csr_array
 from torch import Tensor
 
 from samestep.engine import Evaluation
@@ -17,38 +19,71 @@ RECALLS = (*(f"{way}_r{k}" for way in ("text_to_image", "image_to_text") for k i
 _BLOCK = 1 << 24  # scores held at once
 
 
-def first_hits(queries: Tensor, candidates: Tensor, pairs: Tensor) -> Tensor:
+def first_hits(queries: Tensor, candidates: Tensor, pairs: Tensor, groups: Tensor | None = None) -> Tensor:
     """For each query, how many wrong candidates come before its best right one. `pairs` is [2, n]: query, candidate.
 
+    With `groups`, [n], a pair's query is also right for the candidates of all pairs in its group.
     A tie counts against the query, or a model that maps everything to one point would be perfect.
     """
-    ranks = []
+    return _ranked(queries, candidates, pairs, groups)[0]
+
+
+def _ranked(queries: Tensor, candidates: Tensor, pairs: Tensor, groups: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Also each query's best wrong candidate, or -1."""
+    query_of, candidate_of = pairs.cpu().numpy()
+    group_of = np.arange(len(query_of)) if groups is None else np.unique(groups.cpu().numpy(), return_inverse=True)[1]
+    in_group = np.ones(len(group_of), bool)
+    to_groups = csr_array((in_group, (query_of, group_of)), shape=(len(queries), group_of.max() + 1))
+    from_groups = csr_array((in_group, (group_of, candidate_of)))
+    ranks, wrong = [], []
     size = max(1, _BLOCK // len(candidates))
     for start in range(0, len(queries), size):
         with torch.autocast(queries.device.type, enabled=False):
             scores = queries[start : start + size] @ candidates.T
-        rows, columns = pairs[:, (pairs[0] >= start) & (pairs[0] < start + size)]
-        rows = rows - start
+        right = np.stack((to_groups[start : start + size] @ from_groups).nonzero())
+        rows, columns = torch.from_numpy(right).long().to(scores.device)
         best = scores.new_full((len(scores),), -torch.inf).scatter_reduce(0, rows, scores[rows, columns], "amax")
         scores[rows, columns] = -torch.inf
-        ahead = (scores >= best[:, None]).sum(1)
+        ahead, nearest = (scores >= best[:, None]).sum(1), scores.max(1)
         ranks.append(torch.where(best.isfinite(), ahead, max(len(candidates), *CUTOFFS)))
-    return torch.cat(ranks)
+        wrong.append(torch.where(nearest.values.isfinite(), nearest.indices, -1))
+    return torch.cat(ranks), torch.cat(wrong)
 
 
-def recalls(images: Tensor, texts: Tensor, image_ids: Tensor, text_ids: Tensor) -> dict[str, float]:
+@dataclass
+class Ranking:
+    """For each row of the data: how many wrong answers come before a right one, for its text and for its image."""
+
+    text_to_image: Tensor
+    image_to_text: Tensor
+    nearest_wrong: Tensor  # for its text: a row with that image, or -1
+    image_first: Tensor  # the first row of each distinct image
+
+    @classmethod
+    def of(
+        cls, images: Tensor, texts: Tensor, image_ids: Tensor, text_ids: Tensor, group_ids: Tensor | None = None
+    ) -> "Ranking":
+        (image_first, image_of), (text_first, text_of) = distinct_rows(image_ids), distinct_rows(text_ids)
+        images, texts = images[image_first], texts[text_first]
+        for_texts, wrong = _ranked(texts, images, torch.stack([text_of, image_of]), group_ids)
+        for_images = first_hits(images, texts, torch.stack([image_of, text_of]), group_ids)
+        wrong_rows = torch.where(wrong < 0, -1, image_first[wrong])
+        return cls(for_texts[text_of], for_images[image_of], wrong_rows[text_of], image_first)
+
+    def recalls(self) -> dict[str, float]:
+        ranks = {"text_to_image": self.text_to_image, "image_to_text": self.image_to_text[self.image_first]}
+        scores = {f"{way}_r{k}": int((ranks[way] < k).sum()) / len(ranks[way]) for way in ranks for k in CUTOFFS}
+        return scores | {"mean_recall": sum(scores.values()) / len(scores)}
+
+
+def recalls(
+    images: Tensor, texts: Tensor, image_ids: Tensor, text_ids: Tensor, group_ids: Tensor | None = None
+) -> dict[str, float]:
     """Row i pairs `images[i]` with `texts[i]`. Each row's text is a query, and so is each distinct image."""
-    (image_first, image_of), (text_first, text_of) = _distinct(image_ids), _distinct(text_ids)
-    images, texts = images[image_first], texts[text_first]
-    ranks = {
-        "text_to_image": first_hits(texts, images, torch.stack([text_of, image_of]))[text_of],
-        "image_to_text": first_hits(images, texts, torch.stack([image_of, text_of])),
-    }
-    scores = {f"{way}_r{k}": int((ranks[way] < k).sum()) / len(ranks[way]) for way in ranks for k in CUTOFFS}
-    return scores | {"mean_recall": sum(scores.values()) / len(scores)}
+    return Ranking.of(images, texts, image_ids, text_ids, group_ids).recalls()
 
 
-def _distinct(ids: Tensor) -> tuple[Tensor, Tensor]:
+def distinct_rows(ids: Tensor) -> tuple[Tensor, Tensor]:
     """The first row of each distinct id, and for each row which of those it is."""
     _, first, which = np.unique(ids.cpu().numpy(), return_index=True, return_inverse=True)
     return torch.from_numpy(first).to(ids.device), torch.from_numpy(which).to(ids.device)
@@ -56,7 +91,9 @@ def _distinct(ids: Tensor) -> tuple[Tensor, Tensor]:
 
 def embed_split(model: DualEncoder, evaluation: Evaluation) -> tuple[dict[str, Tensor], float]:
     """The arguments of `recalls`, and the loss. The split is one batch, so that no score depends on how it was read."""
-    names, device = ("images", "texts", "image_ids", "text_ids"), evaluation.accelerator.device
+    has_groups = getattr(evaluation.dataset, "group_ids", None) is not None
+    names = ("images", "texts", "image_ids", "text_ids", *(["group_ids"] if has_groups else []))
+    device = evaluation.accelerator.device
     use_speedups(model, evaluation.args.speedups)  # a model that was loaded for the test has not seen the options
     records: list[tuple[np.ndarray, ...]] = []
     for batch in evaluation:
@@ -69,24 +106,18 @@ def embed_split(model: DualEncoder, evaluation: Evaluation) -> tuple[dict[str, T
     return rows, float(loss)
 
 
-def evaluate_retrieval(model: DualEncoder, evaluation: Evaluation) -> dict[str, float]:
-    rows, loss = embed_split(model, evaluation)
-    if evaluation.is_main and hasattr(evaluation.dataset, "show") and len(evaluation.dataset) == len(rows["images"]):
-        _show_queries(rows, evaluation)
-    return {"loss": loss, **recalls(**rows)}
-
-
-def _show_queries(rows: dict[str, Tensor], evaluation: Evaluation, count: int = 6, top: int = 5) -> None:
+def show_queries(rows: dict[str, Tensor], evaluation: Evaluation, count: int = 6, top: int = 5) -> None:
     """Evenly spaced queries, each with its nearest images. A right one has a green frame."""
-    first, _ = _distinct(rows["image_ids"])
+    first, _ = distinct_rows(rows["image_ids"])
+    owners = rows.get("group_ids", rows["image_ids"])
     cells: list[Any] = []
     top = min(top, len(first))
     for query in np.unique(np.linspace(0, len(rows["texts"]) - 1, count + 2)[1:-1].astype(int)).tolist():
         scores, nearest = (rows["images"][first] @ rows["texts"][query]).topk(top)
-        right = rows["image_ids"][rows["text_ids"] == rows["text_ids"][query]].tolist()
+        right = owners[rows["text_ids"] == rows["text_ids"][query]].tolist()
         cells.append((None, evaluation.dataset.show(query)[1]))
         for score, index in zip(scores.tolist(), first[nearest].tolist(), strict=True):
             picture = ImageOps.contain(evaluation.dataset.show(index)[0], (120, 120))
-            hit = int(rows["image_ids"][index]) in right
+            hit = int(owners[index]) in right
             cells.append((ImageOps.expand(picture, 4, "green" if hit else "gainsboro"), f"{score:.2f}"))
     evaluation.picture("queries", contact_sheet(cells, columns=top + 1, size=128))

@@ -4,17 +4,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import torch
 from accelerate import Accelerator
-from torch import Tensor
 
 from samestep.engine import make_loader
-from samestep.engine.data.loading import to_device
-from samestep.engine.weights.placement import place
 from samestep.readers.images.checks import content_id
+from samestep.tasks.common.dual_encoder.caching import Caching
 from samestep.tasks.common.dual_encoder.data import Collate, Pair, Pairs
 from samestep.tasks.common.dual_encoder.model import DualEncoder
-from samestep.tasks.common.embedding_cache import fill_cache
 from samestep.tasks.common.inference import batches
 from samestep.utils.logger import Logger
 
@@ -48,15 +44,17 @@ def pair_loader(
     """Measure the texts, warn of those that are cut, and fill the caches of frozen towers. `name` is the split's."""
     tokenizing = model.text_tower.tokenizing
     dataset: Pairs | StreamedPairs = pairs
+    collate = Collate(tokenizing, keys_by_id=model.image_tower.frozen_blocks is not None and not pairs.varies)
     if hasattr(pairs.examples, "records"):
         texts = list(sample_texts(pairs.examples))
         cut, total, dataset = tokenizing.count_cut(texts), len(texts), StreamedPairs(pairs)
     else:
         cut, total = _measure_texts(pairs, model), len(pairs)
-        _use_caches(pairs, name, model, accelerator, logger, workers)
+        caching = Caching(pairs, name, model, accelerator, logger, workers)
+        collate.image_depth, collate.text_depth = caching.of_images(), caching.of_texts()
     if cut:
         logger.warn(f"{cut:,} of {total:,} {name} captions are cut to the limit of {tokenizing.max_length} tokens.")
-    return make_loader(dataset, Collate(tokenizing))
+    return make_loader(dataset, collate)
 
 
 def _measure_texts(pairs: Pairs, model: DualEncoder) -> int:
@@ -66,37 +64,3 @@ def _measure_texts(pairs: Pairs, model: DualEncoder) -> int:
     # A token is at least a byte long, so most texts need no tokenizing to know that they fit.
     long = (text for text in pairs.examples.texts() if len(text.encode()) + 3 > tokenizing.max_length)
     return sum(map(tokenizing.count_cut, batches(long, 1000)))
-
-
-def _use_caches(
-    pairs: Pairs, name: str, model: DualEncoder, accelerator: Accelerator, logger: Logger, workers: int | None
-) -> None:
-    examples, device = pairs.examples, accelerator.device
-    image_tower, text_tower = model.image_tower, model.text_tower
-
-    def read(index: int) -> np.ndarray:
-        return pairs.pixels(examples[index].image)
-
-    def embed_images(pixels: list[np.ndarray]) -> Tensor:
-        features: Tensor = image_tower(torch.from_numpy(np.stack(pixels)).to(device))
-        return features
-
-    def embed_texts(places: list[int]) -> Tensor:
-        tokens = text_tower.tokenizing([examples[int(by_length[at])].text for at in places])
-        features: Tensor = text_tower(to_device(tokens, device))
-        return features
-
-    if _is_frozen(image_tower) and not pairs.varies:
-        place(image_tower.eval(), accelerator)
-        key = f"{image_tower.cache_key()} {model.speedups}"
-        ids, what = examples.image_ids, f"{name} images"
-        pairs.image_cache = fill_cache(key, ids, embed_images, accelerator, logger, what, read=read, workers=workers)
-    if _is_frozen(text_tower) and pairs.lengths is not None:
-        by_length = np.argsort(pairs.lengths, kind="stable")
-        place(text_tower.eval(), accelerator)
-        key, ids = text_tower.cache_key(), examples.text_ids[by_length]
-        pairs.text_cache = fill_cache(key, ids, embed_texts, accelerator, logger, f"{name} captions")
-
-
-def _is_frozen(tower: torch.nn.Module) -> bool:
-    return not any(each.requires_grad for each in tower.parameters())

@@ -16,10 +16,14 @@ from torch.nn import functional
 from samestep.engine.distributed.collectives import all_reduce
 
 
-def plain_info_nce(logits: Tensor, positive: Tensor) -> Tensor:
-    """Symmetric cross-entropy, whose target is spread evenly over a row's positives."""
-    targets = positive / positive.sum(1, keepdim=True)
-    return (functional.cross_entropy(logits, targets) + functional.cross_entropy(logits.T, targets)) / 2
+def plain_info_nce(logits: Tensor, positive: Tensor, others: Tensor | None = None) -> Tensor:
+    """Symmetric cross-entropy, whose target is spread evenly over a row's positives.
+
+    `others` is [2, rows]: for each image and each text, the log-sum-exp of its logits with further negatives.
+    """
+    targets, both_ways = positive / positive.sum(1, keepdim=True), torch.stack([logits, logits.T])
+    totals = both_ways.logsumexp(2) if others is None else both_ways.logsumexp(2).logaddexp(others)
+    return (totals - (both_ways * targets).sum(2)).mean()
 
 
 def plain_sigmoid_loss(logits: Tensor, positive: Tensor) -> Tensor:
@@ -93,8 +97,8 @@ def _labels(ids: Tensor) -> Tensor:
     return torch.searchsorted(ids.sort().values, ids.contiguous())
 
 
-def info_nce(images: Tensor, texts: Tensor, scale: Tensor, tiles: Tiles) -> Tensor:
-    loss: Tensor = _InfoNce.apply(images, texts, scale.reshape(()), tiles)  # type: ignore[no-untyped-call]
+def info_nce(images: Tensor, texts: Tensor, scale: Tensor, tiles: Tiles, others: Tensor | None = None) -> Tensor:
+    loss: Tensor = _InfoNce.apply(images, texts, scale.reshape(()), tiles, others)  # type: ignore[no-untyped-call]
     return loss
 
 
@@ -125,7 +129,9 @@ class _Gradients:
 
 class _InfoNce(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, images: Tensor, texts: Tensor, scale: Tensor, tiles: Tiles) -> Tensor:
+    def forward(
+        context: Any, images: Tensor, texts: Tensor, scale: Tensor, tiles: Tiles, others: Tensor | None
+    ) -> Tensor:
         count = len(images)
         by_row, by_column = images.new_full((2, count), -torch.inf)  # log of the sum of exponentials
         for rows, columns in tiles:
@@ -137,24 +143,28 @@ class _InfoNce(torch.autograd.Function):
             parts[tiles.rank] = torch.stack([by_row, by_column])
             parts = tiles.all_reduce(parts)
             by_row, by_column = parts[:, 0].amax(0), parts[:, 1].logsumexp(0)
-        context.save_for_backward(images, texts, scale, by_row, by_column)
+        if others is not None:
+            by_row, by_column = by_row.logaddexp(others[0]), by_column.logaddexp(others[1])
+        context.save_for_backward(images, texts, scale, by_row, by_column, others)
         context.tiles, context.targets = tiles, _Targets(tiles, images)
         attraction = scale * sum((images[:, columns] * part).sum(1) for columns, part in context.targets.times(texts))
         return torch.mean(by_row + by_column - attraction) / 2
 
     @staticmethod
     def backward(context: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        images, texts, scale, by_row, by_column = context.saved_tensors
+        images, texts, scale, by_row, by_column, others = context.saved_tensors
         gradients = _Gradients(images, texts)
         with torch.autocast(images.device.type, enabled=False):
             for rows, columns in context.tiles:
                 logits = (images[rows] * scale) @ texts[columns].T
                 tile = (logits - by_row[rows, None]).exp_().add_(logits.sub_(by_column[columns]).exp_())
                 gradients.add(rows, columns, tile)
-        for gradient, others in ((gradients.for_images, texts), (gradients.for_texts, images)):
-            for columns, part in context.targets.times(others):
+        for gradient, partners in ((gradients.for_images, texts), (gradients.for_texts, images)):
+            for columns, part in context.targets.times(partners):
                 gradient[:, columns].sub_(part, alpha=1 / context.tiles.processes)
-        return *gradients.finish(scale, upstream[0] / (2 * len(images)), context.tiles), None
+        factor = upstream[0] / (2 * len(images))
+        for_others = None if others is None else (others - torch.stack([by_row, by_column])).exp() * factor
+        return *gradients.finish(scale, factor, context.tiles), None, for_others
 
 
 class _Sigmoid(torch.autograd.Function):

@@ -16,6 +16,7 @@ from samestep.engine import Window, dropout_keys, gradient_cache
 from samestep.engine.data.loading import to_device
 from samestep.engine.protocols import Closure
 from samestep.readers.images.files import ImageRef
+from samestep.tasks.common.dual_encoder import negatives
 from samestep.tasks.common.dual_encoder.loss import Tiles, info_nce, plain_info_nce, plain_sigmoid_loss, sigmoid_loss
 from samestep.tasks.common.image_tower import ImageTower
 from samestep.tasks.common.inference import Picture, batches, clean_texts, decoded, undecoded
@@ -31,6 +32,7 @@ class DualEncoder(nn.Module):
     stays_sharded = True
 
     starts_trained: bool
+    matryoshka_dims: tuple[int, ...] = ()  # the narrower widths that the loss also has
 
     def __init__(
         self,
@@ -55,22 +57,37 @@ class DualEncoder(nn.Module):
     def forward(self, batch: Batch, embed_only: bool = False) -> dict[str, Tensor]:
         """One row per image. A batch holds each distinct input once, as the tower's input or as its cached output."""
         with dropout_keys("image", batch.get("image_keys")):
-            images = batch["image_features"] if "image_features" in batch else self.image_tower(batch["pixels"])
+            images = self._image_features(batch)
         texts = batch["text_features"] if "text_features" in batch else self.text_tower(batch["tokens"])
         rows = {
             # Cached features go through the head row by row, so that its dropout treats equal rows apart.
             "images": _unit(self.image_head(images[batch["image_rows"]])),
             "texts": _unit(self.text_head(texts[batch["text_rows"]])),
-            "image_ids": batch["image_ids"],
-            "text_ids": batch["text_ids"],
+            **{name: batch[name] for name in ("image_ids", "text_ids", "group_ids") if name in batch},
             "scale": self.scale(),
             "bias": self.logit_bias.clone(),
         }
+        for kind, features, head in (("image", images, self.image_head), ("text", texts, self.text_head)):
+            if (ids := batch.get(f"negative_{kind}_ids")) is not None:
+                with dropout_keys(f"negative {kind}", ids.sum(1)):
+                    rows[f"negative_{kind}s"] = _unit(head(features[batch[f"negative_{kind}_rows"]]))
+                rows[f"negative_{kind}_ids"] = ids
         return rows if embed_only else {**rows, "loss": self.loss_of(rows)}
+
+    def _image_features(self, batch: Batch) -> Tensor:
+        if "image_states" in batch:
+            return self.image_tower.finish(batch["image_states"], batch["image_depth"])
+        features: Tensor = batch["image_features"] if "image_features" in batch else self.image_tower(batch["pixels"])
+        return features
+
+    @property
+    def width(self) -> int:
+        """Of the embeddings."""
+        return getattr(self.image_head, "out_features", self.image_tower.width)
 
     def count_work(self, batch: Batch) -> dict[str, int]:
         """What the towers are given, or else what their caches stand in for."""
-        images = batch["image_features" if "image_features" in batch else "pixels"]
+        images = next(batch[name] for name in ("image_features", "image_states", "pixels") if name in batch)
         return {"images": len(images)} | ({"tokens": sum(batch["tokens"]["lengths"])} if "tokens" in batch else {})
 
     def scale(self) -> Tensor:
@@ -80,17 +97,26 @@ class DualEncoder(nn.Module):
 
     def loss_of(self, rows: dict[str, Tensor], accelerator: Accelerator | None = None) -> Tensor:
         """With an accelerator, every process must pass the same rows, and they share the work."""
-        tiles = Tiles(rows["image_ids"], rows["text_ids"], accelerator)
+        with torch.autocast(rows["images"].device.type, enabled=False):
+            loss = self._loss_at_one_width(rows, accelerator)
+            narrower = [self._loss_at_one_width(truncated(rows, each), accelerator) for each in self.matryoshka_dims]
+        return torch.stack([loss, *narrower]).mean() if narrower else loss
+
+    def _loss_at_one_width(self, rows: dict[str, Tensor], accelerator: Accelerator | None) -> Tensor:
+        tiles = Tiles(rows.get("group_ids", rows["image_ids"]), rows["text_ids"], accelerator)
         images, texts, scale = rows["images"], rows["texts"], rows["scale"]
-        with torch.autocast(images.device.type, enabled=False):
-            if self.speedups and self.loss == "sigmoid":
-                return sigmoid_loss(images, texts, scale, rows["bias"], tiles)
-            if self.speedups:
-                return info_nce(images, texts, scale, tiles)
+        has_negatives = "negative_texts" in rows
+        others = negatives.log_sum_of_exponentials(rows) if has_negatives and self.loss != "sigmoid" else None
+        if self.speedups and self.loss == "sigmoid":
+            loss = sigmoid_loss(images, texts, scale, rows["bias"], tiles)
+        elif self.speedups:
+            return info_nce(images, texts, scale, tiles, others)
+        else:
             logits, positive = scale * images @ texts.T, tiles.positive(slice(None), slice(None)).to(images.dtype)
-            if self.loss == "sigmoid":
-                return plain_sigmoid_loss(logits + rows["bias"], positive)
-            return plain_info_nce(logits, positive)
+            if self.loss != "sigmoid":
+                return plain_info_nce(logits, positive, others)
+            loss = plain_sigmoid_loss(logits + rows["bias"], positive)
+        return loss + negatives.sigmoid_terms(rows) if has_negatives else loss
 
     def begin_step(self, step: int, total_steps: int) -> None:
         if self.logit_scale.requires_grad:
@@ -138,6 +164,12 @@ class DualEncoder(nn.Module):
     def logits(self, images: Tensor, texts: Tensor) -> Tensor:
         """[images, texts]"""
         return self.scale() * images @ texts.T + (self.logit_bias if self.loss == "sigmoid" else 0)
+
+
+def truncated(rows: dict[str, Tensor], width: int) -> dict[str, Tensor]:
+    """With unit vectors of the embeddings' first `width` dimensions."""
+    names = rows.keys() & {"images", "texts", "negative_images", "negative_texts"}
+    return rows | {name: _unit(rows[name][:, :width]) for name in names}
 
 
 def _unit(vectors: Tensor) -> Tensor:

@@ -8,17 +8,17 @@ from torch import Tensor, nn
 
 from samestep.engine.modules import blocks
 
-_POOL_THE_CLASS_TOKEN = ("clip_vision_model", "vit", "dinov2")
+_POOLED_TOKEN = dict.fromkeys(("clip_vision_model", "vit", "dinov2"), slice(1)) | {"siglip_text_model": slice(-1, None)}
 
 
 def finish_only_class_token(model: Any) -> None:
-    """For a vision transformer of which only the pooled vector is used. Its last hidden state then has one token."""
-    if model.config.model_type in _POOL_THE_CLASS_TOKEN:
+    """For a tower of which only the pooled vector is used. Its last hidden state then has one token."""
+    if token := _POOLED_TOKEN.get(model.config.model_type):
         last = list(blocks(model))[-1]
         for name, layer in last.named_modules():
             if name.rpartition(".")[2] in ("o_proj", "out_proj", "mlp"):
-                layer.register_forward_pre_hook(lambda _, inputs: inputs[0][:, :1])
-        last.register_forward_hook(lambda _, inputs, output: output[:, :1])
+                layer.register_forward_pre_hook(lambda _, inputs: inputs[0][:, token])
+        last.register_forward_hook(lambda _, inputs, output: output[:, token])
 
 
 @contextmanager

@@ -1,0 +1,73 @@
+"""Training only a tower's last blocks, and running those alone from what the frozen ones gave."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import takewhile
+from typing import Any
+
+from torch import Tensor, nn
+
+from samestep.engine.modules import blocks
+from samestep.utils.errors import UserError
+
+
+def freeze_all_but_last_blocks(model: nn.Module, trained: int) -> int:
+    """Freeze the embeddings and the blocks before the last `trained`. Returns how many blocks that is."""
+    count = len(list(blocks(model)))
+    if not count:
+        raise UserError(f"--train_last_blocks finds no list of blocks in {type(model).__name__}. Use --lora_rank.")
+    depth = max(0, count - trained)
+    for layer in _first_layers(model, depth):
+        for parameter in layer.parameters(recurse=False):
+            parameter.requires_grad_(False)
+    return depth
+
+
+def stop_frozen_dropout(model: nn.Module, depth: int) -> None:
+    """So that the frozen blocks give the same output at each step, with or without a cache."""
+    for layer in _first_layers(model, depth):
+        if not any(each.requires_grad for each in layer.parameters()):
+            layer.training = False
+
+
+def _first_layers(model: nn.Module, depth: int) -> list[nn.Module]:
+    """Those that come before the end of the first `depth` blocks, in the order in which the model lists them."""
+    layers = list(blocks(model))
+    if depth < len(layers):
+        return list(takewhile(lambda each: each is not layers[depth], model.modules()))
+    return [*takewhile(lambda each: each is not layers[-1], model.modules()), *layers[-1].modules()]
+
+
+class _Reached(Exception):
+    """Ends a forward pass early, with a block's output."""
+
+
+def frozen_output(model: nn.Module, depth: int, run: Callable[[], object]) -> Any:
+    """What the first `depth` blocks give when `run` calls the model. The later ones do not run."""
+
+    def stop(block: nn.Module, inputs: object, output: object) -> None:
+        raise _Reached(output)
+
+    with list(blocks(model))[depth - 1].register_forward_hook(stop):
+        try:
+            run()
+        except _Reached as reached:
+            return reached.args[0]
+    return None
+
+
+@contextmanager
+def skipping_frozen(model: nn.Module, depth: int, states: Tensor) -> Iterator[None]:
+    """The first `depth` blocks compute nothing, and hand on `states` whatever they are given."""
+    frozen = list(blocks(model))[:depth]
+    before = [vars(block).get("forward") for block in frozen]  # activation checkpointing may have put one there
+    for block in frozen:
+        block.forward = lambda *_, **__: states
+    try:
+        yield
+    finally:
+        for block, forward in zip(frozen, before, strict=True):
+            if forward is None:
+                del block.forward
+            else:
+                block.forward = forward
