@@ -49,6 +49,7 @@ peers: .venv-peers/installed
 bench: install peers
 	@failed=0; run() { "$$@" $(FLAGS) || failed=1; }; \
 	run $(PEERS)/python -m benchmarks.open_clip_peer --data $(DATA)/flickr8k/train; \
+	run $(PEERS)/python -m benchmarks.last_blocks --data $(DATA)/flickr8k/train; \
 	run $(PEERS)/python -m benchmarks.cached_loss --data $(DATA)/flickr8k/train; \
 	run $(BIN)/python -m benchmarks.loss; \
 	run $(BIN)/python -m benchmarks.exif; \
@@ -56,6 +57,7 @@ bench: install peers
 	run $(BIN)/python -m benchmarks.mesh; \
 	run $(BIN)/python -m benchmarks.engine_costs; \
 	run $(BIN)/python -m benchmarks.same_step_costs --data $(DATA)/flickr8k/train; \
+	$(BIN)/python -m benchmarks.search || failed=1; \
 	$(BIN)/python -m benchmarks.memory || failed=1; \
 	$(PEERS)/python -m benchmarks.loader_peer --data $(DATA)/camera_photos || failed=1; \
 	$(BIN)/python -m benchmarks.stream --data $(DATA)/camera_photos || failed=1; \

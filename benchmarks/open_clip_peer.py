@@ -5,6 +5,7 @@ import json
 import logging
 import random
 import tarfile
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -34,6 +35,10 @@ def _set_heads(*heads: Any) -> None:
 
 
 def samestep(options: Options, clock: Clock) -> None:
+    train_the_towers(options, clock, batch_norm="batch", augment=("crop",), min_crop_area=0.9)
+
+
+def train_the_towers(options: Options, clock: Clock, **settings: Any) -> None:
     from dataclasses import replace
 
     def adjust(model: Any) -> None:
@@ -41,19 +46,25 @@ def samestep(options: Options, clock: Clock) -> None:
         model.image_tower.preprocessing = replace(model.image_tower.preprocessing, shorter_side=SIDE)
 
     towers = {"image_model": f"timm/{IMAGE_MODEL}", "text_model": TEXT_MODEL, "image_size": SIDE, "embed_dim": WIDTH}
-    like_the_peer = {"batch_norm": "batch", "augment": ("crop",), "min_crop_area": 0.9, "num_workers": 1}
-    train_ours(options, clock, adjust, batch_size=options.batch_size, **towers, **like_the_peer)
+    train_ours(options, clock, adjust, batch_size=options.batch_size, num_workers=1, **towers, **settings)
 
 
 def padded(options: Options, clock: Clock) -> None:
-    _open_clip(options, clock, variable_text=False)
+    run_open_clip(options, clock, variable_text=False)
 
 
 def bucketed(options: Options, clock: Clock) -> None:
-    _open_clip(options, clock, variable_text=True)
+    run_open_clip(options, clock, variable_text=True)
 
 
-def _open_clip(options: Options, clock: Clock, variable_text: bool) -> None:
+def run_open_clip(
+    options: Options,
+    clock: Clock,
+    variable_text: bool,
+    more: Sequence[object] = (),
+    check: Callable[[Any], object] = id,
+) -> None:
+    """`more` are further flags, and `check` sees the model before it trains."""
     import torch
 
     logging.disable(logging.INFO)
@@ -71,6 +82,7 @@ def _open_clip(options: Options, clock: Clock, variable_text: bool) -> None:
     def watched(state: Any, *args: Any, **named: Any) -> None:
         if not clock.losses:
             model = state.task.trainable_module.eval()
+            check(model)
             trunk = import_module("timm").create_model(IMAGE_MODEL, pretrained=True, num_classes=0)
             model.visual.trunk.load_state_dict(trunk.state_dict())
             _set_heads(model.visual.head.proj, model.text.proj)
@@ -89,7 +101,7 @@ def _open_clip(options: Options, clock: Clock, variable_text: bool) -> None:
     flags += ["--train-num-samples", SHARD_ROWS, "--batch-size", options.batch_size, "--epochs", 1000, "--workers", 1]
     flags += ["--precision", "fp32" if options.precision == "no" else "amp_bf16", "--device", options.device]
     flags += ["--lr", 1e-5, "--warmup", 1, "--grad-clip-norm", 1, "--save-frequency", 0, "--logs", clock.folder]
-    flags += ["--image-mean", *mean, "--image-std", *std]
+    flags += ["--image-mean", *mean, "--image-std", *std, *more]
     if variable_text:
         flags += ["--length-bucketing", "--bucket-chunk", options.batch_size]
     script.main([str(flag) for flag in flags])

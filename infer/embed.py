@@ -1,25 +1,23 @@
 """Write a model's embedding of each example, beside the columns that say where it is from."""
 
 import sys
-from dataclasses import dataclass
-from importlib import import_module
+from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import Literal
 
 from tyro.conf import Positional
 
+from samestep.readers.image_text.options import SourceOptions
 from samestep.readers.series.options import RecordingOptions, WindowOptions
 from samestep.utils.errors import UserError
 from samestep.utils.option_values import check_at_least
 from samestep.utils.script import run_script
 
-# For each task, the module whose `embed` gives a table with a row for each example, and their vectors.
-_EMBEDDERS = {"series": "samestep.tasks.series.inference"}
-
 
 @dataclass
 class _Arguments:
-    model: Positional[Path]
-    """A run folder, or its model/ or best/."""
+    model: Positional[str]
+    """A run folder or a saved model, of images and texts or of recordings; or a CLIP or SigLIP model."""
     data: Positional[tuple[str, ...]]
     """Files, folders or patterns, in any form that training reads."""
     out: Path | None = None
@@ -31,7 +29,15 @@ class _Arguments:
 
 
 @dataclass
-class Options(WindowOptions, RecordingOptions, _Arguments):
+class _ImageTextOptions(SourceOptions):
+    of: Literal["images", "texts"] | None = None
+    """What to embed. Default: the images, unless there are none or only --text_column is given."""
+    dim: int | None = None
+    """Keep only so many dimensions, as one of the model's --matryoshka_dims allows."""
+
+
+@dataclass
+class Options(WindowOptions, RecordingOptions, _ImageTextOptions, _Arguments):
     """Write a row for each example, with its source and its `embedding`. Of recordings, each window is an example."""
 
     window: int | str | None = None
@@ -41,30 +47,43 @@ class Options(WindowOptions, RecordingOptions, _Arguments):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_at_least(self, 1, "batch_size")
+        check_at_least(self, 1, "batch_size", "dim")
         if not self.data:
             raise UserError("Name the data to embed, after the model.")
 
 
 def main(args: Options) -> None:
-    import pyarrow as pa
-
     from samestep.readers.tables.writing import claim_table, write_table
-    from samestep.utils.saved import find_model, read_card
+    from samestep.utils.saved import read_card, saved_model
 
-    folder = find_model(args.model)
-    task = read_card(folder)["task"]
-    if task not in _EMBEDDERS:
-        raise UserError(f"{folder} holds a model of the {task} task. samestep embed takes: {', '.join(_EMBEDDERS)}.")
+    folder = saved_model(args.model)
+    task = read_card(folder, "contrastive", "series")["task"] if folder else "contrastive"
+    others = (RecordingOptions, WindowOptions) if task == "contrastive" else (_ImageTextOptions,)
+    for name in (each.name for kind in others for each in fields(kind)):
+        if getattr(args, name) != getattr(Options, name):
+            raise UserError(f"--{name} does not apply to a {task} model. Remove it.")
     if args.out is None:
         raise UserError("Name the table to write, such as --out embeddings.parquet.")
     out = args.out.expanduser()
     claim_table("--out", out, "embed", [*args.data, *args.labels])
 
-    table, vectors = import_module(_EMBEDDERS[task]).embed(folder, args.data, args, args.batch_size, args.device)
-    embeddings = pa.FixedSizeListArray.from_arrays(vectors.ravel(), vectors.shape[1])
-    write_table(out, table.append_column("embedding", embeddings))
-    print(f"Wrote {out}: {len(vectors):,} rows, with embeddings of {vectors.shape[1]:,} numbers.", file=sys.stderr)
+    source = None
+    if folder and task == "series":
+        import pyarrow as pa
+
+        from samestep.tasks.series.inference import embed
+
+        table, vectors = embed(folder, args.data, args, args.batch_size, args.device)
+        table = table.append_column("embedding", pa.FixedSizeListArray.from_arrays(vectors.ravel(), vectors.shape[1]))
+    else:
+        from samestep.tasks.contrastive.index import embed_rows
+        from samestep.tasks.contrastive.saving import open_model
+
+        model = open_model(args.model, args.device)
+        source, table = embed_rows(model, args.data, args, args.of, args.dim, args.batch_size)
+    write_table(out, table, source)
+    width = table["embedding"].type.list_size
+    print(f"Wrote {out}: {len(table):,} rows, with embeddings of {width:,} numbers.", file=sys.stderr)
 
 
 if __name__ == "__main__":

@@ -1,65 +1,148 @@
-"""Find the images in a folder that best match a text."""
+"""Find the images in a folder, or the rows of a table of embeddings, that best match a text or an image."""
 
 import glob
+import json
+import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from tyro.conf import Positional
 
-from samestep.utils.errors import UserError
+from samestep.utils.errors import BadExample, UserError
 from samestep.utils.files import replacing_file
 from samestep.utils.outputs import check_outputs, claim_folder
 from samestep.utils.script import run_script
 
+Found = list[tuple[float, dict[str, Any]]]  # for one query: each score, and its row
+
 
 @dataclass
 class Options:
-    """Prints a cosine similarity and a path on each line, best first."""
+    """Prints a cosine similarity and a path or a row's columns on each line, best first."""
 
     model: Positional[str]
     """A run folder, a saved model, or a CLIP or SigLIP model."""
     folder: Positional[Path]
-    """The folder of images, searched recursively."""
-    text: Positional[str]
+    """A folder of images, searched recursively, or a .parquet file from samestep embed."""
+    text: Positional[str] = ""
     """What to look for."""
     top: int = 5
-    """How many images to list."""
+    """How many results to list for each query."""
     sheet: Path | None = None
     """Also draw them into this picture."""
     device: str | None = None
     """Such as cpu or cuda:1. Default: the accelerator, if there is one."""
     num_workers: int | None = None
     """Threads that decode images ahead of the model; 0 uses none. Default: from the CPU cores and the device."""
+    image: Path | None = None
+    """Look for what is like this image, in place of a text."""
+    queries: Path | None = None
+    """A file with a text or an image's path on each line. Each line of results then starts with its query."""
+    jsonl: bool = False
+    """Print a JSON object for each result: query, rank, score and row."""
 
 
 def main(args: Options) -> None:
-    from samestep.readers.images.files import find_images, open_image
+    from samestep.readers.images.files import find_images
+    from samestep.readers.tables.table import PARQUET_SUFFIXES, TABLE_SUFFIXES
 
-    if args.top < 1 or not args.text.strip():
-        raise UserError("Give a text to look for, and a --top of at least 1.")
+    queries = _queries(args)
     if args.sheet and (args.sheet.suffix.lower() not in (".png", ".jpg", ".jpeg") or not args.sheet.parent.is_dir()):
         raise UserError(f"--sheet {args.sheet} must be a .png or .jpg file in a folder that exists.")
-    paths = find_images([args.folder])
+    is_table = args.folder.suffix.lower() in TABLE_SUFFIXES and not args.folder.is_dir()
+    if is_table and args.folder.suffix.lower() not in PARQUET_SUFFIXES:
+        raise UserError(f"Embed the table first: samestep embed {args.model} {args.folder} --out index.parquet")
+    paths = [] if is_table else find_images([args.folder])
     if args.sheet:
         is_ours = _is_sheet(args.sheet)
         paths = [path for path in paths if not (is_ours and path.resolve() == args.sheet.resolve())]
-        check_outputs("--sheet", [args.sheet], paths)
+        check_outputs("--sheet", [args.sheet], [*paths, *(each for each in queries if isinstance(each, Path))])
         claim_folder("--sheet", args.sheet.parent, "search", [glob.escape(args.sheet.name)], adopt=is_ours)
 
+    import pyarrow as pa
+    import torch
+
+    from samestep.tasks.contrastive.index import IMAGE_FILE, Index
     from samestep.tasks.contrastive.inference import embed_files
     from samestep.tasks.contrastive.saving import open_model
-    from samestep.utils.sheets import contact_sheet
 
     model = open_model(args.model, args.device)
-    paths, images = embed_files(model, paths, args.num_workers)
-    scores, nearest = (images @ model.encode_texts([args.text])[0]).topk(min(args.top, len(paths)))
-    found = [(score, paths[index]) for score, index in zip(scores.tolist(), nearest.tolist(), strict=True)]
-    for score, path in found:
-        print(f"{score:.4f}\t{path}")
+    texts, pictures = ([each for each in queries if isinstance(each, kind)] for kind in (str, Path))
+    vectors = dict(zip(texts, model.encode_texts(map(str, texts)) if texts else (), strict=True))
+    vectors |= dict(zip(pictures, model.encode_images(pictures) if pictures else (), strict=True))
+    if is_table:
+        index = Index.open(args.folder, model)
+    else:
+        paths, images = embed_files(model, paths, args.num_workers)
+        index = Index(images, pa.table({"number": range(len(paths))}))
+    results = index.search(torch.stack([vectors[each] for each in queries]), args.top)
+    if not is_table:
+        results = [[(score, {"path": str(paths[row["number"]])}) for score, row in found] for found in results]
+    _print(args, queries, results, has_header=is_table, hidden=IMAGE_FILE)
     if args.sheet:
-        with replacing_file(args.sheet) as sheet:
-            contact_sheet([(open_image(path, 160), f"{score:.2f} {path.name}") for score, path in found]).save(sheet)
+        _draw(args.sheet, queries, results, IMAGE_FILE if is_table else "path")
+
+
+def _queries(args: Options) -> list[str | Path]:
+    from samestep.readers.images.files import is_image_name
+    from samestep.utils.decoding import read_lines
+
+    if args.top < 1 or [bool(args.text.strip()), bool(args.image), bool(args.queries)].count(True) != 1:
+        raise UserError("Give a text to look for, or else --image or --queries, and a --top of at least 1.")
+    if args.image:
+        return [args.image]
+    if args.queries is None:
+        if is_image_name(args.text) and Path(args.text).is_file():
+            print(f"{args.text} is an image file, so the search is for what it shows.", file=sys.stderr)
+            return [Path(args.text)]
+        return [args.text]
+    if not args.queries.is_file() or not (lines := [each.strip() for each in read_lines(args.queries) if each.strip()]):
+        raise UserError(f"--queries {args.queries} is missing or empty. Write a text or an image's path on each line.")
+    return [args.queries.parent / line if is_image_name(line) else line for line in lines]
+
+
+def _print(args: Options, queries: list[str | Path], results: list[Found], has_header: bool, hidden: str) -> None:
+    from samestep.readers.tables.writing import json_value
+
+    def line(*cells: object) -> None:
+        print(
+            *("" if each is None else " ".join(str(each).replace("\t", " ").splitlines()) for each in cells), sep="\t"
+        )
+
+    shown = [name for name in results[0][0][1] if name != hidden]
+    if has_header and not args.jsonl:
+        line(*(["query"] if args.queries else []), "score", *shown)
+    for query, found in zip(queries, results, strict=True):
+        for rank, (score, row) in enumerate(found, 1):
+            if args.jsonl:
+                print(json.dumps({"query": str(query), "rank": rank, "score": round(score, 6), "row": json_value(row)}))
+            else:
+                line(*([query] if args.queries else []), f"{score:.4f}", *(row[name] for name in shown))
+
+
+def _draw(target: Path, queries: list[str | Path], results: list[Found], column: str, most: int = 20) -> None:
+    from samestep.readers.images.files import open_image
+    from samestep.utils.sheets import contact_sheet
+
+    def cell(score: float, row: dict[str, Any]) -> tuple[Any, str]:
+        with suppress(BadExample):
+            if path := row.get(column):
+                return open_image(Path(path), 160), f"{score:.2f} {Path(path).name}"
+        return None, f"{score:.2f} {' '.join(map(str, row.values()))}"
+
+    cells, columns = [cell(*each) for each in results[0]], 6
+    if len(queries) > 1:
+        asked = [
+            (open_image(each, 160), each.name) if isinstance(each, Path) else (None, each) for each in queries[:most]
+        ]
+        cells = [
+            each for query, found in zip(asked, results, strict=False) for each in (query, *(cell(*x) for x in found))
+        ]
+        columns = len(results[0]) + 1
+    with replacing_file(target) as sheet:
+        contact_sheet(cells, columns).save(sheet)
 
 
 def _is_sheet(path: Path) -> bool:

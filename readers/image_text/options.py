@@ -30,13 +30,17 @@ class SourceOptions:
 
 
 @dataclass
-class CatalogueOptions(SourceOptions):
-    """With these, groups and hard negatives are read too."""
-
+class GroupOptions(SourceOptions):
     help_groups: ClassVar[dict[str, str]] = {"group_column": _COLUMNS}
 
     group_column: str | None = None
     """A column such as a product's id. Rows of one group are positives, and are held out together."""
+
+
+@dataclass
+class CatalogueOptions(GroupOptions):
+    """With these, groups and hard negatives are read too."""
+
     negative_column: tuple[str, ...] = ()
     """Columns with a row's hard negatives: texts or image files, one or a list in each cell."""
 

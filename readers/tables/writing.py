@@ -51,7 +51,7 @@ def write_table(path: Path, added: pa.Table, source: OpenTable | None = None) ->
     if source.schema is None:  # any row of JSON may bring a new column
         own = list(own)
     names = distinct_names([*source.columns, *added.column_names])[len(source.columns) :]
-    added = added.rename_columns(names)
+    added = added.rename_columns(names).replace_schema_metadata(added.schema.metadata)
     new = (cells for batch in added.to_batches(_ROWS_IN_A_GROUP) for cells in batch.to_pylist())
     pairs = zip(own, new, strict=True)
     suffix = path.suffix.lower()
@@ -74,10 +74,11 @@ def _write_parquet(path: Path, source: OpenTable, rows: Iterable[Cells], added: 
     if source.schema is None:
         records = list(rows)
         columns = {name: _parquet_column([each.get(name) for each in records]) for name in source.columns}
-        pq.write_table(pa.table(columns | dict(zip(added.column_names, added.columns, strict=True))), path)
+        columns |= dict(zip(added.column_names, added.columns, strict=True))
+        pq.write_table(pa.table(columns, metadata=added.schema.metadata), path)
         return
     # The metadata tells `datasets` which columns are images and classes.
-    schema = pa.schema([*source.schema, *added.schema], source.schema.metadata)
+    schema = pa.schema([*source.schema, *added.schema], (source.schema.metadata or {}) | (added.schema.metadata or {}))
     remaining, start = iter(rows), 0
     with pq.ParquetWriter(path, schema) as writer:
         while group := list(islice(remaining, _ROWS_IN_A_GROUP)):
@@ -94,7 +95,7 @@ def _parquet_column(values: list[Any]) -> pa.Array:
 
 
 def _write_json(path: Path, rows: Iterator[Cells], as_list: bool) -> None:
-    lines = (json.dumps(_plain(row), ensure_ascii=False) for row in rows)
+    lines = (json.dumps(json_value(row), ensure_ascii=False) for row in rows)
     # Half of a surrogate pair comes out as the JSON escape that it was read from.
     with path.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
         if as_list:
@@ -115,22 +116,22 @@ def _write_delimited(
         writer = csv.writer(file, delimiter=delimiter)
         writer.writerow([*own_names, *map(guarded, new_names)])
         for own, new in pairs:
-            cells = map(_plain, [*map(own.get, own_names), *map(guarded, new.values())])
+            cells = map(json_value, [*map(own.get, own_names), *map(guarded, new.values())])
             writer.writerow(
                 json.dumps(cell, ensure_ascii=False) if isinstance(cell, dict | list) else cell for cell in cells
             )
 
 
-def _plain(value: Any) -> Any:
+def json_value(value: Any) -> Any:
     """With only JSON's types. Bytes become a data URL, which the image readers take."""
     if isinstance(value, float):
         return value if math.isfinite(value) else None if math.isnan(value) else str(value)
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, dict):
-        return {key: _plain(each) for key, each in value.items()}
+        return {key: json_value(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(each) for each in value]
+        return [json_value(each) for each in value]
     if isinstance(value, bytes):
         return "data:application/octet-stream;base64," + base64.b64encode(value).decode()
     return value.isoformat() if isinstance(value, datetime.date | datetime.time) else str(value)

@@ -48,8 +48,8 @@ class ImageTower(nn.Module):
         can_interpolate = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
         self._settings = {"interpolate_pos_encoding": True} if resized and can_interpolate else {}
         # ViT's pooler is a layer that classifiers neither train nor save.
-        self._uses_class_token = hasattr(getattr(model, "pooler", None), "dense")
-        if self._uses_class_token:
+        self.uses_class_token = hasattr(getattr(model, "pooler", None), "dense")
+        if self.uses_class_token:
             model.pooler.requires_grad_(False)
         self._convolutional = not hasattr(config, "num_attention_heads")
         if self._convolutional:
@@ -71,14 +71,20 @@ class ImageTower(nn.Module):
 
     def features(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         """From uint8 [batch, 3, height, width]: the grid's tokens [batch, rows * columns, width], and one vector."""
-        values = pixels.to(self.mean.dtype, copy=True).sub_(self.mean).div_(self.std)
+        return self.features_of_normalised(pixels.to(self.mean.dtype, copy=True).sub_(self.mean).div_(self.std))
+
+    def outputs(self, values: Tensor) -> Any:
+        """The model's own."""
         if self._convolutional:
             values = values.contiguous(memory_format=torch.channels_last)
-        outputs = self.model(pixel_values=values, **self._settings)
+        return self.model(pixel_values=values, **self._settings)
+
+    def features_of_normalised(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        outputs = self.outputs(values)
         hidden, own = outputs.last_hidden_state, getattr(outputs, "pooler_output", None)
         tokens = hidden.flatten(2).transpose(1, 2) if hidden.ndim == 4 else hidden
         extra = self._leading_tokens(tokens.shape[1] + self.training * self.dropped_patches) if hidden.ndim == 3 else 0
-        if own is None or self._uses_class_token:
+        if own is None or self.uses_class_token:
             own = tokens[:, 0] if extra else tokens.mean(1)
         tokens = tokens[:, extra:]
         if self.pooling == "own":

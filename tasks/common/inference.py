@@ -17,7 +17,7 @@ from samestep.readers.images.checks import check_images
 from samestep.readers.images.files import ImageRef, as_shown, open_image
 from samestep.utils.errors import BadExample, UserError
 
-Picture = Image | str | os.PathLike[str]
+Picture = Image | ImageRef | str | os.PathLike[str]
 T = TypeVar("T")
 
 
@@ -56,8 +56,10 @@ def open_pictures(pictures: Picture | Iterable[Picture], shrink_to: int | None =
 
 def undecoded(pictures: Picture | Iterable[Picture]) -> Iterator[Image | ImageRef]:
     """The caller's own Pillow images are touched only here, so other threads may decode what this gives."""
-    for picture in [pictures] if isinstance(pictures, Image | str | os.PathLike) else pictures:
-        if not isinstance(picture, Image):
+    for picture in [pictures] if isinstance(pictures, Image | ImageRef | str | os.PathLike) else pictures:
+        if isinstance(picture, ImageRef):
+            yield picture
+        elif not isinstance(picture, Image):
             yield ImageRef.of(Path(picture).expanduser())
         else:
             yield _undecoded_file(picture) or as_shown(picture)

@@ -150,7 +150,7 @@ class TextTower(nn.Module):
         config = model.config
         self.width: int = getattr(config, "projection_size", None) or config.hidden_size
         kind: str = config.model_type
-        self._pools_itself = pooling == "own" and kind.startswith(("clip", "siglip"))
+        self.pools_itself = pooling == "own" and kind.startswith(("clip", "siglip"))
         if isinstance(getattr(model, "pooler", None), nn.Module):
             model.pooler.requires_grad_(False)
         positions = getattr(config, "max_position_embeddings", 512) - (2 if "roberta" in kind or kind == "mpnet" else 0)
@@ -161,9 +161,21 @@ class TextTower(nn.Module):
 
     def forward(self, tokens: dict[str, Any]) -> Tensor:
         """From what `tokenizing` gives, to [texts, width] in the texts' order."""
-        if self._pools_itself:
+        if self.pools_itself:
             return _run_in_groups(self.model, tokens, pooled=True)[tokens["places"]]
-        hidden, mask = encode_tokens(self.model, tokens)
+        return self._pooled(*encode_tokens(self.model, tokens))
+
+    def of_padded(self, ids: Tensor, mask: Tensor) -> Tensor:
+        """The same from a tokenizer's own padded batch, in one pass that can be traced."""
+        if self.tokenizing.fixed_length:
+            length, pad = self.tokenizing.max_length, self.tokenizing.tokenizer.pad_token_id
+            ids = nn.functional.pad(ids.where(mask > 0, pad), (0, length - ids.shape[1]), value=pad)
+            outputs, mask = self.model(input_ids=ids), torch.ones_like(ids)
+        else:
+            outputs = self.model(input_ids=ids, attention_mask=mask)
+        return outputs.pooler_output if self.pools_itself else self._pooled(outputs.last_hidden_state, mask)
+
+    def _pooled(self, hidden: Tensor, mask: Tensor) -> Tensor:
         return hidden[:, 0] if self.pooling == "cls" else (hidden * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
 
     def frozen_states(self, tokens: dict[str, Any]) -> Any:
