@@ -43,7 +43,7 @@ def gather_rows(accelerator: Accelerator, local: dict[str, Tensor]) -> tuple[dic
     joined, starts = {}, {}
     for (name, rows), sizes in zip(local.items(), counts, strict=True):
         padded = torch.cat([rows, rows.new_zeros(max(sizes) - len(rows), *rows.shape[1:])])
-        parts = accelerator.gather(padded).split(max(sizes))
+        parts = accelerator.gather(padded).split(max(sizes)) if any(sizes) else [padded] * len(sizes)
         joined[name] = torch.cat([part[:size] for part, size in zip(parts, sizes, strict=True)])
         starts[name] = sum(sizes[: accelerator.process_index])
     return joined, starts

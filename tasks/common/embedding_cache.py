@@ -120,9 +120,9 @@ def _on_host(embedded: Tensor | list[Tensor]) -> Tensor | list[Tensor]:
 
 def _check_room(total: float, missing: float, accelerator: Accelerator, logger: Logger, what: str) -> None:
     free = min(all_gather_objects(accelerator, free_bytes()))
-    size = f"The cache of the {what} takes {total / 1e9:.2f} GB in {cache_root()}"
+    size = f"The cache of the {what} takes {total / 1e6:,.0f} MB in {cache_root()}"
     if max(all_gather_objects(accelerator, missing)) > _MOST_OF_THE_DISK * free:
-        raise NoRoom(f"{size}, which has {free / 1e9:.2f} GB free")
+        raise NoRoom(f"{size}, which has {free / 1e6:,.0f} MB free")
     logger.log_messages(f"{size}.")
 
 
