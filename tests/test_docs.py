@@ -34,7 +34,8 @@ LAUNCHER = {"config_file", "num_processes", "num_machines", "machine_rank", "mai
 
 def commands(page):
     """Each command of a fenced block that runs one of our scripts: its module, and the words after it."""
-    blocks = "\n".join(re.findall(r"```(?:sh|bash|console|shell)?\n(.*?)```", page.read_text(), re.S))
+    fenced = re.findall(r"```(\w*)\n(.*?)```", page.read_text(), re.S)
+    blocks = "\n".join(code for language, code in fenced if language in ("", "sh", "bash", "console", "shell"))
     for line in blocks.replace("\\\n", " ").splitlines():
         for start, module in SCRIPTS.items():
             if found := re.search(rf"(?:^|[ /]){re.escape(start)}(?= |$)([^|>]*)", line):

@@ -170,7 +170,7 @@ def test_an_export_gives_the_models_vectors(format, kind, shop, train, files, tm
 
 
 def test_an_export_that_differs_is_not_kept(files, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(to_sentence_transformers, "_tokenizing", lambda tower: {"max_seq_length": 32})  # without SigLIP's padding
+    monkeypatch.setattr(to_sentence_transformers, "_tokenizing", lambda tower: {"max_seq_length": 32})  # no padding
     base = save_whole("siglip", files, tmp_path / "base")
     error = refusal(capsys, "export", base, "--format", "sentence-transformers", "--out", tmp_path / "out")
     assert "vectors of texts have a cosine of" in error
