@@ -8,7 +8,7 @@ from transformers.models.auto.video_processing_auto import get_video_processor_c
 from transformers.utils import is_torchvision_available
 
 from samestep.tasks.common.pretrained import load_pretrained
-from samestep.utils.errors import UserError, require
+from samestep.utils.errors import UserError
 
 _VIDEO = "video_processor"
 
@@ -20,9 +20,8 @@ def load_processor(name: str | Path, config: Any) -> Any:
         return load_pretrained(transformers.AutoProcessor, name)
     try:
         processor = load_pretrained(without_videos(kind), name)
-    except UserError:
-        require("torchvision", "torchvision", f"The processor of {name}")
-        raise
+    except UserError as error:
+        raise UserError(f"{error} Its processor may need torchvision. Run: pip install 'samestep[qwen]'") from None
     # The settings are saved again, so that transformers loads the tuned model's processor in full.
     processor.video_processor = get_video_processor_config(Path(name).expanduser()) or None
     return processor

@@ -12,7 +12,7 @@ from benchmarks.cases import vlm_models as tiny
 from benchmarks.cases.vlm import write_examples
 from samestep.tasks.vlm.saving import open_model
 from samestep.utils.errors import UserError
-from tests.runs import assert_identical
+from tests.runs import assert_identical, logged
 from tests.test_weights import stopped_copy
 from tests.vlm.test_training import train
 
@@ -43,7 +43,7 @@ def logits(network, folders):
     return network.eval()(**inputs).logits
 
 
-@pytest.mark.parametrize("flag", ["--model", "--pretrained_weights"])
+@pytest.mark.parametrize("flag", ["--model", pytest.param("--pretrained_weights", marks=pytest.mark.slow)])
 def test_a_second_run_goes_on_where_the_first_adapter_ended(data, folders, tmp_path, flag):
     more = (*LORA, "--no_merge_lora", "--val_data", data)
     first = train(data, tmp_path / "first", "--model", folders["paligemma"], *more)
@@ -58,6 +58,16 @@ def test_a_second_run_goes_on_where_the_first_adapter_ended(data, folders, tmp_p
     assert theirs.peft_config["default"].base_model_name_or_path == str(folders["paligemma"])
     ours = samestep.load(tmp_path / "second").network
     torch.testing.assert_close(logits(theirs, folders), logits(ours, folders), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.slow
+def test_qlora_goes_on_from_its_adapter(data, folders, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    more = (*LORA, "--no_merge_lora", "--load_in_4bit", "--val_data", data, "--test_data", data)
+    first = train(data, tmp_path / "first", "--model", folders["paligemma"], *more)
+    second = train(data, tmp_path / "second", "--model", tmp_path / "first", *more)
+    assert logged(tmp_path / "second", "val/loss")[0] == pytest.approx(first["val/loss"], rel=1e-5)
+    assert second["test/loss"] == pytest.approx(second["val/loss"], rel=1e-4)
 
 
 def test_pefts_own_adapter_keeps_its_settings_and_resumes_exactly(data, folders, tmp_path):

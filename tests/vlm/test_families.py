@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import shutil
 
 import pytest
 import torch
@@ -9,15 +10,19 @@ import transformers as hf
 
 from benchmarks.cases.vlm_families import FAMILIES, plain_processor
 from benchmarks.cases.vlm_models import picture
+from benchmarks.processes import Job
+from benchmarks.processes import samestep as launch
 from samestep.readers.image_text.chats import count_images
 from samestep.tasks.vlm.batches import pack
 from samestep.tasks.vlm.building import build_model
 from samestep.tasks.vlm.conversations import sequences
 from samestep.tasks.vlm.options import VlmOptions
 from samestep.utils.errors import UserError
+from tests import pretend_device
+from tests.engine.test_launches import FSDP
 from tests.runs import assert_identical, assert_same_steps
 from tests.test_weights import stopped_copy
-from tests.vlm.test_training import train
+from tests.vlm.test_training import flags, run, train
 
 
 def turns(*said):
@@ -170,7 +175,7 @@ def test_dropout_keeps_the_step_in_any_micro_batches_and_on_resume(families, cha
     train(chats, tmp_path / "run", *more)
     train(chats, tmp_path / "split", *more, "--micro_batch_size", 1, "--gradient_checkpointing")
     assert_same_steps(tmp_path / "split", tmp_path / "run", 1e-3)
-    assert "dropout" not in capsys.readouterr().out.replace(str(tmp_path), "")
+    assert "not tied to an example" not in capsys.readouterr().out
     train(chats, stopped_copy(tmp_path / "run", tmp_path / "resumed", 1), *more)
     assert_identical(tmp_path / "resumed", tmp_path / "run")
 
@@ -219,3 +224,53 @@ def test_qwens_processor_reaches_a_worker_and_keeps_its_video_settings(families,
     model.export(tmp_path)
     saved = json.loads((tmp_path / "processor_config.json").read_text())
     assert (saved["processor_class"], saved["video_processor"]["patch_size"]) == ("Qwen3VLProcessor", 4)
+
+
+def test_a_qwen_folder_in_the_hubs_older_layout_saves_its_new_max_pixels(families, tmp_path):
+    folder = shutil.copytree(families["qwen2_5_vl"], tmp_path / "hub")
+    (folder / "processor_config.json").unlink()
+    settings = {"min_pixels": 64, "max_pixels": 4096, "patch_size": 4, "image_processor_type": "Qwen2VLImageProcessor"}
+    (folder / "preprocessor_config.json").write_text(json.dumps(settings | {"processor_class": "Qwen2_5_VLProcessor"}))
+    build_model(VlmOptions(model=str(folder), max_pixels=256)).export(tmp_path / "saved")
+    for path, patches in ((folder, 16), (tmp_path / "saved", 4)):
+        inputs = their_inputs(plain_processor(path), CHATS[2][:1], [picture(0, (64, 64))])
+        assert inputs["image_grid_thw"].tolist() == [[1, patches, patches]]
+
+
+def test_a_processor_that_does_not_load_without_torchvision_names_the_extra(families, tmp_path, monkeypatch):
+    monkeypatch.setattr("samestep.tasks.vlm.processors.is_torchvision_available", lambda: False)
+    folder = shutil.copytree(families["qwen3_vl"], tmp_path / "model")
+    (folder / "processor_config.json").unlink()
+    with pytest.raises(UserError, match=r"samestep\[qwen\]"):
+        build_model(VlmOptions(model=str(folder)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "env"), [("qwen3_vl", FSDP), ("llava", None), ("llava", FSDP), ("gemma3", FSDP)])
+def test_two_processes_take_the_step_of_one(families, chats, tmp_path, name, env):
+    more = ("--model", families[name], "--val_data", chats, "--dropout", 0.1, "--base_lr", 1e-3)
+    job = launch(*flags(chats, tmp_path / "two", *more, "--micro_batch_size", 1), processes=2, env=env)
+    train(chats, tmp_path / "one", *more)
+    job.finish()
+    assert_same_steps(tmp_path / "two", tmp_path / "one", 1e-3)
+
+
+def on_the_pretend_device(*commands):
+    pretend_device.install()
+    for words in commands:
+        run(*words)
+
+
+@pytest.mark.slow
+def test_each_family_trains_and_samples_on_an_accelerator(families, chats, tmp_path):
+    def caption(name, out):
+        return ("caption", tmp_path / name, chats, "--temperature", 1, "--top_p", 0.9, "--out", tmp_path / name / out)
+
+    commands = []
+    for name, freeze in zip(FAMILIES, ["none", "image", "none", "image"], strict=True):
+        more = ("--model", families[name], "--val_data", chats, "--freeze", freeze, "--dropout", 0.1)
+        commands += [flags(chats, tmp_path / name, *more), caption(name, "device.jsonl")]
+    Job(on_the_pretend_device, *([str(word) for word in words] for words in commands)).finish()
+    for name in FAMILIES:
+        run(*caption(name, "host.jsonl"))
+        assert (tmp_path / name / "device.jsonl").read_text() == (tmp_path / name / "host.jsonl").read_text()
