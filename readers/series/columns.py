@@ -9,6 +9,7 @@ import numpy as np
 from samestep.readers.series.options import RecordingOptions
 from samestep.readers.series.recording import Array
 from samestep.readers.tables.table import find_column, plain_name
+from samestep.utils.errors import BadExample, UserError
 
 LABELS = ("label", "class", "activity", "target", "labels", "class_label", "class_name", "class_id", "activity_id",
           "activity_label", "label_id", "category", "gesture", "condition", "state", "stage")  # fmt: skip
@@ -57,7 +58,10 @@ def column_roles(names: Sequence[str], options: RecordingOptions, file: str, mar
             return None
         return find_column(names if chosen else free, usual, chosen, file=file, what=flag, flag=flag, required=False)
 
-    marker = find((), marker, "events")
+    try:
+        marker = find((), marker, "events")
+    except UserError as error:  # it may be a table of subjects among the recordings
+        raise BadExample(file, str(error).removeprefix(f"{file} ")) from None
     free = [name for name in free if name != marker]
     label = find(LABELS, options.label_column, "label_column", required=False)
     group = find((), options.group, "group", required=False)

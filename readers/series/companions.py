@@ -98,12 +98,15 @@ def read_event_tables(found: Found, events: Events, label_column: str | None) ->
     tables: dict[Path, list[Recording]] = {}
     for recording in found.recordings:
         file = Path(recording.file)
-        places = (beside(file, named.name), named, file.parent / named.name)
+        # sub-01_events.tsv says nothing of sub-02, if that has its own.
+        owner = re.fullmatch(r"(.+)[-_](events\.\w+)", named.name)
+        own = beside(file, owner[2]) if owner and not file.name.startswith(owner[1]) else None
+        places = (own, beside(file, named.name), named, file.parent / named.name)
         if table := next((each for each in places if each and each.is_file()), None):
             tables.setdefault(table, []).append(recording)
     if not tables:
-        own = f"{_BIDS_KIND.sub('', Path(found.recordings[0].file).stem)}_{named.name.lstrip('*_-')}"
-        raise UserError(f"--events {named} does not exist, and neither does {own} beside its recording. Check it.")
+        usual = f"{_BIDS_KIND.sub('', Path(found.recordings[0].file).stem)}_{named.name.lstrip('*_-')}"
+        raise UserError(f"--events {named} does not exist, and neither does {usual} beside its recording. Check it.")
     for table, recordings in tables.items():
         found.notes += _read_event_table(table, recordings, label_column)
 
@@ -139,6 +142,8 @@ def _read_event_table(path: Path, recordings: Sequence[Recording], label_column:
         notes += ["Events without an onset or a class, or inside a gap, are left out."] * (len(placed) < len(own))
     if len(recordings) > 1 and not file:
         notes.append(f"warning: {path} has no column file, so {len(recordings):,} recordings all get its events.")
+    elif not file and not path.name.startswith(_BIDS_KIND.sub("", Path(recordings[0].file).stem)):
+        notes.append(f"The events of {recordings[0].file} are those in {path}.")
     return notes
 
 

@@ -46,6 +46,11 @@ class Events:
         return cls(options.events, window, tuple(map(str, options.event_classes)))
 
     @property
+    def portable(self) -> "Events":
+        """For a saved model: new recordings have tables of their own, and not the one that training read."""
+        return replace(self, source=Path(self.source).name) if self.source and self.is_table else self
+
+    @property
     def options(self) -> dict[str, Any]:
         return {"events": self.source, "event_window": self.window, "event_classes": self.classes}
 

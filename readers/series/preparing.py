@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import groupby, pairwise
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -16,8 +17,6 @@ from samestep.readers.series.options import RecordingOptions
 from samestep.readers.series.preprocessing import Preprocessing
 from samestep.readers.series.recording import Array, Found, Gap, Recording, counted, listed
 from samestep.utils.errors import UserError
-
-HOW_TO_GIVE_A_RATE = "Give it with --rate HZ"
 
 
 @dataclass(frozen=True)
@@ -78,7 +77,7 @@ def _settle_rates(found: Found, options: RecordingOptions, preprocessing: Prepro
             notes.append(f"The files give no sampling rate, so the model's {each.rate:g} Hz is assumed (--rate).")
         elif not each.rate and (preprocessing.needs_rate or events.source):
             flag = next(iter(preprocessing.steps.values())) if preprocessing.needs_rate else "--events"
-            raise UserError(f"{flag} needs the sampling rate, which {each.file} does not give. {HOW_TO_GIVE_A_RATE}.")
+            raise UserError(f"{flag} needs the sampling rate, which {each.file} does not give. Give it with --rate HZ.")
     timed = [each for each in found.recordings if each.time_column and each.rate]
     if timed and not options.rate and not notes:
         rate, column = usual_rate(timed), timed[0].time_column
@@ -169,25 +168,33 @@ def _preprocessed(runs: list[list[Recording]], preprocessing: Preprocessing) -> 
     origins = [_digest((steps, float(run[0].rate or 0), [each.digest for each in run])) for run in runs]
     size = len(first.channels) * sum(each.length for run in runs for each in run)
     signals = stored_signals((origins, replace(preprocessing, rate=None)), size, filtered)
+    marks: dict[str, dict[str, Any]] = {}
     for run, signal, made_from in zip(runs, signals, origins, strict=True):
-        ratio, origin = float(preprocessing.ratio(run[0].rate)), run[0].offset or 0
+        ratio, offset = float(preprocessing.ratio(run[0].rate)), run[0].offset or 0
+        rate = preprocessing.resample or run[0].rate
+        # The ratio is a small fraction, so the new samples may come a little faster or slower than `rate`.
+        drift = run[0].drift * (rate or 1) / (run[0].rate or 1) / ratio
+        if run[0].id not in marks:  # they are those of the whole recording, and may be as many as its pieces
+            marks[run[0].id] = {
+                "gaps": tuple(Gap(round(at * ratio), lost * ratio) for at, lost in run[0].gaps),
+                "rejected": tuple((start * ratio, stop * ratio) for start, stop in run[0].rejected),
+                "events": run[0].events and tuple(each.scaled(ratio) for each in run[0].events),
+            }
         whole = replace(
             run[0],
             signal=signal,
-            offset=None if run[0].offset is None else round(origin * ratio),
-            rate=preprocessing.resample or run[0].rate,
-            drift=run[0].drift * (preprocessing.resample or 0) / (run[0].rate or 1) / ratio or run[0].drift,
-            gaps=tuple(Gap(round(at * ratio), lost * ratio) for at, lost in run[0].gaps),
-            rejected=tuple((start * ratio, stop * ratio) for start, stop in run[0].rejected),
-            events=run[0].events and tuple(each.scaled(ratio) for each in run[0].events),
+            offset=None if run[0].offset is None else round(offset * ratio),
+            rate=rate,
+            drift=drift,
             length=signal.view().shape[1],
             digest="",
             origin=made_from,
+            **marks[run[0].id],
         )
         if len(run) == 1:
             yield whole
             continue
         for each in run:
-            start, stop = (round(((each.offset or 0) - origin + at) * ratio) for at in (0, each.length))
+            start, stop = (round(((each.offset or 0) - offset + at) * ratio) for at in (0, each.length))
             if start < stop:
                 yield replace(whole.part(start, stop), label=each.label, row=each.row)

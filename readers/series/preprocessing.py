@@ -12,6 +12,8 @@ from samestep.readers.series.recording import Array
 from samestep.utils.errors import UserError, require
 
 _AT_ONCE = 1 << 22  # values, which are filtered in float64
+_LOWEST_EDGE = 0.001  # Hz, at which the filter lasts about an hour
+_MOST_HARMONICS = 40  # MNE widens a notch with its frequency, and they must not meet
 _ROOM = 1.02  # a notch's transition bands must lie below half the sampling rate too
 
 
@@ -27,11 +29,15 @@ class Preprocessing:
 
     def __post_init__(self) -> None:
         for name in ("rate", "notch", "resample"):
-            if (value := getattr(self, name)) is not None and value < (least := 2 if name == "notch" else 1e-9):
+            if (value := getattr(self, name)) is not None and value < (least := 10 if name == "notch" else 1e-9):
                 raise UserError(f"--{name} is in Hz and must be at least {least:g}, not {value:g}.")
         low, high = self.band or (0, 1)
         if min(low, high) < 0 or not (low < high or high == 0 < low):
             raise UserError(f"--band {low:g} {high:g}: give the low edge, then the high one, in Hz. 0 leaves one open.")
+        if any(0 < edge < _LOWEST_EDGE for edge in (low, high)):
+            raise UserError(
+                f"--band {low:g} {high:g}: an edge must be at least {_LOWEST_EDGE} Hz, or 0 to leave it open."
+            )
 
     @classmethod
     def of(cls, source: Any) -> "Preprocessing":
@@ -77,7 +83,7 @@ class Preprocessing:
 
     def harmonics(self, rate: float) -> list[float]:
         count = math.ceil((rate / 2 - 1) / _ROOM / self.notch) - 1 if self.notch else 0
-        return [(self.notch or 0) * (number + 1) for number in range(count)]
+        return [(self.notch or 0) * (number + 1) for number in range(min(count, _MOST_HARMONICS))]
 
     def filter_seconds(self) -> float:
         """The length that MNE gives the high-pass filter, which is the one that drifts and offsets depend on."""

@@ -113,7 +113,8 @@ class Recording:
     def seconds(self, sample: int = 0) -> float | None:
         """The time of one of its samples, from the start of the whole recording. Gaps count."""
         offset = self.offset or 0
-        lost = max((gap.lost for gap in self.gaps if gap.sample <= offset), default=0)
+        before = bisect_right(self.gaps, (offset, math.inf))
+        lost = self.gaps[before - 1].lost if before else 0
         return (offset + lost + sample) * self.drift / self.rate if self.rate else None
 
     def in_samples(self, spans: Iterable[tuple[float, float, str]]) -> Iterator[tuple[float, float, str]]:

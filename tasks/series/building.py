@@ -158,7 +158,7 @@ def _describe(args: SeriesOptions, train: Windows, start: SeriesModel | None, lo
     if card.width % card.heads:
         raise UserError(f"--width {card.width} must be a multiple of --heads {card.heads}.")
     selected = args.channels or (start.card.selected if start else ())
-    card = replace(card, preprocessing=first.preprocessing or Preprocessing(), events=Events.of(args))
+    card = replace(card, preprocessing=first.preprocessing or Preprocessing(), events=Events.of(args).portable)
     return replace(card, window=train.window, stride=train.stride, rate=usual_rate(train.recordings), selected=selected)
 
 

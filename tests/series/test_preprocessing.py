@@ -165,6 +165,14 @@ def test_markers_may_be_words_held_for_a_while_or_on_rows_of_their_own(tmp_path)
     ]
 
 
+def test_a_recording_never_gets_the_events_that_are_named_for_another(tmp_path):
+    for name, onset in (("a1", 1), ("a2", 2)):
+        write_csv(tmp_path / f"{name}.csv", Marker=TRIGGERS)
+        (tmp_path / f"{name}_events.tsv").write_text(f"onset\tduration\tvalue\n{onset}\t1\tgo\n")
+    assert [each.seconds() for each in read(tmp_path, events=str(tmp_path / "a1_events.tsv")).recordings] == [1, 2]
+    assert read(tmp_path, events="Marker", event_window=(0, 0.1)).skipped == []
+
+
 def test_one_table_may_hold_the_events_of_many_files(tmp_path):
     for name in ("a1", "a2"):
         write_csv(tmp_path / f"{name}.csv")
@@ -181,6 +189,7 @@ def test_one_table_may_hold_the_events_of_many_files(tmp_path):
     [
         ({"band": (30, 1)}, "give the low edge, then the high one"),
         ({"band": (1, 64)}, "only frequencies below 64 Hz"),
+        ({"band": (1e-9, 30)}, "at least 0.001 Hz"),
         ({"notch": 100}, "only frequencies below 64 Hz"),
         ({"resample": 0}, "--resample is in Hz"),
         ({"resample": 1e-6}, "too far from the 128 Hz"),
