@@ -26,7 +26,7 @@ from samestep.tasks.common.speedups import use_speedups
 from samestep.tasks.common.speedups.last_block import last_mlp_only_at
 from samestep.tasks.vlm.batches import Batch as Batch
 from samestep.tasks.vlm.batches import Question, pack
-from samestep.tasks.vlm.box_formats import own_box_format
+from samestep.tasks.vlm.box_formats import Size, own_box_format
 from samestep.tasks.vlm.confidence import confident_boxes
 from samestep.tasks.vlm.evaluation import evaluate
 from samestep.tasks.vlm.formats import NO_SYSTEM, Format, Prompting, UnfitChat
@@ -180,24 +180,26 @@ class VisionLanguageModel(nn.Module):
 
         A sampled answer depends on its image's number, which counts from `first`.
         """
-        pictures, texts = open_pictures(images, self.format.image_size), clean_texts(prompts)
-        pairs = zip(pictures, cycle(texts)) if isinstance(prompts, str) else zip(pictures, texts, strict=True)
-        questions = (self.ask([text_message("user", text, images=1)], [picture]) for picture, text in pairs)
-        numbered = (replace(question, number=number) for number, question in enumerate(questions, first))
-        return list(self.answer_all(numbered, batch_size))
+        return list(self.answer_all((question for question, _ in self._asked(images, prompts, first)), batch_size))
 
     def detect(
         self, images: Picture | Iterable[Picture], prompts: str | Sequence[str] = "", batch_size: int = 8
     ) -> list[list[Box]]:
         """The boxes in each image's answer, with their confidence. `box.pixels(image.size)` gives a box in pixels."""
-        pictures, texts = open_pictures(images, self.format.image_size), clean_texts(prompts)
-        pairs = zip(pictures, cycle(texts)) if isinstance(prompts, str) else zip(pictures, texts, strict=True)
         found: list[list[Box]] = []
-        for group in batches(pairs, batch_size):
-            questions = [self.ask([text_message("user", text, images=1)], [picture]) for picture, text in group]
-            answers, sizes = self.answer_all(questions, batch_size), (picture.size for picture, _ in group)
+        for group in batches(self._asked(images, prompts, first=0), batch_size):
+            questions, sizes = zip(*group, strict=True)
+            answers = self.answer_all(questions, batch_size)
             found += confident_boxes(self, zip(questions, answers, sizes, strict=True), batch_size)
         return found
+
+    def _asked(
+        self, images: Picture | Iterable[Picture], prompts: str | Sequence[str], first: int
+    ) -> Iterator[tuple[Question, Size]]:
+        pictures, texts = open_pictures(images, self.format.image_size), clean_texts(prompts)
+        pairs = zip(pictures, cycle(texts)) if isinstance(prompts, str) else zip(pictures, texts, strict=True)
+        for number, (picture, text) in enumerate(pairs, first):
+            yield replace(self.ask([text_message("user", text, images=1)], [picture]), number=number), picture.size
 
     def ask(self, messages: Sequence[Message], pictures: Sequence[Image.Image]) -> Question:
         """A chat that ends before its answer, with a picture for each image part, as training would have put it."""

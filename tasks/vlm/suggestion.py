@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from samestep.readers.image_text.chats import answer_places, system_of
+from samestep.readers.image_text.detection.records import BOXES
 from samestep.readers.image_text.rows import Example
 from samestep.tasks.vlm.formats import Prompting
 
@@ -16,6 +17,7 @@ def caption_command(folder: Path, examples: Iterable[Example], prompting: Prompt
         return shlex.join(["samestep", "caption", str(folder), "IMAGE"])
     is_file = example.image.size < 0 and example.image.data is None
     words = ["samestep", "caption", str(folder), example.image.path if is_file else "IMAGE"]
-    words += ["--prompt", example.prompt] if example.prompt else []
+    prompt = (example.kind == BOXES and prompting.box_prompt) or example.prompt
+    words += ["--prompt", prompt] if prompt else []
     system = system_of(example.messages)
     return shlex.join(words + (["--system", system] if system not in ("", prompting.system) else []))
