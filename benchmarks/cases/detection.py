@@ -13,7 +13,8 @@ def write_coco(folder: Path, count: int, seed: int = 0, size: tuple[int, int] = 
     """No, one or two rectangles on white, in the left and the right half. A class is a colour."""
     folder.mkdir(parents=True)
     random, (width, height) = np.random.default_rng(seed), size
-    images, annotations = [], []
+    images = []
+    annotations: list[dict[str, object]] = []
     for index in range(count):
         picture = Image.new("RGB", size, (255, 255 - seed, 255 - index % 8))
         for half in random.permutation(2)[: [1, 2, 2, 1, 0][index % 5]].tolist():

@@ -37,7 +37,7 @@ def resizing(format: BoxFormat, processor: Any) -> Callable[[Size], Size]:
     """From an image's size to the size that the numbers of its boxes are measured in."""
     if format != "json_pixels":
         return _thousand
-    images = getattr(processor, "image_processor", None)
+    images: Any = getattr(processor, "image_processor", None)
     if getattr(images, "merge_size", None) is None:
         raise UserError("--box_format json_pixels is for Qwen's way of resizing images. Use json_1000.")
     limits = images.size["shortest_edge"], images.size["longest_edge"]

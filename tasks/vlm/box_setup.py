@@ -19,8 +19,10 @@ from samestep.utils.logger import Logger
 _STREAM_SAMPLE = 2000
 
 
-def set_box_prompting(model: VisionLanguageModel, args: VlmOptions, examples: Iterable[Example]) -> None:
-    """From a sample of the training data or, in a run that only tests, of the test data."""
+def set_box_prompting(
+    model: VisionLanguageModel, args: VlmOptions, examples: Iterable[Example], is_saved: bool
+) -> None:
+    """From a sample of the training data or, in a run that only tests, of the test data. A saved model keeps its format."""
     prompting, prompts = model.prompting, set[str]()
     has_others = has_locations = False
     for example in examples:
@@ -29,7 +31,7 @@ def set_box_prompting(model: VisionLanguageModel, args: VlmOptions, examples: It
         else:
             has_others = True
             has_locations |= "<loc" in example.text + example.chat
-    if has_locations and not prompts and args.box_format is None and not (args.test_only and prompting.box_prompt):
+    if has_locations and not prompts and args.box_format is None and not is_saved:
         prompting.box_format = "loc"  # answers that were written out are learned as they are
     if not prompts or (args.test_only and prompting.box_prompt and args.prompt is None):
         return

@@ -71,7 +71,7 @@ def build_model(
             if "question" in kinds and "prefix" not in kinds:
                 model.prompting.prompt_template = "answer en {}"
         model.prompting = with_options(model.prompting, args)
-        set_box_prompting(model, args, sample(data))
+        set_box_prompting(model, args, sample(data), is_saved=bool(name and saved_model(name)))
         model.starts_trained = bool(name)  # two pretrained parts still need a new projection
         return prepare_for_training(model, args)
 

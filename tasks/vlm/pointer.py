@@ -126,7 +126,8 @@ def _log_logistic(locations: Tensor, middles: Tensor, spreads: Tensor) -> Tensor
     is_first, is_last = locations <= 0, locations >= LAST_LOCATION
     # sigmoid(high) - sigmoid(low) = sigmoid(high) * sigmoid(-low) * (1 - exp(low - high)), which does not underflow.
     between = (-torch.expm1(-1 / (LAST_LOCATION * spreads))).log() * ~(is_first | is_last)
-    return functional.logsigmoid(high) * ~is_last + functional.logsigmoid(-low) * ~is_first + between
+    mass: Tensor = functional.logsigmoid(high) * ~is_last + functional.logsigmoid(-low) * ~is_first + between
+    return mass
 
 
 @torch.no_grad()

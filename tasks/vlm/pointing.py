@@ -59,7 +59,7 @@ class Pointing(Assembled):
         of_token = log_probabilities(states, self._as_first_location(targets), Head.of(self.network))
         locations = self._locations(targets)
         following = ids.new_zeros(ids.numel()).index_copy(0, positions, locations).view_as(ids)
-        of_location = mixture.log_probability(following).flatten().index_select(0, positions)
+        of_location: Tensor = mixture.log_probability(following).flatten().index_select(0, positions)
         return of_token + of_location * (locations >= 0)
 
     def generate(self, batch: Batch, config: Any, processors: Any = ()) -> Tensor:

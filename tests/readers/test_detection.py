@@ -214,12 +214,13 @@ def test_yolo_polygons_confidences_and_keypoints_give_their_box(tmp_path, line, 
 
 @pytest.mark.parametrize("turn", [5, 6, 7, 8])
 @pytest.mark.parametrize("upright", [False, True])
-def test_a_box_stays_on_its_object_under_exif_rotation(tmp_path, turn, upright):
+@pytest.mark.parametrize("format", ["PNG", "TIFF"])
+def test_a_box_stays_on_its_object_under_exif_rotation(tmp_path, turn, upright, format):
     stored = Image.new("RGB", SIZE)
     stored.paste("white", (4, 2, 20, 8))
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = turn
-    stored.save(tmp_path / "a.png", exif=exif)
+    stored.save(tmp_path / "a.png", format, exif=exif)
     shown = ImageOps.exif_transpose(Image.open(tmp_path / "a.png"))
     annotated = shown if upright else stored
     write(tmp_path / "boxes.json", coco({"a": [("cat", *annotated.getbbox())]}, annotated.size))

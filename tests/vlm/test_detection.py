@@ -186,6 +186,17 @@ def test_each_family_learns_its_own_convention_and_is_saved_with_it(folders, tmp
     assert answers(tmp_path / "run")[0]["references"] == [expected]
 
 
+def test_location_tokens_are_converted_only_on_request_and_the_saved_model_remembers(folders, tmp_path):
+    data = write_examples(tmp_path / "examples", 3)
+    common = f"train vlm --test_data {data} --max_new_tokens 1"
+    training = f"--model {folders['smolvlm']} --train_data {data} --val_fraction 0 --max_steps 1"
+    main(f"{common} --model {folders['smolvlm']} --test_only --checkpoint_dir {tmp_path}/kept".split())
+    main(f"{common} {training} --box_format json_1000 --checkpoint_dir {tmp_path}/run".split())
+    main(f"{common} --model {tmp_path}/run --test_only --checkpoint_dir {tmp_path}/again".split())
+    assert answers(tmp_path / "kept")[2]["references"] == ["<loc0000><loc0002><loc0500><loc0900> spot"]
+    assert answers(tmp_path / "again")[2]["references"] == ['[{"bbox_2d": [2, 0, 880, 489], "label": "spot"}]']
+
+
 @pytest.mark.parametrize("family", ["paligemma", "smolvlm"])
 def test_a_confidence_is_the_geometric_mean_of_the_probabilities_that_transformers_gives(folders, family):
     model, picture = open_model(folders[family]).eval(), Image.new("RGB", (24, 20), "red")

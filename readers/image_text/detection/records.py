@@ -114,8 +114,8 @@ class Annotations:
         upright = size[::-1] if turn >= 5 else size
         width, height = stated if min(stated) > 0 else upright
         found = [
-            Box(top / height, left / width, bottom / height, right / width, *rest)
-            for top, left, bottom, right, *rest in boxes
+            Box(box.top / height, box.left / width, box.bottom / height, box.right / width, box.label, box.mark)
+            for box in boxes
         ]
         if _has_shape(upright, width / height):
             if upright != (width, height):

@@ -66,7 +66,7 @@ def _rows(
     listed = config.get("names")
     pairs = listed.items() if isinstance(listed, dict) else enumerate(listed if isinstance(listed, list) else [])
     names = {str(number): class_name(name) or str(number) for number, name in pairs}
-    layout = f"YOLO boxes, with the classes of {printable(names_file)}" if names else "YOLO boxes"
+    layout = f"YOLO boxes, with the classes of {printable(names_file)}" if names_file and names else "YOLO boxes"
     annotations = Annotations(str(source), layout, names.values(), notes)
     notes.ignored.append("image_root")
     if not names:
