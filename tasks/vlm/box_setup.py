@@ -22,7 +22,7 @@ _STREAM_SAMPLE = 2000
 def set_box_prompting(
     model: VisionLanguageModel, args: VlmOptions, examples: Iterable[Example], is_saved: bool
 ) -> None:
-    """From a sample of the training data or, in a run that only tests, of the test data. A saved model keeps its format."""
+    """From a sample of the training data or, in a run that only tests, of the test data."""
     prompting, prompts = model.prompting, set[str]()
     has_others = has_locations = False
     for example in examples:
@@ -32,7 +32,7 @@ def set_box_prompting(
             has_others = True
             has_locations |= "<loc" in example.text + example.chat
     if has_locations and not prompts and args.box_format is None and not is_saved:
-        prompting.box_format = "loc"  # answers that were written out are learned as they are
+        prompting.box_format = "loc"  # answers are learned as they are written; a saved model keeps its format
     if not prompts or (args.test_only and prompting.box_prompt and args.prompt is None):
         return
     # Data sets with different classes each keep their own prompt.

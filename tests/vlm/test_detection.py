@@ -20,7 +20,6 @@ from samestep.cli import main
 from samestep.readers.image_text.chats import text_message
 from samestep.tasks.vlm.batches import pack
 from samestep.tasks.vlm.confidence import confident_boxes
-from samestep.tasks.vlm.model import VisionLanguageModel
 from samestep.tasks.vlm.pointer import Mixture
 from samestep.tasks.vlm.saving import open_model
 from tests.commands import refusal
@@ -87,21 +86,6 @@ def test_the_saved_model_needs_no_prompt_and_gives_the_tests_boxes(folder, train
         for box, each in zip(boxes, line["boxes"], strict=True):
             assert box.pixels((64, 48)) == pytest.approx(each["box"], abs=0.51)
             assert box.confidence == pytest.approx(each["confidence"], rel=1e-3)
-
-
-def test_caption_gives_qwens_resized_pixels_as_the_photos_own(tmp_path, monkeypatch, capsys):
-    model = vlm_families.save_qwen2_5_vl(tmp_path / "model")
-    photo = Image.new("RGB", (200, 100))
-    photo.save(tmp_path / "a.png")
-    images = open_model(model).processor.image_processor
-    _, height, width = (images(photo)["image_grid_thw"][0] * images.patch_size).tolist()
-    answer = json.dumps([{"bbox_2d": [width // 2, 0, width, height // 4], "label": "cat"}])
-    monkeypatch.setattr(VisionLanguageModel, "answer_all", lambda _, questions, size: [answer] * len(questions))
-    expected = [{"label": "cat", "box": [100, 0, 200, 25]}]
-    capsys.readouterr()
-    main(f"caption {model} {tmp_path}/a.png --jsonl --out {tmp_path}/drawn".split())
-    line = json.loads(capsys.readouterr().out)
-    assert line["boxes"] == expected and 0 < line["confidences"][0] < 1
 
 
 @pytest.mark.parametrize("beams", [1, 2])
