@@ -77,7 +77,7 @@ def _export(module: nn.Module, inputs: dict[str, Tensor], axes: dict[int, Any], 
         with warnings.catch_warnings(action="ignore"):
             shapes = dict.fromkeys(inputs, axes)
             program = torch.onnx.export(
-                module.eval(), (), kwargs=inputs, dynamic_shapes=shapes, output_names=["embedding"], verbose=False
+                module.eval(), (), kwargs=inputs, dynamic_shapes=shapes, output_names=["embeds"], verbose=False
             )
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).partition("\n")[0][:300]
