@@ -107,7 +107,7 @@ class Columns:
         notes.layout = f"{self}{remark}"  # JSON may bring new keys on any row
 
     def rows(self, number: int, cells: Cells | BadExample, folder: str | None) -> Iterator[Row]:
-        """One for each caption or answer."""
+        """One for each caption, answer or chat."""
         if isinstance(cells, BadExample):
             yield None, cells
             return
@@ -182,6 +182,8 @@ class Columns:
             first = cell[0] if isinstance(cell, list) and cell else cell
             if name in self.used or plain_name(name) == "id" or not first:
                 continue
+            if plain_name(name) in _OTHER_MEDIA:
+                raise ValueError(f"it has {name}, and only text and images are read")
             is_file = isinstance(first, str) and is_image_name(first)
             if is_file or plain_name(name) in _NAMES_AN_IMAGE:
                 raise ValueError(f"it names no image; if '{name}' holds its file, add --image_column {name}")

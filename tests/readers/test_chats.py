@@ -123,6 +123,7 @@ CALL = {"role": "assistant", "content": "Let me see.", "tool_calls": [{"function
         ({"messages": [{"user": "q", "assistant": "a", "weight": 0.5}]}, "the weight 0.5"),
         ({"messages": [{"user": "q", "assistant": "a", "loss": False}]}, "an answer to learn"),
         ({"messages": turns(None, "a")}, "a user's turn is empty"),
+        ({"video": "a.mp4", "messages": turns("q", "a")}, "it has video"),
         ({"videos": ["a.mp4"], "messages": turns("<video>q", "a")}, "it has videos"),
         ({"scan": A, "messages": turns("q", "a")}, "add --image_column scan"),
         ({"image_id": 7, "messages": turns("q", "a")}, "add --image_column image_id"),

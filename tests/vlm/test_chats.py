@@ -16,6 +16,7 @@ from samestep.readers.image_text.reader import load_splits
 from samestep.tasks.vlm.answers import AnswerDataset, Encoder
 from samestep.tasks.vlm.building import build_model
 from samestep.tasks.vlm.options import VlmOptions
+from tests.contrastive.test_towers import save_image_tower
 from tests.engine.test_launches import FSDP, ZERO
 from tests.runs import assert_same_steps, logged
 from tests.vlm.test_training import NEW, flags, run, train
@@ -252,3 +253,17 @@ def test_rows_keep_their_own_system_prompts(
 def test_a_chat_that_the_template_cannot_write_is_left_out(folders, data, tmp_path, old, new, message):
     folder = with_template(folders["smolvlm"], tmp_path / "model", tiny.CHAT_TEMPLATE.replace(old, new))
     assert message in opened(folder, data)[1].bad[-1].reason
+
+
+def test_the_filler_changes_no_loss_and_no_batch_norm(data, tmp_path):
+    options = VlmOptions(image_model=str(save_image_tower("resnet", tmp_path)), image_size=64, train_data=(str(data),))
+    examples = load_splits(options).as_read["train"]
+    model = build_model(options, data=examples).train()
+    dataset = AnswerDataset(examples, Encoder(model.format, model.prompting, 512))
+    plain, buffers = model(dataset.collate([dataset[0]]))["loss"], [each.clone() for each in model.buffers()]
+    dataset.encoder.filler = model.format.blank()
+    filled = model(dataset.collate([dataset[0]]))["loss"]
+    filled.backward()
+    torch.testing.assert_close(filled, plain)
+    assert all(map(torch.equal, model.buffers(), buffers))
+    assert not any(each.grad.any() for each in model.image_tower.parameters())
