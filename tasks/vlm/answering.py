@@ -40,6 +40,7 @@ class Answering:
     journal: Journal
     keys: list[str] = field(default_factory=list)  # of each row
     faults: dict[int, BadExample] = field(default_factory=dict)  # by the row's position
+    unasked: int = 0  # rows with no question of their own
 
     def run(self, questions: Questions) -> list[dict[str, Any]]:
         """Write the journal's output. Returns the new cells of each row."""
@@ -65,11 +66,13 @@ class Answering:
         added = self._columns(source.columns)
         with self.journal.finishing() as staged:
             names = write_table(staged, added, source)
+        if self.unasked:
+            _say(f"Rows without a question: {self.unasked:,}. They were asked {self.model.prompting.prompt!r}.")
         kept = sum(key in earlier for key in self.keys)
         _say(
             f"Wrote {out}: {total - len(self.faults):,} answers in the column '{names[0]}'"
             + (f", {kept:,} of them from an earlier run." if kept else ".")
-            + (f" {len(self.faults):,} rows have none, and '{names[-1]}' says why." if self.faults else "")
+            + (f" Rows without one: {len(self.faults):,}, with the reason in '{names[-1]}'." if self.faults else "")
         )
         return list(added.to_pylist())
 
@@ -93,6 +96,7 @@ class Answering:
                     raise example
                 self.keys[position] = self._key(position, example)
                 readable[position] = example
+                self.unasked += not example.prompt
             except BadExample as bad:
                 self._leave_out(position, bad)
         return readable

@@ -89,9 +89,9 @@ def test_pefts_own_adapter_keeps_its_settings_and_resumes_exactly(data, folders,
     ("settings", "more", "reason"),
     [
         ({"r": 3}, (), "--lora_rank 3"),
-        ({}, ("--lora_alpha", 8), "--lora_alpha 3"),
-        ({"use_dora": True}, (), "lora_magnitude_vector"),
-        ({"modules_to_save": ["lm_head"]}, (), "lm_head"),
+        pytest.param({}, ("--lora_alpha", 8), "--lora_alpha 3", marks=pytest.mark.slow),
+        pytest.param({"use_dora": True}, (), "lora_magnitude_vector", marks=pytest.mark.slow),
+        pytest.param({"modules_to_save": ["lm_head"]}, (), "lm_head", marks=pytest.mark.slow),
     ],
 )
 def test_an_adapter_that_cannot_go_on_is_merged_with_a_warning_or_refused(

@@ -98,6 +98,18 @@ def test_the_answers_stand_beside_the_columns_in_each_format(theirs):
         assert written == [row | image for row, image in zip(expected, embedded, strict=True)]
 
 
+@pytest.mark.slow
+def test_a_saved_data_set_keeps_its_features(theirs):
+    import datasets
+
+    data = datasets.Dataset.from_list([{"image": picture(n), "question": "Who?"} for n in range(2)])
+    data.save_to_disk("saved", num_shards=2)
+    caption("saved")
+    written = datasets.Dataset.from_parquet("saved_answers.parquet", cache_dir="cache")
+    assert written.features["image"] == data.features["image"]
+    assert list(written["answer"]) == [theirs("user:<image> Who?", n) for n in range(2)]
+
+
 def test_chats_are_asked_as_training_reads_them(theirs):
     def said(*texts, keys=("role", "content"), roles=("user", "assistant")):
         return [dict(zip(keys, (roles[n % 2], text), strict=True)) for n, text in enumerate(texts)]
@@ -131,7 +143,7 @@ def test_chats_are_asked_as_training_reads_them(theirs):
         ]
 
 
-def test_a_labelled_table_keeps_its_answers_and_images_alone_get_the_prompt(theirs):
+def test_a_labelled_table_keeps_its_answers_and_images_alone_get_the_prompt(theirs, capsys):
     write("b.jsonl", [{"photo": "1.png", "text": "Why?", "Answer": "mine", "split": "other"}])
     caption("b.jsonl --prompt_column text")
     assert [(row["Answer"], row["model_answer"]) for row in read("b_answers.jsonl")] == [
@@ -139,6 +151,7 @@ def test_a_labelled_table_keeps_its_answers_and_images_alone_get_the_prompt(thei
     ]
     caption("1.png --prompt Why? --out images.jsonl")
     assert read("images.jsonl") == [{"image": "1.png", "answer": theirs("user:<image> Why?", 1)}]
+    assert "Rows without a question: 1. They were asked 'Why?'" in capsys.readouterr().err
 
 
 def test_a_bad_row_is_named_keeps_its_place_and_is_answered_alone_once_fixed(capsys, asked):
