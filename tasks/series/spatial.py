@@ -143,7 +143,7 @@ class Covariances(Spatial):
 
 
 class Spectra(nn.Module):
-    """Each channel's log power in quarter-octave bands, standardised."""
+    """Each channel's log power in quarter-octave bands, standardised: as it is, and against the channels' mean."""
 
     centre: Tensor
     spread: Tensor
@@ -151,7 +151,8 @@ class Spectra(nn.Module):
     def __init__(self, card: Card, length: int) -> None:
         super().__init__()
         self.length, self.edges = length, band_edges(card, length, 2**0.25, 2)
-        self.size = (len(self.edges) - 1) * len(card.channels)
+        self.rereferences = len(card.channels) > 2
+        self.size = (len(self.edges) - 1) * len(card.channels) * (1 + self.rereferences)
         self.register_buffer("centre", torch.zeros(self.size))
         self.register_buffer("spread", torch.ones(self.size))
 
@@ -167,6 +168,8 @@ class Spectra(nn.Module):
     def _log_powers(self, values: Tensor, inside: Tensor) -> Tensor:
         parts = []
         for signals, lengths in centred_chunks(values, inside):
-            power = torch.view_as_real(_fourier(signals, lengths, self.length)).square().sum((2, 4))
+            coefficients = torch.view_as_real(_fourier(signals, lengths, self.length))
+            views = [coefficients, coefficients - coefficients.mean(1, keepdim=True)][: 1 + self.rereferences]
+            power = torch.cat([each.square().sum((2, 4)) for each in views], 1)
             parts.append(torch.cat([power[..., low:high].sum(2) for low, high in pairwise(self.edges)], 1))
         return (torch.cat(parts) + FLOOR).log()
