@@ -1,86 +1,200 @@
-"""Test accuracy with and without pre-training, on all labels and on a tenth of them, beside MiniRocket.
+"""Accuracy on UCR sets, on evoked responses across days and on unseen people, and the gain from pre-training.
 
-    python -m benchmarks.series_accuracy --data data/ucr_uea
+    python -m benchmarks.series_accuracy --data data/ucr_more --shares 1 --no_pretraining
+    python -m benchmarks.series_accuracy --days data/muse_p300/session1 data/muse_p300/session2
+    python -m benchmarks.series_accuracy --people data/eeg_arithmetic
 
-Each run is the real script with its defaults. Pre-training sees the TRAIN file alone, without its labels.
+Each run is the real script, with its defaults or a recipe. Pre-training sees the training part alone, without its
+labels. aeon's MiniRocket and pyRiemann run on the same splits where they are installed.
 """
 
 import contextlib
+import csv
 import io
 import json
+import re
 import tempfile
-import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
+from importlib.util import find_spec
+from multiprocessing import get_context
+from operator import call
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from sklearn.metrics import accuracy_score, balanced_accuracy_score, roc_auc_score
 
+from benchmarks import series_peers
 from samestep.readers.series.options import RecordingOptions
+from samestep.readers.series.preparing import Reading
+from samestep.readers.series.preprocessing import Preprocessing
 from samestep.readers.series.recording import Array, Recording
 from samestep.readers.series.simulated import simulate
 from samestep.readers.series.sources import read_recordings
+from samestep.readers.series.windows import Windows
 from samestep.utils.config import parse_options
-from samestep.utils.errors import UserError, require
+from samestep.utils.errors import UserError
 from samestep.utils.script import run_script
 
-COLUMNS = ("MiniRocket", "scratch", "pre-trained", "scratch, encoder alone", "pre-trained, encoder alone")
+RECIPES = Path(__file__).parents[1] / "recipes"
+FOLDS, SECONDS = 6, 5
+Scores = dict[tuple[str, str, str], float]  # by table, row and column
 
 
 @dataclass
 class Options:
-    """Compare classifiers on sets of the UCR and UEA archives."""
+    """Compare series classifiers. With no data at all, it runs on one simulated set."""
 
     data: Path | None = None
-    """A folder that holds NAME/NAME_TRAIN.ts and NAME/NAME_TEST.ts. Default: one simulated set."""
+    """A folder that holds NAME_TRAIN and NAME_TEST files of the UCR and UEA archives, as .ts or .tsv."""
     sets: tuple[str, ...] = ()
-    """The names to run. Default: all."""
+    """The names in --data to run. Default: all."""
+    days: tuple[Path, Path] | None = None
+    """Recordings for recipes/finetune_erp.yaml, with two kinds of event: those to train on, and those to test."""
+    people: Path | None = None
+    """EEG for recipes/finetune_eeg.yaml: a folder for each class, with a file for each person."""
+    group: str = r"(\d+)"
+    """The person, in the name of a file in --people."""
     seeds: tuple[int, ...] = (0, 1, 2)
-    """Each decides the weights, the data order and which labels are kept."""
+    """Each decides the weights, the data order, the folds and which labels are kept."""
     shares: tuple[float, ...] = (1.0, 0.1)
-    """The shares of the labels to train on. Every class keeps at least one example."""
+    """The shares of the labels to train on: of each class's examples, or of the people."""
+    pretraining: bool = True
+    """Also fine-tune from a pre-trained model."""
+    jobs: int = 1
+    """Runs at once."""
     out: Path | None = None
     """Keep the runs here, so that the same command goes on where it stopped. Default: a temporary folder."""
 
 
 def main(args: Options) -> None:
-    aeon = require("aeon.classification.convolution_based", "aeon", "The comparison with MiniRocket")
-    with tempfile.TemporaryDirectory() as scratch:
-        out = args.out or Path(scratch)
-        table: defaultdict[tuple[float, str], list[list[float]]] = defaultdict(list)
-        sets = list(find_sets(args, out))
+    for package in ("aeon", "pyriemann"):
+        if not find_spec(package):
+            print(f"{package} is not installed, so it does not run.")
+    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
+        each: Any = map
+        if args.jobs > 1:
+            each = stack.enter_context(ProcessPoolExecutor(args.jobs, get_context("spawn"))).map
+        cells: defaultdict[tuple[str, str, str], defaultdict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+        jobs = list(plan(args, args.out or Path(scratch)))
+        for (seed, _), scores in zip(jobs, each(call, [job for _, job in jobs]), strict=True):
+            for (table, row, column), score in scores.items():
+                print(f"{table}; {row}; {column}; seed {seed}: {score:.3f}", flush=True)
+                cells[table, row, column][seed].append(score)
+    report({key: [float(np.mean(own)) for own in by_seed.values()] for key, by_seed in cells.items()})
+
+
+def plan(args: Options, out: Path) -> Iterator[tuple[int, Callable[[], Scores]]]:
+    """Each job with its seed."""
+    for seed in args.seeds if args.people else ():
+        yield seed, partial(across_people, args, out / "people" / f"seed-{seed}", seed)
+    for seed in args.seeds if args.days else ():
+        yield seed, partial(across_days, args, out / "days" / f"seed-{seed}", seed)
+    for name, train, test in find_sets(args, out):
         for seed in args.seeds:
-            for name, train, test in sets:
-                folder = out / name / f"seed-{seed}"
-                run("pretrain", folder / "pretrain", seed, "--train_data", train, "--val_fraction", 0)
-                for share in args.shares:
-                    kept = train if share == 1 else write_ts(folder / f"{share}.ts", keep(read(train), share, seed))
-                    data = ("--train_data", kept, "--test_data", test)
-                    plain = run("finetune", folder / f"scratch-{share}", seed, *data)
-                    start = ("--pretrained_weights", folder / "pretrain")
-                    tuned = run("finetune", folder / f"pretrained-{share}", seed, *data, *start)
-                    row = [minirocket(aeon, read(kept), read(test), seed)]
-                    row += [each[f"test/{key}"] for key in ("accuracy", "encoder_accuracy") for each in (plain, tuned)]
-                    table[share, name].append([*row, plain["seconds"]])
-                    print(f"{name}, seed {seed}, {share:.0%} of the labels:", *(f"{x:.3f}" for x in row), flush=True)
+            yield seed, partial(archive_set, args, out / name / f"seed-{seed}", seed, name, train, test)
+    for seed in args.seeds if args.people and args.pretraining else ():
+        for fold in range(FOLDS):
+            yield seed, partial(pretraining_gain, args, out / "gain" / f"seed-{seed}-fold-{fold}", seed, fold)
+
+
+def archive_set(args: Options, folder: Path, seed: int, name: str, train: Path, test: Path) -> Scores:
+    starts: dict[str, tuple[object, ...]] = {"scratch": ()}
+    if args.pretraining:
+        run("pretrain", folder / "pretrain", seed, "--train_data", train, "--val_fraction", 0)
+        starts["pre-trained"] = ("--pretrained_weights", folder / "pretrain")
+    scores = {}
     for share in args.shares:
-        report(share, {name: np.array(table[share, name]) for name, _, _ in sets})
+        kept = train if share == 1 else write_ts(folder / f"{share}.ts", keep(read(train), share, seed))
+        table = f"Test accuracy with {share:.0%} of the labels"
+        for start, flags in starts.items():
+            found = run(
+                "finetune", folder / f"{start}-{share}", seed, "--train_data", kept, "--test_data", test, *flags
+            )
+            scores[table, name, start] = found["test/accuracy"]
+            scores[table, name, f"{start}, transformer alone"] = found["test/encoder_accuracy"]
+            scores[table, name, f"{start}, fixed heads alone"] = found["test/fixed_accuracy"]
+        if find_spec("aeon"):
+            peer = partial(series_peers.minirocket, seed=seed)
+            scores[table, name, "MiniRocket"] = peer_score(peer, accuracy_score, read(kept), read(test))
+    return scores
+
+
+def across_days(args: Options, folder: Path, seed: int) -> Scores:
+    assert args.days
+    recipe, table = RECIPES / "finetune_erp.yaml", "AUROC on another day"
+    found = run("finetune", folder, seed, "--config", recipe, "--train_data", args.days[0], "--test_data", args.days[1])
+    scores = {(table, "", "samestep"): found["test/auroc"]}
+    if find_spec("pyriemann"):
+        options = parse_options(import_module("samestep.train.finetune").Options, ["--config", str(recipe)])
+        reading = Reading(Preprocessing.of(options))
+        train, test = (read_recordings([str(day)], options, reading=reading).recordings for day in args.days)
+        scores[table, "", "pyRiemann"] = peer_score(series_peers.xdawn_tangent_space, roc_auc_score, train, test)
+    return scores
+
+
+def across_people(args: Options, folder: Path, seed: int) -> Scores:
+    assert args.people
+    table, flags = "Balanced accuracy on unseen people", ("--group", args.group, "--folds", FOLDS, "--no_refit")
+    found = run(
+        "finetune", folder, seed, "--config", RECIPES / "finetune_eeg.yaml", "--train_data", args.people, *flags
+    )
+    scores = {(table, "", "samestep"): found["cv/balanced_accuracy"]}
+    if find_spec("pyriemann"):
+        recordings = read_recordings([str(args.people)], RecordingOptions(group=args.group)).recordings
+        folds = {row["group"]: row["fold"] for row in csv.DictReader((folder / "folds.csv").read_text().splitlines())}
+        rate, each = recordings[0].rate or 0, []
+        peer = partial(series_peers.band_tangent_space, rate=rate)
+        for fold in set(folds.values()):
+            train, test = ([own for own in recordings if (folds[own.group] == fold) == held] for held in (False, True))
+            each.append(peer_score(peer, balanced_accuracy_score, train, test, round(SECONDS * rate)))
+        scores[table, "", "pyRiemann"] = float(np.mean(each))
+    return scores
+
+
+def pretraining_gain(args: Options, folder: Path, seed: int, fold: int) -> Scores:
+    """Every sixth person is held out, also from pre-training."""
+    assert args.people
+    files = defaultdict(list)
+    for file in sorted(args.people.glob("*/*")):
+        files[re.findall(args.group, file.stem)[0]].append(file)
+    held = sorted(files)[fold::FOLDS]
+    others = np.random.default_rng([seed, fold]).permutation(sorted(set(files) - set(held))).tolist()
+
+    def data(flag: str, people: list[str]) -> list[object]:
+        return [flag, *(file for person in sorted(people) for file in files[person])]
+
+    shared = ("--group", args.group, "--val_fraction", 0)
+    recipe = ("--config", RECIPES / "pretrain_eeg.yaml")
+    run("pretrain", folder / "pretrain", seed, *recipe, *shared, *data("--train_data", others))
+    scores, table = {}, "Balanced accuracy on unseen people, with and without pre-training"
+    for share in args.shares:
+        labelled = others[: max(1, round(share * len(others)))]
+        flags = ("--config", RECIPES / "finetune_eeg.yaml", *data("--train_data", labelled), *data("--test_data", held))
+        for start, own in (("scratch", ()), ("pre-trained", ("--pretrained_weights", folder / "pretrain"))):
+            found = run("finetune", folder / f"{start}-{share}", seed, *flags, *shared, *own)
+            row = f"{share:.0%} of the people labelled"
+            scores[table, row, start] = found["test/balanced_accuracy"]
+            scores[table, row, f"{start}, transformer's accuracy"] = found["test/encoder_accuracy"]
+    return scores
 
 
 def find_sets(args: Options, out: Path) -> Iterator[tuple[str, Path, Path]]:
-    if args.data is None:
+    if args.data:
+        files = {file.stem.removesuffix("_TRAIN"): file for file in sorted(args.data.rglob("*_TRAIN.ts*"))}
+        for name in args.sets or files or ["NAME"]:
+            if name not in files:
+                raise UserError(f"{args.data} holds no {name}_TRAIN.ts or .tsv. Check --data and --sets.")
+            yield name, files[name], files[name].with_stem(f"{name}_TEST")
+    elif not (args.days or args.people):
         print("No --data, so the signals are simulated.")
         train, test = (write_ts(out / f"simulated-{seed}.ts", simulate(90, seed, seconds=1)) for seed in (0, 1))
         yield "simulated", train, test
-        return
-    files = {file.stem.removesuffix("_TRAIN"): file for file in sorted(args.data.rglob("*_TRAIN.ts"))}
-    for name in args.sets or files or ["NAME"]:
-        if name not in files:
-            raise UserError(f"{args.data} holds no {name}_TRAIN.ts. Check --data and --sets.")
-        yield name, files[name], files[name].with_stem(f"{name}_TEST")
 
 
 def read(path: Path) -> list[Recording]:
@@ -102,46 +216,44 @@ def write_ts(path: Path, recordings: list[Recording]) -> Path:
 
 
 def run(task: str, folder: Path, seed: int, *flags: object) -> dict[str, Any]:
-    """The run's results, and the CPU seconds that it took once Python had imported torch."""
     record = folder / "benchmark.json"
     if not record.exists():
-        script, started = import_module(f"samestep.train.{task}"), time.process_time()
+        script = import_module(f"samestep.train.{task}")
+        words = (*flags, "--seed", seed, "--checkpoint_dir", folder, "--num_workers", 0)
         with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-            script.main(
-                parse_options(script.Options, list(map(str, (*flags, "--seed", seed, "--checkpoint_dir", folder))))
-            )
-        results = json.loads((folder / "results.json").read_text())
-        record.write_text(json.dumps(results | {"seconds": time.process_time() - started}))
+            script.main(parse_options(script.Options, list(map(str, words))))
+        record.write_bytes((folder / "results.json").read_bytes())
     return dict(json.loads(record.read_text()))
 
 
-def minirocket(aeon: Any, train: list[Recording], test: list[Recording], seed: int) -> float:
-    """aeon's classifier with its defaults. It needs equal lengths, so series are padded with zeros."""
-    import torch
+def peer_score(peer: Any, metric: Any, train: list[Recording], test: list[Recording], window: int = 0) -> float:
+    """Peers need equal lengths, so windows are padded with zeros."""
+    parts = [Windows(each, window, window) for each in (train, test)]
+    longest = max(part.lengths.max() for part in parts)
 
-    longest = max(each.length for each in (*train, *test))
+    def arrays(part: Windows) -> tuple[Array, Array]:
+        padded = [
+            np.pad(part.read(index), ((0, 0), (0, longest - length))) for index, length in enumerate(part.lengths)
+        ]
+        labels = np.array([each.label for each in part.recordings])[part.owners]
+        return np.nan_to_num(np.stack(padded)).astype(float), labels
 
-    def arrays(part: list[Recording]) -> tuple[Array, Array]:
-        padded = [np.pad(each.signal.read(), ((0, 0), (0, longest - each.length))) for each in part]
-        return np.nan_to_num(np.stack(padded)), np.array([each.label for each in part])
-
-    threads = torch.get_num_threads()
-    accuracy = aeon.MiniRocketClassifier(random_state=seed).fit(*arrays(train)).score(*arrays(test))
-    torch.set_num_threads(threads)  # Numba shares OpenMP with torch, and leaves it set to all cores
-    return float(accuracy)
+    (known, labels), (new, truth) = map(arrays, parts)
+    probabilities = peer(known, labels, new)
+    given = probabilities[:, 1] if metric is roc_auc_score else np.unique(labels)[probabilities.argmax(1)]
+    return float(metric(truth, given))
 
 
-def report(share: float, results: dict[str, Array]) -> None:
-    """Each set's results are [seeds, columns]."""
-    print(f"\nTest accuracy with {share:.0%} of the labels\n")
-    print("| set |", " | ".join(COLUMNS), "| CPU s from scratch |\n|" + " --- |" * (len(COLUMNS) + 2))
-    by_seed = np.mean(list(results.values()), 0)
-    for name, rows in (results | {"mean": by_seed}).items():
-        *means, seconds = rows.mean(0)
-        print(f"| {name} |", " | ".join(f"{each:.3f}" for each in means), f"| {seconds:.0f} |")
-    print(
-        "| mean, by seed |", " | ".join(" ".join(f"{each:.3f}" for each in column) for column in by_seed.T[:-1]), "| |"
-    )
+def report(cells: dict[tuple[str, str, str], list[float]]) -> None:
+    """Each cell has a score for each seed."""
+    for table in dict.fromkeys(key[0] for key in cells):
+        names, columns = (list(dict.fromkeys(key[part] for key in cells if key[0] == table)) for part in (1, 2))
+        rows = {name: np.array([cells[table, name, column] for column in columns]) for name in names}
+        rows |= {"mean": np.mean(list(rows.values()), 0)} if table.startswith("Test accuracy") else {}
+        print(f"\n{table}: the mean, and each seed\n\n| |", " | ".join(columns), "|\n|" + " --- |" * (len(columns) + 1))
+        for name, row in rows.items():
+            texts = (f"{seeds.mean():.4f} ({' '.join(f'{each:.3f}' for each in seeds)})" for seeds in row)
+            print(f"| {name} |", " | ".join(texts), "|")
 
 
 if __name__ == "__main__":
