@@ -20,10 +20,10 @@ from samestep.tasks.series.data import FEATURES, Examples
 from samestep.tasks.series.evoked import MOST_RESPONSES
 from samestep.tasks.series.filter_bank import Filters, principal_components
 from samestep.tasks.series.fixed_heads import Features, FixedHeads
-from samestep.tasks.series.mix import Mix
+from samestep.tasks.series.mix import Mix, prior_share
 from samestep.tasks.series.model import Classifier, MaskedAutoencoder
 from samestep.tasks.series.options import SeriesOptions
-from samestep.tasks.series.ridge import Sample
+from samestep.tasks.series.ridge import Sample, independent_examples
 from samestep.tasks.series.units import Units, choose_windows, groups_of, has_groups
 from samestep.utils.errors import UserError
 from samestep.utils.logger import Logger
@@ -84,7 +84,8 @@ def add_fixed_heads(
     weighs[chosen] = held[chosen] & (sample.judged > 0)
     # Not from --max_steps, so that a run that is extended is the longer run.
     steps = round(_WEIGHING * args.usual_steps(len(train))) if weighs.any() else 0
-    model.mix = Mix(heads, int(weighs.sum()), steps, is_pretrained=source is not None)
+    prior = prior_share(predictions[chosen][sample.judged > 0], is_pretrained=source is not None)
+    model.mix = Mix(heads, independent_examples(sample.units[weighs[chosen]]), steps, prior)
     logger.log_messages(_describe(heads, card, units.kind if sample.judged.any() else None))
     return {"held": held, "weighs": weighs, "fixed": predictions}
 

@@ -3,6 +3,7 @@
 A unit is what is held out together: a person, a recording or a stretch of time. All of this is float64, on the host.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -16,7 +17,7 @@ SMOOTHING = 0.1  # of the labels, in every cross-entropy
 PENALTIES = torch.logspace(-3, 2.5, 12, dtype=torch.float64)  # relative to the kernel's variance
 USUAL_PENALTY, USUAL_SCALE = 2, 5.0  # where nothing can be held out. The first is an index.
 _SHARPNESS = 4  # a head's prior weight is its held-out error to the power of minus this
-_PRIOR_UNITS = 10  # how many independent examples that prior is worth
+_PRIOR_EXAMPLES = 10  # how many independent examples that prior is worth
 _SCALES = (1.0, 30.0)
 
 
@@ -54,6 +55,12 @@ def in_several_units(labels: Tensor, units: Tensor) -> Tensor:
     """For each window, whether its class also occurs in another unit."""
     pairs = torch.unique(labels * (units.max() + 1) + units)
     return torch.bincount(pairs // (units.max() + 1))[labels] > 1
+
+
+def independent_examples(units: Tensor) -> float:
+    """Roughly what these windows are worth as evidence, since those of one unit resemble each other."""
+    counts = torch.bincount(units)
+    return float(torch.minimum(counts, 2 * counts.sqrt()).sum())
 
 
 class Ridge:
@@ -97,9 +104,9 @@ def mixing_weights(predictions: Sequence[Tensor], sample: Sample) -> Tensor:
     errors = sample.error(stacked) + 1e-6
     prior = (-_SHARPNESS * errors.log()).softmax(0)
     residuals = ((stacked - sample.targets) * (judged / judged.sum() / errors.min()).sqrt()[:, None]).flatten(1)
-    # A unit's windows are far from independent.
-    examples = torch.bincount(sample.units[judged > 0]).clamp(max=_PRIOR_UNITS).sum()
-    pull = (_PRIOR_UNITS / examples).sqrt() * (torch.eye(len(prior)) - prior[:, None])
+    pull = math.sqrt(_PRIOR_EXAMPLES / independent_examples(sample.units[judged > 0])) * (
+        torch.eye(len(prior)) - prior[:, None]
+    )
     # Both terms are linear in the weights, so a row of ones finds the best ones up to a factor.
     system = torch.cat([residuals.T, pull, torch.ones(1, len(prior))]).numpy()
     weights = torch.from_numpy(nnls(system, np.eye(1, len(system), len(system) - 1)[0])[0])

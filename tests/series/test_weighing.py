@@ -91,7 +91,7 @@ def test_the_transformer_takes_over_from_a_head_that_cannot_tell_the_classes_apa
     data = ("--train_data", tmp_path / "train.npz", "--test_data", tmp_path / "test.npz", "--patch", 8)
     results = train("finetune", tmp_path / "run", *data, "--features", "spectrum", "--max_steps", 80)
     assert results["test/fixed_accuracy"] < 0.7 and results["test/accuracy"] > 0.95
-    assert samestep.load(tmp_path / "run").mix.share_logit.sigmoid() > 0.4  # from 0.2
+    assert samestep.load(tmp_path / "run").mix.share_logit.sigmoid() > 0.25  # from 0.05
 
 
 def test_a_second_start_fits_nothing_and_validation_is_measured_once(tmp_path, monkeypatch, capsys):
