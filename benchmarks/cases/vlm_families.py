@@ -46,6 +46,10 @@ def save_qwen2_5_vl(folder: Path) -> Path:
     return _save_qwen(folder, hf.Qwen2_5_VLForConditionalGeneration, hf.Qwen2_5_VLProcessor, _QWEN_2_5, vision)
 
 
+def save_qwen2_vl(folder: Path) -> Path:
+    return _save_qwen(folder, hf.Qwen2VLForConditionalGeneration, hf.Qwen2VLProcessor, _QWEN_2_5, {"embed_dim": 16})
+
+
 def save_qwen3_vl(folder: Path) -> Path:
     # DeepStack adds the output of both blocks to the decoder's two layers.
     vision = {"num_position_embeddings": 16, "deepstack_visual_indexes": [0, 1]}

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers as hf
 
-from benchmarks.cases.vlm_families import FAMILIES, plain_processor
+from benchmarks.cases.vlm_families import FAMILIES, plain_processor, save_qwen2_vl
 from benchmarks.cases.vlm_models import picture
 from benchmarks.processes import Job
 from benchmarks.processes import samestep as launch
@@ -146,6 +146,13 @@ def test_loss_and_gradient_equal_transformers_padded_packed_and_cached(families,
         torch.testing.assert_close(loss, expected)
         torch.testing.assert_close(gradients(model.network), gradients(theirs), atol=3e-5, rtol=1e-3)
     torch.testing.assert_close(model(our_batch(model, cached=True))["loss"], expected)
+
+
+@pytest.mark.slow
+def test_qwen2_vl_has_transformers_loss_and_gradient_too(tmp_path, monkeypatch):
+    monkeypatch.setitem(ANSWER, "qwen2_vl", ANSWER["qwen2_5_vl"])
+    families = {"qwen2_vl": save_qwen2_vl(tmp_path)}
+    test_loss_and_gradient_equal_transformers_padded_packed_and_cached(families, "qwen2_vl")
 
 
 @every_family
