@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from samestep.readers.series.channels import asked_for, find_channel
-from samestep.readers.series.columns import is_bookkeeping
+from samestep.readers.series.columns import is_bookkeeping, may_be_bookkeeping
 from samestep.readers.series.companions import BAD_CHANNELS, channel_table, scoring_file
+from samestep.readers.series.electrodes import is_on_scalp
 from samestep.readers.series.events import Events, annotate, marked
 from samestep.readers.series.recording import Array, Event, Found, Gap, Recording, Signal, listed
 from samestep.readers.tables.table import distinct_names, plain_name
@@ -100,13 +101,18 @@ def _gaps(edf: Any, samples: int) -> tuple[Gap, ...]:
 
 def _channels(signals: dict[str, Any], chosen: tuple[str, ...], kinds: dict[str, str]) -> list[str]:
     if not chosen:
-        names = [name for name in signals if not is_bookkeeping(name, signals[name].data)]
+        names = [name for name in signals if not _is_bookkeeping(name, signals[name])]
         return [name for name in names if kinds.get(name, "eeg") in ("eeg", "seeg", "ecog", "dbs")] or names
     names = [name for name in signals if plain_name(name) in map(plain_name, chosen)]
     if len(names) == len(chosen):
         return names
     spelled = [] if "," in "".join(chosen) else asked_for(list(signals), chosen)  # 0.1's rate depends on this choice
     return spelled or [name for name in signals if plain_name(name) not in _TRIGGERS]
+
+
+def _is_bookkeeping(name: str, signal: Any) -> bool:
+    """An electrode's name settles it, and saves a pass over a day of samples."""
+    return not (is_on_scalp(name) and not may_be_bookkeeping(name)) and is_bookkeeping(name, signal.data)
 
 
 def _in_microvolts(name: str, signal: Any, notes: list[str]) -> Array:

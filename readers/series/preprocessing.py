@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, fields
 from fractions import Fraction
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,8 @@ from samestep.readers.series.electrodes import is_brain
 from samestep.readers.series.recording import Array
 from samestep.utils.errors import UserError, require
 
-_AT_ONCE = 1 << 22  # values, which are filtered in float64
+_BLOCK = 1 << 20  # values, which are worked on in float64
+_NOTCH_SECONDS = 6.6
 _LOWEST_EDGE = 0.001  # Hz, at which the filter lasts about an hour
 _MOST_HARMONICS = 40  # MNE widens a notch with its frequency, and they must not meet
 _ROOM = 1.02  # a notch's transition bands must lie below half the sampling rate too
@@ -93,13 +95,26 @@ class Preprocessing:
     def apply(self, values: Array, channels: tuple[str, ...], rate: float | None = None) -> Array:
         """`values` is one continuous recording, [channels, time]. A missing value (NaN) stays, and does not spread."""
         rate = rate or self.rate
-        done = np.empty((len(values), max(1, round(values.shape[1] * self.ratio(rate)))), np.float32)
-        count = max(1, _AT_ONCE // values.shape[1])
-        for first in range(0, len(values), count):
-            part = values[first : first + count]
-            done[first : first + count] = self._filtered(part, rate or 0, done.shape[1]) if self.needs_rate else part
+        done = self._in_blocks(values, rate) if rate and self.needs_rate else np.array(values, np.float32)
         if self.reference:
             _subtract_average(done, [row for row, name in enumerate(channels) if is_brain(name)])
+        return done
+
+    def _in_blocks(self, values: Array, rate: float) -> Array:
+        """Blocks overlap by more than the filters reach, so their borders leave no trace. Small arrays are faster."""
+        ratio = self.ratio(rate)
+        done = np.empty((len(values), max(1, round(values.shape[1] * ratio))), np.float32)
+        high = self.band[1] if self.band and self.band[1] < rate / 2 else 0
+        reach = rate * (_NOTCH_SECONDS + self.filter_seconds() + 3.3 / min(2, rate / 2 - high)) + 20 / ratio
+        # Each starts on a sample that resampling keeps.
+        margin, size = (ratio.denominator * math.ceil(n / ratio.denominator) for n in (reach, max(_BLOCK, 8 * reach)))
+        count = max(1, _BLOCK // values.shape[1])
+        for first, start in product(range(0, len(values), count), range(0, values.shape[1], size)):
+            before, rows = min(margin, start), slice(first, first + count)
+            target = done[rows, int(start * ratio) : int((start + size) * ratio)]
+            skipped = int(before * ratio)
+            part = values[rows, start - before : start + size + margin]
+            target[:] = self._filtered(part, rate, skipped + target.shape[1])[:, skipped:]
         return done
 
     def _filtered(self, values: Array, rate: float, length: int) -> Array:
@@ -125,12 +140,12 @@ class Preprocessing:
             nearest = (np.arange(length) / float(ratio)).round().astype(int)
             missing = missing[:, nearest.clip(max=missing.shape[1] - 1)]
         values[missing] = np.nan
-        return values
+        return values[:, :length]
 
 
 def _subtract_average(values: Array, rows: list[int]) -> None:
     """At each moment, of those of `rows` that have a value."""
-    step = max(1, _AT_ONCE // len(values))
+    step = max(1, _BLOCK // len(values))
     for start in range(0, values.shape[1], step):
         part = values[rows, start : start + step].astype(np.float64)
         part[~np.isfinite(part)] = np.nan

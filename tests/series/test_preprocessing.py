@@ -91,6 +91,14 @@ def test_filters_agree_with_mne(tmp_path, case):
     assert_allclose(samples(found), by_mne(raw_of()).get_data() * 1e6, atol=1e-3)
 
 
+@pytest.mark.parametrize("rate", [None, 100, 200])
+def test_a_long_recording_is_filtered_in_blocks_as_mne_filters_it_whole(monkeypatch, rate):
+    values = signal(seconds=400)[:, :-32]
+    raw = raw_of(values).notch_filter(50).filter(0.5, 40).resample(rate or RATE, method="polyphase")
+    monkeypatch.setattr("samestep.readers.series.preprocessing._BLOCK", 1)
+    assert_allclose(Preprocessing(RATE, (0.5, 40), 50, rate).apply(values, NAMES), raw.get_data() * 1e6, atol=1e-3)
+
+
 def test_a_change_of_class_leaves_no_mark_on_the_filtered_signal(tmp_path):
     path = write_csv(tmp_path / "a.csv", label=np.array(["open", "shut"])[STEPS // 701 % 2])
     found = read(path, band=(1, 30), resample=64)
