@@ -30,6 +30,8 @@ from samestep.utils.logger import Logger
 from samestep.utils.old_runs import began_in_0_1, kept_from_0_1
 
 _POSITIONS = 700  # at which the filters are applied, for each window that a fit may use
+_LONG = 1 << 25  # values: reading so many takes a part of the set-up time, so the filters get half as many positions
+_LONGEST_RESPONSE = 10  # seconds: a longer window, such as a sleep stage, is no evoked response
 _CHANNEL_COST = 1 / 24  # what a channel adds to the cost of a position
 _PRETRAINING_WINDOWS = 2048
 _HELD_OUT = 0.2  # of the units, from the transformer, while its share is learned
@@ -68,7 +70,9 @@ def add_fixed_heads(
     names = tuple(dict.fromkeys(features or _usual_features(model.card, train, bool(pretrained))))
     length = pretrained.card.within_length if pretrained else model.card.bank_length
     card = replace(model.card, features=names, landmarks=len(chosen), within_length=length * ("within" in names))
-    model.card = card = replace(card, hop=_hop(card, len(chosen), card.bank_length, landmarks * _POSITIONS))
+    is_long = len(card.channels) * sum(each.length for each in train.recordings) > _LONG
+    positions = landmarks * _POSITIONS // (2 if is_long else 1)
+    model.card = card = replace(card, hop=_hop(card, len(chosen), card.bank_length, positions))
     heads = FixedHeads(card)
     for name, head in zip(names, heads.each(), strict=True):
         if name == "within" and pretrained and pretrained.within:
@@ -129,6 +133,7 @@ def filter_targets(args: SeriesOptions, model: MaskedAutoencoder, train: Windows
 
 def _usual_features(card: Card, train: Windows, is_pretrained: bool) -> list[str]:
     is_spatial, is_locked = len(card.channels) > 1, len(train) == len(train.recordings)
+    is_locked = is_locked and not (card.rate and card.bank_length > _LONGEST_RESPONSE * card.rate)
     wanted = {
         "filters": True,
         "slopes": True,
