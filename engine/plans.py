@@ -167,9 +167,10 @@ def gradient_cache(
         return value.detach()
 
     def push(index: int, value: Tensor | float = 0.0) -> Tensor:
-        if index not in kept:
-            states[index].restore()
-        return _push(kept.pop(index, None) or run(index), gradients[index], value)
+        if index in kept:
+            return _push(kept.pop(index), gradients[index], value)
+        states[index].restore()
+        return _push(run(index), gradients[index], value)
 
     return [first, *(partial(push, index) for index in range(1, count))]
 

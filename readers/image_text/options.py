@@ -86,7 +86,7 @@ class ImagePairOptions(CatalogueOptions, ImageTextOptions):
         weights, sources = self.data_weights, len(set(self.train_data))
         if weights and not len(weights) == sources == len(self.train_data):
             raise UserError(f"--data_weights has {len(weights)} numbers for {sources} sources. Give one for each.")
-        if weights and not (all(0 <= each <= 1e9 for each in weights) and sum(weights)):
+        if weights and not (all(0 <= each <= 1e9 for each in weights) and any(weights)):
             raise UserError("--data_weights are proportions from 0 up, such as 3 1.")
         for name in ("group_column", "negative_column", "data_weights"):
             if self.streaming and getattr(self, name):

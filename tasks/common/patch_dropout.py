@@ -26,7 +26,7 @@ class _Drop:
         chosen = self._choose(states)[..., None].expand(-1, -1, states.shape[2])
         return torch.cat([states[:, : -self.patches], states[:, -self.patches :].gather(1, chosen)], 1), *others
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _choose(self, states: Tensor) -> Tensor:
         return random_order(len(states), self.patches, states.device)[:, : self.kept]
 

@@ -104,9 +104,10 @@ def _run_packed(model: Any, tokens: dict[str, Any]) -> Tensor:
     _, text_cost = _COSTS.get(ids.device.type, _COSTS["other"])
 
     def in_rows(states: Tensor) -> Tensor:
-        slots = states.new_zeros(packed["ids"].numel(), states.shape[2])
+        shape: torch.Size = packed["ids"].shape
+        slots = states.new_zeros(shape.numel(), states.shape[2])
         # Padding has states of zero, and so may be added to any slot.
-        return slots.index_add_(0, packed["slots"].flatten(), states.flatten(0, 1)).unflatten(0, packed["ids"].shape)
+        return slots.index_add_(0, packed["slots"].flatten(), states.flatten(0, 1)).view(*shape, -1)
 
     def in_one_row(padded: Tensor) -> Tensor:
         return torch.cat([text[:length] for text, length in zip(padded, lengths, strict=True)])[None]

@@ -45,7 +45,7 @@ def make_loaders(
             pairs.fingerprint += f" {xxhash.xxh3_64_hexdigest(groups.data)}"
         mixture = _mixture(args, splits, logger) if name == "train" and getattr(args, "data_weights", None) else None
         made = pair_loader(pairs, split_word(name), model, accelerator, logger, args.num_workers)
-        return DataLoader(pairs, sampler=mixture, collate_fn=made.collate_fn) if mixture else made
+        return DataLoader(made.dataset, sampler=mixture, collate_fn=made.collate_fn) if mixture else made
 
     return by_split(
         {name: examples and loader(name, examples) for name, examples in needed(splits, args.test_only).items()}

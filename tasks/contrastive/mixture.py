@@ -24,4 +24,4 @@ class Mixture(Sampler[int]):
         drawn = [
             np.resize(np.random.permutation(own), count) for own, count in zip(self.members, self.counts, strict=True)
         ]
-        return iter(np.random.permutation(np.concatenate(drawn)).tolist())
+        return map(int, np.random.permutation(np.concatenate(drawn)))

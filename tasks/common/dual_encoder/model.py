@@ -59,7 +59,7 @@ class DualEncoder(nn.Module):
         with dropout_keys("image", batch.get("image_keys")):
             images = self._image_features(batch)
         texts = batch["text_features"] if "text_features" in batch else self.text_tower(batch["tokens"])
-        rows = {
+        rows: dict[str, Tensor] = {
             # Cached features go through the head row by row, so that its dropout treats equal rows apart.
             "images": _unit(self.image_head(images[batch["image_rows"]])),
             "texts": _unit(self.text_head(texts[batch["text_rows"]])),
