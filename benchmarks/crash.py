@@ -22,7 +22,7 @@ class Options:
 
     kills: int = 50
     """At least this many, spread over the tasks and over one process, two, and --bitwise on a changing number."""
-    tasks: tuple[str, ...] = (*TASKS, "folds", "catalogue")
+    tasks: tuple[str, ...] = (*TASKS, "folds", "catalogue", "mesh_points")
     """Files in benchmarks/cases/."""
     seed: int = 0
 

@@ -36,6 +36,8 @@ class Options:
     auto keeps those that already lie on the grid, as a sample's do."""
     part_fraction: float = 1.0
     """Keep only this fraction of the part's faces, from the bottom up: for trying completion on a complete mesh."""
+    watertight: bool = False
+    """Constrain sampling so that every surface closes: each edge then has exactly two faces."""
     format: Literal["obj", "glb", "ply"] = "obj"
     """The kind of file to write."""
     top_k: int = 50
@@ -66,6 +68,7 @@ def main(args: Options) -> None:
 
     from samestep.readers.mesh.files import need_trimesh, read_mesh, write_mesh
     from samestep.tasks.common.inference import batches, pick_device
+    from samestep.tasks.mesh.closing import check_closable
     from samestep.tasks.mesh.grid import Ints, indexed
     from samestep.tasks.mesh.parts import place_part
     from samestep.tasks.mesh.render import mesh_sheet
@@ -81,7 +84,8 @@ def main(args: Options) -> None:
     model = open_model(args.model.expanduser()).to(device)
     if args.prompt and not model.prompter:
         raise UserError(f"{args.model} was trained without texts. Leave out --prompt, or train with --text_model.")
-    sampling = Sampling(args.max_faces or model.max_faces, args.top_k, args.top_p, args.temperature, args.seed)
+    max_faces = args.max_faces or model.max_faces
+    sampling = Sampling(max_faces, args.top_k, args.top_p, args.temperature, args.seed, args.watertight)
     model.check_room(sampling.max_faces)
     if part and len(part.faces) >= sampling.max_faces:
         raise UserError(
@@ -89,10 +93,13 @@ def main(args: Options) -> None:
             "Lower --part_fraction, or raise --max_faces."
         )
 
+    given = part.faces if part else None
+    if args.watertight:
+        check_closable(given, max_faces)
+
     out = args.out.expanduser()
     first = _first_free_number(out)
     numbers = range(first, first + args.count)
-    given = part.faces if part else None
     shown: list[Ints] = []
     labels, cut = [], 0
     with tqdm(total=args.count, unit="mesh", leave=False, disable=None) as bar:

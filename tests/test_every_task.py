@@ -14,7 +14,7 @@ from tests.engine.test_launches import FSDP, ZERO
 from tests.runs import assert_same_steps
 
 
-@pytest.fixture(scope="module", params=[*TASKS, "catalogue"])
+@pytest.fixture(scope="module", params=[*TASKS, "catalogue", pytest.param("mesh_points", marks=pytest.mark.slow)])
 def task(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     case = import_module(f"benchmarks.cases.{request.param}")

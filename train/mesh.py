@@ -3,6 +3,7 @@
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from samestep.tasks.mesh.options import MeshOptions
 from samestep.utils.named_sets import by_split
@@ -11,7 +12,7 @@ from samestep.utils.script import run_script
 
 @dataclass
 class Options(MeshOptions):
-    """Train a mesh generator on OBJ, PLY, STL, OFF and GLB files. With no data, it learns simple shapes."""
+    """Train a mesh generator on OBJ, PLY, STL, OFF and glTF files. With no data, it learns simple shapes."""
 
     batch_size: int = 8
     """The global batch size: meshes per optimizer step, over all processes."""
@@ -21,33 +22,47 @@ class Options(MeshOptions):
 
 def main(args: Options) -> None:
     from samestep.engine import build_optimizer, do_test, do_train, make_loader, start_run, starting_model
-    from samestep.tasks.mesh.building import build_model
+    from samestep.tasks.mesh.building import build_model, build_points_model
     from samestep.tasks.mesh.data import MeshDataset
     from samestep.tasks.mesh.model import MeshModel
+    from samestep.tasks.mesh.points.data import PointsDataset, pack
+    from samestep.tasks.mesh.points.model import PointsModel
     from samestep.tasks.mesh.reader import load_sets
+    from samestep.tasks.mesh.store import Meshes
 
     accelerator, logger = start_run(args)
     with accelerator.local_main_process_first():
         sets = load_sets(args, logger)
     train_meshes = sets.pop("train")
 
-    def load(source: Path | None) -> MeshModel:
-        model = build_model(args, source)
+    def load(source: Path | None) -> MeshModel | PointsModel:
+        model = build_points_model(args, source) if args.condition == "points" else build_model(args, source)
         model.training_meshes = train_meshes
         return model
 
     model = load(starting_model(args))
-    train = make_loader(MeshDataset(train_meshes, model.encoding, augment=args), model.packer)
-    scored = {key: make_loader(MeshDataset(meshes, model.encoding), model.packer) for key, meshes in sets.items()}
+
+    def loader(meshes: Meshes, training: bool = False) -> Any:
+        if isinstance(model, PointsModel):
+            return make_loader(PointsDataset(meshes, args, training), pack)
+        return make_loader(MeshDataset(meshes, model.encoding, augment=args if training else None), model.packer)
+
+    train = loader(train_meshes, training=True)
+    scored = {key: loader(meshes) for key, meshes in sets.items()}
     _, val, test = by_split(scored)
 
     if not args.test_only:
         optimizer = build_optimizer(args, model)
         do_train(args, model, accelerator, optimizer, {"train": train, "test": [val]}, {}, logger)
     do_test(args, model, accelerator, test, logger, load=load, val=val)
-    prompt = f" --prompt {shlex.quote(train_meshes.text(0))}" if model.prompter and train_meshes else ""
-    if not args.test_only:
-        logger.log_messages(f"Try next: samestep sample {shlex.quote(args.checkpoint_dir)} --out samples{prompt}")
+    if args.test_only:
+        return
+    run = shlex.quote(args.checkpoint_dir)
+    if isinstance(model, PointsModel):
+        logger.log_messages(f"Try next: samestep remesh {run} YOUR_SCAN.ply --out remeshed")
+    else:
+        prompt = f" --prompt {shlex.quote(train_meshes.text(0))}" if model.prompter and train_meshes else ""
+        logger.log_messages(f"Try next: samestep sample {run} --out samples{prompt}")
 
 
 if __name__ == "__main__":

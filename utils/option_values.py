@@ -16,6 +16,8 @@ SIZES = {
     **dict.fromkeys(("width", "embed_dim", "lora_rank", "image_size", "patch_size", "patches_per_photo"), 2**16),
     **dict.fromkeys(("patch", "text_queries", "sheet_samples", "quality_samples", "quality_points"), 2**20),
     "vocab_size": 2**22,
+    "tries": 2**10,
+    "points": 2**18,
     **dict.fromkeys(("rate", "band", "notch", "resample", "event_window"), 2**32),
 }
 # Near the end of float32's range, with room for the factors that an optimizer applies.

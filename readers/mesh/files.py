@@ -1,7 +1,6 @@
 """One 3D file to its triangles, [faces, 3 corners, 3], and back."""
 
 import io
-import json
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,15 +10,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from samestep.readers.mesh.polygon_files import Polygons, read_obj, read_off, read_ply
+from samestep.readers.mesh.gltf import glb_bytes, gltf_bytes
+from samestep.readers.mesh.point_files import read_npy, read_xyz
+from samestep.readers.mesh.polygon_files import Polygons, read_obj, read_off, read_ply, unread_properties
 from samestep.readers.mesh.triangulation import triangulate
 from samestep.utils.errors import BadExample, UserError, require
 from samestep.utils.files import replacing_file
 
 Triangles = NDArray[np.float64]
-SUFFIXES = (".obj", ".ply", ".stl", ".off", ".glb")
-_COMPRESSIONS = {"KHR_draco_mesh_compression", "EXT_meshopt_compression", "KHR_meshopt_compression"}
-_TRIANGLE_FAN = 6
+SUFFIXES = (".obj", ".ply", ".stl", ".off", ".glb", ".gltf")
+CLOUD_SUFFIXES = (".xyz", ".xyzn", ".xyzrgb", ".pts", ".asc", ".txt", ".csv", ".npy")
 
 
 class TooManyFaces(BadExample):
@@ -28,19 +28,37 @@ class TooManyFaces(BadExample):
 
 def read_mesh(path: Path, max_faces: int | None = None) -> Triangles:
     """A file's whole surface, with its scene's transforms applied and nothing cleaned up."""
-    readers = {".obj": read_obj, ".ply": read_ply, ".off": read_off, ".stl": _read_stl, ".glb": _read_glb}
     with _reading(str(path)):
-        if not path.is_file():
-            raise ValueError("there is no such file")
-        if path.suffix.lower() not in readers:
-            raise BadExample(str(path), "is not an OBJ, PLY, STL, OFF or GLB file; convert it to one of those")
-        with path.open("rb") as file:
-            start = file.read(64)
-        if not start:
-            raise ValueError("the file is empty")
-        if start.startswith(b"version https://git-lfs"):
-            raise ValueError("it is a Git LFS pointer; run git lfs pull")
-        return _surface(str(path), *readers[path.suffix.lower()](path), max_faces)
+        _check_file(path, SUFFIXES, "an OBJ, PLY, STL, OFF, GLB or glTF file")
+        return _surface(str(path), *_read_polygons(path, False), max_faces)
+
+
+def read_shape(path: Path) -> tuple[NDArray[np.float64], list[str]]:
+    """A mesh's triangles, or the [points, 3] of a file without faces. Then the names of what else it holds."""
+    with _reading(str(path)):
+        _check_file(path, SUFFIXES + CLOUD_SUFFIXES, "a PLY, XYZ, NPY, OBJ, STL, OFF, GLB or glTF file")
+        if path.suffix.lower() in CLOUD_SUFFIXES:
+            return read_npy(path) if path.suffix.lower() == ".npy" else read_xyz(path)
+        vertices, polygons = _read_polygons(path, True)
+        return _surface(str(path), vertices, polygons, None) if polygons else vertices, unread_properties(path)
+
+
+def _check_file(path: Path, suffixes: tuple[str, ...], kinds: str) -> None:
+    if not path.is_file():
+        raise ValueError("there is no such file")
+    if path.suffix.lower() not in suffixes:
+        raise BadExample(str(path), f"is not {kinds}; convert it to one of those")
+    with path.open("rb") as file:
+        start = file.read(64)
+    if not start:
+        raise ValueError("the file is empty")
+    if start.startswith(b"version https://git-lfs"):
+        raise ValueError("it is a Git LFS pointer; run git lfs pull")
+
+
+def _read_polygons(path: Path, points: bool) -> Polygons:
+    readers = {".obj": read_obj, ".off": read_off, ".stl": _read_stl, ".glb": _read_glb, ".gltf": _read_gltf}
+    return read_ply(path, points) if path.suffix.lower() == ".ply" else readers[path.suffix.lower()](path)
 
 
 def read_archive(
@@ -137,23 +155,18 @@ def _read_stl(path: Path) -> Polygons:
 
 
 def _read_glb(path: Path) -> Polygons:
-    data = path.read_bytes()
-    if data[:5] == b"glTF\1":
-        raise ValueError("it is glTF 1; export it as glTF 2")
-    if data[:4] != b"glTF" or len(data) < max(20, int.from_bytes(data[8:12], "little")):
-        raise ValueError("it is cut short, or is not GLB")
-    header = json.loads(data[20 : 20 + int.from_bytes(data[12:16], "little")])
-    # trimesh would give such a file's faces with every vertex at zero.
-    if packed := _COMPRESSIONS.intersection(header.get("extensionsRequired", ())):
-        raise ValueError(f"it is compressed with {packed.pop()}; export it without compression")
-    # trimesh would drop such a part silently.
-    if any(part.get("mode") == _TRIANGLE_FAN for mesh in header.get("meshes", ()) for part in mesh["primitives"]):
-        raise ValueError("it holds triangle fans; export it with plain triangles")
-    return _read_scene(data, ".glb")
+    return _read_scene(glb_bytes(path), ".glb")
 
 
-def _read_scene(data: bytes, suffix: str) -> Polygons:
-    scene = need_trimesh(suffix).load_scene(io.BytesIO(data), suffix[1:], process=False, skip_materials=True)
+def _read_gltf(path: Path) -> Polygons:
+    data, buffers = gltf_bytes(path)
+    return _read_scene(data, ".gltf", buffers)
+
+
+def _read_scene(data: bytes, suffix: str, buffers: dict[str, bytes] | None = None) -> Polygons:
+    scene = need_trimesh(suffix).load_scene(
+        io.BytesIO(data), suffix[1:], resolver=buffers, process=False, skip_materials=True
+    )
     vertices, polygons = np.zeros((0, 3)), []
     for node in scene.graph.nodes_geometry:
         transform, name = scene.graph[node]

@@ -18,6 +18,8 @@ from numpy.typing import NDArray
 from samestep.utils.decoding import read_text
 
 Polygons = tuple[NDArray[np.float64], list[list[int]]]
+_Element = tuple[str, int, dict[str, list[str]]]  # name, count, and each property's types
+_PLY_READ = {"vertex": ("x", "y", "z"), "face": ("vertex_index", "vertex_indices")}
 _PLY_TYPES = {
     **{"char": "b", "uchar": "B", "short": "h", "ushort": "H", "int": "i", "uint": "I", "float": "f", "double": "d"},
     **{"int8": "b", "uint8": "B", "int16": "h", "uint16": "H", "int32": "i", "uint32": "I"},
@@ -90,37 +92,51 @@ def read_off(path: Path) -> Polygons:
     return np.array(vertices).reshape(-1, 3), polygons
 
 
-def read_ply(path: Path) -> Polygons:
-    data = path.read_bytes().removeprefix(b"\xef\xbb\xbf")
-    parts = re.split(rb"[\r\n]end_header[ \t]*(?:\r\n?|\n)", data, maxsplit=1)
+def _split_ply(data: bytes) -> tuple[str, list[_Element], bytes]:
+    """The format, the elements that the header declares, and the body."""
+    parts = re.split(rb"[\r\n]end_header[ \t]*(?:\r\n?|\n)", data.removeprefix(b"\xef\xbb\xbf"), maxsplit=1)
     header = [words for line in parts[0].splitlines() if (words := line.decode("latin-1").split())]
     formats = [words[1] for words in header if words[0] == "format" and len(words) > 1]
     if len(parts) < 2 or not formats or header[0][0].lower() != "ply":
         raise ValueError("it has no complete PLY header")
-    elements: list[tuple[str, int, dict[str, list[str]]]] = []  # name, count, and each property's types
+    elements: list[_Element] = []
     for kind, *words in header:
         if kind == "element":
             elements.append((words[0], int(words[1]), {}))
         elif kind == "property":
             elements[-1][2][words[-1]] = [_PLY_TYPES[name] for name in words[:-1] if name != "list"]
+    return formats[0], elements, parts[1]
+
+
+def unread_properties(path: Path) -> list[str]:
+    """What else a readable PLY file says of its vertices and faces, such as their colours."""
+    if path.suffix.lower() != ".ply":
+        return []
+    elements = [element for element in _split_ply(path.read_bytes())[1] if element[1] and element[0] in _PLY_READ]
+    return list(dict.fromkeys(key for name, _, keys in elements for key in keys if key not in _PLY_READ[name]))
+
+
+def read_ply(path: Path, points: bool = False) -> Polygons:
+    """The vertices of a file without faces are read only if `points` are wanted."""
+    form, elements, data = _split_ply(path.read_bytes())
     if any(name == "tristrips" and count for name, count, _ in elements):
         raise ValueError("it holds triangle strips; export it with plain faces")
-    if not any(name == "face" and count for name, count, _ in elements):
+    if not points and not any(name == "face" and count for name, count, _ in elements):
         # Scans are large, and there is no need to read one to refuse it.
         return np.zeros((int(any(name == "vertex" and count for name, count, _ in elements)), 3)), []
 
-    body = _PlyBody(parts[1], formats[0], sum(count for _, count, properties in elements if properties))
-    vertices, polygons = [], []
+    body = _PlyBody(data, form, sum(count for _, count, properties in elements if properties))
+    vertices, polygons = np.zeros((0, 3)), []
     for name, count, properties in elements:
-        for _ in range(count if properties else 0):
-            row = body.row(properties)
-            if name == "vertex":
-                vertices.append(row["x"] + row["y"] + row["z"])
-            elif name == "face":
-                polygons.append(list(map(int, row["vertex_index" if "vertex_index" in row else "vertex_indices"])))
+        columns = body.columns(properties, count) if count and properties else None
+        if columns and name == "vertex":
+            vertices = np.concatenate([vertices, np.hstack([columns[axis] for axis in "xyz"])])
+        elif columns and name == "face":
+            rows = columns["vertex_index" if "vertex_index" in columns else "vertex_indices"]
+            polygons += [list(map(int, row)) for row in (rows.tolist() if isinstance(rows, np.ndarray) else rows)]
     if body.has_more():
         raise ValueError(_TOO_LONG)
-    return np.array(vertices, np.float64).reshape(-1, 3), polygons
+    return vertices, polygons
 
 
 class _PlyBody:
@@ -132,6 +148,24 @@ class _PlyBody:
         lines = [line for line in body.rstrip(b"\x1a\0").splitlines() if line.strip()] if self.is_text else []
         self.by_line, self.lines = len(lines) == rows, iter(lines)
         self.words: Iterator[bytes] = (word for line in self.lines for word in line.split())
+
+    def columns(self, properties: dict[str, list[str]], count: int) -> dict[str, Any]:
+        """Each property's values in each row. Binary rows that all have the first one's layout are read at once."""
+        start = self.binary.tell()
+        first = self.row(properties)
+        if not self.is_text:
+            fields: list[tuple[str, str, int]] = []
+            for key, (*counter, kind) in properties.items():
+                fields += [(f"{key} count", self.endian + each, 1) for each in counter]
+                fields.append((key, self.endian + kind, len(first[key])))
+            layout, data = np.dtype([(key, kind, (size,)) for key, kind, size in fields]), self.binary.getbuffer()
+            if len(data) - start >= count * layout.itemsize:
+                table = np.frombuffer(data, layout, count, start)
+                if all((table[key] == table[key][0]).all() for key, _, _ in fields if key not in properties):
+                    self.binary.seek(start + table.nbytes)
+                    return {key: table[key] for key in properties}
+        rows = [first, *(self.row(properties) for _ in range(count - 1))]
+        return {key: [row[key] for row in rows] for key in properties}
 
     def row(self, properties: dict[str, list[str]]) -> dict[str, list[Any]]:
         if self.by_line:

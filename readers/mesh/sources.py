@@ -1,18 +1,18 @@
 """Which meshes a path means, with the text and split of each. No mesh is read here."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from samestep.readers.mesh.files import SUFFIXES, Triangles, read_archive, read_mesh
+from samestep.readers.mesh.files import CLOUD_SUFFIXES, SUFFIXES, Triangles, read_archive, read_mesh
 from samestep.readers.paths import resolve_path, walk
 from samestep.readers.split_names import split_in, split_name
 from samestep.readers.tables.table import METADATA_NAMES, TABLE_SUFFIXES, find_column, open_table
 from samestep.utils.errors import BadExample, UserError
 
 _READABLE = (*SUFFIXES, ".npz")
-_OTHER_3D = (".gltf", ".fbx", ".dae", ".blend", ".3ds", ".3mf", ".usd", ".usdz", ".step", ".stp", ".max", ".skp")
+_OTHER_3D = (".fbx", ".dae", ".blend", ".3ds", ".3mf", ".usd", ".usdz", ".step", ".stp", ".max", ".skp")
 _FILE_COLUMNS = ("file_name", "file", "path", "file_path", "mesh", "mesh_path", "model")
 _TEXT_COLUMNS = ("text", "caption", "prompt", "description")
 
@@ -57,8 +57,21 @@ def list_meshes(path: Path, text_column: str | None = None) -> Listing:
         listing.files.append(MeshFile(path, path.name))
     if not listing.files:
         causes = "".join(f" {cause}" for cause in [*(bad for _, bad in listing.bad[:1]), *listing.warnings])
-        raise UserError(f"{path} holds no OBJ, PLY, STL, OFF, GLB or .npz file.{causes}")
+        raise UserError(f"{path} holds no OBJ, PLY, STL, OFF, GLB, glTF or .npz file.{causes}")
     return listing
+
+
+def list_shapes(paths: Sequence[Path]) -> list[Path]:
+    """Each file once. A folder means the meshes and point clouds under it, but not .txt and .csv files."""
+    wanted = {*SUFFIXES, *CLOUD_SUFFIXES} - {".txt", ".csv"}
+    found: dict[str, Path] = {}
+    for path in paths:
+        under = [path / name for name in walk(path) if Path(name).suffix.lower() in wanted] if path.is_dir() else [path]
+        if not under:
+            raise UserError(f"{path} holds no PLY, XYZ, NPY, OBJ, STL, OFF, GLB or glTF file.")
+        for file in under:
+            found.setdefault(os.path.realpath(file), file)
+    return list(found.values())
 
 
 def _list_folder(folder: Path, text_column: str | None, listing: Listing) -> None:

@@ -30,6 +30,7 @@ COMMANDS = {
     "mine": "MODEL DATA --out FILE    find hard negatives for contrastive training",
     "export": "MODEL --out DIR          write a contrastive model for ONNX or sentence-transformers",
     "sample": "MODEL --out DIR          generate meshes",
+    "remesh": "MODEL FILE... --out DIR  make low-poly meshes of point clouds or dense meshes",
     "compare": "RUN...                   show how runs' options, scores and curves differ",
     "cache": "[--clear]                show the size of the cache, or clear it",
 }

@@ -10,7 +10,9 @@ from samestep.tasks.mesh.conditioning import text_encoder
 from samestep.tasks.mesh.encodings import WALKS, most_tokens
 from samestep.tasks.mesh.model import SPECIAL_TOKENS, MeshModel
 from samestep.tasks.mesh.options import MeshOptions
-from samestep.tasks.mesh.saving import open_model
+from samestep.tasks.mesh.points.model import PointsModel
+from samestep.tasks.mesh.points.walk import AT_GATE
+from samestep.tasks.mesh.saving import open_model, open_points_model
 
 _MESHXL_POSITIONS = 8192
 
@@ -25,6 +27,22 @@ def build_model(args: MeshOptions, source: Path | None = None) -> MeshModel:
         model.check_room(args.max_faces)
         model.add_dropout(args.dropout)
         return model
+
+
+def build_points_model(args: MeshOptions, source: Path | None = None) -> PointsModel:
+    with deferring_weights(args):
+        model = open_points_model(source) if source else PointsModel(_points_config(args), args.max_faces, args.points)
+        model.starts_trained = source is not None
+        model.max_faces, model.points = args.max_faces, args.points
+        model.add_dropout(args.dropout)
+        return model
+
+
+def _points_config(args: MeshOptions) -> Any:
+    """The decoder's only tokens are the slots, which say which corner of a face is next."""
+    config = _config(args)
+    config.update({"vocab_size": AT_GATE + 1, **dict.fromkeys(SPECIAL_TOKENS)})
+    return config
 
 
 def _config(args: MeshOptions) -> Any:

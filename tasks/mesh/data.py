@@ -18,7 +18,7 @@ from samestep.tasks.mesh.store import Meshes
 
 IGNORED = -100
 # Matrix kernels are chosen, and on a CPU built, for each new shape. A little filler makes the shapes repeat.
-_ROW_MULTIPLE = 64
+ROW_MULTIPLE = 64
 
 
 class Example(NamedTuple):
@@ -28,10 +28,14 @@ class Example(NamedTuple):
     text: str
 
 
+def fingerprint(meshes: Meshes) -> str:
+    return xxhash.xxh3_128_hexdigest(meshes.column("content").tobytes())
+
+
 class MeshDataset(Dataset[Example]):
     def __init__(self, meshes: Meshes, encoding: Encoding, augment: MeshOptions | None = None) -> None:
         self.meshes, self.encoding, self.augment = meshes, encoding, augment
-        self.fingerprint = xxhash.xxh3_128_hexdigest(meshes.column("content").tobytes())
+        self.fingerprint = fingerprint(meshes)
         self.lengths = meshes.face_counts
 
     def __len__(self) -> int:
@@ -59,7 +63,7 @@ class Packer:
     def __call__(self, examples: Sequence[Example]) -> dict[str, Any]:
         lengths = [self.prefix + len(example.context) for example in examples]
         starts = np.cumsum([0, *lengths])
-        filler = int(-starts[-1] % _ROW_MULTIPLE)  # attends only to itself, and has no targets
+        filler = int(-starts[-1] % ROW_MULTIPLE)  # attends only to itself, and has no targets
         size = starts[-1] + filler
         tokens, targets, positions = np.full(size, PAD), np.full(size, IGNORED), np.zeros(size, np.int64)
         context = np.zeros((size, examples[0].context.shape[1]), np.int64)

@@ -6,16 +6,16 @@ that it has been fed.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from samestep.tasks.mesh.edges import Face, Front
 from samestep.tasks.mesh.grid import BINS, SHIFTS, Ints, order
 
 Encoding = Literal["compact", "meshxl"]
-Face = tuple[int, int, int]
 
 # Tokens below BINS are coordinates. MeshXL's vocabulary ends with PAD.
 BOS, EOS, PAD, BORDER, LEFT, RIGHT, PARALLELOGRAM, BACK, SAME = range(BINS, BINS + 9)
@@ -64,12 +64,12 @@ class Walk:
         """`wanted` is an ordered mesh whose faces `spell` will dictate: all of a mesh, or a part to complete."""
         self.wanted = Faces(np.zeros((0, 3), np.int64) if wanted is None else wanted)
         self.faces: list[Face] = []
-        self._corners: list[int] = []  # of the face being written
+        self.corners: list[int] = []  # of the face being written
         self._cell = self._axis = 0  # the corner being written
 
     @property
     def may_end(self) -> bool:
-        return bool(self.faces) and not (self._corners or self._axis or self.wanted)
+        return bool(self.faces) and not (self.corners or self._axis or self.wanted)
 
     def context(self) -> tuple[int, ...]:
         """What the model is told beside the last token."""
@@ -85,13 +85,16 @@ class Walk:
         """The token that adds no face."""
         return EOS
 
-    def allowed(self) -> NDArray[np.bool_]:
-        """Which tokens may come next: those that lead to complete faces with three different corners."""
+    def allowed(self, forbidden: Collection[int] = ()) -> NDArray[np.bool_]:
+        """Which tokens may come next: those that lead to complete faces with three different corners.
+
+        Nor may the corner that is being written be a `forbidden` cell.
+        """
         mask = np.zeros(self.vocabulary, bool)
         mask[:BINS] = True
         mask[EOS] = self.may_end
         if self._axis == 2:
-            for corner in self._corners:
+            for corner in (*self.corners, *forbidden):
                 if corner & ~(_TOP << SHIFTS[2]) == self._cell:
                     mask[corner >> SHIFTS[2] & _TOP] = False
         return mask
@@ -108,12 +111,12 @@ class Walk:
         return order(np.array([*self.faces, *self.wanted], np.int64).reshape(-1, 3))
 
     def _add_corner(self, cell: int) -> None:
-        self._corners.append(cell)
-        if len(self._corners) == 3:
-            a, b, c = self._corners
+        self.corners.append(cell)
+        if len(self.corners) == 3:
+            a, b, c = self.corners
             self.faces.append((a, b, c))
             self.wanted.discard(a, b, c)
-            self._corners = []
+            self.corners = []
 
 
 class CompactWalk(Walk):
@@ -137,22 +140,20 @@ class CompactWalk(Walk):
 
     def __init__(self, wanted: Ints | None = None) -> None:
         super().__init__(wanted)
-        self._stack: list[tuple[int, int]] = []
-        self._out: defaultdict[int, dict[int, int]] = defaultdict(dict)  # open edges: a -> b -> o
-        self._into: defaultdict[int, dict[int, int]] = defaultdict(dict)  # the same: b -> a -> o
+        self._front = Front()
         self._start = 0  # the first corner of the newest piece
         self._near = (0, 0, 0, 0, 0)  # a, b, o, left, right
         self._shortcuts: dict[int, int] = {}  # token -> c
         self._at_gate = False
 
     def context(self) -> tuple[int, ...]:
-        return (3 * (3 if self._at_gate else len(self._corners)) + self._axis, *self._near)
+        return (3 * (3 if self._at_gate else len(self.corners)) + self._axis, *self._near)
 
     def spell(self) -> list[int]:
         if not self.wanted or self._axis:
             return []
         if not self._at_gate:
-            return self._spell_cell(self.wanted.lowest()[len(self._corners)])
+            return self._spell_cell(self.wanted.lowest()[len(self.corners)])
         thirds = self.wanted.across[self._near[:2]]
         # The reverse face comes last, so that one side of a two-sided sheet is finished before the other.
         thirds = [c for c in thirds if c != self._near[2]] or thirds
@@ -164,11 +165,11 @@ class CompactWalk(Walk):
     def filler(self) -> int:
         return BORDER if self._at_gate else EOS
 
-    def allowed(self) -> NDArray[np.bool_]:
-        mask = super().allowed()
+    def allowed(self, forbidden: Collection[int] = ()) -> NDArray[np.bool_]:
+        mask = super().allowed(forbidden)
         mask[SAME:] = mask[self._references(self._axis)]
         if self._at_gate and not self._axis:
-            mask[[BORDER, *self._shortcuts]] = True
+            mask[[BORDER, *(token for token, cell in self._shortcuts.items() if cell not in forbidden)]] = True
         return mask
 
     def push(self, token: int) -> None:
@@ -195,40 +196,24 @@ class CompactWalk(Walk):
 
     def _add_corner(self, cell: int) -> None:
         super()._add_corner(cell)
-        if self._corners:
-            a, b = self._corners[0], self._corners[-1]
+        if self.corners:
+            a, b = self.corners[0], self.corners[-1]
             self._near = (a, b, self._start, a, b)
             return
         a, b, c = self.faces[-1]
         if not self._at_gate:
             self._start = a
-            self._join(a, b, c)
-        self._join(c, a, b)
-        self._join(b, c, a)
+        self._front.add(a, b, c, self._at_gate)
         self._next_gate()
 
-    def _join(self, a: int, b: int, opposite: int) -> None:
-        """A new face's edge a -> b closes an edge that waited for it, or else waits for b -> a."""
-        if b in self._out[a]:
-            del self._out[a][b], self._into[b][a]
-        else:
-            self._out[b][a] = self._into[a][b] = opposite
-            self._stack.append((b, a))
-
     def _next_gate(self) -> None:
-        while self._stack:
-            a, b = self._stack.pop()
-            if b in self._out[a]:
-                break
-        else:
-            self._at_gate, self._corners, self._near = False, [], (self._start,) * 5
+        if not (gate := self._front.next_gate()):
+            self._at_gate, self.corners, self._near = False, [], (self._start,) * 5
             return
-        opposite = self._out[a].pop(b)
-        del self._into[b][a]
-        left, right = next(reversed(self._into[a]), a), next(reversed(self._out[b]), b)
+        a, b, opposite, left, right = gate
         shortcuts = {LEFT: left, RIGHT: right, PARALLELOGRAM: _fourth_corner(a, b, opposite), BACK: opposite}
         self._shortcuts = {token: c for token, c in shortcuts.items() if c != a and c != b}
-        self._at_gate, self._corners, self._near = True, [a, b], (a, b, opposite, left, right)
+        self._at_gate, self.corners, self._near = True, [a, b], gate
 
 
 def _fourth_corner(a: int, b: int, opposite: int) -> int:

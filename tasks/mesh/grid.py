@@ -46,13 +46,25 @@ def dequantise(cells: Ints) -> Floats:
     return (coordinates(cells) + 0.5) / (BINS / 2) - 1
 
 
+def _lowest_first(faces: Ints) -> Ints:
+    """Those with three different corners. Rotating a face, unlike sorting its corners, keeps its winding."""
+    faces = faces[(faces != faces[:, [1, 2, 0]]).all(1)]
+    return np.take_along_axis(faces, (faces.argmin(1)[:, None] + np.arange(3)) % 3, axis=1)
+
+
 def order(faces: Ints) -> Ints:
     """PolyGen's order, without degenerate or repeated faces. A face and its reverse are different faces."""
-    faces = faces[(faces != faces[:, [1, 2, 0]]).all(1)]
-    # Rotating a face, unlike sorting its corners, keeps its winding.
-    faces = np.take_along_axis(faces, (faces.argmin(1)[:, None] + np.arange(3)) % 3, axis=1)
+    faces = _lowest_first(faces)
     keys = faces[:, 0] << 42 | faces[:, 1] << 21 | faces[:, 2]
     return faces[np.unique(keys, return_index=True)[1]]
+
+
+def weld(triangles: Floats) -> tuple[Floats, Ints]:
+    """The distinct vertices of triangles in -1..1, off the grid, and the distinct faces that have three of them."""
+    steps = np.rint((triangles.reshape(-1, 3) + 2) * 2**18).astype(np.int64)
+    _, first, faces = np.unique((steps << (0, 21, 42)).sum(1), return_index=True, return_inverse=True)
+    faces = _lowest_first(faces.reshape(-1, 3))
+    return triangles.reshape(-1, 3)[first], np.unique(faces, axis=0)
 
 
 def to_grid(triangles: Floats) -> Ints:

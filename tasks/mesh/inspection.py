@@ -25,6 +25,8 @@ class Options(InspectOptions):
     """The encoding whose tokens are counted."""
     max_faces: int | None = None
     """Leave out meshes with more triangles, as training does. Default: training's, but --jsonl prints all."""
+    simplify: bool = False
+    """Decimate meshes over --max_faces to that many, as training can."""
     allow_pickle: bool = False
     """Load MeshXL's pickled .npz files. That can run any code, so use it only for files that you trust."""
     text_column: str | None = None

@@ -64,13 +64,7 @@ class MeshModel(nn.Module):
         )
 
     def add_dropout(self, share: float) -> None:
-        """OPT's kind of dropout, for Llama too."""
-        for block in self.blocks:
-            if hasattr(block, "dropout"):
-                block.dropout = share
-            elif share:
-                block.self_attn.o_proj.register_forward_hook(partial(_drop, share))
-                block.mlp.down_proj.register_forward_hook(partial(_drop, share))
+        add_dropout(self.blocks, share)
 
     def check_room(self, faces: int) -> None:
         """Learned positions run out; rotary ones do not."""
@@ -143,6 +137,16 @@ class MeshModel(nn.Module):
             self.prompter.save_description(folder / "text")
             text = {"queries": len(self.prompter.queries), "frozen": self.prompter.frozen}
         write_card(folder, "mesh", encoding=self.encoding, max_faces=self.max_faces, text=text)
+
+
+def add_dropout(blocks: Sequence[Any], share: float) -> None:
+    """OPT's kind of dropout, for Llama too."""
+    for block in blocks:
+        if hasattr(block, "dropout"):
+            block.dropout = share
+        elif share:
+            block.self_attn.o_proj.register_forward_hook(partial(_drop, share))
+            block.mlp.down_proj.register_forward_hook(partial(_drop, share))
 
 
 def _drop(share: float, module: nn.Module, inputs: Any, output: Tensor) -> Tensor:

@@ -7,13 +7,19 @@ from samestep.utils.errors import UserError
 from samestep.utils.options import TrainOptions
 
 MAX_FACES = 800
+FEWEST_POINTS = 128
+TEMPERATURE = 0.5  # of the tries at a reconstruction
 
 
 @dataclass
 class MeshOptions(TrainOptions):
     task: ClassVar[str] = "mesh"
     default_epochs: ClassVar[int] = 30
-    help_groups: ClassVar[dict[str, str]] = {"architecture": "model", "sheet_samples": "validation"}
+    help_groups: ClassVar[dict[str, str]] = {
+        "architecture": "model",
+        "condition": "point clouds",
+        "sheet_samples": "validation",
+    }
     demo: ClassVar[dict[str, Any]] = {
         "max_faces": 64,
         "width": 64,
@@ -25,10 +31,18 @@ class MeshOptions(TrainOptions):
         "eval_every_iteration": 200,
         "save_every_epochs": 10,
     }
-    may_change: ClassVar[tuple[str, ...]] = ("allow_pickle", "sheet_samples", "quality_samples", "quality_points")
+    may_change: ClassVar[tuple[str, ...]] = (
+        "allow_pickle",
+        "sheet_samples",
+        "quality_samples",
+        "quality_points",
+        "tries",
+    )
 
     max_faces: int = MAX_FACES
     """Meshes with more triangles, as read, are listed and left out. Samples stop here too."""
+    simplify: bool = False
+    """Decimate meshes over --max_faces to that many, where they would be left out. Needs the mesh extra."""
     allow_pickle: bool = False
     """Load MeshXL's pickled .npz files. That can run any code, so use it only for files that you trust."""
     encoding: Literal["compact", "meshxl"] = "compact"
@@ -60,12 +74,24 @@ class MeshOptions(TrainOptions):
     text_dropout: float = 0.1
     """The fraction of training examples seen without their text, so that the model also samples without a prompt."""
 
+    condition: Literal["none", "points"] = "none"
+    """points trains the model for `samestep remesh`: it writes each mesh from points sampled on its surface."""
+    points: int = 4096
+    """Points in a cloud. A training example has between half of them and all."""
+    point_noise: float = 0.01
+    """Three in ten training clouds get Gaussian noise, with a deviation of up to this. A mesh spans -1..1."""
+    procedural: float = 0.0
+    """With --condition points: new random shapes in each epoch, for each training mesh."""
+
     sheet_samples: int = 12
     """Meshes sampled for the contact sheet at each evaluation. 0 turns it off."""
     quality_samples: int = 0
-    """Sample this many meshes at each evaluation and report cov, mmd, 1nna and copy_share."""
+    """Sample this many meshes at each evaluation and report cov, mmd, 1nna and copy_share.
+    With --condition points: reconstruct this many, and report chamfer. Default there: 200, at the last evaluation."""
     quality_points: int = 1024
     """Points on each surface for the Chamfer distance."""
+    tries: int = 4
+    """With --condition points: how often each held-out mesh is reconstructed. The try nearest to its cloud counts."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -76,7 +102,31 @@ class MeshOptions(TrainOptions):
                 raise UserError(f"--{name} is a fraction, such as 0.1, not {getattr(self, name)}.")
         if self.width % (2 * self.heads):
             raise UserError(f"--width {self.width} must be a multiple of twice --heads {self.heads}.")
-        if self.criterion.removeprefix("val/") in ("cov", "mmd") and not self.quality_samples:
+        self._check_condition()
+        if self.criterion.removeprefix("val/") in ("cov", "mmd", "chamfer", "hausdorff") and not self.quality_samples:
             raise UserError(f"--criterion {self.criterion} needs samples to score. Add --quality_samples 100.")
         if self.criterion.removeprefix("val/") in ("1nna", "copy_share"):
             raise UserError(f"--criterion {self.criterion} cannot rank models by itself. Use bits_per_face or mmd.")
+        if self.criterion.removeprefix("val/") == "nearest_chamfer":
+            raise UserError(f"--criterion {self.criterion} is a baseline, the same for every model. Use chamfer.")
+
+    def _check_condition(self) -> None:
+        self.at_least(FEWEST_POINTS, "points")
+        self.at_least(1, "tries")
+        for name, highest in (("point_noise", 0.1), ("procedural", 1000)):
+            if not 0 <= getattr(self, name) <= highest:
+                raise UserError(f"--{name} must be from 0 to {highest}, not {getattr(self, name)}.")
+        if self.condition != "points":
+            self._refuse(("points", "point_noise", "procedural", "tries"), "applies only with --condition points")
+            return
+        if self.is_demo and self.text_model == self.demo["text_model"]:
+            self.text_model = None
+        self.at_least(4, "max_faces")
+        self._refuse(
+            ("encoding", "architecture", "text_model", "quality_points"), "does not go with --condition points"
+        )
+
+    def _refuse(self, names: tuple[str, ...], why: str) -> None:
+        for name in names:
+            if getattr(self, name) != getattr(MeshOptions, name):
+                raise UserError(f"--{name} {getattr(self, name)} {why}. Leave it out.")

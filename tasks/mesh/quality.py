@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from scipy.spatial import KDTree
 from torch import Tensor
 
 from samestep.engine.devices import full_float32
@@ -36,6 +37,12 @@ def chamfer_distances(clouds: Tensor) -> Floats:
                 squared = torch.bmm(left[row].expand(len(others), -1, -1), others, out=buffer[: len(others)])
                 distances[row, start : start + piece] = squared.amin(1).mean(1) + squared.amin(2).mean(1)
     return (distances + distances.T).clamp(min=0).cpu().double().numpy()
+
+
+def cloud_distances(first: Floats, second: Floats) -> tuple[float, float]:
+    """The same Chamfer distance for one pair of large clouds, and their Hausdorff distance."""
+    ways = [KDTree(to, balanced_tree=False).query(start)[0] for start, to in ((first, second), (second, first))]
+    return sum(float(np.square(way).mean()) for way in ways), max(float(way.max()) for way in ways)
 
 
 def set_scores(distances: Floats, samples: int) -> dict[str, float]:

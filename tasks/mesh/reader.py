@@ -1,5 +1,6 @@
 """Meshes, as the split policy reads them."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -49,6 +50,9 @@ class MeshReader(Reader[Meshes]):
         self.notes += listing.notes
         several = len([*args.train_data, *args.val_data, *args.test_data]) > 1
         files = [replace(file, name=str(file.path)) if several else file for file in listing.files]
+        if self.continues_0_1 and any(is_gltf := [file.path.suffix.lower() == ".gltf" for file in files]):
+            self.warnings.append(kept_from_0_1(f"the .gltf files in {source} are left out."))
+            files = [file for file, left_out in zip(files, is_gltf, strict=True) if not left_out]
         marks = {file.split for file in files}
         if self.continues_0_1 and splits[0] == "val" and "val" not in marks and None in marks and len(marks) > 1:
             self.warnings.append(kept_from_0_1(f"meshes of another split in {source} are validation data."))
@@ -57,7 +61,8 @@ class MeshReader(Reader[Meshes]):
 
     def read(self, listed: Listed, split: str) -> Records:
         files = [each for _, each in listed if isinstance(each, MeshFile)]
-        meshes, problems = prepare(files, self.args.max_faces, self.args.allow_pickle)
+        meshes, problems = prepare(files, self.args.max_faces, self.args.allow_pickle, self.args.simplify)
+        self.notes += _losses(meshes, self.args.max_faces)
         problems = [each for _, each in listed if isinstance(each, BadExample)] + problems
         large = [each for each in problems if isinstance(each, TooManyFaces)]
         return Records(meshes, [each for each in problems if not isinstance(each, TooManyFaces)], large)
@@ -71,3 +76,13 @@ class MeshReader(Reader[Meshes]):
     def review(self, splits: Splits[Meshes]) -> None:
         if self.args.text_model and not self.args.test_only and splits.train and not any(splits.train.column("text")):
             raise UserError("--text_model needs texts. Add a metadata.csv with the columns file_name and text.")
+
+
+def _losses(meshes: Meshes, max_faces: int) -> Iterator[str]:
+    """What the files hold and training does not see."""
+    names, unread = meshes.column("name"), meshes.column("unread")
+    if len(simplified := names[meshes.column("simplified").astype(bool)]):
+        yield f"{len(simplified):,} meshes, such as {simplified[0]}, are simplified to at most {max_faces:,} faces."
+    if len(richer := names[unread != ""]):
+        properties = ", ".join(dict.fromkeys(each for listed in unread if listed for each in listed.split(", ")))
+        yield f"{len(richer):,} PLY files, such as {richer[0]}, have properties that are ignored: {properties}."

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageDraw
 
-from samestep.tasks.mesh.grid import Floats, Ints, dequantise
+from samestep.tasks.mesh.grid import Floats, Ints, bounds, dequantise
 from samestep.utils.sheets import contact_sheet
 
 _FRONT, _BACK = np.array([120, 170, 235]), np.array([235, 175, 120])
@@ -13,15 +13,24 @@ _LIGHT = np.array([-0.35, 0.7, 0.62])
 _EYE = np.array([0.55, 0.48, 0.85])
 
 
-def render(triangles: Floats, size: int = 160) -> Image.Image:
-    """A view from above one corner, with y up. The backs of faces are orange, so that holes and wrong winding show."""
-    side = 2 * size  # drawn large and shrunk, for smooth edges
+def _project(places: Floats, side: int, frame: Floats | None) -> tuple[Floats, Floats]:
+    """[..., 3] as the eye sees them, and in pixels. The picture holds them, and the places in `frame` too."""
     right = np.cross([0, 1, 0], _EYE)
     camera = np.stack([right, np.cross(_EYE, right), _EYE])
-    seen = triangles @ (camera / np.linalg.norm(camera, axis=1, keepdims=True)).T
+    camera = (camera / np.linalg.norm(camera, axis=1, keepdims=True)).T
+    seen = places @ camera
+    held = (
+        seen.reshape(-1, 3) if frame is None else np.concatenate([seen.reshape(-1, 3), frame.reshape(-1, 3) @ camera])
+    )
+    low, high = held.min(0), held.max(0)
+    return seen, (seen - (low + high) / 2) * [1, -1, 1] * (0.92 * side / ((high - low)[:2].max() or 1)) + side / 2
+
+
+def render(triangles: Floats, size: int = 160, frame: Floats | None = None) -> Image.Image:
+    """A view from above one corner, with y up. The backs of faces are orange, so that holes and wrong winding show."""
+    side = 2 * size  # drawn large and shrunk, for smooth edges
+    seen, screen = _project(triangles, side, frame)
     normals = np.cross(seen[:, 1] - seen[:, 0], seen[:, 2] - seen[:, 0])
-    low, high = seen.min((0, 1)), seen.max((0, 1))
-    screen = (seen - (low + high) / 2) * [1, -1, 1] * (0.92 * side / ((high - low)[:2].max() or 1)) + side / 2
 
     colours, depths = np.full((side, side, 3), 255.0), np.full((side, side), -np.inf)
     for corners, normal in zip(screen, normals, strict=True):
@@ -42,6 +51,28 @@ def render(triangles: Floats, size: int = 160) -> Image.Image:
         colours[box][shown] = (_FRONT if normal[2] > 0 else _BACK) * light * ink
         depths[box][shown] = depth[shown]
     return Image.fromarray(colours.clip(0, 255).astype(np.uint8)).reduce(2)
+
+
+def render_points(points: Floats, size: int = 160, frame: Floats | None = None) -> Image.Image:
+    """The same view of a cloud. Nearer points are darker."""
+    screen = _project(points, 2 * size, frame)[1]
+    x, y, depth = screen[screen[:, 2].argsort()].T
+    nearness = (depth - depth[0]) / (depth[-1] - depth[0] or 1)
+    picture = Image.new("RGB", (2 * size, 2 * size), "white")
+    draw = ImageDraw.Draw(picture)
+    for left, top, colour in zip(x, y, 235 - nearness[:, None] * (260 - 0.7 * _FRONT), strict=True):
+        draw.rectangle((left - 1, top - 1, left + 1, top + 1), tuple(map(int, colour)))
+    return picture.reduce(2)
+
+
+def comparison_sheet(pairs: Sequence[tuple[Floats, Floats, str]], size: int = 160) -> Image.Image:
+    """Each cloud with its name, beside the triangles that were made of it and at the same scale."""
+    cells = []
+    for points, triangles, name in pairs:
+        centre, radius = bounds(points)
+        cloud, mesh = (points - centre) / radius, (triangles - centre) / radius
+        cells += [(render_points(cloud, size, mesh), name), (render(mesh, size, cloud), f"{len(mesh):,} faces")]
+    return contact_sheet(cells, 6 if len(cells) <= 36 else 10, size)
 
 
 def mesh_sheet(meshes: Sequence[Ints], labels: Sequence[str]) -> Image.Image:

@@ -9,6 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from samestep.tasks.mesh.closing import cap, has_room
+from samestep.tasks.mesh.edges import Edges
 from samestep.tasks.mesh.encodings import BOS, EOS, WALKS, Encoding, Walk
 from samestep.tasks.mesh.grid import Floats, Ints
 from samestep.utils.errors import UserError
@@ -30,6 +32,7 @@ class Sampling:
     top_p: float = 0.95
     temperature: float = 1.0
     seed: int = 0
+    watertight: bool = False
 
 
 @dataclass(frozen=True)
@@ -50,17 +53,29 @@ class _Draft:
         # A random generator for each sample, so that it does not depend on the others in its batch.
         self.random = np.random.default_rng([sampling.seed, index])
         self.unread = [(BOS, *walk.context())]  # tokens that the decoder has yet to see, each with its context
+        self.edges = Edges(walk.wanted) if sampling.watertight else None
         self.result: Sample | None = None
         self._dictate()
 
+    def allowed(self) -> NDArray[np.bool_]:
+        walk, edges = self.walk, self.edges
+        if edges is None:
+            return walk.allowed()
+        if len(walk.corners) == 2 and edges.has(*walk.corners):  # a border that a later face has closed
+            return np.asarray(np.arange(walk.vocabulary) == walk.filler())
+        return walk.allowed(edges.forbidden(walk.corners))
+
     def write(self, token: int) -> None:
-        if token == EOS:
-            self.result = Sample(self.walk.mesh(), finished=True)
-        elif len(self.walk.faces) + len(self.walk.wanted) >= self.max_faces and token != self.walk.filler():
-            self.result = Sample(self.walk.mesh(), finished=False)
+        if token == EOS or (token != self.walk.filler() and self._is_full()):
+            mesh = self.walk.mesh()
+            self.result = Sample(cap(mesh) if self.edges else mesh, finished=token == EOS)
         else:
             self._push(token)
             self._dictate()
+
+    def _is_full(self) -> bool:
+        faces = len(self.walk.faces) + len(self.walk.wanted)
+        return not has_room(self.edges, faces, self.max_faces) if self.edges else faces >= self.max_faces
 
     def _dictate(self) -> None:
         while word := self.walk.spell():
@@ -69,7 +84,16 @@ class _Draft:
 
     def _push(self, token: int) -> None:
         self.walk.push(token)
+        if self.edges and self.walk.faces:
+            self.edges.add(*self.walk.faces[-1])
         self.unread.append((token, *self.walk.context()))
+
+
+def finite_scores(logits: Tensor) -> Floats:
+    scores = logits.cpu().double().numpy()
+    if not np.isfinite(scores).all():
+        raise UserError("The model predicts NaN, so its weights are damaged. Use an earlier checkpoint.")
+    return scores
 
 
 def choose(logits: Floats, allowed: NDArray[np.bool_], uniform: Floats, sampling: Sampling) -> Ints:
@@ -103,13 +127,11 @@ def sample_batch(
         ready = min(len(draft.unread) for draft in active)
         rows = torch.tensor([draft.unread[:ready] for draft in active])
         logits, cache = model.advance(rows[..., 0], rows[..., 1:], cache, texts)
-        scores = logits.cpu().double().numpy()
-        if not np.isfinite(scores).all():
-            raise UserError("The model predicts NaN, so its weights are damaged. Use an earlier checkpoint.")
+        scores = finite_scores(logits)
         for draft in active:
             del draft.unread[:ready]
         if waiting := [row for row, draft in enumerate(active) if not draft.unread]:
-            allowed = np.stack([active[row].walk.allowed() for row in waiting])
+            allowed = np.stack([active[row].allowed() for row in waiting])
             uniform = np.array([active[row].random.random() for row in waiting])
             for row, token in zip(waiting, choose(scores[waiting], allowed, uniform, sampling).tolist(), strict=True):
                 active[row].write(token)

@@ -12,6 +12,7 @@ from samestep.tasks.mesh.conditioning import described_encoder
 from samestep.tasks.mesh.encodings import PAD
 from samestep.tasks.mesh.model import SPECIAL_TOKENS, MeshModel
 from samestep.tasks.mesh.options import MAX_FACES
+from samestep.tasks.mesh.points.model import PointsModel
 from samestep.utils.errors import UserError
 from samestep.utils.files import read_json
 from samestep.utils.saved import WEIGHTS, read_card, reading_model, saved_model
@@ -19,12 +20,17 @@ from samestep.utils.saved import WEIGHTS, read_card, reading_model, saved_model
 _MESHXL_HEADS = {768: 12, 1024: 16, 2048: 32}  # by width; the weights' shapes do not tell
 
 
-def load(folder: Path) -> MeshModel:
+def load(folder: Path) -> MeshModel | PointsModel:
     card = read_card(folder, "mesh")
+    model: MeshModel | PointsModel
     with reading_model(folder):
-        model = MeshModel(load_pretrained(AutoConfig, folder), card["encoding"], card["max_faces"])
-        if text := card["text"]:
-            model.add_conditioner(*described_encoder(folder / "text", text["frozen"]), text["queries"])
+        config = load_pretrained(AutoConfig, folder)
+        if card.get("condition") == "points":
+            model = PointsModel(config, card["max_faces"], card["points"])
+        else:
+            model = MeshModel(config, card["encoding"], card["max_faces"])
+            if text := card["text"]:
+                model.add_conditioner(*described_encoder(folder / "text", text["frozen"]), text["queries"])
         model.load_state_dict(open_tensors(folder / WEIGHTS))
     return model.eval()
 
@@ -32,7 +38,20 @@ def load(folder: Path) -> MeshModel:
 def open_model(path: Path) -> MeshModel:
     """A run folder, its model/ or best/, or a MeshXL checkpoint or the folder that holds one."""
     folder = saved_model(path)
-    return load(folder) if folder else _load_meshxl(path)
+    model = load(folder) if folder else _load_meshxl(path)
+    if isinstance(model, PointsModel):
+        raise UserError(
+            f"{path} makes meshes from point clouds. Use it with samestep remesh, or train it with --condition points."
+        )
+    return model
+
+
+def open_points_model(path: Path) -> PointsModel:
+    folder = saved_model(path)
+    model = load(folder) if folder else None
+    if not isinstance(model, PointsModel):
+        raise UserError(f"{path} was not trained on point clouds. Name a model trained with --condition points.")
+    return model
 
 
 def _load_meshxl(path: Path) -> MeshModel:

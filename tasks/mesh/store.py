@@ -15,9 +15,12 @@ from tqdm import tqdm
 
 from samestep.readers.cache import cached, file_stamp
 from samestep.readers.mesh.files import TooManyFaces
+from samestep.readers.mesh.gltf import buffer_files
+from samestep.readers.mesh.polygon_files import unread_properties
 from samestep.readers.mesh.sources import MeshFile
 from samestep.readers.paths import printable
 from samestep.tasks.mesh.grid import Floats, Ints, areas, normalise, to_grid
+from samestep.tasks.mesh.simplify import simplify
 from samestep.utils.errors import BadExample
 
 _SCHEMA = pa.schema(
@@ -30,6 +33,8 @@ _SCHEMA = pa.schema(
         "id": pa.uint64(),  # of the mesh on the grid
         "content": pa.uint64(),  # of all that training sees of it
         "face_count": pa.int64(),
+        "simplified": pa.bool_(),
+        "unread": pa.string(),  # the names of a PLY file's other properties
         "area": pa.float64(),  # in the file's own units
         "faces": pa.list_(pa.int32()),
         "triangles": pa.list_(pa.float32()),  # normalised but not quantised, for augmentation
@@ -70,16 +75,19 @@ class Meshes:
         return _table(self.path)[name][int(self.rows[index])]
 
 
-def prepare(files: Sequence[MeshFile], max_faces: int | None, allow_pickle: bool) -> tuple[Meshes, list[BadExample]]:
+def prepare(
+    files: Sequence[MeshFile], max_faces: int | None, allow_pickle: bool, decimate: bool = False
+) -> tuple[Meshes, list[BadExample]]:
     """The usable meshes of these files, and why each of the others is not."""
 
     def write(folder: Path) -> None:
-        rows = _rows(files, max_faces, allow_pickle)
+        rows = _rows(files, max_faces, allow_pickle, decimate)
         with pa.ipc.new_file(str(folder / "meshes.arrow"), _SCHEMA) as writer:
             while batch := list(islice(rows, 1024)):
                 writer.write_batch(pa.RecordBatch.from_pylist(batch, _SCHEMA))
 
-    key = [(file, file_stamp(file.path)) for file in files], max_faces, allow_pickle
+    stamps = [(file, *map(file_stamp, [file.path, *buffer_files(file.path)])) for file in files]
+    key = stamps, max_faces, allow_pickle, decimate
     path = cached("meshes", key, write) / "meshes.arrow"
     table = _table(path)
     usable = table["problem"].is_null().to_numpy()
@@ -93,9 +101,12 @@ def _table(path: Path) -> pa.Table:
     return pa.ipc.open_file(pa.memory_map(str(path))).read_all()
 
 
-def _rows(files: Sequence[MeshFile], max_faces: int | None, allow_pickle: bool) -> Iterator[dict[str, Any]]:
+def _rows(
+    files: Sequence[MeshFile], max_faces: int | None, allow_pickle: bool, decimate: bool
+) -> Iterator[dict[str, Any]]:
     for file in tqdm(files, "Reading meshes", unit="file", delay=2, leave=False, disable=None):
-        for name, mesh in file.read(max_faces, allow_pickle):
+        for name, read in file.read(None if decimate else max_faces, allow_pickle):
+            mesh = _simplified(name, read, max_faces) if decimate else read
             row = {"name": printable(name), "text": printable(file.text), "split": file.split or ""}
             if isinstance(mesh, BadExample):
                 yield {**row, "problem": printable(mesh.reason), "too_large": isinstance(mesh, TooManyFaces)}
@@ -108,7 +119,17 @@ def _rows(files: Sequence[MeshFile], max_faces: int | None, allow_pickle: bool) 
                     "id": xxhash.xxh3_64_intdigest(faces.tobytes()),
                     "content": xxhash.xxh3_64_intdigest(triangles.tobytes() + row["text"].encode()),
                     "face_count": len(faces),
+                    "simplified": mesh is not read,
+                    "unread": printable(", ".join(unread_properties(file.path))),
                     "area": areas(mesh).sum(),
                     "faces": faces.astype(np.int32).ravel(),
                     "triangles": triangles.ravel(),
                 }
+
+
+def _simplified(name: str, mesh: Floats | BadExample, max_faces: int | None) -> Floats | BadExample:
+    if isinstance(mesh, BadExample) or max_faces is None or len(mesh) <= max_faces:
+        return mesh
+    if 0 < len(fewer := simplify(mesh, max_faces)) <= max_faces:
+        return fewer
+    return TooManyFaces(name, f"has {len(mesh):,} faces, and --simplify cannot bring it to --max_faces {max_faces}")

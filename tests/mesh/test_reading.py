@@ -6,7 +6,7 @@ import pytest
 import trimesh
 
 from samestep import cli
-from samestep.readers.mesh.files import read_mesh, write_mesh
+from samestep.readers.mesh.files import read_mesh, read_shape, write_mesh
 from samestep.readers.mesh.sources import list_meshes
 from samestep.readers.mesh.triangulation import triangulate
 from samestep.tasks.mesh import store
@@ -198,3 +198,85 @@ def test_unused_columns_are_named_and_a_text_column_needs_a_table(tmp_path):
     assert list_meshes(tmp_path).notes[0].endswith("columns ignored: title.")
     with pytest.raises(UserError, match="--text_column applies only to tables"):
         MeshReader(MeshOptions(text_column="title")).list_source(str(tmp_path / "a.obj"), ["train"])
+
+
+def gltf_scene(folder, embedded):
+    """A box of volume 1 under a node that doubles it, and another under one that also moves it by 5."""
+    scene = trimesh.Scene()
+    scene.add_geometry(trimesh.creation.box(), node_name="a", geom_name="box", transform=np.diag([2.0, 2, 2, 1]))
+    scene.graph.update("b", "a", matrix=trimesh.transformations.translation_matrix([5, 0, 0]), geometry="box")
+    files = trimesh.exchange.gltf.export_gltf(scene, merge_buffers=True, embed_buffers=embedded)
+    header = files.pop("model.gltf")
+    for name, data in files.items():
+        (folder / "my buffer.bin").write_bytes(data)
+        header = header.replace(name.encode(), b"my%20buffer.bin")
+    (folder / "scene.gltf").write_bytes(header)
+    return folder / "scene.gltf"
+
+
+@pytest.mark.parametrize("embedded", [False, True])
+def test_gltf_is_read_with_its_buffers_and_transforms(tmp_path, embedded):
+    triangles = read_mesh(gltf_scene(tmp_path, embedded))
+    assert (tmp_path / "my buffer.bin").exists() != embedded
+    assert np.ptp(triangles, axis=(0, 1)).tolist() == [12, 2, 2]
+    assert np.linalg.det(triangles).sum() / 6 == pytest.approx(16)
+
+
+def test_a_gltf_buffer_that_changes_is_read_again_and_one_that_is_gone_is_named(tmp_path):
+    path = gltf_scene(tmp_path, embedded=False)
+    files = list_meshes(tmp_path).files
+    assert len(store.prepare(files, 800, False)[0]) == 1
+    (tmp_path / "my buffer.bin").unlink()
+    assert "my buffer.bin is missing" in store.prepare(files, 800, False)[1][0].reason
+    path.write_text(path.read_text().replace('"count"', '"sparse": {}, "count"'))
+    with pytest.raises(BadExample, match="sparse"):
+        read_mesh(path)
+
+
+def test_simplify_decimates_what_would_be_left_out_and_colours_are_named(tmp_path, capsys):
+    ball = trimesh.creation.icosphere(3, radius=1000)
+    ball.export(tmp_path / "ball.stl")  # which welds nothing
+    (tmp_path / "red.ply").write_bytes(ply("binary_little_endian"))
+    cli.main(["inspect", "mesh", str(tmp_path), "--jsonl", "--max_faces", "200", "--simplify"])
+    out, err = capsys.readouterr()
+    fewer, small = map(json.loads, out.splitlines())
+    assert 180 < fewer["faces"] <= 200 and fewer["area"] == pytest.approx(ball.area, rel=0.03) and small["faces"] == 5
+    assert "ball.stl, are simplified" in err and "properties that are ignored: red." in err
+
+
+CLOUD = np.array([[1.5, -2, 30], [4, 5.25, 6], [0.5, 8, -9], [1, 1, 1]])
+CLOUDS = {
+    "plain.xyz": lines(CLOUD),
+    "counted.pts": "4\n" + lines(np.hstack([CLOUD, CLOUD])),
+    "commas.txt": "//X,Y,Z\n" + lines(CLOUD).replace(" ", ", "),
+    "german.csv": "Scan 1\nnr;Z;Y;X\n" + lines(CLOUD[:, ::-1], "7 ").replace(" ", ";").replace(".", ","),
+    "decimal_commas.xyz": lines(CLOUD).replace(".", ",").replace("\n", "\r\n"),
+    "vertices.obj": lines(CLOUD, "v "),
+}
+
+
+@pytest.mark.parametrize("name", CLOUDS)
+def test_a_cloud_is_read_from_text_however_it_is_written(tmp_path, name):
+    (tmp_path / name).write_text(CLOUDS[name])
+    assert read_shape(tmp_path / name)[0].tolist() == CLOUD.tolist()
+
+
+def test_a_cloud_is_read_from_arrays_and_ply_and_what_else_they_hold_is_named(tmp_path):
+    for array in (CLOUD, CLOUD.T, CLOUD[None].astype(">f4"), np.rec.fromarrays(CLOUD.T, names="x,y,z")):
+        np.save(tmp_path / "a.npy", array)
+        assert read_shape(tmp_path / "a.npy")[0].tolist() == CLOUD.tolist()
+    for encoding in ("ascii", "binary"):
+        trimesh.PointCloud(CLOUD, colors=[[255, 0, 0, 255]] * 4).export(tmp_path / "a.ply", encoding=encoding)
+        points, unread = read_shape(tmp_path / "a.ply")
+        assert points.tolist() == CLOUD.tolist() and unread == ["red", "green", "blue", "alpha"]
+
+
+def test_a_damaged_cloud_is_refused_with_its_place(tmp_path):
+    (tmp_path / "a.xyz").write_text(lines(CLOUD) + "1 2\n")
+    np.save(tmp_path / "b.npy", np.array([{}]))
+    np.save(tmp_path / "c.npy", np.zeros((5, 100, 3)))
+    (tmp_path / "d.xyz").write_text("n/a 1 2\n" + lines(CLOUD))
+    reasons = {"a.xyz": "line 5", "b.npy": "pickled", "c.npy": r"\(5, 100, 3\)", "d.xyz": "line 1"}
+    for name, reason in reasons.items():
+        with pytest.raises(BadExample, match=reason):
+            read_shape(tmp_path / name)

@@ -1,0 +1,125 @@
+"""Turn point clouds, scans and dense meshes into low-poly meshes."""
+
+import glob
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+from tyro.conf import Positional
+
+from samestep.tasks.mesh.options import FEWEST_POINTS, TEMPERATURE
+from samestep.utils.errors import BadExample, UserError
+from samestep.utils.option_values import check_at_least
+from samestep.utils.outputs import check_outputs, claim_folder
+from samestep.utils.script import run_script
+
+_SUFFIXES = (".obj", ".png")
+_MOST_FACES = 5000
+
+
+@dataclass
+class Options:
+    """Make a low-poly mesh of each point cloud or mesh, in its units and place, and draw the two side by side."""
+
+    help_groups: ClassVar[dict[str, str]] = {"temperature": "sampling"}
+
+    model: Positional[Path]
+    """A run folder trained with --condition points, or its model/ or best/."""
+    files: Positional[tuple[Path, ...]]
+    """Point clouds (PLY, XYZ, NPY), meshes of any size (OBJ, PLY, STL, OFF, GLB, glTF), or folders of them."""
+    out: Path
+    """The folder for each file's STEM.obj and STEM.png."""
+    faces: int | None = None
+    """The target: never more faces than this, and fewer where they suffice. Default: the model's --max_faces."""
+    tries: int = 8
+    """Meshes sampled for each file. The one with the least Chamfer distance to the input is kept."""
+    watertight: bool = False
+    """Close every surface, also where the input has none, such as under a scanned object."""
+    temperature: float = TEMPERATURE
+    """Of the tries after the first, which is greedy. Higher is more varied."""
+    points: int | None = None
+    """Points taken from each file. More show finer detail. Default: as many as in training."""
+    seed: int = 0
+    """The same seed and file give the same mesh."""
+    device: str | None = None
+    """Such as cpu or cuda:1. Default: the accelerator, if there is one."""
+
+    def __post_init__(self) -> None:
+        if not self.files:
+            raise UserError("Name the files after the model: samestep remesh MODEL FILE... --out DIR")
+        check_at_least(self, 0, "temperature", "seed")
+        check_at_least(self, 1, "tries")
+        check_at_least(self, FEWEST_POINTS, "points")
+        if self.faces is not None and not 4 <= self.faces <= _MOST_FACES:
+            raise UserError(f"--faces must be from 4 to {_MOST_FACES:,}, not {self.faces}.")
+
+
+def main(args: Options) -> None:
+    from samestep.readers.mesh.gltf import buffer_files
+    from samestep.readers.mesh.sources import list_shapes
+
+    out = args.out.expanduser()
+    paths = list_shapes([path.expanduser() for path in args.files])
+    stems = _stems(paths)
+    names = [stem + suffix for stem in stems for suffix in _SUFFIXES]
+    check_outputs("--out", [out / name for name in names], [*paths, *(b for p in paths for b in buffer_files(p))])
+
+    from samestep.readers.mesh.files import write_mesh
+    from samestep.tasks.common.inference import pick_device
+    from samestep.tasks.mesh.points.inputs import read_cloud
+    from samestep.tasks.mesh.points.remeshing import remesh
+    from samestep.tasks.mesh.render import comparison_sheet
+    from samestep.tasks.mesh.sampling import Sampling
+    from samestep.tasks.mesh.saving import open_points_model
+    from samestep.utils.files import replacing_file
+
+    model = open_points_model(args.model.expanduser()).to(pick_device(args.device))
+    claim_folder("--out", out, "remesh", list(map(glob.escape, names)))
+    faces = args.faces or model.max_faces
+    if faces > model.max_faces:
+        print(f"note: {args.model} was trained on at most {model.max_faces:,} faces.", file=sys.stderr)
+    sampling = Sampling(faces, temperature=args.temperature, seed=args.seed, watertight=args.watertight)
+    written = 0
+    for path, stem in zip(paths, stems, strict=True):
+        try:
+            points, notes = read_cloud(path, args.points or model.points, args.seed)
+        except BadExample as bad:
+            if len(paths) == 1:
+                raise
+            print(f"warning: left out {bad}", file=sys.stderr)
+            continue
+        for note in notes:
+            print(f"note: {path}: {note}.", file=sys.stderr)
+        result = remesh(model, points, sampling, args.tries)
+        try:
+            write_mesh(out / f"{stem}.obj", result.vertices, result.faces)
+            with replacing_file(out / f"{stem}.png") as picture:
+                comparison_sheet([(points, result.triangles, path.name)], size=400).save(picture)
+        except OSError as error:
+            raise UserError(f"--out {out} cannot be written to: {error.strerror}. Name another folder.") from None
+        print(f"{out / stem}.obj: {result.label}, Chamfer distance {result.chamfer:.5f}", flush=True)
+        written += 1
+    if not written:
+        raise UserError(f"None of the {len(paths):,} files can be used; the warnings above say why.")
+    left_out = f" {len(paths) - written:,} files were left out." if written < len(paths) else ""
+    print(f"Wrote {written:,} meshes to {out}, each with a picture beside it.{left_out}")
+
+
+def _stems(paths: Sequence[Path]) -> list[str]:
+    """The first file with a stem keeps it, and later ones get a number. Case does not count, as on macOS."""
+    own, given = {path.stem.casefold() for path in paths}, dict[str, str]()
+    for path in paths:
+        stem, number = path.stem, 1
+        while stem.casefold() in given or (number > 1 and stem.casefold() in own):
+            number += 1
+            stem = f"{path.stem}-{number}"
+        if number > 1:
+            print(f"note: {path} is written as {stem}.obj, because an earlier file has its name.", file=sys.stderr)
+        given[stem.casefold()] = stem
+    return list(given.values())
+
+
+if __name__ == "__main__":
+    run_script(main, Options)
