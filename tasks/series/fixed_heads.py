@@ -23,6 +23,7 @@ from samestep.tasks.series.spatial import Covariances, Spatial, Spectra
 from samestep.tasks.series.within import Rhythms, WithinGroups
 
 _KERNEL_GROUPS = 6  # in each of the two filter banks
+_PLAIN: dict[str, type[Spatial | Spectra]] = {"covariance": Covariances, "spectrum": Spectra, "waveform": Waveforms}
 
 
 class Features(nn.Module):
@@ -43,8 +44,7 @@ class Features(nn.Module):
             self.measure = Rhythms(card, card.within_length)
             self.projection = WithinGroups(self.measure.size)
         else:
-            kinds = {"covariance": Covariances, "spectrum": Spectra, "waveform": Waveforms}
-            self.measure, self.projection = kinds[name](card, card.bank_length), None
+            self.measure, self.projection = _PLAIN[name](card, card.bank_length), None
         self.size = (self.projection or self.measure).size
         self.is_pretrained = False
 
