@@ -94,6 +94,13 @@ def a_marker_column():
         file.write_text(file.read_text().replace(",y", ",Marker", 1))
 
 
+def a_gap_in_time():
+    for file in Path("data/recordings").rglob("*.csv"):
+        header, *rows = file.read_text().splitlines()
+        later = [f"{number + 1000 * (number > 9)},{row.partition(',')[2]}" for number, row in enumerate(rows)]
+        file.write_text("\n".join([header, *later]))
+
+
 def a_bad_test_split():
     move(list(Path("data/recordings").iterdir()), "data/recordings/train")
     Path("data/recordings/test").mkdir()
@@ -107,6 +114,7 @@ CASES = {
     "divided meshes": ("mesh", divided_validation_meshes, "meshes of another split in data/more"),
     "bad meshes": ("mesh", bad_training_meshes, "2 of 18 meshes"),
     "marker": ("finetune", a_marker_column, "markers or counters (Marker)"),
+    "gap": ("finetune", a_gap_in_time, "cross gaps in time"),
     "bad test split": ("pretrain", a_bad_test_split, "None of the test recordings"),
     "ignored axes": ("pretrain", lambda: began_with(axes="tc"), "--axes applies only to"),
     "ignored template": ("contrastive", lambda: began_with(class_template="a {}"), "--class_template does not apply"),

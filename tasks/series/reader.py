@@ -229,6 +229,8 @@ class RecordingReader(policy.Reader[list[Recording]]):
     def review(self, splits: policy.Splits[list[Recording]]) -> None:
         args = self.args
         self._compare_rates(list(chain(*splits.parts.values())))
+        if self.continues_0_1 and (broken := next((each for each in self.first if each.gaps or each.rejected), None)):
+            self.warnings.append(kept_from_0_1(f"its windows cross gaps in time or bad spans, as in {broken.file}."))
         if self.continues_0_1 and not args.channels:
             first = self.first[0]
             inputs = zip(first.channels, first.signal.read(0, _SAMPLES_JUDGED), strict=True)
@@ -270,7 +272,7 @@ class RecordingReader(policy.Reader[list[Recording]]):
         """A window in seconds, or an epoch, would have several lengths."""
         own = usual_rate(self.first)
         timed = self.options.events or in_seconds(self.args.window) or in_seconds(self.args.stride)
-        for rate in filter(None, (own, self.start and self.start.rate)):
+        for rate in filter(None, (own, self.start.rate if self.start else None)):
             if other := next((each for each in recordings if each.rate and not same_rate(each.rate, rate)), None):
                 cause = f"{other.file} is sampled at {other.rate:g} Hz, not {rate:g}, and not resampled."
                 if timed and rate == own:
