@@ -7,9 +7,9 @@ from itertools import product
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from samestep.readers.series.electrodes import is_brain
-from samestep.readers.series.recording import Array
 from samestep.utils.errors import UserError, require
 
 _BLOCK = 1 << 20  # values, which are worked on in float64
@@ -92,7 +92,7 @@ class Preprocessing:
         low = self.band[0] if self.band else 0
         return 3.3 / min(max(low / 4, 2), low) if low else 0
 
-    def apply(self, values: Array, channels: tuple[str, ...], rate: float | None = None) -> Array:
+    def apply(self, values: NDArray[Any], channels: tuple[str, ...], rate: float | None = None) -> NDArray[Any]:
         """`values` is one continuous recording, [channels, time]. A missing value (NaN) stays, and does not spread."""
         rate = rate or self.rate
         done = self._in_blocks(values, rate) if rate and self.needs_rate else np.array(values, np.float32)
@@ -100,7 +100,7 @@ class Preprocessing:
             _subtract_average(done, [row for row, name in enumerate(channels) if is_brain(name)])
         return done
 
-    def _in_blocks(self, values: Array, rate: float) -> Array:
+    def _in_blocks(self, values: NDArray[Any], rate: float) -> NDArray[Any]:
         """Blocks overlap by more than the filters reach, so their borders leave no trace. Small arrays are faster."""
         ratio = self.ratio(rate)
         done = np.empty((len(values), max(1, round(values.shape[1] * ratio))), np.float32)
@@ -117,7 +117,7 @@ class Preprocessing:
             target[:] = self._filtered(part, rate, skipped + target.shape[1])[:, skipped:]
         return done
 
-    def _filtered(self, values: Array, rate: float, length: int) -> Array:
+    def _filtered(self, values: NDArray[Any], rate: float, length: int) -> NDArray[Any]:
         from scipy.signal import resample_poly
 
         values, missing = np.array(values, np.float64, order="C"), ~np.isfinite(values)
@@ -143,7 +143,7 @@ class Preprocessing:
         return values[:, :length]
 
 
-def _subtract_average(values: Array, rows: list[int]) -> None:
+def _subtract_average(values: NDArray[Any], rows: list[int]) -> None:
     """At each moment, of those of `rows` that have a value."""
     step = max(1, _BLOCK // len(values))
     for start in range(0, values.shape[1], step):

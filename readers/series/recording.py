@@ -9,16 +9,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from samestep.readers.series.preprocessing import Preprocessing
 from samestep.utils.errors import BadExample
-
-if TYPE_CHECKING:
-    from samestep.readers.series.preprocessing import Preprocessing
 
 Array = NDArray[Any]
 _BLOCK = 1 << 16
@@ -104,7 +102,7 @@ class Recording:
     drift: float = 1.0  # how long its clock takes for a second's worth of samples
     origin: str = ""  # once it is preprocessed: a digest of what went in, and of what was done
     family: str = ""  # shared with its near copies, where those have been looked for
-    preprocessing: "Preprocessing | None" = None  # what it has been through
+    preprocessing: Preprocessing | None = None  # what it has been through
 
     @property
     def name(self) -> str:
