@@ -14,6 +14,7 @@ from samestep.readers.image_text.rows import Example
 from samestep.readers.image_text.streams import Stream
 from samestep.tasks.common.image_tower import build_image_tower
 from samestep.tasks.common.lora import add_lora, has_lora
+from samestep.tasks.common.pretrained import set_dropout
 from samestep.tasks.common.quantization import quantize_adapted
 from samestep.tasks.common.speedups import use_speedups
 from samestep.tasks.vlm.adapters import is_adapter, obstacle_to_training
@@ -84,6 +85,8 @@ def prepare_for_training(model: VisionLanguageModel, args: VlmOptions) -> Vision
     model.skips_last_mlp = args.speedups and not (args.gradient_checkpointing or args.compile)
     if args.dropout is not None:
         model.set_dropout(args.dropout)
+        if not any(each.requires_grad for each in model.image_tower.parameters()):
+            set_dropout(model.image_tower, 0)  # as in the embedding cache, which must not change the step
     if isinstance(model, Assembled):
         model.image_dropout.p = args.image_dropout
     return model

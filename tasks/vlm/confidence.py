@@ -4,21 +4,32 @@ import math
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from statistics import fmean
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 import torch
 
 from samestep.readers.image_text.detection.records import Box
 from samestep.tasks.common.inference import batches
-from samestep.tasks.vlm.batches import Question, pack
+from samestep.tasks.vlm.batches import Batch, Question, pack
 from samestep.tasks.vlm.box_formats import Size, find_boxes, resizing
+from samestep.tasks.vlm.formats import Format, Prompting
 
-if TYPE_CHECKING:
-    from samestep.tasks.vlm.model import VisionLanguageModel
+
+class _Model(Protocol):
+    format: Format
+    prompting: Prompting
+    processor: Any
+
+    @property
+    def max_positions(self) -> int: ...
+
+    def on_device(self, batch: Batch) -> Batch: ...
+
+    def answer_log_probabilities(self, batch: Batch) -> torch.Tensor: ...
 
 
 def confident_boxes(
-    model: "VisionLanguageModel", answered: Iterable[tuple[Question, str, Size]], batch_size: int
+    model: _Model, answered: Iterable[tuple[Question, str, Size]], batch_size: int
 ) -> Iterator[list[Box]]:
     """The boxes of each question's answer, which is about an image of the size beside it.
 
@@ -44,9 +55,7 @@ def confident_boxes(
 
 
 @torch.no_grad()
-def _log_probabilities(
-    model: "VisionLanguageModel", questions: list[Question], answers: list[list[int]]
-) -> list[list[float]]:
+def _log_probabilities(model: _Model, questions: list[Question], answers: list[list[int]]) -> list[list[float]]:
     if not questions:
         return []
     values = model.answer_log_probabilities(model.on_device(pack(questions, answers, model.format.pad)))

@@ -150,7 +150,7 @@ def test_an_adapter_can_be_saved_alone(data, folders, tmp_path):
 
 @pytest.mark.parametrize("name", ["paligemma", "smolvlm"])
 def test_the_cache_does_not_change_the_step(data, folders, tmp_path, capsys, name):
-    more = ("--model", folders[name], "--freeze", "image", "--val_answers", 0)
+    more = ("--model", folders[name], "--freeze", "image", "--val_answers", 0, "--dropout", 0.2)
     train(data, tmp_path / "plain", *more, "--no_image_cache")
     assert "mbedding" not in capsys.readouterr().out
     train(data, tmp_path / "cached", *more, "--micro_batch_size", 3)
