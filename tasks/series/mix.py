@@ -11,7 +11,7 @@ from samestep.tasks.series.fixed_heads import FixedHeads
 from samestep.tasks.series.ridge import SMOOTHING
 from samestep.tasks.series.signals import Visible
 
-_PRIOR_SHARE, _PRETRAINED_SHARE, _LEAST_SHARE = 0.25, 1 / 3, 0.05
+_PRIOR_SHARE, _PRETRAINED_SHARE, _LEAST_SHARE = 0.1, 0.25, 0.05
 _PRIOR_EXAMPLES = 5  # what the prior share is worth
 
 
