@@ -8,7 +8,8 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, dropout
+from torch.nn import functional
+from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM
 
 from samestep.engine import dropout_keys
@@ -150,4 +151,5 @@ def add_dropout(blocks: Sequence[Any], share: float) -> None:
 
 
 def _drop(share: float, module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
-    return dropout(output, share, module.training)
+    # Looked up at each call: the engine replaces an imported name only in the module of the model's own class.
+    return functional.dropout(output, share, module.training)
