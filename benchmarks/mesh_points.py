@@ -35,6 +35,8 @@ class Options:
     limit: int | None = None
     """Score only this many meshes."""
     processes: int = 1
+    picture: Path | None = None
+    """Draw twelve procedural shapes, which need no licence, as points and reconstructed."""
 
 
 def _score(model: Any, dataset: Any, tries: int, index: int) -> dict[str, list[float]]:
@@ -65,6 +67,23 @@ def _measure(mesh: Any, truth: Any) -> list[float]:
     return [*mesh_distances(mesh, truth), len(mesh), closed]
 
 
+def _draw(model: Any, tries: int, path: Path) -> None:
+    import numpy as np
+
+    from samestep.tasks.mesh.points.remeshing import remesh
+    from samestep.tasks.mesh.primitives import random_shape
+    from samestep.tasks.mesh.quality import surface_points
+    from samestep.tasks.mesh.render import comparison_sheet
+    from samestep.tasks.mesh.sampling import Sampling
+
+    pairs, sampling = [], Sampling(model.max_faces, temperature=TEMPERATURE)
+    for random in map(np.random.default_rng, range(12)):
+        shape = random_shape(random, model.max_faces)
+        points = surface_points(shape, model.points, random)
+        pairs.append((points, remesh(model, points, sampling, tries).triangles, f"points on {len(shape):,} faces"))
+    comparison_sheet(pairs).quantize(64).save(path, optimize=True)
+
+
 def main(options: Options) -> None:
     import os
 
@@ -77,6 +96,8 @@ def main(options: Options) -> None:
     from samestep.tasks.mesh.saving import open_points_model
 
     model = open_points_model(options.model)
+    if options.picture:
+        _draw(model, options.tries, options.picture)
     sizes: dict[str, Any] = {"max_faces": model.max_faces, "points": model.points}
     args = MeshOptions(train_data=(options.data,), checkpoint_dir=os.devnull, condition="points", **sizes)
     parts = load(MeshReader(args)).parts

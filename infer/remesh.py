@@ -67,6 +67,7 @@ def main(args: Options) -> None:
     check_outputs("--out", [out / name for name in names], [*paths, *(b for p in paths for b in buffer_files(p))])
 
     from samestep.readers.mesh.files import write_mesh
+    from samestep.readers.paths import printable
     from samestep.tasks.common.inference import pick_device
     from samestep.tasks.mesh.points.inputs import read_cloud
     from samestep.tasks.mesh.points.remeshing import remesh
@@ -96,7 +97,7 @@ def main(args: Options) -> None:
         try:
             write_mesh(out / f"{stem}.obj", result.vertices, result.faces)
             with replacing_file(out / f"{stem}.png") as picture:
-                comparison_sheet([(points, result.triangles, path.name)], size=400).save(picture)
+                comparison_sheet([(points, result.triangles, printable(path.name))], size=400).save(picture)
         except OSError as error:
             raise UserError(f"--out {out} cannot be written to: {error.strerror}. Name another folder.") from None
         print(f"{out / stem}.obj: {result.label}, Chamfer distance {result.chamfer:.5f}", flush=True)

@@ -59,9 +59,9 @@ def render_points(points: Floats, size: int = 160, frame: Floats | None = None) 
     x, y, depth = screen[screen[:, 2].argsort()].T
     nearness = (depth - depth[0]) / (depth[-1] - depth[0] or 1)
     picture = Image.new("RGB", (2 * size, 2 * size), "white")
-    draw = ImageDraw.Draw(picture)
+    draw, half = ImageDraw.Draw(picture), size / 160
     for left, top, colour in zip(x, y, 235 - nearness[:, None] * (260 - 0.7 * _FRONT), strict=True):
-        draw.rectangle((left - 1, top - 1, left + 1, top + 1), tuple(map(int, colour)))
+        draw.rectangle((left - half, top - half, left + half, top + half), tuple(map(int, colour)))
     return picture.reduce(2)
 
 

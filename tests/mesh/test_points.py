@@ -20,7 +20,7 @@ from samestep.tasks.mesh.points.data import PointsDataset, make_example, pack
 from samestep.tasks.mesh.points.evaluation import nearest_meshes
 from samestep.tasks.mesh.points.features import describe
 from samestep.tasks.mesh.points.inputs import read_cloud
-from samestep.tasks.mesh.points.remeshing import remesh
+from samestep.tasks.mesh.points.remeshing import _facing_out, remesh
 from samestep.tasks.mesh.points.targets import snap
 from samestep.tasks.mesh.points.walk import PointWalk, Scene, dictate
 from samestep.tasks.mesh.primitives import primitive, random_shape, write_primitives
@@ -228,3 +228,12 @@ def test_models_and_options_of_the_other_kind_are_refused_by_name(trained, tmp_p
     assert "--condition points" in refusal(
         capsys, "remesh", tmp_path / "run", trained / "data", "--out", tmp_path / "o"
     )
+
+
+def test_pieces_that_touch_at_a_vertex_each_face_outwards_and_a_sheet_faces_up():
+    box = trimesh.creation.box()
+    pair = trimesh.util.concatenate([box, trimesh.Trimesh(box.vertices + 1, box.faces[:, ::-1])])
+    pair.merge_vertices()
+    assert np.linalg.det(pair.vertices[_facing_out(pair.vertices, pair.faces)]).sum() / 6 == pytest.approx(2)
+    downwards = np.array([[0, 0, 0], [1, 0, 0], [0, 0, 1.0]])
+    assert _facing_out(downwards, np.array([[0, 1, 2]])).tolist() == [[2, 1, 0]]

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from samestep.readers.mesh.files import read_shape
-from samestep.tasks.mesh.grid import Floats, areas, normalise, quantise
+from samestep.tasks.mesh.grid import Floats, areas, bounds, normalise, quantise
 from samestep.tasks.mesh.options import FEWEST_POINTS
 from samestep.tasks.mesh.quality import surface_points
 from samestep.utils.errors import BadExample
@@ -22,9 +22,10 @@ def read_cloud(path: Path, count: int, seed: int) -> tuple[Floats, list[str]]:
     random = np.random.default_rng(seed)
     notes = [f"ignored {', '.join(unread)}"] if unread else []
     if shape.ndim == 3:
-        if not areas(normalise(shape)).any():
+        (centre, radius), scaled = bounds(shape), normalise(shape)
+        if not areas(scaled).any():
             raise BadExample(str(path), "has no area: the corners of each face lie in a line")
-        return surface_points(shape, count, random), notes
+        return surface_points(scaled, count, random) * radius + centre, notes
 
     finite = np.isfinite(shape).all(1)
     if not finite.all():

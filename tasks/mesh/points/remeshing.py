@@ -112,9 +112,15 @@ def _indexed(walk: PointWalk, watertight: bool) -> tuple[Floats, Ints]:
 
 
 def _facing_out(vertices: Floats, faces: Ints) -> Ints:
-    """Points have no inside, so each piece is wound to enclose a positive volume."""
-    links = coo_array((np.ones(2 * len(faces)), (faces[:, :2].ravel(), faces[:, 1:].ravel())), (len(vertices),) * 2)
-    count, pieces = connected_components(links, directed=False)
-    middles = np.array([vertices[pieces == piece].mean(0) for piece in range(count)])
-    volumes = np.bincount(pieces[faces[:, 0]], np.linalg.det((vertices - middles[pieces])[faces]), count)
-    return np.where(volumes[pieces[faces[:, :1]]] < 0, faces[:, ::-1], faces)
+    """Points have no inside, so each piece is wound to enclose a positive volume.
+
+    That is taken from a little below the piece, which changes nothing for a closed one and turns a sheet face up.
+    """
+    ends = np.sort(faces[:, [[0, 1], [1, 2], [2, 0]]], axis=2)
+    edges = np.unique(ends[..., 0] << 32 | ends[..., 1], return_inverse=True)[1].ravel()
+    has_edge = coo_array((np.ones(faces.size), (np.arange(len(faces)).repeat(3), edges)))
+    count, pieces = connected_components(has_edge @ has_edge.T)  # two that touch at a vertex are wound apart
+    triangles = vertices[faces]
+    origins = np.array([triangles[pieces == piece].mean((0, 1)) for piece in range(count)]) - [0, 0.25, 0]
+    volumes = np.bincount(pieces, np.linalg.det(triangles - origins[pieces, None]))
+    return np.where(volumes[pieces, None] < 0, faces[:, ::-1], faces)
