@@ -48,6 +48,13 @@ class Mixture(NamedTuple):
         below = (log_weights.softmax(2)[..., None] * ((borders - middles) / spreads).sigmoid()).sum(2)
         return functional.pad(functional.pad(below, (1, 0)), (0, 1), value=1.0).diff().clamp(min=0)
 
+    def near_best_cell(self) -> Tensor:
+        """Which locations lie at the edge that the likeliest cell proposes, [batch, tokens, 1024]."""
+        best = self.log_weights.argmax(2, keepdim=True)
+        middle, spread = self.middles.gather(2, best).clamp(0, 1), self.spreads.gather(2, best)
+        places = torch.arange(LAST_LOCATION + 1, device=best.device) / LAST_LOCATION
+        return (places - middle).abs() <= spread
+
 
 class Pointer(nn.Module):
     def __init__(self, feature_width: int, width: int, grid: tuple[int, int]) -> None:

@@ -1,5 +1,6 @@
 """A new model whose location tokens come from a `Pointer`. Its decoder only says that a location comes next."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from samestep.tasks.vlm.pointer import Cells, Pointer
 from samestep.utils.errors import UserError
 
 POINTER = "pointer.safetensors"
+_STOP = 0.3  # the probability of the end of the answer, above which a search takes it
 ONE_IMAGE = "A model with --box_pointer takes one image and one question at a time"
 
 
@@ -74,7 +76,12 @@ class Pointing(Assembled):
         def point(ids: Tensor, _: Tensor) -> Tensor:
             written = functional.pad(self._locations(ids[:, start:]), (1, 0), value=-1)
             states, mixture = self.pointer(cells, latest[0], written)
-            return self._next_token(head.logits(states[:, 0]).log_softmax(1), mixture.probabilities()[:, 0])
+            of_tokens, of_locations = head.logits(states[:, 0]).log_softmax(1), mixture.probabilities()[:, 0]
+            if self.sampling is None:
+                of_tokens = self._decided(of_tokens)
+                # The first and last location hold the tails of all cells, and would win for a box already written.
+                of_locations = of_locations * mixture.near_best_cell()[:, 0]
+            return self._next_token(of_tokens, of_locations)
 
         embedding, output = self.network.get_input_embeddings(), self.network.get_output_embeddings()
         with (
@@ -108,11 +115,21 @@ class Pointing(Assembled):
     def _as_first_location(self, ids: Tensor) -> Tensor:
         return ids.masked_fill(self._locations(ids) >= 0, self.first_location)
 
+    def _decided(self, of_tokens: Tensor) -> Tensor:
+        """Greedy search needs two decisions taken for it, since the likeliest token is not the likeliest choice.
+
+        Each single location is unlikely, so where they win together, no other token may win against one of them. And
+        the chance to stop is spread over the last few boxes, so that it may never be the likeliest.
+        """
+        stops = of_tokens[:, self.format.stop] > math.log(_STOP)
+        best = of_tokens.argmax(1).masked_fill(stops, self.format.stop)[:, None]
+        is_decided = stops[:, None] | (best == self.first_location)
+        others = torch.arange(of_tokens.shape[1], device=best.device) != best
+        return of_tokens.masked_fill(is_decided & others, -torch.inf)
+
     def _next_token(self, of_tokens: Tensor, of_locations: Tensor) -> Tensor:
         """Log-probabilities over the vocabulary, from the decoder's and from the pointer's probabilities."""
         first = self.first_location
-        # Each single location is unlikely, so where they win together, no other token may win against one of them.
-        is_location = of_tokens.argmax(1, keepdim=True) == first
-        scores = of_tokens.masked_fill(is_location, -torch.inf)
+        scores = of_tokens.clone()
         scores[:, first : first + len(LOCATION_TOKENS)] = of_tokens[:, first, None] + of_locations.log()
         return scores

@@ -20,6 +20,7 @@ from samestep.cli import main
 from samestep.readers.image_text.chats import text_message
 from samestep.tasks.vlm.batches import pack
 from samestep.tasks.vlm.confidence import confident_boxes
+from samestep.tasks.vlm.loss import Head
 from samestep.tasks.vlm.pointer import Mixture
 from samestep.tasks.vlm.saving import open_model
 from tests.commands import refusal
@@ -115,6 +116,22 @@ def test_a_mixture_is_scipys_logistic_distribution_cut_into_locations():
     expected = np.diff(logistic.cdf(borders[:, None], middles, spreads) @ weights)
     assert np.allclose(mixture.log_probability(torch.arange(1024)[None]).exp()[0], expected, atol=1e-9)
     assert np.allclose(mixture.probabilities()[0, 0], expected, atol=1e-5)
+
+
+def test_a_search_prefers_the_likeliest_cell_to_the_images_border():
+    weights, middles, spreads = [[[0.1, 0.9]]], [[[0.0, 0.5]]], [[[0.01, 0.01]]]
+    mixture = Mixture(torch.tensor(weights).log(), torch.tensor(middles), torch.tensor(spreads))
+    assert mixture.probabilities().argmax() == 0
+    assert (mixture.probabilities() * mixture.near_best_cell()).argmax() in (511, 512)
+
+
+@pytest.mark.parametrize(("chance", "stops"), [(0.4, True), (0.2, False)])
+def test_a_search_stops_before_stopping_is_the_likeliest_token(folder, trained, monkeypatch, chance, stops):
+    model = samestep.load(trained)
+    probabilities = torch.zeros(1, len(model.format.tokenizer))
+    probabilities[0, [model.format.stop, model.first_location]] = torch.tensor([chance, 1 - chance])
+    monkeypatch.setattr(Head, "logits", lambda *_: probabilities.log())
+    assert (model.answer(folder / "boxes/test/1.png") == [""]) == stops
 
 
 def test_micro_batches_and_a_resume_keep_the_step_with_crops_flips_and_dropout(folder, alone):
