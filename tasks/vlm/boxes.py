@@ -69,7 +69,7 @@ def count_labels(boxes: Sequence[Box]) -> str:
 def draw_boxes(
     image: Image.Image, boxes: Sequence[Box], true: Sequence[Box] = (), classes: Sequence[str] = ()
 ) -> Image.Image:
-    """A copy of `image` with each box and its label, in one colour a label. `true` boxes lie under them, in white.
+    """A copy of `image` with each box and its label, in one colour a label. `true` boxes are black and white.
 
     `classes` keep their colours from one picture to the next.
     """

@@ -142,7 +142,7 @@ def _sheet(rows: list[Scored], dataset: AnswerDataset) -> Image.Image:
         else:
             true = true_boxes(example) or []
             picture = draw_boxes(picture, row.boxes, true, classes)
-            lines = [f"model: {count_labels(row.boxes)}", f"true, in white: {count_labels(true)}"]
+            lines = [f"model: {count_labels(row.boxes)}", f"true, in black and white: {count_labels(true)}"]
         cells.append((picture, "\n".join(filter(None, [example.prompt[:100], *lines]))))
     return contact_sheet(cells, 4, side, 6)
 
