@@ -124,7 +124,8 @@ def _boxes(written: Tensor) -> Tensor:
     """The locations in fours, [batch, boxes, 4], followed by -1. The shape does not depend on the values."""
     order = (written < 0).to(torch.uint8).argsort(dim=1, stable=True)
     padding = (0, EDGES - written.shape[1] % EDGES)
-    return functional.pad(written.gather(1, order), padding, value=-1).unflatten(1, (-1, EDGES))
+    result: Tensor = functional.pad(written.gather(1, order), padding, value=-1).unflatten(1, (-1, EDGES))
+    return result
 
 
 def _log_logistic(locations: Tensor, middles: Tensor, spreads: Tensor) -> Tensor:
