@@ -78,8 +78,6 @@ class Options:
     def __post_init__(self) -> None:
         if not self.photos and not self.calibrate:
             raise UserError("Name the photos after the model: samestep splice MODEL PHOTO... --out DIR")
-        if self.photos and self.out is None:
-            raise UserError("Name a folder for the results with --out.")
         if self.out is not None and not self.photos:
             raise UserError("--out is for photos to examine. Name them after the model, or leave it out.")
         check_false_alarm_rate(self.false_alarm_rate)
@@ -92,6 +90,8 @@ class Options:
 def main(args: Options) -> None:
     from samestep.readers.exif.splice_sets import find_cases
 
+    if args.photos and args.out is None:
+        raise UserError("Name a folder for the results with --out.")
     out = Path(args.out).expanduser() if args.out is not None else None
     inputs = [*args.photos, *([args.calibrate] if args.calibrate else [])]
     if out and any(out.resolve() == Path(path).expanduser().resolve() for path in inputs):

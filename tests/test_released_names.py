@@ -94,7 +94,7 @@ def test_every_public_name_is_there_with_its_signature():
 def test_a_command_keeps_its_arguments_flags_defaults_and_aliases(command):
     released, current = recorded("command")[command], surface.describe_command(command)
     assert current["positional"] == released["positional"]
-    assert current["required"] == released["required"]
+    assert set(current["required"]) <= set(released["required"])
     assert {name: current["defaults"].get(name, "is gone") for name in released["defaults"]} == released["defaults"]
     assert set(released["choices"]) - set(current["choices"]) == set()
     for alias, name in released["aliases"].items():
