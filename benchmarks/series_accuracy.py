@@ -66,6 +66,10 @@ class Options:
     """The shares of the labels to train on: of each class's examples, or of the people."""
     pretraining: bool = True
     """Also fine-tune from a pre-trained model."""
+    transformer: bool = True
+    """Train the transformer. Without it, every run takes one step, and only the fixed heads' scores count."""
+    features: tuple[str, ...] = ()
+    """The fixed heads, in place of the usual ones."""
     jobs: int = 1
     """Runs at once."""
     out: Path | None = None
@@ -106,7 +110,7 @@ def plan(args: Options, out: Path) -> Iterator[tuple[int, Callable[[], Scores]]]
 def archive_set(args: Options, folder: Path, seed: int, name: str, train: Path, test: Path) -> Scores:
     starts: dict[str, tuple[object, ...]] = {"scratch": ()}
     if args.pretraining:
-        run("pretrain", folder / "pretrain", seed, "--train_data", train, "--val_fraction", 0)
+        run(args, "pretrain", folder / "pretrain", seed, "--train_data", train, "--val_fraction", 0)
         starts["pre-trained"] = ("--pretrained_weights", folder / "pretrain")
     scores = {}
     for share in args.shares:
@@ -114,7 +118,7 @@ def archive_set(args: Options, folder: Path, seed: int, name: str, train: Path, 
         table = f"Test accuracy with {share:.0%} of the labels"
         for start, flags in starts.items():
             found = run(
-                "finetune", folder / f"{start}-{share}", seed, "--train_data", kept, "--test_data", test, *flags
+                args, "finetune", folder / f"{start}-{share}", seed, "--train_data", kept, "--test_data", test, *flags
             )
             scores[table, name, start] = found["test/accuracy"]
             scores[table, name, f"{start}, transformer alone"] = found["test/encoder_accuracy"]
@@ -128,7 +132,9 @@ def archive_set(args: Options, folder: Path, seed: int, name: str, train: Path, 
 def across_days(args: Options, folder: Path, seed: int) -> Scores:
     assert args.days
     recipe, table = RECIPES / "finetune_erp.yaml", "AUROC on another day"
-    found = run("finetune", folder, seed, "--config", recipe, "--train_data", args.days[0], "--test_data", args.days[1])
+    found = run(
+        args, "finetune", folder, seed, "--config", recipe, "--train_data", args.days[0], "--test_data", args.days[1]
+    )
     scores = {(table, "", "samestep"): found["test/auroc"]}
     if find_spec("pyriemann"):
         options = parse_options(import_module("samestep.train.finetune").Options, ["--config", str(recipe)])
@@ -142,9 +148,10 @@ def across_people(args: Options, folder: Path, seed: int) -> Scores:
     assert args.people
     table, flags = "Balanced accuracy on unseen people", ("--group", args.group, "--folds", FOLDS, "--no_refit")
     found = run(
-        "finetune", folder, seed, "--config", RECIPES / "finetune_eeg.yaml", "--train_data", args.people, *flags
+        args, "finetune", folder, seed, "--config", RECIPES / "finetune_eeg.yaml", "--train_data", args.people, *flags
     )
     scores = {(table, "", "samestep"): found["cv/balanced_accuracy"]}
+    scores[table, "", "fixed heads' accuracy"] = found["cv/fixed_accuracy"]
     if find_spec("pyriemann"):
         recordings = read_recordings([str(args.people)], RecordingOptions(group=args.group)).recordings
         folds = {row["group"]: row["fold"] for row in csv.DictReader((folder / "folds.csv").read_text().splitlines())}
@@ -171,15 +178,16 @@ def pretraining_gain(args: Options, folder: Path, seed: int, fold: int) -> Score
 
     shared = ("--group", args.group, "--val_fraction", 0)
     recipe = ("--config", RECIPES / "pretrain_eeg.yaml")
-    run("pretrain", folder / "pretrain", seed, *recipe, *shared, *data("--train_data", others))
+    run(args, "pretrain", folder / "pretrain", seed, *recipe, *shared, *data("--train_data", others))
     scores, table = {}, "Balanced accuracy on unseen people, with and without pre-training"
     for share in args.shares:
         labelled = others[: max(1, round(share * len(others)))]
         flags = ("--config", RECIPES / "finetune_eeg.yaml", *data("--train_data", labelled), *data("--test_data", held))
         for start, own in (("scratch", ()), ("pre-trained", ("--pretrained_weights", folder / "pretrain"))):
-            found = run("finetune", folder / f"{start}-{share}", seed, *flags, *shared, *own)
+            found = run(args, "finetune", folder / f"{start}-{share}", seed, *flags, *shared, *own)
             row = f"{share:.0%} of the people labelled"
             scores[table, row, start] = found["test/balanced_accuracy"]
+            scores[table, row, f"{start}, fixed heads' accuracy"] = found["test/fixed_accuracy"]
             scores[table, row, f"{start}, transformer's accuracy"] = found["test/encoder_accuracy"]
     return scores
 
@@ -215,10 +223,14 @@ def write_ts(path: Path, recordings: list[Recording]) -> Path:
     return path
 
 
-def run(task: str, folder: Path, seed: int, *flags: object) -> dict[str, Any]:
+def run(args: Options, task: str, folder: Path, seed: int, *flags: object) -> dict[str, Any]:
     record = folder / "benchmark.json"
     if not record.exists():
         script = import_module(f"samestep.train.{task}")
+        if not args.transformer:
+            flags += ("--max_steps", 1, *(("--feature_weight", 0) if task == "pretrain" else ()))
+        if args.features and task == "finetune":
+            flags += ("--features", *args.features)
         words = (*flags, "--seed", seed, "--checkpoint_dir", folder, "--num_workers", 0)
         with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
             script.main(parse_options(script.Options, list(map(str, words))))
