@@ -81,7 +81,7 @@ def _draw(model: Any, tries: int, path: Path) -> None:
         shape = random_shape(random, model.max_faces)
         points = surface_points(shape, model.points, random)
         pairs.append((points, remesh(model, points, sampling, tries).triangles, f"points on {len(shape):,} faces"))
-    comparison_sheet(pairs).quantize(64).save(path, optimize=True)
+    comparison_sheet(pairs).save(path, optimize=True)
 
 
 def main(options: Options) -> None:
