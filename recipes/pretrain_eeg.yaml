@@ -1,4 +1,4 @@
-# Unlabelled EEG of many people, for finetune_eeg.yaml. Most of the gain needs --group.
+# Unlabelled EEG of many people, for finetune_eeg.yaml. With --group, it also learns how people differ.
 #   samestep train pretrain --config recipes/pretrain_eeg.yaml --train_data data/unlabelled --group 's(\d+)'
 window: 5s
 stride: 2.5s
