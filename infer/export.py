@@ -55,7 +55,7 @@ def main(args: Options) -> None:
         else:
             encode = (to_onnx if args.format == "onnx" else to_sentence_transformers).write(model, folder)
         cosine = expected.least_cosine(encode, args.format)
-    print(f"Wrote {args.out}. On test images and texts, its vectors have a cosine of {cosine:.6f} or more with ours.")
+    print(f"Wrote {args.out}. On test images and texts, its least cosine with the model's vectors is {cosine:.6f}.")
 
 
 if __name__ == "__main__":

@@ -72,7 +72,8 @@ def write(model: ContrastiveModel, folder: Path) -> Encode:
 
 
 def _export(module: nn.Module, inputs: dict[str, Tensor], axes: dict[int, Any], path: Path) -> None:
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it lists torchvision's operators as missing
+    for name in ("torch.onnx", "onnxscript"):  # they list torchvision's missing operators, and each skipped rewrite
+        logging.getLogger(name).setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
             shapes = dict.fromkeys(inputs, axes)
