@@ -26,6 +26,12 @@ class Options:
     original: str | None = None
     """The model to blend with. Default: the one that the run started from."""
 
+    def __post_init__(self) -> None:
+        if not 0 <= self.interpolate <= 1:
+            raise UserError(f"--interpolate is from 0 (the original) to 1 (the tuned model), not {self.interpolate}.")
+        if self.original and self.interpolate == 1:
+            raise UserError("--original goes with --interpolate, such as --interpolate 0.5.")
+
 
 def main(args: Options) -> None:
     if args.out is None:
@@ -33,10 +39,6 @@ def main(args: Options) -> None:
     out = args.out.expanduser().resolve()
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"--out {args.out} exists, and an export replaces nothing. Name a new folder.")
-    if not 0 <= args.interpolate <= 1:
-        raise UserError(f"--interpolate is from 0, the original model, to 1, the tuned one, not {args.interpolate}.")
-    if args.original and args.interpolate == 1:
-        raise UserError("--original goes with --interpolate, such as --interpolate 0.5.")
 
     from samestep.tasks.contrastive.blending import blend
     from samestep.tasks.contrastive.exports import check, to_onnx, to_sentence_transformers

@@ -40,6 +40,11 @@ class _Arguments:
 class Options(GroupOptions, _Arguments):
     """Write each row with a column `negative`, for --negative_column. A row's negatives come from its own split."""
 
+    def __post_init__(self) -> None:
+        check_at_least(self, 1, "count")
+        if not -2 <= self.margin <= 2:
+            raise UserError(f"--margin is a difference of cosines, such as 0.02, not {self.margin}.")
+
 
 def main(args: Options) -> None:
     import numpy as np
@@ -49,9 +54,6 @@ def main(args: Options) -> None:
     from samestep.readers.image_text.listing import joined, list_rows
     from samestep.readers.tables.writing import claim_table, write_table
 
-    check_at_least(args, 1, "count")
-    if not -2 <= args.margin <= 2:
-        raise UserError(f"--margin is a difference of cosines, such as 0.02, not {args.margin}.")
     if args.out is None or not args.data:
         raise UserError("Name the data after the model, and the table to write, such as --out mined.csv.")
     out = args.out.expanduser()

@@ -76,8 +76,6 @@ class Options:
     """weighted discounts patches that can tell little. Default: that for a model trained with --agreement."""
 
     def __post_init__(self) -> None:
-        if not self.photos and not self.calibrate:
-            raise UserError("Name the photos after the model: samestep splice MODEL PHOTO... --out DIR")
         if self.out is not None and not self.photos:
             raise UserError("--out is for photos to examine. Name them after the model, or leave it out.")
         check_false_alarm_rate(self.false_alarm_rate)
@@ -90,6 +88,8 @@ class Options:
 def main(args: Options) -> None:
     from samestep.readers.exif.splice_sets import find_cases
 
+    if not args.photos and not args.calibrate:
+        raise UserError("Name the photos after the model: samestep splice MODEL PHOTO... --out DIR")
     if args.photos and args.out is None:
         raise UserError("Name a folder for the results with --out.")
     out = Path(args.out).expanduser() if args.out is not None else None

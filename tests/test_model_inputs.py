@@ -55,7 +55,7 @@ def test_encode_images_sees_what_a_viewer_shows(task, awkward):
 
 def test_answer_sees_what_a_viewer_shows(awkward, monkeypatch):
     model, (path, shown) = load("vlm"), awkward
-    monkeypatch.setattr(model, "answer_all", lambda questions, _: [each.image["pixels"] for each in questions])
+    monkeypatch.setattr(model, "answer_all", lambda questions, _: [each.images[0]["pixels"] for each in questions])
     for given in forms(path):
         assert_close(model.answer(given), model.answer([shown]))
 
@@ -89,9 +89,10 @@ def test_one_text_is_one_text_and_not_its_letters():
 def test_a_prompt_is_stripped_before_it_enters_the_template(monkeypatch):
     model, picture = load("vlm"), Image.fromarray(PIXELS)
     model.prompting.prompt_template = "a {} picture"
-    monkeypatch.setattr(model.format, "question", lambda _, prompt: prompt)
-    monkeypatch.setattr(model, "answer_all", lambda questions, _: questions)
-    assert model.answer([picture] * 2, [" odd\r\n", " "]) == ["a odd picture", "caption en"]
+    tokenizer = model.format.tokenizer
+    monkeypatch.setattr(model, "answer_all", lambda questions, _: [each.ids for each in questions])
+    asked = tokenizer.batch_decode(model.answer([picture] * 2, [" odd\r\n", " "]), skip_special_tokens=True)
+    assert [each.strip() for each in asked] == ["a odd picture", "caption en"]
 
 
 def test_an_exif_model_tiles_a_photo_and_never_resizes_it():

@@ -64,7 +64,8 @@ def test_the_plain_code_takes_the_same_steps_and_continues_a_fast_run(case, used
     # These runs also show which metrics each task reports.
     directions = samestep.load(fast).metric_directions
     for name in (name[4:] for line in lines(fast) for name in line if name.startswith("val/")):
-        assert directions[name] == ("min" if name.endswith(LOWER_IS_BETTER) else "max")
+        if not name.startswith(("ap50_", "ap_")):  # the data names these, one for each class
+            assert directions[name] == ("min" if name.endswith(LOWER_IS_BETTER) else "max")
 
 
 @pytest.mark.parametrize("speedups", ["--speedups", "--no_speedups"])

@@ -16,6 +16,7 @@ from samestep.engine.distributed.backends import Backend
 from samestep.engine.distributed.collectives import all_gather_objects
 from samestep.engine.modules import batch_norms, layers_with_extra_state, state_tensors
 from samestep.engine.protocols import Window
+from samestep.engine.weights.placement import align
 from samestep.utils.errors import UserError
 
 Gradients = list[Tensor | None]  # for each trainable parameter
@@ -24,6 +25,7 @@ Gradients = list[Tensor | None]  # for each trainable parameter
 class Bitwise(Backend):
     def _set_up(self) -> None:
         self.module.train()
+        align(self.module)
         if self.sparse or batch_norms(self.module):
             what = "an embedding with sparse=True" if self.sparse else "BatchNorm's batch statistics"
             raise UserError(f"--bitwise cannot cover {what}. Leave out one of the two.")

@@ -71,7 +71,15 @@ def load_deferred(module: nn.Module, accelerator: Accelerator) -> None:
 def place(module: nn.Module, accelerator: Accelerator) -> nn.Module:
     """`module.to(accelerator.device)` for a model that may have deferred weights."""
     load_deferred(module, accelerator)
-    return module.to(accelerator.device)
+    align(module.to(accelerator.device))
+    return module
+
+
+def align(module: nn.Module) -> None:
+    """Weights that are mapped from a file start at any address, and a CPU's matrix-vector product rounds by that."""
+    for parameter in module.parameters():
+        if type(parameter) is nn.Parameter and parameter.is_cpu and parameter.data_ptr() % 64:
+            parameter.data = parameter.data.clone()
 
 
 @contextmanager

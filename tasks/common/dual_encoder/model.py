@@ -168,8 +168,8 @@ class DualEncoder(nn.Module):
 
 def truncated(rows: dict[str, Tensor], width: int) -> dict[str, Tensor]:
     """With unit vectors of the embeddings' first `width` dimensions."""
-    names = rows.keys() & {"images", "texts", "negative_images", "negative_texts"}
-    return rows | {name: _unit(rows[name][:, :width]) for name in names}
+    names = ("images", "texts", "negative_images", "negative_texts")
+    return rows | {name: _unit(rows[name][:, :width]) for name in names if name in rows}
 
 
 def _unit(vectors: Tensor) -> Tensor:
