@@ -154,6 +154,10 @@ _KEYED: dict[Any, Any] = {
 }
 
 
+def is_keyed(function: object) -> bool:
+    return any(function is each for each in _KEYED.values())
+
+
 class KeyedDropout:
     """Finds once where a model looks those functions up: in `functional`, and where its code imported them by name."""
 

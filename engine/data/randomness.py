@@ -96,6 +96,10 @@ class _Audit(TorchFunctionMode):
             return func(*args, **kwargs or {})
         before = RandomState(self.device)
         result = func(*args, **kwargs or {})
+        # torch's own dropout hands a mode whatever now has its name. So only in this step is such a call keyed.
+        if dropout.is_keyed(func) and torch.initial_seed() != before.seed:
+            held = f"torch.nn.functional.{func.__name__}, held under another name,"
+            dropout.unkeyed.setdefault(dropout.calling_layer(), held)
         if before.has_advanced() and (layer := dropout.calling_layer()) not in self.ignored:
             dropout.unkeyed.setdefault(layer, resolve_name(func) or func.__name__)
         return result

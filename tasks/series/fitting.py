@@ -13,6 +13,7 @@ from samestep.engine.checkpoints.format import MANIFEST
 from samestep.engine.data.fingerprints import describe_values
 from samestep.readers.cache import cached
 from samestep.readers.series.windows import Windows
+from samestep.tasks.common.embedding_cache import arithmetic
 from samestep.tasks.series import saving
 from samestep.tasks.series.building import look
 from samestep.tasks.series.card import Card
@@ -174,7 +175,7 @@ def _kept(
         (folder / _FILE).write_bytes(save({name: each.contiguous() for name, each in tensors.items()}))
 
     digests = [describe_values([each.numpy().tobytes()]) for each in inputs]
-    folder = cached("features", (key, type(module).__name__, digests, logger.accelerator.device.type), make)
+    folder = cached("features", (key, type(module).__name__, digests, arithmetic(logger.accelerator.device)), make)
     tensors = load((folder / _FILE).read_bytes())
     result = tensors.pop("result")
     module.load_state_dict(tensors)

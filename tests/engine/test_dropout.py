@@ -2,6 +2,7 @@
 
 import copy
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -246,3 +247,8 @@ def test_randomness_that_cannot_be_keyed_is_named_once(tmp_path, capsys, disturb
     warnings = [line for line in capsys.readouterr().out.splitlines() if line.startswith("warning")]
     assert len(warnings) == 1
     assert named in warnings[0]
+
+
+def test_dropout_that_is_out_of_the_engines_reach_is_named(tmp_path, capsys):
+    fit(tmp_path, Noisy(partial(dropout, p=0.5)))
+    assert "torch.nn.functional.dropout, held under another name," in capsys.readouterr().out
