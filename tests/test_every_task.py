@@ -99,6 +99,10 @@ def test_a_step_synchronises_with_the_host_once_however_many_micro_batches_it_ha
 @pytest.mark.slow
 def test_compiling_breaks_no_graph_and_new_lengths_need_no_new_one(task):
     steps = watched(task, "compiled", "--micro_batch_size", 4, "--compile")
+    if task.name == "catalogue":  # --patch_dropout draws between two graphs
+        assert ["_Drop._choose" in reason for reason in steps[-1][2]] == [True]
+        assert steps[-1][1] == steps[len(steps) // 2][1]
+        return
     assert steps[-1][2] == []
     # At most two towers, each with and without gradients, and for one row or several. The lengths are many more.
     assert 0 < steps[-1][1] <= 6
