@@ -152,6 +152,7 @@ def across_people(args: Options, folder: Path, seed: int) -> Scores:
     )
     scores = {(table, "", "samestep"): found["cv/balanced_accuracy"]}
     scores[table, "", "fixed heads' accuracy"] = found["cv/fixed_accuracy"]
+    scores[table, "", "transformer's accuracy"] = found["cv/encoder_accuracy"]
     if find_spec("pyriemann"):
         recordings = read_recordings([str(args.people)], RecordingOptions(group=args.group)).recordings
         folds = {row["group"]: row["fold"] for row in csv.DictReader((folder / "folds.csv").read_text().splitlines())}

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from samestep.tasks.series.splits import Splits
     from samestep.utils.logger import Logger
 
-Features = Literal["filters", "slopes", "spectrum", "covariance", "within", "evoked", "waveform"]
+Features = Literal["filters", "slopes", "spectrum", "relative", "covariance", "within", "evoked", "waveform"]
 
 
 @dataclass

@@ -139,6 +139,7 @@ def _usual_features(card: Card, train: Windows, is_pretrained: bool) -> list[str
         "filters": True,
         "slopes": True,
         "spectrum": is_spatial or bool(card.rate),
+        "relative": is_spatial or bool(card.rate),
         "covariance": is_spatial,
         "within": is_pretrained or (is_spatial and has_groups(train)),
         "evoked": is_spatial and is_locked and card.outputs <= MOST_RESPONSES,

@@ -19,11 +19,16 @@ from samestep.tasks.series.ridge import (
     mixing_weights,
 )
 from samestep.tasks.series.signals import Visible
-from samestep.tasks.series.spatial import Covariances, Spatial, Spectra
+from samestep.tasks.series.spatial import Covariances, RelativeSpectra, Spatial, Spectra
 from samestep.tasks.series.within import Rhythms, WithinGroups
 
 _KERNEL_GROUPS = 6  # in each of the two filter banks
-_PLAIN: dict[str, type[Spatial | Spectra]] = {"covariance": Covariances, "spectrum": Spectra, "waveform": Waveforms}
+_PLAIN: dict[str, type[Spatial | Spectra]] = {
+    "covariance": Covariances,
+    "spectrum": Spectra,
+    "relative": RelativeSpectra,
+    "waveform": Waveforms,
+}
 
 
 class Features(nn.Module):

@@ -173,3 +173,11 @@ class Spectra(nn.Module):
             power = torch.cat([each.square().sum((2, 4)) for each in views], 1)
             parts.append(torch.cat([power[..., low:high].sum(2) for low, high in pairwise(self.edges)], 1))
         return (torch.cat(parts) + FLOOR).log()
+
+
+class RelativeSpectra(Spectra):
+    """The same less each channel's mean over the bands, so that an electrode's gain drops out."""
+
+    def _log_powers(self, values: Tensor, inside: Tensor) -> Tensor:
+        logs = super()._log_powers(values, inside).unflatten(1, (len(self.edges) - 1, -1))
+        return (logs - logs.mean(1, keepdim=True)).flatten(1)

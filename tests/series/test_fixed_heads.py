@@ -16,7 +16,7 @@ from samestep.tasks.series.fixed_heads import FixedHeads
 from samestep.tasks.series.signals import visible
 
 CPU = torch.device("cpu")
-FEATURES = ("filters", "slopes", "spectrum", "covariance", "within", "evoked", "waveform")
+FEATURES = ("filters", "slopes", "spectrum", "relative", "covariance", "within", "evoked", "waveform")
 
 
 def card_of(channels, length, **others):
@@ -71,6 +71,16 @@ def test_a_bands_covariance_is_the_shrunk_sum_of_scipys_cross_spectra(random):
         expected = spectra[..., low:high].sum(2) * np.mean(taper**2) / 100
         expected += spatial.SHRINKAGE * (np.trace(expected) / 3 * np.eye(3) - expected)
         np.testing.assert_allclose(covariance, expected, atol=1e-5)
+
+
+def test_relative_power_ignores_each_electrodes_gain_and_sees_a_rhythm(random):
+    values, gains = random.normal(size=(20, 2, 256)), np.array([[0.2], [7.0]])
+    features, window = spatial.RelativeSpectra(card_of(2, 256), 256), window_of(values)
+    plain = features.adapt(window.values, window.inside, 0, CPU)
+    assert_close(features(window_of(values * gains).values, window.inside), plain, atol=1e-4, rtol=0)
+    values[:, 1] += np.sin(2 * np.pi * 40 * np.arange(256) / 256)
+    change = (features(window_of(values).values, window.inside) - plain).mean(0).view(-1, 2)
+    assert divmod(int(change.argmax()), 2) == (np.searchsorted(features.edges, 40, "right") - 1, 1)
 
 
 def test_the_bands_keep_to_the_band_that_was_filtered():
