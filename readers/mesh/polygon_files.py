@@ -101,10 +101,16 @@ def _split_ply(data: bytes) -> tuple[str, list[_Element], bytes]:
         raise ValueError("it has no complete PLY header")
     elements: list[_Element] = []
     for kind, *words in header:
+        line = repr(" ".join([kind, *words])[:60])
         if kind == "element":
+            if len(words) < 2 or not re.fullmatch(r"\+?[0-9]{1,18}", words[1]):
+                raise ValueError(f"its header has {line}, but an element needs a name and a count")
             elements.append((words[0], int(words[1]), {}))
         elif kind == "property":
-            elements[-1][2][words[-1]] = [_PLY_TYPES[name] for name in words[:-1] if name != "list"]
+            types = [_PLY_TYPES.get(name, "") for name in words[:-1] if name != "list"]
+            if not (elements and len(types) in (1, 2) and all(types)):
+                raise ValueError(f"its header has {line}, but a property needs an element, a known type and a name")
+            elements[-1][2][words[-1]] = types
     return formats[0], elements, parts[1]
 
 
@@ -130,13 +136,30 @@ def read_ply(path: Path, points: bool = False) -> Polygons:
     for name, count, properties in elements:
         columns = body.columns(properties, count) if count and properties else None
         if columns and name == "vertex":
+            if any(len(properties.get(axis, ())) != 1 for axis in "xyz"):
+                raise ValueError("its vertices lack one of the properties x, y and z")
             vertices = np.concatenate([vertices, np.hstack([columns[axis] for axis in "xyz"])])
         elif columns and name == "face":
-            rows = columns["vertex_index" if "vertex_index" in columns else "vertex_indices"]
-            polygons += [list(map(int, row)) for row in (rows.tolist() if isinstance(rows, np.ndarray) else rows)]
+            rows = next((columns[key] for key in _PLY_READ[name] if key in columns), None)
+            if rows is None:
+                raise ValueError("its faces lack the property vertex_indices")
+            polygons += [list(map(_whole, row)) for row in (rows.tolist() if isinstance(rows, np.ndarray) else rows)]
     if body.has_more():
         raise ValueError(_TOO_LONG)
     return vertices, polygons
+
+
+def _whole(number: float) -> int:
+    if not (0 <= number < 2**31 and number == int(number)):
+        raise ValueError(f"it has {number:g} as a vertex's index or a list's length")
+    return int(number)
+
+
+def _number(word: bytes) -> float:
+    try:
+        return float(word.replace(b",", b"."))
+    except ValueError:
+        raise ValueError(f"it has {word[:20].decode('latin-1')!r} where its header declares a number") from None
 
 
 class _PlyBody:
@@ -171,7 +194,7 @@ class _PlyBody:
         if self.by_line:
             self.words = iter(next(self.lines).split())
         return {
-            key: self._take(types[-1], int(self._take(types[0], 1)[0]) if len(types) == 2 else 1)
+            key: self._take(types[-1], _whole(self._take(types[0], 1)[0]) if len(types) == 2 else 1)
             for key, types in properties.items()
         }
 
@@ -181,7 +204,7 @@ class _PlyBody:
 
     def _take(self, kind: str, count: int) -> list[Any]:
         if self.is_text:
-            values = [float(word.replace(b",", b".")) for word in islice(self.words, count)]
+            values = list(map(_number, islice(self.words, count)))
         else:
             layout = struct.Struct(f"{self.endian}{count}{kind}")
             data = self.binary.read(layout.size)

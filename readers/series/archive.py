@@ -85,6 +85,7 @@ def _is_word_or_clock(cell: str) -> bool:
     return ":" in cell or (cell[:1].isalpha() and cell.lower() not in (*MISSING, "inf"))
 
 
+@np.errstate(over="ignore")  # a value beyond float32 is infinite, and so counts as missing
 def _floats(cells: Sequence[str]) -> Array:
     try:
         return np.array(cells, np.float32)

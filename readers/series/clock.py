@@ -26,6 +26,7 @@ _COUNTS = re.compile(r"\b(index|idx|samples?|frames?|rows?|steps?|n|i|unnamed|co
 _GAP = 4.5  # times the longest usual step: a weekend among working days, or a lost sample or two, is no gap
 _CATCHING_UP = 64  # samples, within which a late packet's clock is back on time
 _SAME_RATE = 0.02
+_LATEST, _FINEST = 1e20, 1e-20  # in any unit: beyond these, a reading or a step is damage
 
 
 class Timing(NamedTuple):
@@ -40,7 +41,7 @@ def seconds_in_unit(name: str, clock: Array) -> float | None:
     for spellings, seconds in _UNITS.items():
         if re.search(rf"\b({spellings})\b", words):
             return seconds
-    known = clock[np.isfinite(clock)]
+    known = clock[np.abs(clock) < _LATEST]
     if len(known) < 2:
         return None
     for seconds in (1.0, 1e-3, 1e-6, 1e-9):
@@ -62,13 +63,13 @@ def times_of_day(column: Any) -> Array | None:
 
 def timing(clock: Array, unit: float | None) -> Timing:
     """A clock may jitter, tick more slowly than the samples come, stamp whole packets, or start again."""
-    ticks = np.flatnonzero(np.isfinite(clock))
+    ticks = np.flatnonzero(np.abs(clock) < _LATEST)
     ticks = ticks[np.diff(clock[ticks], prepend=-np.inf) != 0]  # the samples at which it shows a new time
     times = clock[ticks] - clock[ticks[:1]]
     steps, samples = np.diff(times), np.diff(ticks)
     if len(steps) > 2 and np.median(samples) > 1:  # the recording began somewhere within the first tick
         ticks, times, steps, samples = ticks[1:], times[1:], steps[1:], samples[1:]
-    forward = steps[steps > 0]
+    forward = steps[steps > _FINEST]
     if not len(forward):
         return Timing()
     rare = min(max(3, len(forward) // 100), len(forward) // 2)
