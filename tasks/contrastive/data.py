@@ -8,7 +8,6 @@ from accelerate import Accelerator
 from torch.utils.data import DataLoader
 
 from samestep.readers.image_text.examples import Examples
-from samestep.readers.split_names import split_word
 from samestep.readers.splits import needed
 from samestep.tasks.common.dual_encoder.data import Pairs
 from samestep.tasks.common.dual_encoder.loaders import pair_loader
@@ -44,7 +43,7 @@ def make_loaders(
             pairs.group_ids = groups
             pairs.fingerprint += f" {xxhash.xxh3_64_hexdigest(groups.data)}"
         mixture = _mixture(args, splits, logger) if name == "train" and getattr(args, "data_weights", None) else None
-        made = pair_loader(pairs, split_word(name), model, accelerator, logger, args.num_workers)
+        made = pair_loader(pairs, name, model, accelerator, logger, args.num_workers)
         return DataLoader(made.dataset, sampler=mixture, collate_fn=made.collate_fn) if mixture else made
 
     return by_split(

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from scipy.sparse import csr_array
 from torch import Tensor
 
-from samestep.tasks.common.dual_encoder.evaluation import distinct_rows
+from samestep.tasks.common.dual_encoder.evaluation import RightAnswers, distinct_rows
 
 _SCORES_AT_ONCE = 1 << 24
 
@@ -21,17 +20,16 @@ def mine(
     answer, since one that scores as well is likely to be right too.
     """
     first, answer_of = (each.numpy() for each in distinct_rows(torch.from_numpy(answer_ids)))
-    candidates, rows, ones = answers[first], np.arange(len(queries)), np.ones(len(queries), bool)
-    labels = [np.unique(each, return_inverse=True)[1] for each in links]
-    paths = [(csr_array((ones, (rows, each))), csr_array((ones, (each, answer_of)))) for each in labels]
+    candidates = answers[first]
+    positives = [RightAnswers(len(queries), np.arange(len(queries)), answer_of, each) for each in links]
     limits = (queries * answers).sum(1, keepdim=True) - margin
     found, size = [], max(1, _SCORES_AT_ONCE // len(candidates))
     for some in (slice(start, start + size) for start in range(0, len(queries), size)):
         scores = queries[some] @ candidates.T
         scores[scores > limits[some]] = -torch.inf
-        for to_labels, to_answers in paths:
-            right = torch.from_numpy(np.stack((to_labels[some] @ to_answers).nonzero())).long().to(scores.device)
-            scores[right[0], right[1]] = -torch.inf
+        for each in positives:
+            rows, columns = each.of(some, scores.device)
+            scores[rows, columns] = -torch.inf
         best = scores.topk(min(count, len(candidates)))
         for places, exist in zip(best.indices.cpu().numpy(), best.values.isfinite().cpu().numpy(), strict=True):
             found.append(first[places[exist]].tolist())

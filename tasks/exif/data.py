@@ -7,7 +7,6 @@ from accelerate import Accelerator
 from samestep.readers.exif.photos import Photos
 from samestep.readers.exif.reader import PhotoSplits
 from samestep.readers.images.files import open_image
-from samestep.readers.split_names import split_word
 from samestep.readers.splits import needed
 from samestep.tasks.common.dual_encoder.data import Pair, Pairs
 from samestep.tasks.common.dual_encoder.loaders import pair_loader
@@ -58,6 +57,6 @@ def make_loaders(
             patches = Patches(photos, preprocessing, args.patches_per_photo, cropping)
         else:
             patches = Patches(photos, preprocessing, SCORED_PATCHES, Cropping(bool(model.agreement)))
-        return pair_loader(patches, split_word(name), model, accelerator, logger, args.num_workers)
+        return pair_loader(patches, name, model, accelerator, logger, args.num_workers)
 
     return by_split({name: photos and loader(name, photos) for name, photos in needed(splits, args.test_only).items()})

@@ -12,12 +12,14 @@ from torch import Tensor, nn
 
 from samestep.engine.data.loading import to_device
 from samestep.engine.weights.placement import place
+from samestep.readers.split_names import split_word
 from samestep.tasks.common.dual_encoder.data import Pairs
 from samestep.tasks.common.dual_encoder.model import DualEncoder
 from samestep.tasks.common.embedding_cache import EmbeddingCache, NoRoom, fill_cache
 from samestep.tasks.common.image_tower import ImageTower
 from samestep.tasks.common.text_tower import TextTower
 from samestep.utils.logger import Logger
+from samestep.utils.named_sets import role_of
 
 _STATES_IN_A_CHUNK = 128  # a ViT-B's are 0.6 MB each
 
@@ -45,7 +47,7 @@ class Caching:
             return torch.from_numpy(np.stack(pixels)).to(self.accelerator.device)
 
         place(tower.eval(), self.accelerator)
-        key, what = f"{tower.cache_key()} {self.model.speedups}", f"{self.split} images"
+        key, what = f"{tower.cache_key()} {self.model.speedups}", f"{split_word(self.split)} images"
         fill = partial(self._fill, ids=examples.image_ids, read=read, workers=self.workers)
         if _is_frozen(tower):
             pairs.image_cache = fill(key, compute=lambda some: tower(on_device(some)), what=what)
@@ -64,7 +66,7 @@ class Caching:
             return to_device(tokens, self.accelerator.device)
 
         place(tower.eval(), self.accelerator)
-        key, what = f"{tower.cache_key()} {self.model.speedups}", f"{self.split} captions"
+        key, what = f"{tower.cache_key()} {self.model.speedups}", f"{split_word(self.split)} captions"
         fill = partial(self._fill, ids=examples.text_ids[by_length])
         if _is_frozen(tower):
             pairs.text_cache = fill(key, compute=lambda some: tower(on_device(some)), what=what)
@@ -74,7 +76,8 @@ class Caching:
 
     def _serves(self, tower: ImageTower | TextTower) -> bool:
         """Test data is read once, so its states are not worth their space."""
-        return _is_frozen(tower) or (bool(tower.frozen_blocks) and self.model.speedups and self.split[:4] != "test")
+        is_read_again = role_of(self.split) != "test"
+        return _is_frozen(tower) or (bool(tower.frozen_blocks) and self.model.speedups and is_read_again)
 
     def _fill(self, key: str, **settings: Any) -> EmbeddingCache:
         return fill_cache(key, accelerator=self.accelerator, logger=self.logger, **settings)

@@ -19,6 +19,19 @@ RECALLS = (*(f"{way}_r{k}" for way in ("text_to_image", "image_to_text") for k i
 _BLOCK = 1 << 24  # scores held at once
 
 
+class RightAnswers:
+    """Each pair joins a query and a candidate to a group. A query is right for all candidates of its groups."""
+
+    def __init__(self, queries: int, query_of: np.ndarray, candidate_of: np.ndarray, groups: np.ndarray) -> None:
+        group_of, joined = np.unique(groups, return_inverse=True)[1], np.ones(len(groups), bool)
+        self.to_groups = csr_array((joined, (query_of, group_of)), shape=(queries, group_of.max() + 1))
+        self.from_groups = csr_array((joined, (group_of, candidate_of)))
+
+    def of(self, queries: slice, device: torch.device) -> Tensor:
+        """[2, n]: the row among those queries, and the candidate."""
+        return torch.from_numpy(np.stack((self.to_groups[queries] @ self.from_groups).nonzero())).long().to(device)
+
+
 def first_hits(queries: Tensor, candidates: Tensor, pairs: Tensor, groups: Tensor | None = None) -> Tensor:
     """For each query, how many wrong candidates come before its best right one. `pairs` is [2, n]: query, candidate.
 
@@ -31,17 +44,14 @@ def first_hits(queries: Tensor, candidates: Tensor, pairs: Tensor, groups: Tenso
 def _ranked(queries: Tensor, candidates: Tensor, pairs: Tensor, groups: Tensor | None) -> tuple[Tensor, Tensor]:
     """Also each query's best wrong candidate, or -1."""
     query_of, candidate_of = pairs.cpu().numpy()
-    group_of = np.arange(len(query_of)) if groups is None else np.unique(groups.cpu().numpy(), return_inverse=True)[1]
-    in_group = np.ones(len(group_of), bool)
-    to_groups = csr_array((in_group, (query_of, group_of)), shape=(len(queries), group_of.max() + 1))
-    from_groups = csr_array((in_group, (group_of, candidate_of)))
+    group_of = np.arange(len(query_of)) if groups is None else groups.cpu().numpy()
+    right = RightAnswers(len(queries), query_of, candidate_of, group_of)
     ranks, wrong = [], []
     size = max(1, _BLOCK // len(candidates))
     for start in range(0, len(queries), size):
         with torch.autocast(queries.device.type, enabled=False):
             scores = queries[start : start + size] @ candidates.T
-        right = np.stack((to_groups[start : start + size] @ from_groups).nonzero())
-        rows, columns = torch.from_numpy(right).long().to(scores.device)
+        rows, columns = right.of(slice(start, start + size), scores.device)
         best = scores.new_full((len(scores),), -torch.inf).scatter_reduce(0, rows, scores[rows, columns], "amax")
         scores[rows, columns] = -torch.inf
         ahead, nearest = (scores >= best[:, None]).sum(1), scores.max(1)

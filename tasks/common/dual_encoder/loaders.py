@@ -8,6 +8,7 @@ from accelerate import Accelerator
 
 from samestep.engine import make_loader
 from samestep.readers.images.checks import content_id
+from samestep.readers.split_names import split_word
 from samestep.tasks.common.dual_encoder.caching import Caching
 from samestep.tasks.common.dual_encoder.data import Collate, Pair, Pairs
 from samestep.tasks.common.dual_encoder.model import DualEncoder
@@ -41,7 +42,7 @@ def sample_texts(examples: Any) -> Iterator[str]:
 def pair_loader(
     pairs: Pairs, name: str, model: DualEncoder, accelerator: Accelerator, logger: Logger, workers: int | None = None
 ) -> Any:
-    """Measure the texts, warn of those that are cut, and fill the caches of frozen towers. `name` is the split's."""
+    """Measure the texts, warn of those that are cut, and fill the caches of frozen towers. `name` is its key."""
     tokenizing = model.text_tower.tokenizing
     dataset: Pairs | StreamedPairs = pairs
     collate = Collate(tokenizing, keys_by_id=model.image_tower.frozen_blocks is not None and not pairs.varies)
@@ -53,7 +54,8 @@ def pair_loader(
         caching = Caching(pairs, name, model, accelerator, logger, workers)
         collate.image_depth, collate.text_depth = caching.of_images(), caching.of_texts()
     if cut:
-        logger.warn(f"{cut:,} of {total:,} {name} captions are cut to the limit of {tokenizing.max_length} tokens.")
+        captions = f"{cut:,} of {total:,} {split_word(name)} captions"
+        logger.warn(f"{captions} are cut to the limit of {tokenizing.max_length} tokens.")
     return make_loader(dataset, collate)
 
 
