@@ -9,11 +9,14 @@ import time
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
+from typing import Literal
 
-from benchmarks.processes import Job, samestep
+from benchmarks.processes import FSDP, Job, samestep
 from samestep.cli import TASKS
 from samestep.utils.errors import RunError
 from samestep.utils.script import run_script
+
+Launch = Literal["one", "ddp", "fsdp", "bitwise"]
 
 
 @dataclass
@@ -21,9 +24,11 @@ class Options:
     """Dropout, augmentation, micro-batches and loader workers are all on."""
 
     kills: int = 50
-    """At least this many, spread over the tasks and over one process, two, and --bitwise on a changing number."""
-    tasks: tuple[str, ...] = (*TASKS, "folds", "catalogue", "mesh_points")
+    """At least this many, spread over the tasks and over the launches."""
+    tasks: tuple[str, ...] = (*TASKS, "folds", "catalogue", "mesh_points", "streaming")
     """Files in benchmarks/cases/."""
+    launches: tuple[Launch, ...] = ("one", "ddp", "fsdp", "bitwise")
+    """One process; two with DDP or FSDP; or --bitwise on a number that changes from one to three at each restart."""
     seed: int = 0
 
 
@@ -33,10 +38,10 @@ class Kill:
     inside_save: bool  # a half-written checkpoint or model was left behind
 
 
-def campaign(task: str, folder: Path, processes: int | None, kills: int, seed: int) -> list[Kill]:
+def campaign(task: str, folder: Path, launch: Launch, kills: int, seed: int) -> list[Kill]:
     """Raises unless the killed run ends as one that was left alone. Every second kill waits for a save to begin.
 
-    Without `processes` the runs are --bitwise: the calm one has one process, and the other two, three, one and so on.
+    With --bitwise, the calm run has one process, and the other two, three, one and so on.
     With --folds, steps count on from one fold to the next, and some kills come between two folds.
     """
     case, chance, steps = import_module(f"benchmarks.cases.{task}"), random.Random(seed), 8 * kills + 8
@@ -44,12 +49,13 @@ def campaign(task: str, folder: Path, processes: int | None, kills: int, seed: i
     flags = [*case.flags(folder), *case.DROPOUT, "--batch_size", 7, "--micro_batch_size", 2, "--num_workers", 1]
     flags += ["--max_steps", steps, "--max_epoch", steps, "--save_every", 2, "--keep_checkpoints", 2]
     flags += ["--log_every", 1, "--eval_every_iteration", 7]
-    flags += [] if processes else ["--bitwise"]
-    counts = itertools.repeat(processes) if processes else itertools.cycle((1, 2, 3))
-    calm, killed = (folder / f"{name}-{processes}" for name in ("calm", "killed"))
+    flags += ["--bitwise"] if launch == "bitwise" else []
+    counts = itertools.cycle({"one": [1], "bitwise": [1, 2, 3]}.get(launch, [2]))
+    env = FSDP if launch == "fsdp" else None
+    calm, killed = (folder / f"{name}-{launch}" for name in ("calm", "killed"))
 
     def start(run: Path) -> Job:
-        return samestep("train", script, *flags, "--checkpoint_dir", run, processes=next(counts))
+        return samestep("train", script, *flags, "--checkpoint_dir", run, processes=next(counts), env=env)
 
     start(calm).finish()
     done: list[Kill] = []
@@ -73,9 +79,7 @@ def campaign(task: str, folder: Path, processes: int | None, kills: int, seed: i
     compared = ("model/**/*.*", "best/**/*.*", "metrics.jsonl", "results.json", "*_groups.csv")
     for path in [path for run in _runs(calm) for pattern in compared for path in run.glob(pattern)]:
         if path.read_bytes() != (killed / path.relative_to(calm)).read_bytes():
-            raise RunError(
-                f"{task} on {processes or '1 to 3'} processes: {path.relative_to(calm)} differs after {done}."
-            )
+            raise RunError(f"{task}, {launch}: {path.relative_to(calm)} differs after {done}.")
     return done
 
 
@@ -114,14 +118,13 @@ def _last_step(run: Path) -> int:
 
 
 def main(args: Options) -> None:
-    settings = list(itertools.product(args.tasks, (1, 2, None)))
+    settings = list(itertools.product(args.tasks, args.launches))
     total: list[Kill] = []
-    for number, (task, processes) in enumerate(settings):
+    for number, (task, launch) in enumerate(settings):
         with tempfile.TemporaryDirectory() as folder:
-            kills = campaign(task, Path(folder), processes, -(-args.kills // len(settings)), args.seed + number)
+            kills = campaign(task, Path(folder), launch, -(-args.kills // len(settings)), args.seed + number)
         moments = ", ".join(f"{each.step}{'*' * each.inside_save}" for each in kills)
-        launch = f"{processes} process(es)" if processes else "--bitwise on 1 to 3"
-        print(f"{task:12} {launch}: killed after steps {moments}; identical at the end", flush=True)
+        print(f"{task:12} {launch:8} killed after steps {moments}; identical at the end", flush=True)
         total += kills
     print(f"{len(total)} kills, {sum(each.inside_save for each in total)} inside a save (*); nothing was lost.")
 

@@ -1,10 +1,8 @@
 """Contrastive training of ResNet-18 and MiniLM, data loading included, against open_clip's own training script."""
 
-import io
 import json
 import logging
 import random
-import tarfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import import_module
@@ -13,6 +11,7 @@ from typing import Any
 
 from benchmarks.harness import Clock, compare
 from benchmarks.pairs import PairOptions, read_pairs, shared_batch, train_ours
+from benchmarks.shards import write_shard
 from samestep.utils.errors import require
 from samestep.utils.script import run_script
 
@@ -118,13 +117,9 @@ def _on(batch: dict[str, Any], device: str) -> dict[str, Any]:
 
 def _write_shard(options: Options, folder: Path) -> Path:
     """open_clip buckets by length only when it reads WebDataset shards."""
-    with tarfile.open(folder / "pairs.tar", "w") as shard:
-        for number, (path, text) in enumerate(random.Random(0).choices(read_pairs(options), k=SHARD_ROWS)):
-            for ending, data in (("jpg", Path(path).read_bytes()), ("txt", text.encode())):
-                member = tarfile.TarInfo(f"{number:06d}.{ending}")
-                member.size = len(data)
-                shard.addfile(member, io.BytesIO(data))
-    return folder / "pairs.tar"
+    pairs = random.Random(0).choices(read_pairs(options), k=SHARD_ROWS)
+    samples = ({"jpg": Path(path).read_bytes(), "txt": text.encode()} for path, text in pairs)
+    return write_shard(folder / "pairs.tar", samples)
 
 
 def main(options: Options) -> None:

@@ -3,7 +3,7 @@
 import io
 import random
 import tarfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from PIL import Image, ImageOps
@@ -23,17 +23,27 @@ def make_jpegs(photos: str, size: tuple[int, int], quality: int) -> list[bytes]:
     return jpegs
 
 
+def write_shard(path: Path, samples: Iterable[Mapping[str, bytes]], first: int = 0) -> Path:
+    """Each sample has its files by their suffixes."""
+    with tarfile.open(path, "w") as archive:
+        for number, sample in enumerate(samples, first):
+            for suffix, data in sample.items():
+                header = tarfile.TarInfo(f"{number:09d}.{suffix}")
+                header.size = len(data)
+                archive.addfile(header, io.BytesIO(data))
+    return path
+
+
 def write_shards(folder: Path, jpegs: Sequence[bytes], shards: int, samples: int) -> str:
     """The JPEGs take turns. Bytes after each one's end, which decoders ignore, make every sample distinct."""
     draw = random.Random(0)
     folder.mkdir(parents=True, exist_ok=True)
+
+    def sample(number: int) -> dict[str, bytes]:
+        image = jpegs[number % len(jpegs)] + draw.randbytes(draw.randrange(8, 1000))
+        return {"jpg": image, "txt": " ".join(draw.choices(_CAPTION.split(), k=12)).encode()}
+
     for shard in range(shards):
-        with tarfile.open(folder / f"{shard:05d}.tar", "w") as archive:
-            for number in range(shard * samples, (shard + 1) * samples):
-                image = jpegs[number % len(jpegs)] + draw.randbytes(draw.randrange(8, 1000))
-                caption = " ".join(draw.choices(_CAPTION.split(), k=12)).encode()
-                for suffix, data in (("jpg", image), ("txt", caption)):
-                    header = tarfile.TarInfo(f"{number:09d}.{suffix}")
-                    header.size = len(data)
-                    archive.addfile(header, io.BytesIO(data))
+        numbers = range(shard * samples, (shard + 1) * samples)
+        write_shard(folder / f"{shard:05d}.tar", map(sample, numbers), numbers.start)
     return f"{folder}/{{00000..{shards - 1:05d}}}.tar"

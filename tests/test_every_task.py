@@ -51,13 +51,17 @@ def test_shards_take_the_same_step_and_export_an_ordinary_model(task, env):
 
 
 def test_kills_at_random_moments_lose_nothing(task):
-    processes = 1 + list(TASKS).index(task.script) % 2
-    kills = campaign(task.name, task.folder, processes, kills=2, seed=0)
-    assert [each.inside_save for each in kills][-1]
+    """The tasks take turns at the launches, and `python -m benchmarks.crash` has every pair."""
+    launch = ("one", "ddp", "fsdp")[list(TASKS).index(task.script) % 3]
+    assert campaign(task.name, task.folder, launch, kills=2, seed=0)[-1].inside_save
 
 
 def test_a_bitwise_run_that_is_killed_and_resumed_on_other_process_counts_ends_bit_identical(task):
-    assert len(campaign(task.name, task.folder, None, kills=2, seed=0)) == 2
+    assert len(campaign(task.name, task.folder, "bitwise", kills=2, seed=0)) == 2
+
+
+def test_a_streamed_run_that_is_killed_ends_bit_identical(tmp_path):
+    assert campaign("streaming", tmp_path, "ddp", kills=2, seed=0)[-1].inside_save
 
 
 def watch(task, words):

@@ -9,13 +9,12 @@ import psutil
 import pytest
 import torch
 
-from benchmarks.processes import free_port
+from benchmarks.processes import FSDP, free_port
 from tests.engine import toy
 from tests.runs import assert_identical, assert_same_steps, tensors
 
 ROOT = Path(__file__).parents[2]
 OPTIONS = {"noise": 1, "micro_batch_size": 2}
-FSDP = {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2", "FSDP_AUTO_WRAP_POLICY": "TRANSFORMER_BASED_WRAP"}
 ZERO = {"ACCELERATE_USE_DEEPSPEED": "true", "ACCELERATE_DEEPSPEED_ZERO_STAGE": "2"}
 
 

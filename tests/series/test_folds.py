@@ -174,12 +174,12 @@ def test_a_run_is_extended_or_started_again_in_every_fold(data, tmp_path):
 
 @pytest.mark.slow
 def test_kills_between_folds_lose_nothing(tmp_path):
-    assert len(campaign("folds", tmp_path, 1, kills=2, seed=0)) == 2
+    assert len(campaign("folds", tmp_path, "one", kills=2, seed=0)) == 2
 
 
 @pytest.mark.slow
 def test_a_bitwise_cross_validation_resumes_on_other_process_counts(tmp_path):
-    assert len(campaign("folds", tmp_path, None, kills=3, seed=0)) == 3
+    assert len(campaign("folds", tmp_path, "bitwise", kills=3, seed=0)) == 3
 
 
 @pytest.mark.slow
