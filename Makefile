@@ -53,7 +53,8 @@ bench: install peers
 	run $(PEERS)/python -m benchmarks.cached_loss --data $(DATA)/flickr8k/train; \
 	run $(BIN)/python -m benchmarks.loss; \
 	run $(BIN)/python -m benchmarks.exif; \
-	run $(BIN)/python -m benchmarks.paligemma; \
+	run $(PEERS)/python -m benchmarks.paligemma; \
+	run $(PEERS)/python -m benchmarks.chats_peer --data $(DATA)/daquar; \
 	run $(BIN)/python -m benchmarks.mesh; \
 	run $(BIN)/python -m benchmarks.engine_costs; \
 	run $(BIN)/python -m benchmarks.same_step_costs --data $(DATA)/flickr8k/train; \

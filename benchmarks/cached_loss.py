@@ -4,8 +4,8 @@ import math
 import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
+from benchmarks import trainers
 from benchmarks.harness import Clock, compare
 from benchmarks.pairs import PairOptions, read_pairs, shared_batch, train_ours
 from samestep.utils.errors import require
@@ -30,7 +30,6 @@ def samestep(options: Options, clock: Clock) -> None:
 
 def sentence_transformers(options: Options, clock: Clock) -> None:
     import datasets
-    import transformers
 
     library = require("sentence_transformers", "sentence-transformers", "This benchmark")
     model = library.SentenceTransformer(options.model, device=options.device)
@@ -44,38 +43,24 @@ def sentence_transformers(options: Options, clock: Clock) -> None:
     shared = [[model.encode(each, convert_to_tensor=True).clone()] for each in shared_batch(options)]
     clock.losses.append(loss.calculate_loss(shared).item())
 
-    def on_log(*_: object, logs: dict[str, float], **__: object) -> None:
-        clock.tick(float(logs["loss"]), options.batch_size)
-
-    ticking: Any = transformers.TrainerCallback()
-    ticking.on_log = on_log
     paths, texts = zip(*read_pairs(options), strict=True)
     data = datasets.Dataset.from_dict({"image": paths, "text": texts}).cast_column("image", datasets.Image())
-    settings = library.SentenceTransformerTrainingArguments(
-        output_dir=str(clock.folder),
-        per_device_train_batch_size=options.batch_size,
-        learning_rate=1e-5,
-        max_steps=10**6,
-        logging_steps=1,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
-        bf16=options.precision == "bf16",
-        use_cpu=options.device == "cpu",
-    )
-    library.SentenceTransformerTrainer(model, settings, data, loss=loss, callbacks=[ticking]).train()
+    settings = library.SentenceTransformerTrainingArguments(**trainers.settings(clock, options.batch_size, 1e-5))
+    callbacks = trainers.ticking(clock, options.batch_size)
+    library.SentenceTransformerTrainer(model, settings, data, loss=loss, callbacks=callbacks).train()
 
 
 def write_clip(options: Options, folder: Path) -> None:
     import torch
     import transformers
-    from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
+    from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
+    from tokenizers.trainers import BpeTrainer
 
     from samestep.tasks.common.pretrained import save_model
 
     bpe = Tokenizer(models.BPE(end_of_word_suffix="</w>"))
     bpe.normalizer, bpe.pre_tokenizer = normalizers.Lowercase(), pre_tokenizers.Whitespace()
-    trainer = trainers.BpeTrainer(vocab_size=10_000, end_of_word_suffix="</w>", show_progress=False)
+    trainer = BpeTrainer(vocab_size=10_000, end_of_word_suffix="</w>", show_progress=False)
     bpe.train_from_iterator([text for _, text in read_pairs(options)], trainer)
     bpe.add_special_tokens(["<|startoftext|>", "<|endoftext|>"])
     merges = Path(bpe.model.save(str(folder))[1]).read_text().splitlines()[1:]

@@ -54,14 +54,15 @@ def questions_by_image(folder: Path) -> dict[str, list[tuple[str, str]]]:
     return found
 
 
-def five_turn_chats(options: Options) -> str:
+def chats_of(data: Path, length: int, count: int) -> str:
+    """JSON Lines: for each of the first photos with enough questions, one chat of `length` of them."""
     lines = []
-    for image, pairs in questions_by_image(options.data / "train").items():
-        if len(pairs) >= TURNS:
-            turns = [zip(("user", "assistant"), pair, strict=True) for pair in pairs[:TURNS]]
+    for image, pairs in questions_by_image(data / "train").items():
+        if len(pairs) >= length:
+            turns = [zip(("user", "assistant"), pair, strict=True) for pair in pairs[:length]]
             messages = [{"role": role, "content": text} for turn in turns for role, text in turn]
             lines.append(json.dumps({"image": image, "messages": messages}) + "\n")
-    return "".join(lines[: options.chats])
+    return "".join(lines[:count])
 
 
 def measure(root: Path, examples: int, table: Path, run: Path, flags: str) -> tuple[float, float, float]:
@@ -81,7 +82,7 @@ def measure(root: Path, examples: int, table: Path, run: Path, flags: str) -> tu
 def main(options: Options) -> None:
     with tempfile.TemporaryDirectory() as name:
         table = Path(name) / "chats.jsonl"
-        table.write_text(five_turn_chats(options))
+        table.write_text(chats_of(options.data, TURNS, options.chats))
         now = measure(ROOT, options.chats, table, Path(name) / "now", options.flags)
         before = measure(options.released, TURNS * options.chats, table, Path(name) / "before", options.flags)
     for side, (seconds, loss, norm) in (("an example an answer", before), ("a sequence a chat", now)):

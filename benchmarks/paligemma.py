@@ -1,4 +1,4 @@
-"""A small PaliGemma with the real vocabulary: samestep against transformers' Trainer."""
+"""A small PaliGemma with the real vocabulary: samestep against transformers' Trainer and TRL's SFTTrainer."""
 
 import json
 import random
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from benchmarks import trainers
 from benchmarks.harness import BenchOptions, Clock, compare, train
 from samestep.utils.script import run_script
 
@@ -102,48 +103,41 @@ def ours(options: Options, clock: Clock) -> None:
     train(clock, args, model, accelerator, build_optimizer(args, model), loader)
 
 
+def _collating(processor: Any) -> Any:
+    """The processor makes the labels. TRL's own collator has no place for PaliGemma's prefix."""
+    from samestep.readers.images.files import open_image
+
+    return lambda rows: processor(
+        images=[[open_image(Path(row["image"]), 224)] for row in rows],
+        text=[f"<image>{row['prefix']}" for row in rows],
+        suffix=[row["suffix"] for row in rows],
+        padding="longest",
+        return_tensors="pt",
+    )
+
+
 def trainer(options: Options, clock: Clock) -> None:
-    """The processor makes the labels, and the model its own loss. Trainer's AdamW is fused too."""
     import transformers as hf
 
-    from samestep.readers.images.files import open_image
-    from samestep.utils.options import TrainOptions
+    _run_peer(options, clock, hf.Trainer, hf.TrainingArguments)
+
+
+def sft_trainer(options: Options, clock: Clock) -> None:
+    _run_peer(options, clock, trainers.trl().SFTTrainer, trainers.trl().SFTConfig)
+
+
+def _run_peer(options: Options, clock: Clock, kind: Any, arguments: Any) -> None:
+    import datasets
 
     model, processor = make_model(options)
-
-    def collate(rows: list[dict[str, str]]) -> Any:
-        return processor(
-            images=[[open_image(Path(row["image"]), 224)] for row in rows],
-            text=[f"<image>{row['prefix']}" for row in rows],
-            suffix=[row["suffix"] for row in rows],
-            padding="longest",
-            return_tensors="pt",
-        )
-
-    class Ticking(hf.TrainerCallback):  # type: ignore[misc]
-        def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
-            clock.tick(logs["loss"], options.batch_size)
-
-    args = hf.TrainingArguments(
-        output_dir=str(clock.folder / "run"),
-        per_device_train_batch_size=options.batch_size,
-        max_steps=10**6,
-        learning_rate=RATE,
-        lr_scheduler_type="constant",
-        optim="adamw_torch_fused",
-        adam_beta2=TrainOptions.betas[1],
-        adam_epsilon=TrainOptions.eps,
-        weight_decay=TrainOptions.weight_decay,
-        bf16=options.precision == "bf16",
-        use_cpu=options.device == "cpu",
-        logging_steps=1,
-        save_strategy="no",
-        report_to="none",
-        remove_unused_columns=False,
-        disable_tqdm=True,
-    )
-    rows = make_rows(options, clock.folder)
-    hf.Trainer(model, args, data_collator=collate, train_dataset=rows, callbacks=[Ticking()]).train()
+    kind(
+        model,
+        arguments(**trainers.settings(clock, options.batch_size, RATE), remove_unused_columns=False),
+        data_collator=_collating(processor),
+        train_dataset=datasets.Dataset.from_list(make_rows(options, clock.folder)),
+        processing_class=processor,
+        callbacks=trainers.ticking(clock, options.batch_size),
+    ).train()
 
 
 def main(options: Options) -> None:
@@ -151,7 +145,8 @@ def main(options: Options) -> None:
         f"PaliGemma, width {options.width}, {options.layers} layers, {VOCABULARY:,} words, {IMAGE_TOKENS} image and "
         f"{ANSWER_TOKENS} answer tokens, batch {options.batch_size}"
     )
-    compare(title, options, {"samestep": ours, "transformers' Trainer": trainer}, {"samestep": "transformers' Trainer"})
+    sides = {"samestep": ours, "transformers' Trainer": trainer, "TRL's SFTTrainer": sft_trainer}
+    compare(title, options, sides, dict.fromkeys(list(sides)[1:], "samestep"))
 
 
 if __name__ == "__main__":
