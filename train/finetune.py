@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from samestep.utils.logger import Logger
 
 Features = Literal["filters", "slopes", "spectrum", "relative", "covariance", "within", "evoked", "waveform"]
+Symmetric = Literal["symmetric_relative", "symmetric_covariance", "symmetric_within"]
 
 
 @dataclass
@@ -33,7 +34,7 @@ class Options(FoldOptions):
     """'balanced' weighs each class by the inverse of its windows; or CLASS=WEIGHT pairs, such as seizure=5."""
     landmarks: int = 1024
     """The most training windows that the fixed heads are fitted to. 0 leaves the transformer on its own."""
-    features: tuple[Features, ...] = ()
+    features: tuple[Literal[Features, Symmetric], ...] = ()
     """The fixed heads. Default: those that suit the data. Each is weighted by how it does on held-out training data."""
 
     def __post_init__(self) -> None:

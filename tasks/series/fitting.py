@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 import torch
 from safetensors.torch import load, save
@@ -20,11 +21,12 @@ from samestep.tasks.series.card import Card
 from samestep.tasks.series.data import FEATURES, Examples
 from samestep.tasks.series.evoked import MOST_RESPONSES
 from samestep.tasks.series.filter_bank import Filters, principal_components
-from samestep.tasks.series.fixed_heads import Features, FixedHeads
+from samestep.tasks.series.fixed_heads import Features, FixedHeads, pretrained_features
 from samestep.tasks.series.mix import Mix, prior_share
 from samestep.tasks.series.model import Classifier, MaskedAutoencoder
 from samestep.tasks.series.options import SeriesOptions
 from samestep.tasks.series.ridge import Sample, independent_examples
+from samestep.tasks.series.symmetry import SYMMETRIC, has_sides
 from samestep.tasks.series.units import Units, choose_windows, groups_of, has_groups
 from samestep.utils.errors import UserError
 from samestep.utils.logger import Logger
@@ -63,21 +65,25 @@ def add_fixed_heads(
 ) -> dict[str, Tensor]:
     """Fit the heads and give them to the model. Returns the columns that its training examples need to weigh them."""
     examples = Examples(train, model.card)
-    pretrained = _pretrained_within(source, model.card, logger) if not features or "within" in features else None
-    if "within" in features and not (pretrained or has_groups(train)):
-        raise UserError("--features within needs --group, with at least two groups of several windows each.")
+    pretrained = _pretrained_within(source, model.card, logger) if not features or _has_within(features) else None
+    for name in features:
+        if _has_within([name]) and not (pretrained or has_groups(train)):
+            raise UserError(f"--features {name} needs --group, with at least two groups of several windows each.")
+        if name.startswith(SYMMETRIC) and not has_sides(model.card):
+            raise UserError(f"--features {name} needs channels that are named in left-right pairs, such as F3 and F4.")
     units, chosen = Units.of(examples), choose_windows(examples, landmarks, args.seed)
     sample = units.sample(examples, chosen, model.host_class_weights.numpy(), args.seed)
     names = tuple(dict.fromkeys(features or _usual_features(model.card, train, bool(pretrained))))
     length = pretrained.card.within_length if pretrained else model.card.bank_length
-    card = replace(model.card, features=names, landmarks=len(chosen), within_length=length * ("within" in names))
+    card = replace(model.card, features=names, landmarks=len(chosen), within_length=length * _has_within(names))
     is_long = len(card.channels) * sum(each.length for each in train.recordings) > _LONG
     positions = landmarks * _POSITIONS // (2 if is_long else 1)
     model.card = card = replace(card, hop=_hop(card, len(chosen), card.bank_length, positions))
     heads = FixedHeads(card)
     for name, head in zip(names, heads.each(), strict=True):
-        if name == "within" and pretrained and pretrained.within:
-            head.features, pretrained.within.is_pretrained = pretrained.within, True
+        if pretrained and name in pretrained.for_fixed_heads:
+            head.features = cast(Features, pretrained.for_fixed_heads[name])
+            head.features.is_pretrained = True
 
     def fit() -> Tensor:
         return heads.fit(look(model, examples, chosen.tolist()), sample, args.seed, logger.accelerator.device)
@@ -105,10 +111,12 @@ def add_within(args: SeriesOptions, model: MaskedAutoencoder, train: Windows, lo
     groups = torch.from_numpy(groups_of(train)[chosen])
     sample = Sample(torch.zeros(len(chosen), 1), torch.ones(len(chosen)), groups, groups, groups)
     model.card = replace(model.card, within_length=int(train.lengths.max()))
-    model.within = within = Features("within", model.card)
+    model.for_fixed_heads = within = pretrained_features(model.card)
 
     def fit() -> Tensor:
-        within.fit(look(model, examples, chosen.tolist()), sample, args.seed, logger.accelerator.device)
+        window = look(model, examples, chosen.tolist())
+        for features in within.values():
+            cast(Features, features).fit(window, sample, args.seed, logger.accelerator.device)
         return torch.zeros(())
 
     _kept(within, fit, (model.card, train.fingerprint, args.seed), [groups], logger)
@@ -135,17 +143,23 @@ def filter_targets(args: SeriesOptions, model: MaskedAutoencoder, train: Windows
 def _usual_features(card: Card, train: Windows, is_pretrained: bool) -> list[str]:
     is_spatial, is_locked = len(card.channels) > 1, len(train) == len(train.recordings)
     is_locked = is_locked and not (card.rate and card.bank_length > _LONGEST_RESPONSE * card.rate)
+    has_people = is_pretrained or (is_spatial and has_groups(train))
     wanted = {
         "filters": True,
         "slopes": True,
         "spectrum": is_spatial or bool(card.rate),
         "relative": is_spatial or bool(card.rate),
         "covariance": is_spatial,
-        "within": is_pretrained or (is_spatial and has_groups(train)),
+        "within": has_people,
+        **{SYMMETRIC + name: has_people and has_sides(card) for name in ("relative", "covariance", "within")},
         "evoked": is_spatial and is_locked and card.outputs <= MOST_RESPONSES,
         "waveform": is_spatial and is_locked,
     }
     return [name for name, is_wanted in wanted.items() if is_wanted]
+
+
+def _has_within(features: Sequence[str]) -> bool:
+    return any(name.removeprefix(SYMMETRIC) == "within" for name in features)
 
 
 def _hop(card: Card, windows: int, length: int, positions: int) -> int:

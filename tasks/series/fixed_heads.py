@@ -20,6 +20,7 @@ from samestep.tasks.series.ridge import (
 )
 from samestep.tasks.series.signals import Visible
 from samestep.tasks.series.spatial import Covariances, RelativeSpectra, Spatial, Spectra
+from samestep.tasks.series.symmetry import SYMMETRIC, Symmetric, has_sides
 from samestep.tasks.series.within import Rhythms, WithinGroups
 
 _KERNEL_GROUPS = 6  # in each of the two filter banks
@@ -34,7 +35,7 @@ _PLAIN: dict[str, type[Spatial | Spectra]] = {
 class Features(nn.Module):
     """One of --features: a measure that is adapted to the windows, then perhaps a projection learned from a sample."""
 
-    measure: Filters | Spatial | Spectra | Rhythms
+    measure: Filters | Spatial | Spectra | Rhythms | Symmetric
     projection: Xdawn | WithinGroups | None
 
     def __init__(self, name: str, card: Card) -> None:
@@ -45,11 +46,11 @@ class Features(nn.Module):
         elif name == "evoked":
             self.measure = Epochs(card, card.bank_length)
             self.projection = Xdawn(self.measure, card.outputs)
-        elif name == "within":
-            self.measure = Rhythms(card, card.within_length)
-            self.projection = WithinGroups(self.measure.size)
         else:
-            self.measure, self.projection = _PLAIN[name](card, card.bank_length), None
+            plain = name.removeprefix(SYMMETRIC)
+            measure = Rhythms(card, card.within_length) if plain == "within" else _PLAIN[plain](card, card.bank_length)
+            self.measure = measure if name == plain else Symmetric(measure, card)
+            self.projection = WithinGroups(measure.size) if plain == "within" else None
         self.size = (self.projection or self.measure).size
         self.is_pretrained = False
 
@@ -64,6 +65,12 @@ class Features(nn.Module):
         if self.projection:
             self.projection.learn(measured, sample)
         return measured
+
+
+def pretrained_features(card: Card) -> nn.ModuleDict:
+    """Those that need groups and no labels, so that pre-training can learn them."""
+    names = ["within", *[f"{SYMMETRIC}within"] * has_sides(card)] if card.within_length else []
+    return nn.ModuleDict({name: Features(name, card) for name in names})
 
 
 class Head(nn.Module):

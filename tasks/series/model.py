@@ -23,7 +23,7 @@ from samestep.tasks.series.data import FEATURES, Batch
 from samestep.tasks.series.encoder import Encoder, pooled
 from samestep.tasks.series.evaluation import CLASSIFIER_SCORES, REGRESSOR_DIRECTIONS, score_classes, score_targets
 from samestep.tasks.series.filter_bank import FilterBank
-from samestep.tasks.series.fixed_heads import Features, FixedHeads
+from samestep.tasks.series.fixed_heads import FixedHeads, pretrained_features
 from samestep.tasks.series.mix import Mix
 from samestep.tasks.series.plots import reconstruction_picture
 from samestep.tasks.series.ridge import SMOOTHING
@@ -88,7 +88,7 @@ class MaskedAutoencoder(SeriesModel):
         # How far to trust a straight line across a gap: much for slow signals, and not at all for rhythms.
         self.trust = nn.Parameter(torch.full((len(card.channels),), 0.5))
         self.feature_head, self.feature_weight = nn.Linear(2 * card.width, FEATURES), feature_weight
-        self.within = Features("within", card) if card.within_length else None  # only fine-tuning uses it
+        self.for_fixed_heads = pretrained_features(card)  # only fine-tuning uses them
 
     def forward(self, data: Batch | Tensor, masks: Tensor | None = None, lengths: Tensor | None = None) -> Any:
         """For tensors, the reconstructed signal in the units of `data`."""

@@ -131,7 +131,8 @@ def test_finetuning_takes_what_pretraining_learned_within_groups(tmp_path, capsy
     assert tuned["test/auroc"] > scratch["test/auroc"] + 0.05
     before, after = (load_file(tmp_path / name / "model/model.safetensors") for name in ("pre", "tuned"))
     assert torch.equal(
-        before["within.projection.directions"], after["mix.fixed.heads.within.features.projection.directions"]
+        before["for_fixed_heads.within.projection.directions"],
+        after["mix.fixed.heads.within.features.projection.directions"],
     )
 
     with pytest.raises(SystemExit):
