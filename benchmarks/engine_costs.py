@@ -5,7 +5,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,19 +23,25 @@ class Options(BenchOptions):
     batch_size: int = 256
     steps: int = 10
     pairs: int = 15
+    own_dataset: bool = False
+    """Only a Dataset class of the user's own, whose examples are seeded and read one by one, and no TensorDataset."""
 
 
-def make_task(width: int, examples: int) -> tuple[Any, Any]:
+def make_task(width: int, examples: int, own_dataset: bool = False) -> tuple[Any, Any]:
     import torch
     from torch import nn
+    from torch.utils.data import TensorDataset
 
     class Model(nn.ModuleDict):
         def forward(self, batch: Any) -> Any:
             return {"loss": nn.functional.mse_loss(self["layers"](batch[0]), batch[1])}
 
+    class Own(TensorDataset):
+        pass
+
     torch.manual_seed(0)
     layers = nn.Sequential(*(layer for _ in range(6) for layer in (nn.Linear(width, width), nn.GELU())))
-    return Model({"layers": layers}), torch.utils.data.TensorDataset(*torch.randn(2, examples, width))
+    return Model({"layers": layers}), (Own if own_dataset else TensorDataset)(*torch.randn(2, examples, width))
 
 
 def engine(options: Options, clock: Clock) -> None:
@@ -45,14 +51,14 @@ def engine(options: Options, clock: Clock) -> None:
 
     args = TrainOptions(batch_size=options.batch_size, **clock.run_options())
     accelerator, _ = start_run(args)
-    model, data = make_task(options.width, 16 * options.batch_size)
+    model, data = make_task(options.width, 16 * options.batch_size, options.own_dataset)
     train(clock, args, model, accelerator, build_optimizer(args, model), DataLoader(data))
 
 
 def bare_loop(options: Options, clock: Clock) -> None:
     import torch
 
-    model, data = make_task(options.width, 16 * options.batch_size)
+    model, data = make_task(options.width, 16 * options.batch_size, options.own_dataset)
     optimizer = torch.optim.AdamW(model.to(options.device).parameters(), 5e-4, fused=True)
     for batch in itertools.chain.from_iterable(itertools.repeat(torch.utils.data.DataLoader(data, options.batch_size))):
         with torch.autocast(options.device, torch.bfloat16, enabled=options.precision == "bf16"):
@@ -126,7 +132,9 @@ def time_to_help() -> str:
 
 def main(options: Options) -> None:
     sides = {"do_train": engine, "bare loop": bare_loop, "bare loop, same allocator": bare_loop_keeping_memory}
-    found = compare(f"An MLP at batch {options.batch_size}", options, sides, {"do_train": "bare loop"})
+    for own in dict.fromkeys((options.own_dataset, True)):
+        title = f"An MLP at batch {options.batch_size}, on a {'Dataset of its own' if own else 'TensorDataset'}"
+        found = compare(title, replace(options, own_dataset=own), sides, {"do_train": "bare loop"})
     print(
         f"  A bare step takes {spread([1000 * options.batch_size / rate for rate in found['bare loop'].rates], 0)} ms."
     )

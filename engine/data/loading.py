@@ -12,7 +12,15 @@ from typing import Any
 import torch
 from accelerate import Accelerator
 from accelerate.utils import recursively_apply
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler, get_worker_info
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    Sampler,
+    TensorDataset,
+    default_collate,
+    get_worker_info,
+)
 
 from samestep.engine.data.order import Item, Position, Source, Step, examples_in, micro_batches
 from samestep.engine.data.seeding import borrowed_globals, derive_seed, host_generators, seed_globals
@@ -66,6 +74,7 @@ class StepReader(Dataset[Any]):
         self.dataset, self.collate, self.worker_init_fn = source.dataset, source.collate, source.worker_init_fn
         self.seed, self.processes, self.rank, self.micro_batch_size = seed, processes, rank, micro_batch_size
         self.items_are_batches, self.bitwise = source.items_are_batches, source.bitwise
+        self.tensors = _plain_tensors(source)
 
     def __getitem__(self, step: Any) -> Loaded | Failure:
         if isinstance(step, Failure):
@@ -82,6 +91,13 @@ class StepReader(Dataset[Any]):
         if implements(self.dataset, FetchesAhead):
             self.dataset.fetch_ahead([key for piece in pieces for _, key in piece])
         for piece in pieces:
+            if self.tensors and piece:
+                numbers, keys = map(list, zip(*piece, strict=True))
+                rows = torch.tensor(keys)
+                loaded.batches.append([each[rows].contiguous() for each in self.tensors])
+                loaded.keys.append(numbers)
+                loaded.numbers.append(numbers)
+                continue
             examples = list(self._read(piece, step.epoch, loaded.skipped))
             is_filler = not examples
             if is_filler:
@@ -126,6 +142,14 @@ class StepReader(Dataset[Any]):
         keep_freed_memory()  # or each image's buffers are paged in anew
         if self.worker_init_fn is not None:
             self.worker_init_fn(worker)
+
+
+def _plain_tensors(source: Source) -> tuple[torch.Tensor, ...]:
+    """Those of a TensorDataset whose micro-batches can be taken at once: nothing in it draws, so nothing is seeded."""
+    if type(source.dataset) is not TensorDataset or source.collate is not default_collate or source.order.is_custom:
+        return ()
+    tensors = source.dataset.tensors
+    return tensors if not source.items_are_batches and all(each.layout == torch.strided for each in tensors) else ()
 
 
 class _Steps(Sampler[Step | Failure]):

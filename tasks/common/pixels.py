@@ -82,19 +82,20 @@ class Preprocessing:
     def augmented(self, picture: Image.Image, min_area: float, flip: bool) -> np.ndarray:
         """A random crop of at least `min_area` of the view, and perhaps its mirror image. Uses NumPy's generator."""
         if min_area < 1:
-            full = np.array(picture.size, dtype=float)
-            shape = np.array([self.width, self.height])
-            view = full if self.shorter_side is None else shape * (full / shape).min()
-            area, stretch = np.random.uniform(min_area, 1), math.exp(np.random.uniform(-0.14, 0.14))
-            sides = np.minimum(view * math.sqrt(area) * np.array([stretch, 1 / stretch]), full)
-            corner = np.random.uniform(size=2) * (full - sides)
-            (left, top), (right, bottom) = corner.tolist(), np.minimum(corner + sides, full).tolist()
-            pixels = _channels_first(
-                picture.resize((self.width, self.height), self.resample, (left, top, right, bottom))
-            )
+            box = self._random_box(*picture.size, min_area)
+            pixels = _channels_first(picture.resize((self.width, self.height), self.resample, box))
         else:
             pixels = self(picture)
         return pixels[:, :, ::-1] if flip and np.random.random() < 0.5 else pixels
+
+    def _random_box(self, width: float, height: float, min_area: float) -> tuple[float, float, float, float]:
+        fit = min(width / self.width, height / self.height)
+        across, down = (width, height) if self.shorter_side is None else (self.width * fit, self.height * fit)
+        for_area, for_stretch, for_left, for_top = np.random.random(4).tolist()
+        side, stretch = math.sqrt(min_area + (1 - min_area) * for_area), math.exp(-0.14 + 0.28 * for_stretch)
+        across, down = min(across * side * stretch, width), min(down * side * (1 / stretch), height)
+        left, top = for_left * (width - across), for_top * (height - down)
+        return left, top, min(left + across, width), min(top + down, height)
 
 
 def _sides(size: Any) -> dict[str, int]:

@@ -8,9 +8,11 @@ from accelerate import Accelerator
 from PIL import Image
 
 import samestep
+from benchmarks.cases import contrastive as case
 from samestep.cli import main
 from samestep.engine import Window, gradient_cache
 from samestep.engine.data.seeding import RandomState
+from samestep.tasks.common.dual_encoder import data
 from samestep.tasks.common.image_tower import ImageTower
 from samestep.tasks.contrastive.building import build_model
 from samestep.train.contrastive import Options
@@ -128,3 +130,26 @@ def test_a_runs_config_file_repeats_the_run(train, tmp_path):
     run = train("--augment", "crop", "--loss", "sigmoid")
     main(["train", "contrastive", "--config", str(run / "config.yaml"), "--checkpoint_dir", str(tmp_path / "again")])
     assert logged(tmp_path / "again", "train/loss") == logged(run, "train/loss")
+
+
+@pytest.mark.parametrize("augment", [(), ("crop", "flip")])
+def test_a_small_set_is_decoded_once_and_takes_the_steps_of_one_that_does_not_fit(augment, tmp_path, monkeypatch):
+    flags = [
+        *case.flags(tmp_path),
+        "--augment",
+        *augment,
+        "--val_fraction",
+        "0",
+        "--max_epoch",
+        "3",
+        "--log_every",
+        "1",
+    ]
+    opened, open_image = [], data.open_image
+    monkeypatch.setattr(data, "open_image", lambda image, side: opened.append(image.name) or open_image(image, side))
+    main(["train", "contrastive", *flags, "--checkpoint_dir", str(tmp_path / "kept")])
+    assert len(opened) == len(set(opened)) == 30
+    monkeypatch.setattr(data, "_REMEMBERED_BYTES", 4000 * (1 + 10 * bool(augment)))
+    main(["train", "contrastive", *flags, "--checkpoint_dir", str(tmp_path / "some")])
+    assert 30 + 2 * 30 < len(opened) < 30 + 3 * 38
+    assert logged(tmp_path / "kept", "train/loss") == logged(tmp_path / "some", "train/loss")

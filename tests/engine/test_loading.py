@@ -179,3 +179,15 @@ def test_an_accelerator_gets_workers_by_default_and_takes_the_same_steps(tmp_pat
 
 def test_a_script_can_hand_the_default_number_of_workers_to_its_own_loader():
     assert DataLoader(range(4), num_workers=TrainOptions().num_workers).num_workers == 0
+
+
+def test_a_tensor_dataset_gives_the_batches_that_reading_it_one_by_one_gives():
+    class OneByOne(TensorDataset):
+        pass
+
+    tensors = torch.randn(11, 3, 4, 4).contiguous(memory_format=torch.channels_last), torch.arange(11)
+    at_once, expected = (list(loaded_steps(DataLoader(kind(*tensors)), 7, 3, 0)) for kind in (TensorDataset, OneByOne))
+    assert [len(each.batches) for each in at_once] == [3, 2]
+    for found, wanted in zip(at_once, expected, strict=True):
+        torch.testing.assert_close(found.batches, wanted.batches, rtol=0, atol=0, check_stride=True)
+        assert (found.keys, found.numbers, found.examples) == (wanted.keys, wanted.numbers, wanted.examples)

@@ -1,7 +1,9 @@
 """Examples to batches, in which each distinct image and text appears once."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,10 @@ from samestep.engine.data.seeding import content_keys
 from samestep.readers.images.files import open_image
 from samestep.tasks.common.embedding_cache import EmbeddingCache
 from samestep.tasks.common.pixels import Preprocessing
+from samestep.tasks.common.remembering import Remembered
 from samestep.tasks.common.text_tower import Tokenizing
+
+_REMEMBERED_BYTES = 256 << 20  # for each split
 
 
 @dataclass
@@ -88,6 +93,10 @@ class Collate:
         return {"tokens": self.tokenizing(texts, states, self.text_depth)}
 
 
+def _bytes_of(picture: Image) -> int:
+    return 4 * picture.width * picture.height + 1000
+
+
 def _ids(pair: Pair) -> tuple[int, int, int]:
     return pair.image_id, pair.text_id, pair.group_id or 0
 
@@ -109,7 +118,9 @@ class Pairs:
         self.image_cache: EmbeddingCache | None = None
         self.text_cache: EmbeddingCache | None = None
         self.text_states: EmbeddingCache | None = None
-        self._last: tuple[int, np.ndarray] | None = None
+        self._texts = Remembered[str](_REMEMBERED_BYTES // 8, sys.getsizeof)
+        self._views = Remembered[np.ndarray](_REMEMBERED_BYTES, attrgetter("nbytes"))
+        self._pictures = Remembered[Image](_REMEMBERED_BYTES, _bytes_of)
 
     @property
     def with_images(self) -> Any:
@@ -133,21 +144,24 @@ class Pairs:
         text_id = int(examples.text_ids[index])
         if self.text_cache is not None:
             return self.text_cache[text_id], None
-        return examples[index].text, None if self.text_states is None else self.text_states[text_id]
+        text = self._texts.get(text_id, lambda: examples[index].text)
+        return text, None if self.text_states is None else self.text_states[text_id]
 
     def image_of(self, examples: Any, index: int) -> np.ndarray:
         """As one view."""
         image_id = int(examples.image_ids[index])
         if self.image_cache is not None:
             return self.image_cache[image_id][None]
-        # An image's captions follow each other in evaluation.
-        if self._last is None or self._last[0] != image_id or self.varies:
-            self._last = (image_id, self.pixels(examples[index].image))
-        return self._last[1][None]
+        if not self.varies:
+            return self._views.get(image_id, lambda: self.pixels(examples[index].image))[None]
+        picture = self._pictures.get(image_id, lambda: self._decoded(examples[index].image))
+        return self.preprocessing.augmented(picture, self.min_area, self.flip)[None]
 
     def pixels(self, image: Any) -> np.ndarray:
-        picture = open_image(image, self.preprocessing.needed_side(self.min_area))
-        return self.preprocessing.augmented(picture, self.min_area, self.flip)
+        return self.preprocessing.augmented(self._decoded(image), self.min_area, self.flip)
+
+    def _decoded(self, image: Any) -> Image:
+        return open_image(image, self.preprocessing.needed_side(self.min_area))
 
     def show(self, index: int) -> tuple[Image, str]:
         example = self.examples[index]

@@ -1,0 +1,29 @@
+"""Keeping in memory what each epoch would decode or tokenize again."""
+
+from collections.abc import Callable, Hashable
+from typing import Generic, TypeVar
+
+from torch.utils.data import get_worker_info
+
+T = TypeVar("T")
+
+
+class Remembered(Generic[T]):
+    """The first values up to `room` bytes, and the latest. In shuffled epochs, evicting any would gain nothing.
+
+    Loader workers keep only the latest: each would hold its own copy, and they are there to hide this work anyway.
+    """
+
+    def __init__(self, room: int, size: Callable[[T], int]) -> None:
+        self.room, self.size = room, size
+        self._values: dict[Hashable, T] = {}
+        self._latest: dict[Hashable, T] = {}
+
+    def get(self, key: Hashable, make: Callable[[], T]) -> T:
+        for values in (self._values, self._latest):
+            if key in values:
+                return values[key]
+        self._latest = {key: (value := make())}
+        if get_worker_info() is None and (size := self.size(value)) <= self.room:
+            self._values[key], self.room = value, self.room - size
+        return value
