@@ -34,6 +34,7 @@ class Card:
     stretch: int = field(default=0, kw_only=True)
     features: tuple[str, ...] = field(default=(), kw_only=True)  # the fixed heads. Release 0.1 had one filter bank.
     hop: int = field(default=1, kw_only=True)  # samples between the places where filters are applied
+    kernel_groups: int = field(default=6, kw_only=True)  # at each scale of a filter bank
     within_length: int = field(default=0, kw_only=True)  # the window length that the `within` features were made for
 
     @property

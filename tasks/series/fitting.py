@@ -78,7 +78,9 @@ def add_fixed_heads(
     card = replace(model.card, features=names, landmarks=len(chosen), within_length=length * _has_within(names))
     is_long = len(card.channels) * sum(each.length for each in train.recordings) > _LONG
     positions = landmarks * _POSITIONS // (2 if is_long else 1)
-    model.card = card = replace(card, hop=_hop(card, len(chosen), card.bank_length, positions))
+    hop = _hop(card, len(chosen), card.bank_length, positions)
+    has_room = _hop(card, 2 * len(chosen), card.bank_length, positions) == 1
+    model.card = card = replace(card, hop=hop, kernel_groups=Card.kernel_groups * (2 if has_room else 1))
     heads = FixedHeads(card)
     for name, head in zip(names, heads.each(), strict=True):
         if pretrained and name in pretrained.for_fixed_heads:

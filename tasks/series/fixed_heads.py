@@ -23,7 +23,6 @@ from samestep.tasks.series.spatial import Covariances, RelativeSpectra, Spatial,
 from samestep.tasks.series.symmetry import SYMMETRIC, Symmetric, has_sides
 from samestep.tasks.series.within import Rhythms, WithinGroups
 
-_KERNEL_GROUPS = 6  # in each of the two filter banks
 _PLAIN: dict[str, type[Spatial | Spectra]] = {
     "covariance": Covariances,
     "spectrum": Spectra,
@@ -42,7 +41,8 @@ class Features(nn.Module):
         super().__init__()
         if name in ("filters", "slopes"):
             bank = Filters if name == "filters" else Slopes
-            self.measure, self.projection = bank(len(card.channels), card.bank_length, _KERNEL_GROUPS, card.hop), None
+            self.measure = bank(len(card.channels), card.bank_length, card.kernel_groups, card.hop)
+            self.projection = None
         elif name == "evoked":
             self.measure = Epochs(card, card.bank_length)
             self.projection = Xdawn(self.measure, card.outputs)
