@@ -43,7 +43,7 @@ def sentence_transformers(options: Options, clock: Clock) -> None:
     shared = [[model.encode(each, convert_to_tensor=True).clone()] for each in shared_batch(options)]
     clock.losses.append(loss.calculate_loss(shared).item())
 
-    paths, texts = zip(*read_pairs(options), strict=True)
+    paths, texts = zip(*read_pairs(options.data), strict=True)
     data = datasets.Dataset.from_dict({"image": paths, "text": texts}).cast_column("image", datasets.Image())
     settings = library.SentenceTransformerTrainingArguments(**trainers.settings(clock, options.batch_size, 1e-5))
     callbacks = trainers.ticking(clock, options.batch_size)
@@ -61,7 +61,7 @@ def write_clip(options: Options, folder: Path) -> None:
     bpe = Tokenizer(models.BPE(end_of_word_suffix="</w>"))
     bpe.normalizer, bpe.pre_tokenizer = normalizers.Lowercase(), pre_tokenizers.Whitespace()
     trainer = BpeTrainer(vocab_size=10_000, end_of_word_suffix="</w>", show_progress=False)
-    bpe.train_from_iterator([text for _, text in read_pairs(options)], trainer)
+    bpe.train_from_iterator([text for _, text in read_pairs(options.data)], trainer)
     bpe.add_special_tokens(["<|startoftext|>", "<|endoftext|>"])
     merges = Path(bpe.model.save(str(folder))[1]).read_text().splitlines()[1:]
     tokenizer = transformers.CLIPTokenizer(

@@ -58,7 +58,7 @@ def main(options: Options) -> None:
         title = f"The last stage of ResNet-18 and the last layer of MiniLM, batch {options.batch_size}"
         timings = compare(title, options, {OURS: samestep, PEER: open_clip}, {OURS: PEER})
         filling = float(Path(options.timing_file).read_text())
-    rows = len(read_pairs(options))
+    rows = len(read_pairs(options.data))
     ours, theirs = (rows / statistics.median(timings[name].cpu_rates) for name in (OURS, PEER))
     print(
         f"  The first epoch of {rows:,} pairs, in CPU seconds: {filling:.0f} to fill the cache and {ours:.0f} to train,"

@@ -1,22 +1,18 @@
 """Contrastive training of ResNet-18 and MiniLM, data loading included, against open_clip's own training script."""
 
-import json
-import logging
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import import_module
-from pathlib import Path
 from typing import Any
 
+from benchmarks import open_clip_script
 from benchmarks.harness import Clock, compare
+from benchmarks.open_clip_script import MEAN, NAME, STD, TEXT_MODEL, WIDTH
 from benchmarks.pairs import PairOptions, read_pairs, shared_batch, train_ours
-from benchmarks.shards import write_shard
-from samestep.utils.errors import require
 from samestep.utils.script import run_script
 
-IMAGE_MODEL, TEXT_MODEL = "resnet18.a1_in1k", "sentence-transformers/all-MiniLM-L6-v2"
-SIDE, WIDTH, SHARD_ROWS = 96, 256, 8192
+IMAGE_MODEL, SIDE, SHARD_ROWS = "resnet18.a1_in1k", 96, 8192
 
 
 @dataclass
@@ -66,44 +62,30 @@ def run_open_clip(
     """`more` are further flags, and `check` sees the model before it trains."""
     import torch
 
-    logging.disable(logging.INFO)
-    library = require("open_clip", "open_clip_torch", "This benchmark")
-    script: Any = import_module("open_clip_train.main")
     vision = {"timm_model_name": IMAGE_MODEL, "timm_pool": "avg", "timm_proj": "linear", "image_size": SIDE}
-    text = {"hf_model_name": TEXT_MODEL, "hf_tokenizer_name": TEXT_MODEL, "hf_pooler_type": "mean_pooler"}
-    text_settings = {"hf_proj_type": "linear", "context_length": 77, "variable_text": variable_text}
-    config = {"embed_dim": WIDTH, "custom_text": True, "vision_cfg": vision, "text_cfg": text | text_settings}
-    (clock.folder / "bench.json").write_text(json.dumps(config))
-    library.add_model_config(clock.folder / "bench.json")
-    mean, std = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-    train_one_epoch = script.train_one_epoch
+    open_clip_script.define_model(clock.folder, vision, {"hf_proj_type": "linear", "variable_text": variable_text})
+    library = open_clip_script.library()
 
-    def watched(state: Any, *args: Any, **named: Any) -> None:
-        if not clock.losses:
-            model = state.task.trainable_module.eval()
-            check(model)
-            trunk = import_module("timm").create_model(IMAGE_MODEL, pretrained=True, num_classes=0)
-            model.visual.trunk.load_state_dict(trunk.state_dict())
-            _set_heads(model.visual.head.proj, model.text.proj)
-            pictures, texts = shared_batch(options)
-            pixels = torch.stack([*map(library.image_transform(SIDE, False, mean, std), pictures)])
-            with torch.no_grad():
-                batch = {"image": pixels, "text": library.get_tokenizer("bench")(texts)}
-                clock.losses.append(state.task.train().apply(_still)(_on(batch, options.device))[0]["loss"].item())
-            losses: list[Any] = []
-            state.task.register_forward_hook(lambda task, inputs, outputs: losses.append(outputs[0]["loss"].detach()))
-            state.optimizer.register_step_post_hook(lambda *_: clock.tick(losses.pop(), options.batch_size))
-        train_one_epoch(state, *args, **named)
+    def prepare(state: Any) -> None:
+        model = state.task.trainable_module.eval()
+        check(model)
+        trunk = import_module("timm").create_model(IMAGE_MODEL, pretrained=True, num_classes=0)
+        model.visual.trunk.load_state_dict(trunk.state_dict())
+        _set_heads(model.visual.head.proj, model.text.proj)
+        pictures, texts = shared_batch(options)
+        pixels = torch.stack([*map(library.image_transform(SIDE, False, MEAN, STD), pictures)])
+        with torch.no_grad():
+            batch = {"image": pixels, "text": library.get_tokenizer(NAME)(texts)}
+            clock.losses.append(state.task.train().apply(_still)(_on(batch, options.device))[0]["loss"].item())
+        losses: list[Any] = []
+        state.task.register_forward_hook(lambda task, inputs, outputs: losses.append(outputs[0]["loss"].detach()))
+        state.optimizer.register_step_post_hook(lambda *_: clock.tick(losses.pop(), options.batch_size))
 
-    script.train_one_epoch = watched
-    flags = ["--model", "bench", "--train-data", _write_shard(options, clock.folder), "--dataset-type", "webdataset"]
-    flags += ["--train-num-samples", SHARD_ROWS, "--batch-size", options.batch_size, "--epochs", 1000, "--workers", 1]
-    flags += ["--precision", "fp32" if options.precision == "no" else "amp_bf16", "--device", options.device]
-    flags += ["--lr", 1e-5, "--warmup", 1, "--grad-clip-norm", 1, "--save-frequency", 0, "--logs", clock.folder]
-    flags += ["--image-mean", *mean, "--image-std", *std, *more]
-    if variable_text:
-        flags += ["--length-bucketing", "--bucket-chunk", options.batch_size]
-    script.main([str(flag) for flag in flags])
+    pairs = random.Random(0).choices(read_pairs(options.data), k=SHARD_ROWS)
+    flags = open_clip_script.data_flags(clock.folder, pairs, options.batch_size, variable_text)
+    open_clip_script.train(
+        options, clock.folder, [*flags, "--epochs", 1000, "--lr", 1e-5, "--warmup", 1, *more], prepare
+    )
 
 
 def _still(layer: Any) -> None:
@@ -113,13 +95,6 @@ def _still(layer: Any) -> None:
 
 def _on(batch: dict[str, Any], device: str) -> dict[str, Any]:
     return {name: each.to(device) for name, each in batch.items()}
-
-
-def _write_shard(options: Options, folder: Path) -> Path:
-    """open_clip buckets by length only when it reads WebDataset shards."""
-    pairs = random.Random(0).choices(read_pairs(options), k=SHARD_ROWS)
-    samples = ({"jpg": Path(path).read_bytes(), "txt": text.encode()} for path, text in pairs)
-    return write_shard(folder / "pairs.tar", samples)
 
 
 def main(options: Options) -> None:

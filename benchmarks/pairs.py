@@ -19,11 +19,11 @@ class PairOptions(BenchOptions):
             raise UserError(f"{self.data} has no metadata.csv. Name Flickr8k's training folder with --data.")
 
 
-def read_pairs(options: PairOptions) -> list[tuple[str, str]]:
+def read_pairs(folder: str | Path) -> list[tuple[str, str]]:
     from samestep.readers.image_text.options import ImageTextOptions
     from samestep.readers.image_text.reader import load_splits
 
-    examples: Any = load_splits(ImageTextOptions(train_data=(options.data,), val_fraction=0)).train
+    examples: Any = load_splits(ImageTextOptions(train_data=(str(folder),), val_fraction=0)).train
     return [(str(example.image.path), example.text) for example in examples]
 
 
@@ -31,7 +31,7 @@ def shared_batch(options: PairOptions) -> tuple[list[Any], list[str]]:
     """Sixteen distinct photos, cut square so that no side's cropping matters, and a caption of each."""
     from PIL import Image
 
-    pairs = list(dict(read_pairs(options)).items())[:16]
+    pairs = list(dict(read_pairs(options.data)).items())[:16]
     return [Image.open(path).convert("RGB").crop((0, 0, 96, 96)) for path, _ in pairs], [text for _, text in pairs]
 
 
