@@ -1,13 +1,27 @@
 """What the fork server imports once, so that the processes forked from it need not."""
 
 import gc
+import pkgutil
 from importlib import import_module
 
+from samestep.utils.config import parse_options
+from samestep.utils.options import TrainOptions
 from samestep.utils.script import prepare_environment
 
 prepare_environment()
-for module in ("torch._dynamo", "torch.utils.tensorboard", "torch.distributed.fsdp", "samestep.engine", "tyro"):
+for module in (
+    *("torch._dynamo", "torch.utils.tensorboard", "torch.distributed.fsdp", "torch.distributed.checkpoint"),
+    *("tyro", "typeguard", "pandas", "pyarrow.parquet", "sklearn.metrics", "scipy.cluster", "scipy.ndimage"),
+):
     import_module(module)
-for name in ("AutoTokenizer", "AutoImageProcessor", "BertModel", "ResNetModel", "LlamaModel", "PaliGemmaModel"):
+for package in map(import_module, ("samestep.engine", "samestep.readers", "samestep.tasks", "samestep.train")):
+    for found in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+        import_module(found.name)
+for name in (
+    *("AutoTokenizer", "AutoImageProcessor", "BertModel", "ResNetModel", "ViTModel"),
+    *("LlamaModel", "OPTModel", "PaliGemmaModel", "PaliGemmaProcessor", "SiglipModel"),
+):
     getattr(import_module("transformers"), name)
+import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("bert")  # a thousand patterns
+parse_options(TrainOptions, [])
 gc.freeze()  # or each child's first collection would walk, and so copy, all of this

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatch
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -80,14 +81,15 @@ class Logger:
         """Write `pictures/NAME.png`, replacing the last one. TensorBoard keeps them all, by step."""
         if not self.speaks:
             return
-        import numpy as np
-
         claim_run_files(self.folder, [each for each in RUN_FILES if fnmatch(f"pictures/{name}.png", each)])
-        (self.folder / "pictures").mkdir(parents=True, exist_ok=True)
-        with replacing_file(self.folder / "pictures" / f"{name}.png") as temporary:
-            picture.save(temporary)
+        (path := self.folder / "pictures" / f"{name}.png").parent.mkdir(parents=True, exist_ok=True)
+        with replacing_file(path) as temporary:
+            picture.save(temporary, compress_level=1)
         if self._board is not None:
-            self._board.add_image(name, np.asarray(picture.convert("RGB")), self.step, dataformats="HWC")
+            summary: Any = import_module("tensorboard.compat.proto.summary_pb2").Summary
+            # The file's own bytes, where `add_image` would compress the picture again.
+            image = summary.Image(height=picture.height, width=picture.width, encoded_image_string=path.read_bytes())
+            self._board.file_writer.add_summary(summary(value=[summary.Value(tag=name, image=image)]), self.step)
 
     def log_table(self, name: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         """Write `NAME.csv`, replacing the last one."""
