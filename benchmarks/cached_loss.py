@@ -1,9 +1,10 @@
-"""Fine-tuning CLIP at a batch that is run in pieces, against sentence-transformers' trainer and its cached loss."""
+"""Fine-tuning CLIP in memory for half of the batch's activations, against sentence-transformers' cached loss."""
 
 import math
 import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from benchmarks import trainers
 from benchmarks.harness import Clock, compare
@@ -24,11 +25,27 @@ class Options(PairOptions):
 
 
 def samestep(options: Options, clock: Clock) -> None:
+    def keep_half(args: Any, model: Any, loader: Any) -> None:
+        """The first micro-batch has the longest texts, and the engine takes all others to be as large."""
+        from samestep.engine.activations import counting_saved
+        from samestep.engine.data.loading import to_device
+
+        longest = loader.dataset.lengths.argsort()[-options.micro_batch_size :]
+        batch = loader.collate_fn([loader.dataset[index] for index in longest.tolist()])
+        with counting_saved(model.to(options.device)) as saved:
+            model.train()(to_device(batch, model.logit_scale.device), embed_only=True)
+        args.graph_memory_gb = saved.size * (options.batch_size // options.micro_batch_size // 2) / 2**30
+
     sizes = {"batch_size": options.batch_size, "micro_batch_size": options.micro_batch_size}
-    train_ours(options, clock, id, model=options.model, temperature=1 / SCALE, fixed_temperature=True, **sizes)
+    settings = {"model": options.model, "temperature": 1 / SCALE, "fixed_temperature": True}
+    train_ours(options, clock, id, keep_half, **settings, **sizes)
 
 
-def sentence_transformers(options: Options, clock: Clock) -> None:
+def in_halves(options: Options, clock: Clock) -> None:
+    in_micro_batches(replace(options, micro_batch_size=options.batch_size // 2), clock)
+
+
+def in_micro_batches(options: Options, clock: Clock) -> None:
     import datasets
 
     library = require("sentence_transformers", "sentence-transformers", "This benchmark")
@@ -83,9 +100,10 @@ def main(options: Options) -> None:
         if not options.model:
             write_clip(options, Path(folder))
         name = options.model or "CLIP B/32 at a quarter of its widths"
-        title = f"{name}, batch {options.batch_size} in pieces of {options.micro_batch_size}"
-        sides = {"samestep": samestep, "sentence-transformers": sentence_transformers}
-        compare(title, replace(options, model=options.model or folder), sides, {"samestep": "sentence-transformers"})
+        title = f"{name}, batch {options.batch_size} in micro-batches of {options.micro_batch_size}"
+        peers = {"sentence-transformers": in_micro_batches, "the same, in two halves": in_halves}
+        options = replace(options, model=options.model or folder)
+        compare(title, options, {"samestep": samestep, **peers}, dict.fromkeys(peers, "samestep"))
 
 
 if __name__ == "__main__":

@@ -35,8 +35,17 @@ def shared_batch(options: PairOptions) -> tuple[list[Any], list[str]]:
     return [Image.open(path).convert("RGB").crop((0, 0, 96, 96)) for path, _ in pairs], [text for _, text in pairs]
 
 
-def train_ours(options: PairOptions, clock: Clock, adjust: Callable[[Any], object], **settings: Any) -> None:
-    """`train/contrastive.py`'s steps. `adjust` gives the model the weights that the peer has."""
+def train_ours(
+    options: PairOptions,
+    clock: Clock,
+    adjust: Callable[[Any], object],
+    prepare: Callable[[Any, Any, Any], object] | None = None,
+    **settings: Any,
+) -> None:
+    """`train/contrastive.py`'s steps. `adjust` gives the model the weights that the peer has.
+
+    `prepare` sees the options, the model and the loader before training.
+    """
     import torch
 
     from samestep.engine import build_optimizer, start_run
@@ -55,4 +64,6 @@ def train_ours(options: PairOptions, clock: Clock, adjust: Callable[[Any], objec
     rows = {"images": model.encode_images(pictures), "texts": model.encode_texts(texts), "scale": model.scale()}
     clock.losses.append(model.loss_of(rows | {"image_ids": ids, "text_ids": ids}).item())
     loader = make_loaders(args, load_splits(args), model, accelerator, logger)[0]
+    if prepare:
+        prepare(args, model, loader)
     train(clock, args, model, accelerator, build_optimizer(args, model, lr_scales(args)), loader)
