@@ -19,7 +19,7 @@ from samestep.utils.config import ALIASES, parse_options
 from tests.runs import assert_identical, logged
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 BENCHMARKS = [f"benchmarks.{path.stem}" for path in ROOT.glob("benchmarks/*.py") if "def main(" in path.read_text()]
 SCRIPTS = {
     **{f"samestep train {task}": f"samestep.train.{task}" for task in TASKS},
@@ -66,7 +66,7 @@ def test_a_pages_links_lead_to_headings_and_the_readme_lists_it(page):
     for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#([^)]+)\)", page.read_text()):
         headings = re.findall(r"(?m)^#+ (.+)", (page.parent / (name or page.name)).read_text())
         assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
-    assert page == PAGES[0] or f"(docs/{page.name})" in PAGES[0].read_text()
+    assert page == PAGES[0] or f"({page.relative_to(ROOT)})" in PAGES[0].read_text()
 
 
 @pytest.mark.parametrize("recipe", sorted(ROOT.glob("recipes/*.yaml")), ids=lambda path: path.name)
