@@ -3,7 +3,7 @@
 import io
 import json
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -126,7 +126,7 @@ def _picture(kind: str, seed: int, **settings: object) -> bytes:
     return file.getvalue()
 
 
-def _lines(rows: list[dict[str, object]] | list[dict[str, str]]) -> str:
+def _lines(rows: Iterable[object]) -> str:
     return "".join(json.dumps(row) + "\n" for row in rows)
 
 

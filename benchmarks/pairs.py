@@ -40,6 +40,7 @@ def train_ours(
     clock: Clock,
     adjust: Callable[[Any], object],
     prepare: Callable[[Any, Any, Any], object] | None = None,
+    /,
     **settings: Any,
 ) -> None:
     """`train/contrastive.py`'s steps. `adjust` gives the model the weights that the peer has.

@@ -29,16 +29,16 @@ class PairsWithNegatives(Pairs):
         # A negative that is also a training row's image or text is a positive wherever that row would be one.
         of_images = _first_row_with(negatives.image_ids, examples.image_ids)
         self._owners = np.where(self._is_image, of_images, _first_row_with(negatives.text_ids, examples.text_ids))
-        self._images = examples.joined(used.select(used.widths > 0))
-        self._texts = examples.joined(used.select(used.widths == 0))
+        self._with_images = examples.joined(used.select(used.widths > 0))
+        self._with_texts = examples.joined(used.select(used.widths == 0))
 
     @property
     def with_images(self) -> Examples:
-        return self._images
+        return self._with_images
 
     @property
     def with_texts(self) -> Examples:
-        return self._texts
+        return self._with_texts
 
     def __getitem__(self, index: int) -> Pair:
         pair = super().__getitem__(index)

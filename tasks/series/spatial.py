@@ -179,5 +179,5 @@ class RelativeSpectra(Spectra):
     """The same less each channel's mean over the bands, so that an electrode's gain drops out."""
 
     def _log_powers(self, values: Tensor, inside: Tensor) -> Tensor:
-        logs = super()._log_powers(values, inside).unflatten(1, (len(self.edges) - 1, -1))
+        logs = torch.unflatten(super()._log_powers(values, inside), 1, (len(self.edges) - 1, -1))
         return (logs - logs.mean(1, keepdim=True)).flatten(1)

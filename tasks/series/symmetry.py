@@ -34,4 +34,4 @@ class Symmetric(nn.Module):
 
 
 def _mean_of_halves(features: Tensor) -> Tensor:
-    return features.unflatten(0, (2, -1)).mean(0)
+    return torch.unflatten(features, 0, (2, -1)).mean(0)
