@@ -1,10 +1,11 @@
 """Keeping in memory what each epoch would decode or tokenize again."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Generic, TypeVar
 
 from torch.utils.data import get_worker_info
 
+K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
 
 
@@ -23,7 +24,18 @@ class Remembered(Generic[T]):
         for values in (self._values, self._latest):
             if key in values:
                 return values[key]
-        self._latest = {key: (value := make())}
-        if get_worker_info() is None and (size := self.size(value)) <= self.room:
-            self._values[key], self.room = value, self.room - size
+        self._keep({key: (value := make())})
         return value
+
+    def get_all(self, keys: Sequence[K], make: Callable[[list[K]], Sequence[T]]) -> list[T]:
+        """`make` is given all missing keys at once."""
+        if missing := [key for key in keys if key not in self._values]:
+            self._keep(dict(zip(missing, make(missing), strict=True)))
+        return [self._values[key] if key in self._values else self._latest[key] for key in keys]
+
+    def _keep(self, new: dict[Hashable, T]) -> None:
+        self._latest = new
+        if get_worker_info() is None:
+            for key, value in new.items():
+                if (size := self.size(value)) <= self.room:
+                    self._values[key], self.room = value, self.room - size

@@ -33,6 +33,7 @@ from samestep.tasks.common.pretrained import (
     quiet_transformers,
     save_model,
 )
+from samestep.tasks.common.remembering import Remembered
 from samestep.utils.errors import UserError
 
 TextPooling = Literal["own", "mean", "cls"]
@@ -41,6 +42,7 @@ _BERT_LIKE = ("bert", "distilbert", "roberta", "xlm-roberta")
 # What one more forward pass costs, and one more attention call in each layer, counted in tokens. It is little on a CPU,
 # and much where kernel launches dominate.
 _COSTS = {"cpu": (48, 4), "other": (2048, 256)}
+_REMEMBERED_BYTES = 32 << 20
 
 
 @dataclass
@@ -51,6 +53,9 @@ class Tokenizing:
     max_length: int
     fixed_length: bool = False  # SigLIP reads its last position, padding included
     packs: bool = False
+
+    def __post_init__(self) -> None:
+        self._rows = Remembered[list[int]](_REMEMBERED_BYTES, _bytes_of)
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         padding = "max_length" if self.fixed_length else False
@@ -65,7 +70,7 @@ class Tokenizing:
 
     def __call__(self, texts: Sequence[str], states: Sequence[np.ndarray] = (), depth: int = 0) -> dict[str, Any]:
         """Token ids sorted by length, and where each text went. `states` are what the first `depth` blocks gave."""
-        rows = self.encode(texts)
+        rows = self._rows.get_all(texts, self.encode)
         order = sorted(range(len(rows)), key=lambda index: -len(rows[index]))
         lengths = [len(rows[index]) for index in order]
         pad = getattr(self.tokenizer, "pad_token_id", None) or 0
@@ -77,6 +82,11 @@ class Tokenizing:
             ordered = [torch.tensor(states[index]) for index in order]
             tokens |= {"states": nn.utils.rnn.pad_sequence(ordered, batch_first=True), "depth": depth}
         return tokens | {"packed": pack(ids, mask, lengths, pad)} if self.packs else tokens
+
+
+def _bytes_of(row: list[int]) -> int:
+    """About, with its text."""
+    return 200 + 48 * len(row)
 
 
 def enable_packing(model: Any) -> bool:

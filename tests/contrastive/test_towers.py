@@ -9,6 +9,7 @@ from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
 import samestep
+from samestep.tasks.common import text_tower
 from samestep.tasks.common.image_tower import build_image_tower
 from samestep.tasks.common.padding import length_groups
 from samestep.tasks.common.speedups.last_block import finish_only_class_token
@@ -169,3 +170,16 @@ def test_a_tuned_whole_model_loads_in_transformers_with_the_trained_models_outpu
         ours = model.logits(model.encode_images(PICTURES), model.encode_texts(TEXTS))
         torch.testing.assert_close(ours, exported, rtol=1e-4, atol=1e-4)
     assert not torch.allclose(exported, transformers_outputs(kind, base).logits_per_image, atol=1e-2)
+
+
+@pytest.mark.parametrize(("room", "tokenized"), [(10**6, 3), (400, 4), (0, 5)])
+def test_a_text_is_tokenized_once_while_there_is_room(monkeypatch, room, tokenized):
+    monkeypatch.setattr(text_tower, "_REMEMBERED_BYTES", room)
+    tokenizer, seen = text_tower.word_tokenizer(["a red shoe", "hat"]), []
+    tokenizing = text_tower.Tokenizing(tokenizer, 16)
+    encode = tokenizing.encode
+    tokenizing.encode = lambda texts: seen.extend(texts) or encode(texts)
+    for texts in (["hat", "a red shoe"], ["a shoe", "hat", "a red shoe"]):
+        tokens = tokenizing(texts)
+        assert tokens["ids"][tokens["places"]].tolist() == tokenizer(texts, padding=True)["input_ids"]
+    assert len(seen) == tokenized

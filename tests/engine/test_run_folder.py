@@ -1,5 +1,6 @@
 """A run owns only what it wrote, reports only its own results, and never loses its last good state."""
 
+import io
 import json
 import shutil
 import signal
@@ -7,10 +8,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from accelerate import Accelerator
+from PIL import Image
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from benchmarks.cases import finetune, pretrain
 from benchmarks.processes import Job
 from samestep.cli import main
+from samestep.utils import Logger
 from samestep.utils.errors import RunError, UserError
 from tests.engine import toy
 from tests.engine.habits import Regression, assert_same_weights, fit, loader, plain_loop, sgd
@@ -217,3 +222,14 @@ def test_a_crash_in_validation_costs_no_step(tmp_path):
     # The checkpoints that were made for validation alone are gone.
     assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["step-00000006", "step-00000012"]
     assert torch.equal(tensors(tmp_path / "model")["model.safetensors head.bias"], model.head.bias)
+
+
+def test_tensorboard_keeps_every_picture_and_the_folder_the_last(tmp_path):
+    logger, colours = Logger(tmp_path, Accelerator()), {3: (255, 0, 0), 7: (0, 0, 255)}
+    logger.open()
+    for logger.step, colour in colours.items():
+        logger.log_picture("queries", Image.new("RGB", (5, 4), colour))
+    logger.close()
+    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Images("queries")
+    assert {each.step: Image.open(io.BytesIO(each.encoded_image_string)).getpixel((4, 3)) for each in events} == colours
+    assert Image.open(tmp_path / "pictures/queries.png").getpixel((4, 3)) == colours[7]
