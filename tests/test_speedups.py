@@ -3,11 +3,12 @@
 from importlib import import_module
 
 import pytest
+import torch
 
 import samestep
 from samestep.cli import TASKS, main
 from samestep.tasks.common.dual_encoder import building, loss
-from samestep.tasks.common.speedups import tied_lookup, winograd
+from samestep.tasks.common.speedups import huge_pages, lora_update, tied_lookup, winograd
 from samestep.tasks.vlm import loss as vlm_loss
 from samestep.tasks.vlm import model as vlm_model
 from tests.contrastive.test_towers import save_image_tower
@@ -21,10 +22,12 @@ SPEEDUPS = {
     "last mlp": (vlm_model, "last_mlp_only_at"),
     "tied lookup": (tied_lookup._TiedLookup, "apply"),
     "slices": (vlm_loss._CrossEntropy, "apply"),
+    "lora": (lora_update, "_updated_in_place"),
 }
 EXPECTED = {
     "contrastive": {"class token", "infonce"},
     "contrastive --loss sigmoid": {"class token", "sigmoid"},
+    "contrastive --lora_rank 2": {"class token", "infonce", "lora"},
     "exif": {"class token", "infonce"},
     "vlm": {"last mlp", "tied lookup", "slices"},
 }
@@ -78,3 +81,16 @@ def test_the_switch_governs_winograd_in_training_and_in_a_model_loaded_for_the_t
     flags += ["--image_model", save_image_tower("resnet", tmp_path / "resnet"), "--checkpoint_dir", tmp_path / "run"]
     main(["train", "contrastive", *map(str, flags), "--max_steps", "1", speedups])
     assert ("winograd" in used) == (speedups == "--speedups")
+
+
+def test_the_output_layers_gradient_is_the_same_in_huge_pages_and_outlives_the_next(monkeypatch):
+    monkeypatch.setattr(huge_pages, "_LEAST_BYTES", 1)
+    weight, targets = torch.randn(300, 8, requires_grad=True), torch.tensor([3, 299, 0])
+    batches = torch.randn(2, 3, 8)
+
+    def gradients(loss_of):
+        return [torch.autograd.grad(loss_of(each, targets, vlm_loss.Head(weight)), weight)[0] for each in batches]
+
+    found = gradients(vlm_loss.summed_cross_entropy)
+    assert not found[0].untyped_storage().resizable()  # so torch did not allocate it
+    torch.testing.assert_close(found, gradients(vlm_loss.plain_cross_entropy))

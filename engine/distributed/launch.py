@@ -198,7 +198,7 @@ def keep_freed_memory() -> None:
     """glibc hands a step's activations back to the system, which then has to clear each page again in the next step."""
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it allows
-        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        mallopt(_M_TRIM_THRESHOLD, -1)  # never
 
 
 def _leave_group() -> None:

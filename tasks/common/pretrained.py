@@ -52,7 +52,7 @@ def load_pretrained(kind: Any, name: str | Path, **settings: Any) -> Any:
             return kind.from_pretrained(str(path) if path.exists() else name, trust_remote_code=False, **settings)
     except (OSError, ValueError, ImportError, SafetensorError) as error:
         cause = " ".join(str(error).split())[:300]
-        if path.exists():
+        if path.exists() or isinstance(error, ImportError):
             raise UserError(f"{name} could not be loaded: {cause}") from None
         raise UserError(
             f"{name} is not a folder, and could not be loaded from the Hugging Face Hub. Check the name and the "

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, linear, pad
 
+from samestep.tasks.common.speedups import huge_pages
+
 # Logits in one slice. A CPU is fastest when they stay in its cache, and a GPU when it launches few kernels.
 CPU_SLICE, GPU_SLICE = 1 << 20, 1 << 26
 # Up to this many logits (256 MB) are kept for the backward pass. More are computed again there.
@@ -115,7 +117,7 @@ class _CrossEntropy(torch.autograd.Function):
         hidden, weight, bias, targets, log_sum, *kept = ctx.saved_tensors
         head = Head(weight, bias, ctx.scale, ctx.cap)
         hidden_grad = torch.zeros_like(hidden, dtype=log_sum.dtype)
-        weight_grad = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        weight_grad = huge_pages.empty_like(weight) if ctx.needs_input_grad[1] else None
         bias_grad = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         factor = upstream * head.scale * (targets[:, None] >= 0)
         with torch.autocast(hidden.device.type, enabled=False):

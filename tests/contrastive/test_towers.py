@@ -15,6 +15,7 @@ from samestep.tasks.common.padding import length_groups
 from samestep.tasks.common.speedups.last_block import finish_only_class_token
 from samestep.tasks.common.text_tower import build_text_tower
 from samestep.tasks.contrastive.saving import load_clip
+from samestep.utils.errors import UserError
 from tests.runs import tensors
 
 SIZES = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
@@ -183,3 +184,12 @@ def test_a_text_is_tokenized_once_while_there_is_room(monkeypatch, room, tokeniz
         tokens = tokenizing(texts)
         assert tokens["ids"][tokens["places"]].tolist() == tokenizer(texts, padding=True)["input_ids"]
     assert len(seen) == tokenized
+
+
+def test_a_hub_model_whose_library_is_missing_does_not_blame_the_network(monkeypatch):
+    def needs_timm(*_, **__):
+        raise ImportError("TimmWrapperConfig requires the timm library.")
+
+    monkeypatch.setattr(transformers.AutoConfig, "from_pretrained", needs_timm)
+    with pytest.raises(UserError, match=r"^timm/resnet18 could not be loaded: TimmWrapperConfig requires the timm"):
+        build_image_tower("timm/resnet18")

@@ -2,11 +2,13 @@
 
 from typing import Any
 
+from samestep.tasks.common.speedups.lora_update import speed_up_lora
 from samestep.tasks.common.speedups.winograd import speed_up_convolutions
 
 
 def use_speedups(model: Any, enabled: bool) -> None:
-    """A model is built and loaded with them on."""
+    """Once the model has its adapters. It is built and loaded with the fast losses and convolutions on."""
+    speed_up_lora(model, enabled)
     if model.speedups != enabled:
         model.speedups = enabled
         speed_up_convolutions(model, enabled)

@@ -115,12 +115,14 @@ class _Convolution(torch.autograd.Function):
         (inputs, weight), (inputs_wanted, weight_wanted) = context.saved_tensors, context.needs_input_grad
         for_inputs, for_kernel, for_outputs = _transforms(inputs.dtype)
         kernel = _mix(for_kernel, weight.permute(2, 3, 0, 1).flatten(0, 1))
-        to_inputs, to_kernel = [], torch.zeros_like(kernel)
+        to_inputs: list[Tensor] = []
+        to_kernel: Any = None
         for part, gradient in zip(inputs.split(_pieces(inputs)), upstream[0].split(_pieces(inputs)), strict=True):
             to_products = _mix(for_outputs.T, _tiles(gradient, 3))
             if inputs_wanted:
                 to_inputs.append(_pictures(_mix(for_inputs.T, to_products @ kernel), 5, len(part), *part.shape[2:]))
             if weight_wanted:
-                to_kernel.baddbmm_(to_products.mT, _mix(for_inputs, _tiles(part, 5)))
+                factors = to_products.mT, _mix(for_inputs, _tiles(part, 5))
+                to_kernel = torch.bmm(*factors) if to_kernel is None else to_kernel.baddbmm_(*factors)
         to_weight = _mix(for_kernel.T, to_kernel).unflatten(0, (3, 3)).permute(2, 3, 0, 1) if weight_wanted else None
         return torch.cat(to_inputs) if inputs_wanted else None, to_weight
