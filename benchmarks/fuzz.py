@@ -97,7 +97,7 @@ def outcome(sample: Sample, content: bytes, folder: Path) -> str:
     main, options = _command(sample.command)
     printed, said = io.StringIO(), io.StringIO()
     try:
-        with chdir(folder), redirect_stdout(printed), redirect_stderr(said), _strictly():
+        with chdir(folder), redirect_stdout(printed), redirect_stderr(said), _time_limit():
             main(copy(options))
     except UserError as error:
         said.write(str(error))
@@ -118,15 +118,14 @@ def _command(words: str) -> tuple[Any, Any]:
 
 
 @contextmanager
-def _strictly() -> Iterator[None]:
+def _time_limit() -> Iterator[None]:
     def stop(*_: object) -> None:
         raise _TooSlow
 
     before = signal.signal(signal.SIGPROF, stop)
     signal.setitimer(signal.ITIMER_PROF, _SECONDS)
     try:
-        with warnings.catch_warnings(action="error", category=RuntimeWarning):
-            yield
+        yield
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
         signal.signal(signal.SIGPROF, before)
@@ -154,7 +153,7 @@ def fuzz(parser: str, args: Options) -> Counter[str]:
         if (found := read(sample, sample.content)) != READ:
             raise RunError(f"The intact sample for `{sample.command}` is not read: {found}.")
     deadline = time.process_time() + 60 * args.minutes
-    with _memory_cap(args.memory_gb):
+    with _memory_cap(args.memory_gb), warnings.catch_warnings(action="error", category=RuntimeWarning):
         while time.process_time() < deadline:
             sample = draw.choice(samples)
             content = damaged(sample, draw)

@@ -111,9 +111,11 @@ def _are_codes(values: Array) -> bool:
 
 
 def _rarely_changes(values: Array) -> bool:
-    return bool(np.count_nonzero(np.diff(values[np.isfinite(values)])) <= 0.1 * len(values))
+    known = values[np.isfinite(values)]
+    return bool(np.count_nonzero(known[1:] != known[:-1]) <= 0.1 * len(values))
 
 
+@np.errstate(over="ignore", invalid="ignore")  # steps between numbers at the ends of float64
 def counts(values: Array, share: float) -> bool:
     """Whether that share of the steps are equal and upward. A counter may wrap around, and repeat within a packet."""
     steps = np.diff(values[np.isfinite(values)])
@@ -123,6 +125,7 @@ def counts(values: Array, share: float) -> bool:
     return bool(np.median(steps) > 0 and np.isclose(steps, np.median(steps), rtol=0.01).mean() > share)
 
 
+@np.errstate(over="ignore", invalid="ignore")
 def is_time(name: str, values: Array, first: bool) -> bool:
     """By its name or, where that leaves doubt (T may be a temperature), by how one recording's `values` move."""
     plain = _base(name)

@@ -196,7 +196,7 @@ class _Reader:
         if wanted and by_name and wanted <= set(map(plain_name, names)):
             names = [name for name in names if plain_name(name) in wanted]
         self._note_unused(names, dict.fromkeys(times, " (time)"))
-        if not chosen and (steps := [name for name in codes if np.nanstd(self.numbers[name].values)]):
+        if not chosen and (steps := [name for name in codes if _varies(self.numbers[name].values)]):
             self.found.notes.append(
                 f"warning: these columns look like classes or ids, and are read as signals: {listed(steps)}. "
                 "If that is wrong, set --label_column, --id_column or --channels."
@@ -303,7 +303,7 @@ def _parts(ids: list[Array], count: int) -> list[Array]:
 
 def _in_time_order(rows: Array, clock: Array | None) -> Array:
     """Sort rows that are shuffled or newest first. A clock that jitters or starts again leaves them as written."""
-    if clock is None or len(rows) < 2 or (np.diff(clock[rows]) < 0).mean() < 0.25:
+    if clock is None or len(rows) < 2 or (clock[rows[1:]] < clock[rows[:-1]]).mean() < 0.25:
         return rows
     return rows[np.argsort(clock[rows], kind="stable")]
 
@@ -321,3 +321,7 @@ def _unstacked(values: Array, columns: list[str], kinds: Array, clock: Array | N
         channel[moments[own] if timed else np.arange(own.sum())] = values[own, index]
         channels[kind if len(measured) == 1 else f"{kind} {name}"] = channel
     return Signal(without_padding(np.array(list(channels.values()))).copy(), "ct"), tuple(channels)
+
+
+def _varies(values: Array) -> bool:
+    return bool(np.nanmin(values) < np.nanmax(values))

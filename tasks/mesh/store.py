@@ -19,7 +19,7 @@ from samestep.readers.mesh.gltf import buffer_files
 from samestep.readers.mesh.polygon_files import unread_properties
 from samestep.readers.mesh.sources import MeshFile
 from samestep.readers.paths import printable
-from samestep.tasks.mesh.grid import Floats, Ints, areas, normalise, to_grid
+from samestep.tasks.mesh.grid import Floats, Ints, areas, bounds, normalise, to_grid
 from samestep.tasks.mesh.simplify import simplify
 from samestep.utils.errors import BadExample
 
@@ -121,10 +121,16 @@ def _rows(
                     "face_count": len(faces),
                     "simplified": mesh is not read,
                     "unread": printable(", ".join(unread_properties(file.path))),
-                    "area": areas(mesh).sum(),
+                    "area": _area(mesh),
                     "faces": faces.astype(np.int32).ravel(),
                     "triangles": triangles.ravel(),
                 }
+
+
+def _area(mesh: Floats) -> float:
+    """Measured in -1..1, so that nothing overflows but the result, which is then infinite."""
+    _, radius = bounds(mesh)
+    return float(areas(normalise(mesh)).sum()) * radius * radius
 
 
 def _simplified(name: str, mesh: Floats | BadExample, max_faces: int | None) -> Floats | BadExample:
