@@ -94,3 +94,15 @@ def test_the_output_layers_gradient_is_the_same_in_huge_pages_and_outlives_the_n
     found = gradients(vlm_loss.summed_cross_entropy)
     assert not found[0].untyped_storage().resizable()  # so torch did not allocate it
     torch.testing.assert_close(found, gradients(vlm_loss.plain_cross_entropy))
+
+
+def test_large_memory_is_used_again_only_when_no_view_of_it_is_left(monkeypatch):
+    monkeypatch.setattr(huge_pages, "_LEAST_BYTES", 1)
+    weight = torch.empty(300, 8)
+    row = huge_pages.empty_like(weight).fill_(1)[5]
+    other = huge_pages.empty_like(weight).fill_(2)
+    assert row.tolist() == [1] * 8
+    del row
+    assert huge_pages.empty_like(weight).unique().tolist() == [1]  # fresh memory would hold zeros
+    assert huge_pages.empty_like(torch.empty(400, 8)).count_nonzero() == 0
+    assert other.unique().tolist() == [2]
