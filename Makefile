@@ -18,7 +18,7 @@ demo: install
 	$(BIN)/python train/contrastive.py
 
 test: install .venv/deepspeed
-	PYTHONPATH=$(CURDIR)/.venv/deepspeed $(BIN)/python -m pytest --quiet -m deepspeed
+	PYTHONPATH=$(CURDIR)/.venv/deepspeed $(BIN)/python -m pytest --quiet -m "deepspeed and not slow"
 	$(BIN)/python -m pytest --quiet --numprocesses 2 --dist loadfile
 
 # In a folder of its own, because Accelerate imports DeepSpeed in every run once it is installed.

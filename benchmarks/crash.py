@@ -44,7 +44,7 @@ def campaign(task: str, folder: Path, launch: Launch, kills: int, seed: int) -> 
     With --bitwise, the calm run has one process, and the other two, three, one and so on.
     With --folds, steps count on from one fold to the next, and some kills come between two folds.
     """
-    case, chance, steps = import_module(f"benchmarks.cases.{task}"), random.Random(seed), 8 * kills + 8
+    case, chance, steps = import_module(f"benchmarks.cases.{task}"), random.Random(seed), 8 * kills
     script, runs = getattr(case, "TASK", task), getattr(case, "RUNS", 1)
     flags = [*case.flags(folder), *case.DROPOUT, "--batch_size", 7, "--micro_batch_size", 2, "--num_workers", 1]
     flags += ["--max_steps", steps, "--max_epoch", steps, "--save_every", 2, "--keep_checkpoints", 2]

@@ -21,8 +21,9 @@ class Options(BenchOptions):
     width: int = 1024
     """Of the model's six linear layers. With the batch size, it sets the step's length."""
     batch_size: int = 256
-    steps: int = 10
-    pairs: int = 15
+    steps: int = 3
+    """Turns are short and many, since the difference is smaller than a machine's drift."""
+    pairs: int = 80
     own_dataset: bool = False
     """Only a Dataset class of the user's own, whose examples are seeded and read one by one, and no TensorDataset."""
 

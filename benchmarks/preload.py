@@ -1,8 +1,10 @@
 """What the fork server imports once, so that the processes forked from it need not."""
 
 import gc
+import os
 import pkgutil
 from importlib import import_module
+from importlib.util import find_spec
 
 from samestep.utils.config import parse_options
 from samestep.utils.options import TrainOptions
@@ -23,5 +25,8 @@ for name in (
 ):
     getattr(import_module("transformers"), name)
 import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("bert")  # a thousand patterns
+if find_spec("deepspeed"):  # Accelerate then imports it in every run
+    os.environ["DS_ACCELERATOR"] = "cpu"
+    import_module("deepspeed")
 parse_options(TrainOptions, [])
 gc.freeze()  # or each child's first collection would walk, and so copy, all of this

@@ -1,9 +1,18 @@
+import gc
 import os
+import shutil
 
 import pytest
 
 # Set before torch and transformers are imported. One thread a process is fastest for models this small.
 os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1", WANDB_MODE="offline", CUDA_VISIBLE_DEVICES="")
+# Thousands of checkpoints are synced and deleted, which takes no time in memory.
+if os.access("/dev/shm", os.W_OK) and shutil.disk_usage("/dev/shm").free > 8 << 30:
+    os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", "/dev/shm")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection would walk all that the tests import
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -186,7 +186,7 @@ def _save_sheet(cells: Sequence[Cell], target: Path, required: bool) -> str:
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with replacing_file(target) as temporary:
-            contact_sheet(cells).save(temporary)
+            contact_sheet(cells).save(temporary, compress_level=1)
     except OSError as error:
         message = f"The contact sheet cannot be written: {error}. Name another place with --sheet."
         if required:
