@@ -2,13 +2,13 @@
 
 import re
 from copy import copy
-from dataclasses import Field, field, fields, make_dataclass
+from dataclasses import Field, fields, make_dataclass
 from functools import update_wrapper
 from inspect import get_annotations
 from typing import Annotated, Any, get_args, get_type_hints
 
 import tyro
-from tyro.conf import DisallowNone, OmitArgPrefixes, Positional, Suppress, arg
+from tyro.conf import DisallowNone, OmitArgPrefixes, Positional, arg
 
 from samestep.utils.option_values import item_kind
 
@@ -18,9 +18,10 @@ def show_help(options: Any, prog: str | None) -> None:
     same = {"bases": (options,), "frozen": options.__dataclass_params__.frozen, "namespace": {"__doc__": " "}}
     groups = []
     for number, title in enumerate(dict.fromkeys(titles.values())):
-        members = [_member(each, kinds[each.name], titles[each.name] == title) for each in fields(options)]
+        members = [_member(each, kinds[each.name]) for each in fields(options) if titles[each.name] == title]
         # A subclass that hides the other groups' options. tyro reads its help from the source, found by these names.
-        group = make_dataclass(options.__name__, members, **same)
+        group: Any = make_dataclass(options.__name__, members, init=False, repr=False, eq=False, **same)
+        group.__dataclass_fields__ = {name: group.__dataclass_fields__[name] for name, _, _ in members}
         update_wrapper(group, options, assigned=("__module__", "__qualname__", "__firstlineno__"), updated=())
         groups.append((f"group{number}", Annotated[group, arg(name=title)]))
     is_described = not options.__doc__.startswith(f"{options.__name__}(")  # or else dataclass wrote it
@@ -39,9 +40,7 @@ def _titles(options: Any) -> dict[str, str]:
     return {each.name: titles[each.name] for each in fields(options)}
 
 
-def _member(option: Field[Any], kind: Any, shown: bool) -> tuple[str, Any, Any]:
-    if not shown:
-        return option.name, Annotated[Any, Suppress], field(default=None, kw_only=True)
+def _member(option: Field[Any], kind: Any) -> tuple[str, Any, Any]:
     if Positional in get_args(kind):
         several = "..." if item_kind(get_args(kind)[0]) else ""
         kind = Annotated[kind, arg(metavar=option.name.upper() + several, help_behavior_hint="")]
