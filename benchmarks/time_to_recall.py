@@ -33,9 +33,9 @@ class Options(BenchOptions):
     recall: float = 0.2
     """From text to image, at 1."""
     sides: tuple[Literal["samestep", "open_clip"], ...] = ("samestep", "open_clip")
-    batch_size: int = 64
-    """open_clip's, like the options below."""
-    learning_rate: float = 1e-3
+    batch_size: int = 256
+    """open_clip's, like the options below. The defaults needed the fewest pairs in a search on Flickr8k."""
+    learning_rate: float = 3e-3
     epochs: int = 1
     pooling: Literal["token", "avg"] = "token"
     head: Literal["linear", "mlp"] = "linear"
