@@ -7,8 +7,9 @@ import pytest
 # Set before torch and transformers are imported. One thread a process is fastest for models this small.
 os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1", WANDB_MODE="offline", CUDA_VISIBLE_DEVICES="")
 # Thousands of checkpoints are synced and deleted, which takes no time in memory.
-if os.access("/dev/shm", os.W_OK) and shutil.disk_usage("/dev/shm").free > 8 << 30:
-    os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", "/dev/shm")
+if os.access("/dev/shm", os.W_OK) and not os.statvfs("/dev/shm").f_flag & os.ST_NOEXEC:  # some tests run scripts
+    has_room = shutil.disk_usage("/dev/shm").free > 8 << 30
+    os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", "/dev/shm" if has_room else "")
 
 
 def pytest_collection_finish():
