@@ -5,7 +5,7 @@ PEERS = .venv-peers/bin
 DATA ?= data
 FLAGS ?=
 
-.PHONY: install demo test test-slow test-gpu lint peers bench
+.PHONY: install demo test test-plain test-deepspeed test-slow test-gpu lint peers bench
 
 install: .venv/installed
 
@@ -18,8 +18,14 @@ demo: install
 	$(BIN)/python train/contrastive.py
 
 test: install .venv/deepspeed
-	PYTHONPATH=$(CURDIR)/.venv/deepspeed $(BIN)/python -m pytest --quiet -m "deepspeed and not slow"
+	@$(MAKE) --no-print-directory --keep-going --jobs 2 test-plain test-deepspeed
+
+test-plain: install
 	$(BIN)/python -m pytest --quiet --numprocesses 2 --dist loadfile
+
+test-deepspeed: .venv/deepspeed
+	PYTHONPATH=$(CURDIR)/.venv/deepspeed $(BIN)/python -m pytest --quiet -m "deepspeed and not slow" \
+		$$(grep -rl --include='test_*.py' mark.deepspeed tests)
 
 # In a folder of its own, because Accelerate imports DeepSpeed in every run once it is installed.
 .venv/deepspeed: | install

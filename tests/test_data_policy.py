@@ -122,6 +122,7 @@ def test_every_task_and_inspect_give_the_same_splits_counts_and_verdict(task, ca
         raise SystemExit(0)
 
     monkeypatch.setattr(Splits, "report", end_before_the_model)
+    monkeypatch.setattr("samestep.tasks.common.inspection.contact_sheet", lambda cells: Image.new("RGB", (1, 1)))
     training = run(capsys, "train", task, f"--train_data d --checkpoint_dir run {flags}")
     inspection = run(capsys, "inspect", task, f"d --check {flags}")
 

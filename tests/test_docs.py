@@ -98,7 +98,7 @@ def run_in(folder, script):
     run_path(script)
 
 
-@pytest.mark.parametrize("processes", [1, 2])
+@pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_the_task_in_the_docs_trains_and_resumes(tmp_path, processes):
     code = re.findall(r"```python\n(.*?)```", (ROOT / "docs/your_task.md").read_text(), re.S)[0]
     assert len([line for line in code.splitlines() if line]) <= 30

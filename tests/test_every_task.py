@@ -13,8 +13,15 @@ from tests import pretend_device
 from tests.engine.test_launches import FSDP, ZERO
 from tests.runs import assert_same_steps
 
+CASES = [*TASKS, "catalogue", "mesh_points"]
 
-@pytest.fixture(scope="module", params=[*TASKS, "catalogue", pytest.param("mesh_points", marks=pytest.mark.slow)])
+
+def cases(*by_default):
+    """All cases. Those that are not named run with the slow tests."""
+    return [pytest.param(name, marks=() if name in by_default else pytest.mark.slow) for name in CASES]
+
+
+@pytest.fixture(scope="module", params=cases(*TASKS, "catalogue"))
 def task(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     case = import_module(f"benchmarks.cases.{request.param}")
@@ -42,6 +49,7 @@ def test_gradient_checkpointing_and_loader_workers_keep_the_step(task):
     assert_same_steps(run, task.alone, 1e-4)
 
 
+@pytest.mark.parametrize("task", cases("contrastive", "vlm", "finetune", "mesh"), indirect=True)
 @pytest.mark.parametrize("env", [FSDP, pytest.param(ZERO, marks=pytest.mark.slow)], ids=["fsdp", "zero"])
 def test_shards_take_the_same_step_and_export_an_ordinary_model(task, env):
     run = task(next(iter(env)), "--micro_batch_size", 3, processes=2, env=env)
@@ -50,12 +58,12 @@ def test_shards_take_the_same_step_and_export_an_ordinary_model(task, env):
     assert shapes[0] == shapes[1]
 
 
-def test_kills_at_random_moments_lose_nothing(task):
-    """The tasks take turns at the launches, and `python -m benchmarks.crash` has every pair."""
-    launch = ("one", "ddp", "fsdp")[list(TASKS).index(task.script) % 3]
+@pytest.mark.parametrize("launch", ["one", *(pytest.param(each, marks=pytest.mark.slow) for each in ("ddp", "fsdp"))])
+def test_kills_at_random_moments_lose_nothing(task, launch):
     assert campaign(task.name, task.folder, launch, kills=2, seed=0)[-1].inside_save
 
 
+@pytest.mark.parametrize("task", cases("exif", "pretrain", "catalogue"), indirect=True)
 def test_a_bitwise_run_that_is_killed_and_resumed_on_other_process_counts_ends_bit_identical(task):
     """Two processes are killed and three resume, against one that is left alone."""
     assert len(campaign(task.name, task.folder, "bitwise", kills=1, seed=0)) == 1

@@ -4,6 +4,7 @@ import ast
 import json
 import subprocess
 import sys
+from functools import cache
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
@@ -14,6 +15,7 @@ ROOT = Path(__file__).parent.parent
 LEVELS = {"utils": 0, "engine": 1, "readers": 1, "tasks": 2, "train": 3, "infer": 3}
 
 
+@cache
 def import_graph(root):
     """For each module, the modules that it imports: at the top, inside functions, or only for their types."""
     files = [path for folder in LEVELS for path in (root / folder).rglob("*.py")]

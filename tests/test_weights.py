@@ -260,6 +260,7 @@ def test_a_damaged_shard_is_named_and_the_best_model_comes_back_from_shards(tmp_
     torch.testing.assert_close(tensors(tmp_path / "best"), best, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @on_pretend_device
 def test_the_device_never_holds_a_second_copy_of_the_model(tmp_path):
     words = vlm.flags(tmp_path)

@@ -94,7 +94,7 @@ def attempt(folder, number, seeds):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(20), pytest.param(range(20, 200), marks=pytest.mark.slow)], ids=["few", "many"]
+    "seeds", [range(10), pytest.param(range(10, 200), marks=pytest.mark.slow)], ids=["few", "many"]
 )
 def test_any_script_takes_the_steps_of_a_plain_loop(tmp_path, seeds):
     for number, processes in itertools.product(range(3), (1, 2, 3)):

@@ -168,11 +168,12 @@ def compiled(folder, name, backend):
     assert found == pytest.approx(norms(folder / "eager", name), rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "backend"),
     [
         ("drop-path", "aot_eager"),
-        *(pytest.param(name, "inductor", marks=pytest.mark.slow) for name in ("bert", "lora", "handwritten")),
+        *((name, "inductor") for name in ("bert", "lora", "handwritten")),
     ],
 )
 def test_a_compiled_model_draws_the_same_masks(tmp_path, name, backend):

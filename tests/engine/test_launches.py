@@ -50,9 +50,9 @@ def assert_like_one_process(folder, alone):
     [
         pytest.param("single", "processes=1 kind=NO sharded=False", marks=pytest.mark.slow),
         ("cpu_2_processes", "processes=2 kind=MULTI_CPU sharded=False"),
-        ("fsdp2", "processes=2 kind=FSDP sharded=True"),
+        pytest.param("fsdp2", "processes=2 kind=FSDP sharded=True", marks=pytest.mark.slow),
         pytest.param("multi_gpu", "processes=2 kind=MULTI_CPU sharded=False", marks=pytest.mark.slow),
-        pytest.param("deepspeed_zero2", "processes=2 kind=DEEPSPEED sharded=False", marks=pytest.mark.deepspeed),
+        pytest.param("deepspeed_zero2", "processes=2 kind=DEEPSPEED sharded=False", marks=pytest.mark.slow),
     ],
 )
 def test_each_config_takes_the_steps_of_one_process(tmp_path, alone, name, expected):
@@ -62,6 +62,7 @@ def test_each_config_takes_the_steps_of_one_process(tmp_path, alone, name, expec
     assert_like_one_process(tmp_path, alone)
 
 
+@pytest.mark.slow
 def test_two_machines_started_by_the_slurm_script_resume_a_run(tmp_path, alone):
     stand_ins = {
         "scontrol": "echo 127.0.0.1; echo 127.0.0.1",

@@ -168,17 +168,17 @@ def test_a_resumed_run_ends_where_a_plain_loop_does(tmp_path, name):
     crash_resume_and_compare(tmp_path, name, tolerance=1e-15 if "sparse" in name else 0.0)
 
 
-def on_two_processes(folder, name):
-    prepare = name not in ("sparse embedding", "new group", "shared buffers")
-    crash_resume_and_compare(folder, name, 1e-12, micro_batch_size=1, prepare=prepare)
+def on_two_processes(folder):
+    for name in sorted(SCRIPTS.keys() - {"float32 state", "state in groups"}):
+        print(f"Script: {name}", flush=True)
+        prepare = name not in ("sparse embedding", "new group", "shared buffers")
+        crash_resume_and_compare(folder / name, name, 1e-12, micro_batch_size=1, prepare=prepare, save_every=2)
 
 
-@pytest.mark.parametrize("name", [name for name in SCRIPTS if name not in ("float32 state", "state in groups")])
-def test_and_so_it_does_on_two_processes_with_a_plain_accelerator(tmp_path, name):
-    Job(on_two_processes, tmp_path, name, processes=2).finish()
-    if name == "unused layer":  # its second loss comes from one example, and so from one process
-        assert logged(tmp_path, "train/rare_loss")[2] == 0.25
-        assert list(logged(tmp_path, "train/rare_loss")) == [2, 8]
+def test_and_so_it_does_on_two_processes_with_a_plain_accelerator(tmp_path):
+    Job(on_two_processes, tmp_path, processes=2).finish()
+    rare = logged(tmp_path / "unused layer", "train/rare_loss")  # from one example, and so from one process
+    assert (list(rare), rare[2]) == ([2, 8], 0.25)
 
 
 def under_fsdp(folder):
