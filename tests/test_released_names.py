@@ -13,11 +13,14 @@ from samestep.moved import MOVED
 from samestep.utils.config import parse_options
 from tests.released import surface
 
-LINES = (Path(__file__).parent / "released/0.1/surface.jsonl").read_text().splitlines()
+RELEASES = {
+    path.parent.name: [json.loads(line) for line in path.read_text().splitlines()]
+    for path in sorted(Path(__file__).parent.glob("released/*/surface.jsonl"))
+}
 
 
-def recorded(wanted):
-    return {name: details for kind, name, details in map(json.loads, LINES) if kind == wanted}
+def recorded(release, wanted):
+    return {name: details for kind, name, details in RELEASES[release] if kind == wanted}
 
 
 def is_compatible(released, current):
@@ -50,9 +53,10 @@ def test_a_signature_may_only_gain_optional_parameters(changed, accepted):
     assert is_compatible(["a", "b=1", "*", "c=2"], surface.parameters(changed)) == accepted
 
 
-def test_every_released_module_imports():
+@pytest.mark.parametrize("release", RELEASES)
+def test_every_released_module_imports(release):
     missing = {}
-    for name in recorded("module"):
+    for name in recorded(release, "module"):
         try:
             import_module(name)
         except ImportError as error:
@@ -74,9 +78,10 @@ def test_the_function_that_saved_a_vision_language_model_still_does(tmp_path):
     assert all(map(torch.equal, samestep.load(tmp_path).parameters(), model.parameters()))
 
 
-def test_every_public_name_is_there_with_its_signature():
+@pytest.mark.parametrize("release", RELEASES)
+def test_every_public_name_is_there_with_its_signature(release):
     broken = []
-    for name, released in recorded("name").items():
+    for name, released in recorded(release, "name").items():
         try:
             thing = surface.find(name)
         except (ImportError, AttributeError) as error:
@@ -90,9 +95,11 @@ def test_every_public_name_is_there_with_its_signature():
     assert not broken, "\n".join(broken)
 
 
-@pytest.mark.parametrize("command", recorded("command"))
-def test_a_command_keeps_its_arguments_flags_defaults_and_aliases(command):
-    released, current = recorded("command")[command], surface.describe_command(command)
+@pytest.mark.parametrize(
+    ("release", "command"), [(each, name) for each in RELEASES for name in recorded(each, "command")]
+)
+def test_a_command_keeps_its_arguments_flags_defaults_and_aliases(release, command):
+    released, current = recorded(release, "command")[command], surface.describe_command(command)
     assert current["positional"] == released["positional"]
     assert set(current["required"]) <= set(released["required"])
     assert {name: current["defaults"].get(name, "is gone") for name in released["defaults"]} == released["defaults"]

@@ -7,6 +7,7 @@ import ast
 import inspect
 import json
 import pkgutil
+import re
 import sys
 from dataclasses import MISSING, fields
 from importlib import import_module
@@ -25,6 +26,7 @@ from samestep.utils.options import TrainOptions
 REACHED = """
 engine.Evaluation: __iter__ gather sum
 readers.splits.Splits: report
+tasks.contrastive.index.Index: open search
 tasks.contrastive.model.ContrastiveModel: forward encode_images encode_texts logits export
 tasks.exif.localise.Finding: score heat_map mask
 tasks.exif.model.ExifModel: encode_patches export
@@ -34,10 +36,10 @@ tasks.mesh.sampling.Sample: label
 tasks.mesh.store.Meshes: text
 tasks.series.batches.Examples: collate
 tasks.series.card.Card: read cutting
-tasks.series.model.Classifier: forward export
-tasks.series.model.Rebuilder: forward export
+tasks.series.model.Classifier: forward embed predict export
+tasks.series.model.Rebuilder: forward embed export
 tasks.series.splits.Splits: check_classes
-tasks.vlm.model.Answerer: forward answer export
+tasks.vlm.model.Answerer: forward answer detect export
 utils.Logger: log_messages warn log_scalars log_picture
 utils.options.TrainOptions: __post_init__ at_least is_demo task default_epochs demo may_change
 """
@@ -67,7 +69,8 @@ def parameters(thing):
         if each.kind == each.KEYWORD_ONLY and not any(word.startswith("*") for word in found):
             found.append("*")
         stars = {each.VAR_POSITIONAL: "*", each.VAR_KEYWORD: "**"}.get(each.kind, "")
-        found.append(stars + each.name + ("" if each.default is each.empty else f"={each.default!r}"))
+        default = re.sub(r"<function .*>", "<function>", repr(each.default))  # without its address
+        found.append(stars + each.name + ("" if each.default is each.empty else f"={default}"))
     return found
 
 
@@ -113,11 +116,15 @@ def describe_command(command):
 def public_names(scripts, modules):
     names = {f"{module}:{name}" for module in modules for name in getattr(import_module(module), "__all__", ())}
     for script in scripts:
-        for node in ast.walk(ast.parse(script.read_text())):
+        nodes = list(ast.walk(ast.parse(script.read_text())))
+        used = [(getattr(node.value, "id", None), node.attr) for node in nodes if isinstance(node, ast.Attribute)]
+        for node in nodes:
             if isinstance(node, ast.ImportFrom) and node.module.startswith("samestep"):
-                names |= {f"{node.module}:{each.name}" for each in node.names if each.name != "building"}
-            elif isinstance(node, ast.Attribute) and getattr(node.value, "id", None) == "building":
-                names.add(f"samestep.tasks.series.building:{node.attr}")
+                for each in node.names:
+                    if (module := f"{node.module}.{each.name}") in modules:
+                        names |= {f"{module}:{member}" for owner, member in used if owner == each.name}
+                    else:
+                        names.add(f"{node.module}:{each.name}")
         names.add(f"samestep.{script.parent.name}.{script.stem}:main")
     for line in REACHED.strip().splitlines():
         path, _, members = line.partition(":")
@@ -130,12 +137,14 @@ def record(folder):
     modules = [each.name for each in pkgutil.walk_packages(samestep.__path__, "samestep.")]
     commands = [f"{name} {task}" for name in ("train", "inspect") for task in cli.TASKS]
     commands += [name for name in cli.COMMANDS if name not in ("train", "inspect")]
-    names = public_names(folder.glob("*/*.py"), ["samestep", *modules])
+    scripts = [path for kind in ("train", "infer") for path in Path(samestep.__path__[0], kind).glob("[!_]*.py")]
+    names = public_names(scripts, ["samestep", *modules])
     lines = [
         *(["module", name, None] for name in modules),
         *(["name", name, parameters(find(name))] for name in names),
         *(["command", name, describe_command(name)] for name in commands),
     ]
+    folder.mkdir()  # which refuses to rewrite a release
     (folder / "surface.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
 
 
