@@ -166,6 +166,7 @@ def test_a_lost_network_saves_on_two_processes_and_the_run_goes_on_to_the_same_m
         words = ["train", "contrastive", *flags, "--train_data", data, "--checkpoint_dir", tmp_path / name]
         return samestep(*words, processes=2)
 
+    start(web.url_of(local), "whole").finish()  # which caches the check for leaks, or that would meet the fault first
     # One image of the fourth step, which only one of the processes asks for.
     stream = load(web.url_of(local), streaming=True, val_data=[val]).train
     lost = list(stream.records(0, 0))[13][1].image
@@ -176,6 +177,5 @@ def test_a_lost_network_saves_on_two_processes_and_the_run_goes_on_to_the_same_m
     assert list(logged(tmp_path / "run", "train/loss")) == [1, 2, 3]
     web.fault = lambda *_: None
     assert "Resuming from" in start(web.url_of(local), "run").finish()
-    start(local, "whole").finish()
     assert_identical(tmp_path / "run", tmp_path / "whole")
     assert (tmp_path / "run/skipped.csv").read_text().split() == ["file,row,reason"]
