@@ -3,8 +3,8 @@
 from typing import Any
 
 import numpy as np
-from accelerate.utils import gather_object
 
+from samestep.engine.distributed.collectives import all_gather_objects
 from samestep.tasks.common.inference import batches
 from samestep.tasks.mesh.quality import copy_share, quality
 from samestep.tasks.mesh.render import mesh_sheet
@@ -45,5 +45,5 @@ def _draw(model: Decoder, texts: list[str], sampling: Sampling, evaluation: Any)
     for indices in batches(mine, _SAMPLES_AT_ONCE):
         drawn += zip(indices, sample_batch(model, indices, sampling, [texts[index] for index in indices]), strict=True)
     evaluation.wait()
-    gathered = dict(gather_object(drawn))
+    gathered = {index: sample for part in all_gather_objects(accelerator, drawn) for index, sample in part}
     return [gathered[index] for index in range(len(texts))]

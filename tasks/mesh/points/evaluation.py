@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from accelerate.utils import gather_object
 from scipy.ndimage import distance_transform_edt
 
+from samestep.engine.distributed.collectives import all_gather_objects
 from samestep.tasks.mesh.augment import TURNS, turn
 from samestep.tasks.mesh.grid import Floats
 from samestep.tasks.mesh.options import TEMPERATURE
@@ -38,11 +38,12 @@ def score_reconstructions(model: Pointer, evaluation: Any, training_meshes: Mesh
     if truths and training_meshes and evaluation.is_last:
         for index, nearest in zip(truths, nearest_meshes(list(truths.values()), training_meshes), strict=True):
             rows[index].append(mesh_distances(nearest, truths[index])[0])
-    shown = dict(gather_object([(index, made[index]) for index in chosen[: args.sheet_samples] if index in made]))
+    for_sheet = {index: made[index] for index in chosen[: args.sheet_samples] if index in made}
+    shown = {index: mesh for part in all_gather_objects(accelerator, for_sheet) for index, mesh in part.items()}
     if evaluation.is_main and shown:
         pairs = [(dataset.cloud(index), shown[index], "") for index in chosen[: args.sheet_samples]]
         evaluation.picture("samples", comparison_sheet(pairs))
-    table = [row for _, row in sorted(gather_object(list(rows.items())))]
+    table = [row for _, row in sorted(pair for part in all_gather_objects(accelerator, rows) for pair in part.items())]
     means = np.mean(table, axis=0).tolist() if table else []
     return dict(zip(("chamfer", "hausdorff", "nearest_chamfer"), means, strict=False))
 
