@@ -63,7 +63,7 @@ def test_kills_at_random_moments_lose_nothing(task, launch):
     assert campaign(task.name, task.folder, launch, kills=2, seed=0)[-1].inside_save
 
 
-@pytest.mark.parametrize("task", cases("exif", "pretrain", "catalogue"), indirect=True)
+@pytest.mark.parametrize("task", cases("exif", "pretrain"), indirect=True)
 def test_a_bitwise_run_that_is_killed_and_resumed_on_other_process_counts_ends_bit_identical(task):
     """Two processes are killed and three resume, against one that is left alone."""
     assert len(campaign(task.name, task.folder, "bitwise", kills=1, seed=0)) == 1

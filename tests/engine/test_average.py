@@ -107,7 +107,7 @@ def test_a_plain_namespace_averages_buffers_and_bf16_weights_in_float32(tmp_path
 
 @pytest.mark.parametrize(
     "env",
-    [pytest.param({}, marks=pytest.mark.slow), FSDP, pytest.param(ZERO, marks=pytest.mark.deepspeed)],
+    [pytest.param({}, marks=pytest.mark.slow), FSDP, pytest.param(ZERO, marks=pytest.mark.slow)],
     ids=["ddp", "fsdp", "zero"],
 )
 def test_the_average_moves_between_several_processes_and_one(whole, tmp_path, env):
