@@ -103,6 +103,7 @@ def measure(source: str, cache: str) -> Costs:
     assert splits is not None and isinstance(splits.train, Examples)
     peak, held = megabytes("VmHWM") - resident, megabytes("RssAnon") - allocated
 
+    os.sync()  # or the pages of the new cache files would count as the worker's own
     gc.freeze()
     mine, theirs = multiprocessing.Pipe()
     worker = multiprocessing.get_context("fork").Process(target=read_as_a_worker, args=(splits.train, theirs))
