@@ -12,6 +12,7 @@ import contextlib
 import csv
 import io
 import json
+import os
 import re
 import tempfile
 from collections import defaultdict
@@ -71,7 +72,7 @@ class Options:
     features: tuple[str, ...] = ()
     """The fixed heads, in place of the usual ones."""
     jobs: int = 1
-    """Runs at once."""
+    """Runs at once, each on one thread."""
     out: Path | None = None
     """Keep the runs here, so that the same command goes on where it stopped. Default: a temporary folder."""
 
@@ -80,13 +81,13 @@ def main(args: Options) -> None:
     for package in ("aeon", "pyriemann"):
         if not find_spec(package):
             print(f"{package} is not installed, so it does not run.")
-    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
-        each: Any = map
-        if args.jobs > 1:
-            each = stack.enter_context(ProcessPoolExecutor(args.jobs, get_context("spawn"))).map
+    if args.jobs < 1:
+        raise UserError("--jobs must be at least 1.")
+    os.environ["OMP_NUM_THREADS"] = "1"  # for the pool's processes
+    with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(args.jobs, get_context("spawn")) as pool:
         cells: defaultdict[tuple[str, str, str], defaultdict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
         jobs = list(plan(args, args.out or Path(scratch)))
-        for (seed, _), scores in zip(jobs, each(call, [job for _, job in jobs]), strict=True):
+        for (seed, _), scores in zip(jobs, pool.map(call, [job for _, job in jobs]), strict=True):
             for (table, row, column), score in scores.items():
                 print(f"{table}; {row}; {column}; seed {seed}: {score:.3f}", flush=True)
                 cells[table, row, column][seed].append(score)
