@@ -29,7 +29,7 @@ SCRIPTS = {
     **{f"-m {name}": name for name in BENCHMARKS},
     "-m tests.device.report": "tests.device.report",
 }
-LAUNCHER = {"config_file", "num_processes", "num_machines", "machine_rank", "main_process_ip", "cpu"}
+LAUNCHER = {"config_file", "num_processes", "num_machines", "machine_rank", "main_process_ip", "cpu", "gpu_ids"}
 
 
 def commands(page):
