@@ -5,7 +5,7 @@ PEERS = .venv-peers/bin
 DATA ?= data
 FLAGS ?=
 
-.PHONY: install demo test test-plain test-deepspeed test-slow test-gpu lint peers bench
+.PHONY: install demo test test-plain test-deepspeed test-slow test-gpu wheelhouse gpu-report lint peers bench
 
 install: .venv/installed
 
@@ -39,6 +39,31 @@ test-slow: .venv/deepspeed
 test-gpu: install
 	$(BIN)/python -m tests.device.report $(FLAGS)
 
+# For a machine that has torch and no network. WHEEL_PYTHON and WHEEL_MACHINE describe that machine.
+WHEEL_PYTHON ?= 3.12
+WHEEL_MACHINE ?= x86_64
+wheelhouse:
+	rm -f wheelhouse/*.whl
+	$(PYTHON) -m pip download --quiet --disable-pip-version-check --no-deps --only-binary=:all: --dest wheelhouse \
+		--python-version $(WHEEL_PYTHON) --implementation cp -r benchmarks/wheelhouse.txt \
+		$(foreach tag,_2_28 _2_27 _2_24 _2_17 2014,--platform manylinux$(tag)_$(WHEEL_MACHINE))
+	du -sh wheelhouse
+
+.venv-wheelhouse/installed: $(wildcard wheelhouse/*.whl)
+	rm -rf .venv-wheelhouse
+	$(PYTHON) -m pip install --quiet --disable-pip-version-check --no-index --no-deps --no-compile \
+		--target .venv-wheelhouse $^
+	touch $@
+
+# With a wheelhouse, on the machine's own Python and torch, which stay as they are. Otherwise in the peers' environment.
+ifneq ($(wildcard wheelhouse/*.whl),)
+gpu-report: .venv-wheelhouse/installed
+	PYTHONPATH=$(CURDIR)/src:$(CURDIR)/.venv-wheelhouse $(PYTHON) -m benchmarks.gpu.report $(FLAGS)
+else
+gpu-report: peers
+	$(PEERS)/python -m benchmarks.gpu.report $(FLAGS)
+endif
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -64,6 +89,7 @@ bench: install peers
 	run $(BIN)/python -m benchmarks.mesh; \
 	run $(BIN)/python -m benchmarks.engine_costs; \
 	run $(BIN)/python -m benchmarks.same_step_costs --data $(DATA)/flickr8k/train; \
+	$(BIN)/python -m benchmarks.launches || failed=1; \
 	$(BIN)/python -m benchmarks.search || failed=1; \
 	$(BIN)/python -m benchmarks.memory || failed=1; \
 	$(PEERS)/python -m benchmarks.loader_peer --data $(DATA)/camera_photos || failed=1; \

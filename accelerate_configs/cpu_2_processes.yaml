@@ -6,5 +6,4 @@ gpu_ids: "-1,-1"  # hides any GPU; the launcher insists on two entries
 num_machines: 1
 num_processes: 2
 main_process_ip: 127.0.0.1
-mixed_precision: "no"
 use_cpu: false

@@ -9,5 +9,4 @@ deepspeed_config:
   zero3_init_flag: false
 num_machines: 1
 num_processes: 2
-mixed_precision: "no"
 use_cpu: false

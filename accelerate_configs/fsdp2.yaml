@@ -9,5 +9,4 @@ fsdp_config:
   fsdp_offload_params: false
 num_machines: 1
 num_processes: 2
-mixed_precision: "no"
 use_cpu: false

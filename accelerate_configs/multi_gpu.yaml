@@ -4,5 +4,4 @@ distributed_type: MULTI_GPU
 gpu_ids: all
 num_machines: 1
 num_processes: 2
-mixed_precision: "no"
 use_cpu: false

@@ -10,5 +10,4 @@ main_process_ip: 127.0.0.1
 main_process_port: 29500
 rdzv_backend: static
 same_network: true
-mixed_precision: "no"
 use_cpu: false

@@ -12,7 +12,7 @@
 set -euo pipefail
 
 first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
-export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=170  # seconds that the launcher allows for that save
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=170  # seconds that the launcher allows for that save; torch 2.11 allows 30
 
 # In SLURM 22.05 and 23.02, srun does not inherit --cpus-per-task (see that option in sbatch's manual), which leaves a
 # machine's processes and loader workers one core. The rank differs on each machine, so it is expanded there.

@@ -7,12 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import trainers
+from benchmarks.cases.clip import write_clip
 from benchmarks.harness import Clock, compare
 from benchmarks.pairs import PairOptions, read_pairs, shared_batch, train_ours
 from samestep.utils.errors import require
 from samestep.utils.script import run_script
 
 SCALE = 20.0  # sentence-transformers' own, which it does not learn
+_QUARTER_WIDTHS: dict[str, Any] = {
+    "vision": {"hidden_size": 192, "intermediate_size": 768, "num_attention_heads": 3},
+    "text": {"hidden_size": 128, "intermediate_size": 512, "num_attention_heads": 2},
+    "projection_dim": 128,
+}
 
 
 @dataclass
@@ -67,38 +73,11 @@ def in_micro_batches(options: Options, clock: Clock) -> None:
     library.SentenceTransformerTrainer(model, settings, data, loss=loss, callbacks=callbacks).train()
 
 
-def write_clip(options: Options, folder: Path) -> None:
-    import torch
-    import transformers
-    from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
-    from tokenizers.trainers import BpeTrainer
-
-    from samestep.tasks.common.pretrained import save_model
-
-    bpe = Tokenizer(models.BPE(end_of_word_suffix="</w>"))
-    bpe.normalizer, bpe.pre_tokenizer = normalizers.Lowercase(), pre_tokenizers.Whitespace()
-    trainer = BpeTrainer(vocab_size=10_000, end_of_word_suffix="</w>", show_progress=False)
-    bpe.train_from_iterator([text for _, text in read_pairs(options.data)], trainer)
-    bpe.add_special_tokens(["<|startoftext|>", "<|endoftext|>"])
-    merges = Path(bpe.model.save(str(folder))[1]).read_text().splitlines()[1:]
-    tokenizer = transformers.CLIPTokenizer(
-        vocab=bpe.get_vocab(), merges=[tuple(line.split()) for line in merges], model_max_length=77
-    )
-    vision = {"hidden_size": 192, "intermediate_size": 768, "num_attention_heads": 3}
-    text = {"hidden_size": 128, "intermediate_size": 512, "num_attention_heads": 2}
-    ids = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
-    config = transformers.CLIPConfig(
-        text_config=text | ids, vision_config=vision, projection_dim=128, logit_scale_init_value=math.log(SCALE)
-    )
-    torch.manual_seed(0)
-    save_model(transformers.CLIPModel(config), folder)
-    transformers.CLIPProcessor(transformers.CLIPImageProcessor(), tokenizer).save_pretrained(folder)
-
-
 def main(options: Options) -> None:
     with tempfile.TemporaryDirectory() as folder:
         if not options.model:
-            write_clip(options, Path(folder))
+            texts = [text for _, text in read_pairs(options.data)]
+            write_clip(Path(folder), texts, **_QUARTER_WIDTHS, logit_scale_init_value=math.log(SCALE))
         name = options.model or "CLIP B/32 at a quarter of its widths"
         title = f"{name}, batch {options.batch_size} in micro-batches of {options.micro_batch_size}"
         peers = {"sentence-transformers": in_micro_batches, "the same, in two halves": in_halves}

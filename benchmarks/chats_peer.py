@@ -65,7 +65,7 @@ def sft_trainer(options: Options, clock: Clock) -> None:
     import peft
     import transformers
 
-    from samestep.tasks.vlm.chat import set_image_size
+    from samestep.tasks.vlm.tiled import set_image_size
 
     args, trl = _recipe(options, clock), trainers.trl()
     model = transformers.AutoModelForImageTextToText.from_pretrained(args.model, dtype="float32")

@@ -32,11 +32,11 @@ class Options(BenchOptions):
     steps: int = 1
 
 
-def _simulated(folder: Path) -> Path:
+def write_photos(folder: Path, size: int = 256) -> Path:
     from samestep.readers.exif.tags import TAGS
     from samestep.tasks.exif.simulated import simulate_photos
 
-    for number, path in enumerate(simulate_photos(folder, per_camera=4, size=256)):
+    for number, path in enumerate(simulate_photos(folder, per_camera=4, size=size)):
         tags = {tag.name: 1 + (number + place) % 3 for place, tag in enumerate(TAGS[5 : 30 + number % 5])}
         path.with_suffix(".json").write_text(json.dumps({"exif": tags}))
     return folder
@@ -53,7 +53,7 @@ def _set_up(options: Options, clock: Clock) -> tuple[Any, Any, Any, Any]:
     settings: dict[str, Any] = {name: getattr(options, name) for name in names} | clock.run_options()
     settings |= {"head": "linear", "optimizer": "adam", "base_lr": 1e-4, "weight_decay": 1e-4, "clip_gradient": 0}
     settings |= {"temperature": 0.01, "fixed_temperature": True, "dropout": 0, "val_fraction": 0}
-    args = RunOptions(train_data=(str(options.data or _simulated(clock.folder / "photos")),), **settings)
+    args = RunOptions(train_data=(str(options.data or write_photos(clock.folder / "photos")),), **settings)
     accelerator, logger = start_run(args)
     splits = load_photo_splits(args, logger)
     model = build_model(args, None, splits)

@@ -50,13 +50,15 @@ class Clock:
     def __init__(self, options: BenchOptions, driver: Connection, folder: Path) -> None:
         self.options, self.driver = options, driver
         self.folder = folder  # for scratch files
-        self.losses: list[float] = []  # sides whose batches differ first add the loss of one batch that they share
+        self.losses: list[Any] = []  # sides whose batches differ first add the loss of one batch that they share
+        self.flops = 0.0  # of an example, where a benchmark counts them
         self.baseline = 0  # bytes that the side's peak memory leaves out
         self.left, self.examples = max(1, options.warm_up), 0
         self.began, self.began_cpu = time.perf_counter(), time.process_time()
 
-    def tick(self, loss: float, examples: int = 1) -> None:
-        self.losses.append(float(loss))
+    def tick(self, loss: Any, examples: int = 1) -> None:
+        """A loss that is a tensor is read only after the turn, so that a side need not wait for its device."""
+        self.losses.append(loss)
         self.left, self.examples = self.left - 1, self.examples + examples
         if self.left:
             return
@@ -64,7 +66,7 @@ class Clock:
             sys.modules["torch"].cuda.synchronize()
         seconds, cpu = time.perf_counter() - self.began, time.process_time() - self.began_cpu
         peak = peak_bytes(self.options.device) - self.baseline
-        self.driver.send((self.examples / seconds, self.examples / cpu, self.losses, peak))
+        self.driver.send((self.examples / seconds, self.examples / cpu, [*map(float, self.losses)], peak, self.flops))
         self.driver.recv()
         self.left, self.examples = self.options.steps, 0
         self.began, self.began_cpu = time.perf_counter(), time.process_time()
@@ -112,16 +114,24 @@ def train(clock: Clock, args: Any, model: Any, accelerator: Any, optimizer: Any,
     do_train(args, model, accelerator, optimizer, {"train": loader}, {}, TickingLogger(clock.folder, accelerator))
 
 
+class OutOfTime(Exception):
+    pass
+
+
 @dataclass
 class Timings:
     rates: list[float] = field(default_factory=list)  # examples a second, in each turn
     cpu_rates: list[float] = field(default_factory=list)  # the same by CPU time, which a busy machine distorts less
     losses: list[float] = field(default_factory=list)  # of every step, from the first
     peak_bytes: int = 0
+    flops: float = 0.0
 
 
-def take_turns(options: BenchOptions, sides: Mapping[str, Side]) -> dict[str, Timings]:
-    """A side that waits is frozen with its loader workers, so that it cannot read ahead in another's time."""
+def take_turns(options: BenchOptions, sides: Mapping[str, Side], deadline: float | None = None) -> dict[str, Timings]:
+    """A side that waits is frozen with its loader workers, so that it cannot read ahead in another's time.
+
+    At the `deadline`, by `time.monotonic`, all are ended and `OutOfTime` is raised.
+    """
     timings = {name: Timings() for name in sides}
     running: dict[str, tuple[int, Connection]] = {}
 
@@ -131,7 +141,9 @@ def take_turns(options: BenchOptions, sides: Mapping[str, Side]) -> dict[str, Ti
             if timed:
                 os.killpg(group, signal.SIGCONT)
                 connection.send(None)
-            rate, cpu_rate, timings[name].losses, timings[name].peak_bytes = connection.recv()
+            if deadline is not None and not connection.poll(max(0, deadline - time.monotonic())):
+                raise OutOfTime
+            rate, cpu_rate, timings[name].losses, timings[name].peak_bytes, timings[name].flops = connection.recv()
         except (EOFError, OSError):
             raise RunError(f"The side '{name}' ended early; its error is above.") from None
         os.killpg(group, signal.SIGSTOP)

@@ -30,13 +30,13 @@ class Options(BenchOptions):
     heads: int = 2
 
 
-def _cylinders(folder: Path) -> Path:
+def write_cylinders(folder: Path, count: int = 256, most_faces: int = MAX_FACES) -> Path:
     import numpy as np
     from trimesh.creation import cylinder
 
     folder.mkdir()
     random = np.random.default_rng(0)
-    for number, faces in enumerate(random.lognormal(np.log(128), 0.8, 256).clip(12, MAX_FACES)):
+    for number, faces in enumerate(random.lognormal(np.log(128), 0.8, count).clip(12, most_faces)):
         cylinder(radius=1, height=random.uniform(0.5, 2), sections=int(faces) // 4).export(folder / f"{number}.off")
     return folder
 
@@ -47,7 +47,7 @@ def _set_up(options: Options, clock: Clock, encoding: Encoding) -> tuple[Any, An
     from samestep.tasks.mesh.data import MeshDataset
     from samestep.tasks.mesh.reader import load_splits
 
-    data = options.data or _cylinders(clock.folder / "cylinders")
+    data = options.data or write_cylinders(clock.folder / "cylinders")
     shared = {name: getattr(options, name) for name in ("max_faces", "batch_size", "width", "layers", "heads")}
     args = RunOptions(train_data=(str(data),), val_fraction=0, encoding=encoding, **shared, **clock.run_options())
     accelerator, logger = start_run(args)

@@ -77,9 +77,7 @@ def run_open_clip(
         with torch.no_grad():
             batch = {"image": pixels, "text": library.get_tokenizer(NAME)(texts)}
             clock.losses.append(state.task.train().apply(_still)(_on(batch, options.device))[0]["loss"].item())
-        losses: list[Any] = []
-        state.task.register_forward_hook(lambda task, inputs, outputs: losses.append(outputs[0]["loss"].detach()))
-        state.optimizer.register_step_post_hook(lambda *_: clock.tick(losses.pop(), options.batch_size))
+        open_clip_script.after_each_step(state, lambda loss: clock.tick(loss, options.batch_size))
 
     pairs = random.Random(0).choices(read_pairs(options.data), k=SHARD_ROWS)
     flags = open_clip_script.data_flags(clock.folder, pairs, options.batch_size, variable_text)

@@ -24,6 +24,11 @@ def define_model(folder: Path, vision: Mapping[str, object], text: Mapping[str, 
     own = {"hf_model_name": TEXT_MODEL, "hf_tokenizer_name": TEXT_MODEL, "hf_pooler_type": "mean_pooler"}
     own_text = {**own, "context_length": 77, **text}
     config = {"embed_dim": WIDTH, "custom_text": True, "vision_cfg": vision, "text_cfg": own_text}
+    register(folder, config)
+
+
+def register(folder: Path, config: Mapping[str, object]) -> None:
+    """Any of open_clip's configurations, under NAME."""
     (folder / f"{NAME}.json").write_text(json.dumps(config))
     library().add_model_config(folder / f"{NAME}.json")
 
@@ -34,6 +39,13 @@ def data_flags(folder: Path, pairs: Sequence[tuple[str, str]], batch_size: int, 
     flags = ["--train-data", write_shard(folder / "pairs.tar", samples), "--dataset-type", "webdataset"]
     flags += ["--train-num-samples", len(pairs), "--batch-size", batch_size, "--workers", 1]
     return flags + (["--length-bucketing", "--bucket-chunk", batch_size] if bucketing else [])
+
+
+def after_each_step(state: Any, tick: Callable[[Any], object]) -> None:
+    """`tick` gets the step's loss, as a tensor."""
+    losses: list[Any] = []
+    state.task.register_forward_hook(lambda task, inputs, outputs: losses.append(outputs[0]["loss"].detach()))
+    state.optimizer.register_step_post_hook(lambda *_: tick(losses.pop()))
 
 
 def train(options: BenchOptions, folder: Path, flags: Sequence[object], prepare: Callable[[Any], object]) -> None:

@@ -32,6 +32,16 @@ class Options(BenchOptions):
 
 def make_model(options: Options) -> tuple[Any, Any]:
     """The image tower is as deep as the decoder and, as in the real model, about half as wide."""
+
+    def sizes(width: int) -> dict[str, int]:
+        depth = {"num_hidden_layers": options.layers, "num_attention_heads": width // 64}
+        return {"hidden_size": width, "intermediate_size": 4 * width, **depth}
+
+    return random_paligemma(sizes(options.width // 2), sizes(options.width) | {"head_dim": 64})
+
+
+def random_paligemma(vision: dict[str, int], text: dict[str, int]) -> tuple[Any, Any]:
+    """The model of these sizes, and its processor, which knows the words w0 to w4999."""
     import torch
     import transformers as hf
     from tokenizers import Tokenizer, models, pre_tokenizers
@@ -47,18 +57,13 @@ def make_model(options: Options) -> tuple[Any, Any]:
     pictures = hf.SiglipImageProcessorPil(size={"height": 224, "width": 224}, image_seq_length=IMAGE_TOKENS)
     processor = hf.PaliGemmaProcessor(pictures, tokenizer)
 
-    def sizes(width: int) -> dict[str, int]:
-        depth = {"num_hidden_layers": options.layers, "num_attention_heads": width // 64}
-        return {"hidden_size": width, "intermediate_size": 4 * width, **depth}
-
-    vision = {"model_type": "siglip_vision_model", "image_size": 224, "patch_size": 14, "vision_use_head": False}
-    text = {"model_type": "gemma", "vocab_size": VOCABULARY, "num_key_value_heads": 1, "head_dim": 64}
+    tower = {"model_type": "siglip_vision_model", "image_size": 224, "patch_size": 14, "vision_use_head": False}
     config = hf.PaliGemmaConfig(
-        vision_config=vision | sizes(options.width // 2),
-        text_config=text | sizes(options.width),
+        vision_config=tower | vision,
+        text_config={"model_type": "gemma", "vocab_size": VOCABULARY, "num_key_value_heads": 1} | text,
         image_token_index=processor.image_token_id,
-        projection_dim=options.width,
-        hidden_size=options.width,
+        projection_dim=text["hidden_size"],
+        hidden_size=text["hidden_size"],
     )
     torch.manual_seed(0)
     return hf.PaliGemmaForConditionalGeneration(config), processor
@@ -103,7 +108,7 @@ def ours(options: Options, clock: Clock) -> None:
     train(clock, args, model, accelerator, build_optimizer(args, model), loader)
 
 
-def _collating(processor: Any) -> Any:
+def collating(processor: Any) -> Any:
     """The processor makes the labels. TRL's own collator has no place for PaliGemma's prefix."""
     from samestep.readers.images.files import open_image
 
@@ -133,7 +138,7 @@ def _run_peer(options: Options, clock: Clock, kind: Any, arguments: Any) -> None
     kind(
         model,
         arguments(**trainers.settings(clock, options.batch_size, RATE), remove_unused_columns=False),
-        data_collator=_collating(processor),
+        data_collator=collating(processor),
         train_dataset=datasets.Dataset.from_list(make_rows(options, clock.folder)),
         processing_class=processor,
         callbacks=trainers.ticking(clock, options.batch_size),

@@ -18,7 +18,7 @@ class Options(BenchOptions):
     """Each piece of work with and without one speedup, on a CPU in fp32."""
 
     work: tuple[str, ...] = ()
-    """Any of clip, dinov2, resnet18, resnet50, last_mlp, tied_gradient, huge_pages and lora. Default: all."""
+    """Any of clip, dinov2, onednn_vit, onednn_text, last_mlp, tied_gradient, huge_pages and lora. Default: all."""
     threads: int = 1
     """CPU threads of each side."""
     pairs: int = 25
@@ -54,17 +54,16 @@ def class_token(clock: Clock, enabled: bool, kind: str, batch: int, **settings: 
     repeat(clock, model, lambda: model(pixel_values=pixels).pooler_output[:, 0])
 
 
-def winograd(clock: Clock, enabled: bool, batch: int, size: int, **settings: Any) -> None:
+def onednn(clock: Clock, enabled: bool, kind: str, shape: tuple[int, ...], **settings: int) -> None:
     import torch
     import transformers as hf
 
-    from samestep.tasks.common.speedups.winograd import speed_up_convolutions
+    from samestep.tasks.common.speedups.onednn_linear import speed_up_linear_layers
 
-    model: Any = hf.ResNetModel(hf.ResNetConfig(**settings))
-    model.to(memory_format=torch.channels_last)
-    pixels = torch.randn(batch, 3, size, size).contiguous(memory_format=torch.channels_last)
-    speed_up_convolutions(model, enabled)
-    repeat(clock, model, lambda: model(pixel_values=pixels).pooler_output)
+    model = hf.AutoModel.from_config(hf.AutoConfig.for_model(kind, **settings)).eval()
+    inputs = {"inputs_embeds" if len(shape) == 3 else "pixel_values": torch.randn(shape)}
+    speed_up_linear_layers(model, enabled)
+    repeat(clock, model, lambda: model(**inputs).pooler_output)
 
 
 def lora(clock: Clock, enabled: bool) -> None:
@@ -90,19 +89,20 @@ def paligemma_step(clock: Clock, enabled: bool, name: str, plain: Callable[..., 
     paligemma.ours(paligemma.Options(**shared), clock)
 
 
+_MINILM: dict[str, Any] = {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536}
 WORK: dict[str, tuple[str, Callable[[Clock, bool], None]]] = {
     "clip": ("Only the class token: CLIP B/32, batch 4", partial(class_token, kind="clip_vision_model", batch=4)),
     "dinov2": (
         "Only the class token: DINOv2-S, 112 px, batch 8",
         partial(class_token, kind="dinov2", batch=8, hidden_size=384, num_attention_heads=6, image_size=112),
     ),
-    "resnet18": (
-        "Winograd, if this processor uses it: ResNet-18, 96 px, batch 64",
-        partial(winograd, batch=64, size=96, layer_type="basic", depths=[2] * 4, hidden_sizes=[64, 128, 256, 512]),
+    "onednn_vit": (
+        "oneDNN's linear layers, if this processor uses them: CLIP B/32, batch 8",
+        partial(onednn, kind="clip_vision_model", shape=(8, 3, 224, 224)),
     ),
-    "resnet50": (
-        "Winograd, if this processor uses it: ResNet-50, 124 px, batch 16",
-        partial(winograd, batch=16, size=124),
+    "onednn_text": (
+        "oneDNN's linear layers, if this processor uses them: MiniLM, 64 texts of 14 tokens",
+        partial(onednn, kind="bert", shape=(64, 14, 384), **_MINILM),
     ),
     "last_mlp": (
         "The last MLP only at answer tokens: PaliGemma",

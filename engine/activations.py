@@ -64,8 +64,8 @@ def graph_memory(args: TrainOptions, backend: Backend, logger: Logger) -> int | 
     if args.gradient_checkpointing or (meter is None and device.type != "cpu"):
         return 0
     free = meter.mem_get_info(device)[0] if meter else host_memory()
-    # Gradients, two moments and any average are still to come. Half is left for the backward pass's temporaries.
-    return max(0, free - 4 * sum(each.numel() * each.element_size() for each in backend.trainable)) // 2
+    # Half of the rest is left for the backward pass's temporaries.
+    return max(0, free - backend.gradient_bytes - backend.state_bytes(bool(args.ema_decay))) // 2
 
 
 def host_memory() -> int:

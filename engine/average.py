@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from samestep.engine.distributed import internals
 from samestep.engine.modules import state_tensors
 
 
@@ -24,15 +25,21 @@ class Average:
             self.tensors = {}
             return
         weight = max(1 - decay, updates ** (-2 / 3))
+        averages, values = [], []  # of the parameters
         for name, tensor in state_tensors(self.module).items():
             if name in self.tensors:
                 average = _local(self.tensors[name])
                 value = _local(tensor).to(average.dtype)
-                average.lerp_(value, weight)
-                if not isinstance(tensor, nn.Parameter):  # a mask may hold infinities, which have no mean
+                if isinstance(tensor, nn.Parameter):
+                    averages.append(average)
+                    values.append(value)
+                else:  # a mask may hold infinities, which have no mean
+                    average.lerp_(value, weight)
                     average.copy_(torch.where(average.isfinite(), average, value))
             elif _is_averaged(tensor):
                 self.tensors[name] = tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32), copy=True)
+        if averages:
+            internals.lerp_all(averages, values, weight)
 
     @contextmanager
     def in_model(self) -> Iterator[None]:

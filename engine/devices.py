@@ -3,14 +3,16 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
 
 from samestep.engine.distributed import internals
 from samestep.engine.protocols import implements
+from samestep.utils.memory import is_out_of_memory
 
 # Their CUDA kernels add with atomics, so they raise in deterministic mode: see the list in the docstring of
 # torch.use_deterministic_algorithms. Vision transformers resize their position embeddings with the first two.
@@ -30,6 +32,8 @@ class MeasuresMemory(Protocol):
 
     def memory_reserved(self, device: torch.device) -> int: ...
 
+    def memory_allocated(self, device: torch.device) -> int: ...
+
     def max_memory_allocated(self, device: torch.device) -> int: ...
 
     def reset_peak_memory_stats(self, device: torch.device) -> None: ...
@@ -43,9 +47,18 @@ class _CachesMemory(Protocol):
     def empty_cache(self) -> None: ...
 
 
+class _KnowsBf16(Protocol):
+    def is_bf16_supported(self, including_emulation: bool) -> bool: ...
+
+
 def memory_meter(device: torch.device) -> MeasuresMemory | None:
     module = torch.get_device_module(device)
     return module if implements(module, MeasuresMemory) else None
+
+
+def free_memory(meter: MeasuresMemory, device: torch.device) -> int:
+    """With what the allocator has reserved and does not use."""
+    return meter.mem_get_info(device)[0] + meter.memory_reserved(device) - meter.memory_allocated(device)
 
 
 def device_name(device: torch.device) -> str:
@@ -67,6 +80,39 @@ def has_float64(device: torch.device) -> bool:
     return True
 
 
+def has_bf16(device: torch.device) -> bool:
+    """In its hardware. Emulated, it is slower than float32."""
+    if device.type == "cpu":
+        return internals.cpu_has_bf16()
+    module = torch.get_device_module(device)
+    return implements(module, _KnowsBf16) and module.is_bf16_supported(including_emulation=False)
+
+
+def computing_dtype(like: Tensor) -> torch.dtype:
+    """What a matrix product or attention over this tensor would be computed in, given autocast."""
+    is_cast = torch.is_autocast_enabled(like.device.type) and like.dtype != torch.float64
+    return torch.get_autocast_dtype(like.device.type) if is_cast else like.dtype
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def has_flash_attention(device: torch.device, dtype: torch.dtype) -> bool:
+    return device.type != "cpu" and dtype in (torch.bfloat16, torch.float16) and _runs_flash_attention(device, dtype)
+
+
+@cache
+def _runs_flash_attention(device: torch.device, dtype: torch.dtype) -> bool:
+    """That depends on the card and on how torch was built, so it is tried."""
+    tokens = torch.zeros(1, 1, 8, dtype=dtype, device=device)
+    bounds = torch.arange(2, dtype=torch.int32, device=device)
+    try:
+        varlen_attn(tokens, tokens, tokens, bounds, bounds, 1, 1)
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
+        return False
+    return True
+
+
 def allow_tf32(allowed: bool) -> None:
     torch.set_float32_matmul_precision("high" if allowed else "highest")
     torch.backends.cudnn.allow_tf32 = allowed
@@ -77,6 +123,7 @@ def avoid_planned_attention() -> None:
 
     Its cache is keyed by the batch size and both lengths (MHACacheKeyWrapper in aten/src/ATen/native/cudnn/MHA.cpp),
     and here nearly every micro-batch, and every generated token, has new ones. The other kernels take any shape.
+    Image towers of one input size turn it on again for their own layers.
     """
     torch.backends.cuda.enable_cudnn_sdp(False)
 

@@ -102,7 +102,7 @@ def take_step(run: Run, loaded: Loaded) -> Outcome:
     grad_norm = torch.tensor(math.nan)  # stays so if no process could read any of the examples
     totals = {"loss": grad_norm}
     if loaded.batches:
-        totals = accumulate_gradients(run, loaded)
+        totals = accumulate_within_memory(run, loaded)
         grad_norm = accelerator.clip_grad_norm_(backend.reduced_parameters(), args.clip_gradient or math.inf)
         grad_norm = backend.checked_norm(grad_norm)
 
@@ -120,12 +120,31 @@ def take_step(run: Run, loaded: Loaded) -> Outcome:
     return outcome
 
 
-def accumulate_gradients(run: Run, loaded: Loaded) -> dict[str, Tensor]:
+def accumulate_within_memory(run: Run, loaded: Loaded) -> dict[str, Tensor]:
+    """Where memory runs out and it is safe to begin again, the micro-batches are halved until they fit."""
+    agreed: dict[str, Tensor] = {}
+    graph_memory = run.graph_memory
+    while True:
+        try:
+            return accumulate_gradients(run, loaded, graph_memory, agreed)
+        except Exception as error:
+            if not run.retry.is_possible(error, loaded):
+                raise
+            failure = error.with_traceback(None)  # which holds the activations
+        halved = run.retry.in_halves(loaded)
+        if halved is None:
+            raise failure
+        loaded, graph_memory = halved, graph_memory and 0
+
+
+def accumulate_gradients(
+    run: Run, loaded: Loaded, graph_memory: int | None, agreed: dict[str, Tensor]
+) -> dict[str, Tensor]:
     """Forward and backward for each micro-batch. Returns this process's part of the losses."""
     backend, accelerator = run.backend, run.backend.accelerator
     batches, sizes = loaded.on_device, [len(each) for each in loaded.numbers]
     with run.randomness.of_step(run.state.step, loaded) as running:
-        details = loaded.batches, running, loaded.places, run.graph_memory
+        details = loaded.batches, running, loaded.places, graph_memory, agreed
         window = Window(backend.model, backend.module, batches, sizes, accelerator, *details)
         with accelerator.autocast():
             closures = plan_window(window)

@@ -28,7 +28,7 @@ from samestep.engine.distributed.backends import Backend, unwrap
 from samestep.engine.distributed.bitwise import Bitwise
 from samestep.engine.distributed.collectives import disk_failure, on_main
 from samestep.engine.distributed.fsdp import Fsdp
-from samestep.engine.distributed.launch import check_launch, limit_waiting
+from samestep.engine.distributed.launch import check_launch, limit_waiting, precision_in_use
 from samestep.engine.distributed.stopping import catching_signals
 from samestep.engine.distributed.zero import Zero
 from samestep.engine.evaluation import named_loaders
@@ -40,6 +40,7 @@ from samestep.engine.reporting.model_card import create_repository, describe_ori
 from samestep.engine.reporting.progress import Progress
 from samestep.engine.reporting.throughput import Throughput
 from samestep.engine.reporting.training_log import announce, start_logs
+from samestep.engine.retry import Retry
 from samestep.engine.run import Run
 from samestep.engine.schedule import LearningRate, Schedule
 from samestep.engine.settings import resolve_options
@@ -114,7 +115,8 @@ def open_run(
             parts = (randomness, learning_rate, validation, checkpointer, health, progress, stop_request, functions)
             # Keeping graphs changes the order of the passes, and so the dropout masks of a run of release 0.1.
             room = None if state.first_format == 1 else graph_memory(args, backend, logger)
-            yield _resume(Run(args, logger, state, source, backend, *parts, room), checkpoint, changes)
+            retry = Retry(args, trial, logger)
+            yield _resume(Run(args, logger, state, source, backend, *parts, room, retry), checkpoint, changes)
 
 
 def _read_loaders(
@@ -157,6 +159,7 @@ def _identify(
     if names := [each.name for each in held_out if each.name]:
         identity["validation data"] += f" (named {', '.join(names)})"
     identity["origin"] = describe_origin(args)
+    identity["precision"] = precision_in_use(logger.accelerator)
     check_same_data(logger.accelerator, identity["examples"])
     changes = compare_runs(state.identity, identity, logger.folder) if state.identity else []
     # These describe the run's start, which objects that have trained in this process no longer show.

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from accelerate.optimizer import AcceleratedOptimizer
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from samestep.engine.layer_decay import layer_scales
 from samestep.engine.muon import Muon, embeddings, hidden_matrices
@@ -16,6 +17,7 @@ from samestep.utils.errors import UserError, require
 from samestep.utils.options import TrainOptions
 
 Groups = list[dict[str, Any]]
+_FUSING_DEVICES = ("cuda", "xpu", "mps")  # beside the CPU
 
 
 def build_optimizer(
@@ -44,7 +46,7 @@ def build_optimizer(
 
 def _adam(kind: type[torch.optim.Adam], groups: Groups, args: TrainOptions) -> torch.optim.Optimizer:
     device = torch.accelerator.current_accelerator(check_available=True)
-    fused = device is None or device.type in ("cuda", "xpu", "mps")
+    fused = device is None or device.type in _FUSING_DEVICES
     return kind(groups, lr=args.base_lr, betas=args.betas, eps=args.eps, fused=fused)
 
 
@@ -99,6 +101,18 @@ class Optimizers:
     def parameters(self) -> list[Tensor]:
         return [parameter for group in self.param_groups for parameter in group["params"]]
 
+    def state_bytes(self) -> int:
+        """What their first step will allocate on this rank."""
+        return round(
+            sum(
+                _state_copies(optimizer, group) * local_bytes(parameter)
+                for optimizer in self.all
+                for group in optimizer.param_groups
+                for parameter in group["params"]
+                if parameter.requires_grad and not getattr(optimizer, "state", {}).get(parameter)
+            )
+        )
+
     def takes_sparse_gradient(self, parameter: Tensor) -> bool:
         kinds = (torch.optim.SparseAdam, torch.optim.Adagrad, torch.optim.SGD)
         groups = [group for each in self.all if isinstance(each, kinds) for group in each.param_groups]
@@ -107,7 +121,7 @@ class Optimizers:
 
     def check_shardable(self, by: str) -> None:
         for each in self.all:
-            if any(kind.__module__.startswith("bitsandbytes") for kind in type(each).__mro__):
+            if _is_quantized(each):
                 raise UserError(
                     f"{by} cannot shard the state of bitsandbytes' optimizers, such as --optimizer adamw_8bit, which "
                     "is quantized in blocks. Use --optimizer adamw, or launch with DDP."
@@ -126,6 +140,29 @@ class Optimizers:
         for each in self.all:
             if implements(each, SwitchesWeights):
                 each.train() if mode else each.eval()
+
+
+def _is_quantized(optimizer: Any) -> bool:
+    return any(kind.__module__.startswith("bitsandbytes") for kind in type(optimizer).__mro__)
+
+
+def _state_copies(optimizer: Any, group: dict[str, Any]) -> float:
+    """The size of a parameter's state, in copies of the parameter. An unknown optimizer is taken to be like Adam."""
+    if isinstance(optimizer, torch.optim.SGD):
+        return 1 if group["momentum"] else 0
+    if isinstance(optimizer, torch.optim.Adafactor):
+        return 0
+    if isinstance(optimizer, torch.optim.Muon | torch.optim.Adagrad) or group.get("muon"):
+        return 1
+    if _is_quantized(optimizer) and "8bit" in type(optimizer).__name__ and not group.get("full_precision"):
+        return 0.5
+    return 3 if group.get("amsgrad") else 2
+
+
+def local_bytes(tensor: Tensor) -> int:
+    """Of this rank's shard."""
+    own = tensor.to_local() if isinstance(tensor, DTensor) else tensor
+    return own.numel() * own.element_size()
 
 
 def unwrap_optimizer(optimizer: Any) -> Any:

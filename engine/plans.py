@@ -40,11 +40,9 @@ def plan_window(window: Window) -> list[Closure]:
 def weighted_mean(window: Window) -> list[Closure]:
     """The mean over the global batch's examples, or over whatever `model.count(batch)` counts."""
     counts = _counts(window)
-    device = window.accelerator.device
-    bitwise = window.places is not None
-    own = math.fsum(itertools.chain(*all_gather_objects(window.accelerator, counts)) if bitwise else counts)
-    total = torch.tensor(own, dtype=wide_float(device)).to(device, non_blocking=True)
-    total = total if bitwise else all_reduce(window.accelerator, total)
+    if "count" not in window.agreed:
+        window.agreed["count"] = _global_count(window, counts)
+    total = window.agreed["count"]
 
     def run(batch: Any, count: float) -> dict[str, Tensor]:
         losses = losses_of(window.model(batch))
@@ -55,6 +53,14 @@ def weighted_mean(window: Window) -> list[Closure]:
         return {name: torch.where(total > 0, 0, loss) for name, loss in losses.items()}
 
     return [partial(run, batch, count) for batch, count in zip(window.batches, counts, strict=True)]
+
+
+def _global_count(window: Window, counts: list[float]) -> Tensor:
+    device = window.accelerator.device
+    bitwise = window.places is not None
+    own = math.fsum(itertools.chain(*all_gather_objects(window.accelerator, counts)) if bitwise else counts)
+    total = torch.tensor(own, dtype=wide_float(device)).to(device, non_blocking=True)
+    return total if bitwise else all_reduce(window.accelerator, total)
 
 
 def _counts(window: Window) -> list[float]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal, Protocol, TypeGuard, TypeVar, cast
@@ -44,6 +44,8 @@ class Window:
     running: Callable[[int], AbstractContextManager[None]] = lambda index: nullcontext()
     places: range | None = None  # under --bitwise: of these micro-batches among the step's
     graph_memory: int | None = None  # bytes for graphs that wait for their backward pass; None if only one may
+    # What the ranks have agreed on for this step. It outlasts an attempt that runs out of memory on this rank alone.
+    agreed: dict[str, Tensor] = field(default_factory=dict)
 
 
 # A model.

@@ -26,6 +26,7 @@ from samestep.engine.reporting.model_card import upload
 from samestep.engine.reporting.profiling import profiling
 from samestep.engine.reporting.progress import Progress
 from samestep.engine.reporting.training_log import write_results
+from samestep.engine.retry import Retry
 from samestep.engine.schedule import LearningRate
 from samestep.engine.state import State
 from samestep.engine.validation import Validation
@@ -50,6 +51,7 @@ class Run:
     stop_request: StopRequest
     callbacks: Sequence[Callback]
     graph_memory: int | None
+    retry: Retry
     was_finished: bool = False
 
     @property

@@ -244,6 +244,8 @@ def _connected(protocol: str, host: str, process: int) -> Any:
     """One for each process. A forked worker must neither use its parent's nor close it, so all are kept for good."""
     import fsspec
 
+    # gcsfs would ask for a bucket's type over gRPC, which may hang in a forked loader worker.
+    os.environ.setdefault("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
     if package := _PACKAGES.get(protocol):
         module = require(package, package, f"Reading {protocol}:// URLs")
     settings = {}

@@ -6,7 +6,7 @@ patch_dropout: 0.5
 mixed_precision: auto
 
 batch_size: 64
-micro_batch_size: 16
+micro_batch_size: auto
 max_epoch: 5
 # The first updates shift all similarities together. InfoNCE ignores that, and the sigmoid loss does not.
 loss: infonce

@@ -8,9 +8,9 @@ min_tags: 11
 temperature: 0.01  # CLIP's scale of 100
 fixed_temperature: true
 
-# The gradient cache computes the global batch's loss in the memory of one micro-batch. Raise that on a larger device.
+# The gradient cache computes the global batch's loss in the memory of one micro-batch.
 batch_size: 1024
-micro_batch_size: 16
+micro_batch_size: auto
 max_epoch: 100
 warm_lr_epochs: 5
 optimizer: adam

@@ -12,7 +12,7 @@ turn: false
 stretch: 1.0
 
 batch_size: 64
-micro_batch_size: 2
+micro_batch_size: auto
 max_epoch: 100
 base_lr: 1.0e-4
 warm_lr: 1.0e-6

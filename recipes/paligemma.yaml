@@ -8,7 +8,7 @@ gradient_checkpointing: true
 num_workers: 4
 
 batch_size: 256
-micro_batch_size: 8
+micro_batch_size: auto
 max_epoch: 3
 base_lr: 1.0e-5
 warm_lr: 0

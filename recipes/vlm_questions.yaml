@@ -16,9 +16,7 @@ embedding_lr: 1.0e-2
 base_lr: 5.0e-4
 weight_decay: 0.1
 
-# Each batch is sorted by length and then run as two micro-batches, which removes most of the padding.
 batch_size: 64
-micro_batch_size: 32
 max_steps: 600
 eval_every_iteration: 200
 save_every: 200

@@ -11,9 +11,7 @@ vocab_size: 2500
 prompt: ""
 mixed_precision: auto
 
-# Each batch is sorted by length and then run as two micro-batches, which removes most of the padding.
 batch_size: 96
-micro_batch_size: 48
 max_steps: 1400
 base_lr: 1.5e-3
 embedding_lr: 1.0e-2

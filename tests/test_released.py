@@ -7,9 +7,13 @@ from pathlib import Path
 from runpy import run_path
 
 import pytest
+import torch
+from torch.nn.functional import scaled_dot_product_attention
 
 import samestep
 from samestep.cli import main
+from samestep.engine.data import dropout
+from samestep.tasks.common import text_tower
 from tests.runs import logged
 
 RELEASED = sorted(Path(__file__).parent.glob("released/format-*/*"))
@@ -18,11 +22,22 @@ COPIES = Path(__file__).parent / "released/0.1"
 PRINTED = json.loads((COPIES / "printed.json").read_text())
 
 
+def attention_of_release_0_2(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, **settings):
+    """It dropped single attention weights, and the recorded steps have those masks. Today's go by the key alone."""
+    if not dropout_p:
+        return scaled_dot_product_attention(query, key, value, attn_mask, 0.0, is_causal, **settings)
+    identity = torch.eye(key.shape[2]).expand(*key.shape[:2], -1, -1)
+    weights = scaled_dot_product_attention(query, key, identity, attn_mask, 0.0, is_causal, **settings)
+    return dropout.dropout(weights, dropout_p) @ value.repeat_interleave(query.shape[1] // value.shape[1], 1)
+
+
 @pytest.mark.parametrize("source", RELEASED, ids=lambda path: f"{path.parent.name}-{path.name}")
 def test_a_released_run_loads_and_resumes_with_the_steps_that_it_would_have_taken(
     source, tmp_path, monkeypatch, capsys
 ):
     monkeypatch.chdir(shutil.copytree(source, tmp_path / "copy"))
+    monkeypatch.setitem(dropout._KEYED, scaled_dot_product_attention, attention_of_release_0_2)
+    monkeypatch.setattr(text_tower, "_prefers_one_row", lambda *_: False)  # so that all attention goes through that
     recorded = json.loads(Path("recorded.json").read_text())
     weights = samestep.load("run/best").state_dict()
     assert sum(each.double().abs().sum().item() for each in weights.values()) == pytest.approx(recorded["best_weights"])

@@ -8,15 +8,14 @@ import torch
 import samestep
 from samestep.cli import TASKS, main
 from samestep.tasks.common.dual_encoder import building, loss
-from samestep.tasks.common.speedups import huge_pages, lora_update, tied_lookup, winograd
+from samestep.tasks.common.speedups import huge_pages, lora_update, onednn_linear, tied_lookup
 from samestep.tasks.vlm import loss as vlm_loss
 from samestep.tasks.vlm import model as vlm_model
-from tests.contrastive.test_towers import save_image_tower
 from tests.runs import assert_same_steps, lines
 
 SPEEDUPS = {
     "class token": (building, "finish_only_class_token"),
-    "winograd": (winograd._Convolution, "apply"),
+    "onednn": (onednn_linear._Linear, "apply"),
     "infonce": (loss._InfoNce, "apply"),
     "sigmoid": (loss._Sigmoid, "apply"),
     "last mlp": (vlm_model, "last_mlp_only_at"),
@@ -71,16 +70,42 @@ def test_the_plain_code_takes_the_same_steps_and_continues_a_fast_run(case, used
             assert directions[name] == ("min" if name.endswith(LOWER_IS_BETTER) else "max")
 
 
-@pytest.mark.parametrize("speedups", ["--speedups", "--no_speedups"])
-def test_the_switch_governs_winograd_in_training_and_in_a_model_loaded_for_the_test(
-    speedups, used, tmp_path, monkeypatch
+@pytest.fixture
+def onednn_everywhere(monkeypatch):
+    if not torch.backends.mkldnn.is_available():
+        pytest.skip("this build of torch has no oneDNN")
+    monkeypatch.setattr(onednn_linear, "_is_faster_here", lambda: True)
+    monkeypatch.setattr(onednn_linear, "_LEAST_WIDTH", 1)
+    monkeypatch.setattr(onednn_linear, "_LEAST_ROWS", 6)  # more than the one image that a new tower tries
+
+
+@pytest.mark.parametrize("task", ["contrastive", "vlm", "mesh"])
+def test_the_switch_governs_onednn_in_training_and_in_a_model_loaded_for_the_test(
+    task, used, onednn_everywhere, tmp_path
 ):
-    monkeypatch.setattr(winograd, "_LEAST_CHANNELS", 1)
-    monkeypatch.setattr(winograd, "_pays", lambda inputs: len(inputs) > 1)  # a new tower tries one image
-    flags = [*import_module("benchmarks.cases.contrastive").flags(tmp_path), "--test_data", tmp_path / "pictures"]
-    flags += ["--image_model", save_image_tower("resnet", tmp_path / "resnet"), "--checkpoint_dir", tmp_path / "run"]
-    main(["train", "contrastive", *map(str, flags), "--max_steps", "1", speedups])
-    assert ("winograd" in used) == (speedups == "--speedups")
+    flags = [*import_module(f"benchmarks.cases.{task}").flags(tmp_path), "--max_steps", 2, "--log_every", 1]
+    flags += ["--batch_size", 7, *(["--test_data", tmp_path / "pictures"] if task == "contrastive" else [])]
+    for name in ("no_speedups", "speedups"):
+        main(["train", task, *map(str, [*flags, f"--{name}", "--checkpoint_dir", tmp_path / name])])
+        assert ("onednn" in used) == (name == "speedups")
+    assert_same_steps(tmp_path / "speedups", tmp_path / "no_speedups", 1e-4)
+
+
+@pytest.mark.parametrize("frozen", [None, "inputs", "weight"])
+@pytest.mark.parametrize("bias", [True, False])
+def test_onednn_gives_the_outputs_and_gradients_of_float64(frozen, bias, used, onednn_everywhere):
+    layer, inputs = torch.nn.Linear(24, 40, bias), torch.randn(7, 3, 24).transpose(0, 1)
+    layer.weight.requires_grad_(frozen != "weight")
+    inputs.requires_grad_(frozen != "inputs")
+    leaves = [each for each in (inputs, *layer.parameters()) if each.requires_grad]
+    onednn_linear.speed_up_linear_layers(layer)
+    expected = torch.nn.functional.linear(*(each.double() for each in (inputs, *layer.parameters()))).float()
+    found = layer(inputs)
+    assert used == {"onednn"}
+    torch.testing.assert_close(found, expected)
+    for reduce in (torch.sum, lambda outputs: outputs.sin().sum()):  # the first's gradient has strides of 0
+        gradients = (torch.autograd.grad(reduce(each), leaves, retain_graph=True) for each in (found, expected))
+        torch.testing.assert_close(*gradients)
 
 
 def test_the_output_layers_gradient_is_the_same_in_huge_pages_and_outlives_the_next(monkeypatch):

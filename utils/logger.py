@@ -34,6 +34,7 @@ class Logger:
         self.accelerator = accelerator
         self.speaks: bool = accelerator.is_main_process
         self.step = 0
+        self.with_step_metric: set[str] = set()  # the trackers that get the step as one more value
         self.skipped: dict[tuple[str, int | None, str], None] = {}  # a set that keeps its order
         self._warnings: set[str] = set()
         self._unwritten: list[str] = []
@@ -75,7 +76,11 @@ class Logger:
             self.open()
             for name, value in values.items():
                 self._board.add_scalar(name, value, step)
-            self.accelerator.log(dict(values), step=step)
+            for tracker in self.accelerator.trackers:
+                if tracker.name in self.with_step_metric:
+                    tracker.log({**values, "step": step})
+                else:
+                    tracker.log(dict(values), step=step)
 
     def log_picture(self, name: str, picture: "Image") -> None:
         """Write `pictures/NAME.png`, replacing the last one. TensorBoard keeps them all, by step."""

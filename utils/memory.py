@@ -54,7 +54,7 @@ def _for_training(options: dict[str, Any], on_device: bool, processes: int) -> s
     """Only what is not in use already."""
     size = options["micro_batch_size"]
     is_sharded = os.environ.get("ACCELERATE_USE_FSDP", "").lower() in ("1", "true")
-    is_fp32 = (options.get("mixed_precision") or os.environ.get("ACCELERATE_MIXED_PRECISION", "no")) == "no"
+    is_fp32 = options.get("mixed_precision") == "no"
     lower = f"--micro_batch_size {(size + 1) // 2}" if isinstance(size, int) else "a lower --micro_batch_size"
     keeping = {
         lower: size != 1,

@@ -96,7 +96,8 @@ class TrainOptions:
     num_workers: int | None = None
     """Workers that load data for each rank; 0 uses none. Default: from the CPU cores and the device."""
     mixed_precision: Literal["no", "bf16", "fp16", "auto"] | None = None
-    """Automatic mixed precision; auto is bf16 where supported. Default: `accelerate launch`'s setting, or else no."""
+    """Automatic mixed precision; auto is bf16 where the hardware has it.
+    Default: what `accelerate launch` was told, or else auto on a GPU and no on a CPU."""
     tf32: bool = True
     """Allow TensorFloat-32 matrix products on GPUs that have them."""
     deterministic: bool = False
@@ -104,7 +105,7 @@ class TrainOptions:
     bitwise: bool = False
     """Bit-identical results on any number of processes, for one --micro_batch_size, thread count and device."""
     native_dropout: bool = False
-    """torch's own dropout, whose masks depend on the micro-batches. Attention with dropout then stays fused."""
+    """torch's own dropout, whose masks depend on the micro-batches."""
     compile: bool = False
     """Use torch.compile."""
     compile_mode: Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = "default"

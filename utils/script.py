@@ -74,7 +74,9 @@ def _explained(error: Exception, args: Any) -> str | None:
     if is_out_of_memory(error):
         return explain_out_of_memory(error, args)
     if unrepeatable := re.match(r"(.+?) does not have a deterministic implementation", text):
-        return f"The model uses {unrepeatable[1]}, which has no deterministic GPU kernel. Leave out --deterministic."
+        flags = " and ".join(f"--{name}" for name in ("deterministic", "bitwise") if getattr(args, name, False))
+        fix = f"Leave out {flags}" if flags else "Turn off torch's deterministic algorithms"
+        return f"The model uses {unrepeatable[1]}, which has no deterministic GPU kernel. {fix}."
     if isinstance(error, OSError) and number in (errno.ENAMETOOLONG, errno.ELOOP):
         path = str(error.filename)
         return f"The path {path[:100]}{'...' if path[100:] else ''} cannot be used: {error.strerror}. Name another."

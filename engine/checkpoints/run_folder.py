@@ -69,6 +69,14 @@ def model_step(model: Path) -> int | None:
     return read_json(model / SCORES).get("step")
 
 
+def stored_precision(folder: str) -> str | None:
+    """The mixed precision that the folder's run has had. None without a checkpoint."""
+    for path in reversed(list_checkpoints(Path(folder).expanduser()).values()):
+        if identity := read_json(path / STATE).get("identity"):
+            return str(identity.get("precision", "no"))
+    return None
+
+
 def resume_point(logger: Logger, start_epoch: int | None) -> tuple[Path, State] | None:
     """The checkpoint to go on from, or None to start at the beginning."""
     path = choose_checkpoint(logger, start_epoch)

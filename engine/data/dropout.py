@@ -1,6 +1,5 @@
 """torch's dropout, attention dropout and drop-path with keyed masks, put in place for the length of a step."""
 
-import math
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from samestep.engine.data.dropout_masks import keep_mask, next_offsets
+from samestep.engine.devices import computing_dtype, has_flash_attention
 
 # What drew random numbers in this step that could not be keyed, by the layer that it was in.
 unkeyed: dict[str, str] = {}
@@ -26,8 +26,8 @@ def calling_layer() -> str:
     return next((each.__name__ for each in kinds if not each.__module__.startswith("torch.")), "the model")
 
 
-def _mask(like: Tensor, shape: Sequence[int], p: float, attention: bool) -> Tensor:
-    offsets = next_offsets(shape, like.device, attention)
+def _mask(like: Tensor, shape: Sequence[int], p: float) -> Tensor:
+    offsets = next_offsets(shape, like.device)
     if offsets is not None:
         return keep_mask(offsets, shape[-1], p)
     unkeyed.setdefault(calling_layer(), "dropout on a tensor whose first axis is not the batch")
@@ -36,31 +36,51 @@ def _mask(like: Tensor, shape: Sequence[int], p: float, attention: bool) -> Tens
 
 # The compiler is shown one opaque operator, which it must run at each call and in the program's order.
 _opaque_mask = torch.library.custom_op("samestep::keep_mask", _mask, mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
-_opaque_mask.register_fake(lambda like, shape, p, attention: like.new_empty(shape, dtype=torch.bool))
+_opaque_mask.register_fake(lambda like, shape, p: like.new_empty(shape, dtype=torch.bool))
 _opaque_mask.register_effect(torch.library.EffectType.ORDERED)  # type: ignore[attr-defined]
 _side_effect: list[None] = [None]
 
 
-def _dropped(values: Tensor, shape: Sequence[int], p: float, attention: bool = False, scaled: bool = True) -> Tensor:
-    if torch.compiler.is_compiling():
-        # Inductor loses that order inside a checkpointed region. A side effect there leaves the region uncompiled.
-        _side_effect[0] = None
-        keep = _opaque_mask(values.detach(), list(shape), p, attention)
-    else:
-        keep = _mask(values, shape, p, attention)
-    return _masked(values, keep, 1 / (1 - p) if scaled else 1.0)
+def _next_mask(like: Tensor, shape: Sequence[int], p: float) -> Tensor:
+    if not torch.compiler.is_compiling():
+        return _mask(like, shape, p)
+    # Inductor loses that order inside a checkpointed region. A side effect there leaves the region uncompiled.
+    _side_effect[0] = None
+    keep: Tensor = _opaque_mask(like.detach(), list(shape), p)
+    return keep
+
+
+def _dropped(values: Tensor, p: float, scaled: bool = True) -> Tensor:
+    return _masked(values, _next_mask(values, values.shape, p), 1 / (1 - p) if scaled else 1.0)
 
 
 def _masked(values: Tensor, keep: Tensor, scale: float) -> Tensor:
     if values.is_cpu:  # a product of two types is not vectorised there
         return values * keep.view(torch.uint8).to(values.dtype).mul_(scale)
-    return values * keep * scale
+    if torch.compiler.is_compiling():
+        return values * keep * scale
+    masked: Tensor = _Masked.apply(values, keep.expand_as(values), scale)  # type: ignore[no-untyped-call]
+    return masked
+
+
+class _Masked(torch.autograd.Function):
+    """`values * keep * scale` as one kernel in each pass. It is the kernel of the backward pass of torch's dropout."""
+
+    @staticmethod
+    def forward(context: Any, values: Tensor, keep: Tensor, scale: float) -> Any:
+        context.save_for_backward(keep)
+        context.scale = scale
+        return torch.ops.aten.native_dropout_backward(values, keep, scale)
+
+    @staticmethod
+    def backward(context: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        return torch.ops.aten.native_dropout_backward(upstream[0], *context.saved_tensors, context.scale), None, None
 
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     if not (training and 0 < p < 1 and not input.is_nested and input.ndim and input.numel()):
         return torch.dropout_(input, p, training) if inplace else torch.dropout(input, p, training)
-    output = _dropped(input, input.shape, p) if input.ndim > 1 else input * _noise(input, 1, p)
+    output = _dropped(input, p) if input.ndim > 1 else input * _noise(input, 1, p)
     return input.copy_(output) if inplace else output
 
 
@@ -77,7 +97,7 @@ def _channel_dropout(original: Callable[..., Tensor], batched_axes: int) -> Call
 def _noise(values: Tensor, axes: int, p: float, scaled: bool = True) -> Tensor:
     """One factor for each index of the first one or two axes."""
     ones = values.new_ones(len(values), values.shape[1] if axes == 2 else 1)
-    return _dropped(ones, ones.shape, p, scaled=scaled).view(*ones.shape[:axes], *[1] * (values.ndim - axes))
+    return _dropped(ones, p, scaled).view(*ones.shape[:axes], *[1] * (values.ndim - axes))
 
 
 def _drop_path(layer: Any, values: Tensor) -> Tensor:
@@ -105,44 +125,30 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """A fused kernel takes no mask from outside, so only attention with dropout does without one."""
-    if not 0 < dropout_p < 1:
-        return _torch_attention(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
-    if enable_gqa:
+    """torch's fused attention, with its dropout done beforehand on the values."""
+    drops = 0 < dropout_p < 1
+    # Each query head has a mask of its own. And on a GPU only the half-precision kernels take grouped queries.
+    if enable_gqa and (drops or not (value.is_cpu or has_flash_attention(value.device, computing_dtype(value)))):
         key, value = (each.repeat_interleave(query.shape[-3] // each.shape[-3], -3) for each in (key, value))
-    weights = _attention_weights(query, key, attn_mask, is_causal, scale)
-    return _dropped(weights, weights.shape, dropout_p, attention=True) @ value
+        enable_gqa = False
+    if drops:
+        leading = torch.broadcast_shapes(query.shape[:-2], value.shape[:-2])
+        value, dropout_p = drop_values(value.expand(*leading, -1, -1), dropout_p), 0.0
+    return _torch_attention(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
 
 
-def attention_by_sequence(
-    query: Tensor, key: Tensor, value: Tensor, lengths: list[int], dropout_p: float, is_causal: bool, scale: float
-) -> list[Tensor] | None:
-    """For sequences packed in one row, each attending to itself: one dropout call. None where it is not keyed."""
-    offsets = next_offsets([*query.shape[:-1], key.shape[-2]], query.device, attention=True)
-    if offsets is None:
-        return None
-    outputs, start = [], 0
-    for *parts, own in zip(*(each.split(lengths, 2) for each in (query, key, value, offsets)), strict=True):
-        weights = _attention_weights(parts[0], parts[1], None, is_causal, scale)
-        keep = keep_mask(own + start, own.shape[2], dropout_p)
-        outputs.append(_masked(weights, keep, 1 / (1 - dropout_p)) @ parts[2])
-        start += own.shape[2]
-    return outputs
+def drop_values(value: Tensor, p: float) -> Tensor:
+    """Attention dropout for any kernel: zero some of the values [..., heads, keys, head width], and scale up the rest.
 
-
-def _attention_weights(query: Tensor, key: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None) -> Tensor:
-    # In float32, as the fused kernels: a half-precision product is too coarse for a softmax, and may overflow.
-    wide = torch.promote_types(query.dtype, torch.float32)
-    with torch.autocast(query.device.type, enabled=False):
-        scores = (query.to(wide) * (1 / math.sqrt(query.shape[-1]) if scale is None else scale)) @ key.to(wide).mT
-    if is_causal:
-        mask = scores.new_ones(scores.shape[-2:], dtype=torch.bool).tril()
-    if mask is not None:
-        # Not -inf, which would make NaN of a padding token that may attend to nothing.
-        lowest = torch.finfo(wide).min / 2
-        bias = torch.where(mask, 0.0, scores.new_full((), lowest)) if mask.dtype == torch.bool else mask.to(wide)
-        scores = scores + bias.clamp(min=lowest)
-    return scores.softmax(-1).to(query.dtype)
+    To drop a key's value is to drop its attention weight for every query. So each query's output has the distribution
+    that torch's dropout gives it, and the queries of a head share their mask.
+    """
+    if value.ndim < 4:  # there is no axis of heads
+        keep = _next_mask(value, [*value.shape[:-1], 1], p)
+    else:
+        *batch, heads, keys, _ = value.shape
+        keep = _next_mask(value, [*batch, keys, heads], p).mT[..., None]
+    return _masked(value, keep, 1 / (1 - p))
 
 
 _KEYED: dict[Any, Any] = {

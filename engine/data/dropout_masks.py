@@ -8,7 +8,7 @@ checkpointing and the gradient cache do, gets the same masks again without knowi
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 
 import numpy as np
 import torch
@@ -21,6 +21,8 @@ from samestep.engine.data.seeding import derive_seed
 _POOL_BITS, _WINDOW = 22, 1 << 16
 _POOL = 1 << _POOL_BITS
 _SMALL = 1 << 16  # up to which NumPy, with its cheaper calls, is the faster on a CPU
+# The offsets of this many dropout calls are computed at once, or of fewer if they would be more than that many numbers.
+_CALLS_AT_ONCE, _OFFSETS_AT_ONCE = 32, 1 << 18
 
 
 @dataclass
@@ -31,6 +33,7 @@ class Layout:
     positions: Tensor | None = None  # [rows, tokens], within the token's own example
     owners: Tensor | None = None  # [rows, tokens], into `keys`. Default: the examples follow each other in one row
     hashes: dict[object, Tensor] = field(default_factory=dict)
+    latest: dict[object, tuple[range, Tensor]] = field(default_factory=dict)  # for each shape: calls and their offsets
 
     @property
     def rows(self) -> int:
@@ -44,22 +47,49 @@ class Layout:
 
     def hashed(self, shape: Sequence[int], device: torch.device, token_axis: int | None) -> Tensor:
         """A 64-bit hash of the example and the coordinates, for each index of `shape`, which begins with the rows."""
-        if (*shape, token_axis) not in self.hashes:
+        name = _name_of(shape, token_axis)
+        if name not in self.hashes:
             keys = self.keys.to(device, non_blocking=True)
             total = _along(keys, shape, 0) if token_axis is None else _along(keys[self._owners()], shape, token_axis)
             # Axes count from the end, so that merging the batch with the heads or the tokens changes nothing.
-            for axis in range(1, len(shape)):
+            for axis in _varying(shape, token_axis):
                 places = self.positions if axis == token_axis else torch.arange(shape[axis], device=device)
                 assert places is not None
-                total = total + _along(places, shape, axis) * _odd("axis", len(shape) - axis)
-            self.hashes[*shape, token_axis] = _mix(total)
-        return self.hashes[*shape, token_axis]
+                total = total.add(_along(places, shape, axis), alpha=_odd("axis", len(shape) - axis))
+            self.hashes[name] = _mix(total).flatten()
+        return self.hashes[name]
+
+    def offsets(self, shape: Sequence[int], device: torch.device, token_axis: int | None, place: "_Place") -> Tensor:
+        """Into the pool, for each index of `shape`. Neighbouring calls share the kernels that compute them."""
+        name = (_name_of(shape, token_axis), place.step_seed, place.scope)
+        if name not in self.latest or place.calls not in self.latest[name][0]:
+            hashes = self.hashed(shape, device, token_axis)
+            count = max(1, min(_CALLS_AT_ONCE, _OFFSETS_AT_ONCE // hashes.numel()))
+            first = place.calls - place.calls % count
+            calls = range(first, first + count)
+            factors = torch.tensor([_odd(place.step_seed, place.scope, call) for call in calls])
+            # Multiply and shift: the product's top bits are a universal hash.
+            products = factors.to(device, non_blocking=True)[:, None] * hashes
+            products >>= 64 - _POOL_BITS
+            self.latest[name] = calls, products.bitwise_and_(_POOL - 1)
+        calls, offsets = self.latest[name]
+        return offsets[place.calls - calls.start].view(*shape)
 
     def _owners(self) -> Tensor:
         if self.owners is not None:
             return self.owners
         assert self.positions is not None
         return ((self.positions == 0).cumsum(1) - 1).clamp(max=len(self.keys) - 1)
+
+
+def _varying(shape: Sequence[int], token_axis: int | None) -> list[int]:
+    """The axes after the rows along which a hash changes."""
+    return [axis for axis in range(1, len(shape)) if shape[axis] > 1 or axis == token_axis]
+
+
+def _name_of(shape: Sequence[int], token_axis: int | None) -> object:
+    """Equal for the shapes that have the same hashes."""
+    return tuple((len(shape) - axis, shape[axis], axis == token_axis) for axis in _varying(shape, token_axis))
 
 
 @dataclass(frozen=True)
@@ -120,11 +150,8 @@ def dropout_keys(
         _go_to(outer, seed, "after", scope)
 
 
-def next_offsets(shape: Sequence[int], device: torch.device, attention: bool = False) -> Tensor | None:
-    """Where in the pool each row of the next dropout call's mask begins. None if the first axis is not the batch.
-
-    `attention` says that the last two axes are queries and keys.
-    """
+def next_offsets(shape: Sequence[int], device: torch.device) -> Tensor | None:
+    """Where in the pool each row of the next dropout call's mask begins. None if the first axis is not the batch."""
     seed, place = _here()
     if place is None:
         return None
@@ -134,16 +161,13 @@ def next_offsets(shape: Sequence[int], device: torch.device, attention: bool = F
         return None
     inner = [layout.rows, leading[0] // layout.rows, *leading[1:]]
     tokens = None if layout.positions is None else layout.positions.shape[1]
-    attention |= len(shape) == 4 and shape[-1] == shape[-2] == tokens
-    axes = [len(inner) - 1] if attention else range(len(inner) - 1, 0, -1)
-    token_axis = next((axis for axis in axes if inner[axis] == tokens), None)
+    token_axis = next((axis for axis in range(len(inner) - 1, 0, -1) if inner[axis] == tokens), None)
     if token_axis is None and layout.rows != len(layout.keys):
         return None
-    # Multiply and shift: the product's top bits are a universal hash.
-    offsets = layout.hashed(inner, device, token_axis) * _odd(place.step_seed, place.scope, place.calls)
-    offsets >>= 64 - _POOL_BITS
-    if attention and token_axis is not None and shape[-1] == tokens:
-        offsets -= _along(layout.starts, inner, token_axis)
+    offsets = layout.offsets(inner, device, token_axis, place)
+    # A model that computes its own attention weights drops them along the keys, which begin where the example does.
+    if token_axis is not None and len(shape) == 4 and shape[-1] == shape[-2] == tokens:
+        offsets = (offsets - _along(layout.starts, inner, token_axis)) % _POOL
     return offsets.view(leading)
 
 
@@ -151,23 +175,29 @@ def keep_mask(offsets: Tensor, width: int, p: float) -> Tensor:
     """[*offsets.shape, width], false at a fraction `p` of the places."""
     if width > _WINDOW:
         starts = range(0, width, _WINDOW)
-        parts = [keep_mask(offsets + at * _odd("window") % _POOL, min(_WINDOW, width - at), p) for at in starts]
-        return torch.cat(parts, -1)
+        shifts = {at: at * _odd("window") % _POOL for at in starts}
+        return torch.cat([keep_mask((offsets + shifts[at]) % _POOL, min(_WINDOW, width - at), p) for at in starts], -1)
     threshold = min(round(p * 2**16), 2**16 - 1) - 2**15
     if offsets.is_cpu and offsets.numel() * width <= _SMALL:
-        return torch.from_numpy(_host_windows()[offsets.numpy() & (_POOL - 1), :width] >= threshold)
-    return (_windows(offsets, width) >= threshold).view(*offsets.shape, width)
+        return torch.from_numpy(_host_windows()[offsets.numpy(), :width] >= threshold)
+    return _windows(_pool_of_masks(offsets.device, threshold), offsets, width)
 
 
 def random_order(rows: int, count: int, device: torch.device) -> Tensor:
     """[rows, count]: a permutation for each row, keyed like a mask, or else from torch's generator."""
     offsets = next_offsets([rows, count], device)
-    values = torch.rand(rows, count, device=device) if offsets is None else _windows(offsets, count)
+    values = torch.rand(rows, count, device=device) if offsets is None else _windows(_pool(device), offsets, count)
     return values.argsort(dim=1, stable=True)
 
 
-def _windows(offsets: Tensor, width: int) -> Tensor:
-    return _pool(offsets.device).unfold(0, width, 1).index_select(0, offsets.flatten() & (_POOL - 1))
+def _windows(pool: Tensor, offsets: Tensor, width: int) -> Tensor:
+    return pool.unfold(0, width, 1).index_select(0, offsets.flatten()).view(*offsets.shape, width)
+
+
+@lru_cache(maxsize=8)
+def _pool_of_masks(device: torch.device, threshold: int) -> Tensor:
+    """So that a mask is one kernel, a gather."""
+    return _pool(device) >= threshold
 
 
 @cache

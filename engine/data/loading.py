@@ -3,6 +3,7 @@
 import ctypes
 import signal
 import sys
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -63,6 +64,7 @@ class Loaded:
     collate_is_random: bool = False  # looked at in the first step
     on_device: list[Any] = field(default_factory=list)  # the batches, until the next step is asked for
     next_failure: Failure | None = None  # why the step after this one could not be loaded
+    step: Step | None = None  # what it was loaded from. A loader worker does not send that back
 
     def pin_memory(self) -> "Loaded":
         self.batches = recursively_apply(torch.Tensor.pin_memory, self.batches)
@@ -175,16 +177,22 @@ def load_steps(
     device = accelerator.device
     reader = StepReader(source, seed, accelerator.num_processes, accelerator.process_index, micro_batch_size)
     uploader = Uploader(device)
+    asked_for: deque[Step] = deque()
+
+    def noted() -> Iterator[Step]:
+        for step in steps:
+            asked_for.append(step)
+            yield step
 
     def fetch() -> Loaded | Failure | None:
         # Loading here seeds the generators, and loading in a worker does not. The caller must see no difference.
         with borrowed_globals(torch.device("cpu")):
             loaded = next(results, None)
         if isinstance(loaded, Loaded):
-            loaded.on_device = uploader.start(loaded.batches)
+            loaded.step, loaded.on_device = asked_for.popleft(), uploader.start(loaded.batches)
         return loaded
 
-    with closing(_results(reader, _until_failure(steps), device, workers)) as results:
+    with closing(_results(reader, _until_failure(noted()), device, workers)) as results:
         following = fetch()
         while isinstance(following, Loaded):
             loaded = following

@@ -9,7 +9,6 @@ from itertools import pairwise
 
 import numpy as np
 import torch
-from accelerate import DistributedType
 from accelerate.utils import recursively_apply
 
 from samestep.engine.activations import counting_saved, host_memory
@@ -44,7 +43,7 @@ def choose_micro_batch(args: TrainOptions, state: State, trial: Trial, logger: L
     searches_unasked = asked is None and accelerator.device.type != "cpu" and not (uncut or args.bitwise)
     if asked == "auto" or searches_unasked:
         is_resumed = bool(state.step) and state.processes == processes
-        search = Search(trial, share, _MARGIN_ON_RESUME if is_resumed else _MARGIN, 4 if args.ema_decay else 3)
+        search = Search(trial, share, _MARGIN_ON_RESUME if is_resumed else _MARGIN, bool(args.ema_decay))
         most = min(share, state.micro_batch_size) if is_resumed else share
         return search.largest(most) if asked == "auto" else _default(search, most, logger)
     share = UNCUT if uncut else share
@@ -55,14 +54,12 @@ def _default(search: "Search", most: int, logger: Logger) -> int:
     """Nobody asked for this search, so it never ends a run: the first step will show any real fault."""
     if not search.is_possible or search.trial.may_use_up_data:
         return most
-    try:
-        size = max(1, search.run(most, bisect=False))
-    except Exception as error:
-        if is_sharded(search.backend.module):  # the others are inside a collective
-            raise
+    search.forgives = True
+    size = search.run(most, bisect=False)
+    if not size and search.fault is not None:
         size = most
-        logger.warn(f"No micro-batch size could be tried, so all examples go at once. The trial raised {error!r}.")
-    size = min(all_gather_objects(search.backend.accelerator, size))
+        logger.warn(f"No micro-batch size could be tried, so all examples go at once. The trial raised {search.fault}.")
+    size = min(all_gather_objects(search.backend.accelerator, max(1, size)))
     if size < most:
         logger.log_messages(f"{most} examples at once do not fit in the device's memory. The step stays the same.")
     return size
@@ -75,7 +72,9 @@ class Search:
     trial: Trial
     share: int  # one process's examples in a step
     margin: float
-    copies: int  # of each trainable parameter, in a real step: two moments, an accumulated gradient, any average
+    averages: bool  # whether the run keeps an EMA
+    forgives: bool = False  # whether a size that raises any other error than a lack of memory is merely too large
+    fault: str | None = None  # the last such error
 
     @property
     def backend(self) -> Backend:
@@ -128,12 +127,15 @@ class Search:
     def _fits(self, items: list[Item]) -> bool:
         try:
             loaded = self.trial.load(items)
-            with self._limited(self._reserve(loaded)):
-                self.trial.run(loaded)
+            # With gradient accumulation, the gradients are there from the start, and a pass adds to them.
+            accumulates = len(items) < self.share
+            with self._limited(self._reserve(loaded, accumulates)):
+                self.trial.run(loaded, keeps_gradients=not accumulates)
             return True
         except Exception as error:
-            if not is_out_of_memory(error):
+            if not (self.forgives or is_out_of_memory(error)):
                 raise
+            self.fault = None if is_out_of_memory(error) else repr(error)
         gc.collect()  # only now has the error let go of the activations
         empty_cache(self.device)
         return False
@@ -148,20 +150,18 @@ class Search:
             self.trial.run(loaded)
             peak = meter.max_memory_allocated(self.device)
             per_example = (peak - last_peak) / (size - last_size)
-            needed = peak + per_example * (larger - size) + self._reserve(loaded)
+            needed = peak + per_example * (larger - size) + self._reserve(loaded, accumulates=True)
             if not all(all_gather_objects(self.backend.accelerator, needed <= room)):
                 return size
             last_size, last_peak = size, peak
         return sizes[-1]
 
-    def _reserve(self, loaded: Loaded) -> int:
-        """Bytes that a real step adds: the copies of the parameters, and the examples of two steps."""
-        accelerator = self.backend.accelerator
-        is_split = accelerator.distributed_type in (DistributedType.FSDP, DistributedType.DEEPSPEED)
-        state = self.copies * sum(each.numel() * each.element_size() for each in self.backend.trainable)
-        state //= accelerator.num_processes if is_split else 1
-        if self.device.type == "cpu":
-            return state
+    def _reserve(self, loaded: Loaded, accumulates: bool) -> int:
+        """Bytes that a real step adds: the optimizer's state, earlier gradients, and the examples of two steps."""
+        state = self.backend.state_bytes(self.averages)
+        if self.device.type == "cpu":  # where only what autograd saves is counted
+            return state + self.backend.gradient_bytes
+        state += accumulates * self.backend.gradient_bytes
         sizes: list[int] = []
         recursively_apply(lambda tensor: sizes.append(tensor.numel() * tensor.element_size()), loaded.batches)
         meter = memory_meter(self.device)

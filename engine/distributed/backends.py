@@ -21,8 +21,8 @@ from samestep.engine.average import Average
 from samestep.engine.distributed import internals
 from samestep.engine.distributed.collectives import all_reduce, gather_rows
 from samestep.engine.modules import changing_tensors, keeping_buffers_shared, state_tensors
-from samestep.engine.optimizer import Optimizers, unwrap_optimizer
-from samestep.engine.protocols import Window
+from samestep.engine.optimizer import Optimizers, local_bytes, unwrap_optimizer
+from samestep.engine.protocols import PlansWindow, Window, implements, stays_sharded
 from samestep.engine.weights.deferred import values_of
 from samestep.engine.weights.placement import load_deferred
 from samestep.engine.weights.precision import widen
@@ -107,6 +107,15 @@ class Backend:
     def trainable(self) -> list[Tensor]:
         return [each for each in (*self._parameters, *self.outside) if each.requires_grad]
 
+    @property
+    def gradient_bytes(self) -> int:
+        """On this rank."""
+        return sum(map(local_bytes, self.trainable))
+
+    def state_bytes(self, averages: bool) -> int:
+        """What training will add on this rank beside the gradients: the optimizer's state, and any EMA."""
+        return self.optimizers.state_bytes() + averages * sum(map(local_bytes, self.trainable))
+
     def _load_deferred(self) -> None:
         load_deferred(self.module, self.accelerator)
 
@@ -149,6 +158,7 @@ class Backend:
 
     def begin_step(self, clip: float) -> None:
         """DDP reduces only what required a gradient when it was made, and a model may freeze or unfreeze layers."""
+        self._has_reduced = False
         requires_grad = [each.requires_grad for each in self._parameters]
         if requires_grad != self._requires_grad:
             self._requires_grad = requires_grad
@@ -159,6 +169,16 @@ class Backend:
         """Returns the number of micro-batches that Accelerate is to accumulate."""
         self._totals: dict[str, Tensor] = {}
         return closures
+
+    @property
+    def can_begin_again(self) -> bool:
+        """Whether this rank could run the step's micro-batches anew, in other sizes, without the others noticing."""
+        if self.accelerator.num_processes == 1:
+            return True
+        # Such a model promises that its forward pass has no collective.
+        runs_alone = stays_sharded(self.module) and not implements(self.module, PlansWindow)
+        ddp = internals.uncompiled(self.model)
+        return runs_alone and not getattr(ddp, "broadcast_buffers", True) and not self._has_reduced
 
     def add_micro_batch(self, losses: Mapping[str, Tensor]) -> None:
         """After its backward pass."""
@@ -173,6 +193,7 @@ class Backend:
         so that the reduced norm tells every process to skip the step."""
         if not loss.requires_grad:
             raise UserError("The model's loss has no gradient. Compute it from the parameters, even where it is 0.")
+        self._has_reduced = self.accelerator.num_processes > 1 and self.accelerator.sync_gradients
         return loss * torch.where(loss.isfinite(), self._averaged_over(micro_batches), math.nan)
 
     def _averaged_over(self, micro_batches: int) -> float:

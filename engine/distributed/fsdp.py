@@ -1,7 +1,7 @@
 """FSDP2: parameters, gradients and optimizer state are sharded, from the first weight that is read to the export."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -14,13 +14,17 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
+from samestep.engine.devices import free_memory, memory_meter
 from samestep.engine.distributed import internals, on_demand
 from samestep.engine.distributed.backends import Backend, copy_into, is_sharded, make_contiguous, shard, unsharded
-from samestep.engine.distributed.collectives import all_reduce
+from samestep.engine.distributed.collectives import all_gather_objects, all_reduce
 from samestep.engine.modules import blocks, keeping_buffers_shared, layers_with_extra_state, state_tensors
 from samestep.engine.protocols import Evaluates, implements, stays_sharded
 from samestep.engine.weights.deferred import Deferred, replace_values, values_of
 from samestep.engine.weights.placement import choose_precision, place
+
+# Of a device's free memory. The rest is for autocast's copies of the weights, and for activations.
+_ROOM_FOR_WEIGHTS = 0.25
 
 
 class Fsdp(Backend):
@@ -47,6 +51,8 @@ class Fsdp(Backend):
             tensors = state_tensors(model)
             for name, source in sources.items():
                 copy_into(tensors[name], source)
+        if self.accelerator.mixed_precision == "bf16":
+            _gather_in_bf16(model)
         return prepared
 
     def _load_deferred(self) -> None:
@@ -68,6 +74,10 @@ class Fsdp(Backend):
                 gathered.register_post_accumulate_grad_hook(partial(self._note_use, sharded))
         return super().for_backward(loss, micro_batches)
 
+    @property
+    def can_begin_again(self) -> bool:
+        return False
+
     def _note_use(self, sharded: Tensor, gathered: Tensor) -> None:
         if gathered.grad is not None:
             self._used.add(sharded)
@@ -80,7 +90,8 @@ class Fsdp(Backend):
         self._used.clear()
         for parameter, count in zip(parameters, counts, strict=True):
             parameter.grad = parameter.grad if count else None
-        return super().reduced_parameters()
+        # Given fewer than all, `clip_grad_norm_` would unscale fp16's gradients twice, which raises.
+        return list(self.model.parameters())
 
     @contextmanager
     def _ordinary_model(self, on_device: bool) -> Iterator[nn.Module]:
@@ -98,7 +109,7 @@ class Fsdp(Backend):
         if not on_device:
             later = {name for name, each in parameters.items() if each.numel() >= on_demand.SMALLEST}
         else:
-            later = on_demand.large_in_blocks(skeleton) if _evaluates_sharded(skeleton) else set()
+            later = on_demand.large_in_blocks(skeleton) if _evaluates_sharded(skeleton, self.accelerator) else set()
         shards = {name: each for name, each in parameters.items() if name in later and isinstance(each, DTensor)}
         gathered = {name: unsharded(each).to(device) for name, each in parameters.items() if name not in shards}
         with (
@@ -122,7 +133,7 @@ def ready_to_evaluate(module: nn.Module, accelerator: Accelerator) -> Iterator[N
     if is_sharded(module) or on_demand.is_on_demand():
         yield
         return
-    if accelerator.distributed_type != DistributedType.FSDP or not _evaluates_sharded(module):
+    if accelerator.distributed_type != DistributedType.FSDP or not _evaluates_sharded(module, accelerator):
         place(module, accelerator)
         yield
         return
@@ -137,9 +148,33 @@ def ready_to_evaluate(module: nn.Module, accelerator: Accelerator) -> Iterator[N
         yield
 
 
-def _evaluates_sharded(module: nn.Module) -> bool:
-    """A user's own `evaluate` may call a collective while other ranks wait for a weight, so it gets all of them."""
-    return stays_sharded(module) or not implements(module, Evaluates)
+def _gather_in_bf16(model: nn.Module) -> None:
+    """The weights of the blocks' linear layers, which autocast would round anyway. So the step stays DDP's."""
+    inside = {layer for block in blocks(model) for layer in block.modules() if type(layer) is nn.Linear}
+    of_others = {each for layer in model.modules() if layer not in inside for each in layer.parameters(recurse=False)}
+    layers = [each for each in inside if each.weight.dtype == torch.float32 and each.weight not in of_others]
+    internals.all_gather_in_bf16(model, {layer.weight for layer in layers})
+    for layer in layers:
+        layer.forward = partial(_forward_with_bf16_weight, layer, layer.forward)  # type: ignore[method-assign]
+
+
+def _forward_with_bf16_weight(layer: nn.Linear, forward: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+    if torch.is_autocast_enabled(inputs.device.type):
+        return forward(inputs)
+    return nn.functional.linear(inputs, layer.weight.to(inputs.dtype), layer.bias)
+
+
+def _evaluates_sharded(module: nn.Module, accelerator: Accelerator) -> bool:
+    """All ranks call this. An all-gather at each use is slow, so that is only for a model that would crowd a device.
+
+    A user's own `evaluate` may call a collective while other ranks wait for a weight, so it gets all of them.
+    """
+    if not stays_sharded(module) and implements(module, Evaluates):
+        return False
+    meter = memory_meter(accelerator.device)
+    size = sum(each.numel() * each.element_size() for each in module.parameters())
+    fits = meter is not None and size <= _ROOM_FOR_WEIGHTS * free_memory(meter, accelerator.device)
+    return not all(all_gather_objects(accelerator, fits))
 
 
 def _with_buffers_on(module: nn.Module, device: torch.device) -> nn.Module:

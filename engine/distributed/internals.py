@@ -4,7 +4,7 @@ pyproject.toml bounds the versions that these are known in. Check this module wh
 """
 
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,8 @@ import torch
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState, GradientState, PartialState
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
+from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -25,6 +26,7 @@ BatchNorm = _BatchNorm
 DispatchMode = TorchDispatchMode
 scoped_library = torch.library._scoped_library  # its kernels are removed again when the block ends
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+lerp_all = torch._foreach_lerp_  # in a few kernels, however many tensors there are
 SAFETENSORS_DTYPES: dict[str, Any] = safetensors.torch._TYPES
 
 # Accelerate
@@ -128,6 +130,12 @@ def cpu_has_bf16() -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 
 
+def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`functional.linear` on a CPU, by the operator that torch's compiler uses there. It has no gradient."""
+    outputs: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+    return outputs
+
+
 def shared_bytes(size: int) -> Tensor:
     """Made in shared memory, as `default_collate` does. `share_memory_` would copy what is there."""
     return torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(size))
@@ -194,11 +202,32 @@ def ignore_in_ddp(module: nn.Module, names: list[str]) -> None:
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, ignored)
 
 
+def _fsdp_parameters(module: nn.Module) -> Iterator[Any]:
+    states = [each._get_fsdp_state() for each in module.modules() if isinstance(each, FSDPModule)]
+    return (each for state in states for group in state._fsdp_param_groups for each in group.fsdp_params)
+
+
 def unsharded_parameters(module: nn.Module) -> Iterator[tuple[Tensor, Tensor]]:
     """Each sharded parameter that FSDP has all-gathered so far, and the one that autograd sees in its place."""
-    states = [each._get_fsdp_state() for each in module.modules() if isinstance(each, FSDPModule)]
-    held = (each for state in states for group in state._fsdp_param_groups for each in group.fsdp_params)
-    return ((each.sharded_param, each._unsharded_param) for each in held if hasattr(each, "_unsharded_param"))
+    gathered = (each for each in _fsdp_parameters(module) if hasattr(each, "_unsharded_param"))
+    return ((each.sharded_param, each._unsharded_param) for each in gathered)
+
+
+class _GatheredInBf16(FSDPParam):
+    """A block's gradients are reduce-scattered together, so these go back to the float32 of the others."""
+
+    def init_dtype_attrs(self, mp_policy: MixedPrecisionPolicy) -> None:
+        super().init_dtype_attrs(MixedPrecisionPolicy(param_dtype=torch.bfloat16))
+
+    def _get_grad_inner_tensor(self, grad: Tensor) -> Tensor:
+        return super()._get_grad_inner_tensor(grad).float()
+
+
+def all_gather_in_bf16(module: nn.Module, parameters: Collection[Tensor]) -> None:
+    """FSDP's public policy is for all parameters of a block. Call this before the first forward pass."""
+    for each in _fsdp_parameters(module):
+        if each.sharded_param in parameters:
+            each.__class__ = _GatheredInBf16
 
 
 def communication_hooks(ddp: DistributedDataParallel) -> list[tuple[Any, Any]]:
@@ -239,6 +268,10 @@ def under_saved_names(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]
     from transformers.core_model_loading import revert_weight_conversion
 
     return dict(revert_weight_conversion(model, state))
+
+
+def attention_of(config: Any) -> str:
+    return str(config._attn_implementation)
 
 
 def set_attention(config: Any, name: str) -> None:

@@ -14,13 +14,15 @@ from weakref import WeakSet
 import psutil
 import torch
 import torch.distributed as dist
+import yaml
 from accelerate import Accelerator, DistributedDataParallelKwargs, DistributedType, InitProcessGroupKwargs, PartialState
+from accelerate.commands.config.config_args import default_config_file
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
-from accelerate.utils import FullyShardedDataParallelPlugin
+from accelerate.utils import FullyShardedDataParallelPlugin, is_torch_version
 
 from samestep.engine.checkpoints import run_folder
 from samestep.engine.data.seeding import seed_globals
-from samestep.engine.devices import allow_tf32, avoid_planned_attention
+from samestep.engine.devices import allow_tf32, avoid_planned_attention, has_bf16
 from samestep.engine.distributed import internals
 from samestep.engine.distributed.collectives import all_gather_objects, on_main
 from samestep.utils.errors import UserError, require
@@ -37,11 +39,15 @@ def start_run(args: TrainOptions) -> tuple[Accelerator, Logger]:
     """Join the other processes, claim the run folder, and seed the generators that will draw the first weights."""
     device = torch.accelerator.current_accelerator(check_available=True)
     on_cpu = device is None or _asked("CPU")
-    precision = _precision(args, on_cpu)
+    precision = _precision(args, torch.device("cpu") if device is None or on_cpu else device)
+    if _asked("FSDP"):
+        check_fsdp_support()
     if _asked("DEEPSPEED"):
         accelerator = _with_deepspeed(args, precision, on_cpu)
     else:
-        ddp = DistributedDataParallelKwargs(find_unused_parameters=True, broadcast_buffers=False)
+        ddp = DistributedDataParallelKwargs(
+            find_unused_parameters=True, broadcast_buffers=False, gradient_as_bucket_view=True
+        )
         accelerator = Accelerator(
             cpu=on_cpu, mixed_precision=precision, log_with=_trackers(args), kwargs_handlers=[ddp, _PATIENCE]
         )
@@ -84,7 +90,7 @@ def _set_timeout(timeout: timedelta) -> None:
 def check_launch(accelerator: Accelerator, args: TrainOptions, precision: str | None = None) -> None:
     """Accelerate falls back in silence from what it cannot do."""
     processes = accelerator.num_processes
-    asked = int(os.environ.get("WORLD_SIZE") or _launcher_flag("num_processes") or processes)
+    asked = int(os.environ.get("WORLD_SIZE") or _launcher_number("num_processes") or processes)
     if asked != processes:
         raise UserError(
             f"{asked} processes were asked for, but this run has {processes}. For CPU processes, launch with "
@@ -94,6 +100,8 @@ def check_launch(accelerator: Accelerator, args: TrainOptions, precision: str | 
     for name, kind in (("FSDP", DistributedType.FSDP), ("DeepSpeed", DistributedType.DEEPSPEED)):
         if _asked(name.upper()) and accelerator.distributed_type != kind:
             raise UserError(f"{name} was asked for, but is not in use. It needs several processes and start_run().")
+    if accelerator.distributed_type == DistributedType.FSDP:
+        check_fsdp_support()
     if accelerator.distributed_type == DistributedType.FSDP and not accelerator.is_fsdp2:
         raise UserError("samestep needs FSDP version 2. Set fsdp_version: 2, as accelerate_configs/fsdp2.yaml does.")
     if accelerator.mixed_precision == "fp16" and accelerator.device.type == "cpu":
@@ -102,6 +110,15 @@ def check_launch(accelerator: Accelerator, args: TrainOptions, precision: str | 
         raise UserError(
             f"--mixed_precision is {args.mixed_precision}, but the Accelerator uses {precision_in_use(accelerator)}. "
             "Pass it on: Accelerator(mixed_precision=args.mixed_precision)."
+        )
+
+
+def check_fsdp_support() -> None:
+    """Before 2.13 it cannot reduce-scatter a block of which some rank has left a parameter unused."""
+    if not is_torch_version(">=", "2.13.0"):
+        raise UserError(
+            f"FSDP needs torch 2.13 or later, and this is {torch.__version__}. Upgrade torch, or launch with "
+            "accelerate_configs/multi_gpu.yaml (DDP) or deepspeed_zero2.yaml."
         )
 
 
@@ -124,25 +141,38 @@ def launcher_command() -> list[str]:
     return []
 
 
-def _launcher_flag(name: str) -> str | None:
-    words = " ".join(launcher_command()).replace("=", " ").split()
+def _launcher_flag(name: str) -> str:
+    """Its value, or "" without it."""
+    words = [part for word in launcher_command() for part in (word.split("=", 1) if word[:2] == "--" else [word])]
     flags = [word.replace("-", "_").removeprefix("__") for word in words[:-1]]
-    value = words[flags.index(name) + 1] if name in flags else ""
-    return value if value.isdigit() else None
+    return words[flags.index(name) + 1] if name in flags else ""
+
+
+def _launcher_number(name: str) -> int | None:
+    return int(value) if (value := _launcher_flag(name)).isdigit() else None
 
 
 def _asked(feature: str) -> bool:
     return os.environ.get(f"ACCELERATE_USE_{feature}", "").lower() in ("1", "true")
 
 
-def _precision(args: TrainOptions, on_cpu: bool) -> str:
-    if args.mixed_precision != "auto":
-        return args.mixed_precision or os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
-    if on_cpu:
-        fast = internals.cpu_has_bf16()
-    else:
-        fast = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
-    return "bf16" if fast else "no"
+def _precision(args: TrainOptions, device: torch.device) -> str:
+    asked = args.mixed_precision or _launcher_precision()
+    if asked is None:
+        began_in_fp32 = args.start_epoch != 0 and run_folder.stored_precision(args.checkpoint_dir) == "no"
+        asked = "no" if device.type == "cpu" or began_in_fp32 else "auto"
+    if asked != "auto":
+        return asked
+    return "bf16" if has_bf16(device) else "no"
+
+
+def _launcher_precision() -> str | None:
+    """`accelerate launch` passes on "no" also where neither its flags nor its configuration file name a precision."""
+    passed = os.environ.get("ACCELERATE_MIXED_PRECISION")
+    if passed != "no" or not launcher_command() or _launcher_flag("mixed_precision"):
+        return passed
+    file = Path(_launcher_flag("config_file") or default_config_file)
+    return passed if file.is_file() and "mixed_precision" in yaml.safe_load(file.read_bytes()) else None
 
 
 def _trackers(args: TrainOptions) -> list[str] | None:
@@ -160,7 +190,7 @@ def _use_fsdp(accelerator: Accelerator) -> None:
     if accelerator.distributed_type == DistributedType.MULTI_CPU:  # where Accelerate would run DDP instead
         state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
         state.fsdp_plugin = FullyShardedDataParallelPlugin()
-    # Autocast alone does the mixed precision, so that the step is the one that DDP takes.
+    # Its policy would round norms and embeddings too, and so change the step. `Fsdp` rounds only what autocast does.
     state.fsdp_plugin.mixed_precision_policy = None
     # Every process has built the whole model already.
     state.fsdp_plugin.cpu_ram_efficient_loading = False
@@ -185,7 +215,7 @@ def _with_deepspeed(args: TrainOptions, precision: str, on_cpu: bool) -> Acceler
 
 def _use_all_cores() -> None:
     """Unasked, `accelerate launch` gives each process one thread, which suits GPUs. Share out the cores instead."""
-    if not launcher_command() or _launcher_flag("num_cpu_threads_per_process"):
+    if not launcher_command() or _launcher_number("num_cpu_threads_per_process"):
         return
     with contextlib.suppress(psutil.Error, AttributeError):  # not every system has these
         cores = min(psutil.cpu_count(logical=False) or 1, len(psutil.Process().cpu_affinity()))

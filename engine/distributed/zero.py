@@ -35,6 +35,14 @@ class Zero(Backend):
         self.view = _OrdinaryOptimizer(self.accelerator, self.model.optimizer)
         self.optimizers.all = [self.model.optimizer.optimizer]
 
+    @property
+    def gradient_bytes(self) -> int:
+        return super().gradient_bytes // int(self.accelerator.num_processes)
+
+    @property
+    def can_begin_again(self) -> bool:
+        return False
+
     def _wrap_again(self) -> None:
         raise UserError("DeepSpeed cannot freeze or unfreeze a layer during a run. Use DDP or FSDP.")
 

@@ -23,7 +23,7 @@ from samestep.utils.saved import CARD
 _BASES = ("pretrained_weights", "model", "image_model", "text_model")
 # An extended run has had several lengths, and the launcher may set the precision in the option's place.
 _UNSHOWN = (*_BASES, "max_epoch", "max_steps", "mixed_precision")
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w-]*(\.\d[\w.-]*)?")
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w-]*(\.\d[\w.-]*)?(@[\w./-]+)?")
 _PATH_OPTION = re.compile(r"(^|_)(model|weights|labels|data|root|dir|folder|file|path|tokenizer)$")
 
 
@@ -39,7 +39,7 @@ def describe_origin(args: TrainOptions) -> dict[str, Any]:
 
 def write_model_card(folder: Path, state: State, step: int, metrics: Mapping[str, float | None]) -> None:
     origin, task = state.identity["origin"], read_json(folder / CARD).get("task")
-    on_hub = [name for name in origin["bases"].values() if "/" in name]
+    on_hub = [name.partition("@")[0] for name in origin["bases"].values() if "/" in name]
     header = {"library_name": "samestep", "tags": ["samestep", *filter(None, [task])]}
     header |= {"base_model": on_hub} if on_hub else {}
     lines = ["---", yaml.safe_dump(header).strip(), "---", "", f"# A {f'{task} ' if task else ''}model", ""]
@@ -66,6 +66,16 @@ def write_model_card(folder: Path, state: State, step: int, metrics: Mapping[str
     (folder / "README.md").write_text("\n".join(lines), encoding="utf-8", errors="backslashreplace")
 
 
+# What an earlier upload may have left, and a loader would take for a part of this model. A licence and the like stay.
+_OF_A_MODEL = [
+    *("adapter/*", "image_tower/*", "text_tower/*", "text_model/*", "text/*"),
+    *("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json", "config.json"),
+    *("adapter_model.safetensors", "adapter_config.json", "heads.safetensors", "projector.safetensors"),
+    *("generation_config.json", "preprocessor_config.json", "processor_config.json", "chat_template.jinja"),
+    *("tokenizer.json", "tokenizer_config.json", "samestep.json", "scores.json"),
+]
+
+
 def create_repository(args: TrainOptions) -> str:
     """Its full name. A run calls this before its first step too, so that a missing login costs no training."""
     from huggingface_hub import HfApi
@@ -85,7 +95,8 @@ def upload(args: TrainOptions, model: Path) -> str:
 
     name, api = create_repository(args), HfApi()
     with _explained(args, f"The model is saved in {model}, and the same command tries the upload again."):
-        api.upload_folder(repo_id=name, folder_path=model, commit_message="Upload a model trained with samestep")
+        message = "Upload a model trained with samestep"
+        api.upload_folder(repo_id=name, folder_path=model, commit_message=message, delete_patterns=_OF_A_MODEL)
     return f"{api.endpoint}/{name}"
 
 

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +34,7 @@ _PEAKS = {
     "MI300X|MI325X": 1300,
 }
 _SAMPLE = 8  # examples whose FLOPs are counted
+_FUSED_ATTENTION = re.compile("::_scaled_dot_product_(flash|efficient|cudnn|fused)_|::_varlen_attn")
 
 
 def peak_flops(name: str) -> float | None:
@@ -61,7 +62,7 @@ class Throughput:
             items = step.items[stride // 2 :: stride]  # they may be sorted by length
             with trial.restoring():
                 loaded = trial.load(items)
-                with _FlopCounter() as counter:  # type: ignore[no-untyped-call]
+                with FlopCounter() as counter:  # type: ignore[no-untyped-call]
                     trial.run(loaded)
             units = next(iter(cls(module).work(loaded, loaded.examples).values()))
             return cls(module, peak * accelerator.num_processes, counter.flops / units)
@@ -89,14 +90,29 @@ class Throughput:
         return rates
 
 
-class _FlopCounter(internals.DispatchMode):
-    """By torch's own formulas. Unlike its FlopCounterMode, this leaves out what activation checkpointing repeats."""
+class FlopCounter(internals.DispatchMode):
+    """Mostly by torch's formulas. Unlike its FlopCounterMode, this leaves out what activation checkpointing repeats."""
 
     flops = 0
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = operator(*args, **kwargs or {})
-        is_recomputed = internals.is_in_backward() and torch.is_grad_enabled()
-        if operator.overloadpacket in flop_registry and not is_recomputed:
+        if internals.is_in_backward() and torch.is_grad_enabled():  # it is recomputed
+            return result
+        if _FUSED_ATTENTION.search(operator.name()):
+            self.flops += _attention_flops(operator.name(), args)
+        elif operator.overloadpacket in flop_registry:
             self.flops += flop_registry[operator.overloadpacket](*args, **kwargs or {}, out_val=result)
         return result
+
+
+def _attention_flops(name: str, args: Sequence[Any]) -> int:
+    """Two products forward and four backward. torch's own formulas refuse grouped queries before 2.13."""
+    is_backward = "backward" in name
+    query, key, value, *others = args[1:] if is_backward else args
+    if "varlen" in name:  # [tokens, heads, head width]
+        bounds = next(each for each in others if each.dtype == torch.int32)
+        pairs = query.shape[1] * sum(length**2 for length in bounds.diff().tolist())
+    else:
+        pairs = query.shape[:-1].numel() * key.shape[-2]
+    return int(2 * pairs * (query.shape[-1] + value.shape[-1]) * (2 if is_backward else 1))

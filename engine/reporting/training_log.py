@@ -41,6 +41,10 @@ def start_logs(args: TrainOptions, state: State, logger: Logger) -> None:
         name = f"{derive_seed(str(folder.resolve()), json.dumps(state.identity['fixed'])):x}"
         wandb = {"id": name, "resume": "allow", "name": folder.name, "dir": str(folder)}
         accelerator.init_trackers("samestep", options, {"wandb": wandb})
+        for tracker in accelerator.trackers:
+            if tracker.name == "wandb":  # whose own step cannot go back, as a resumed run's does
+                logger.with_step_metric.add(tracker.name)
+                tracker.run.define_metric("*", step_metric="step")
 
 
 def announce(args: TrainOptions, state: State, backend: Backend, source: Source, steps: int, logger: Logger) -> None:

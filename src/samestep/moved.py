@@ -77,7 +77,6 @@ MOVED: dict[str, str] = {
     "readers.streams": "readers.image_text.streams",
     "readers.tables": "readers.tables.table",
     # tasks/
-    "tasks.common.winograd": "tasks.common.speedups.winograd",
     "tasks.contrastive.batches": "tasks.common.dual_encoder.data",
     "tasks.contrastive.building": "tasks.common.dual_encoder.building",
     "tasks.contrastive.datasets": "tasks.contrastive.data tasks.common.dual_encoder.loaders",

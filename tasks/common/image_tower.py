@@ -15,8 +15,9 @@ from samestep.engine.distributed import internals
 from samestep.tasks.common.frozen_blocks import frozen_output, skipping_frozen, stop_frozen_dropout
 from samestep.tasks.common.lora import weights_to_export
 from samestep.tasks.common.pixels import IMAGENET, Preprocessing
+from samestep.tasks.common.planned_kernels import allow_planned_attention
 from samestep.tasks.common.pretrained import load_config, load_model, load_pretrained, model_digest, save_model
-from samestep.tasks.common.speedups.winograd import speed_up_convolutions
+from samestep.tasks.common.speedups.onednn_linear import speed_up_linear_layers
 from samestep.utils.errors import UserError
 
 TINY = "tiny"
@@ -51,10 +52,11 @@ class ImageTower(nn.Module):
         self.uses_class_token = hasattr(getattr(model, "pooler", None), "dense")
         if self.uses_class_token:
             model.pooler.requires_grad_(False)
-        self._convolutional = not hasattr(config, "num_attention_heads")
-        if self._convolutional:
+        self.is_convolutional = not hasattr(config, "num_attention_heads")
+        if self.is_convolutional:
             model.to(memory_format=torch.channels_last)
-            speed_up_convolutions(model)
+        allow_planned_attention(model)
+        speed_up_linear_layers(model)
         self.width, self.token_width, self.grid = self._measure()
 
     def _measure(self) -> tuple[int, int, tuple[int, int]]:
@@ -75,7 +77,7 @@ class ImageTower(nn.Module):
 
     def outputs(self, values: Tensor) -> Any:
         """The model's own."""
-        if self._convolutional:
+        if self.is_convolutional:
             values = values.contiguous(memory_format=torch.channels_last)
         return self.model(pixel_values=values, **self._settings)
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from samestep.engine.weights.deferred import computed, values_of
 from samestep.engine.weights.files import write_tensors
 from samestep.engine.weights.precision import exported_state, float32_state
+from samestep.tasks.common.pretrained import name_and_revision
 from samestep.utils.errors import UserError, require
 
 
@@ -66,7 +67,8 @@ def _merged(layer: Any, base: Tensor) -> Tensor:
 def save_adapter(model: Any, folder: Path, base_model: str | None = None) -> None:
     """What `PeftModel.from_pretrained(base, folder)` reads. `model` is the one that `add_lora` was given."""
     config = copy.deepcopy(model.peft_config["default"])
-    config.base_model_name_or_path, config.inference_mode = base_model, True
+    config.base_model_name_or_path, config.revision = name_and_revision(base_model) if base_model else (None, None)
+    config.inference_mode = True
     config.save_pretrained(str(folder))
     weights = {
         f"base_model.model.{name.replace('.default.', '.')}": tensor.contiguous()

@@ -4,6 +4,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from itertools import groupby, pairwise
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -38,19 +39,31 @@ def best_fit(lengths: Sequence[int], width: int) -> tuple[int, list[int]]:
     return rows, starts
 
 
-def pack(ids: Tensor, mask: Tensor, lengths: Sequence[int], pad: int) -> dict[str, Tensor]:
-    """Several texts to a row.
+def row_width(lengths: Sequence[int]) -> int:
+    """For rows under a mask. Short texts get rows of twice their length, which leave less over."""
+    longest = lengths[0]
+    return min(sum(lengths), max(longest, min(2 * longest, 48)))
+
+
+def pack(ids: Tensor, mask: Tensor, lengths: Sequence[int], pad: int, width: int) -> dict[str, Tensor]:
+    """Several texts to a row. If one row holds all of them, they follow each other in their order.
 
     `ids`, `positions` and `owners` (-1 for padding) are [rows, width]. `slots` is like `mask`, and says where each
-    token went. Short texts get rows of twice their length, which leave less over.
+    token went.
     """
-    longest = lengths[0]
-    width = min(sum(lengths), max(longest, min(2 * longest, 48)))
     rows, starts = best_fit(lengths, width)
-    positions, owners = torch.arange(longest).expand_as(ids), torch.arange(len(ids))[:, None].expand_as(ids)
-    slots = (torch.tensor(starts)[:, None] + positions) * mask
+    real = mask.numpy()
+    owners, positions = real.nonzero()
+    slots = (np.array(starts)[:, None] + np.arange(lengths[0])) * real
 
-    def packed(values: Tensor, filler: int) -> Tensor:
-        return torch.full((rows * width,), filler).index_put_((slots[mask],), values[mask]).view(rows, width)
+    def packed(values: np.ndarray, filler: int) -> Tensor:
+        row = np.full(rows * width, filler, np.int64)
+        row[slots[real]] = values
+        return torch.from_numpy(row).view(rows, width)
 
-    return {"ids": packed(ids, pad), "positions": packed(positions, 0), "owners": packed(owners, -1), "slots": slots}
+    return {
+        "ids": packed(ids.numpy()[real], pad),
+        "positions": packed(positions, 0),
+        "owners": packed(owners, -1),
+        "slots": torch.from_numpy(slots),
+    }

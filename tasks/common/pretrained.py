@@ -3,6 +3,7 @@
 import copy
 import difflib
 import json
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -40,8 +41,16 @@ def quiet_transformers() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
+def name_and_revision(name: str | Path) -> tuple[str, str | None]:
+    """A model on the Hub may be named as OWNER/NAME@REVISION, with a branch, a tag or a commit."""
+    pinned = re.fullmatch(r"(\w[\w.-]*(?:/[\w.-]+)?)@([\w./-]+)", str(name))
+    return (pinned[1], pinned[2]) if pinned and not Path(name).exists() else (str(name), None)
+
+
 def load_pretrained(kind: Any, name: str | Path, **settings: Any) -> Any:
     """`kind.from_pretrained(name)` for a config, tokenizer, processor or model. Runs no code from the files."""
+    name, revision = name_and_revision(name)
+    settings |= {"revision": revision} if revision else {}
     path = Path(name).expanduser()
     if not path.exists() and (str(name).startswith((".", "/", "~")) or len(path.parts) > 2):
         near = [each.name for each in path.parent.iterdir()] if path.parent.is_dir() else []
@@ -54,8 +63,9 @@ def load_pretrained(kind: Any, name: str | Path, **settings: Any) -> Any:
         cause = " ".join(str(error).split())[:300]
         if path.exists() or isinstance(error, ImportError):
             raise UserError(f"{name} could not be loaded: {cause}") from None
+        spelling = "the name, the revision" if revision else "the name"
         raise UserError(
-            f"{name} is not a folder, and could not be loaded from the Hugging Face Hub. Check the name and the "
+            f"{name} is not a folder, and could not be loaded from the Hugging Face Hub. Check {spelling} and the "
             f"network. For a gated or private model, accept its licence and run `hf auth login`. ({cause})"
         ) from None
 

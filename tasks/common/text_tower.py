@@ -20,11 +20,11 @@ from torch import Tensor, nn
 from samestep.engine import dropout_keys, is_sharded
 from samestep.engine.data.seeding import content_keys
 from samestep.engine.distributed import internals
-from samestep.tasks.common.attention import PACKED_ENCODER
+from samestep.tasks.common.attention import PACKED_ENCODER, packs_in_one_call, sequence_bounds
 from samestep.tasks.common.frozen_blocks import frozen_output, skipping_frozen, stop_frozen_dropout
 from samestep.tasks.common.image_tower import TINY
 from samestep.tasks.common.lora import weights_to_export
-from samestep.tasks.common.padding import length_groups, pack
+from samestep.tasks.common.padding import length_groups, pack, row_width
 from samestep.tasks.common.pretrained import (
     blank_pooler,
     load_model,
@@ -34,6 +34,7 @@ from samestep.tasks.common.pretrained import (
     save_model,
 )
 from samestep.tasks.common.remembering import Remembered
+from samestep.tasks.common.speedups.onednn_linear import speed_up_linear_layers
 from samestep.utils.errors import UserError
 
 TextPooling = Literal["own", "mean", "cls"]
@@ -81,7 +82,10 @@ class Tokenizing:
         if depth:
             ordered = [torch.tensor(states[index]) for index in order]
             tokens |= {"states": nn.utils.rnn.pad_sequence(ordered, batch_first=True), "depth": depth}
-        return tokens | {"packed": pack(ids, mask, lengths, pad)} if self.packs else tokens
+        if self.packs:  # the device decides which of the two layouts is used
+            tokens["rows"] = pack(ids, mask, lengths, pad, row_width(lengths))
+            tokens["one_row"] = pack(ids, mask, lengths, pad, sum(lengths))
+        return tokens
 
 
 def _bytes_of(row: list[int]) -> int:
@@ -99,8 +103,8 @@ def enable_packing(model: Any) -> bool:
 
 def encode_tokens(model: Any, tokens: dict[str, Any]) -> tuple[Tensor, Tensor]:
     """From what a `Tokenizing` gives, to hidden states [texts, longest, width] and their mask, in the texts' order."""
-    hidden = _run_packed(model, tokens) if "packed" in tokens else _run_in_groups(model, tokens)
-    return hidden[tokens["places"]], tokens["mask"][tokens["places"]]
+    hidden = _run_packed(model, tokens) if "rows" in tokens else _run_in_groups(model, tokens)
+    return hidden.index_select(0, tokens["places"]), tokens["mask"].index_select(0, tokens["places"])
 
 
 def _skipping(model: Any, tokens: dict[str, Any], arrange: Callable[[Tensor], Tensor]) -> AbstractContextManager[None]:
@@ -109,33 +113,35 @@ def _skipping(model: Any, tokens: dict[str, Any], arrange: Callable[[Tensor], Te
 
 
 def _run_packed(model: Any, tokens: dict[str, Any]) -> Tensor:
-    ids, lengths, packed = tokens["ids"], tokens["lengths"], tokens["packed"]
-    first = model.config.pad_token_id + 1 if "roberta" in model.config.model_type else 0
-    _, text_cost = _COSTS.get(ids.device.type, _COSTS["other"])
+    if _prefers_one_row(model, tokens):
+        packed = tokens["one_row"]
+        kept_apart = sequence_bounds(tokens["lengths"], tokens["ids"].device)
+    else:
+        packed = tokens["rows"]
+        kept_apart = {"attention_mask": packed["owners"][:, None, :, None] == packed["owners"][:, None, None, :]}
+    positions = packed["positions"]
+    if "roberta" in model.config.model_type:
+        positions = positions + model.config.pad_token_id + 1
 
-    def in_rows(states: Tensor) -> Tensor:
+    def arrange(states: Tensor) -> Tensor:
         shape: torch.Size = packed["ids"].shape
         slots = states.new_zeros(shape.numel(), states.shape[2])
         # Padding has states of zero, and so may be added to any slot.
         return slots.index_add_(0, packed["slots"].flatten(), states.flatten(0, 1)).view(*shape, -1)
 
-    def in_one_row(padded: Tensor) -> Tensor:
-        return torch.cat([text[:length] for text, length in zip(padded, lengths, strict=True)])[None]
+    with dropout_keys("text", tokens["keys"], packed["positions"], packed["owners"]), _skipping(model, tokens, arrange):
+        outputs = model(input_ids=packed["ids"], position_ids=positions, **kept_apart)
+    return nn.functional.embedding(packed["slots"], outputs.last_hidden_state.flatten(0, 1))
 
-    compiled = internals.is_compiled(model)  # a loop over the texts would be compiled anew each time
-    if compiled or packed["ids"].numel() <= sum(lengths) + text_cost * len(lengths):
-        same_text = packed["owners"][:, None, :, None] == packed["owners"][:, None, None, :]
-        with (
-            dropout_keys("text", tokens["keys"], packed["positions"], packed["owners"]),
-            _skipping(model, tokens, in_rows),
-        ):
-            outputs = model(input_ids=packed["ids"], position_ids=packed["positions"] + first, attention_mask=same_text)
-        return nn.functional.embedding(packed["slots"], outputs.last_hidden_state.flatten(0, 1))
-    # One row with no padding at all, which suits long texts.
-    positions = torch.cat([torch.arange(first, first + length, device=ids.device) for length in lengths])
-    with dropout_keys("text", tokens["keys"], positions[None]), _skipping(model, tokens, in_one_row):
-        outputs = model(input_ids=in_one_row(ids), position_ids=positions[None], sequence_lengths=torch.tensor(lengths))
-    return nn.utils.rnn.pad_sequence(list(outputs.last_hidden_state[0].split(lengths)), batch_first=True)
+
+def _prefers_one_row(model: Any, tokens: dict[str, Any]) -> bool:
+    """One row has no padding at all. Without FlashAttention it takes a call for each text, which suits long ones."""
+    device, lengths = tokens["ids"].device, tokens["lengths"]
+    if packs_in_one_call(device):
+        return True
+    _, text_cost = _COSTS.get(device.type, _COSTS["other"])
+    padding: int = tokens["rows"]["ids"].numel() - sum(lengths)
+    return padding > text_cost * len(lengths) and not internals.is_compiled(model)
 
 
 def _run_in_groups(model: Any, tokens: dict[str, Any], pooled: bool = False) -> Tensor:
@@ -158,6 +164,7 @@ class TextTower(nn.Module):
         super().__init__()
         self.model, self.pooling = model, pooling
         self.frozen_blocks: int | None = None  # with --train_last_blocks
+        speed_up_linear_layers(model)
         config = model.config
         self.width: int = getattr(config, "projection_size", None) or config.hidden_size
         kind: str = config.model_type

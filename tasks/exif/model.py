@@ -14,8 +14,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from samestep.engine import Evaluation
+from samestep.engine.devices import full_float32
 from samestep.tasks.common.dual_encoder.evaluation import RECALLS, embed_split, recalls
-from samestep.tasks.common.dual_encoder.loss import Tiles, info_nce, plain_info_nce
+from samestep.tasks.common.dual_encoder.loss import Tiles, info_nce, plain_info_nce, tiles_pay
 from samestep.tasks.common.dual_encoder.model import DualEncoder
 from samestep.tasks.common.dual_encoder.saving import save_towers
 from samestep.tasks.common.inference import Picture, batches, decoded, undecoded
@@ -42,8 +43,8 @@ class ExifModel(DualEncoder):
         if not self.agreement:
             return loss
         patches, tiles = rows["images"], Tiles(rows["image_ids"], rows["image_ids"], accelerator)
-        with torch.autocast(patches.device.type, enabled=False):
-            if self.speedups:
+        with full_float32(patches.device):
+            if self.speedups and tiles_pay(patches):
                 between = info_nce(patches, patches, patches.new_full((), _AGREEMENT_SCALE), tiles)
             else:
                 positive = tiles.positive(slice(None), slice(None)).to(patches.dtype)

@@ -6,6 +6,7 @@ from typing import Any
 from transformers import LlamaConfig, OPTConfig
 
 from samestep.engine.weights.placement import deferring_weights
+from samestep.tasks.common.speedups.onednn_linear import speed_up_linear_layers
 from samestep.tasks.mesh.conditioning import text_encoder
 from samestep.tasks.mesh.encodings import WALKS, most_tokens
 from samestep.tasks.mesh.model import SPECIAL_TOKENS, MeshModel
@@ -26,6 +27,7 @@ def build_model(args: MeshOptions, source: Path | None = None) -> MeshModel:
         model.max_faces = args.max_faces
         model.check_room(args.max_faces)
         model.add_dropout(args.dropout)
+        speed_up_linear_layers(model, args.speedups)
         return model
 
 
@@ -35,6 +37,7 @@ def build_points_model(args: MeshOptions, source: Path | None = None) -> PointsM
         model.starts_trained = source is not None
         model.max_faces, model.points = args.max_faces, args.points
         model.add_dropout(args.dropout)
+        speed_up_linear_layers(model, args.speedups)
         return model
 
 

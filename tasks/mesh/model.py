@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 
 from samestep.engine import dropout_keys
 from samestep.engine.data.loading import to_device
-from samestep.tasks.common.attention import PACKED
+from samestep.tasks.common.attention import PACKED, sequence_bounds
 from samestep.tasks.common.saving import save_weights
 from samestep.tasks.mesh.conditioning import TextConditioner
 from samestep.tasks.mesh.context import ContextEmbedding
@@ -92,13 +92,11 @@ class MeshModel(nn.Module):
         if self.prompter:
             prefix = self.prompter(batch["text"])
             inputs = inputs.index_copy(0, batch["prefix_places"], prefix.flatten(0, 1).to(inputs.dtype))
-        lengths = torch.tensor(batch["lengths"], device="cpu")
+        bounds = sequence_bounds(batch["lengths"], inputs.device)
         positions = batch["positions"][None]
         with dropout_keys("mesh", positions=positions):
-            output = self.decoder(
-                inputs_embeds=inputs[None], position_ids=positions, sequence_lengths=lengths, use_cache=False
-            )
-        logits: Tensor = output.logits[0]
+            output = self.decoder(inputs_embeds=inputs[None], position_ids=positions, use_cache=False, **bounds)
+        logits: Tensor = output.logits.squeeze(0)
         return logits
 
     def advance(self, tokens: Tensor, context: Tensor, cache: Any, texts: Sequence[str]) -> tuple[Tensor, Any]:

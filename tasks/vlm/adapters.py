@@ -27,7 +27,8 @@ def base_of(adapter: Path) -> str:
     base = config.get("base_model_name_or_path")
     if not isinstance(base, str) or (Path(base).is_absolute() and not Path(base).exists()):
         raise UserError(f"The base model of {adapter} ({base}) is not there. Set base_model_name_or_path in {ADAPTER}.")
-    return base
+    is_pinned = config.get("revision") and not Path(base).exists()
+    return f"{base}@{config['revision']}" if is_pinned else base
 
 
 def attach_adapter(network: Any, adapter: Path, trainable: bool = True) -> Any:

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import islice
 from typing import Any
 
@@ -14,6 +14,7 @@ from PIL import Image
 from samestep.readers.image_text.chats import Message, answer_places, count_images, system_of, text_message, text_of
 from samestep.readers.image_text.examples import Examples
 from samestep.readers.image_text.rows import Example
+from samestep.readers.images.checks import ImageFacts, check_images
 from samestep.tasks.common.embedding_cache import EmbeddingCache
 from samestep.tasks.common.inference import batches
 from samestep.tasks.vlm.batches import Batch, Question, pack
@@ -25,7 +26,6 @@ from samestep.utils.errors import BadExample
 
 Item = tuple[Any, list[Answered]]  # the example's index, and its sequences
 Sizes = list[tuple[int, int]]  # for each answer of an example: the tokens of text before it, and its own
-_USUAL_IMAGE_TOKENS = 256  # for sorting by length, where only the processor can tell
 
 
 def history(example: Example) -> History:
@@ -137,7 +137,7 @@ class AnswerDataset:
         self.cache = cache  # of the image side's output
         self.bad: list[BadExample] = []
         self.cut: dict[int, list[int]] = {}  # the tokens that are kept of each answer
-        lengths = np.zeros((len(examples), 4), np.int32)
+        lengths = np.zeros((len(examples), 5), np.int32)
         for index, (example, sizes) in enumerate(_measured(examples, encoder)):
             if isinstance(sizes, BadExample):
                 self.bad.append(sizes)
@@ -146,12 +146,12 @@ class AnswerDataset:
             if kept != [answer for _, answer in sizes]:
                 self.cut[index - len(self.bad)] = kept
             prompt, answer = max((prompt, answer) for (prompt, _), answer in zip(sizes, kept, strict=True) if answer)
-            images = len(example.images) * (encoder.format.image_tokens or _USUAL_IMAGE_TOKENS)
-            lengths[index] = prompt, max(kept), images + prompt + answer, len(kept)
+            lengths[index] = prompt, max(kept), prompt + answer, len(kept), len(example.images)
         usable = np.flatnonzero(lengths[:, 1])
         self.examples = examples.select(usable) if self.bad else examples
         # Of a chat: the longest of its prompts, and of its answers.
-        self.prompt_lengths, self.answer_lengths, self.lengths, self._answer_counts = lengths[usable].T
+        self.prompt_lengths, self.answer_lengths, of_text, self._answer_counts, image_counts = lengths[usable].T
+        self.lengths = of_text + _image_tokens(self.examples, image_counts, encoder.format)
         self.fingerprint = self.examples.fingerprint
 
     def __len__(self) -> int:
@@ -226,6 +226,21 @@ class AnswerStream:
         if (tokens := max(map(sum, sizes))) > (limit := self.encoder.limit(example)):
             raise BadExample(example.file, f"its {tokens} tokens are over --max_length {limit}", example.row)
         return None, self.encoder.encode(*self.encoder.augmented(example))
+
+
+def _image_tokens(examples: Examples, counts: np.ndarray, format: Format) -> np.ndarray:
+    """Of each example's `counts` images, from their sizes. The reader knows only the size of the first."""
+    if format.image_tokens:
+        return np.asarray(counts * format.image_tokens)
+    tokens_of = cache(format.tokens_of)
+    sizes = zip(examples.widths.tolist(), examples.heights.tolist(), counts.tolist(), strict=True)
+    tokens = np.array([tokens_of(width, height) if count else 0 for width, height, count in sizes], int)
+    with_more = np.flatnonzero(counts > 1)
+    later = (image for index in with_more.tolist() for image in examples[index].images[1:])
+    for index, facts in zip(np.repeat(with_more, counts[with_more] - 1), check_images(later), strict=True):
+        if isinstance(facts, ImageFacts):
+            tokens[index] += tokens_of(facts.width, facts.height)
+    return tokens
 
 
 def _measured(examples: Examples, encoder: Encoder) -> Iterator[tuple[Example, Sizes | BadExample]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -24,9 +25,10 @@ class Question:
     images: list[dict[str, Tensor]] = field(default_factory=list)  # joined along their first dimension in a batch
     per_token: dict[str, list[int]] = field(default_factory=dict)  # other inputs that run along `ids`
     prefix: int = 0  # in a prefix-LM, how many tokens see each other in both directions
-    image_places: list[int] = field(default_factory=list)  # in a prefix-LM, whose image tokens have no id of their own
+    image_places: list[int] = field(default_factory=list)  # in `ids`, of the tokens that the images' features replace
     earlier: list[tuple[int, int]] = field(default_factory=list)  # of answers inside `ids`: a place, and its target
     number: int = 0  # with the seed, it decides a sampled answer
+    image_grids: list[tuple[int, ...]] = field(default_factory=list)  # see `Shown.grid`
 
 
 def pack(
@@ -35,8 +37,9 @@ def pack(
     """One batch. With answers it is padded on the right, for the loss; without, on the left, for generation.
 
     Where sequences share rows it has `positions` and `owners`, both [rows, tokens]: each token's place in its own
-    sequence, and that sequence's number among `questions`, or -1 for padding. Images come in the order of their tokens,
-    and `image_sources` has each one's sequence and its number there.
+    sequence, and that sequence's number among `questions`, or -1 for padding. `segments` then has the length of each
+    sequence and each stretch of padding, row after row. Images come in the order of their tokens, and `image_sources`
+    has each one's sequence and its number there.
     """
     tails = [[] for _ in questions] if answers is None else answers
     # An answer's last token is only predicted, so it is not an input.
@@ -56,8 +59,9 @@ def pack(
         for name, values in question.per_token.items():
             arrays[name][own] = values + values[-1:] * (len(sequence) - len(values))  # an answer goes on as text
         targets += [(start + place, token) for place, token in targets_of(question, tail)]
+    layout = {"segments": [len(list(same)) for _, same in groupby(arrays["owners"].tolist())]}
     if rows == len(questions):
-        del arrays["positions"], arrays["owners"]
+        del arrays["positions"], arrays["owners"], layout["segments"]
 
     order = np.argsort(starts).tolist()
     images = [image for number in order for image in questions[number].images]
@@ -65,11 +69,19 @@ def pack(
     return {
         **{name: torch.from_numpy(array).view(rows, width) for name, array in arrays.items()},
         **{name: _join([image[name] for image in images]) for name in (images[0] if images else ())},
+        **layout,
+        "image_grids": [grid for number in order for grid in questions[number].image_grids],
         "image_sources": [[number, each] for number in order for each in range(len(questions[number].images))],
         "image_positions": torch.tensor(image_positions, dtype=torch.long),  # into [rows * tokens]
         "answer_positions": torch.tensor([place for place, _ in targets], dtype=torch.long),  # likewise
         "answer_ids": torch.tensor([token for _, token in targets], dtype=torch.long),
     }
+
+
+def with_images(states: Tensor, features: Tensor, batch: Batch) -> Tensor:
+    """`states` [rows, tokens, width] with `features` [..., width] at the batch's image positions."""
+    tokens = features.flatten(0, -2).to(states.dtype)
+    return states.flatten(0, 1).index_copy(0, batch["image_positions"], tokens).view_as(states)
 
 
 def targets_of(question: Question, answer: list[int]) -> list[tuple[int, int]]:

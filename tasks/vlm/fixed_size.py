@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from samestep.engine.data.dropout_masks import dropout_keys
+from samestep.tasks.common.planned_kernels import allow_planned_attention
 from samestep.tasks.vlm.batches import Batch
 from samestep.tasks.vlm.chat import ChatModel
 from samestep.tasks.vlm.formats import ChatFormat, Shown
@@ -39,6 +40,10 @@ class FixedSizeFormat(ChatFormat):
 class FixedSizeModel(ChatModel):
     format_class = FixedSizeFormat
     merges_images = True
+
+    def __init__(self, network: Any, processor: Any) -> None:
+        super().__init__(network, processor)
+        allow_planned_attention(self.image_tower)
 
     def image_features(self, batch: Batch) -> Tensor:
         """[images, tokens, width]."""

@@ -1,5 +1,6 @@
 """How a chat and its images become a model's input: PaliGemma's sequence, or a chat template's."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -77,6 +78,7 @@ class Shown:
     inputs: dict[str, Tensor]  # the processor's tensors, or `features` from the cache
     text: str = ""  # what a chat template's image token is expanded to
     token_types: tuple[str, ...] = ()  # the inputs that mark an image's tokens, such as token_type_ids
+    grid: tuple[int, ...] = ()  # its number of tiles, or Qwen's grid of patches. A batch keeps these on the host
 
 
 class _Format:
@@ -93,6 +95,10 @@ class _Format:
     def ask(self, messages: Sequence[Message], shown: Sequence[Shown], causal_turns: bool = False) -> Question:
         """`messages` end where the answer begins, and have an image part for each of `shown`."""
         raise NotImplementedError
+
+    def tokens_of(self, width: int, height: int) -> int:
+        """How many tokens an image of this size becomes."""
+        return self.image_tokens
 
     def question(self, image: Image.Image | Tensor, prompt: str, history: History = ()) -> Question:
         """About one image, which opens the first user's turn."""
@@ -214,6 +220,8 @@ class ChatFormat(_Format):
         self.processor, self.tokenizer, self.image_size = processor, processor.tokenizer, image_size
         self.image_token = str(getattr(processor, "image_token", "<image>"))
         self.saved_system = ""
+        self.feature_id: int | None = None  # the token that an image's features replace
+        self._probed: dict[tuple[int, int], int] = {}
         if isinstance(processor.chat_template, str):  # so that a chat can also be written without that system prompt
             processor.chat_template, self.saved_system = without_default_system(processor.chat_template)
         # What the template writes around an answer is found by giving it one.
@@ -238,10 +246,6 @@ class ChatFormat(_Format):
         return [[*ids, self.stop] for ids in self._ids([self.lead + self._clean(answer) for answer in answers])]
 
     def show(self, image: Image.Image | Tensor, **settings: Any) -> Shown:
-        if isinstance(image, Tensor):
-            rows, columns = image[0, :2].int().tolist()
-            tiles = self.processor.replace_image_token({"rows": [[rows]], "cols": [[columns]]}, 0)
-            return Shown({"features": image[1 : 1 + tiles.count(self.image_token)]}, tiles)
         settings |= {"return_text_replacement_offsets": True, "return_tensors": "pt"}
         inputs = dict(self.processor(text=[self.image_token], images=[[image]], **settings))
         ((expansion,),) = inputs.pop("text_replacement_offsets")
@@ -260,7 +264,18 @@ class ChatFormat(_Format):
         ids = self.tokenizer(text, add_special_tokens=self.add_bos, verbose=False)["input_ids"]
         names = shown[0].token_types if shown else ()
         per_token = {name: self.processor.create_mm_token_type_ids([ids])[0] for name in names}
-        return Question(ids, [each.inputs for each in shown], per_token)
+        places = [place for place, token in enumerate(ids) if token == self.feature_id]
+        grids = [each.grid for each in shown]
+        return Question(ids, [each.inputs for each in shown], per_token, image_places=places, image_grids=grids)
+
+    def tokens_of(self, width: int, height: int) -> int:
+        """Of a family that has no formula here, the processor is given a blank picture of about that size."""
+        if self.image_tokens:
+            return self.image_tokens
+        size = _rounded_up(width), _rounded_up(height)
+        if size not in self._probed:
+            self._probed[size] = len(self._ids([self.show(Image.new("RGB", size)).text])[0])
+        return self._probed[size]
 
     def _render(self, messages: Sequence[Message], asks: bool = True) -> str:
         turns = [{"role": message["role"], "content": self._parts(message)} for message in messages]
@@ -274,6 +289,11 @@ class ChatFormat(_Format):
 
 
 Format = PrefixFormat | ChatFormat
+
+
+def _rounded_up(side: int) -> int:
+    """To a power of the square root of 2."""
+    return round(math.pow(2, math.ceil(2 * math.log2(side)) / 2))
 
 
 def _blank_picture() -> Image.Image:

@@ -1,21 +1,24 @@
 """Cross-entropy straight from hidden states, a slice of the vocabulary at a time.
 
-torch's `linear_cross_entropy` cannot cap logits, as Gemma 2 needs. It also chunks by token, so that each chunk adds to
-all of the output matrix's gradient. Slicing the vocabulary writes each row of that gradient once.
+torch's `linear_cross_entropy` chunks by token and takes the gradient in its forward pass. That is the faster way
+where the logits are too many to keep, so it is used there if it can be. It cannot cap logits, as Gemma 2 needs, and in
+half precision it rounds the loss to that type. Slicing the vocabulary writes each row of the output matrix's gradient
+once.
 """
 
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn import functional
 from torch.nn.functional import cross_entropy, linear, pad
 
 from samestep.tasks.common.speedups import huge_pages
 
 # Logits in one slice. A CPU is fastest when they stay in its cache, and a GPU when it launches few kernels.
 CPU_SLICE, GPU_SLICE = 1 << 20, 1 << 26
-# Up to this many logits (256 MB) are kept for the backward pass. More are computed again there.
+# Up to this many logits (256 MB) are kept for the backward pass. More are computed again there, or go to torch.
 KEPT_LOGITS = 1 << 26
 
 
@@ -61,16 +64,32 @@ def summed_cross_entropy(hidden: Tensor, targets: Tensor, head: Head) -> Tensor:
     """The same in slices, with a hand-written gradient."""
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.weight.dtype
+    is_large = len(hidden) * len(head.weight) > KEPT_LOGITS
+    if is_large and _suits_torch(hidden, head, dtype):
+        return _torch_cross_entropy(hidden, targets, head)
     if device == "cpu" and dtype == torch.bfloat16:
         # oneDNN builds a kernel for each new shape. The added rows have the target -1, and count for nothing.
         extra = -len(hidden) % (16 if len(hidden) < 256 else 64)
         hidden, targets = pad(hidden, (0, 0, 0, extra)), pad(targets, (0, extra), value=-1)
-    keep = torch.is_grad_enabled() and len(hidden) * len(head.weight) <= KEPT_LOGITS
+    keep = torch.is_grad_enabled() and not is_large
     with torch.autocast(device, enabled=False):
         total: Tensor = _CrossEntropy.apply(  # type: ignore[no-untyped-call]
             hidden.to(dtype), head.weight, head.bias, targets, head.scale, head.cap, keep
         )
     return total
+
+
+def _suits_torch(hidden: Tensor, head: Head, dtype: torch.dtype) -> bool:
+    is_there = hasattr(functional, "linear_cross_entropy")  # from torch 2.13
+    is_plain = head.cap is None and head.bias is None and type(head.weight) in (Tensor, nn.Parameter)
+    return is_there and is_plain and dtype == hidden.dtype == torch.float32 and torch.is_grad_enabled()
+
+
+def _torch_cross_entropy(hidden: Tensor, targets: Tensor, head: Head) -> Tensor:
+    """With its own choice of chunks, which are small, it is several times slower."""
+    rows = max(KEPT_LOGITS // len(head.weight), 1)
+    options = nn.LinearCrossEntropyOptions(batch_chunk_size=rows, chunking_method=None)
+    return functional.linear_cross_entropy(hidden * head.scale, head.weight, targets, reduction="sum", options=options)
 
 
 def _slices(hidden: Tensor, vocabulary: int) -> list[slice]:

@@ -17,6 +17,12 @@ def can_pack(config: Any) -> bool:
     return config.model_type in _PACKABLE
 
 
+def attends_in_full(config: Any) -> bool:
+    """Whether no layer has a sliding window."""
+    kinds = getattr(config, "layer_types", None)
+    return set(kinds) == {"full_attention"} if kinds else not getattr(config, "sliding_window", None)
+
+
 def decoder_masks(
     config: Any, inputs: Tensor, present: Tensor | None, blocks: Tensor | None = None, cache: Any = None
 ) -> Any:

@@ -24,6 +24,7 @@ from samestep.tasks.common.pretrained import quiet_transformers, save_model, set
 from samestep.tasks.common.quantization import is_quantized
 from samestep.tasks.common.speedups import use_speedups
 from samestep.tasks.common.speedups.last_block import last_mlp_only_at
+from samestep.tasks.common.speedups.onednn_linear import speed_up_linear_layers
 from samestep.tasks.vlm.batches import Batch as Batch
 from samestep.tasks.vlm.batches import Question, pack
 from samestep.tasks.vlm.box_formats import Size, own_box_format
@@ -58,6 +59,7 @@ class VisionLanguageModel(nn.Module):
         super().__init__()
         self.network = network  # the transformers model that ends in logits
         self.format = format
+        speed_up_linear_layers(network)
         self.prompting = Prompting(format.default_prompt, box_format=own_box_format(network.config, format.tokenizer))
 
     def hidden(self, batch: Batch) -> Tensor:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from samestep.tasks.common.pixels import Preprocessing
+from samestep.tasks.common.planned_kernels import allow_planned_attention
 from samestep.tasks.common.pretrained import model_digest
 from samestep.tasks.vlm.formats import PrefixFormat
 from samestep.tasks.vlm.model import Batch
@@ -21,6 +22,7 @@ class PaliGemma(PrefixModel):
         tokens = (vision.image_size // vision.patch_size) ** 2
         super().__init__(network, PrefixFormat(processor.tokenizer, pictures, tokens))
         self.processor = processor
+        allow_planned_attention(self.image_tower)
         self.mean = nn.Buffer(255 * torch.tensor(pictures.mean).view(3, 1, 1), persistent=False)
         self.std = nn.Buffer(255 * torch.tensor(pictures.std).view(3, 1, 1), persistent=False)
 

@@ -11,7 +11,7 @@ from transformers import DynamicCache, LogitsProcessorList
 
 from samestep.engine.data.dropout_masks import dropout_keys
 from samestep.tasks.common.speedups.tied_lookup import tied_lookup
-from samestep.tasks.vlm.batches import Batch
+from samestep.tasks.vlm.batches import Batch, with_images
 from samestep.tasks.vlm.formats import PrefixFormat
 from samestep.tasks.vlm.loss import Head
 from samestep.tasks.vlm.masks import can_pack, decoder_masks, kept_apart
@@ -73,8 +73,7 @@ class PrefixModel(VisionLanguageModel):
             return embeddings
         with dropout_keys("image", image_keys(batch)):
             features = batch["features"].to(embeddings.dtype) if "features" in batch else self.image_features(batch)
-            tokens = self.project(features).flatten(0, 1).to(embeddings.dtype)
-        return embeddings.flatten(0, 1).index_copy(0, batch["image_positions"], tokens).view_as(embeddings)
+            return with_images(embeddings, self.project(features), batch)
 
     def generate(self, batch: Batch, config: Any, processors: Sequence[Any] = ()) -> Tensor:
         # Once the prefix's keys and values are cached, the rest is ordinary causal decoding. `generate` needs a token

@@ -7,7 +7,7 @@ import transformers
 from transformers.models.auto.video_processing_auto import get_video_processor_config
 from transformers.utils import is_torchvision_available
 
-from samestep.tasks.common.pretrained import load_pretrained
+from samestep.tasks.common.pretrained import load_pretrained, name_and_revision
 from samestep.utils.errors import UserError
 
 _VIDEO = "video_processor"
@@ -23,7 +23,8 @@ def load_processor(name: str | Path, config: Any) -> Any:
     except UserError as error:
         raise UserError(f"{error} Its processor may need torchvision. Run: pip install 'samestep[qwen]'") from None
     # The settings are saved again, so that transformers loads the tuned model's processor in full.
-    processor.video_processor = get_video_processor_config(Path(name).expanduser()) or None
+    place, revision = name_and_revision(name)
+    processor.video_processor = get_video_processor_config(Path(place).expanduser(), revision=revision) or None
     return processor
 
 

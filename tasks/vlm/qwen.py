@@ -1,34 +1,46 @@
 """Qwen2-VL, Qwen2.5-VL and Qwen3-VL: an image keeps its shape, and each of its tokens has a row and a column."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from PIL.Image import Image
 from torch import Tensor, nn
+from transformers import vision_utils
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.models.qwen3_vl.modeling_qwen3_vl import BaseModelOutputWithDeepstackFeatures
 
 from samestep.engine.data.dropout_masks import dropout_keys
+from samestep.engine.data.loading import to_device
+from samestep.engine.distributed import internals
 from samestep.readers.image_text.chats import Message
-from samestep.tasks.vlm.batches import Batch, Question
-from samestep.tasks.vlm.chat import ChatModel
+from samestep.tasks.common.attention import PRETRAINED_TOWER, sequence_bounds
+from samestep.tasks.vlm.batches import Batch, Question, with_images
+from samestep.tasks.vlm.chat import ChatModel, in_groups
 from samestep.tasks.vlm.formats import ChatFormat, Shown
 from samestep.tasks.vlm.model import image_keys
 
 QWEN = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl")
 _SHIFTS = ("time_shift", "row_shift", "column_shift")
 _WIDEST = 200  # the aspect ratio beyond which the processor refuses an image
+_PATCHES_AT_ONCE = 1 << 15  # while the embedding cache is filled
 
 
 class QwenFormat(ChatFormat):
     def show(self, image: Image | Tensor, **settings: Any) -> Shown:
-        if not isinstance(image, Tensor):
-            size = [min(side, _WIDEST * min(image.size)) for side in image.size]
-            return super().show(image.resize((size[0], size[1])), **settings)
-        inputs = {"features": image[1:], "image_grid_thw": image[:1, :3].long()}
-        return Shown(inputs, self.image_token * len(inputs["features"]), ("mm_token_type_ids",))
+        if isinstance(image, Tensor):
+            inputs = {"features": image[1:], "image_grid_thw": image[:1, :3].long()}
+            shown = Shown(inputs, self.image_token * len(inputs["features"]), ("mm_token_type_ids",))
+        else:
+            shown = super().show(image.resize(_not_too_wide(*image.size)), **settings)
+        return replace(shown, grid=tuple(shown.inputs["image_grid_thw"][0].tolist()))
+
+    def tokens_of(self, width: int, height: int) -> int:
+        pictures = self.processor.image_processor
+        width, height = _not_too_wide(width, height)
+        return int(pictures.get_number_of_image_patches(height, width, {}) // pictures.merge_size**2)
 
     def ask(self, messages: Sequence[Message], shown: Sequence[Shown], causal_turns: bool = False) -> Question:
         """With how far each token's three rotary positions are from its place in the sequence.
@@ -39,9 +51,7 @@ class QwenFormat(ChatFormat):
         shifts = np.zeros((3, len(question.ids)), int)
         end = 0
         for image in shown:
-            rows, columns = (
-                image.inputs["image_grid_thw"][0, 1:] // self.processor.image_processor.merge_size
-            ).tolist()
+            rows, columns = (side // self.processor.image_processor.merge_size for side in image.grid[1:])
             start = question.ids.index(self.processor.image_token_id, end)
             end = start + rows * columns
             shifts[:, start:end] += np.indices((1, rows, columns)).reshape(3, -1) - np.arange(rows * columns)
@@ -50,13 +60,21 @@ class QwenFormat(ChatFormat):
         return question
 
 
+def _not_too_wide(width: int, height: int) -> tuple[int, int]:
+    return min(width, _WIDEST * height), min(height, _WIDEST * width)
+
+
 class QwenModel(ChatModel):
     format_class = QwenFormat
     merges_images = True
 
+    def __init__(self, network: Any, processor: Any) -> None:
+        super().__init__(network, processor)
+        internals.set_attention(self.image_tower.config, PRETRAINED_TOWER)
+
     def image_features(self, batch: Batch) -> Tensor:
         """The tower's first axis is the patches of all images, so its dropout needs a key for each token."""
-        grids, keys = batch["image_grid_thw"], image_keys(batch)
+        grids, keys = torch.tensor(batch["image_grids"]), image_keys(batch)
         if keys is not None:
             counts = self._token_counts(grids)
             keys = torch.cat([key ^ torch.arange(count) for key, count in zip(keys, counts, strict=True)])
@@ -68,15 +86,17 @@ class QwenModel(ChatModel):
         inputs = super().decoder_inputs(batch, embeddings, features)
         inputs["position_ids"] = places + torch.stack([batch[name] for name in _SHIFTS])  # [3, rows, tokens]
         if features is not None and (deeper := features.split(embeddings.shape[2], 1)[1:]):
-            in_image = batch["input_ids"] == self.network.config.image_token_id
-            inputs |= {"visual_pos_masks": in_image, "deepstack_visual_embeds": deeper}
+            # The model indexes its states with the mask, and a true one would cost host synchronisations.
+            inputs["visual_pos_masks"] = torch.arange(len(embeddings), device=embeddings.device)
+            nothing = torch.zeros_like(embeddings)
+            inputs["deepstack_visual_embeds"] = [with_images(nothing, each, batch) for each in deeper]
         return inputs
 
     def generate(self, batch: Batch, config: Any, processors: Sequence[Any] = ()) -> Tensor:
         return super().generate({name: batch[name] for name in batch if name not in _SHIFTS}, config, processors)
 
     def encoder_output(self, batch: Batch) -> Any:
-        counts = self._token_counts(batch["image_grid_thw"])
+        counts = self._token_counts(torch.tensor(batch["image_grids"]))
         parts = batch["features"].split(self.decoder.config.hidden_size, 1)
         first, *deeper = (part.split(counts) for part in parts)
         if self.network.config.model_type != "qwen3_vl":
@@ -88,7 +108,7 @@ class QwenModel(ChatModel):
         return [part for name, part in self.image_tower.named_children() if "merger" not in name]
 
     def set_dropout(self, rate: float) -> None:
-        """The tower's attention has no rate in any configuration, and runs once a window, where no key follows it."""
+        """The tower's attention has no rate in any configuration, and its images and windows share one row."""
         super().set_dropout(rate)
         for block in self.network.base_model.visual.blocks:
             block.attn.attention_dropout = 0.0
@@ -101,19 +121,41 @@ class QwenModel(ChatModel):
     def embed(self, pictures: Sequence[Image], device: torch.device) -> list[Tensor]:
         """Each image's own number of tokens, after one row that holds its grid."""
         rows = []
-        for picture in pictures:
-            inputs = self.format.show(picture).inputs
-            grid = inputs["image_grid_thw"].to(device)
-            tokens = self._encode(inputs["pixel_values"].to(device), grid).float()
-            rows.append(torch.cat([nn.functional.pad(grid.float(), (0, tokens.shape[1] - 3)), tokens]))
+        shown = map(self.format.show, pictures)
+        for group in in_groups(shown, lambda image: len(image.inputs["pixel_values"]), _PATCHES_AT_ONCE):
+            grids = torch.tensor([image.grid for image in group])
+            patches = torch.cat([image.inputs["pixel_values"] for image in group])
+            features = self._encode(patches.to(device), grids).float().cpu()
+            for grid, tokens in zip(grids, features.split(self._token_counts(grids)), strict=True):
+                rows.append(torch.cat([nn.functional.pad(grid[None].float(), (0, tokens.shape[1] - 3)), tokens]))
         return rows
 
     def _encode(self, patches: Tensor, grids: Tensor) -> Tensor:
         """[tokens, width]. Beside them lie the features that Qwen3-VL adds after each of its first layers."""
-        output = self.network.get_image_features(pixel_values=patches, image_grid_thw=grids)
+        layout = _tower_layout(self.image_tower, grids, patches.device)
+        output = self.network.get_image_features(pixel_values=patches, image_grid_thw=grids, **layout)
         parts = [output.pooler_output, *output.get("deepstack_features", ())]
         return torch.cat([torch.cat(images) for images in parts], 1)
 
     def _token_counts(self, grids: Tensor) -> list[int]:
         counts: list[int] = (grids.prod(1) // self.processor.image_processor.merge_size**2).tolist()
         return counts
+
+
+def _tower_layout(tower: Any, grids: Tensor, device: torch.device) -> dict[str, Any]:
+    """All that the tower works out from `grids`, done on the host. On a device it would wait for each result."""
+    merge = tower.spatial_merge_size
+    indices = {"position_ids": vision_utils.get_vision_position_ids(grids, merge)}
+    bounds = {"": vision_utils.get_vision_cu_seqlens(grids)}
+    if hasattr(tower, "window_size"):  # Qwen2.5-VL
+        windows = vision_utils.get_vision_window_index(grids, merge, tower.window_size, tower.patch_size)
+        indices["window_index"], bounds["window_"] = windows
+    if hasattr(tower, "num_grid_per_side"):  # Qwen3-VL
+        settings = tower.num_grid_per_side, tower.interpolation_mode, tower.interpolation_align_corners, merge
+        interpolation = vision_utils.get_vision_interpolation_indices_and_weights(grids, *settings)
+        indices["interp_indices"], indices["interp_weights"] = interpolation
+    layout: dict[str, Any] = to_device(indices, device)
+    for kind, offsets in bounds.items():
+        packed = sequence_bounds(offsets.diff().tolist(), device)
+        layout[f"cu_{kind}seqlens"], layout[f"max_{kind}seqlen"] = packed["cu_seq_lens_q"], packed["max_length_q"]
+    return layout

@@ -11,7 +11,7 @@ from samestep.tasks.common.image_tower import ImageTower
 from samestep.tasks.common.pretrained import load_config, load_model, load_pretrained
 from samestep.tasks.vlm.adapters import attach_adapter, base_of, is_adapter, merge_adapter
 from samestep.tasks.vlm.assembled import PROJECTOR, Assembled
-from samestep.tasks.vlm.chat import ChatModel, set_image_size
+from samestep.tasks.vlm.chat import ChatModel
 from samestep.tasks.vlm.fixed_size import FixedSizeModel, has_fixed_size
 from samestep.tasks.vlm.formats import Prompting
 from samestep.tasks.vlm.model import VisionLanguageModel
@@ -19,6 +19,7 @@ from samestep.tasks.vlm.paligemma import PaliGemma
 from samestep.tasks.vlm.pointing import POINTER, Pointing
 from samestep.tasks.vlm.processors import load_processor
 from samestep.tasks.vlm.qwen import QWEN, QwenModel
+from samestep.tasks.vlm.tiled import TILED, TiledModel, set_image_size
 from samestep.utils.errors import UserError
 from samestep.utils.saved import read_card, reading_model, saved_model
 
@@ -106,6 +107,8 @@ def _family(config: Any, processor: Any) -> type[PaliGemma | ChatModel]:
         return PaliGemma
     if config.model_type in QWEN:
         return QwenModel
+    if config.model_type in TILED:
+        return TiledModel
     return FixedSizeModel if has_fixed_size(config, processor) else ChatModel
 
 

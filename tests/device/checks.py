@@ -11,14 +11,18 @@ from contextlib import chdir, contextmanager, redirect_stderr, redirect_stdout
 from functools import cached_property, partial
 from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
+from torch.nn.functional import scaled_dot_product_attention
 
 from benchmarks.processes import free_port
 from samestep.cli import main
 from samestep.engine import engine
+from samestep.engine.devices import has_flash_attention
+from samestep.tasks.common.attention import packed_attention, sequence_bounds
 from tests.commands import RELEASED
 from tests.device.child import reset_accelerate
 from tests.runs import assert_identical, logged
@@ -26,6 +30,7 @@ from tests.runs import assert_identical, logged
 ROOT = Path(__file__).parents[2]
 # The largest relative difference in a loss or a gradient norm.
 TOLERANCES = {"no": 1e-3, "bf16": 5e-2, "fp16": 1e-2}
+FP32 = ("--mixed_precision", "no")
 COMMANDS = {
     "contrastive": ["search run data/pictures red", "classify run data/pictures/000.png --labels red blue --top 2"],
     "exif": ["splice run data/photos/simulated_alder_000.jpg --out found --strides 3"],
@@ -101,7 +106,7 @@ class Case:
         if flags is None:
             case = import_module(f"benchmarks.cases.{task}")
             flags = [*case.flags(folder), *case.DROPOUT, *(["--val_answers", 2] if task == "vlm" else [])]
-        self.flags = ["--batch_size", 7, "--max_steps", 3, "--log_every", 1, "--no_tf32", *flags]
+        self.flags = ["--batch_size", 7, "--max_steps", 3, "--log_every", 1, "--no_tf32", *FP32, *flags]
 
     def train(self, name, *flags, status=0, workers=("--num_workers", 0)):
         words = ["train", self.task, *self.flags, *workers, "--checkpoint_dir", self.folder / name, *flags]
@@ -177,10 +182,34 @@ def commands_print_what_they_do_on_the_cpu(case):
 
 
 def cuda_graphs_take_the_same_steps(case):
+    """A graph is replayed from the third time that its shapes occur, which for meshes have other bounds each time."""
     if accelerator().type != "cuda":
         raise Skipped("needs CUDA")
-    run = case.train("graphs", "--micro_batch_size", 4, "--compile", "--compile_mode", "reduce-overhead")
-    return difference(run, case.on_cpu, TOLERANCES["no"])
+    longer = Case(case.task, case.folder / "longer", [*case.flags, "--max_steps", 12, "--eval_every_iteration", 99])
+    run = longer.train("graphs", "--micro_batch_size", 4, "--compile", "--compile_mode", "reduce-overhead")
+    return difference(run, longer.on_cpu, 10 * TOLERANCES["no"])
+
+
+def packed_attention_is_that_of_each_sequence(case):
+    """FlashAttention's one call against float32 on the CPU, with heads of a width that has to be padded."""
+    device, lengths = accelerator(), [5, 200, 1, 37]
+    if not has_flash_attention(device, torch.bfloat16):
+        raise Skipped("needs FlashAttention")
+    inputs = torch.randn(3, 1, 2, sum(lengths), 20, generator=torch.Generator().manual_seed(0)).bfloat16()
+    for is_causal in (False, True):
+        ours, plain = inputs.to(device).requires_grad_(), inputs.float().requires_grad_()
+        with torch.autocast(device.type, torch.bfloat16):
+            bounds = sequence_bounds(lengths, device)
+            found, _ = packed_attention(SimpleNamespace(is_causal=is_causal), *ours, scaling=0.3, **bounds)
+        parts = [
+            scaled_dot_product_attention(*each, is_causal=is_causal, scale=0.3) for each in plain.split(lengths, 3)
+        ]
+        expected = torch.cat(parts, 2).transpose(1, 2)
+        for output in (found, expected):
+            output.float().sin().sum().backward()
+        torch.testing.assert_close(found.float().cpu(), expected, rtol=0.05, atol=0.05)
+        torch.testing.assert_close(ours.grad.float().cpu(), plain.grad, rtol=0.05, atol=0.1)
+    return "outputs and gradients agree"
 
 
 def two_processes_take_the_same_steps(config, case):
@@ -211,7 +240,9 @@ def checks_of(task):
     }
     if task in COMMANDS:
         checks["commands"] = commands_print_what_they_do_on_the_cpu
-    if task == "contrastive":  # two towers, a gradient cache and collectives inside its loss
+    if task == "mesh":
+        checks["packing"] = packed_attention_is_that_of_each_sequence
+    if task in ("contrastive", "mesh"):  # two towers and a gradient cache; sequence packing
         checks["CUDA graphs"] = cuda_graphs_take_the_same_steps
     if task in ("contrastive", "vlm"):
         checks |= {"DDP": partial(_on_two_devices, "multi_gpu"), "FSDP2": partial(_on_two_devices, "fsdp2")}

@@ -11,6 +11,7 @@ from importlib import metadata
 from pathlib import Path
 from unittest import mock
 
+from samestep import __version__
 from samestep.cli import TASKS
 from samestep.utils.errors import RunError, UserError
 from samestep.utils.script import run_script
@@ -35,8 +36,8 @@ def describe_machine(device):
 
     from samestep.engine.devices import device_name, memory_meter
 
-    names = ("samestep", "torch", "accelerate", "transformers")
-    packages = ", ".join(f"{name} {metadata.version(name)}" for name in names)
+    names = ("torch", "accelerate", "transformers")
+    packages = ", ".join([f"samestep {__version__}", *(f"{name} {metadata.version(name)}" for name in names)])
     meter, count = memory_meter(device), torch.get_device_module(device).device_count()
     memory = f", {meter.mem_get_info(device)[1] / 2**30:.0f} GiB" if meter else ""
     lines = [packages, f"Python {platform.python_version()}, {platform.platform()}"]

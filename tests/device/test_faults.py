@@ -81,9 +81,11 @@ def test_an_operator_with_no_deterministic_kernel_gives_one_message(tmp_path):
         return {"loss": torch.nn.functional.pad(model.head.weight[None], (1, 1), "reflect").sum()}
 
     toy.Model.forward = reflected
-    with mock.patch("sys.stderr") as stderr, pytest.raises(SystemExit, match="2"):
-        toy.run_script(toy.main, toy.Options, toy.flags(tmp_path, deterministic=True))
-    assert "reflection_pad1d_backward_cuda, which has no deterministic GPU kernel" in str(stderr.mock_calls)
+    for flag in ("deterministic", "bitwise"):
+        with mock.patch("sys.stderr") as stderr, pytest.raises(SystemExit, match="2"):
+            toy.run_script(toy.main, toy.Options, toy.flags(tmp_path / flag, **{flag: True}))
+        assert "reflection_pad1d_backward_cuda, which has no deterministic GPU kernel" in str(stderr.mock_calls)
+        assert f"Leave out --{flag}." in str(stderr.mock_calls)
 
 
 @on_pretend_device

@@ -1,5 +1,6 @@
 """The default micro-batch, and what is said when memory runs out."""
 
+import gc
 import os
 import re
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from torch import nn
 
 from benchmarks.processes import Job
 from samestep.engine.data import micro_batch_search
+from samestep.engine.optimizer import Optimizers
 from samestep.tasks.vlm.options import VlmOptions
 from samestep.utils.script import run_script
 from tests import pretend_device
@@ -34,7 +36,7 @@ def train(folder, capacity=None, **options):
     """Returns the micro-batch size."""
     pretend_device.rules.capacity = int((capacity or 1024) * MB)
     try:
-        toy.train(folder, **options)
+        toy.train(folder, mixed_precision="no", **options)
     finally:
         reset_accelerate()
     return int(re.findall(r"micro-batches of (\d+)", (folder / "train.log").read_text())[-1])
@@ -100,6 +102,54 @@ def test_a_model_that_cannot_be_tried_still_trains(tmp_path):
     with mock.patch.object(toy.Model, "forward", lambda model, batch: 1 / model.step and forward(model, batch)):
         assert train(tmp_path, max_steps=1) == 10
     assert "No micro-batch size could be tried" in (tmp_path / "train.log").read_text()
+
+
+@on_pretend_device
+def test_a_size_that_raises_another_error_is_halved_too(tmp_path):
+    forward = toy.Model.forward
+
+    def limited(model, batch):
+        if len(batch["x"]) > 4:
+            raise RuntimeError("CUDA error: invalid configuration argument")
+        return forward(model, batch)
+
+    toy.Model.forward = limited
+    assert train(tmp_path, max_steps=1) == 3
+
+
+class Heavy(Hungry):
+    """Its weights take 4 MB, and so do their gradients."""
+
+    def __init__(self, args):
+        super().__init__(args)
+        self.table = nn.Embedding(MB, 1)
+
+    def forward(self, batch):
+        outputs = super().forward(batch)
+        return outputs | {"loss": outputs["loss"] + self.table(batch["mask"].long()).mean()}
+
+
+@on_pretend_device
+def test_the_search_leaves_room_for_the_optimizer_that_is_used(tmp_path):
+    """Of 22.8 MB, 21.4 are within the margin. Weights and gradients take 4 each, and AdamW's state takes 8."""
+    toy.Model, sizes = Heavy, {}
+    for name in ("sgd", "adamw"):
+        with mock.patch.object(Optimizers, "step"):  # whose own temporaries are not those of a fused one
+            sizes[name] = train(tmp_path / name, 22.8, optimizer=name, micro_batch_size="auto", max_steps=1)
+        gc.collect()
+    assert sizes == {"sgd": 10, "adamw": 5}
+
+
+@pytest.mark.parametrize("name", ["adamw", "sgd", "muon", "adamw_8bit"])
+def test_the_state_that_is_reserved_is_what_the_first_step_allocates(name):
+    model = nn.Sequential(nn.Embedding(100, 128), nn.Linear(128, 512), nn.Linear(512, 128), nn.Linear(128, 64))
+    optimizer = toy.build_optimizer(toy.Options(optimizer=name), model)
+    reserved = Optimizers(optimizer).state_bytes()
+    model(torch.arange(4)).sum().backward()
+    optimizer.step()
+    tensors = {each for state in optimizer.state.values() for each in state.values() if torch.is_tensor(each)}
+    assert reserved == pytest.approx(sum(each.nbytes for each in tensors), rel=0.04)
+    assert Optimizers(optimizer).state_bytes() == 0
 
 
 class Queue(torch.utils.data.IterableDataset):
@@ -184,11 +234,11 @@ def message(capsys, text, options, flags=""):
     ],
 )
 def test_a_full_gpu_names_the_flags_that_are_not_in_use_yet(text, capsys):
-    plain = message(capsys, text, VlmOptions, "--micro_batch_size 8")
+    plain = message(capsys, text, VlmOptions, "--micro_batch_size 8 --mixed_precision no")
     assert plain.startswith("error: Out of memory on the GPU")
     assert all(each in plain for each in ("--micro_batch_size 4", "--gradient_checkpointing", "bf16", "--lora_rank 16"))
     assert not any(each in plain for each in ("--num_workers", "fsdp2.yaml"))
-    flags = "--micro_batch_size 1 --gradient_checkpointing --mixed_precision bf16 --lora_rank 4"
+    flags = "--micro_batch_size 1 --gradient_checkpointing --lora_rank 4"
     lean = message(capsys, text, VlmOptions, flags)
     assert not any(each in lean for each in ("--micro_batch_size", "--gradient_checkpointing", "bf16", "rank 16"))
 

@@ -22,6 +22,7 @@ def test_each_precision_micro_batches_a_resume_and_the_commands_agree_with_the_c
     output = Job(make_test_gpu, "--pretend", "--no_float64", "--tasks", task, "--skip", *skip).finish()
     assert re.search(r"torch \S+, accelerate \S+, transformers \S+\nPython .+\n1 x Pretend device", output)
     expected = ["fp32", "micro-batches", "bf16", "fp16", "resume", *["commands"] * (task != "pretrain")]
+    expected += ["packing"] * (task == "mesh")
     assert re.findall(rf"^{task} +(\S+) +passed", output, re.M) == expected[len(skip) :]
 
 

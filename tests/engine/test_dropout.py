@@ -180,24 +180,35 @@ def test_a_compiled_model_draws_the_same_masks(tmp_path, name, backend):
     Job(compiled, tmp_path, name, backend).finish()
 
 
-@pytest.mark.parametrize("causal", [False, True])
-def test_attention_with_dropout_is_torchs_but_for_the_mask(tmp_path, causal):
-    """With the identity as its values, attention returns its weights."""
-    query, key = torch.randn(4, 4, 30, 8, dtype=torch.float64), torch.randn(4, 2, 30, 8, dtype=torch.float64)
-    inputs = (query, key, torch.eye(30, dtype=torch.float64).expand(4, 2, -1, -1))
-    settings = {
-        "attn_mask": None if causal else torch.rand(4, 1, 30, 30) < 0.8,
-        "is_causal": causal,
-        "enable_gqa": True,
-    }
+def in_a_step(folder, function):
+    """What `function` gives in a step of 8 examples."""
     model, found = Regression(), []
-    model.register_forward_pre_hook(
-        lambda *_: found.append(functional.scaled_dot_product_attention(*inputs, dropout_p=0.2, **settings))
-    )
-    fit(tmp_path, model, max_steps=1)
-    expected = functional.scaled_dot_product_attention(*inputs, **settings)
-    torch.testing.assert_close(found[0], expected * (found[0] != 0) / 0.8)
-    assert (found[0] == 0)[expected > 0].double().mean() == pytest.approx(0.2, abs=0.02)
+    model.register_forward_pre_hook(lambda *_: found.append(function()))
+    fit(folder, model, train=loader(8, batch_size=8), max_steps=1)
+    return found[0]
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_with_dropout_is_torchs_but_for_a_mask_over_the_keys(tmp_path, causal):
+    """With the identity as its values, attention returns its weights."""
+    query, key = torch.randn(8, 12, 30, 8, dtype=torch.float64), torch.randn(8, 2, 30, 8, dtype=torch.float64)
+    inputs = (query, key, torch.eye(30, dtype=torch.float64).expand(8, 2, -1, -1))
+    mask = None if causal else (torch.rand(8, 1, 30, 30) < 0.8).index_fill(2, torch.tensor(29), True)
+    settings = {"attn_mask": mask, "is_causal": causal, "enable_gqa": True}
+    found = in_a_step(tmp_path, lambda: functional.scaled_dot_product_attention(*inputs, dropout_p=0.2, **settings))
+    kept = found[:, :, -1:] != 0  # the last query sees every key
+    torch.testing.assert_close(found, functional.scaled_dot_product_attention(*inputs, **settings) * kept / 0.8)
+    assert kept.double().mean() == pytest.approx(0.8, abs=4 * (0.16 / kept.numel()) ** 0.5)
+    assert not kept[:, 0].equal(kept[:, 1])  # these two heads share their keys and values, and not their mask
+
+
+def test_each_querys_output_has_the_mean_and_variance_that_torchs_dropout_gives_it(tmp_path):
+    """Every example and head has the same inputs, so they are 16,000 draws."""
+    inputs = torch.randn(3, 1, 1, 6, 4, generator=torch.Generator().manual_seed(0)).expand(-1, 8, 2000, -1, -1)
+    found = in_a_step(tmp_path, lambda: functional.scaled_dot_product_attention(*inputs, dropout_p=0.3))
+    expected = functional.scaled_dot_product_attention(*inputs, dropout_p=0.3)
+    torch.testing.assert_close(found.mean((0, 1)), expected.mean((0, 1)), rtol=0, atol=0.03)
+    torch.testing.assert_close(found.var((0, 1)), expected.var((0, 1)), rtol=0.1, atol=0)
 
 
 class Packing(Regression):

@@ -33,6 +33,8 @@ def test_a_card_has_the_base_data_options_and_scores_and_no_private_path(tmp_pat
 
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
+        if "/tree/" in self.path:
+            return self.send(200, [{"type": "file", "path": path, "size": 1, "oid": "0"} for path in self.server.files])
         self.send(404 if self.server.private is None else 200, {"id": "me/toy", "private": self.server.private})
 
     def do_POST(self):
@@ -50,6 +52,9 @@ class Hub(BaseHTTPRequestHandler):
         elif "/commit/" in self.path:
             files = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
             hub.files |= {each["path"]: base64.b64decode(each["content"]) for each in files}
+            for line in map(json.loads, body.splitlines()):
+                if line["key"] == "deletedFile":
+                    del hub.files[line["value"]["path"]]
             self.send(200, {"commitUrl": f"{address}/commit/{'0' * 40}", "commitOid": "0" * 40})
         else:
             self.send(200, {})
@@ -89,6 +94,14 @@ def test_the_best_model_is_uploaded_privately_and_a_failed_upload_can_be_repeate
     assert hub.private is True
     assert hub.files == {path.name: path.read_bytes() for path in (tmp_path / "best").iterdir()}
     assert "README.md" in hub.files
+
+
+def test_an_upload_removes_an_earlier_models_files_and_nothing_else(hub, tmp_path):
+    hub.files = dict.fromkeys(
+        ("adapter/adapter_config.json", "adapter_model.safetensors", "LICENSE", "demo/app.py"), b""
+    )
+    toy.train(tmp_path, push_to_hub="toy", max_steps=1)
+    assert set(hub.files) == {"LICENSE", "demo/app.py", *(path.name for path in (tmp_path / "best").iterdir())}
 
 
 def test_a_public_repository_or_a_missing_login_is_refused_before_training(hub, tmp_path):

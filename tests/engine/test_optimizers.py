@@ -179,7 +179,7 @@ def test_an_extended_wsd_run_equals_one_that_was_long_from_the_start(tmp_path, c
 
 def train_on_the_pretend_device(folder, name):
     pretend_device.install()
-    options = {"optimizer": name, "ema_decay": 0.9, "eval_on_start": True}
+    options = {"optimizer": name, "ema_decay": 0.9, "eval_on_start": True, "mixed_precision": "no"}
     toy.train(folder, **options)
     toy.train(folder, start_epoch=1, **options)
     print("waits:", *{wait.split()[-1].partition(":")[0] for wait in pretend_device.waits}, flush=True)

@@ -1,5 +1,7 @@
 import csv
 import json
+import math
+import re
 import shutil
 import tracemalloc
 
@@ -13,6 +15,7 @@ from torch.nn import functional
 
 import samestep
 from samestep.cli import main
+from samestep.engine.data import micro_batch_search
 from samestep.readers.exif.options import PhotoOptions
 from samestep.readers.exif.photos import Photos, scan_photos
 from samestep.readers.exif.reader import split_photos
@@ -196,11 +199,13 @@ def test_the_papers_recipe_takes_a_step_of_1024_in_small_pieces(photos, tmp_path
     for number in range(1024 - 40):
         (data / f"{number}.jpg").symlink_to(data / "simulated_elm_000.jpg")
     sizes, collate = [], Collate.__call__
+    monkeypatch.setattr(micro_batch_search, "host_memory", lambda: 10 << 20)
     monkeypatch.setattr(Collate, "__call__", lambda self, pairs: sizes.append(len(pairs)) or collate(self, pairs))
     small = "--image_model tiny --text_model tiny --patch_size 16 --min_tags 1 --val_fraction 0 --max_steps 1"
     run("train exif --config recipes/exif_paper.yaml", small, "--train_data", data, "--checkpoint_dir", tmp_path / "r")
     model = samestep.load(tmp_path / "r")
-    assert sizes == [16] * 64
+    pieces = math.ceil(1024 / int(re.findall(r"micro-batches of (\d+)", (tmp_path / "r/train.log").read_text())[0]))
+    assert pieces > 1 and sum(sizes[-pieces:]) == 1024
     assert model.scale().item() == pytest.approx(100) and isinstance(model.text_head, torch.nn.Identity)
 
 

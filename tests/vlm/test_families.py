@@ -22,6 +22,7 @@ from tests import pretend_device
 from tests.engine.test_launches import FSDP
 from tests.runs import assert_identical, assert_same_steps
 from tests.test_weights import stopped_copy
+from tests.vlm.test_chats import opened
 from tests.vlm.test_training import flags, run, train
 
 
@@ -210,6 +211,23 @@ def test_max_pixels_bounds_an_images_tokens(families, folders, name, pixels_in_a
     tokens = model.format.question(picture(0, size), "").ids.count(model.network.config.image_token_id)
     # However thin an image is, it is one token high.
     assert 0 < tokens <= (300 / pixels_in_a_token if size[0] < 3000 else 32)
+
+
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "smolvlm", "gemma3"])
+def test_an_examples_length_has_the_real_tokens_of_all_its_images(families, folders, tmp_path, name):
+    """The micro-batch search tries the longest examples."""
+    sizes = [[(8, 8)], [(64, 64)], [(90, 9)], [(8, 8), (64, 64), (16, 40)], [], [(3000, 2)]]
+    rows = []
+    for number, own in enumerate(sizes):
+        names = [f"{number}-{place}.png" for place in range(len(own))]
+        for file, size in zip(names, own, strict=True):
+            picture(number, size).save(tmp_path / file)
+        rows.append({"images": names, "messages": [{"user": "<image>" * len(own) + "what?", "assistant": "this"}]})
+    (tmp_path / "chats.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    model, dataset = opened((families | folders)[name], tmp_path / "chats.jsonl")
+    of_text = dataset.prompt_lengths + dataset.answer_lengths
+    ids = [dataset[index][1][0][0].ids for index in range(len(sizes))]
+    assert (dataset.lengths - of_text).tolist() == [each.count(model.network.config.image_token_id) for each in ids]
 
 
 def test_a_side_given_as_max_pixels_is_refused(families):

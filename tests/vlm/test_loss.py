@@ -45,5 +45,17 @@ def test_many_logits_are_not_kept_for_the_backward_pass(monkeypatch):
     hidden, weight, _, targets = inputs(torch.float32)
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.numel()), lambda _: None):
-        summed_cross_entropy(hidden, targets, Head(weight))
+        summed_cross_entropy(hidden, targets, Head(weight, cap=2.0))
     assert sum(saved) == hidden.numel() + weight.numel() + 2 * len(targets)
+
+
+@pytest.mark.skipif(not hasattr(torch.nn.functional, "linear_cross_entropy"), reason="needs torch 2.13")
+@pytest.mark.parametrize("learns", [True, False])
+def test_many_logits_go_to_torchs_own_loss_with_the_plain_result(monkeypatch, learns):
+    monkeypatch.setattr(loss, "KEPT_LOGITS", 4 * 300)
+    monkeypatch.setattr(loss._CrossEntropy, "apply", None)
+    hidden, weight, _, targets = inputs(torch.float32)
+    head, leaves = Head(weight.requires_grad_(learns), scale=0.5), [hidden, weight][: 1 + learns]
+    found, expected = (each(hidden, targets, head) for each in (summed_cross_entropy, loss.plain_cross_entropy))
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(torch.autograd.grad(found / 3, leaves), torch.autograd.grad(expected / 3, leaves))

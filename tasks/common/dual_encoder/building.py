@@ -7,6 +7,7 @@ from samestep.tasks.common.dual_encoder.model import DualEncoder
 from samestep.tasks.common.dual_encoder.options import DualEncoderOptions
 from samestep.tasks.common.image_tower import TINY
 from samestep.tasks.common.lora import add_lora
+from samestep.tasks.common.planned_kernels import time_convolutions
 from samestep.tasks.common.pretrained import set_dropout
 from samestep.tasks.common.quantization import quantize_adapted
 from samestep.tasks.common.speedups import use_speedups
@@ -31,6 +32,7 @@ def prepare_for_training(model: DualEncoder, args: DualEncoderOptions) -> None:
     if args.load_in_4bit:
         quantize_adapted(model)
     use_speedups(model, args.speedups)
+    time_convolutions(model.image_tower.is_convolutional and not (args.deterministic or args.bitwise))
     for tower in (model.image_tower, model.text_tower):
         # After LoRA, which wraps the layers that this hooks. A last block that is frozen may be cached in full.
         if args.speedups and tower.pooling == "own" and tower.frozen_blocks != len(list(blocks(tower.model))):

@@ -13,7 +13,15 @@ from accelerate import Accelerator
 from torch import Tensor
 from torch.nn import functional
 
+from samestep.engine.devices import full_float32
 from samestep.engine.distributed.collectives import all_reduce
+
+# On a GPU, the plain loss of up to this many pairs takes little memory, and far fewer kernel launches than the tiled.
+_PLAIN_ON_A_GPU = 2048
+
+
+def tiles_pay(embeddings: Tensor) -> bool:
+    return embeddings.is_cpu or len(embeddings) > _PLAIN_ON_A_GPU
 
 
 def plain_info_nce(logits: Tensor, positive: Tensor, others: Tensor | None = None) -> Tensor:
@@ -154,7 +162,7 @@ class _InfoNce(torch.autograd.Function):
     def backward(context: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         images, texts, scale, by_row, by_column, others = context.saved_tensors
         gradients = _Gradients(images, texts)
-        with torch.autocast(images.device.type, enabled=False):
+        with full_float32(images.device):
             for rows, columns in context.tiles:
                 logits = (images[rows] * scale) @ texts[columns].T
                 tile = (logits - by_row[rows, None]).exp_().add_(logits.sub_(by_column[columns]).exp_())

@@ -14,10 +14,18 @@ from torch.nn import functional
 
 from samestep.engine import Window, dropout_keys, gradient_cache
 from samestep.engine.data.loading import to_device
+from samestep.engine.devices import full_float32
 from samestep.engine.protocols import Closure
 from samestep.readers.images.files import ImageRef
 from samestep.tasks.common.dual_encoder import negatives
-from samestep.tasks.common.dual_encoder.loss import Tiles, info_nce, plain_info_nce, plain_sigmoid_loss, sigmoid_loss
+from samestep.tasks.common.dual_encoder.loss import (
+    Tiles,
+    info_nce,
+    plain_info_nce,
+    plain_sigmoid_loss,
+    sigmoid_loss,
+    tiles_pay,
+)
 from samestep.tasks.common.image_tower import ImageTower
 from samestep.tasks.common.inference import Picture, batches, clean_texts, decoded, undecoded
 from samestep.tasks.common.text_tower import TextTower
@@ -97,7 +105,8 @@ class DualEncoder(nn.Module):
 
     def loss_of(self, rows: dict[str, Tensor], accelerator: Accelerator | None = None) -> Tensor:
         """With an accelerator, every process must pass the same rows, and they share the work."""
-        with torch.autocast(rows["images"].device.type, enabled=False):
+        # The positive pairs' terms must cancel their part of the log-sum-exp, which they would not in TF32.
+        with full_float32(rows["images"].device):
             loss = self._loss_at_one_width(rows, accelerator)
             narrower = [self._loss_at_one_width(truncated(rows, each), accelerator) for each in self.matryoshka_dims]
         return torch.stack([loss, *narrower]).mean() if narrower else loss
@@ -107,9 +116,10 @@ class DualEncoder(nn.Module):
         images, texts, scale = rows["images"], rows["texts"], rows["scale"]
         has_negatives = "negative_texts" in rows
         others = negatives.log_sum_of_exponentials(rows) if has_negatives and self.loss != "sigmoid" else None
-        if self.speedups and self.loss == "sigmoid":
+        in_tiles = self.speedups and tiles_pay(images)
+        if in_tiles and self.loss == "sigmoid":
             loss = sigmoid_loss(images, texts, scale, rows["bias"], tiles)
-        elif self.speedups:
+        elif in_tiles:
             return info_nce(images, texts, scale, tiles, others)
         else:
             logits, positive = scale * images @ texts.T, tiles.positive(slice(None), slice(None)).to(images.dtype)

@@ -3,12 +3,11 @@
 from typing import Any
 
 from samestep.tasks.common.speedups.lora_update import speed_up_lora
-from samestep.tasks.common.speedups.winograd import speed_up_convolutions
+from samestep.tasks.common.speedups.onednn_linear import speed_up_linear_layers
 
 
 def use_speedups(model: Any, enabled: bool) -> None:
-    """Once the model has its adapters. It is built and loaded with the fast losses and convolutions on."""
+    """Once the model has its adapters. It is built and loaded with the fast losses and linear layers on."""
+    model.speedups = enabled
     speed_up_lora(model, enabled)
-    if model.speedups != enabled:
-        model.speedups = enabled
-        speed_up_convolutions(model, enabled)
+    speed_up_linear_layers(model, enabled)

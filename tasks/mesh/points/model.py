@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy
 from transformers import AutoModel
 
 from samestep.engine import dropout_keys
-from samestep.tasks.common.attention import PACKED
+from samestep.tasks.common.attention import PACKED, sequence_bounds
 from samestep.tasks.common.saving import save_weights
 from samestep.tasks.mesh.data import IGNORED
 from samestep.tasks.mesh.model import add_dropout
@@ -59,11 +59,9 @@ class PointsModel(nn.Module):
     def logits(self, batch: dict[str, Any]) -> Tensor:
         """[the packed row's steps, the shortlist and then stopping]"""
         faces, inputs = self._read(batch)
-        lengths, positions = torch.tensor(batch["lengths"], device="cpu"), batch["positions"][None]
+        bounds, positions = sequence_bounds(batch["lengths"], inputs.device), batch["positions"][None]
         with dropout_keys("mesh", positions=positions):
-            output = self.decoder(
-                inputs_embeds=inputs[None], position_ids=positions, sequence_lengths=lengths, use_cache=False
-            )
+            output = self.decoder(inputs_embeds=inputs[None], position_ids=positions, use_cache=False, **bounds)
         return self._point(faces, output.last_hidden_state[0], batch["allowed"])
 
     def advance(self, steps: dict[str, Tensor], cache: Any) -> tuple[Tensor, Any]:
