@@ -45,7 +45,12 @@ class Report:
     def __init__(self, options: Options, scratch: Path, card: str) -> None:
         self.options, self.scratch, self.card = options, scratch, card
         self.deadline = time.monotonic() + 60 * options.minutes
-        self.written: set[str] = set()  # the inputs
+        # The cases' inputs are written while the checks run, and before anything is timed.
+        self.writers, size = ThreadPoolExecutor(usable_cores()), "shrunken" if options.rehearse else "real"
+        self.inputs = {
+            name: self.writers.submit(self.run, "benchmarks.gpu.inputs", name, scratch / name, size)
+            for name in dict.fromkeys(sides.CASES[each].inputs for each in options.parts if each != "checks")
+        }
 
     def say(self, text: str) -> None:
         print(text, flush=True)
@@ -94,13 +99,12 @@ class Report:
             options = replace(options, device="cuda", precision="bf16", steps=case.steps, warm_up=2 * case.steps)
         self.limit()
         self.say(f"\n{name}: {case.title}, {'shrunken, ' * is_small}batch {options.batch_size}, on {self.card}")
-        if case.inputs not in self.written:
-            passed, output = self.run("benchmarks.gpu.inputs", case.inputs, folder, "shrunken" if is_small else "real")
-            if not passed:
-                self.limit()
-                self.say(f"  Its inputs could not be written:\n{output}")
-                return False
-            self.written.add(case.inputs)
+        self.writers.shutdown()
+        is_written, output = self.inputs[case.inputs].result()
+        self.limit()
+        if not is_written:
+            self.say(f"  Its inputs could not be written:\n{output}")
+            return False
 
         self.say(
             f"  {'':12}{'examples/s':>12}{'range':>20}{'MFU':>8}{'peak GiB':>10}  samestep is this many times as fast"
@@ -147,6 +151,7 @@ def main(options: Options) -> None:
     began, failed, undone = time.monotonic(), [], []
     with tempfile.TemporaryDirectory() as scratch:
         os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_PROGRESS_BARS="1", SAMESTEP_CACHE=f"{scratch}/cache")
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process would compile the libraries anew
         report = Report(options, Path(scratch), _card(options.rehearse))
         options.out.mkdir(parents=True, exist_ok=True)
         for name in options.parts:
@@ -154,6 +159,7 @@ def main(options: Options) -> None:
                 failed += [] if (report.checks() if name == "checks" else report.case(name)) else [name]
             except OutOfTime:
                 undone.append(name)
+        report.writers.shutdown()
     report.say(f"\nThis took {time.monotonic() - began:.0f} s, and was added to {options.out / 'report.txt'}.")
     if undone:
         flags = " ".join([*["--rehearse"] * options.rehearse, *["--profile"] * options.profile, "--parts", *undone])

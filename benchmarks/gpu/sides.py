@@ -4,6 +4,7 @@ import csv
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -48,7 +49,7 @@ def observe(options: Options, clock: Clock) -> None:
             yield
         clock.flops = counter.flops / options.batch_size
         if options.profile:
-            with torch.profiler.profile() as profiler:
+            with torch.profiler.profile(acc_events=True) as profiler:
                 yield from [None] * _PROFILED_STEPS
             profiler.export_chrome_trace(f"{options.profile}.json.gz")
             key = "self_cpu_time_total" if options.device == "cpu" else "self_device_time_total"
@@ -107,6 +108,7 @@ def open_clip(options: Options, clock: Clock) -> None:
         vision = {"timm_model_name": name, "timm_pool": "avg", "timm_proj": "linear", "image_size": 224}
         settings = {"hf_model_name": text, "hf_tokenizer_name": text, "hf_proj_type": "linear"}
         open_clip_script.define_model(clock.folder, vision, settings)
+        _introduce_distilbert()
 
     table = options.folder / inputs.PHOTOS
     with table.open(newline="") as file:
@@ -121,6 +123,15 @@ def open_clip(options: Options, clock: Clock) -> None:
 
     observe(options, clock)
     open_clip_script.train(options, clock.folder, flags, prepare)
+
+
+def _introduce_distilbert() -> None:
+    """open_clip knows BERT, and looks for its blocks under `encoder`."""
+    import transformers as hf
+
+    known = import_module("open_clip.hf_configs").arch_dict
+    known["distilbert"] = known["bert"]
+    hf.DistilBertModel.encoder = property(lambda model: model.transformer)
 
 
 # Vision-language models

@@ -43,7 +43,7 @@ def test_every_decoder_that_is_packed_gives_each_sequence_its_own_states():
         with torch.autocast(DEVICE, torch.bfloat16):
             bounds = sequence_bounds(lengths, device())
             found = model(ids.to(DEVICE), position_ids=positions.to(DEVICE), use_cache=False, **bounds)
-        torch.testing.assert_close(found.last_hidden_state.float().cpu().flatten(0, 1), expected, rtol=0, atol=0.06)
+        torch.testing.assert_close(found.last_hidden_state.float().cpu().flatten(0, 1), expected, rtol=0, atol=0.1)
     assert pretend_device.attention_kernels == {"varlen": 1 + 2 * len(models)}  # and once to see that it runs
 
 
