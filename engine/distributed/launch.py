@@ -227,7 +227,8 @@ def _use_all_cores() -> None:
 def keep_freed_memory() -> None:
     """glibc hands a step's activations back to the system, which then has to clear each page again in the next step."""
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it allows
+        for size in (32 << 20, 128 << 20):  # before version 2.35 it refuses the second
+            mallopt(_M_MMAP_THRESHOLD, size)
         mallopt(_M_TRIM_THRESHOLD, -1)  # never
 
 

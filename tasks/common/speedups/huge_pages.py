@@ -8,7 +8,7 @@ from contextlib import suppress
 import torch
 from torch import Tensor, nn
 
-_LEAST_BYTES = 32 << 20  # smaller blocks are reused: see `keep_freed_memory`
+_LEAST_BYTES = 32 << 20  # smaller blocks are reused by any allocator that `keep_freed_memory` can set
 _spare: deque[mmap.mmap] = deque(maxlen=1)  # the memory of the last of these tensors that was freed
 
 
