@@ -29,6 +29,9 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+# What --micro_batch_size auto means where no training has searched for it, as under --test_only.
+_UNSEARCHED = 8
+
 
 @dataclass
 class Evaluation:
@@ -87,7 +90,7 @@ class Evaluation:
     def _load(self) -> Iterator[Loaded]:
         args, processes = self.args, self.accelerator.num_processes
         share = math.ceil(args.batch_size / processes)
-        size = min(share, args.micro_batch_size) if isinstance(args.micro_batch_size, int) else share
+        size = min(share, _UNSEARCHED if args.micro_batch_size == "auto" else int(args.micro_batch_size or share))
         per_process, size = (self.source.batch_size or 1, UNCUT) if self.source.makes_batches else (size, size)
         steps = self.source.steps(args.seed, per_process * processes, Position(), training=False)
         workers = asked_workers(args, self.source)

@@ -96,8 +96,9 @@ class Exports(Protocol):
 class StaysSharded(Protocol):
     """Under FSDP, `evaluate` and `export` then get weights that are all-gathered at each use, and not all at once.
 
-    Each rank may run the model as often as it likes. In return, `evaluate` calls `evaluation.wait()` before any
-    collective of its own that follows such a run, unless the loop over `evaluation` has ended in between.
+    The forward pass has no collective, so each rank may run the model as often as it likes, and under DDP take a step
+    again that has run out of memory. In return, `evaluate` calls `evaluation.wait()` before any collective of its own
+    that follows such a run, unless the loop over `evaluation` has ended in between.
     """
 
     stays_sharded: bool

@@ -55,7 +55,12 @@ def _default(search: "Search", most: int, logger: Logger) -> int:
     if not search.is_possible or search.trial.may_use_up_data:
         return most
     search.forgives = True
-    size = search.run(most, bisect=False)
+    try:
+        size = search.run(most, bisect=False)
+    except Exception as error:
+        if is_sharded(search.backend.module):  # the others are inside a collective
+            raise
+        size, search.fault = 0, repr(error)
     if not size and search.fault is not None:
         size = most
         logger.warn(f"No micro-batch size could be tried, so all examples go at once. The trial raised {search.fault}.")

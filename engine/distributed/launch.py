@@ -172,7 +172,8 @@ def _launcher_precision() -> str | None:
     if passed != "no" or not launcher_command() or _launcher_flag("mixed_precision"):
         return passed
     file = Path(_launcher_flag("config_file") or default_config_file)
-    return passed if file.is_file() and "mixed_precision" in yaml.safe_load(file.read_bytes()) else None
+    settings = yaml.safe_load(file.read_bytes()) if file.is_file() else {}
+    return None if settings.get("mixed_precision") is None else passed
 
 
 def _trackers(args: TrainOptions) -> list[str] | None:

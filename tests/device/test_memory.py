@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from benchmarks.processes import Job
+from samestep.engine import do_eval
 from samestep.engine.data import micro_batch_search
 from samestep.engine.optimizer import Optimizers
 from samestep.tasks.vlm.options import VlmOptions
@@ -168,6 +169,15 @@ def test_data_that_can_be_read_only_once_loses_nothing_to_a_trial(tmp_path):
     model, loaders = toy.Model(args), {"train": toy.make_loader(Queue())}
     toy.do_train(args, model, accelerator, toy.build_optimizer(args, model), loaders, {}, logger)
     assert "20 examples in" in (tmp_path / "train.log").read_text()
+
+
+def test_an_evaluation_that_no_search_has_preceded_takes_few_examples_at_once_under_auto(tmp_path):
+    args = toy.Options(checkpoint_dir=str(tmp_path), batch_size=256, micro_batch_size="auto")
+    accelerator, logger = toy.start_run(args)
+    model, sizes = toy.Model(args), []
+    model.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0]["x"])))
+    do_eval(args, model, accelerator, toy.make_loader(toy.Data(20, 0)), logger)
+    assert sizes == [8, 8, 4]
 
 
 def test_a_cpu_tries_nothing_unasked(tmp_path):
