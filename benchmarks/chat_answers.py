@@ -7,7 +7,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from benchmarks.chat_speed import ROOT, questions_by_image
+from benchmarks import RECIPES
+from benchmarks.daquar import questions_by_image
 from samestep.utils.script import run_script
 
 SYSTEM = "Reply with a JSON object that has the key answer."
@@ -62,7 +63,7 @@ def main(options: Options) -> None:
     out = options.out
     out.mkdir(parents=True, exist_ok=True)
     chats = [chat | {"system": SYSTEM} for chat in islice(make_chats(options.data / "train"), options.chats)]
-    recipe = ["--config", str(ROOT / "recipes/vlm_smolvlm_lora.yaml"), "--max_epoch", "2", "--base_lr", "1e-3"]
+    recipe = ["--config", str(RECIPES / "vlm_smolvlm_lora.yaml"), "--max_epoch", "2", "--base_lr", "1e-3"]
     data = ["--train_data", write(out / "chats.jsonl", chats), "--val_fraction", "0"]
     samestep(["train", "vlm", *recipe, *data, "--checkpoint_dir", str(out / "run")])
 

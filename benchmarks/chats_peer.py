@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmarks import trainers
-from benchmarks.chat_speed import ROOT, chats_of
+from benchmarks import RECIPES, trainers
+from benchmarks.daquar import chats_of
 from benchmarks.harness import BenchOptions, Clock, compare, train
 from samestep.utils.config import parse_options
 from samestep.utils.script import run_script
@@ -42,7 +42,7 @@ def _recipe(options: Options, clock: Clock) -> Any:
     table.write_text(chats_of(Path(options.data), options.turns, options.batch_size))
     chosen = {"train_data": table, "val_fraction": 0, "batch_size": options.batch_size, **clock.run_options()}
     flags = [word for name, value in chosen.items() for word in (f"--{name}", str(value))]
-    flags += ["--image_size", str(options.image_size), "--config", str(ROOT / "recipes/vlm_smolvlm_lora.yaml")]
+    flags += ["--image_size", str(options.image_size), "--config", str(RECIPES / "vlm_smolvlm_lora.yaml")]
     return parse_options(VlmOptions, flags)
 
 

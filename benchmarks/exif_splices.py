@@ -40,8 +40,6 @@ class Options:
     """Another set of splices with masks, as `samestep splice` reads them."""
     flat_fields: str | None = None
     """Featureless photos with EXIF, to see whether a camera is recognised without a scene."""
-    baseline: str | None = None
-    """Another model to score on the same photos, trained on OUT/training_photos."""
     robustness: bool = False
     """Also score the photos after saving them as JPEG and after resizing, and splices that keep their JPEG blocks."""
     rounds: int = 1
@@ -132,7 +130,7 @@ def main(options: Options) -> None:
     models["trained"] = load(find_model(run)).eval()
 
     finders = {"trained": load_finder(str(run), "cpu")}
-    finders |= {"baseline": load_finder(options.baseline, "cpu")} if options.baseline else {}
+
     untrained = replace(
         finders["trained"],
         embed=PatchEmbedder(models["untrained"].image_tower, models["untrained"].image_head),

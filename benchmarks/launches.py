@@ -23,7 +23,7 @@ import torch
 import transformers as hf
 from torch.nn import functional
 
-from benchmarks import exif
+from benchmarks import RECIPES, exif
 from benchmarks.cases import finetune, mesh_points, pretrain, vlm_families, vlm_models
 from samestep import cli
 from samestep.engine import engine, optimizer
@@ -35,7 +35,6 @@ from samestep.utils.errors import UserError
 from samestep.utils.script import run_script
 from tests import pretend_device
 
-_RECIPES = Path(__file__).parents[1] / "recipes"
 _FREE = (
     "empty",
     "new_empty",
@@ -180,7 +179,7 @@ def exif_paper(folder: Path) -> Result:
     image = hf.ResNetModel(hf.ResNetConfig(embedding_size=8, hidden_sizes=[8, 8, 16, 16]))
     text = hf.DistilBertModel(hf.DistilBertConfig(vocab_size=256, dim=16, n_heads=2, hidden_dim=32))
     photos = exif.write_photos(folder / "photos", size=48)
-    words = ["exif", "--config", _RECIPES / "exif_paper.yaml", "--train_data", photos, "--patch_size", 32]
+    words = ["exif", "--config", RECIPES / "exif_paper.yaml", "--train_data", photos, "--patch_size", 32]
     return _towers(folder, image, text, [*words, "--max_text_length", 200], text_head=False)
 
 
@@ -200,7 +199,7 @@ def mesh(folder: Path) -> Result:
 
 def mesh_125m(folder: Path) -> Result:
     sizes = {"hidden_size": 16, "word_embed_proj_dim": 16, "ffn_dim": 32, "num_attention_heads": 2}
-    recipe = "--config", _RECIPES / "mesh_125m.yaml"
+    recipe = "--config", RECIPES / "mesh_125m.yaml"
     return _meshes(folder, lambda **size: hf.OPTForCausalLM(hf.OPTConfig(**sizes, **size)), *recipe)
 
 

@@ -10,7 +10,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.chat_speed import ROOT
+from benchmarks import RECIPES
 from benchmarks.pairs import read_pairs
 from samestep.tasks.common.glyphs import glyph_folder
 from samestep.utils.csv_output import csv_text
@@ -45,7 +45,7 @@ def measure(args: Options, out: Path) -> None:
     domain = args.domain or glyph_folder()
     train = write_sample(out / "train.csv", domain / "train", args.examples)
     photos = write_sample(out / "photos.csv", args.photos, args.photo_count)
-    words = ["train", "contrastive", "--config", ROOT / "recipes/contrastive_last_blocks.yaml", "--train_data", train]
+    words = ["train", "contrastive", "--config", RECIPES / "contrastive_last_blocks.yaml", "--train_data", train]
     words += ["--val_data", f"domain={domain / 'validation'}", f"photos={photos}", "--checkpoint_dir", out / "run"]
     environment, began = os.environ | {"SAMESTEP_CACHE": str(out / "cache")}, time.perf_counter()
     subprocess.run([sys.executable, "-m", "samestep.cli", *map(str, words)], env=environment, check=True)

@@ -30,7 +30,7 @@ from typing import Any
 import numpy as np
 from sklearn.metrics import accuracy_score, balanced_accuracy_score, roc_auc_score
 
-from benchmarks import series_peers
+from benchmarks import RECIPES, series_peers
 from samestep.readers.series.options import RecordingOptions
 from samestep.readers.series.preparing import Reading
 from samestep.readers.series.preprocessing import Preprocessing
@@ -42,7 +42,6 @@ from samestep.utils.config import parse_options
 from samestep.utils.errors import UserError
 from samestep.utils.script import run_script
 
-RECIPES = Path(__file__).parents[1] / "recipes"
 FOLDS, SECONDS = 6, 5
 Scores = dict[tuple[str, str, str], float]  # by table, row and column
 

@@ -14,8 +14,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal
 
-from benchmarks import open_clip_script
-from benchmarks.chat_speed import ROOT
+from benchmarks import RECIPES, open_clip_script
 from benchmarks.harness import BenchOptions, describe_machine
 from benchmarks.pairs import read_pairs
 from samestep.utils.errors import RunError
@@ -49,7 +48,7 @@ class _Reached(Exception):
 
 def samestep(options: Options, folder: Path) -> tuple[float, float]:
     """The seconds to the first evaluation that reaches the recall, and its score."""
-    words = ["train", "contrastive", "--config", ROOT / "recipes/contrastive_frozen.yaml"]
+    words = ["train", "contrastive", "--config", RECIPES / "contrastive_frozen.yaml"]
     words += ["--train_data", Path(options.data, "train"), "--val_data", Path(options.data, "validation")]
     words += ["--mixed_precision", options.precision, "--checkpoint_dir", folder / "run"]
     environment = os.environ | {"SAMESTEP_CACHE": str(folder / "cache"), "OMP_NUM_THREADS": str(options.threads)}

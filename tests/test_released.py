@@ -1,10 +1,9 @@
-"""Run folders and scripts as released versions had them. The files under released/ are never rewritten."""
+"""Run folders as released versions had them. The files under released/ are never rewritten."""
 
 import json
 import re
 import shutil
 from pathlib import Path
-from runpy import run_path
 
 import pytest
 import torch
@@ -14,12 +13,12 @@ import samestep
 from samestep.cli import main
 from samestep.engine.data import dropout
 from samestep.tasks.common import text_tower
+from tests.commands import enter_copy
 from tests.runs import logged
 
 RELEASED = sorted(Path(__file__).parent.glob("released/format-*/*"))
-# Users copy train/*.py and infer/*.py. These are such copies, and what the commands printed in that release.
-COPIES = Path(__file__).parent / "released/0.1"
-PRINTED = json.loads((COPIES / "printed.json").read_text())
+# What the commands printed for the models of format 1, in the release that made them.
+PRINTED = json.loads((Path(__file__).parent / "released/printed.json").read_text())
 
 
 def attention_of_release_0_2(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, **settings):
@@ -47,27 +46,13 @@ def test_a_released_run_loads_and_resumes_with_the_steps_that_it_would_have_take
         assert list(logged(Path("run"), name).values()) == pytest.approx(recorded[name], rel=1e-4)
 
 
-def run_copy(script, arguments, task, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(COPIES.parent / "format-1" / task, tmp_path / "copy"))
-    monkeypatch.setattr("sys.argv", [script, *arguments.split()])
-    run_path(str(COPIES / script), run_name="__main__")
-
-
-@pytest.mark.parametrize("task", sorted(path.stem for path in COPIES.glob("train/*.py")))
-def test_a_copy_of_a_released_training_script_resumes_its_run(task, tmp_path, monkeypatch, capsys):
-    run_copy(f"train/{task}.py", "--config run/config.yaml", task, tmp_path, monkeypatch)
-    assert "Resuming from run/checkpoints/step-00000002" in capsys.readouterr().out
-    recorded = json.loads(Path("recorded.json").read_text())
-    for name in ("train/loss", "train/grad_norm", "val/loss"):
-        assert list(logged(Path("run"), name).values()) == pytest.approx(recorded[name], rel=1e-4)
-
-
 def words_and_numbers(text):
     return [float(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+\.\d+)", text))]
 
 
-@pytest.mark.parametrize("command", sorted(path.stem for path in COPIES.glob("infer/*.py")))
-def test_a_copy_of_a_released_command_prints_what_it_did(command, tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("command", PRINTED)
+def test_a_released_model_answers_as_it_did(command, tmp_path, monkeypatch, capsys):
     case = PRINTED[command]
-    run_copy(f"infer/{command}.py", case["arguments"], case["task"], tmp_path, monkeypatch)
+    enter_copy(case["task"], tmp_path, monkeypatch)
+    main([command, *case["arguments"].split()])
     assert words_and_numbers(capsys.readouterr().out) == pytest.approx(words_and_numbers(case["printed"]), abs=2e-4)

@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from benchmarks import open_clip_script, paligemma, trainers
+from benchmarks import RECIPES, open_clip_script, paligemma, trainers
 from benchmarks.gpu import inputs
 from benchmarks.harness import BenchOptions, Clock, Side
 from samestep.utils.cores import choose_workers
 
-_RECIPES = Path(__file__).parents[2] / "recipes"
 _RATE, _LORA_RANK, _PROFILED_STEPS = 1e-5, 16, 2
 _MESHES_AT_ONCE = 8  # for Trainer, which pads them and has no search
 
@@ -200,7 +199,7 @@ def _paligemma_parts(options: Options, settings: dict[str, Any]) -> dict[str, An
 
 def _mesh_command(options: Options) -> list[object]:
     narrow = ["--width", 64, "--heads", 1, "--layers", 1] if options.shrunken else []
-    return ["mesh", "--config", _RECIPES / "mesh_125m.yaml", "--train_data", options.folder / inputs.MESHES, *narrow]
+    return ["mesh", "--config", RECIPES / "mesh_125m.yaml", "--train_data", options.folder / inputs.MESHES, *narrow]
 
 
 def _mesh_parts(options: Options, settings: dict[str, Any]) -> dict[str, Any]:

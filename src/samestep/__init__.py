@@ -6,12 +6,8 @@ import os
 from importlib import import_module
 from typing import Any
 
-from samestep import moved
-
 __version__ = "0.2.0"
 __all__ = ["fit", "load"]
-
-moved.install()
 
 
 def fit(task: str, **options: Any) -> dict[str, Any]:
