@@ -81,7 +81,7 @@ def plain(options: Options, clock: Clock) -> None:
     from torch.nn import functional
 
     from samestep.engine.data.order import Position, Source
-    from samestep.engine.data.seeding import seed_globals
+    from samestep.engine.randomness.seeding import seed_globals
 
     args, _, model, loader = _set_up(options, clock)
     device = options.device

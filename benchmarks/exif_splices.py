@@ -104,7 +104,7 @@ def match_flat_fields(photos: Sequence[Photo], known: set[str], model: Any, seed
 
 
 def main(options: Options) -> None:
-    from samestep.engine.data.seeding import seed_globals
+    from samestep.engine.randomness.seeding import seed_globals
     from samestep.readers.exif.reader import PhotoReader
     from samestep.readers.splits import load as load_splits
     from samestep.tasks.exif.building import build_model

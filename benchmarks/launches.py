@@ -26,8 +26,8 @@ from torch.nn import functional
 from benchmarks import RECIPES, exif
 from benchmarks.cases import finetune, mesh_points, pretrain, vlm_families, vlm_models
 from samestep import cli
-from samestep.engine import engine, optimizer
-from samestep.engine.distributed import internals
+from samestep.engine import engine, internals
+from samestep.engine.optim import optimizers as optimizer
 from samestep.tasks.common.pretrained import save_model
 from samestep.tasks.common.text_tower import save_tokenizer, word_tokenizer
 from samestep.tasks.mesh.primitives import write_primitives

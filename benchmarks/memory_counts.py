@@ -23,13 +23,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.cases.vlm_models import tokenizer
-from samestep.engine import build_optimizer
+from samestep.engine import build_optimizer, internals
 from samestep.engine.checkpoints.shards import FILE_BYTES
-from samestep.engine.distributed import internals, launch
+from samestep.engine.distributed import launch
 from samestep.engine.distributed.backends import Backend
 from samestep.engine.distributed.fsdp import Fsdp
 from samestep.engine.modules import enable_checkpointing
-from samestep.engine.optimizer import Optimizers
+from samestep.engine.optim.optimizers import Optimizers
 from samestep.engine.weights.deferred import computed, values_of
 from samestep.engine.weights.placement import choose_precision
 from samestep.tasks.common.lora import weights_to_export

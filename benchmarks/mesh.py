@@ -75,7 +75,7 @@ def plain(options: Options, clock: Clock) -> None:
 
     from samestep.engine import build_optimizer, make_loader
     from samestep.engine.data.order import Position, Source
-    from samestep.engine.data.seeding import seed_globals
+    from samestep.engine.randomness.seeding import seed_globals
 
     args, _, ours, dataset = _set_up(options, clock, "meshxl")
     model = ours.decoder.to(options.device).train()

@@ -41,7 +41,7 @@ def one_layer(options: Options) -> None:
     """Forward and backward, six calls to a micro-batch, as the layers of a small model share their hashes."""
     import torch
 
-    from samestep.engine.data import dropout, dropout_masks
+    from samestep.engine.randomness import dropout, dropout_masks
 
     def seconds(layer: Callable[[torch.Tensor], torch.Tensor], values: torch.Tensor) -> float:
         began = time.process_time()

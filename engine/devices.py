@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
-from samestep.engine.distributed import internals
+from samestep.engine import internals
 from samestep.engine.protocols import implements
 from samestep.utils.memory import is_out_of_memory
 

@@ -9,22 +9,22 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from samestep.engine.callbacks import Callback
 from samestep.engine.data.loading import Loaded
 from samestep.engine.data.order import Source
 from samestep.engine.distributed.backends import unwrap
 from samestep.engine.distributed.bitwise import Alone
 from samestep.engine.distributed.fsdp import ready_to_evaluate
-from samestep.engine.distributed.internals import accumulation_steps
 from samestep.engine.distributed.stopping import Interrupted
 from samestep.engine.evaluation import Evaluation
+from samestep.engine.internals import accumulation_steps
 from samestep.engine.modules import RunningStatistics
-from samestep.engine.opening import open_run
-from samestep.engine.outcome import Counts, Outcome
 from samestep.engine.plans import losses_of, plan_window
 from samestep.engine.protocols import BeginsStep, Window, implements
-from samestep.engine.run import Run, close_run, remaining_steps
-from samestep.engine.settings import resolve_options
+from samestep.engine.reporting.step_result import Counts, Outcome
+from samestep.engine.run.callbacks import Callback
+from samestep.engine.run.namespace import resolve_options
+from samestep.engine.run.opening import open_run
+from samestep.engine.run.running import Run, close_run, remaining_steps
 from samestep.utils.logger import Logger
 
 

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 from samestep.engine.data.loading import Loaded, load_steps
 from samestep.engine.data.order import UNCUT, Position, Source
-from samestep.engine.data.seeding import borrowed_globals, seed_globals
 from samestep.engine.data.workers import asked_workers
 from samestep.engine.distributed.backends import is_sharded
 from samestep.engine.distributed.collectives import all_gather_objects, all_reduce, wide_float
@@ -21,6 +20,7 @@ from samestep.engine.distributed.on_demand import wait_for_all_ranks
 from samestep.engine.modules import evaluation_mode
 from samestep.engine.plans import losses_of, units_of
 from samestep.engine.protocols import Evaluates, implements
+from samestep.engine.randomness.seeding import borrowed_globals, seed_globals
 from samestep.utils.errors import BadExample, UserError
 from samestep.utils.logger import Logger
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from samestep.engine.distributed import internals
+from samestep.engine import internals
 from samestep.engine.protocols import CheckpointsActivations, ChoosesCompileTargets, UsesHubKernels, implements
 from samestep.utils.errors import require
 from samestep.utils.options import TrainOptions

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from samestep.engine.activations import Saved, counting_saved, saving_nothing
-from samestep.engine.data.seeding import RandomState
 from samestep.engine.distributed.collectives import all_gather_objects, all_reduce, gather_rows, wide_float
+from samestep.engine.memory.activations import Saved, counting_saved, saving_nothing
 from samestep.engine.modules import RunningStatistics
 from samestep.engine.protocols import Closure, Counts, PlansWindow, Window, implements
+from samestep.engine.randomness.seeding import RandomState
 from samestep.utils.errors import UserError
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from samestep.engine import internals
 from samestep.engine.checkpoints import run_folder
 from samestep.engine.checkpoints.format import (
     AVERAGE,
@@ -24,13 +25,12 @@ from samestep.engine.checkpoints.identity import different_run
 from samestep.engine.checkpoints.model_state import ModelState, frozen_digest, saved_names
 from samestep.engine.checkpoints.optimizer_state import OptimizerState
 from samestep.engine.checkpoints.shards import split_off_shards, write_shards
+from samestep.engine.checkpoints.state import State
 from samestep.engine.data.fingerprints import describe_values
-from samestep.engine.distributed import internals
 from samestep.engine.distributed.backends import Backend
 from samestep.engine.distributed.collectives import failing_together, on_main
 from samestep.engine.modules import state_tensors
-from samestep.engine.optimizer import Optimizers
-from samestep.engine.state import State
+from samestep.engine.optim.optimizers import Optimizers
 from samestep.utils.errors import UserError
 from samestep.utils.files import replacing_folder
 from samestep.utils.logger import Logger

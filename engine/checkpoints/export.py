@@ -8,14 +8,14 @@ import torch
 from torch import nn
 
 from samestep.engine.checkpoints.format import EXTRA_STATE, WEIGHTS
+from samestep.engine.checkpoints.model_card import write_model_card
 from samestep.engine.checkpoints.model_state import split_state
 from samestep.engine.checkpoints.run_folder import SCORES
+from samestep.engine.checkpoints.state import State
 from samestep.engine.distributed.backends import Backend, is_sharded, unsharded
 from samestep.engine.distributed.collectives import failing_together
 from samestep.engine.distributed.on_demand import wait_for_all_ranks
 from samestep.engine.protocols import Exports, implements, stays_sharded
-from samestep.engine.reporting.model_card import write_model_card
-from samestep.engine.state import State
 from samestep.engine.weights.deferred import Deferred, replace_values
 from samestep.engine.weights.files import write_tensors
 from samestep.engine.weights.precision import exported_state

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 
 from samestep.engine.checkpoints.shards import join_shards, read_shards
+from samestep.engine.checkpoints.state import State
 from samestep.engine.data.order import Position
-from samestep.engine.state import State
 from samestep.utils.errors import UserError
 from samestep.utils.files import checksum, read_json
 

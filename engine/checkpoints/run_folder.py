@@ -10,7 +10,7 @@ from typing import IO, Any
 from samestep.engine.checkpoints.format import AVERAGE, EXTRA_STATE, MANIFEST, STATE, WEIGHTS, find_damage, read_state
 from samestep.engine.checkpoints.identity import pretrained_path
 from samestep.engine.checkpoints.shards import shards_of
-from samestep.engine.state import State
+from samestep.engine.checkpoints.state import State
 from samestep.utils.errors import UserError
 from samestep.utils.files import read_json, recover_folder, replacing_folder, sync, try_lock
 from samestep.utils.logger import Logger

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from samestep.engine.distributed import internals
+from samestep.engine import internals
 from samestep.engine.distributed.backends import is_sharded_by_rows
 from samestep.engine.weights.deferred import Deferred, Rows, deferred
 from samestep.engine.weights.files import open_tensors

@@ -23,13 +23,13 @@ from torch.utils.data import (
     get_worker_info,
 )
 
+from samestep.engine import internals
 from samestep.engine.data.order import Item, Position, Source, Step, examples_in, micro_batches
-from samestep.engine.data.seeding import borrowed_globals, derive_seed, host_generators, seed_globals
 from samestep.engine.data.transfer import Packed, Uploader, to_device
 from samestep.engine.data.workers import default_workers
-from samestep.engine.distributed import internals
 from samestep.engine.distributed.launch import keep_freed_memory
 from samestep.engine.protocols import FetchesAhead, Streams, implements
+from samestep.engine.randomness.seeding import borrowed_globals, derive_seed, host_generators, seed_globals
 from samestep.utils.errors import BadExample, RunError, UserError
 
 __all__ = ["Loaded", "StepReader", "load_steps", "make_loader", "to_device"]

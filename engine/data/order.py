@@ -13,8 +13,8 @@ from accelerate.data_loader import BatchSamplerShard, IterableDatasetShard
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, default_collate
 
 from samestep.engine.data.samplers import Order
-from samestep.engine.data.seeding import borrowed_globals, derive_seed, seed_globals
 from samestep.engine.protocols import HasLengths, SetsEpoch, Streams, implements
+from samestep.engine.randomness.seeding import borrowed_globals, derive_seed, seed_globals
 from samestep.utils.errors import UserError
 
 # An example's number, which seeds its augmentation, and the key that the dataset is asked for.

@@ -10,8 +10,8 @@ import torch
 from accelerate.data_loader import SeedableRandomSampler
 from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler
 
-from samestep.engine.data.seeding import borrowed_globals, derive_seed, seed_globals
 from samestep.engine.protocols import SetsEpoch, implements
+from samestep.engine.randomness.seeding import borrowed_globals, derive_seed, seed_globals
 from samestep.utils.errors import UserError
 
 # A sampler without a length is taken to be endless after this many passes over the data.

@@ -11,7 +11,7 @@ import torch
 from accelerate.utils import recursively_apply
 from torch import Tensor
 
-from samestep.engine.distributed import internals
+from samestep.engine import internals
 
 _ALIGNMENT = 16  # bytes of the widest dtype
 # Below this many bytes, the worker's pipe is quicker than handing over shared memory.

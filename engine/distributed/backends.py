@@ -17,11 +17,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from samestep.engine.average import Average
-from samestep.engine.distributed import internals
+from samestep.engine import internals
 from samestep.engine.distributed.collectives import all_reduce, gather_rows
 from samestep.engine.modules import changing_tensors, keeping_buffers_shared, state_tensors
-from samestep.engine.optimizer import Optimizers, local_bytes, unwrap_optimizer
+from samestep.engine.optim.ema import Average
+from samestep.engine.optim.optimizers import Optimizers, local_bytes, unwrap_optimizer
 from samestep.engine.protocols import PlansWindow, Window, implements, stays_sharded
 from samestep.engine.weights.deferred import values_of
 from samestep.engine.weights.placement import load_deferred

@@ -14,8 +14,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
+from samestep.engine import internals
 from samestep.engine.devices import free_memory, memory_meter
-from samestep.engine.distributed import internals, on_demand
+from samestep.engine.distributed import on_demand
 from samestep.engine.distributed.backends import Backend, copy_into, is_sharded, make_contiguous, shard, unsharded
 from samestep.engine.distributed.collectives import all_gather_objects, all_reduce
 from samestep.engine.modules import blocks, keeping_buffers_shared, layers_with_extra_state, state_tensors

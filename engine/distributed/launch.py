@@ -20,11 +20,11 @@ from accelerate.commands.config.config_args import default_config_file
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
 from accelerate.utils import FullyShardedDataParallelPlugin, is_torch_version
 
+from samestep.engine import internals
 from samestep.engine.checkpoints import run_folder
-from samestep.engine.data.seeding import seed_globals
 from samestep.engine.devices import allow_tf32, avoid_planned_attention, has_bf16
-from samestep.engine.distributed import internals
 from samestep.engine.distributed.collectives import all_gather_objects, on_main
+from samestep.engine.randomness.seeding import seed_globals
 from samestep.utils.errors import UserError, require
 from samestep.utils.logger import Logger
 from samestep.utils.options import TrainOptions

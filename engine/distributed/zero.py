@@ -7,7 +7,7 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor
 
-from samestep.engine.distributed import internals
+from samestep.engine import internals
 from samestep.engine.distributed.backends import Backend, make_contiguous, mirrors
 from samestep.engine.distributed.collectives import all_reduce
 from samestep.engine.modules import state_tensors

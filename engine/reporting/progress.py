@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from samestep.engine.data.loading import Loaded
 from samestep.engine.devices import memory_meter
-from samestep.engine.outcome import Outcome
+from samestep.engine.reporting.step_result import Outcome
 from samestep.engine.reporting.throughput import Throughput
 from samestep.utils.logger import Logger
 

@@ -11,14 +11,14 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import flop_registry
 
+from samestep.engine import internals
 from samestep.engine.data.loading import Loaded
 from samestep.engine.data.order import Position
 from samestep.engine.devices import device_name
-from samestep.engine.distributed import internals
 from samestep.engine.distributed.backends import is_sharded
 from samestep.engine.distributed.collectives import all_gather_objects
+from samestep.engine.memory.dry_run import Trial
 from samestep.engine.protocols import CountsWork, implements
-from samestep.engine.trial import Trial
 from samestep.utils.options import TrainOptions
 
 # Dense bf16 TFLOPs a second, as the makers state them. The first pattern that the device's name has counts.

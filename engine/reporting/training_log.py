@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from samestep.engine.checkpoints.run_folder import RESULTS
+from samestep.engine.checkpoints.state import State
 from samestep.engine.data.order import UNCUT, Source
-from samestep.engine.data.seeding import derive_seed
 from samestep.engine.distributed.backends import Backend
 from samestep.engine.distributed.collectives import on_main
 from samestep.engine.distributed.launch import precision_in_use
 from samestep.engine.modules import batch_norms
-from samestep.engine.state import State
+from samestep.engine.randomness.seeding import derive_seed
 from samestep.engine.weights.precision import count_parameters
 from samestep.utils.config import to_yaml
 from samestep.utils.cores import Unasked

@@ -13,7 +13,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from samestep.engine.distributed import internals
+from samestep.engine import internals
 
 Rows = slice | EllipsisType
 Read = Callable[[Rows], Tensor]  # gives a new tensor each time, of any dtype

@@ -13,7 +13,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from samestep.engine.distributed import internals
+from samestep.engine import internals
 from samestep.engine.weights.deferred import Deferred, Rows, deferred, values_of
 from samestep.utils.errors import RunError
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from samestep.engine.distributed import internals
+from samestep.engine import internals
 from samestep.engine.weights.deferred import Deferred, computed, replace_values, values_of
 from samestep.utils.errors import UserError
 

@@ -53,8 +53,8 @@ def _leaving_no_trace(folder: Path) -> Iterator[None]:
     import torch
 
     from samestep.engine.checkpoints import run_folder
-    from samestep.engine.data.seeding import borrowed_globals
-    from samestep.engine.distributed import internals
+    from samestep.engine.randomness.seeding import borrowed_globals
+    from samestep.engine import internals
 
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     threads, precision = torch.get_num_threads(), torch.get_float32_matmul_precision()

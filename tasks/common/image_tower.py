@@ -11,7 +11,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from samestep.engine.distributed import internals
+from samestep.engine import internals
 from samestep.tasks.common.frozen_blocks import frozen_output, skipping_frozen, stop_frozen_dropout
 from samestep.tasks.common.lora import weights_to_export
 from samestep.tasks.common.pixels import IMAGENET, Preprocessing

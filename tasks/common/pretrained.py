@@ -15,7 +15,7 @@ import xxhash
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from samestep.engine.distributed import internals
+from samestep.engine import internals
 from samestep.engine.weights.deferred import Deferred, values_of
 from samestep.engine.weights.files import open_tensors, write_tensors
 from samestep.engine.weights.placement import loading

@@ -17,9 +17,8 @@ import transformers
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 from torch import Tensor, nn
 
-from samestep.engine import dropout_keys, is_sharded
-from samestep.engine.data.seeding import content_keys
-from samestep.engine.distributed import internals
+from samestep.engine import dropout_keys, internals, is_sharded
+from samestep.engine.randomness.seeding import content_keys
 from samestep.tasks.common.attention import PACKED_ENCODER, packs_in_one_call, sequence_bounds
 from samestep.tasks.common.frozen_blocks import frozen_output, skipping_frozen, stop_frozen_dropout
 from samestep.tasks.common.image_tower import TINY

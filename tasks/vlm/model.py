@@ -13,9 +13,9 @@ from PIL import Image
 from torch import Tensor, nn
 from transformers import GenerationConfig
 
-from samestep.engine.data.dropout_masks import dropout_keys, example_keys
-from samestep.engine.data.seeding import derive_seed
 from samestep.engine.modules import RunningStatistics
+from samestep.engine.randomness.dropout_masks import dropout_keys, example_keys
+from samestep.engine.randomness.seeding import derive_seed
 from samestep.readers.image_text.chats import Message, system_of, text_message
 from samestep.readers.image_text.detection.records import Box
 from samestep.tasks.common.inference import Picture, batches, clean_texts, open_pictures

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from samestep.engine.data.dropout_masks import dropout_keys
+from samestep.engine.randomness.dropout_masks import dropout_keys
 from samestep.engine.weights.files import write_tensors
 from samestep.tasks.common.image_tower import ImageTower
 from samestep.tasks.vlm.assembled import Assembled

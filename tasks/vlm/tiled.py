@@ -10,9 +10,9 @@ from PIL.Image import Image
 from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
-from samestep.engine.data.dropout_masks import dropout_keys
-from samestep.engine.data.seeding import derive_seed
-from samestep.engine.distributed import internals
+from samestep.engine import internals
+from samestep.engine.randomness.dropout_masks import dropout_keys
+from samestep.engine.randomness.seeding import derive_seed
 from samestep.tasks.common.attention import PRETRAINED_TOWER
 from samestep.tasks.common.planned_kernels import allow_planned_attention
 from samestep.tasks.vlm.batches import Batch

@@ -5,8 +5,8 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from samestep.engine.data import dropout_masks
 from samestep.engine.modules import blocks
+from samestep.engine.randomness import dropout_masks
 from samestep.tasks.common import embedding_cache
 from samestep.tasks.common.frozen_blocks import freeze_all_but_last_blocks
 from samestep.tasks.common.image_tower import ImageTower, build_image_tower

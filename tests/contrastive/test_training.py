@@ -11,7 +11,7 @@ import samestep
 from benchmarks.cases import contrastive as case
 from samestep.cli import main
 from samestep.engine import Window, gradient_cache
-from samestep.engine.data.seeding import RandomState
+from samestep.engine.randomness.seeding import RandomState
 from samestep.tasks.common.dual_encoder import data
 from samestep.tasks.common.image_tower import ImageTower
 from samestep.tasks.contrastive.building import build_model

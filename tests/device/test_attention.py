@@ -7,7 +7,7 @@ import torch
 import transformers as hf
 
 from benchmarks.cases import contrastive, vlm, vlm_families, vlm_models
-from samestep.engine.distributed import internals
+from samestep.engine import internals
 from samestep.engine.reporting.throughput import FlopCounter
 from samestep.tasks.common.attention import PRETRAINED_DECODER, packed_attention, sequence_bounds
 from samestep.tasks.vlm import masks

@@ -12,8 +12,8 @@ from torch import nn
 
 from benchmarks.processes import Job
 from samestep.engine import do_eval
-from samestep.engine.data import micro_batch_search
-from samestep.engine.optimizer import Optimizers
+from samestep.engine.memory import micro_batch_search
+from samestep.engine.optim.optimizers import Optimizers
 from samestep.tasks.vlm.options import VlmOptions
 from samestep.utils.script import run_script
 from tests import pretend_device

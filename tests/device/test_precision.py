@@ -11,7 +11,7 @@ import yaml
 
 from samestep.engine.devices import allow_tf32
 from samestep.engine.distributed import launch
-from samestep.engine.muon import orthogonalize
+from samestep.engine.optim.muon import orthogonalize
 from samestep.tasks.common.dual_encoder import loss
 from samestep.tasks.common.dual_encoder.model import DualEncoder
 from tests import pretend_device

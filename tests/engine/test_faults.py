@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from benchmarks.processes import Job
-from samestep.engine.data import micro_batch_search
+from samestep.engine.memory import micro_batch_search
 from samestep.utils import files
 from samestep.utils.errors import RunError, UserError
 from samestep.utils.script import run_script

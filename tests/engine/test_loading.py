@@ -11,12 +11,11 @@ from accelerate import Accelerator
 from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.processes import Job
-from samestep.engine import build_optimizer, do_eval, do_train, make_loader, start_run
+from samestep.engine import build_optimizer, do_eval, do_train, internals, make_loader, start_run
 from samestep.engine.data import transfer, workers
 from samestep.engine.data.loading import load_steps
 from samestep.engine.data.order import Position, Source
 from samestep.engine.data.transfer import Packed
-from samestep.engine.distributed import internals
 from samestep.utils import Logger, cores
 from samestep.utils.options import TrainOptions
 from samestep.utils.script import run_script

@@ -13,7 +13,7 @@ from transformers import BertConfig, BertModel, OPTConfig, OPTForCausalLM
 
 from benchmarks.processes import Job
 from samestep.engine import build_optimizer, do_train
-from samestep.engine.muon import hidden_matrices
+from samestep.engine.optim.muon import hidden_matrices
 from samestep.utils import Logger, UserError
 from samestep.utils.options import TrainOptions
 from tests import pretend_device

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils.data import default_collate
 
-from samestep.engine.data.seeding import seed_globals
+from samestep.engine.randomness.seeding import seed_globals
 from samestep.utils.config import parse_options
 from tests.engine import toy
 from tests.runs import logged, tensors

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from torch.utils.data import default_collate
 
 from samestep.cli import main
-from samestep.engine.data.seeding import seed_globals
+from samestep.engine.randomness.seeding import seed_globals
 from tests.commands import enter_copy
 from tests.engine import toy
 from tests.runs import assert_identical, logged

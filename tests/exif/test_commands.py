@@ -15,7 +15,7 @@ from torch.nn import functional
 
 import samestep
 from samestep.cli import main
-from samestep.engine.data import micro_batch_search
+from samestep.engine.memory import micro_batch_search
 from samestep.readers.exif.options import PhotoOptions
 from samestep.readers.exif.photos import Photos, scan_photos
 from samestep.readers.exif.reader import split_photos

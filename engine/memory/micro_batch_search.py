@@ -11,15 +11,15 @@ import numpy as np
 import torch
 from accelerate.utils import recursively_apply
 
-from samestep.engine.activations import counting_saved, host_memory
+from samestep.engine.checkpoints.state import State
 from samestep.engine.data.loading import Loaded
 from samestep.engine.data.order import UNCUT, Item, Position
 from samestep.engine.devices import MeasuresMemory, empty_cache, memory_meter
 from samestep.engine.distributed.backends import Backend, is_sharded
 from samestep.engine.distributed.collectives import all_gather_objects
+from samestep.engine.memory.activations import counting_saved, host_memory
+from samestep.engine.memory.dry_run import Trial
 from samestep.engine.modules import batch_norms
-from samestep.engine.state import State
-from samestep.engine.trial import Trial
 from samestep.utils.errors import UserError
 from samestep.utils.logger import Logger
 from samestep.utils.memory import is_out_of_memory

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from samestep.engine.data.dropout_masks import keep_mask, next_offsets
 from samestep.engine.devices import computing_dtype, has_flash_attention
+from samestep.engine.randomness.dropout_masks import keep_mask, next_offsets
 
 # What drew random numbers in this step that could not be keyed, by the layer that it was in.
 unkeyed: dict[str, str] = {}

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from samestep.engine.data.seeding import derive_seed
+from samestep.engine.randomness.seeding import derive_seed
 
 # Along its last axis, a mask is a window on a fixed pool of random values. That is one copy where a generator would
 # draw each value, and padding on the right cannot change it.

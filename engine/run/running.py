@@ -8,28 +8,28 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
-from samestep.engine.callbacks import Callback, Event
 from samestep.engine.checkpoints import run_folder
 from samestep.engine.checkpoints.checkpointer import Checkpointer
 from samestep.engine.checkpoints.export import export_model
+from samestep.engine.checkpoints.model_card import upload
+from samestep.engine.checkpoints.state import State
 from samestep.engine.data.agreement import checked_stream
 from samestep.engine.data.loading import Loaded, load_steps
 from samestep.engine.data.order import Source
-from samestep.engine.data.randomness import StepRandomness
 from samestep.engine.data.workers import Starvation, asked_workers
 from samestep.engine.distributed.backends import Backend
 from samestep.engine.distributed.collectives import failing_together, on_main
 from samestep.engine.distributed.stopping import StopRequest
-from samestep.engine.health import Health
+from samestep.engine.memory.retry import Retry
 from samestep.engine.modules import begin_compiled_step
-from samestep.engine.reporting.model_card import upload
+from samestep.engine.optim.schedule import LearningRate
+from samestep.engine.randomness.step import StepRandomness
 from samestep.engine.reporting.profiling import profiling
 from samestep.engine.reporting.progress import Progress
 from samestep.engine.reporting.training_log import write_results
-from samestep.engine.retry import Retry
-from samestep.engine.schedule import LearningRate
-from samestep.engine.state import State
-from samestep.engine.validation import Validation
+from samestep.engine.run.callbacks import Callback, Event
+from samestep.engine.run.health import Health
+from samestep.engine.run.validation import Validation
 from samestep.utils.errors import UserError
 from samestep.utils.logger import Logger
 from samestep.utils.options import TrainOptions

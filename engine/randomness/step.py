@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, resolve_name
 
-from samestep.engine.data import dropout, dropout_masks
-from samestep.engine.data.dropout_masks import Layout
 from samestep.engine.data.loading import Loaded
-from samestep.engine.data.seeding import RandomState, derive_seed, host_generators, seed_globals
 from samestep.engine.distributed.collectives import all_gather_objects
+from samestep.engine.randomness import dropout, dropout_masks
+from samestep.engine.randomness.dropout_masks import Layout
+from samestep.engine.randomness.seeding import RandomState, derive_seed, host_generators, seed_globals
 from samestep.utils.logger import Logger
 from samestep.utils.options import TrainOptions
 

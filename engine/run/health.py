@@ -9,14 +9,14 @@ from typing import NoReturn
 import torch
 
 from samestep.engine.checkpoints import run_folder
+from samestep.engine.checkpoints.state import State
 from samestep.engine.data.loading import Loaded, load_steps
 from samestep.engine.data.order import Position, Source
 from samestep.engine.distributed.backends import Backend
 from samestep.engine.distributed.collectives import all_gather_objects, on_main
 from samestep.engine.modules import evaluation_mode
-from samestep.engine.outcome import Outcome
 from samestep.engine.plans import losses_of
-from samestep.engine.state import State
+from samestep.engine.reporting.step_result import Outcome
 from samestep.utils.bad_examples import check_bad_fraction
 from samestep.utils.errors import RunError, UserError
 from samestep.utils.logger import Logger

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from samestep.engine.distributed import internals
+from samestep.engine import internals
 from samestep.engine.modules import state_tensors
 
 

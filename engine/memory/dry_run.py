@@ -11,16 +11,16 @@ from accelerate import DistributedType
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from samestep.engine import internals
 from samestep.engine.data.fingerprints import describe_values, tensors_digest
 from samestep.engine.data.loading import Loaded, StepReader, to_device
 from samestep.engine.data.order import Item, IterableStream, Position, Source, Step
-from samestep.engine.data.randomness import StepRandomness
-from samestep.engine.data.seeding import borrowed_globals
-from samestep.engine.distributed import internals
 from samestep.engine.distributed.backends import Backend, copy_into, is_sharded
 from samestep.engine.distributed.launch import precision_in_use
 from samestep.engine.modules import layers_with_extra_state
 from samestep.engine.plans import losses_of
+from samestep.engine.randomness.seeding import borrowed_globals
+from samestep.engine.randomness.step import StepRandomness
 
 
 @dataclass

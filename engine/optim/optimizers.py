@@ -10,8 +10,8 @@ from accelerate.optimizer import AcceleratedOptimizer
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from samestep.engine.layer_decay import layer_scales
-from samestep.engine.muon import Muon, embeddings, hidden_matrices
+from samestep.engine.optim.layer_decay import layer_scales
+from samestep.engine.optim.muon import Muon, embeddings, hidden_matrices
 from samestep.engine.protocols import SwitchesWeights, implements
 from samestep.utils.errors import UserError, require
 from samestep.utils.options import TrainOptions

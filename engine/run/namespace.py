@@ -9,8 +9,8 @@ import numpy as np
 from accelerate import Accelerator
 
 from samestep.engine.data.order import Source
-from samestep.engine.optimizer import Optimizers
-from samestep.engine.schedule import peak_lr
+from samestep.engine.optim.optimizers import Optimizers
+from samestep.engine.optim.schedule import peak_lr
 from samestep.utils.config import ALIASES
 from samestep.utils.logger import Logger
 from samestep.utils.option_values import read_values

@@ -4,9 +4,9 @@ import gc
 from dataclasses import dataclass
 
 from samestep.engine.data.loading import Loaded, StepReader, to_device
-from samestep.engine.data.seeding import borrowed_globals
 from samestep.engine.devices import empty_cache
-from samestep.engine.trial import Trial
+from samestep.engine.memory.dry_run import Trial
+from samestep.engine.randomness.seeding import borrowed_globals
 from samestep.utils.logger import Logger
 from samestep.utils.memory import is_out_of_memory
 from samestep.utils.options import TrainOptions

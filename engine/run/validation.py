@@ -12,13 +12,13 @@ from samestep.engine.checkpoints import run_folder
 from samestep.engine.checkpoints.export import export_model
 from samestep.engine.checkpoints.model_state import ModelState
 from samestep.engine.checkpoints.run_folder import SCORES
-from samestep.engine.criterion import Criterion
+from samestep.engine.checkpoints.state import State
 from samestep.engine.data.order import Source
 from samestep.engine.distributed.backends import Backend
 from samestep.engine.distributed.collectives import on_main
 from samestep.engine.protocols import KnowsItsStart, implements
 from samestep.engine.reporting.progress import format_metrics
-from samestep.engine.state import State
+from samestep.engine.run.criterion import Criterion
 from samestep.utils.files import read_json
 from samestep.utils.logger import Logger, json_numbers
 from samestep.utils.options import TrainOptions

@@ -13,7 +13,7 @@ from typing import Any
 
 import yaml
 
-from samestep.engine.state import State
+from samestep.engine.checkpoints.state import State
 from samestep.utils.errors import UserError
 from samestep.utils.files import read_json
 from samestep.utils.named_sets import name_and_source

@@ -12,18 +12,14 @@ import torch
 from accelerate import Accelerator, DistributedType
 from torch import nn
 
-from samestep.engine.activations import graph_memory
-from samestep.engine.callbacks import Callback
 from samestep.engine.checkpoints import run_folder
 from samestep.engine.checkpoints.checkpointer import Checkpointer, describe_training
 from samestep.engine.checkpoints.format import format_of
 from samestep.engine.checkpoints.identity import compare_runs, describe_run
-from samestep.engine.criterion import Criterion
+from samestep.engine.checkpoints.model_card import create_repository, describe_origin
+from samestep.engine.checkpoints.state import State
 from samestep.engine.data.agreement import check_same_data
-from samestep.engine.data.micro_batch_search import choose_micro_batch
 from samestep.engine.data.order import Source
-from samestep.engine.data.randomness import StepRandomness
-from samestep.engine.data.seeding import repeatable_kernels
 from samestep.engine.distributed.backends import Backend, unwrap
 from samestep.engine.distributed.bitwise import Bitwise
 from samestep.engine.distributed.collectives import disk_failure, on_main
@@ -32,21 +28,25 @@ from samestep.engine.distributed.launch import check_launch, limit_waiting, prec
 from samestep.engine.distributed.stopping import catching_signals
 from samestep.engine.distributed.zero import Zero
 from samestep.engine.evaluation import named_loaders
-from samestep.engine.health import Health
+from samestep.engine.memory.activations import graph_memory
+from samestep.engine.memory.dry_run import Trial
+from samestep.engine.memory.micro_batch_search import choose_micro_batch
+from samestep.engine.memory.retry import Retry
 from samestep.engine.modules import compile_model, enable_checkpointing, enable_hub_kernels
-from samestep.engine.optimizer import Optimizers
+from samestep.engine.optim.optimizers import Optimizers
+from samestep.engine.optim.schedule import LearningRate, Schedule
 from samestep.engine.protocols import BeginsStep, implements
-from samestep.engine.reporting.model_card import create_repository, describe_origin
+from samestep.engine.randomness.seeding import repeatable_kernels
+from samestep.engine.randomness.step import StepRandomness
 from samestep.engine.reporting.progress import Progress
 from samestep.engine.reporting.throughput import Throughput
 from samestep.engine.reporting.training_log import announce, start_logs
-from samestep.engine.retry import Retry
-from samestep.engine.run import Run
-from samestep.engine.schedule import LearningRate, Schedule
-from samestep.engine.settings import resolve_options
-from samestep.engine.state import State
-from samestep.engine.trial import Trial
-from samestep.engine.validation import Validation, ValidationSet
+from samestep.engine.run.callbacks import Callback
+from samestep.engine.run.criterion import Criterion
+from samestep.engine.run.health import Health
+from samestep.engine.run.namespace import resolve_options
+from samestep.engine.run.running import Run
+from samestep.engine.run.validation import Validation, ValidationSet
 from samestep.utils.errors import BadExample, UserError
 from samestep.utils.files import read_json
 from samestep.utils.logger import Logger

@@ -10,8 +10,8 @@ from accelerate.scheduler import AcceleratedScheduler
 from torch import Tensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from samestep.engine.distributed import internals
-from samestep.engine.optimizer import Optimizers, needs_arguments, unwrap_optimizer
+from samestep.engine import internals
+from samestep.engine.optim.optimizers import Optimizers, needs_arguments, unwrap_optimizer
 from samestep.engine.protocols import Scheduler, implements
 from samestep.utils.errors import UserError
 from samestep.utils.logger import Logger

@@ -1,0 +1,1 @@
+"""Fitting a step into the device's memory."""

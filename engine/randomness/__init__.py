@@ -1,0 +1,1 @@
+"""Randomness as a function of the seed, the step and the example."""
