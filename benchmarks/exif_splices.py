@@ -106,7 +106,7 @@ def match_flat_fields(photos: Sequence[Photo], known: set[str], model: Any, seed
 def main(options: Options) -> None:
     from samestep.engine.randomness.seeding import seed_globals
     from samestep.readers.exif.reader import PhotoReader
-    from samestep.readers.splits import load as load_splits
+    from samestep.readers.splits.policy import load as load_splits
     from samestep.tasks.exif.building import build_model
     from samestep.tasks.exif.embedding import PatchEmbedder
     from samestep.tasks.exif.finder import load_finder

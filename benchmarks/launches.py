@@ -29,7 +29,7 @@ from samestep import cli
 from samestep.engine import engine, internals
 from samestep.engine.optim import optimizers as optimizer
 from samestep.tasks.common.pretrained import save_model
-from samestep.tasks.common.text_tower import save_tokenizer, word_tokenizer
+from samestep.tasks.common.towers.text import save_tokenizer, word_tokenizer
 from samestep.tasks.mesh.primitives import write_primitives
 from samestep.utils.errors import UserError
 from samestep.utils.script import run_script

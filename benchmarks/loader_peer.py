@@ -46,8 +46,8 @@ def samestep(shards: str, min_area: float, images: int) -> Epoch:
     from samestep.readers.image_text.reader import load_splits
     from samestep.tasks.common.dual_encoder.data import Collate, Pairs
     from samestep.tasks.common.dual_encoder.loaders import StreamedPairs, sample_texts
-    from samestep.tasks.common.pixels import Preprocessing
-    from samestep.tasks.common.text_tower import Tokenizing, word_tokenizer
+    from samestep.tasks.common.towers.pixels import Preprocessing
+    from samestep.tasks.common.towers.text import Tokenizing, word_tokenizer
 
     stream = load_splits(ImageTextOptions(train_data=(shards,), streaming=True, val_fraction=0)).train
     pairs = StreamedPairs(Pairs(stream, Preprocessing(SIDE, SIDE, SIDE), min_area))

@@ -32,7 +32,7 @@ from samestep.engine.modules import enable_checkpointing
 from samestep.engine.optim.optimizers import Optimizers
 from samestep.engine.weights.deferred import computed, values_of
 from samestep.engine.weights.placement import choose_precision
-from samestep.tasks.common.lora import weights_to_export
+from samestep.tasks.common.adapters.lora import weights_to_export
 from samestep.tasks.vlm import loss
 from samestep.tasks.vlm.building import prepare_for_training
 from samestep.tasks.vlm.options import VlmOptions

@@ -89,7 +89,7 @@ def main(options: Options) -> None:
 
     import numpy as np
 
-    from samestep.readers.splits import load
+    from samestep.readers.splits.policy import load
     from samestep.tasks.mesh.points.data import PointsDataset
     from samestep.tasks.mesh.points.evaluation import nearest_meshes
     from samestep.tasks.mesh.reader import MeshReader

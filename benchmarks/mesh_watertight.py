@@ -29,7 +29,7 @@ def main(options: Options) -> None:
     import numpy as np
     import trimesh
 
-    from samestep.readers.splits import load
+    from samestep.readers.splits.policy import load
     from samestep.tasks.common.inference import batches, pick_device
     from samestep.tasks.mesh.grid import indexed
     from samestep.tasks.mesh.quality import quality

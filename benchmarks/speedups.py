@@ -70,7 +70,7 @@ def lora(clock: Clock, enabled: bool) -> None:
     import torch
     import transformers as hf
 
-    from samestep.tasks.common.lora import add_lora
+    from samestep.tasks.common.adapters.lora import add_lora
     from samestep.tasks.common.speedups.lora_update import speed_up_lora
 
     sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}

@@ -4,7 +4,7 @@ import shutil
 from collections import Counter
 from dataclasses import dataclass
 
-from samestep.readers.paths import CACHE_SUFFIX
+from samestep.readers.io.paths import CACHE_SUFFIX
 from samestep.utils.errors import UserError
 from samestep.utils.script import run_script
 
@@ -26,7 +26,7 @@ class Options:
 
 
 def main(args: Options) -> None:
-    from samestep.readers.cache import cache_root
+    from samestep.readers.io.cache import cache_root
 
     root, sizes = cache_root(), Counter[str]()
     try:

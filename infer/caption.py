@@ -124,7 +124,7 @@ def _table_output(table: Path, out: Path) -> Path:
 
 
 def _answer_table(args: Options, questions: "Questions", out: Path) -> None:
-    from samestep.readers.image_text.cells import text_in
+    from samestep.readers.image_text.schema.cells import text_in
     from samestep.readers.tables.writing import claim_table
     from samestep.utils.journal import open_journal
 
@@ -142,8 +142,8 @@ def _answer_table(args: Options, questions: "Questions", out: Path) -> None:
 
 
 def _answer_images(args: Options, paths: list[Path]) -> None:
-    from samestep.readers.image_text.cells import text_in
-    from samestep.readers.image_text.rows import Example
+    from samestep.readers.image_text.schema.cells import text_in
+    from samestep.readers.image_text.schema.rows import Example
     from samestep.readers.images.files import ImageRef, open_image
     from samestep.tasks.common.inference import batches, readable_images
     from samestep.tasks.vlm.answering import boxes_in

@@ -66,8 +66,8 @@ def main(args: Options) -> None:
     names = [stem + suffix for stem in stems for suffix in _SUFFIXES]
     check_outputs("--out", [out / name for name in names], [*paths, *(b for p in paths for b in buffer_files(p))])
 
+    from samestep.readers.io.paths import printable
     from samestep.readers.mesh.files import write_mesh
-    from samestep.readers.paths import printable
     from samestep.tasks.common.inference import pick_device
     from samestep.tasks.mesh.points.inputs import read_cloud
     from samestep.tasks.mesh.points.remeshing import remesh

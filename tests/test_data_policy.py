@@ -11,9 +11,9 @@ from PIL import Image
 from PIL.ExifTags import Base
 
 from samestep.cli import TASKS, main
+from samestep.readers.io.paths import matching, walk
 from samestep.readers.mesh.files import write_mesh
-from samestep.readers.paths import matching, walk
-from samestep.readers.splits import Splits
+from samestep.readers.splits.policy import Splits
 from samestep.tasks.mesh.primitives import primitive
 from samestep.utils.outputs import claim_folder
 from tests.runs import logged

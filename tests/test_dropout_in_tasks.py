@@ -6,8 +6,8 @@ from PIL import Image
 
 from benchmarks.cases import contrastive, mesh, vlm, vlm_models
 from samestep.cli import main
-from samestep.tasks.common import text_tower
 from samestep.tasks.common.pretrained import save_model
+from samestep.tasks.common.towers import text as text_tower
 from tests.runs import assert_same_steps, logged
 
 

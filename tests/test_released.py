@@ -12,7 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 import samestep
 from samestep.cli import main
 from samestep.engine.randomness import dropout
-from samestep.tasks.common import text_tower
+from samestep.tasks.common.towers import text as text_tower
 from tests.commands import enter_copy
 from tests.runs import logged
 

@@ -14,7 +14,7 @@ from PIL import Image
 from samestep.cli import main
 from samestep.readers.exif.photos import scan_photos
 from samestep.readers.exif.reader import split_photos
-from samestep.readers.splits import load
+from samestep.readers.splits.policy import load
 from samestep.tasks.exif.options import ExifOptions
 from samestep.tasks.mesh.options import MeshOptions
 from samestep.tasks.mesh.reader import MeshReader

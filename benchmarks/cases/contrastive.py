@@ -45,7 +45,7 @@ def write_towers(folder: Path, layers: int = 1) -> None:
     import transformers
 
     from samestep.tasks.common.pretrained import save_model
-    from samestep.tasks.common.text_tower import save_tokenizer, word_tokenizer
+    from samestep.tasks.common.towers.text import save_tokenizer, word_tokenizer
 
     tokenizer = word_tokenizer(["a very picture shows something", *COLOURS, *SHAPES])
     sizes = {"hidden_size": 16, "num_hidden_layers": layers, "num_attention_heads": 2, "intermediate_size": 32}

@@ -61,7 +61,7 @@ def resnet(folder: Path, shrunken: bool) -> None:
     import transformers as hf
 
     from samestep.tasks.common.pretrained import save_model
-    from samestep.tasks.common.text_tower import save_tokenizer, word_tokenizer
+    from samestep.tasks.common.towers.text import save_tokenizer, word_tokenizer
 
     image = {"depths": [1] * 4, "hidden_sizes": [64, 128, 256, 512], "layer_type": "basic"} if shrunken else {}
     text = {"dim": 64, "hidden_dim": 128, "n_heads": 1, "n_layers": 1} if shrunken else {}

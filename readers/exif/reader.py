@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from samestep.readers.exif.metadata import to_text
 from samestep.readers.exif.options import PhotoTrainOptions
 from samestep.readers.exif.photos import Photo, Photos, choose_tags, count_tags, list_photos, read_photos
-from samestep.readers.hold_out import hold_out
 from samestep.readers.images.checks import content_id
-from samestep.readers.split_names import SPLIT_WORDS, split_name
-from samestep.readers.splits import Listed, Reader, Records, Splits, load
+from samestep.readers.splits.hold_out import hold_out
+from samestep.readers.splits.names import SPLIT_WORDS, split_name
+from samestep.readers.splits.policy import Listed, Reader, Records, Splits, load
 from samestep.utils.errors import BadExample
 from samestep.utils.logger import Logger
 from samestep.utils.named_sets import role_of

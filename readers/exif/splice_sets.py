@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from samestep.readers.images.files import as_shown, find_images, open_raw, orientation
-from samestep.readers.paths import list_folder, resolve_path
+from samestep.readers.io.paths import list_folder, resolve_path
 from samestep.readers.tables.table import METADATA_NAMES, TABLE_SUFFIXES, find_column, open_table, plain_name
 from samestep.utils.errors import BadExample, UserError
 

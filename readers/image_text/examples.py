@@ -12,12 +12,12 @@ import pyarrow.compute as pc
 import xxhash
 from numpy.typing import NDArray
 
-from samestep.readers.cache import cached
-from samestep.readers.hold_out import linked_ids
 from samestep.readers.image_text.row_cache import BAD, EXAMPLE_COLUMNS, from_cells, further_images, map_rows, row_at
-from samestep.readers.image_text.rows import Example
+from samestep.readers.image_text.schema.rows import Example
 from samestep.readers.images.checks import ImageFacts, check_images, content_id
 from samestep.readers.images.files import ImageRef
+from samestep.readers.io.cache import cached
+from samestep.readers.splits.hold_out import linked_ids
 from samestep.utils.errors import BadExample
 
 # The lines of an index, which is [6, examples]. Each is contiguous, so no user of one needs a copy of it.

@@ -10,16 +10,22 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from samestep.readers.image_text.arrow_files import arrow_table, embedded_columns, schema_columns
-from samestep.readers.image_text.captions import locate_images, open_rows
-from samestep.readers.image_text.cells import image_in, text_in, texts_in
-from samestep.readers.image_text.columns import CAPTION_COLUMNS, IMAGE_COLUMNS, Columns, choose_columns, class_caption
+from samestep.readers.image_text.formats.arrow_files import arrow_table, embedded_columns, schema_columns
+from samestep.readers.image_text.formats.captions import locate_images, open_rows
 from samestep.readers.image_text.options import GroupOptions, ImagePairOptions, SourceOptions
 from samestep.readers.image_text.reader import load_splits
+from samestep.readers.image_text.schema.cells import image_in, text_in, texts_in
+from samestep.readers.image_text.schema.columns import (
+    CAPTION_COLUMNS,
+    IMAGE_COLUMNS,
+    Columns,
+    choose_columns,
+    class_caption,
+)
 from samestep.readers.image_text.sources import find_parts
 from samestep.readers.images.files import ImageRef, find_images, is_image_name
-from samestep.readers.paths import printable
-from samestep.readers.split_names import split_in, split_name
+from samestep.readers.io.paths import printable
+from samestep.readers.splits.names import split_in, split_name
 from samestep.readers.tables.table import TABLE_SUFFIXES, Cells, OpenTable, find_column
 from samestep.utils.decoding import read_lines
 from samestep.utils.errors import BadExample, UserError

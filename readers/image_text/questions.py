@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from samestep.readers.cache import file_stamp
-from samestep.readers.image_text.arrow_files import arrow_table, embedded_columns, saved_parts
-from samestep.readers.image_text.captions import locate_images, open_rows
-from samestep.readers.image_text.chats import with_last_answer
-from samestep.readers.image_text.columns import Columns, choose_columns
+from samestep.readers.image_text.formats.arrow_files import arrow_table, embedded_columns, saved_parts
+from samestep.readers.image_text.formats.captions import locate_images, open_rows
 from samestep.readers.image_text.options import PromptSourceOptions
-from samestep.readers.image_text.rows import Example
-from samestep.readers.paths import printable
+from samestep.readers.image_text.schema.chats import with_last_answer
+from samestep.readers.image_text.schema.columns import Columns, choose_columns
+from samestep.readers.image_text.schema.rows import Example
+from samestep.readers.io.cache import file_stamp
+from samestep.readers.io.paths import printable
 from samestep.readers.tables.json_files import parse_json
 from samestep.readers.tables.table import TABLE_SUFFIXES, Cells, NumberedRows, OpenTable, plain_name
 from samestep.utils.errors import BadExample, UserError

@@ -12,9 +12,6 @@ import pyarrow.compute as pc
 import xxhash
 from numpy.typing import NDArray
 
-from samestep.readers.hold_out import hold_out, linked_ids
-from samestep.readers.image_text import rows
-from samestep.readers.image_text.catalogue import NEGATIVE
 from samestep.readers.image_text.examples import Examples, check_rows
 from samestep.readers.image_text.options import (
     CatalogueOptions,
@@ -24,12 +21,15 @@ from samestep.readers.image_text.options import (
     SourceOptions,
 )
 from samestep.readers.image_text.row_cache import BAD, SPLIT_CODES, Spool, map_rows, spool, spools
-from samestep.readers.image_text.rows import Notes, Part, Row
-from samestep.readers.image_text.shard_index import IndexedShard, on_this_machine
+from samestep.readers.image_text.schema import rows
+from samestep.readers.image_text.schema.catalogue import NEGATIVE
+from samestep.readers.image_text.schema.rows import Notes, Part, Row
 from samestep.readers.image_text.sources import find_parts
-from samestep.readers.image_text.streams import Stream, only_splits, spooled_pieces
-from samestep.readers.split_names import SPLITS
-from samestep.readers.splits import Listed, Mark, Reader, Records, Splits, load
+from samestep.readers.image_text.streaming.shard_index import IndexedShard, on_this_machine
+from samestep.readers.image_text.streaming.streams import Stream, only_splits, spooled_pieces
+from samestep.readers.splits.hold_out import hold_out, linked_ids
+from samestep.readers.splits.names import SPLITS
+from samestep.readers.splits.policy import Listed, Mark, Reader, Records, Splits, load
 from samestep.utils.errors import BadExample, UserError
 
 # Of a stream's first records, so many give its held-out images, and so many are searched for leaks.

@@ -12,13 +12,13 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 from tqdm import tqdm
 
-from samestep.readers.cache import cached_each
 from samestep.readers.image_text.options import SourceOptions
-from samestep.readers.image_text.rows import Example, Notes, Part, Row
+from samestep.readers.image_text.schema.rows import Example, Notes, Part, Row
 from samestep.readers.images.checks import content_id
 from samestep.readers.images.files import ImageRef
-from samestep.readers.paths import printable
-from samestep.readers.split_names import SPLITS
+from samestep.readers.io.cache import cached_each
+from samestep.readers.io.paths import printable
+from samestep.readers.splits.names import SPLITS
 from samestep.utils.errors import BadExample
 from samestep.utils.files import read_json
 

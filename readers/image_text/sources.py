@@ -8,21 +8,21 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from samestep.readers.image_text.arrow_files import arrow_part, parquet_part, saved_parts
-from samestep.readers.image_text.captions import open_captions, table_part
 from samestep.readers.image_text.detection.coco import is_coco
 from samestep.readers.image_text.detection.layouts import box_file_parts, box_folder_parts, reads_boxes
-from samestep.readers.image_text.folders import IMAGE_FOLDERS, loose_part
-from samestep.readers.image_text.hub import HUB_NAME, hub_parts
+from samestep.readers.image_text.formats.arrow_files import arrow_part, parquet_part, saved_parts
+from samestep.readers.image_text.formats.captions import open_captions, table_part
+from samestep.readers.image_text.formats.folders import IMAGE_FOLDERS, loose_part
+from samestep.readers.image_text.formats.hub import HUB_NAME, hub_parts
+from samestep.readers.image_text.formats.remote import remote_parts
+from samestep.readers.image_text.formats.webdataset import SHARD_SUFFIXES, shard_part
 from samestep.readers.image_text.options import SourceOptions
-from samestep.readers.image_text.remote import remote_parts
-from samestep.readers.image_text.rows import Part
-from samestep.readers.image_text.webdataset import SHARD_SUFFIXES, shard_part
+from samestep.readers.image_text.schema.rows import Part
 from samestep.readers.images.files import is_image_name
-from samestep.readers.paths import expand_braces, list_folder, matching, walk
-from samestep.readers.split_names import SPLITS, split_in, split_name
+from samestep.readers.io.paths import expand_braces, list_folder, matching, walk
+from samestep.readers.io.urls import is_url
+from samestep.readers.splits.names import SPLITS, split_in, split_name
 from samestep.readers.tables.table import METADATA_NAMES, PARQUET_SUFFIXES, TABLE_SUFFIXES
-from samestep.readers.urls import is_url
 from samestep.utils.errors import UserError
 
 _MAX_TABLES_TRIED = 100

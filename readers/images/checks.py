@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from samestep.readers.cache import cached_each, chunks, file_stamp
 from samestep.readers.images.files import ImageRef, as_shown, open_raw, orientation
+from samestep.readers.io.cache import cached_each, chunks, file_stamp
 from samestep.utils.cores import usable_cores
 from samestep.utils.errors import BadExample
 

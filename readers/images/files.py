@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, PngImagePlugin, UnidentifiedImageError
 
-from samestep.readers.paths import walk
-from samestep.readers.urls import is_url, read_range
+from samestep.readers.io.paths import walk
+from samestep.readers.io.urls import is_url, read_range
 from samestep.utils.errors import BadExample, UserError
 
 MAX_PIXELS = 210_000_000

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from samestep.readers.paths import resolve_path
+from samestep.readers.io.paths import resolve_path
 from samestep.utils.decoding import read_text
 
 _COMPRESSIONS = {"KHR_draco_mesh_compression", "EXT_meshopt_compression", "KHR_meshopt_compression"}

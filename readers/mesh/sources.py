@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from samestep.readers.io.paths import resolve_path, walk
 from samestep.readers.mesh.files import CLOUD_SUFFIXES, SUFFIXES, Triangles, read_archive, read_mesh
-from samestep.readers.paths import resolve_path, walk
-from samestep.readers.split_names import split_in, split_name
+from samestep.readers.splits.names import split_in, split_name
 from samestep.readers.tables.table import METADATA_NAMES, TABLE_SUFFIXES, find_column, open_table
 from samestep.utils.errors import BadExample, UserError
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from samestep.readers.cache import cached, file_stamp
+from samestep.readers.io.cache import cached, file_stamp
 from samestep.readers.series.recording import Array, Event, Found, Gap, Recording, Signal, positions
 from samestep.utils.errors import BadExample
 from samestep.utils.files import read_json

@@ -8,8 +8,9 @@ from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
-from samestep.readers.downloads import local_copy
-from samestep.readers.paths import matching, walk
+from samestep.readers.io.downloads import local_copy
+from samestep.readers.io.paths import matching, walk
+from samestep.readers.io.urls import is_url
 from samestep.readers.series.archive import read_ts
 from samestep.readers.series.arrays import archive_splits, label_file, read_npy, read_npz
 from samestep.readers.series.cache import parsed_once, survey
@@ -26,10 +27,9 @@ from samestep.readers.series.preparing import Reading, prepare
 from samestep.readers.series.recording import Found, Recording, label_text
 from samestep.readers.series.table import read_samples
 from samestep.readers.series.targets import set_targets_apart
-from samestep.readers.split_names import SPLIT_WORDS, split_in, split_name
-from samestep.readers.splits import assign
+from samestep.readers.splits.names import SPLIT_WORDS, split_in, split_name
+from samestep.readers.splits.policy import assign
 from samestep.readers.tables.table import TABLE_SUFFIXES
-from samestep.readers.urls import is_url
 from samestep.utils.errors import BadExample, UserError
 
 # In a folder, the first family that is present holds the recordings; other files are notes on them.

@@ -31,7 +31,7 @@ from samestep.readers.series.recording import (
     positions,
 )
 from samestep.readers.series.targets import TARGET, are_targets, target_column
-from samestep.readers.split_names import split_in
+from samestep.readers.splits.names import split_in
 from samestep.readers.tables.table import (
     JSON_SUFFIXES,
     PARQUET_SUFFIXES,

@@ -13,10 +13,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from samestep.readers.paths import resolve_path
+from samestep.readers.io.paths import resolve_path
+from samestep.readers.io.urls import RemoteFile
 from samestep.readers.tables.delimited import SAMPLE_LINES, Layout, filled_width, find_layout, split_rows
 from samestep.readers.tables.json_files import is_json_lines, json_lines, read_json
-from samestep.readers.urls import RemoteFile
 from samestep.utils.decoding import read_lines
 from samestep.utils.errors import BadExample, UserError
 

@@ -10,10 +10,10 @@ from typing import Any
 from fontTools.ttLib import TTFont
 from PIL import Image, ImageDraw, ImageFont
 
-from samestep.readers.cache import cached
 from samestep.readers.image_text.options import ImageTextOptions
 from samestep.readers.image_text.reader import load_splits
-from samestep.readers.splits import Splits
+from samestep.readers.io.cache import cached
+from samestep.readers.splits.policy import Splits
 from samestep.utils.csv_output import csv_text
 from samestep.utils.logger import Logger
 from samestep.utils.sheets import font_folder

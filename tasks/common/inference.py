@@ -12,7 +12,7 @@ from PIL.Image import Image
 from PIL.ImageFile import ImageFile
 
 from samestep.engine.devices import avoid_planned_attention
-from samestep.readers.image_text.cells import text_in
+from samestep.readers.image_text.schema.cells import text_in
 from samestep.readers.images.checks import check_images
 from samestep.readers.images.files import ImageRef, as_shown, open_image
 from samestep.utils.errors import BadExample, UserError

@@ -18,12 +18,12 @@ import numpy as np
 from PIL.Image import Image
 from tyro.conf import Positional
 
-from samestep.readers.cache import cache_root
 from samestep.readers.image_text.examples import Examples
 from samestep.readers.image_text.options import ImagePairOptions, ImagePromptOptions, PromptSourceOptions, SourceOptions
 from samestep.readers.image_text.reader import load_splits
-from samestep.readers.image_text.rows import Example
-from samestep.readers.splits import Splits, T
+from samestep.readers.image_text.schema.rows import Example
+from samestep.readers.io.cache import cache_root
+from samestep.readers.splits.policy import Splits, T
 from samestep.utils.errors import BadExample, UserError
 from samestep.utils.files import replacing_file
 from samestep.utils.named_sets import without_names

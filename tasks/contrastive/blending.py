@@ -6,8 +6,8 @@ import torch
 import yaml
 from torch import nn
 
-from samestep.tasks.common.image_tower import TINY, build_image_tower
-from samestep.tasks.common.text_tower import build_text_tower
+from samestep.tasks.common.towers.image import TINY, build_image_tower
+from samestep.tasks.common.towers.text import build_text_tower
 from samestep.tasks.contrastive.building import IMAGE_MODEL, TEXT_MODEL
 from samestep.tasks.contrastive.model import ContrastiveModel
 from samestep.tasks.contrastive.saving import open_model

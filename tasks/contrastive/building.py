@@ -6,10 +6,10 @@ from pathlib import Path
 from samestep.engine.weights.placement import deferring_weights
 from samestep.tasks.common.dual_encoder.building import prepare_for_training
 from samestep.tasks.common.dual_encoder.heads import make_head
-from samestep.tasks.common.frozen_blocks import freeze_all_but_last_blocks
-from samestep.tasks.common.image_tower import build_image_tower
-from samestep.tasks.common.patch_dropout import drop_patches
-from samestep.tasks.common.text_tower import build_text_tower
+from samestep.tasks.common.towers.frozen_blocks import freeze_all_but_last_blocks
+from samestep.tasks.common.towers.image import build_image_tower
+from samestep.tasks.common.towers.patch_dropout import drop_patches
+from samestep.tasks.common.towers.text import build_text_tower
 from samestep.tasks.contrastive.model import ContrastiveModel
 from samestep.tasks.contrastive.options import ContrastiveOptions
 from samestep.tasks.contrastive.saving import load, load_clip

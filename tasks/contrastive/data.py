@@ -8,7 +8,7 @@ from accelerate import Accelerator
 from torch.utils.data import DataLoader
 
 from samestep.readers.image_text.examples import Examples
-from samestep.readers.splits import needed
+from samestep.readers.splits.policy import needed
 from samestep.tasks.common.dual_encoder.data import Pairs
 from samestep.tasks.common.dual_encoder.loaders import pair_loader
 from samestep.tasks.contrastive.mixture import Mixture

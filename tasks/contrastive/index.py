@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from samestep.readers.image_text.arrow_files import embedded_columns
+from samestep.readers.image_text.formats.arrow_files import embedded_columns
 from samestep.readers.image_text.listing import Entry, Listing, joined, list_rows
 from samestep.readers.image_text.options import SourceOptions
 from samestep.readers.tables.table import OpenTable, parquet_batches, parquet_file

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from samestep.readers.cache import cached, chunks
 from samestep.readers.image_text.listing import Entry, Listing
 from samestep.readers.images.checks import check_images
 from samestep.readers.images.files import ImageRef
-from samestep.tasks.common.embedding_cache import arithmetic
+from samestep.readers.io.cache import cached, chunks
 from samestep.tasks.common.inference import batches, readable_images
 from samestep.tasks.common.pretrained import model_digest
+from samestep.tasks.common.towers.embedding_cache import arithmetic
 from samestep.tasks.contrastive.model import ContrastiveModel
 from samestep.utils.errors import BadExample
 

@@ -9,11 +9,11 @@ import transformers
 from torch import Tensor
 
 from samestep.engine import Evaluation
+from samestep.tasks.common.adapters.lora import weights_to_export
 from samestep.tasks.common.dual_encoder.model import DualEncoder
 from samestep.tasks.common.dual_encoder.saving import save_towers
-from samestep.tasks.common.lora import weights_to_export
 from samestep.tasks.common.pretrained import save_model
-from samestep.tasks.common.text_tower import save_tokenizer
+from samestep.tasks.common.towers.text import save_tokenizer
 from samestep.tasks.contrastive.evaluation import evaluate_retrieval, score_names
 from samestep.utils.saved import write_card
 

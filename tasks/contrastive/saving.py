@@ -7,11 +7,11 @@ import transformers
 from torch import nn
 
 from samestep.tasks.common.dual_encoder.saving import load_towers
-from samestep.tasks.common.image_tower import ImageTower, refuse_naflex
 from samestep.tasks.common.inference import pick_device
-from samestep.tasks.common.pixels import Preprocessing
 from samestep.tasks.common.pretrained import load_config, load_model, load_pretrained
-from samestep.tasks.common.text_tower import TextTower, load_tokenizer, tokenizer_for
+from samestep.tasks.common.towers.image import ImageTower, refuse_naflex
+from samestep.tasks.common.towers.pixels import Preprocessing
+from samestep.tasks.common.towers.text import TextTower, load_tokenizer, tokenizer_for
 from samestep.tasks.contrastive.model import ContrastiveModel
 from samestep.utils.errors import UserError
 from samestep.utils.saved import read_card, reading_model, saved_model

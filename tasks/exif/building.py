@@ -12,10 +12,10 @@ from samestep.readers.exif.options import PAPER_PATCH_SIZE
 from samestep.readers.exif.reader import PhotoSplits
 from samestep.tasks.common.dual_encoder.building import prepare_for_training
 from samestep.tasks.common.dual_encoder.heads import make_head
-from samestep.tasks.common.image_tower import TINY, ImagePooling, ImageTower, build_image_tower
 from samestep.tasks.common.inference import pick_device
-from samestep.tasks.common.pixels import Preprocessing
-from samestep.tasks.common.text_tower import TextTower, build_text_tower, load_tokenizer
+from samestep.tasks.common.towers.image import TINY, ImagePooling, ImageTower, build_image_tower
+from samestep.tasks.common.towers.pixels import Preprocessing
+from samestep.tasks.common.towers.text import TextTower, build_text_tower, load_tokenizer
 from samestep.tasks.exif import official_checkpoint
 from samestep.tasks.exif.embedding import PatchEmbedder
 from samestep.tasks.exif.model import ExifModel

@@ -7,10 +7,10 @@ from accelerate import Accelerator
 from samestep.readers.exif.photos import Photos
 from samestep.readers.exif.reader import PhotoSplits
 from samestep.readers.images.files import open_image
-from samestep.readers.splits import needed
+from samestep.readers.splits.policy import needed
 from samestep.tasks.common.dual_encoder.data import Pair, Pairs
 from samestep.tasks.common.dual_encoder.loaders import pair_loader
-from samestep.tasks.common.pixels import Preprocessing
+from samestep.tasks.common.towers.pixels import Preprocessing
 from samestep.tasks.exif.cropping import Cropping
 from samestep.tasks.exif.model import ExifModel
 from samestep.tasks.exif.options import ExifOptions

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from samestep.tasks.common.image_tower import ImageTower
+from samestep.tasks.common.towers.image import ImageTower
 
 
 @dataclass

@@ -8,7 +8,7 @@ from samestep.readers.exif.options import PhotoOptions, PhotoTrainOptions
 from samestep.readers.exif.photos import Photo, count_tags
 from samestep.readers.exif.reader import PhotoReader
 from samestep.readers.images.files import open_image
-from samestep.readers.splits import load
+from samestep.readers.splits.policy import load
 from samestep.tasks.common.inspection import Cell, InspectOptions, inspect, shown, spread
 
 

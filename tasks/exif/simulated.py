@@ -11,7 +11,7 @@ from PIL.ExifTags import IFD, Base
 from PIL.TiffImagePlugin import IFDRational
 from scipy import ndimage
 
-from samestep.readers.cache import cached
+from samestep.readers.io.cache import cached
 
 Pixels = NDArray[np.uint8]
 

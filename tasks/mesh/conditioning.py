@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModel, BertConfig, BertModel
 
 from samestep.tasks.common.pretrained import load_model, load_pretrained
-from samestep.tasks.common.text_tower import Tokenizing, enable_packing, encode_tokens, load_tokenizer, save_tokenizer
+from samestep.tasks.common.towers.text import Tokenizing, enable_packing, encode_tokens, load_tokenizer, save_tokenizer
 
 BYTES = "bytes"
 _MAX_TOKENS = 128

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from samestep.readers.splits import load
+from samestep.readers.splits.policy import load
 from samestep.tasks.common.inspection import Cell, InspectOptions, inspect, shown, spread
 from samestep.tasks.mesh.encodings import encode
 from samestep.tasks.mesh.grid import dequantise

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from samestep.readers.cache import cached
+from samestep.readers.io.cache import cached
 from samestep.readers.mesh.files import write_mesh
 from samestep.readers.mesh.triangulation import triangulate
 from samestep.tasks.mesh.grid import Floats, Ints

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from samestep.readers.mesh.files import TooManyFaces
 from samestep.readers.mesh.sources import MeshFile, list_meshes
-from samestep.readers.splits import Listed, Reader, Records, Splits, load
+from samestep.readers.splits.policy import Listed, Reader, Records, Splits, load
 from samestep.readers.tables.table import TABLE_SUFFIXES
 from samestep.tasks.mesh.options import MeshOptions
 from samestep.tasks.mesh.primitives import demo_folder

@@ -13,12 +13,12 @@ import xxhash
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from samestep.readers.cache import cached, file_stamp
+from samestep.readers.io.cache import cached, file_stamp
+from samestep.readers.io.paths import printable
 from samestep.readers.mesh.files import TooManyFaces
 from samestep.readers.mesh.gltf import buffer_files
 from samestep.readers.mesh.polygon_files import unread_properties
 from samestep.readers.mesh.sources import MeshFile
-from samestep.readers.paths import printable
 from samestep.tasks.mesh.grid import Floats, Ints, areas, bounds, normalise, to_grid
 from samestep.tasks.mesh.simplify import simplify
 from samestep.utils.errors import BadExample

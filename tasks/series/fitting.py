@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from samestep.engine.checkpoints.format import MANIFEST
 from samestep.engine.data.fingerprints import describe_values
-from samestep.readers.cache import cached
+from samestep.readers.io.cache import cached
 from samestep.readers.series.windows import Windows
-from samestep.tasks.common.embedding_cache import arithmetic
+from samestep.tasks.common.towers.embedding_cache import arithmetic
 from samestep.tasks.series import saving
 from samestep.tasks.series.building import look
 from samestep.tasks.series.card import Card

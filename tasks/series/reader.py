@@ -11,8 +11,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from samestep.readers import splits as policy
-from samestep.readers.hold_out import select, stratified_hold_out
 from samestep.readers.series.channels import described
 from samestep.readers.series.clock import same_rate, usual_rate
 from samestep.readers.series.columns import is_bookkeeping
@@ -25,7 +23,9 @@ from samestep.readers.series.simulated import simulate
 from samestep.readers.series.sources import EVERY_COLUMN, list_recordings, read_files
 from samestep.readers.series.targets import describe_targets, holds_targets, keep_numbers, note_choice, number
 from samestep.readers.series.windows import Windows, settle_window, without_remnants
-from samestep.readers.split_names import SPLITS, split_word
+from samestep.readers.splits import policy
+from samestep.readers.splits.hold_out import select, stratified_hold_out
+from samestep.readers.splits.names import SPLITS, split_word
 from samestep.tasks.series import exposure
 from samestep.tasks.series.card import Card
 from samestep.tasks.series.inheritance import inherited_events, inherited_preprocessing

@@ -6,11 +6,11 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 
-from samestep.readers import splits as policy
-from samestep.readers.folds import divide
 from samestep.readers.series.recording import Recording, counted, listed, natural_order
 from samestep.readers.series.windows import Windows
-from samestep.readers.split_names import SPLITS, split_word
+from samestep.readers.splits import policy
+from samestep.readers.splits.folds import divide
+from samestep.readers.splits.names import SPLITS, split_word
 from samestep.tasks.series import exposure
 from samestep.utils.errors import UserError
 from samestep.utils.logger import Logger

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from samestep.readers.hold_out import stratified_folds, stratified_hold_out
 from samestep.readers.series.recording import Array
 from samestep.readers.series.windows import Windows
+from samestep.readers.splits.hold_out import stratified_folds, stratified_hold_out
 from samestep.tasks.series.data import Examples
 from samestep.tasks.series.ridge import Sample, in_several_units
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from samestep.tasks.common.quantization import round_adapted
+from samestep.tasks.common.adapters.quantization import round_adapted
 from samestep.utils.errors import UserError, require
 from samestep.utils.files import read_json
 

@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from samestep.readers.image_text.detection.records import Box
 from samestep.readers.image_text.questions import Questions
-from samestep.readers.image_text.rows import Example
+from samestep.readers.image_text.schema.rows import Example
 from samestep.readers.tables.table import plain_name
 from samestep.readers.tables.writing import write_table
 from samestep.tasks.common.inference import batches

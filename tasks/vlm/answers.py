@@ -11,12 +11,19 @@ import numpy as np
 import torch
 from PIL import Image
 
-from samestep.readers.image_text.chats import Message, answer_places, count_images, system_of, text_message, text_of
 from samestep.readers.image_text.examples import Examples
-from samestep.readers.image_text.rows import Example
+from samestep.readers.image_text.schema.chats import (
+    Message,
+    answer_places,
+    count_images,
+    system_of,
+    text_message,
+    text_of,
+)
+from samestep.readers.image_text.schema.rows import Example
 from samestep.readers.images.checks import ImageFacts, check_images
-from samestep.tasks.common.embedding_cache import EmbeddingCache
 from samestep.tasks.common.inference import batches
+from samestep.tasks.common.towers.embedding_cache import EmbeddingCache
 from samestep.tasks.vlm.batches import Batch, Question, pack
 from samestep.tasks.vlm.box_examples import BoxWriter, random_crop, true_boxes
 from samestep.tasks.vlm.boxes import box_problem

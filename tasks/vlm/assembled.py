@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from samestep.engine.weights.files import write_tensors
-from samestep.tasks.common.image_tower import ImageTower
-from samestep.tasks.common.lora import weights_to_export
+from samestep.tasks.common.adapters.lora import weights_to_export
 from samestep.tasks.common.pretrained import save_model
+from samestep.tasks.common.towers.image import ImageTower
 from samestep.tasks.vlm.formats import PrefixFormat
 from samestep.tasks.vlm.model import Batch
 from samestep.tasks.vlm.prefix import PrefixModel

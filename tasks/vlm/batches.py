@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from samestep.tasks.common.padding import best_fit
+from samestep.tasks.common.towers.padding import best_fit
 
 Batch = dict[str, Any]
 _ATTENTION_SPAN = 4096  # about the row length at which attention costs as much as the rest of a layer

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from PIL import Image
 
 from samestep.readers.image_text.detection.records import BOXES, Box, boxes_of
-from samestep.readers.image_text.rows import Example
+from samestep.readers.image_text.schema.rows import Example
 from samestep.tasks.vlm.box_formats import Size, resizing, write_boxes
 from samestep.tasks.vlm.boxes import box_problem, parse_boxes
 from samestep.tasks.vlm.options import BoxFormat, Flips

@@ -5,8 +5,8 @@ from importlib.util import find_spec
 
 from samestep.readers.image_text.detection.records import BOXES
 from samestep.readers.image_text.examples import Examples
-from samestep.readers.image_text.rows import Example
-from samestep.readers.image_text.streams import Stream
+from samestep.readers.image_text.schema.rows import Example
+from samestep.readers.image_text.streaming.streams import Stream
 from samestep.tasks.vlm.average_precision import require_pycocotools
 from samestep.tasks.vlm.box_examples import BoxWriter, true_boxes
 from samestep.tasks.vlm.box_formats import resizing

@@ -10,13 +10,13 @@ from torch import nn
 
 from samestep.engine.weights.placement import deferring_weights
 from samestep.readers.image_text.examples import Examples
-from samestep.readers.image_text.rows import Example
-from samestep.readers.image_text.streams import Stream
-from samestep.tasks.common.image_tower import build_image_tower
-from samestep.tasks.common.lora import add_lora, has_lora
+from samestep.readers.image_text.schema.rows import Example
+from samestep.readers.image_text.streaming.streams import Stream
+from samestep.tasks.common.adapters.lora import add_lora, has_lora
+from samestep.tasks.common.adapters.quantization import quantize_adapted
 from samestep.tasks.common.pretrained import set_dropout
-from samestep.tasks.common.quantization import quantize_adapted
 from samestep.tasks.common.speedups import use_speedups
+from samestep.tasks.common.towers.image import build_image_tower
 from samestep.tasks.vlm.adapters import is_adapter, obstacle_to_training
 from samestep.tasks.vlm.answers import history
 from samestep.tasks.vlm.assembled import Assembled

@@ -6,7 +6,14 @@ the answer before it, as they do in most chat templates, the two share a sequenc
 
 from collections.abc import Sequence
 
-from samestep.readers.image_text.chats import Message, answer_places, as_context, count_images, text_message, text_of
+from samestep.readers.image_text.schema.chats import (
+    Message,
+    answer_places,
+    as_context,
+    count_images,
+    text_message,
+    text_of,
+)
 from samestep.tasks.vlm.batches import Question, targets_of
 from samestep.tasks.vlm.formats import Format, Shown
 

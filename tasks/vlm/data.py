@@ -10,10 +10,10 @@ from torch import Tensor
 from samestep.engine import make_loader
 from samestep.engine.weights.placement import place
 from samestep.readers.image_text.examples import Examples
-from samestep.readers.image_text.streams import Stream
-from samestep.readers.split_names import split_word
-from samestep.readers.splits import Splits, needed
-from samestep.tasks.common.embedding_cache import fill_cache
+from samestep.readers.image_text.streaming.streams import Stream
+from samestep.readers.splits.names import split_word
+from samestep.readers.splits.policy import Splits, needed
+from samestep.tasks.common.towers.embedding_cache import fill_cache
 from samestep.tasks.vlm.answers import AnswerDataset, AnswerStream, Encoder
 from samestep.tasks.vlm.box_setup import box_writer, check_boxes
 from samestep.tasks.vlm.formats import NO_SYSTEM

@@ -11,7 +11,7 @@ from PIL import Image
 
 from samestep.engine.distributed.collectives import all_gather_objects, wide_float
 from samestep.readers.image_text.detection.records import BOXES, Box
-from samestep.readers.image_text.rows import Example
+from samestep.readers.image_text.schema.rows import Example
 from samestep.tasks.common.inference import batches
 from samestep.tasks.vlm.answers import AnswerDataset
 from samestep.tasks.vlm.average_precision import box_scores

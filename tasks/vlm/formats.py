@@ -12,8 +12,8 @@ from jinja2 import TemplateError
 from PIL import Image
 from torch import Tensor
 
-from samestep.readers.image_text.chats import IMAGE, Message, count_images, system_of, text_message, text_of
-from samestep.tasks.common.pixels import Preprocessing
+from samestep.readers.image_text.schema.chats import IMAGE, Message, count_images, system_of, text_message, text_of
+from samestep.tasks.common.towers.pixels import Preprocessing
 from samestep.tasks.vlm.batches import Question
 from samestep.tasks.vlm.options import BoxFormat
 from samestep.tasks.vlm.system import without_default_system

@@ -7,7 +7,7 @@ from samestep.readers.image_text.options import PromptSourceOptions
 from samestep.tasks.common.inspection import InspectOptions, inspect_examples
 
 if TYPE_CHECKING:
-    from samestep.readers.image_text.rows import Example
+    from samestep.readers.image_text.schema.rows import Example
 
 
 @dataclass

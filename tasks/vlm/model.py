@@ -16,12 +16,12 @@ from transformers import GenerationConfig
 from samestep.engine.modules import RunningStatistics
 from samestep.engine.randomness.dropout_masks import dropout_keys, example_keys
 from samestep.engine.randomness.seeding import derive_seed
-from samestep.readers.image_text.chats import Message, system_of, text_message
 from samestep.readers.image_text.detection.records import Box
+from samestep.readers.image_text.schema.chats import Message, system_of, text_message
+from samestep.tasks.common.adapters.lora import has_lora, save_adapter, weights_to_export
+from samestep.tasks.common.adapters.quantization import is_quantized
 from samestep.tasks.common.inference import Picture, batches, clean_texts, open_pictures
-from samestep.tasks.common.lora import has_lora, save_adapter, weights_to_export
 from samestep.tasks.common.pretrained import quiet_transformers, save_model, set_dropout
-from samestep.tasks.common.quantization import is_quantized
 from samestep.tasks.common.speedups import use_speedups
 from samestep.tasks.common.speedups.last_block import last_mlp_only_at
 from samestep.tasks.common.speedups.onednn_linear import speed_up_linear_layers

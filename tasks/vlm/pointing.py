@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from samestep.engine.randomness.dropout_masks import dropout_keys
 from samestep.engine.weights.files import write_tensors
-from samestep.tasks.common.image_tower import ImageTower
+from samestep.tasks.common.towers.image import ImageTower
 from samestep.tasks.vlm.assembled import Assembled
 from samestep.tasks.vlm.batches import Batch
 from samestep.tasks.vlm.boxes import LOCATION_TOKENS

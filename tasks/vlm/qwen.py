@@ -15,7 +15,7 @@ from transformers.models.qwen3_vl.modeling_qwen3_vl import BaseModelOutputWithDe
 from samestep.engine import internals
 from samestep.engine.data.loading import to_device
 from samestep.engine.randomness.dropout_masks import dropout_keys
-from samestep.readers.image_text.chats import Message
+from samestep.readers.image_text.schema.chats import Message
 from samestep.tasks.common.attention import PRETRAINED_TOWER, sequence_bounds
 from samestep.tasks.vlm.batches import Batch, Question, with_images
 from samestep.tasks.vlm.chat import ChatModel, in_groups

@@ -7,8 +7,8 @@ import huggingface_hub
 import transformers
 from safetensors.torch import load_file
 
-from samestep.tasks.common.image_tower import ImageTower
 from samestep.tasks.common.pretrained import load_config, load_model, load_pretrained
+from samestep.tasks.common.towers.image import ImageTower
 from samestep.tasks.vlm.adapters import attach_adapter, base_of, is_adapter, merge_adapter
 from samestep.tasks.vlm.assembled import PROJECTOR, Assembled
 from samestep.tasks.vlm.chat import ChatModel

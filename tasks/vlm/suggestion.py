@@ -4,9 +4,9 @@ import shlex
 from collections.abc import Iterable
 from pathlib import Path
 
-from samestep.readers.image_text.chats import answer_places, system_of
 from samestep.readers.image_text.detection.records import BOXES
-from samestep.readers.image_text.rows import Example
+from samestep.readers.image_text.schema.chats import answer_places, system_of
+from samestep.readers.image_text.schema.rows import Example
 from samestep.tasks.vlm.formats import Prompting
 
 

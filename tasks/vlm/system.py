@@ -5,8 +5,8 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 
-from samestep.readers.image_text.chats import system_of
-from samestep.readers.image_text.rows import Example
+from samestep.readers.image_text.schema.chats import system_of
+from samestep.readers.image_text.schema.rows import Example
 
 _START = (
     "{#- The system prompt of this model's training, for a chat that has none. -#}"

@@ -14,7 +14,7 @@ from samestep.engine import internals
 from samestep.engine.randomness.dropout_masks import dropout_keys
 from samestep.engine.randomness.seeding import derive_seed
 from samestep.tasks.common.attention import PRETRAINED_TOWER
-from samestep.tasks.common.planned_kernels import allow_planned_attention
+from samestep.tasks.common.towers.planned_kernels import allow_planned_attention
 from samestep.tasks.vlm.batches import Batch
 from samestep.tasks.vlm.chat import ChatModel, check_one_token, in_groups
 from samestep.tasks.vlm.formats import ChatFormat, Shown

@@ -7,11 +7,11 @@ from safetensors.torch import load_file
 
 from samestep.engine.modules import blocks
 from samestep.engine.randomness import dropout_masks
-from samestep.tasks.common import embedding_cache
-from samestep.tasks.common.frozen_blocks import freeze_all_but_last_blocks
-from samestep.tasks.common.image_tower import ImageTower, build_image_tower
-from samestep.tasks.common.patch_dropout import drop_patches
-from samestep.tasks.common.text_tower import TextTower, load_tokenizer
+from samestep.tasks.common.towers import embedding_cache
+from samestep.tasks.common.towers.frozen_blocks import freeze_all_but_last_blocks
+from samestep.tasks.common.towers.image import ImageTower, build_image_tower
+from samestep.tasks.common.towers.patch_dropout import drop_patches
+from samestep.tasks.common.towers.text import TextTower, load_tokenizer
 from samestep.tasks.contrastive.saving import load_clip
 from samestep.utils.errors import UserError
 from tests.contrastive.test_towers import SIZES, TEXTS, save_image_tower, save_whole

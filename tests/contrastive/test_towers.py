@@ -9,11 +9,11 @@ from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
 import samestep
-from samestep.tasks.common import text_tower
-from samestep.tasks.common.image_tower import build_image_tower
-from samestep.tasks.common.padding import length_groups
 from samestep.tasks.common.speedups.last_block import finish_only_class_token
-from samestep.tasks.common.text_tower import build_text_tower
+from samestep.tasks.common.towers import text as text_tower
+from samestep.tasks.common.towers.image import build_image_tower
+from samestep.tasks.common.towers.padding import length_groups
+from samestep.tasks.common.towers.text import build_text_tower
 from samestep.tasks.contrastive.saving import load_clip
 from samestep.utils.errors import UserError
 from tests.runs import tensors

@@ -13,7 +13,7 @@ from samestep.cli import main
 from samestep.engine import Window, gradient_cache
 from samestep.engine.randomness.seeding import RandomState
 from samestep.tasks.common.dual_encoder import data
-from samestep.tasks.common.image_tower import ImageTower
+from samestep.tasks.common.towers.image import ImageTower
 from samestep.tasks.contrastive.building import build_model
 from samestep.train.contrastive import Options
 from tests.runs import logged, tensors

@@ -10,7 +10,7 @@ from PIL import Image
 from samestep.cli import main
 from samestep.readers.exif.options import PhotoTrainOptions
 from samestep.readers.exif.reader import PhotoReader
-from samestep.readers.splits import load
+from samestep.readers.splits.policy import load
 from samestep.tasks.exif.calibration import Calibration, Settings
 from samestep.tasks.exif.simulated import simulate_photos
 from samestep.utils.errors import UserError

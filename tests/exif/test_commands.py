@@ -20,7 +20,7 @@ from samestep.readers.exif.options import PhotoOptions
 from samestep.readers.exif.photos import Photos, scan_photos
 from samestep.readers.exif.reader import split_photos
 from samestep.tasks.common.dual_encoder.data import Collate
-from samestep.tasks.common.pixels import Preprocessing
+from samestep.tasks.common.towers.pixels import Preprocessing
 from samestep.tasks.exif import data, simulated
 from samestep.tasks.exif.metrics import same_photo_auc
 from samestep.tasks.exif.simulated import simulate_photos, write_splice_set

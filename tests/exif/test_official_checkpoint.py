@@ -11,7 +11,7 @@ from torch.nn import functional
 
 import samestep
 from samestep.cli import main
-from samestep.tasks.common.text_tower import save_tokenizer, word_tokenizer
+from samestep.tasks.common.towers.text import save_tokenizer, word_tokenizer
 from samestep.tasks.exif.building import load_embedder
 from samestep.tasks.exif.official_checkpoint import read_checkpoint
 from samestep.tasks.exif.simulated import simulate_photos

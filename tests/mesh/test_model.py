@@ -10,7 +10,7 @@ from scipy.spatial import cKDTree
 from transformers import AutoModelForCausalLM, OPTConfig, OPTForCausalLM
 
 import samestep
-from samestep.tasks.common.text_tower import encode_tokens, word_tokenizer
+from samestep.tasks.common.towers.text import encode_tokens, word_tokenizer
 from samestep.tasks.mesh.building import build_model
 from samestep.tasks.mesh.data import IGNORED, Example
 from samestep.tasks.mesh.encodings import encode

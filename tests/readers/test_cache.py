@@ -13,11 +13,11 @@ from accelerate import Accelerator
 
 from benchmarks.processes import Job
 from samestep.cli import main
-from samestep.readers import cache
+from samestep.readers.io import cache
 from samestep.readers.mesh.sources import list_meshes
 from samestep.readers.series.options import RecordingOptions
 from samestep.readers.series.sources import read_recordings
-from samestep.tasks.common.embedding_cache import fill_cache
+from samestep.tasks.common.towers.embedding_cache import fill_cache
 from samestep.tasks.mesh.primitives import demo_folder, write_primitives
 from samestep.tasks.mesh.store import prepare
 from samestep.utils.errors import UserError

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from samestep.cli import main
-from samestep.readers import splits as policy
+from samestep.readers.splits import policy
 from samestep.utils.errors import UserError
 from tests.readers.formats import load, pairs, write_csv, write_images, write_jsonl
 

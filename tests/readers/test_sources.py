@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from samestep.readers.paths import expand_braces
+from samestep.readers.io.paths import expand_braces
 from samestep.utils.errors import UserError
 from tests.readers import formats
 from tests.readers.formats import FORMATS, contents, expected, load, pairs, write, write_csv, write_images, write_jsonl

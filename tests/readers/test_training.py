@@ -8,7 +8,7 @@ import pytest
 from benchmarks.cases.contrastive import write_towers
 from benchmarks.processes import samestep
 from samestep.cli import main
-from samestep.readers.image_text.streams import Stream
+from samestep.readers.image_text.streaming.streams import Stream
 from tests.readers import formats
 from tests.readers.formats import pairs
 from tests.runs import assert_identical, assert_same_steps, logged

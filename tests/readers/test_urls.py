@@ -10,7 +10,7 @@ import pytest
 
 from benchmarks.cases.contrastive import write_towers
 from benchmarks.processes import samestep
-from samestep.readers import urls
+from samestep.readers.io import urls
 from samestep.readers.series.options import RecordingOptions
 from samestep.readers.series.sources import read_recordings
 from samestep.utils.errors import BadExample, RunError, UserError

@@ -15,7 +15,7 @@ from benchmarks.cases import folds as case
 from benchmarks.cases.finetune import write_recordings
 from benchmarks.crash import campaign
 from samestep.cli import main
-from samestep.readers.hold_out import stratified_folds
+from samestep.readers.splits.hold_out import stratified_folds
 from samestep.utils.errors import UserError
 from tests.engine.test_launches import FSDP, ZERO
 from tests.runs import assert_identical, assert_same_steps, snapshot

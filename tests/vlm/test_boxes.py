@@ -10,7 +10,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from samestep.readers.image_text.detection.records import BOXES, Box
-from samestep.readers.image_text.rows import Example
+from samestep.readers.image_text.schema.rows import Example
 from samestep.readers.images.files import ImageRef
 from samestep.tasks.vlm.average_precision import average_precision
 from samestep.tasks.vlm.box_examples import BoxWriter, true_boxes

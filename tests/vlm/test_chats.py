@@ -11,8 +11,8 @@ import samestep
 from benchmarks.cases import vlm_models as tiny
 from benchmarks.cases.vlm import write_chats
 from benchmarks.processes import samestep as launch
-from samestep.readers.image_text.chats import text_message
 from samestep.readers.image_text.reader import load_splits
+from samestep.readers.image_text.schema.chats import text_message
 from samestep.tasks.vlm.answers import AnswerDataset, Encoder
 from samestep.tasks.vlm.building import build_model
 from samestep.tasks.vlm.options import VlmOptions

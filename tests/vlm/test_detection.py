@@ -17,7 +17,7 @@ from benchmarks.cases.vlm import write_examples
 from benchmarks.processes import Job
 from benchmarks.processes import samestep as launch
 from samestep.cli import main
-from samestep.readers.image_text.chats import text_message
+from samestep.readers.image_text.schema.chats import text_message
 from samestep.tasks.vlm.batches import pack
 from samestep.tasks.vlm.confidence import confident_boxes
 from samestep.tasks.vlm.loss import Head

@@ -12,7 +12,7 @@ from benchmarks.cases.vlm_families import FAMILIES, plain_processor, save_qwen2_
 from benchmarks.cases.vlm_models import picture
 from benchmarks.processes import Job
 from benchmarks.processes import samestep as launch
-from samestep.readers.image_text.chats import count_images
+from samestep.readers.image_text.schema.chats import count_images
 from samestep.tasks.vlm.batches import pack
 from samestep.tasks.vlm.building import build_model
 from samestep.tasks.vlm.conversations import sequences

@@ -16,7 +16,7 @@ from benchmarks.cases import vlm_models as tiny
 from benchmarks.cases.vlm import write_examples
 from benchmarks.processes import samestep as launch
 from samestep.cli import main
-from samestep.tasks.common.image_tower import ImageTower
+from samestep.tasks.common.towers.image import ImageTower
 from samestep.tasks.vlm.evaluation import other_images
 
 BOX = "<loc0000><loc0512><loc0512><loc1023> spot"

@@ -8,13 +8,13 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from samestep.readers.cache import file_stamp
-from samestep.readers.image_text.captions import image_folder, nearby_folders
 from samestep.readers.image_text.detection.records import Annotations, Box, bounds, class_name, numbers
+from samestep.readers.image_text.formats.captions import image_folder, nearby_folders
 from samestep.readers.image_text.options import SourceOptions
-from samestep.readers.image_text.rows import Notes, Part, Row
+from samestep.readers.image_text.schema.rows import Notes, Part, Row
 from samestep.readers.images.files import ImageRef
-from samestep.readers.paths import join_path, printable
+from samestep.readers.io.cache import file_stamp
+from samestep.readers.io.paths import join_path, printable
 from samestep.readers.tables.json_files import is_json_lines, read_json
 from samestep.utils.errors import BadExample, UserError
 

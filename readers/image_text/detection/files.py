@@ -6,8 +6,8 @@ from pathlib import Path
 
 import xxhash
 
-from samestep.readers.cache import file_stamp
-from samestep.readers.split_names import split_name
+from samestep.readers.io.cache import file_stamp
+from samestep.readers.splits.names import split_name
 
 _PROBES = 100
 

@@ -7,9 +7,9 @@ from samestep.readers.image_text.detection.files import folder_split
 from samestep.readers.image_text.detection.voc import voc_parts
 from samestep.readers.image_text.detection.yolo import config_part, read_config, yolo_parts
 from samestep.readers.image_text.options import PromptSourceOptions, SourceOptions
-from samestep.readers.image_text.rows import Part
-from samestep.readers.paths import walk
-from samestep.readers.split_names import SPLITS, split_in
+from samestep.readers.image_text.schema.rows import Part
+from samestep.readers.io.paths import walk
+from samestep.readers.splits.names import SPLITS, split_in
 from samestep.utils.errors import UserError
 
 _MAX_JSON_FILES = 100  # more are files beside each image

@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from samestep.readers.image_text.rows import Example, Notes
+from samestep.readers.image_text.schema.rows import Example, Notes
 from samestep.readers.images.files import ImageRef, open_raw, orientation
-from samestep.readers.paths import printable
+from samestep.readers.io.paths import printable
 
 BOXES = "boxes"  # the kind of an example whose text is its boxes as JSON
 _OVERHANG = 0.01  # of the image. Less is the exporter's rounding.

@@ -9,10 +9,10 @@ from xml.etree import ElementTree
 
 from samestep.readers.image_text.detection.files import folder_split, head, probes, stamp_of_files, without_suffix
 from samestep.readers.image_text.detection.records import Annotations, Box, bounds, class_name, numbers
-from samestep.readers.image_text.rows import Notes, Part, Row
+from samestep.readers.image_text.schema.rows import Notes, Part, Row
 from samestep.readers.images.files import ImageRef, is_image_name
-from samestep.readers.paths import printable
-from samestep.readers.split_names import SPLITS, split_name
+from samestep.readers.io.paths import printable
+from samestep.readers.splits.names import SPLITS, split_name
 from samestep.utils.decoding import read_text
 from samestep.utils.errors import BadExample, UserError
 

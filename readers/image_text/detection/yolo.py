@@ -11,10 +11,10 @@ import yaml
 
 from samestep.readers.image_text.detection.files import folder_split, head, probes, without_suffix
 from samestep.readers.image_text.detection.records import Annotations, Box, bounds, class_name, numbers
-from samestep.readers.image_text.rows import Notes, Part, Row
+from samestep.readers.image_text.schema.rows import Notes, Part, Row
 from samestep.readers.images.files import ImageRef, is_image_name
-from samestep.readers.paths import list_folder, printable, resolve_path, walk
-from samestep.readers.split_names import SPLITS, split_name
+from samestep.readers.io.paths import list_folder, printable, resolve_path, walk
+from samestep.readers.splits.names import SPLITS, split_name
 from samestep.utils.decoding import read_text
 from samestep.utils.errors import BadExample, UserError
 

@@ -3,15 +3,15 @@
 import math
 
 from samestep.engine.modules import blocks
+from samestep.tasks.common.adapters.lora import add_lora
+from samestep.tasks.common.adapters.quantization import quantize_adapted
 from samestep.tasks.common.dual_encoder.model import DualEncoder
 from samestep.tasks.common.dual_encoder.options import DualEncoderOptions
-from samestep.tasks.common.image_tower import TINY
-from samestep.tasks.common.lora import add_lora
-from samestep.tasks.common.planned_kernels import time_convolutions
 from samestep.tasks.common.pretrained import set_dropout
-from samestep.tasks.common.quantization import quantize_adapted
 from samestep.tasks.common.speedups import use_speedups
 from samestep.tasks.common.speedups.last_block import finish_only_class_token
+from samestep.tasks.common.towers.image import TINY
+from samestep.tasks.common.towers.planned_kernels import time_convolutions
 
 
 def prepare_for_training(model: DualEncoder, args: DualEncoderOptions) -> None:

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 
 from samestep.engine.data.loading import to_device
 from samestep.engine.weights.placement import place
-from samestep.readers.split_names import split_word
+from samestep.readers.splits.names import split_word
 from samestep.tasks.common.dual_encoder.data import Pairs
 from samestep.tasks.common.dual_encoder.model import DualEncoder
-from samestep.tasks.common.embedding_cache import EmbeddingCache, NoRoom, fill_cache
-from samestep.tasks.common.image_tower import ImageTower
-from samestep.tasks.common.text_tower import TextTower
+from samestep.tasks.common.towers.embedding_cache import EmbeddingCache, NoRoom, fill_cache
+from samestep.tasks.common.towers.image import ImageTower
+from samestep.tasks.common.towers.text import TextTower
 from samestep.utils.logger import Logger
 from samestep.utils.named_sets import role_of
 

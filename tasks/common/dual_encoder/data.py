@@ -12,10 +12,10 @@ from PIL.Image import Image
 
 from samestep.engine.randomness.seeding import content_keys
 from samestep.readers.images.files import open_image
-from samestep.tasks.common.embedding_cache import EmbeddingCache
-from samestep.tasks.common.pixels import Preprocessing
 from samestep.tasks.common.remembering import Remembered
-from samestep.tasks.common.text_tower import Tokenizing
+from samestep.tasks.common.towers.embedding_cache import EmbeddingCache
+from samestep.tasks.common.towers.pixels import Preprocessing
+from samestep.tasks.common.towers.text import Tokenizing
 
 _REMEMBERED_BYTES = 256 << 20  # for each split
 

@@ -8,7 +8,7 @@ from accelerate import Accelerator
 
 from samestep.engine import make_loader
 from samestep.readers.images.checks import content_id
-from samestep.readers.split_names import split_word
+from samestep.readers.splits.names import split_word
 from samestep.tasks.common.dual_encoder.caching import Caching
 from samestep.tasks.common.dual_encoder.data import Collate, Pair, Pairs
 from samestep.tasks.common.dual_encoder.model import DualEncoder

@@ -26,9 +26,9 @@ from samestep.tasks.common.dual_encoder.loss import (
     sigmoid_loss,
     tiles_pay,
 )
-from samestep.tasks.common.image_tower import ImageTower
 from samestep.tasks.common.inference import Picture, batches, clean_texts, decoded, undecoded
-from samestep.tasks.common.text_tower import TextTower
+from samestep.tasks.common.towers.image import ImageTower
+from samestep.tasks.common.towers.text import TextTower
 from samestep.utils.cores import choose_workers, map_ahead
 
 Batch = dict[str, Any]

@@ -9,8 +9,8 @@ from torch import Tensor
 from samestep.engine.weights.files import write_tensors
 from samestep.tasks.common.dual_encoder.heads import describe_head, make_head
 from samestep.tasks.common.dual_encoder.model import DualEncoder
-from samestep.tasks.common.image_tower import ImageTower
-from samestep.tasks.common.text_tower import TextTower
+from samestep.tasks.common.towers.image import ImageTower
+from samestep.tasks.common.towers.text import TextTower
 from samestep.utils.errors import UserError
 from samestep.utils.saved import write_card
 

@@ -15,7 +15,7 @@ from torch.nn import functional
 from samestep.engine import internals
 from samestep.tasks.common.pretrained import load_pretrained
 from samestep.tasks.common.speedups import use_speedups
-from samestep.tasks.common.text_tower import load_tokenizer, save_tokenizer
+from samestep.tasks.common.towers.text import load_tokenizer, save_tokenizer
 from samestep.tasks.contrastive.exports.check import Encode
 from samestep.tasks.contrastive.model import ContrastiveModel
 from samestep.utils.errors import UserError, require

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from samestep.tasks.common.dual_encoder.heads import MlpHead
-from samestep.tasks.common.image_tower import ImageTower
 from samestep.tasks.common.pretrained import quiet_transformers
-from samestep.tasks.common.text_tower import TextTower
+from samestep.tasks.common.towers.image import ImageTower
+from samestep.tasks.common.towers.text import TextTower
 from samestep.tasks.contrastive.exports.check import Encode
 from samestep.tasks.contrastive.model import ContrastiveModel
 from samestep.utils.errors import UserError, require

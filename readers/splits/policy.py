@@ -14,8 +14,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from samestep.readers.hold_out import hold_out, select
-from samestep.readers.split_names import SPLIT_WORDS, SPLITS, split_word
+from samestep.readers.splits.hold_out import hold_out, select
+from samestep.readers.splits.names import SPLIT_WORDS, SPLITS, split_word
 from samestep.utils.bad_examples import check_bad_fraction
 from samestep.utils.errors import BadExample, UserError
 from samestep.utils.logger import Logger

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, TypeVar, cast
 from urllib.parse import unquote
 
-from samestep.readers.paths import expand_braces, is_hidden
+from samestep.readers.io.paths import expand_braces, is_hidden
 from samestep.utils.cores import map_ahead
 from samestep.utils.errors import RunError, UserError, require
 

@@ -5,8 +5,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from samestep.readers.hold_out import select, stratified_folds
-from samestep.readers.splits import Splits
+from samestep.readers.splits.hold_out import select, stratified_folds
+from samestep.readers.splits.policy import Splits
 from samestep.utils.errors import UserError
 from samestep.utils.named_sets import role_of
 

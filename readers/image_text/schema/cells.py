@@ -9,7 +9,7 @@ import warnings
 from typing import Any
 
 from samestep.readers.images.files import ImageRef
-from samestep.readers.paths import join_path, printable
+from samestep.readers.io.paths import join_path, printable
 
 MAX_TEXT = 100_000  # characters
 _STRING = r"""(?:"(?:[^"\\]++|\\.)*+"|'(?:[^'\\]++|\\.)*+')"""

@@ -14,12 +14,12 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from samestep.readers.cache import cached, cached_each
 from samestep.readers.image_text.row_cache import SPLIT_CODES, map_rows, row_at
-from samestep.readers.image_text.rows import Example, Part
+from samestep.readers.image_text.schema.rows import Example, Part
 from samestep.readers.images.checks import content_id
 from samestep.readers.images.files import ImageRef
-from samestep.readers.urls import REQUESTS, is_url
+from samestep.readers.io.cache import cached, cached_each
+from samestep.readers.io.urls import REQUESTS, is_url
 from samestep.utils.cores import map_ahead
 from samestep.utils.errors import BadExample
 

@@ -10,15 +10,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from samestep.readers.image_text.columns import Columns, choose_columns
-from samestep.readers.image_text.folders import caption_lines
+from samestep.readers.image_text.formats.folders import caption_lines
 from samestep.readers.image_text.options import SourceOptions
-from samestep.readers.image_text.rows import Notes, Part, Row, shard_content, stamp_of
+from samestep.readers.image_text.schema.columns import Columns, choose_columns
+from samestep.readers.image_text.schema.rows import Notes, Part, Row, shard_content, stamp_of
 from samestep.readers.images.files import MAX_IMAGE_BYTES, ImageRef, is_image_name
-from samestep.readers.paths import is_hidden, printable
-from samestep.readers.split_names import split_in
+from samestep.readers.io.paths import is_hidden, printable
+from samestep.readers.io.urls import RemoteFile
+from samestep.readers.splits.names import split_in
 from samestep.readers.tables.json_files import parse_json
-from samestep.readers.urls import RemoteFile
 from samestep.utils.decoding import MAX_LINE, decode
 from samestep.utils.errors import BadExample, UserError
 

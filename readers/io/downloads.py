@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
-from samestep.readers.cache import cached, cached_each
-from samestep.readers.urls import REQUESTS, RemoteFile, find_files
+from samestep.readers.io.cache import cached, cached_each
+from samestep.readers.io.urls import REQUESTS, RemoteFile, find_files
 from samestep.utils.cores import map_ahead
 from samestep.utils.errors import UserError
 

@@ -11,17 +11,17 @@ from typing import Any
 
 import pyarrow as pa
 
-from samestep.readers.cache import file_stamp
-from samestep.readers.image_text.captions import image_folder, table_part
-from samestep.readers.image_text.columns import IMAGE_COLUMNS, Columns, choose_columns
+from samestep.readers.image_text.formats.captions import image_folder, table_part
 from samestep.readers.image_text.options import SourceOptions
-from samestep.readers.image_text.rows import Notes, Part, Row, shard_content, stamp_of
+from samestep.readers.image_text.schema.columns import IMAGE_COLUMNS, Columns, choose_columns
+from samestep.readers.image_text.schema.rows import Notes, Part, Row, shard_content, stamp_of
 from samestep.readers.images.files import ImageRef
-from samestep.readers.paths import printable
-from samestep.readers.split_names import split_in
+from samestep.readers.io.cache import file_stamp
+from samestep.readers.io.paths import printable
+from samestep.readers.io.urls import RemoteFile
+from samestep.readers.splits.names import split_in
 from samestep.readers.tables.json_files import read_json
 from samestep.readers.tables.table import OpenTable, parquet_batches, parquet_file, plain_name
-from samestep.readers.urls import RemoteFile
 from samestep.utils.errors import UserError
 
 _BYTES_NAMES = {"bytes", "data", "content", "imagebytes", "imagedata", "imgbytes", "jpeg"}

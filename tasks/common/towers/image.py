@@ -12,12 +12,12 @@ import transformers
 from torch import Tensor, nn
 
 from samestep.engine import internals
-from samestep.tasks.common.frozen_blocks import frozen_output, skipping_frozen, stop_frozen_dropout
-from samestep.tasks.common.lora import weights_to_export
-from samestep.tasks.common.pixels import IMAGENET, Preprocessing
-from samestep.tasks.common.planned_kernels import allow_planned_attention
+from samestep.tasks.common.adapters.lora import weights_to_export
 from samestep.tasks.common.pretrained import load_config, load_model, load_pretrained, model_digest, save_model
 from samestep.tasks.common.speedups.onednn_linear import speed_up_linear_layers
+from samestep.tasks.common.towers.frozen_blocks import frozen_output, skipping_frozen, stop_frozen_dropout
+from samestep.tasks.common.towers.pixels import IMAGENET, Preprocessing
+from samestep.tasks.common.towers.planned_kernels import allow_planned_attention
 from samestep.utils.errors import UserError
 
 TINY = "tiny"

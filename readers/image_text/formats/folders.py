@@ -9,13 +9,13 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
-from samestep.readers.image_text.cells import text_in
-from samestep.readers.image_text.columns import NO_BOXES, class_caption
 from samestep.readers.image_text.options import PromptSourceOptions, SourceOptions
-from samestep.readers.image_text.rows import Example, Notes, Part, Row
+from samestep.readers.image_text.schema.cells import text_in
+from samestep.readers.image_text.schema.columns import NO_BOXES, class_caption
+from samestep.readers.image_text.schema.rows import Example, Notes, Part, Row
 from samestep.readers.images.files import ImageRef, is_image_name
-from samestep.readers.paths import printable
-from samestep.readers.split_names import split_name
+from samestep.readers.io.paths import printable
+from samestep.readers.splits.names import split_name
 from samestep.utils.decoding import MAX_LINE, decode
 from samestep.utils.errors import BadExample, UserError
 

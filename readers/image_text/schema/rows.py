@@ -11,10 +11,10 @@ from typing import NamedTuple
 from PIL.Image import Image
 from PIL.Image import new as new_image
 
-from samestep.readers.cache import file_stamp
-from samestep.readers.image_text.chats import Message, as_context, count_images, last_exchange, text_message
+from samestep.readers.image_text.schema.chats import Message, as_context, count_images, last_exchange, text_message
 from samestep.readers.images.files import ImageRef, open_image
-from samestep.readers.urls import RemoteFile
+from samestep.readers.io.cache import file_stamp
+from samestep.readers.io.urls import RemoteFile
 from samestep.utils.errors import BadExample
 
 NO_IMAGE = ImageRef("", "")

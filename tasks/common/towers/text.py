@@ -19,11 +19,8 @@ from torch import Tensor, nn
 
 from samestep.engine import dropout_keys, internals, is_sharded
 from samestep.engine.randomness.seeding import content_keys
+from samestep.tasks.common.adapters.lora import weights_to_export
 from samestep.tasks.common.attention import PACKED_ENCODER, packs_in_one_call, sequence_bounds
-from samestep.tasks.common.frozen_blocks import frozen_output, skipping_frozen, stop_frozen_dropout
-from samestep.tasks.common.image_tower import TINY
-from samestep.tasks.common.lora import weights_to_export
-from samestep.tasks.common.padding import length_groups, pack, row_width
 from samestep.tasks.common.pretrained import (
     blank_pooler,
     load_model,
@@ -34,6 +31,9 @@ from samestep.tasks.common.pretrained import (
 )
 from samestep.tasks.common.remembering import Remembered
 from samestep.tasks.common.speedups.onednn_linear import speed_up_linear_layers
+from samestep.tasks.common.towers.frozen_blocks import frozen_output, skipping_frozen, stop_frozen_dropout
+from samestep.tasks.common.towers.image import TINY
+from samestep.tasks.common.towers.padding import length_groups, pack, row_width
 from samestep.utils.errors import UserError
 
 TextPooling = Literal["own", "mean", "cls"]

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from samestep.readers.paths import printable
+from samestep.readers.io.paths import printable
 
 Message = dict[str, Any]
 IMAGE = {"type": "image"}

@@ -7,16 +7,16 @@ from functools import partial
 from pathlib import Path
 from urllib.parse import quote
 
-from samestep.readers.downloads import download_each
-from samestep.readers.image_text.arrow_files import embedding_parquet_part
-from samestep.readers.image_text.captions import image_folder
+from samestep.readers.image_text.formats.arrow_files import embedding_parquet_part
+from samestep.readers.image_text.formats.captions import image_folder
+from samestep.readers.image_text.formats.webdataset import SHARD_SUFFIXES, shard_part
 from samestep.readers.image_text.options import SourceOptions
-from samestep.readers.image_text.rows import Notes, Part, Reader, Row
-from samestep.readers.image_text.webdataset import SHARD_SUFFIXES, shard_part
+from samestep.readers.image_text.schema.rows import Notes, Part, Reader, Row
 from samestep.readers.images.files import ImageRef
-from samestep.readers.split_names import split_in
+from samestep.readers.io.downloads import download_each
+from samestep.readers.io.urls import REQUESTS, NotFound, RemoteFile, find_files, is_url, read_whole, shown
+from samestep.readers.splits.names import split_in
 from samestep.readers.tables.table import METADATA_NAMES, PARQUET_SUFFIXES, TABLE_SUFFIXES
-from samestep.readers.urls import REQUESTS, NotFound, RemoteFile, find_files, is_url, read_whole, shown
 from samestep.utils.cores import map_ahead
 from samestep.utils.errors import BadExample, UserError
 

@@ -23,7 +23,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from samestep.readers.paths import CACHE_SUFFIX, walk
+from samestep.readers.io.paths import CACHE_SUFFIX, walk
 from samestep.utils.errors import UserError
 from samestep.utils.files import checksum, read_json, try_lock
 

@@ -7,18 +7,18 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from samestep.readers.image_text import chats
-from samestep.readers.image_text.catalogue import CatalogueColumns
-from samestep.readers.image_text.cells import MAX_TEXT, image_cells, image_in, text_in, texts_in
 from samestep.readers.image_text.options import (
     CatalogueOptions,
     PromptSourceOptions,
     ReleasedPromptOptions,
     SourceOptions,
 )
-from samestep.readers.image_text.rows import NO_IMAGE, Example, Notes, Row
+from samestep.readers.image_text.schema import chats
+from samestep.readers.image_text.schema.catalogue import CatalogueColumns
+from samestep.readers.image_text.schema.cells import MAX_TEXT, image_cells, image_in, text_in, texts_in
+from samestep.readers.image_text.schema.rows import NO_IMAGE, Example, Notes, Row
 from samestep.readers.images.files import IMAGE_SUFFIXES, is_image_name
-from samestep.readers.split_names import split_name
+from samestep.readers.splits.names import split_name
 from samestep.readers.tables.json_files import parse_json
 from samestep.readers.tables.table import Cells, NumberedRows, find_column, plain_name
 from samestep.utils.errors import BadExample, UserError

@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from samestep.readers.image_text.cells import image_cells, image_in, text_in, texts_in
 from samestep.readers.image_text.options import CatalogueOptions
-from samestep.readers.image_text.rows import NO_IMAGE, Example
+from samestep.readers.image_text.schema.cells import image_cells, image_in, text_in, texts_in
+from samestep.readers.image_text.schema.rows import NO_IMAGE, Example
 from samestep.readers.images.files import is_image_name
 from samestep.readers.tables.table import Cells, find_column, plain_name
 

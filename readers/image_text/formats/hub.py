@@ -11,11 +11,11 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from samestep.readers.image_text.arrow_files import arrow_part, schema_columns
+from samestep.readers.image_text.formats.arrow_files import arrow_part, schema_columns
 from samestep.readers.image_text.options import SourceOptions
-from samestep.readers.image_text.rows import Notes, Part, Row
-from samestep.readers.split_names import split_in
-from samestep.readers.urls import NotFound, read_whole
+from samestep.readers.image_text.schema.rows import Notes, Part, Row
+from samestep.readers.io.urls import NotFound, read_whole
+from samestep.readers.splits.names import split_in
 from samestep.utils.errors import RunError, UserError
 
 # After hf://, a slash ends the revision and starts a path, as HfFileSystem reads it.

@@ -9,14 +9,14 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from samestep.readers.cache import file_stamp
-from samestep.readers.image_text.columns import IMAGE_COLUMNS, Columns, choose_columns, expected_names
-from samestep.readers.image_text.folders import IMAGE_FOLDERS
+from samestep.readers.image_text.formats.folders import IMAGE_FOLDERS
 from samestep.readers.image_text.options import SourceOptions
-from samestep.readers.image_text.rows import Example, Notes, Part, Row
+from samestep.readers.image_text.schema.columns import IMAGE_COLUMNS, Columns, choose_columns, expected_names
+from samestep.readers.image_text.schema.rows import Example, Notes, Part, Row
 from samestep.readers.images.files import is_image_name
-from samestep.readers.paths import list_folder, printable
-from samestep.readers.split_names import split_in, split_name
+from samestep.readers.io.cache import file_stamp
+from samestep.readers.io.paths import list_folder, printable
+from samestep.readers.splits.names import split_in, split_name
 from samestep.readers.tables.json_files import is_json_lines, read_json
 from samestep.readers.tables.table import (
     Cells,

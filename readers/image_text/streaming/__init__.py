@@ -1,0 +1,1 @@
+"""Training data that is read as it is needed."""

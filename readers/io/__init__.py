@@ -1,0 +1,1 @@
+"""Getting at bytes: paths, URLs, downloads and the cache."""

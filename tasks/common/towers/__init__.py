@@ -1,0 +1,1 @@
+"""Pretrained image and text models as functions from inputs to features."""
