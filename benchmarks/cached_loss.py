@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import trainers
-from benchmarks.cases.clip import write_clip
 from benchmarks.harness import Clock, compare
 from benchmarks.pairs import PairOptions, read_pairs, shared_batch, train_ours
 from samestep.utils.errors import require
 from samestep.utils.script import run_script
+from tests.cases.clip import write_clip
 
 SCALE = 20.0  # sentence-transformers' own, which it does not learn
 _QUARTER_WIDTHS: dict[str, Any] = {

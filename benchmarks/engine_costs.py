@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.harness import BenchOptions, Clock, compare, spread, train
-from benchmarks.processes import Job
 from samestep.cli import TASKS
 from samestep.utils.options import TrainOptions
 from samestep.utils.script import run_script
+from tests.support.processes import Job
 
 
 @dataclass

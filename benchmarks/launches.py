@@ -24,7 +24,6 @@ import transformers as hf
 from torch.nn import functional
 
 from benchmarks import RECIPES, exif
-from benchmarks.cases import finetune, mesh_points, pretrain, vlm_families, vlm_models
 from samestep import cli
 from samestep.engine import engine, internals
 from samestep.engine.optim import optimizers as optimizer
@@ -33,7 +32,8 @@ from samestep.tasks.common.towers.text import save_tokenizer, word_tokenizer
 from samestep.tasks.mesh.primitives import write_primitives
 from samestep.utils.errors import UserError
 from samestep.utils.script import run_script
-from tests import pretend_device
+from tests.cases import finetune, mesh_points, pretrain, vlm_families, vlm_models
+from tests.support import pretend_device
 
 _FREE = (
     "empty",

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from benchmarks.processes import FSDP, Job
 from samestep.utils.script import run_script
+from tests.support.processes import FSDP, Job
 
 GIB = 2**30
 
@@ -28,8 +28,8 @@ class Options:
 def save_model(folder: Path, layers: int) -> None:
     import transformers as hf
 
-    from benchmarks.cases.vlm import write_examples
-    from benchmarks.cases.vlm_models import save_paligemma
+    from tests.cases.vlm import write_examples
+    from tests.cases.vlm_models import save_paligemma
 
     write_examples(folder / "examples", count=4)
     config = hf.AutoConfig.from_pretrained(save_paligemma(folder / "model", 1))
@@ -78,9 +78,9 @@ def measure_processes(layers: int) -> None:
 def measure_cuda() -> None:
     import torch
 
-    from benchmarks.cases.vlm import write_examples
     from benchmarks.memory_counts import RECIPE, random_paligemma
     from samestep.cli import main
+    from tests.cases.vlm import write_examples
 
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

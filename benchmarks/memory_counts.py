@@ -22,7 +22,6 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from benchmarks.cases.vlm_models import tokenizer
 from samestep.engine import build_optimizer, internals
 from samestep.engine.checkpoints.shards import FILE_BYTES
 from samestep.engine.distributed import launch
@@ -37,6 +36,7 @@ from samestep.tasks.vlm import loss
 from samestep.tasks.vlm.building import prepare_for_training
 from samestep.tasks.vlm.options import VlmOptions
 from samestep.tasks.vlm.paligemma import PaliGemma
+from tests.cases.vlm_models import tokenizer
 
 RANKS, IMAGE_TOKENS, PROMPT_TOKENS, ANSWER_TOKENS = 8, 256, 8, 24
 RECIPE = Path(__file__).parents[1] / "recipes" / "paligemma.yaml"

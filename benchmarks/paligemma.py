@@ -71,8 +71,8 @@ def random_paligemma(vision: dict[str, int], text: dict[str, int]) -> tuple[Any,
 
 def make_rows(options: Options, folder: Path) -> list[dict[str, str]]:
     """One batch, which every step reads from its files again. So both sides see the same steps in any order."""
-    from benchmarks.cases.vlm_models import picture
     from samestep.readers.images.files import find_images
+    from tests.cases.vlm_models import picture
 
     paths = find_images([options.images]) if options.images else []
     for number in range(len(paths), options.batch_size):

@@ -8,7 +8,6 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.processes import Job
 from benchmarks.shards import make_jpegs, write_shards
 from samestep.engine.data.loading import StepReader, make_loader
 from samestep.engine.data.order import Position, Source
@@ -16,6 +15,7 @@ from samestep.readers.image_text.options import ImageTextOptions
 from samestep.readers.image_text.reader import load_splits
 from samestep.utils.errors import RunError, UserError
 from samestep.utils.script import run_script
+from tests.support.processes import Job
 
 BATCH = 4096
 MOST_BYTES, FEWEST_RECORDS = 0.25, 100_000  # the share that one of eight may read, and records per CPU-second

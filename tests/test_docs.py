@@ -13,12 +13,12 @@ from runpy import run_path
 
 import pytest
 
-from benchmarks.processes import Job
 from samestep.cli import COMMANDS, TASKS
 from samestep.utils.config import ALIASES, parse_options
-from tests.runs import assert_identical, logged
+from tests.support.paths import ROOT
+from tests.support.processes import Job
+from tests.support.runs import assert_identical, logged
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 BENCHMARKS = [f"benchmarks.{path.stem}" for path in ROOT.glob("benchmarks/*.py") if "def main(" in path.read_text()]
 SCRIPTS = {

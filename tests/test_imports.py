@@ -6,11 +6,11 @@ import subprocess
 import sys
 from functools import cache
 from graphlib import CycleError, TopologicalSorter
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parent.parent
+from tests.support.paths import ROOT
+
 # A folder may import itself and those of a lower level.
 LEVELS = {"utils": 0, "engine": 1, "readers": 1, "tasks": 2, "train": 3, "infer": 3}
 

@@ -5,7 +5,6 @@ import json
 import re
 from dataclasses import MISSING, fields
 from itertools import takewhile
-from pathlib import Path
 from pkgutil import resolve_name
 from typing import get_args, get_type_hints
 from unittest import mock
@@ -16,8 +15,8 @@ import tyro
 import samestep
 from samestep import cli
 from samestep.utils.config import ALIASES
+from tests.support.paths import RELEASED
 
-RELEASED = Path(__file__).parent / "released"
 PUBLIC = json.loads((RELEASED / "public.json").read_text())
 
 

@@ -13,12 +13,13 @@ import samestep
 from samestep.cli import main
 from samestep.engine.randomness import dropout
 from samestep.tasks.common.towers import text as text_tower
-from tests.commands import enter_copy
-from tests.runs import logged
+from tests.support.commands import enter_copy
+from tests.support.paths import ROOT
+from tests.support.runs import logged
 
 RELEASED = sorted(Path(__file__).parent.glob("released/format-*/*"))
 # What the commands printed for the models of format 1, in the release that made them.
-PRINTED = json.loads((Path(__file__).parent / "released/printed.json").read_text())
+PRINTED = json.loads((ROOT / "tests/released/printed.json").read_text())
 
 
 def attention_of_release_0_2(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, **settings):

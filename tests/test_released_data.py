@@ -19,9 +19,10 @@ from samestep.tasks.exif.options import ExifOptions
 from samestep.tasks.mesh.options import MeshOptions
 from samestep.tasks.mesh.reader import MeshReader
 from samestep.utils.files import checksum
-from tests.runs import logged
+from tests.support.paths import ROOT
+from tests.support.runs import logged
 
-RELEASED = Path(__file__).parent / "released/format-1"
+RELEASED = ROOT / "tests/released/format-1"
 PHOTOS, MESHES = Path("data/photos"), Path("data/primitives")
 CHECKPOINT = Path("run/checkpoints/step-00000002")
 

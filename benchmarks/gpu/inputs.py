@@ -8,11 +8,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from benchmarks.cases.clip import write_clip
 from benchmarks.chats_peer import TEMPLATE
 from benchmarks.mesh import write_cylinders
 from benchmarks.paligemma import random_paligemma
 from samestep.utils.csv_output import csv_text
+from tests.cases.clip import write_clip
 
 PHOTOS, CHATS, QUESTIONS, MESHES = "photos/metadata.csv", "chats.jsonl", "questions.jsonl", "meshes"
 MODEL, IMAGE_MODEL, TEXT_MODEL = "model", "image_model", "text_model"
@@ -75,7 +75,7 @@ def smolvlm(folder: Path, shrunken: bool) -> None:
     """SmolVLM-256M's sizes, at which a photo is 13 tiles. The tokenizer has one token a byte."""
     import transformers as hf
 
-    from benchmarks.cases.vlm_models import save_random, tokenizer
+    from tests.cases.vlm_models import save_random, tokenizer
 
     tile, words = 128 if shrunken else 512, tokenizer()
     marks = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]

@@ -10,7 +10,6 @@ import sys
 from contextlib import chdir, contextmanager, redirect_stderr, redirect_stdout
 from functools import cached_property, partial
 from importlib import import_module
-from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -18,16 +17,16 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from benchmarks.processes import free_port
 from samestep.cli import main
 from samestep.engine import engine
 from samestep.engine.devices import has_flash_attention
 from samestep.tasks.common.attention import packed_attention, sequence_bounds
-from tests.commands import RELEASED
 from tests.device.child import reset_accelerate
-from tests.runs import assert_identical, logged
+from tests.support.commands import RELEASED
+from tests.support.paths import ROOT
+from tests.support.processes import free_port
+from tests.support.runs import assert_identical, logged
 
-ROOT = Path(__file__).parents[2]
 # The largest relative difference in a loss or a gradient norm.
 TOLERANCES = {"no": 1e-3, "bf16": 5e-2, "fp16": 1e-2}
 FP32 = ("--mixed_precision", "no")
@@ -104,7 +103,7 @@ class Case:
     def __init__(self, task, folder, flags=None):
         self.task, self.folder = task, folder
         if flags is None:
-            case = import_module(f"benchmarks.cases.{task}")
+            case = import_module(f"tests.cases.{task}")
             flags = [*case.flags(folder), *case.DROPOUT, *(["--val_answers", 2] if task == "vlm" else [])]
         self.flags = ["--batch_size", 7, "--max_steps", 3, "--log_every", 1, "--no_tf32", *FP32, *flags]
 

@@ -5,8 +5,8 @@ from importlib import import_module
 
 from accelerate.state import AcceleratorState, GradientState
 
-from benchmarks.processes import Job
-from tests import pretend_device
+from tests.support import pretend_device
+from tests.support.processes import Job
 
 
 def on_pretend_device(test):

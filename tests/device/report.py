@@ -71,7 +71,7 @@ def main(args):
     os.environ.update(HF_HUB_OFFLINE="1", CUBLAS_WORKSPACE_CONFIG=":4096:8")
     import torch
 
-    from tests import pretend_device
+    from tests.support import pretend_device
 
     if args.pretend:
         pretend_device.install()

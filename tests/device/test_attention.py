@@ -6,14 +6,14 @@ import pytest
 import torch
 import transformers as hf
 
-from benchmarks.cases import contrastive, vlm, vlm_families, vlm_models
 from samestep.engine import internals
 from samestep.engine.reporting.throughput import FlopCounter
 from samestep.tasks.common.attention import PRETRAINED_DECODER, packed_attention, sequence_bounds
 from samestep.tasks.vlm import masks
-from tests import pretend_device
+from tests.cases import contrastive, vlm, vlm_families, vlm_models
 from tests.device.checks import Case, difference
 from tests.device.child import on_pretend_device
+from tests.support import pretend_device
 
 DEVICE = pretend_device.NAME
 

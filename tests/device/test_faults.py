@@ -11,9 +11,6 @@ import transformers
 from scipy.spatial.distance import cdist
 from torch.nn.functional import adaptive_avg_pool2d
 
-from benchmarks.cases import contrastive, vlm
-from benchmarks.cases.vlm_models import save_smolvlm
-from benchmarks.processes import Job
 from samestep.engine.devices import allow_tf32
 from samestep.engine.modules import evaluation_mode
 from samestep.tasks.common.inference import pick_device
@@ -22,11 +19,14 @@ from samestep.tasks.mesh.quality import chamfer_distances
 from samestep.tasks.series.filter_bank import FilterBank
 from samestep.tasks.vlm.assembled import average_down
 from samestep.utils.errors import RunError
-from tests import pretend_device
+from tests.cases import contrastive, vlm
+from tests.cases.vlm_models import save_smolvlm
 from tests.device.checks import Case, command, difference
 from tests.device.child import on_pretend_device, reset_accelerate
 from tests.engine import toy
-from tests.runs import logged
+from tests.support import pretend_device
+from tests.support.processes import Job
+from tests.support.runs import logged
 
 DEVICE = pretend_device.NAME
 
@@ -50,7 +50,7 @@ def variant(name, folder):
         "cached towers": ("contrastive", ["--freeze", "both", "--loss", "sigmoid", "--augment"]),
         "scored samples": ("mesh", ["--quality_samples", 2, "--quality_points", 16, "--max_faces", 12]),
     }[name]
-    return task, [*import_module(f"benchmarks.cases.{task}").flags(folder), *more]
+    return task, [*import_module(f"tests.cases.{task}").flags(folder), *more]
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,8 @@
 import pytest
 
 from benchmarks import launches
-from tests import pretend_device
 from tests.device.child import on_pretend_device
+from tests.support import pretend_device
 
 
 @pytest.mark.parametrize("name", launches.CASES)

@@ -10,17 +10,17 @@ import pytest
 import torch
 from torch import nn
 
-from benchmarks.processes import Job
 from samestep.engine import do_eval
 from samestep.engine.memory import micro_batch_search
 from samestep.engine.optim.optimizers import Optimizers
 from samestep.tasks.vlm.options import VlmOptions
 from samestep.utils.script import run_script
-from tests import pretend_device
 from tests.device.child import on_pretend_device, reset_accelerate
 from tests.engine import toy
 from tests.engine.test_launches import FSDP, ZERO
-from tests.runs import assert_identical, assert_same_steps
+from tests.support import pretend_device
+from tests.support.processes import Job
+from tests.support.runs import assert_identical, assert_same_steps
 
 MB = 2**20
 

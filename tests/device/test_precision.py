@@ -2,7 +2,6 @@
 
 import os
 import re
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -14,11 +13,12 @@ from samestep.engine.distributed import launch
 from samestep.engine.optim.muon import orthogonalize
 from samestep.tasks.common.dual_encoder import loss
 from samestep.tasks.common.dual_encoder.model import DualEncoder
-from tests import pretend_device
 from tests.device.child import on_pretend_device, reset_accelerate
 from tests.engine import toy
+from tests.support import pretend_device
+from tests.support.paths import ROOT
 
-ROOT, DEVICE = Path(__file__).parents[2], pretend_device.NAME
+DEVICE = pretend_device.NAME
 
 
 def precision_of(folder, **options):

@@ -5,11 +5,11 @@ from unittest import mock
 
 import pytest
 
-from benchmarks.processes import Job
 from samestep.cli import TASKS
 from samestep.engine.distributed.backends import Backend
 from samestep.utils.script import run_script
 from tests.device import checks, report
+from tests.support.processes import Job
 
 
 def make_test_gpu(*flags):

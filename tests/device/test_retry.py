@@ -5,13 +5,13 @@ from importlib import import_module
 import pytest
 import torch
 
-from benchmarks.processes import FSDP, Job
 from samestep.engine import engine
 from tests.device.checks import Case, difference
 from tests.device.child import on_pretend_device
 from tests.device.test_memory import Restless
 from tests.engine import toy
-from tests.runs import assert_identical, assert_same_steps
+from tests.support.processes import FSDP, Job
+from tests.support.runs import assert_identical, assert_same_steps
 
 RETRIED = "is taken again in micro-batches of"
 
@@ -84,7 +84,7 @@ def test_a_rank_that_is_inside_a_collective_does_not_begin_again(tmp_path, in_ba
 @pytest.mark.parametrize("task", ["contrastive", "vlm", "mesh"])
 @on_pretend_device
 def test_each_kind_of_model_can_begin_again(task, tmp_path):
-    case = Case(task, tmp_path, [*import_module(f"benchmarks.cases.{task}").flags(tmp_path), "--dropout", 0.1])
+    case = Case(task, tmp_path, [*import_module(f"tests.cases.{task}").flags(tmp_path), "--dropout", 0.1])
     case.flags += ["--max_steps", 2, *(["--val_answers", 0] if task == "vlm" else [])]
     expected, accumulate = case.on_cpu, engine.accumulate_gradients
 

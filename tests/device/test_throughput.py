@@ -7,12 +7,12 @@ from unittest import mock
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from benchmarks.processes import Job
 from samestep.engine.reporting.throughput import peak_flops
-from tests import pretend_device
 from tests.device.checks import command
 from tests.device.child import on_pretend_device, reset_accelerate
 from tests.engine import toy
+from tests.support import pretend_device
+from tests.support.processes import Job
 
 
 def speeds(folder):
@@ -60,7 +60,7 @@ def test_tokens_are_those_of_all_processes_without_fillers_and_a_cpu_has_no_mfu(
     ],
 )
 def test_each_kind_of_model_counts_its_own_work(task, name, least, most, tmp_path):
-    flags = import_module(f"benchmarks.cases.{task}").flags(tmp_path)
+    flags = import_module(f"tests.cases.{task}").flags(tmp_path)
     output = command("train", task, *flags, "--batch_size", 4, "--max_steps", 1, "--checkpoint_dir", tmp_path / "run")
     assert re.search(r"examples/s  [\d,]+ (tokens|images)/s", output)
     (count,) = for_each_example(tmp_path / "run", f"{name}_per_second")

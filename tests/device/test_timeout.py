@@ -2,9 +2,9 @@ import re
 import signal
 import time
 
-from benchmarks.processes import Job
 from samestep.utils.script import run_script
 from tests.engine import toy
+from tests.support.processes import Job
 
 
 def hang_after_slow_data(folder):

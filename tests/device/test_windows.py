@@ -12,9 +12,9 @@ from unittest import mock
 
 import pytest
 
-from benchmarks.processes import Job
-from tests.commands import RELEASED
 from tests.device.checks import COMMANDS
+from tests.support.commands import RELEASED
+from tests.support.processes import Job
 
 MISSING = {
     "os": "fork getuid killpg setsid getpgid sched_getaffinity statvfs pread posix_fadvise O_NOFOLLOW O_DIRECTORY",

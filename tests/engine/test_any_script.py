@@ -8,11 +8,11 @@ import torch
 from torch.optim import lr_scheduler
 from torch.utils import data as td
 
-from benchmarks.processes import Job
 from tests.engine import test_users_state as state
 from tests.engine.habits import Regression, assert_same_weights, data, fit, plain_loop
 from tests.engine.test_users_options import Masked
-from tests.runs import logged
+from tests.support.processes import Job
+from tests.support.runs import logged
 
 MODELS = [Regression, state.WithTeacher, state.WithExtraState, state.Thawing, state.WithUnusedLayer, Masked]
 OPTIMIZERS = [

@@ -14,7 +14,7 @@ from samestep.engine import do_test, do_train, make_loader, start_run
 from samestep.utils import Logger
 from tests.engine import toy
 from tests.engine.test_launches import FSDP, ZERO
-from tests.runs import assert_identical, assert_same_steps, logged, tensors
+from tests.support.runs import assert_identical, assert_same_steps, logged, tensors
 
 DECAY = 0.6  # the warmup reaches it at the fourth step
 OPTIONS = {"ema_decay": DECAY, "save_every": 1, "keep_checkpoints": 0, "fault": "nan_loss", "fault_steps": (5,)}

@@ -6,12 +6,12 @@ import pytest
 import torch
 from torch import nn
 
-from benchmarks.processes import Job
 from samestep.utils.errors import UserError
 from tests.engine import toy
 from tests.engine.habits import Regression, fit, loader
 from tests.engine.test_launches import FSDP
-from tests.runs import assert_identical, assert_same_steps
+from tests.support.processes import Job
+from tests.support.runs import assert_identical, assert_same_steps
 
 OPTIONS = {"dropout": 0.3, "noise": 0.5, "batch_size": 11, "micro_batch_size": 2, "bitwise": True}
 

@@ -1,9 +1,9 @@
 """What keeps the engine readable and its upgrades small."""
 
 import ast
-from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
+from tests.support.paths import ROOT
+
 OF_NAMED_TUPLES = {"_replace", "_asdict", "_fields"}
 
 

@@ -13,10 +13,10 @@ from torch.nn.functional import dropout
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, default_collate
 
-from benchmarks.processes import Job
 from samestep.engine import dropout_keys
 from tests.engine.habits import Regression, data, fit, loader
-from tests.runs import logged
+from tests.support.processes import Job
+from tests.support.runs import logged
 
 
 class Recording(nn.Module):

@@ -7,13 +7,13 @@ import signal
 import pytest
 import torch
 
-from benchmarks.processes import Job
 from samestep.engine.memory import micro_batch_search
 from samestep.utils import files
 from samestep.utils.errors import RunError, UserError
 from samestep.utils.script import run_script
 from tests.engine import toy
-from tests.runs import assert_identical, assert_same_steps, logged, snapshot, tensors
+from tests.support.processes import Job
+from tests.support.runs import assert_identical, assert_same_steps, logged, snapshot, tensors
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,6 @@ from accelerate import Accelerator
 from packaging.version import Version
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
-from benchmarks.processes import FSDP, Job
 from samestep.engine import build_optimizer, do_train, make_loader
 from samestep.engine.data.loading import Loaded
 from samestep.engine.distributed import fsdp, on_demand
@@ -22,7 +21,8 @@ from samestep.utils import Logger
 from samestep.utils.errors import UserError
 from samestep.utils.options import TrainOptions
 from tests.engine import toy
-from tests.runs import assert_same_steps, logged
+from tests.support.processes import FSDP, Job
+from tests.support.runs import assert_same_steps, logged
 
 
 def count_reductions(folder):

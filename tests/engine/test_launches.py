@@ -9,11 +9,11 @@ import psutil
 import pytest
 import torch
 
-from benchmarks.processes import FSDP, free_port
 from tests.engine import toy
-from tests.runs import assert_identical, assert_same_steps, tensors
+from tests.support.paths import ROOT
+from tests.support.processes import FSDP, free_port
+from tests.support.runs import assert_identical, assert_same_steps, tensors
 
-ROOT = Path(__file__).parents[2]
 OPTIONS = {"noise": 1, "micro_batch_size": 2}
 ZERO = {"ACCELERATE_USE_DEEPSPEED": "true", "ACCELERATE_DEEPSPEED_ZERO_STAGE": "2"}
 

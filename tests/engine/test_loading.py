@@ -10,7 +10,6 @@ import torch
 from accelerate import Accelerator
 from torch.utils.data import DataLoader, TensorDataset
 
-from benchmarks.processes import Job
 from samestep.engine import build_optimizer, do_eval, do_train, internals, make_loader, start_run
 from samestep.engine.data import transfer, workers
 from samestep.engine.data.loading import load_steps
@@ -21,7 +20,8 @@ from samestep.utils.options import TrainOptions
 from samestep.utils.script import run_script
 from tests.device.child import on_pretend_device, reset_accelerate
 from tests.engine import toy
-from tests.runs import assert_identical, logged
+from tests.support.processes import Job
+from tests.support.runs import assert_identical, logged
 
 Point = namedtuple("Point", "x y")
 

@@ -10,7 +10,7 @@ from huggingface_hub import ModelCard, constants
 
 from samestep.utils import UserError
 from tests.engine import toy
-from tests.runs import logged
+from tests.support.runs import logged
 
 
 def test_a_card_has_the_base_data_options_and_scores_and_no_private_path(tmp_path):

@@ -11,15 +11,15 @@ from torch import nn
 from torch.utils.data import DataLoader
 from transformers import BertConfig, BertModel, OPTConfig, OPTForCausalLM
 
-from benchmarks.processes import Job
 from samestep.engine import build_optimizer, do_train
 from samestep.engine.optim.muon import hidden_matrices
 from samestep.utils import Logger, UserError
 from samestep.utils.options import TrainOptions
-from tests import pretend_device
 from tests.engine import toy
 from tests.engine.test_launches import FSDP, ZERO
-from tests.runs import assert_identical, assert_same_steps, logged, tensors
+from tests.support import pretend_device
+from tests.support.processes import Job
+from tests.support.runs import assert_identical, assert_same_steps, logged, tensors
 
 SIZES = {"vocab_size": 9, "hidden_size": 4, "num_hidden_layers": 2, "num_attention_heads": 1}
 slow = pytest.mark.slow

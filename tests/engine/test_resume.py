@@ -9,7 +9,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from samestep.utils.errors import UserError
 from tests.engine import toy
-from tests.runs import assert_identical, assert_same_steps, lines, logged, snapshot
+from tests.support.runs import assert_identical, assert_same_steps, lines, logged, snapshot
 
 RANDOM = {"dropout": 0.3, "noise": 0.5, "micro_batch_size": 3, "save_every": 2}
 

@@ -12,15 +12,15 @@ from accelerate import Accelerator
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from benchmarks.cases import finetune, pretrain
-from benchmarks.processes import Job
 from samestep.cli import main
 from samestep.utils import Logger
 from samestep.utils.errors import RunError, UserError
+from tests.cases import finetune, pretrain
 from tests.engine import toy
 from tests.engine.habits import Regression, assert_same_weights, fit, loader, plain_loop, sgd
 from tests.engine.test_users_options import Scored
-from tests.runs import logged, snapshot, tensors
+from tests.support.processes import Job
+from tests.support.runs import logged, snapshot, tensors
 
 
 def read(path):

@@ -7,7 +7,7 @@ from torch.utils.data import default_collate
 from samestep.engine.randomness.seeding import seed_globals
 from samestep.utils.config import parse_options
 from tests.engine import toy
-from tests.runs import logged, tensors
+from tests.support.runs import logged, tensors
 
 
 @pytest.fixture(scope="module")

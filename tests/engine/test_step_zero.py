@@ -10,9 +10,9 @@ from torch.utils.data import default_collate
 
 from samestep.cli import main
 from samestep.engine.randomness.seeding import seed_globals
-from tests.commands import enter_copy
 from tests.engine import toy
-from tests.runs import assert_identical, logged
+from tests.support.commands import enter_copy
+from tests.support.runs import assert_identical, logged
 
 HARMFUL = {"eval_on_start": True, "base_lr": 3, "final_lr": 3, "keep_checkpoints": 2}
 

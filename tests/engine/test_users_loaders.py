@@ -8,10 +8,10 @@ import pytest
 import torch
 from torch.utils import data as td
 
-from benchmarks.processes import Job
 from samestep.utils.errors import UserError
 from tests.engine.habits import Regression, assert_same_weights, data, fit, plain_loop, sgd
-from tests.runs import logged
+from tests.support.processes import Job
+from tests.support.runs import logged
 
 BATCHES = [[3, 1, 4], [5, 9, 2, 6, 8], [7, 0], [10, 11, 12, 13], [14, 15, 16]]
 

@@ -11,12 +11,12 @@ from accelerate import Accelerator
 from torch import nn
 from torch.optim import lr_scheduler
 
-from benchmarks.processes import Job
 from samestep.engine import do_train
 from samestep.utils import Logger
 from samestep.utils.errors import UserError
 from tests.engine.habits import Regression, assert_same_weights, data, fit, loader, plain_loop, sgd
-from tests.runs import assert_identical, logged, tensors
+from tests.support.processes import Job
+from tests.support.runs import assert_identical, logged, tensors
 
 
 def one_cycle(steps=12):

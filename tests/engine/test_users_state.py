@@ -7,13 +7,13 @@ import torch
 from accelerate import Accelerator
 from torch import nn
 
-from benchmarks.processes import Job
 from samestep.engine import start_run
 from samestep.utils.errors import UserError
 from samestep.utils.options import TrainOptions
 from tests.engine.habits import Regression, assert_same_weights, fit, loader, plain_loop, sgd
 from tests.engine.test_launches import FSDP
-from tests.runs import logged
+from tests.support.processes import Job
+from tests.support.runs import logged
 
 
 class WithTeacher(Regression):

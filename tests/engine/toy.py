@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import nn
 
-from benchmarks.processes import Job
 from samestep.engine import build_optimizer, do_train, is_sharded, make_loader, start_run
 from samestep.utils.config import parse_options
 from samestep.utils.options import TrainOptions
 from samestep.utils.script import run_script
+from tests.support.processes import Job
 
 FAULTS = ("fault", "fault_steps", "fault_rank")
 

@@ -11,7 +11,6 @@ import pytest
 import torch
 from accelerate import Accelerator
 
-from benchmarks.processes import Job
 from samestep.cli import main
 from samestep.readers.io import cache
 from samestep.readers.mesh.sources import list_meshes
@@ -23,6 +22,7 @@ from samestep.tasks.mesh.store import prepare
 from samestep.utils.errors import UserError
 from tests.readers import formats
 from tests.readers.formats import contents, load, pairs, write
+from tests.support.processes import Job
 
 
 @pytest.fixture(autouse=True)

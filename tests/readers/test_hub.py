@@ -12,6 +12,7 @@ from samestep.utils.errors import UserError
 from tests.readers import formats
 from tests.readers.formats import contents, expected, load, pairs
 from tests.readers.hub_mock import serving
+from tests.support.paths import ROOT
 
 TRAIN, VAL = pairs(9), pairs(2, 9)
 NAMES = ["me/parquet", "me/loose", "me/shards", "me/configs:second", "me/old@v1", "hf://datasets/me/old@v1:default"]
@@ -59,7 +60,7 @@ def found(tmp_path_factory):
         environment |= {"HF_UPDATE_DOWNLOAD_COUNTS": "0", "HF_HUB_DISABLE_TELEMETRY": "1", "USE_TORCH": "0"}
         script = "import sys, tests.readers.test_hub as this; this.read_all(sys.argv[1])"
         command = [sys.executable, "-c", script, folder / "found"]
-        subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], check=True, timeout=300)
+        subprocess.run(command, env=environment, cwd=ROOT, check=True, timeout=300)
     return pickle.loads((folder / "found").read_bytes())
 
 

@@ -5,13 +5,13 @@ import shutil
 
 import pytest
 
-from benchmarks.cases.contrastive import write_towers
-from benchmarks.processes import samestep
 from samestep.cli import main
 from samestep.readers.image_text.streaming.streams import Stream
+from tests.cases.contrastive import write_towers
 from tests.readers import formats
 from tests.readers.formats import pairs
-from tests.runs import assert_identical, assert_same_steps, logged
+from tests.support.processes import samestep
+from tests.support.runs import assert_identical, assert_same_steps, logged
 
 PAIRS = pairs(20)
 FAULTY = [*PAIRS[:18], PAIRS[18]._replace(name="=cut.jpg", data=PAIRS[18].data[:-99]), PAIRS[19]._replace(text="")]

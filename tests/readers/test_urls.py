@@ -8,16 +8,16 @@ import sys
 import fsspec
 import pytest
 
-from benchmarks.cases.contrastive import write_towers
-from benchmarks.processes import samestep
 from samestep.readers.io import urls
 from samestep.readers.series.options import RecordingOptions
 from samestep.readers.series.sources import read_recordings
 from samestep.utils.errors import BadExample, RunError, UserError
+from tests.cases.contrastive import write_towers
 from tests.readers import formats
 from tests.readers.formats import contents, expected, load, pairs, write
 from tests.readers.web_mock import serving
-from tests.runs import assert_identical, logged
+from tests.support.processes import samestep
+from tests.support.runs import assert_identical, logged
 
 PAIRS = pairs(12)
 FORMATS = [

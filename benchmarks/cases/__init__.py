@@ -1,1 +1,0 @@
-"""For each training script, the flags of a run that takes milliseconds a step, and the files that it needs."""

@@ -1,0 +1,22 @@
+"""Running commands in this process, on copies of the released models and their data."""
+
+import shutil
+
+import pytest
+
+from samestep.cli import main
+from tests.support.paths import ROOT
+
+RELEASED = ROOT / "tests/released/format-1"
+
+
+def enter_copy(task, tmp_path, monkeypatch):
+    """The working folder then holds `run` and `data`."""
+    monkeypatch.chdir(shutil.copytree(RELEASED / task, tmp_path / task))
+
+
+def refusal(capsys, command):
+    with pytest.raises(SystemExit) as stopped:
+        main(command.split())
+    assert stopped.value.code == 2
+    return capsys.readouterr().err
