@@ -33,7 +33,7 @@ class Options(PairOptions):
 def samestep(options: Options, clock: Clock) -> None:
     def keep_half(args: Any, model: Any, loader: Any) -> None:
         """The first micro-batch has the longest texts, and the engine takes all others to be as large."""
-        from samestep.engine.data.loading import to_device
+        from samestep.engine.data.transfer import to_device
         from samestep.engine.memory.activations import counting_saved
 
         longest = loader.dataset.lengths.argsort()[-options.micro_batch_size :]

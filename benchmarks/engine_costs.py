@@ -73,7 +73,7 @@ def bare_loop(options: Options, clock: Clock) -> None:
 
 def bare_loop_keeping_memory(options: Options, clock: Clock) -> None:
     """With the allocator set as `start_run` sets it, so that this gain does not hide the engine's own cost."""
-    from samestep.engine.distributed.launch import keep_freed_memory
+    from samestep.engine.devices import keep_freed_memory
 
     keep_freed_memory()
     bare_loop(options, clock)

@@ -80,7 +80,7 @@ def plain(options: Options, clock: Clock) -> None:
     import torch
     from torch.nn import functional
 
-    from samestep.engine.data.order import Position, Source
+    from samestep.engine.data.order import LoaderSpec, Position
     from samestep.engine.randomness.seeding import seed_globals
 
     args, _, model, loader = _set_up(options, clock)
@@ -89,7 +89,7 @@ def plain(options: Options, clock: Clock) -> None:
     tower, tokenizer = model.image_tower, model.text_tower.tokenizing.tokenizer
     optimizer = torch.optim.Adam(model.parameters(), args.base_lr, args.betas, args.eps, args.weight_decay)
     # The engine's order and crops, so that each turn of each side has the same patches.
-    for step in Source(loader).steps(args.seed, args.batch_size, Position(), training=True):
+    for step in LoaderSpec(loader).steps(args.seed, args.batch_size, Position(), training=True):
         pairs = []
         for number, index in step.items:
             seed_globals(args.seed, "example", step.epoch, number)

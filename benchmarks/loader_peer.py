@@ -41,7 +41,7 @@ def samestep(shards: str, min_area: float, images: int) -> Epoch:
     from accelerate import Accelerator
 
     from samestep.engine.data.loading import load_steps, make_loader
-    from samestep.engine.data.order import Position, Source
+    from samestep.engine.data.order import LoaderSpec, Position
     from samestep.readers.image_text.options import ImageTextOptions
     from samestep.readers.image_text.reader import load_splits
     from samestep.tasks.common.dual_encoder.data import Collate, Pairs
@@ -51,7 +51,7 @@ def samestep(shards: str, min_area: float, images: int) -> Epoch:
 
     stream = load_splits(ImageTextOptions(train_data=(shards,), streaming=True, val_fraction=0)).train
     pairs = StreamedPairs(Pairs(stream, Preprocessing(SIDE, SIDE, SIDE), min_area))
-    source = Source(make_loader(pairs, Collate(Tokenizing(word_tokenizer(sample_texts(stream)), 77))))
+    source = LoaderSpec(make_loader(pairs, Collate(Tokenizing(word_tokenizer(sample_texts(stream)), 77))))
     accelerator = Accelerator(cpu=True)
 
     def epoch() -> Iterator[int]:

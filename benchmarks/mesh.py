@@ -74,7 +74,7 @@ def plain(options: Options, clock: Clock) -> None:
     import torch
 
     from samestep.engine import build_optimizer, make_loader
-    from samestep.engine.data.order import Position, Source
+    from samestep.engine.data.order import LoaderSpec, Position
     from samestep.engine.randomness.seeding import seed_globals
 
     args, _, ours, dataset = _set_up(options, clock, "meshxl")
@@ -82,7 +82,7 @@ def plain(options: Options, clock: Clock) -> None:
     model.set_attn_implementation("sdpa")
     optimizer = build_optimizer(args, model)
     # The engine's order and augmentation, so that each turn of each side has the same meshes.
-    for step in Source(make_loader(dataset)).steps(args.seed, args.batch_size, Position(), training=True):
+    for step in LoaderSpec(make_loader(dataset)).steps(args.seed, args.batch_size, Position(), training=True):
         rows = []
         for number, index in step.items:
             seed_globals(args.seed, "example", step.epoch, number)

@@ -31,7 +31,7 @@ class Options(BenchOptions):
 
 def repeat(clock: Clock, model: Any, output: Callable[[], Any]) -> None:
     """Forward and backward, with the allocator setting of a run."""
-    from samestep.engine.distributed.launch import keep_freed_memory
+    from samestep.engine.devices import keep_freed_memory
 
     keep_freed_memory()
     while True:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks.shards import make_jpegs, write_shards
 from samestep.engine.data.loading import StepReader, make_loader
-from samestep.engine.data.order import Position, Source
+from samestep.engine.data.order import LoaderSpec, Position
 from samestep.readers.image_text.options import ImageTextOptions
 from samestep.readers.image_text.reader import load_splits
 from samestep.utils.errors import RunError, UserError
@@ -45,7 +45,7 @@ def bytes_read() -> int:
 def one_process(shards: str, results: Path) -> None:
     rank, processes = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
     before, began = bytes_read(), time.process_time()
-    source = Source(make_loader(load_splits(ImageTextOptions(train_data=(shards,), streaming=True)).train, len))
+    source = LoaderSpec(make_loader(load_splits(ImageTextOptions(train_data=(shards,), streaming=True)).train, len))
     reader = StepReader(source, 0, processes, rank, BATCH)
     examples = sum(reader.load(step).examples for step in source.steps(0, BATCH, Position(), training=False))
     found = {"bytes": bytes_read() - before, "examples": examples, "seconds": time.process_time() - began}

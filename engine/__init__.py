@@ -2,7 +2,6 @@
 
 from samestep.engine.data.loading import make_loader
 from samestep.engine.distributed.backends import is_sharded
-from samestep.engine.distributed.launch import start_run
 from samestep.engine.engine import do_eval, do_train
 from samestep.engine.evaluation import Evaluation
 from samestep.engine.final_test import do_test, starting_model
@@ -11,6 +10,7 @@ from samestep.engine.plans import gradient_cache, weighted_mean
 from samestep.engine.protocols import Window
 from samestep.engine.randomness.dropout_masks import dropout_keys
 from samestep.engine.run.callbacks import Event
+from samestep.engine.run.start import start_run
 
 __all__ = [
     "Evaluation",

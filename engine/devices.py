@@ -1,5 +1,7 @@
 """What differs between kinds of device: their settings, their arithmetic and their memory."""
 
+import ctypes
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +16,7 @@ from samestep.engine import internals
 from samestep.engine.protocols import implements
 from samestep.utils.memory import is_out_of_memory
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's names
 # Their CUDA kernels add with atomics, so they raise in deterministic mode: see the list in the docstring of
 # torch.use_deterministic_algorithms. Vision transformers resize their position embeddings with the first two.
 _UNREPEATABLE = (
@@ -157,3 +160,11 @@ def _on_host(operator: Any, gradient: Tensor, *args: Any, **kwargs: Any) -> Tens
     on_host = [each.cpu() if isinstance(each, Tensor) else each for each in args]
     result: Tensor = operator(gradient.cpu(), *on_host, **kwargs)
     return result.to(gradient.device)
+
+
+def keep_freed_memory() -> None:
+    """glibc hands a step's activations back to the system, which then has to clear each page again in the next step."""
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        for size in (32 << 20, 128 << 20):  # before version 2.35 it refuses the second
+            mallopt(_M_MMAP_THRESHOLD, size)
+        mallopt(_M_TRIM_THRESHOLD, -1)  # never

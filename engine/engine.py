@@ -9,8 +9,8 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from samestep.engine.data.loading import Loaded
-from samestep.engine.data.order import Source
+from samestep.engine.data.loading import StepBatch
+from samestep.engine.data.order import LoaderSpec
 from samestep.engine.distributed.backends import unwrap
 from samestep.engine.distributed.bitwise import Alone
 from samestep.engine.distributed.fsdp import ready_to_evaluate
@@ -18,9 +18,9 @@ from samestep.engine.distributed.stopping import Interrupted
 from samestep.engine.evaluation import Evaluation
 from samestep.engine.internals import accumulation_steps
 from samestep.engine.modules import RunningStatistics
-from samestep.engine.plans import losses_of, plan_window
-from samestep.engine.protocols import BeginsStep, Window, implements
-from samestep.engine.reporting.step_result import Counts, Outcome
+from samestep.engine.plans import plan_window
+from samestep.engine.protocols import BeginsStep, Window, implements, losses_of
+from samestep.engine.reporting.step_result import RankCounts, StepResult
 from samestep.engine.run.callbacks import Callback
 from samestep.engine.run.namespace import resolve_options
 from samestep.engine.run.opening import open_run
@@ -73,13 +73,13 @@ def do_train(
         for loaded in steps:
             state.step = logger.step = state.step + 1
             run.learning_rate.set_for_step(state.step)
-            outcome = take_step(run, loaded)
+            result = take_step(run, loaded)
             state.position = loaded.after
-            log_step(run, loaded, outcome)
+            log_step(run, loaded, result)
             run.health.check()
-            if outcome.counts.save_requests or run.checkpointer.is_scheduled:
+            if result.counts.save_requests or run.checkpointer.is_scheduled:
                 save(run)
-            if outcome.counts.stop_requests:
+            if result.counts.stop_requests:
                 stop(run)
             validate_if_due()
 
@@ -90,7 +90,7 @@ def do_train(
     return best
 
 
-def take_step(run: Run, loaded: Loaded) -> Outcome:
+def take_step(run: Run, loaded: StepBatch) -> StepResult:
     """One optimizer step on the global batch, with one host synchronisation however many micro-batches it has."""
     args, backend, accelerator = run.args, run.backend, run.backend.accelerator
     run.randomness.seed(run.state.step)
@@ -106,9 +106,9 @@ def take_step(run: Run, loaded: Loaded) -> Outcome:
         grad_norm = accelerator.clip_grad_norm_(backend.reduced_parameters(), args.clip_gradient or math.inf)
         grad_norm = backend.checked_norm(grad_norm)
 
-    counts = Counts(loaded.examples, len(loaded.skipped), run.stop_request.is_made, run.checkpointer.is_overdue)
-    outcome = Outcome.of(accelerator, totals, grad_norm, counts, run.learning_rate.in_use())
-    if outcome.finite:
+    counts = RankCounts(loaded.examples, len(loaded.skipped), run.stop_request.is_made, run.checkpointer.is_overdue)
+    result = StepResult.of(accelerator, totals, grad_norm, counts, run.learning_rate.in_use())
+    if result.finite:
         backend.optimizer_step()
         backend.average.update(args.ema_decay, run.state.step - run.state.skipped_steps)
     else:
@@ -117,10 +117,10 @@ def take_step(run: Run, loaded: Loaded) -> Outcome:
         accelerator.scaler.update()
     backend.zero_grad()
     run.learning_rate.after_step()
-    return outcome
+    return result
 
 
-def accumulate_within_memory(run: Run, loaded: Loaded) -> dict[str, Tensor]:
+def accumulate_within_memory(run: Run, loaded: StepBatch) -> dict[str, Tensor]:
     """Where memory runs out and it is safe to begin again, the micro-batches are halved until they fit."""
     agreed: dict[str, Tensor] = {}
     graph_memory = run.graph_memory
@@ -138,7 +138,7 @@ def accumulate_within_memory(run: Run, loaded: Loaded) -> dict[str, Tensor]:
 
 
 def accumulate_gradients(
-    run: Run, loaded: Loaded, graph_memory: int | None, agreed: dict[str, Tensor]
+    run: Run, loaded: StepBatch, graph_memory: int | None, agreed: dict[str, Tensor]
 ) -> dict[str, Tensor]:
     """Forward and backward for each micro-batch. Returns this process's part of the losses."""
     backend, accelerator = run.backend, run.backend.accelerator
@@ -160,14 +160,14 @@ def accumulate_gradients(
     return backend.end_window()
 
 
-def log_step(run: Run, loaded: Loaded, outcome: Outcome) -> None:
+def log_step(run: Run, loaded: StepBatch, result: StepResult) -> None:
     state, logger = run.state, run.logger
-    run.progress.update(state.step, loaded, outcome)
-    run.health.note(loaded, outcome)
+    run.progress.update(state.step, loaded, result)
+    run.health.note(loaded, result)
     run.checkpointer.prune_spare()
-    is_logged = state.step % run.args.log_every == 0 or run.is_over or not outcome.finite
+    is_logged = state.step % run.args.log_every == 0 or run.is_over or not result.finite
     if is_logged or run.callbacks:
-        scalars = {**outcome.losses(logger.accelerator), "grad_norm": outcome.grad_norm, **outcome.lrs}
+        scalars = {**result.losses(logger.accelerator), "grad_norm": result.grad_norm, **result.lrs}
         scalars |= {"skipped_steps": state.skipped_steps} if state.skipped_steps else {}
         if is_logged:
             logger.log_scalars(scalars, state.step, "train/", epoch=loaded.epoch)
@@ -199,7 +199,7 @@ def do_eval(
     between_batches: Callable[[], None] | None = None,
 ) -> dict[str, float]:
     """The model's metrics over the loader's examples, each counted once. Equal on all processes."""
-    source = dataloader if isinstance(dataloader, Source) else Source(dataloader, accelerator.num_processes)
+    source = dataloader if isinstance(dataloader, LoaderSpec) else LoaderSpec(dataloader, accelerator.num_processes)
     module = unwrap(accelerator, model)
     options = resolve_options(args, source, accelerator, logger)
     with ready_to_evaluate(module, accelerator):

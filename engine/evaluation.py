@@ -11,15 +11,15 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from samestep.engine.data.loading import Loaded, load_steps
-from samestep.engine.data.order import UNCUT, Position, Source
+from samestep.engine.data.loading import StepBatch, load_steps
+from samestep.engine.data.order import UNCUT, LoaderSpec, Position
 from samestep.engine.data.workers import asked_workers
 from samestep.engine.distributed.backends import is_sharded
 from samestep.engine.distributed.collectives import all_gather_objects, all_reduce, wide_float
 from samestep.engine.distributed.on_demand import wait_for_all_ranks
 from samestep.engine.modules import evaluation_mode
-from samestep.engine.plans import losses_of, units_of
-from samestep.engine.protocols import Evaluates, implements
+from samestep.engine.plans import units_of
+from samestep.engine.protocols import Evaluates, implements, losses_of
 from samestep.engine.randomness.seeding import borrowed_globals, seed_globals
 from samestep.utils.errors import BadExample, UserError
 from samestep.utils.logger import Logger
@@ -38,7 +38,7 @@ class Evaluation:
     """What `model.evaluate(evaluation)` gets. Iterating gives this process's micro-batches, which may be none."""
 
     args: Any
-    source: Source
+    source: LoaderSpec
     accelerator: Accelerator
     logger: Logger
     split: str = "val"
@@ -75,7 +75,7 @@ class Evaluation:
         return list(all_reduce(self.accelerator, stacked).tolist())
 
     def picture(self, name: str, picture: "Image") -> None:
-        self.logger.log_picture(f"{self.split}_{name}", picture)
+        self.logger.log_image(f"{self.split}_{name}", picture)
 
     def run(self, module: nn.Module) -> dict[str, float]:
         device = self.accelerator.device
@@ -87,7 +87,7 @@ class Evaluation:
         self.logger.note_skipped(each for part in skipped for each in part)
         return {name: float(value) for name, value in metrics.items()}
 
-    def _load(self) -> Iterator[Loaded]:
+    def _load(self) -> Iterator[StepBatch]:
         args, processes = self.args, self.accelerator.num_processes
         share = math.ceil(args.batch_size / processes)
         size = min(share, _UNSEARCHED if args.micro_batch_size == "auto" else int(args.micro_batch_size or share))

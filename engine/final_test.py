@@ -15,8 +15,9 @@ from samestep.engine.checkpoints import run_folder
 from samestep.engine.checkpoints.format import MANIFEST, find_damage
 from samestep.engine.checkpoints.model_state import load_weights
 from samestep.engine.checkpoints.run_folder import RESULTS, SCORES
-from samestep.engine.data.fingerprints import describe_data, describe_examples, describe_values
-from samestep.engine.data.order import Source
+from samestep.engine.data.fingerprints import describe_data, describe_examples
+from samestep.engine.data.order import LoaderSpec
+from samestep.engine.digests import describe_values
 from samestep.engine.distributed.backends import unwrap
 from samestep.engine.distributed.collectives import on_main
 from samestep.engine.distributed.launch import limit_waiting
@@ -34,7 +35,7 @@ from samestep.utils.options import TrainOptions
 from samestep.utils.outputs import claim_run_files
 from samestep.utils.saved import any_model, find_model
 
-Sets = dict[str, Source]  # by name, which is empty where there is none
+Sets = dict[str, LoaderSpec]  # by name, which is empty where there is none
 
 _HISTORY = "tests.jsonl"
 _SIGNS_OF_A_RUN = ("checkpoints", "metrics.jsonl", "model/scores.json", "best/scores.json")
@@ -84,7 +85,7 @@ def do_test(
 
 
 def _sources(loaders: Any, accelerator: Accelerator) -> Sets:
-    return {name: Source(loader, accelerator.num_processes) for name, loader in named_loaders([loaders])}
+    return {name: LoaderSpec(loader, accelerator.num_processes) for name, loader in named_loaders([loaders])}
 
 
 def _final_test(

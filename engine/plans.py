@@ -5,7 +5,7 @@ A plan returns one closure per micro-batch. The closures' losses, summed over al
 
 import itertools
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -16,21 +16,13 @@ from torch import Tensor, nn
 from samestep.engine.distributed.collectives import all_gather_objects, all_reduce, gather_rows, wide_float
 from samestep.engine.memory.activations import Saved, counting_saved, saving_nothing
 from samestep.engine.modules import RunningStatistics
-from samestep.engine.protocols import Closure, Counts, PlansWindow, Window, implements
+from samestep.engine.protocols import Closure, CountsUnits, PlansWindow, Window, implements, losses_of
 from samestep.engine.randomness.seeding import RandomState
-from samestep.utils.errors import UserError
-
-
-def losses_of(outputs: Any) -> dict[str, Tensor]:
-    if not isinstance(outputs, Mapping) or not isinstance(outputs.get("loss"), Tensor):
-        raise UserError(f'model(batch) must return a dict with a tensor under "loss", not {type(outputs).__name__}.')
-    numbers = {name: value for name, value in outputs.items() if isinstance(value, Tensor | float)}
-    return {name: torch.as_tensor(value).mean() for name, value in numbers.items() if "loss" in name}
 
 
 def units_of(module: nn.Module, batch: Any, size: int) -> Any:
     """How many things the micro-batch's loss is a mean over."""
-    return module.count(batch) if size and implements(module, Counts) else size
+    return module.count(batch) if size and implements(module, CountsUnits) else size
 
 
 def plan_window(window: Window) -> list[Closure]:
@@ -57,7 +49,7 @@ def weighted_mean(window: Window) -> list[Closure]:
 
 def _global_count(window: Window, counts: list[float]) -> Tensor:
     device = window.accelerator.device
-    bitwise = window.places is not None
+    bitwise = window.is_bitwise
     own = math.fsum(itertools.chain(*all_gather_objects(window.accelerator, counts)) if bitwise else counts)
     total = torch.tensor(own, dtype=wide_float(device)).to(device, non_blocking=True)
     return total if bitwise else all_reduce(window.accelerator, total)
@@ -108,8 +100,8 @@ def gradient_cache(
     gradients: list[dict[str, Tensor]] = []
     # A process's first micro-batch always keeps its graph, and carries its share of the loss.
     # Under --bitwise only the step's first does, with all of the loss.
-    keeps_first = window.places is None or accelerator.is_main_process
-    share = 1 / accelerator.num_processes if window.places is None else float(keeps_first)
+    keeps_first = not window.is_bitwise or accelerator.is_main_process
+    share = float(keeps_first) if window.is_bitwise else 1 / accelerator.num_processes
 
     def run(index: int) -> dict[str, Tensor]:
         with window.running(index):
@@ -155,7 +147,7 @@ def gradient_cache(
         joined |= {name: outputs[0][name].detach() for name in shared}
 
         def is_differentiated(name: str) -> bool:
-            return outputs[0][name].requires_grad if window.places is None else joined[name].is_floating_point()
+            return joined[name].is_floating_point() if window.is_bitwise else outputs[0][name].requires_grad
 
         leaves = {name: joined[name].requires_grad_() for name in joined if is_differentiated(name)}
         value = loss(joined)

@@ -7,8 +7,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Literal, Protocol, TypeGuard, TypeVar, cast
 
+import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
+
+from samestep.utils.errors import UserError
 
 P = TypeVar("P")
 Closure = Callable[[], Tensor | Mapping[str, Tensor]]
@@ -27,6 +30,13 @@ def _members(protocol: type) -> tuple[list[str], list[str]]:
     return [name for name in vars(protocol) if not name.startswith("_")], list(protocol.__annotations__)
 
 
+def losses_of(outputs: Any) -> dict[str, Tensor]:
+    if not isinstance(outputs, Mapping) or not isinstance(outputs.get("loss"), Tensor):
+        raise UserError(f'model(batch) must return a dict with a tensor under "loss", not {type(outputs).__name__}.')
+    numbers = {name: value for name, value in outputs.items() if isinstance(value, Tensor | float)}
+    return {name: torch.as_tensor(value).mean() for name, value in numbers.items() if "loss" in name}
+
+
 # What the engine hands to a model.
 
 
@@ -37,7 +47,7 @@ class Window:
     model: Callable[..., Any]  # as prepared: call this, so that gradients are synchronised
     module: nn.Module  # the same model, unwrapped
     batches: list[Any]
-    sizes: list[int]  # examples in each; 0 marks a filler, which must be run but must add nothing
+    sizes: list[int]  # examples in each; 0 marks a dummy batch, which must be run but must add nothing
     accelerator: Accelerator
     host_batches: list[Any] | None = None  # the same before their copy to the device, so reading them is free
     # Run the micro-batch of an index inside this, for its dropout masks. The closure of that index is inside already.
@@ -47,11 +57,15 @@ class Window:
     # What the ranks have agreed on for this step. It outlasts an attempt that runs out of memory on this rank alone.
     agreed: dict[str, Tensor] = field(default_factory=dict)
 
+    @property
+    def is_bitwise(self) -> bool:
+        return self.places is not None
+
 
 # A model.
 
 
-class Counts(Protocol):
+class CountsUnits(Protocol):
     def count(self, batch: Any) -> float | Tensor:
         """How many things the loss is a mean over, such as tokens. Default: the examples."""
 

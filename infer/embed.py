@@ -54,10 +54,10 @@ class Options(WindowOptions, RecordingOptions, _ImageTextOptions, _Arguments):
 
 def main(args: Options) -> None:
     from samestep.readers.tables.writing import claim_table, write_table
-    from samestep.utils.saved import read_card, saved_model
+    from samestep.utils.saved import read_model_config, saved_model
 
     folder = saved_model(args.model)
-    task = read_card(folder, "contrastive", "series")["task"] if folder else "contrastive"
+    task = read_model_config(folder, "contrastive", "series")["task"] if folder else "contrastive"
     others = (RecordingOptions, WindowOptions) if task == "contrastive" else (_ImageTextOptions,)
     for name in (each.name for kind in others for each in fields(kind)):
         if getattr(args, name) != getattr(Options, name):

@@ -32,7 +32,7 @@ class Logger:
     def __init__(self, checkpoint_dir: str | os.PathLike[str], accelerator: "Accelerator") -> None:
         self.folder = Path(checkpoint_dir).expanduser()
         self.accelerator = accelerator
-        self.speaks: bool = accelerator.is_main_process
+        self.is_main: bool = accelerator.is_main_process
         self.step = 0
         self.with_step_metric: set[str] = set()  # the trackers that get the step as one more value
         self.skipped: dict[tuple[str, int | None, str], None] = {}  # a set that keeps its order
@@ -41,7 +41,7 @@ class Logger:
         self._board: Any = None
 
     def log_messages(self, *messages: object) -> None:
-        if not self.speaks:
+        if not self.is_main:
             return
         from tqdm import tqdm
 
@@ -62,7 +62,7 @@ class Logger:
 
     def log_scalars(self, scalars: Mapping[str, Any], step: int, prefix: str = "", epoch: int | None = None) -> None:
         """Add a line to metrics.jsonl, and send it to TensorBoard and the other trackers."""
-        if not self.speaks:
+        if not self.is_main:
             return
         values = {prefix + name: float(value) for name, value in scalars.items()}
         self.track(values, step)
@@ -72,7 +72,7 @@ class Logger:
 
     def track(self, values: Mapping[str, float], step: int) -> None:
         """For the trackers alone: timings stay out of metrics.jsonl, so that equal runs give equal files."""
-        if self.speaks:
+        if self.is_main:
             self.open()
             for name, value in values.items():
                 self._board.add_scalar(name, value, step)
@@ -82,9 +82,9 @@ class Logger:
                 else:
                     tracker.log(dict(values), step=step)
 
-    def log_picture(self, name: str, picture: "Image") -> None:
+    def log_image(self, name: str, picture: "Image") -> None:
         """Write `pictures/NAME.png`, replacing the last one. TensorBoard keeps them all, by step."""
-        if not self.speaks:
+        if not self.is_main:
             return
         claim_run_files(self.folder, [each for each in RUN_FILES if fnmatch(f"pictures/{name}.png", each)])
         (path := self.folder / "pictures" / f"{name}.png").parent.mkdir(parents=True, exist_ok=True)
@@ -98,7 +98,7 @@ class Logger:
 
     def log_table(self, name: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         """Write `NAME.csv`, replacing the last one."""
-        if self.speaks:
+        if self.is_main:
             claim_run_files(self.folder, [f"{name}.csv"])
             write_if_changed(self.folder / f"{name}.csv", csv_text(header, rows))
 
@@ -123,7 +123,7 @@ class Logger:
 
     def open(self, resumed_step: int | None = None) -> None:
         """Start writing. TensorBoard forgets what an earlier attempt logged after `resumed_step`."""
-        if not self.speaks or (self._board is not None and resumed_step is None):
+        if not self.is_main or (self._board is not None and resumed_step is None):
             return
         from torch.utils.tensorboard import SummaryWriter
 

@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 
 from samestep.utils.errors import UserError
 
-CARD = "samestep.json"
+MODEL_CONFIG = "samestep.json"
 MODEL_FORMAT = 1
 WEIGHTS = "model.safetensors"
 WEIGHT_FILES = (WEIGHTS, "pytorch_model.bin", "checkpoint.pth")
@@ -19,17 +19,17 @@ WEIGHT_FILES = (WEIGHTS, "pytorch_model.bin", "checkpoint.pth")
 _SIGNS_OF_A_MODEL = (*WEIGHT_FILES, f"{WEIGHTS}.index.json", "adapter_config.json", "scores.json")
 
 
-def write_card(folder: Path, task: str, **settings: Any) -> None:
+def write_model_config(folder: Path, task: str, **settings: Any) -> None:
     card = {"format": MODEL_FORMAT, "task": task, **settings}
-    (folder / CARD).write_text(json.dumps(card, indent=2) + "\n", encoding="utf-8")
+    (folder / MODEL_CONFIG).write_text(json.dumps(card, indent=2) + "\n", encoding="utf-8")
 
 
-def read_card(folder: Path, *tasks: str) -> dict[str, Any]:
+def read_model_config(folder: Path, *tasks: str) -> dict[str, Any]:
     """The card of the model in `folder`, which must be of one of `tasks` if any are named."""
-    if not (folder / CARD).exists():
+    if not (folder / MODEL_CONFIG).exists():
         raise no_model(folder)
-    with reading_model(folder / CARD):
-        card: dict[str, Any] = json.loads((folder / CARD).read_bytes())
+    with reading_model(folder / MODEL_CONFIG):
+        card: dict[str, Any] = json.loads((folder / MODEL_CONFIG).read_bytes())
         version, task = int(card["format"]), card["task"]
     if version > MODEL_FORMAT:
         raise UserError(f"{folder} was saved by a newer samestep (format {version}). Upgrade samestep.")
@@ -40,7 +40,7 @@ def read_card(folder: Path, *tasks: str) -> dict[str, Any]:
 
 def saved_model(path: str | os.PathLike[str]) -> Path | None:
     """The folder with a card that `path` means. This is the one test of whether a model is ours or foreign."""
-    return _first_folder_with([CARD], path)
+    return _first_folder_with([MODEL_CONFIG], path)
 
 
 def find_model(path: str | os.PathLike[str]) -> Path:
@@ -59,10 +59,11 @@ def any_model(path: str | os.PathLike[str]) -> Path | None:
 def no_model(path: str | os.PathLike[str]) -> UserError:
     if weights := _first_folder_with(_SIGNS_OF_A_MODEL, path):
         return UserError(
-            f"{weights} has no {CARD} to say which model its weights belong to. If they are a state dict of your own "
-            "model, open them with samestep.load(path, load=your_function). Otherwise name a samestep run folder."
+            f"{weights} has no {MODEL_CONFIG} to say which model its weights belong to. If they are a state dict of "
+            "your own model, open them with samestep.load(path, load=your_function). Otherwise name a "
+            "samestep run folder."
         )
-    cause = f"holds no samestep model (no {CARD})" if Path(path).expanduser().exists() else "does not exist"
+    cause = f"holds no samestep model (no {MODEL_CONFIG})" if Path(path).expanduser().exists() else "does not exist"
     return UserError(f"{path} {cause}. Name a run folder, or its model/ or best/ folder.")
 
 

@@ -26,7 +26,7 @@ from samestep.engine.checkpoints.model_state import ModelState, frozen_digest, s
 from samestep.engine.checkpoints.optimizer_state import OptimizerState
 from samestep.engine.checkpoints.shards import split_off_shards, write_shards
 from samestep.engine.checkpoints.state import State
-from samestep.engine.data.fingerprints import describe_values
+from samestep.engine.digests import describe_values
 from samestep.engine.distributed.backends import Backend
 from samestep.engine.distributed.collectives import failing_together, on_main
 from samestep.engine.modules import state_tensors

@@ -6,8 +6,9 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
-from samestep.engine.data.fingerprints import describe_data, describe_examples, describe_values
-from samestep.engine.data.order import Source
+from samestep.engine.data.fingerprints import describe_data, describe_examples
+from samestep.engine.data.order import LoaderSpec
+from samestep.engine.digests import describe_values
 from samestep.utils.errors import UserError
 from samestep.utils.files import checksum
 from samestep.utils.old_runs import began_in_0_1, read_differently
@@ -26,7 +27,7 @@ _IMPLIED = {"ema_decay": 0.0, "layer_decay": 1.0, "schedule": "cosine"}
 _WEIGHT_FILES = (".safetensors", ".bin", ".pt", ".pth")
 
 
-def describe_run(args: TrainOptions, train: Source, validation: Sequence[Source]) -> dict[str, Any]:
+def describe_run(args: TrainOptions, train: LoaderSpec, validation: Sequence[LoaderSpec]) -> dict[str, Any]:
     """The checkpointer adds what only it knows: the frozen weights, the optimizers and the schedulers."""
     common = {field.name for field in fields(TrainOptions)}
     options = asdict(args)

@@ -18,7 +18,7 @@ from samestep.utils.errors import UserError
 from samestep.utils.files import read_json
 from samestep.utils.named_sets import name_and_source
 from samestep.utils.options import TrainOptions
-from samestep.utils.saved import CARD
+from samestep.utils.saved import MODEL_CONFIG
 
 _BASES = ("pretrained_weights", "model", "image_model", "text_model")
 # An extended run has had several lengths, and the launcher may set the precision in the option's place.
@@ -38,7 +38,7 @@ def describe_origin(args: TrainOptions) -> dict[str, Any]:
 
 
 def write_model_card(folder: Path, state: State, step: int, metrics: Mapping[str, float | None]) -> None:
-    origin, task = state.identity["origin"], read_json(folder / CARD).get("task")
+    origin, task = state.identity["origin"], read_json(folder / MODEL_CONFIG).get("task")
     on_hub = [name.partition("@")[0] for name in origin["bases"].values() if "/" in name]
     header = {"library_name": "samestep", "tags": ["samestep", *filter(None, [task])]}
     header |= {"base_model": on_hub} if on_hub else {}

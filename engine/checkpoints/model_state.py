@@ -10,13 +10,13 @@ from torch.distributed.tensor import DTensor
 
 from samestep.engine.checkpoints.format import AVERAGE, EXTRA_STATE, WEIGHTS, check_loadable, format_of, load_data
 from samestep.engine.checkpoints.shards import read_shards
-from samestep.engine.data.fingerprints import tensors_digest
+from samestep.engine.digests import tensors_digest
 from samestep.engine.distributed.backends import Backend, copy_into
 from samestep.engine.distributed.collectives import all_gather_objects
 from samestep.engine.modules import changing_tensors, layers_with_extra_state, state_tensors
 from samestep.engine.weights.deferred import Deferred
 from samestep.engine.weights.files import open_tensors
-from samestep.engine.weights.precision import identifying_values, widen
+from samestep.engine.weights.precision import identifying_values, upcast
 from samestep.utils.errors import UserError
 
 _OUTSIDE = "outside the model"
@@ -128,7 +128,7 @@ def load_weights(folder: Path, module: nn.Module) -> None:
     """Into a model that is not being trained, and so with the EMA if the checkpoint has one."""
     saved, tensors = read_weights(folder, module) | read_average(folder), state_tensors(module)
     saved.pop(_OUTSIDE, None)
-    widen(module, saved)
+    upcast(module, saved)
     for name, value in _set_extra_state(module, saved).items():
         copy_into(tensors[name], value)
 

@@ -1,1 +1,1 @@
-"""Which examples make up a step, how they are loaded, and how randomness is seeded."""
+"""Which examples make up a step, and how they are loaded."""

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 
 from accelerate import Accelerator
 
-from samestep.engine.data.fingerprints import describe_values
-from samestep.engine.data.order import IterableStream, Source, Step
+from samestep.engine.data.order import IterableStream, LoaderSpec, Step
+from samestep.engine.digests import describe_values
 from samestep.engine.distributed.collectives import all_gather_objects
 from samestep.utils.errors import UserError
 
@@ -20,7 +20,7 @@ def check_same_data(accelerator: Accelerator, fingerprints: Mapping[str, str]) -
             raise UserError(f"The {name} differs between the processes. {_FIX}")
 
 
-def checked_stream(accelerator: Accelerator, source: Source, steps: Iterator[Step]) -> Iterator[Step]:
+def checked_stream(accelerator: Accelerator, source: LoaderSpec, steps: Iterator[Step]) -> Iterator[Step]:
     """An IterableDataset that shards or shuffles itself shows that only in what it yields."""
     if accelerator.num_processes == 1 or not isinstance(source.dataset, IterableStream):
         return steps

@@ -24,15 +24,13 @@ from torch.utils.data import (
 )
 
 from samestep.engine import internals
-from samestep.engine.data.order import Item, Position, Source, Step, examples_in, micro_batches
-from samestep.engine.data.transfer import Packed, Uploader, to_device
+from samestep.engine.data.order import Item, LoaderSpec, Position, Step, examples_in, micro_batches
+from samestep.engine.data.transfer import Packed, Uploader
 from samestep.engine.data.workers import default_workers
-from samestep.engine.distributed.launch import keep_freed_memory
+from samestep.engine.devices import keep_freed_memory
 from samestep.engine.protocols import FetchesAhead, Streams, implements
 from samestep.engine.randomness.seeding import borrowed_globals, derive_seed, host_generators, seed_globals
 from samestep.utils.errors import BadExample, RunError, UserError
-
-__all__ = ["Loaded", "StepReader", "load_steps", "make_loader", "to_device"]
 
 Failure = UserError | RunError
 _PR_SET_PDEATHSIG = 1
@@ -50,35 +48,37 @@ def make_loader(dataset: Any, collate: Callable[[list[Any]], Any] | None = None)
 
 
 @dataclass
-class Loaded:
+class StepBatch:
     """One process's part of a step."""
 
     epoch: int
     after: Position
     examples: int  # with those that were skipped
     batches: list[Any] = field(default_factory=list)
-    numbers: list[list[int]] = field(default_factory=list)  # of each micro-batch's examples; none in a filler
+    numbers: list[list[int]] = field(default_factory=list)  # of each micro-batch's examples; none in a dummy batch
     skipped: list[BadExample] = field(default_factory=list)
-    keys: list[list[int]] = field(default_factory=list)  # for dropout: of each micro-batch's examples, a filler's too
+    keys: list[list[int]] = field(
+        default_factory=list
+    )  # for dropout: of each micro-batch's examples, a dummy batch's too
     places: range | None = None  # under --bitwise: of these micro-batches among the step's
     collate_is_random: bool = False  # looked at in the first step
     on_device: list[Any] = field(default_factory=list)  # the batches, until the next step is asked for
     next_failure: Failure | None = None  # why the step after this one could not be loaded
     step: Step | None = None  # what it was loaded from. A loader worker does not send that back
 
-    def pin_memory(self) -> "Loaded":
+    def pin_memory(self) -> "StepBatch":
         self.batches = recursively_apply(torch.Tensor.pin_memory, self.batches)
         return self
 
 
 class StepReader(Dataset[Any]):
-    def __init__(self, source: Source, seed: int, processes: int, rank: int, micro_batch_size: int) -> None:
+    def __init__(self, source: LoaderSpec, seed: int, processes: int, rank: int, micro_batch_size: int) -> None:
         self.dataset, self.collate, self.worker_init_fn = source.dataset, source.collate, source.worker_init_fn
         self.seed, self.processes, self.rank, self.micro_batch_size = seed, processes, rank, micro_batch_size
         self.items_are_batches, self.bitwise = source.items_are_batches, source.bitwise
         self.tensors = _plain_tensors(source)
 
-    def __getitem__(self, step: Any) -> Loaded | Failure:
+    def __getitem__(self, step: Any) -> StepBatch | Failure:
         if isinstance(step, Failure):
             return step
         try:
@@ -87,8 +87,8 @@ class StepReader(Dataset[Any]):
             # Raised in a worker, it would reach the user with a traceback folded into its message.
             return _as_failure(error)
 
-    def load(self, step: Step) -> Loaded:
-        loaded = Loaded(step.epoch, step.after, 0)
+    def load(self, step: Step) -> StepBatch:
+        loaded = StepBatch(step.epoch, step.after, 0)
         pieces, loaded.places = micro_batches(step, self.processes, self.rank, self.micro_batch_size, self.bitwise)
         if implements(self.dataset, FetchesAhead):
             self.dataset.fetch_ahead([key for piece in pieces for _, key in piece])
@@ -101,17 +101,17 @@ class StepReader(Dataset[Any]):
                 loaded.numbers.append(numbers)
                 continue
             examples = list(self._read(piece, step.epoch, loaded.skipped))
-            is_filler = not examples
-            if is_filler:
-                # Every process must run forward and backward equally often, so this one runs a filler of no weight.
+            is_dummy = not examples
+            if is_dummy:
+                # Every process must run forward and backward equally often, so this one runs a dummy batch of weight 0.
                 size = 1 if self.items_are_batches else min(2, self.micro_batch_size)
                 examples = list(islice(self._read(step.items, step.epoch, []), size))
             numbers = self._add_batch(loaded, examples) if examples else []
-            loaded.numbers.append([] if is_filler else numbers)
+            loaded.numbers.append([] if is_dummy else numbers)
         loaded.examples = sum(map(len, loaded.numbers)) + len(loaded.skipped)
         return loaded
 
-    def _add_batch(self, loaded: Loaded, examples: list[tuple[int, Any]]) -> list[int]:
+    def _add_batch(self, loaded: StepBatch, examples: list[tuple[int, Any]]) -> list[int]:
         """Returns its examples' numbers."""
         numbers, contents = map(list, zip(*examples, strict=True))
         before = host_generators() if loaded.epoch == 0 and loaded.after.step <= 1 else None
@@ -146,7 +146,7 @@ class StepReader(Dataset[Any]):
             self.worker_init_fn(worker)
 
 
-def _plain_tensors(source: Source) -> tuple[torch.Tensor, ...]:
+def _plain_tensors(source: LoaderSpec) -> tuple[torch.Tensor, ...]:
     """Those of a TensorDataset whose micro-batches can be taken at once: nothing in it draws, so nothing is seeded."""
     if type(source.dataset) is not TensorDataset or source.collate is not default_collate or source.order.is_custom:
         return ()
@@ -163,13 +163,13 @@ class _Steps(Sampler[Step | Failure]):
 
 
 def load_steps(
-    source: Source,
+    source: LoaderSpec,
     steps: Iterator[Step],
     accelerator: Accelerator,
     seed: int,
     micro_batch_size: int,
     workers: int | None,
-) -> Generator[Loaded, None, None]:
+) -> Generator[StepBatch, None, None]:
     """Each step comes once the next is loaded too, so that one's copy to the device overlaps this one's compute.
 
     Without a number of `workers`, the cores, the device and the first step decide it.
@@ -184,17 +184,17 @@ def load_steps(
             asked_for.append(step)
             yield step
 
-    def fetch() -> Loaded | Failure | None:
+    def fetch() -> StepBatch | Failure | None:
         # Loading here seeds the generators, and loading in a worker does not. The caller must see no difference.
         with borrowed_globals(torch.device("cpu")):
             loaded = next(results, None)
-        if isinstance(loaded, Loaded):
+        if isinstance(loaded, StepBatch):
             loaded.step, loaded.on_device = asked_for.popleft(), uploader.start(loaded.batches)
         return loaded
 
     with closing(_results(reader, _until_failure(noted()), device, workers)) as results:
         following = fetch()
-        while isinstance(following, Loaded):
+        while isinstance(following, StepBatch):
             loaded = following
             uploader.finish(loaded.on_device)
             following = fetch()
@@ -207,7 +207,7 @@ def load_steps(
 
 def _results(
     reader: StepReader, steps: Iterator[Step | Failure], device: torch.device, workers: int | None
-) -> Generator[Loaded | Failure, None, None]:
+) -> Generator[StepBatch | Failure, None, None]:
     """One loader serves all epochs, so workers start once and read ahead across an epoch's end."""
     start_method = "fork" if workers is None else None
     if workers is None:

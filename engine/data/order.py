@@ -40,7 +40,7 @@ class Step:
     batch_sizes: list[int] | None = None  # in items, where the loader has made the batches
 
 
-class Source:
+class LoaderSpec:
     """What a DataLoader, prepared or not, says about its data.
 
     The engine does the batching itself, unless the loader has a batch sampler or its items are batches already. Then

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import psutil
 import torch
 
-from samestep.engine.data.order import Source
+from samestep.engine.data.order import LoaderSpec
 from samestep.engine.data.transfer import packed_size
 from samestep.utils.cores import Unasked, choose_workers, cores_of_rank
 from samestep.utils.logger import Logger
@@ -20,7 +20,7 @@ _STEPS_HELD, _MEMORY_SHARE = 3, 0.5
 _FEWEST_STEPS, _FEWEST_SECONDS = 5, 3.0  # of waiting, before a run is judged
 
 
-def asked_workers(args: TrainOptions, source: Source) -> int | None:
+def asked_workers(args: TrainOptions, source: LoaderSpec) -> int | None:
     """By --num_workers, or else by the user's own DataLoader. None leaves the choice to the engine."""
     return (source.num_workers or None) if isinstance(args.num_workers, Unasked | None) else args.num_workers
 

@@ -25,7 +25,7 @@ from samestep.engine.optim.optimizers import Optimizers, local_bytes, unwrap_opt
 from samestep.engine.protocols import PlansWindow, Window, implements, stays_sharded
 from samestep.engine.weights.deferred import values_of
 from samestep.engine.weights.placement import load_deferred
-from samestep.engine.weights.precision import widen
+from samestep.engine.weights.precision import upcast
 from samestep.utils.errors import UserError
 
 
@@ -162,7 +162,7 @@ class Backend:
         requires_grad = [each.requires_grad for each in self._parameters]
         if requires_grad != self._requires_grad:
             self._requires_grad = requires_grad
-            widen(self.module, changing_tensors(self.module))
+            upcast(self.module, changing_tensors(self.module))
             self._wrap_again()
 
     def begin_window(self, window: Window, closures: int) -> int:
@@ -258,7 +258,7 @@ class Backend:
         return {name: tensor.detach() for name, tensor in tensors.items()}
 
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
-        widen(self.module, weights)
+        upcast(self.module, weights)
         tensors = state_tensors(self.module)
         for name, value in weights.items():
             copy_into(tensors[name], value)

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from samestep.engine.data.fingerprints import describe_values, tensors_digest
+from samestep.engine.digests import describe_values, tensors_digest
 from samestep.engine.distributed.backends import Backend
 from samestep.engine.distributed.collectives import all_gather_objects
 from samestep.engine.modules import batch_norms, layers_with_extra_state, state_tensors
@@ -53,7 +53,7 @@ class Bitwise(Backend):
     def add_micro_batch(self, losses: Mapping[str, Tensor]) -> None:
         gradients: Gradients = [each.grad for each in self.trainable]
         self.zero_grad()
-        if self._done == len(self._places):  # this process had no micro-batch, and ran a filler
+        if self._done == len(self._places):  # this process had no micro-batch, and ran a dummy batch
             return
         self._losses.append({name: loss.detach() for name, loss in losses.items()})
         leaves = self._places[self._done : self._done + 1]

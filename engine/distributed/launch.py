@@ -1,8 +1,7 @@
-"""Starting a run: the Accelerator, and making sure that it is the one that was asked for."""
+"""Making the Accelerator, and making sure that it is the one that was asked for."""
 
 import atexit
 import contextlib
-import ctypes
 import os
 import sys
 import warnings
@@ -21,25 +20,21 @@ from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
 from accelerate.utils import FullyShardedDataParallelPlugin, is_torch_version
 
 from samestep.engine import internals
-from samestep.engine.checkpoints import run_folder
-from samestep.engine.devices import allow_tf32, avoid_planned_attention, has_bf16
-from samestep.engine.distributed.collectives import all_gather_objects, on_main
-from samestep.engine.randomness.seeding import seed_globals
+from samestep.engine.devices import allow_tf32, avoid_planned_attention, has_bf16, keep_freed_memory
+from samestep.engine.distributed.collectives import all_gather_objects
 from samestep.utils.errors import UserError, require
-from samestep.utils.logger import Logger
 from samestep.utils.options import TrainOptions
 
 # The others wait while the first process checks a large data set. `limit_waiting` then shortens this.
 _PATIENCE = InitProcessGroupKwargs(timeout=timedelta(hours=6))
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _started: WeakSet[Accelerator] = WeakSet()  # a script that makes its own Accelerator keeps its own timeout
 
 
-def start_run(args: TrainOptions) -> tuple[Accelerator, Logger]:
-    """Join the other processes, claim the run folder, and seed the generators that will draw the first weights."""
+def make_accelerator(args: TrainOptions, began_in_fp32: bool) -> Accelerator:
+    """Join the other processes, and set this one up for its device."""
     device = torch.accelerator.current_accelerator(check_available=True)
     on_cpu = device is None or _asked("CPU")
-    precision = _precision(args, torch.device("cpu") if device is None or on_cpu else device)
+    precision = _precision(args, torch.device("cpu") if device is None or on_cpu else device, began_in_fp32)
     if _asked("FSDP"):
         check_fsdp_support()
     if _asked("DEEPSPEED"):
@@ -65,13 +60,8 @@ def start_run(args: TrainOptions) -> tuple[Accelerator, Logger]:
         allow_tf32(args.tf32)
         avoid_planned_attention()
     _quieten(accelerator)
-
-    logger = Logger(args.checkpoint_dir, accelerator)
     check_launch(accelerator, args, precision)
-    if not args.test_only:  # which claims each file as it writes it
-        on_main(accelerator, lambda: run_folder.claim(logger.folder, args), f"claim {logger.folder}")
-    seed_globals(args.seed, "model", device=accelerator.device)
-    return accelerator, logger
+    return accelerator
 
 
 def limit_waiting(accelerator: Accelerator, args: TrainOptions) -> None:
@@ -156,10 +146,9 @@ def _asked(feature: str) -> bool:
     return os.environ.get(f"ACCELERATE_USE_{feature}", "").lower() in ("1", "true")
 
 
-def _precision(args: TrainOptions, device: torch.device) -> str:
+def _precision(args: TrainOptions, device: torch.device, began_in_fp32: bool) -> str:
     asked = args.mixed_precision or _launcher_precision()
     if asked is None:
-        began_in_fp32 = args.start_epoch != 0 and run_folder.stored_precision(args.checkpoint_dir) == "no"
         asked = "no" if device.type == "cpu" or began_in_fp32 else "auto"
     if asked != "auto":
         return asked
@@ -223,14 +212,6 @@ def _use_all_cores() -> None:
         asked = psutil.Process().parent().environ().get("OMP_NUM_THREADS", "")
         share = cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
         torch.set_num_threads(max(1, int(asked) if asked.isdigit() else share))
-
-
-def keep_freed_memory() -> None:
-    """glibc hands a step's activations back to the system, which then has to clear each page again in the next step."""
-    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
-        for size in (32 << 20, 128 << 20):  # before version 2.35 it refuses the second
-            mallopt(_M_MMAP_THRESHOLD, size)
-        mallopt(_M_TRIM_THRESHOLD, -1)  # never
 
 
 def _leave_group() -> None:

@@ -12,22 +12,23 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from samestep.engine import internals
-from samestep.engine.data.fingerprints import describe_values, tensors_digest
-from samestep.engine.data.loading import Loaded, StepReader, to_device
-from samestep.engine.data.order import Item, IterableStream, Position, Source, Step
+from samestep.engine.data.loading import StepBatch, StepReader
+from samestep.engine.data.order import Item, IterableStream, LoaderSpec, Position, Step
+from samestep.engine.data.transfer import to_device
+from samestep.engine.digests import describe_values, tensors_digest
 from samestep.engine.distributed.backends import Backend, copy_into, is_sharded
 from samestep.engine.distributed.launch import precision_in_use
 from samestep.engine.modules import layers_with_extra_state
-from samestep.engine.plans import losses_of
+from samestep.engine.protocols import losses_of
 from samestep.engine.randomness.seeding import borrowed_globals
 from samestep.engine.randomness.step import StepRandomness
 
 
 @dataclass
-class Trial:
+class DryRun:
     backend: Backend
     randomness: StepRandomness
-    source: Source
+    source: LoaderSpec
     seed: int
     _watching: Any = None  # the parameters, while `restoring`
 
@@ -36,11 +37,11 @@ class Trial:
         """A plain IterableDataset may hand out each example only once."""
         return isinstance(self.source.dataset, IterableStream)
 
-    def load(self, items: list[Item]) -> Loaded:
+    def load(self, items: list[Item]) -> StepBatch:
         """One micro-batch, or none if no example can be read."""
         return StepReader(self.source, self.seed, 1, 0, len(items)).load(Step(0, items, Position()))
 
-    def run(self, loaded: Loaded, keeps_gradients: bool = True) -> None:
+    def run(self, loaded: StepBatch, keeps_gradients: bool = True) -> None:
         """Call it inside `restoring`. Under FSDP all processes must call it together, and otherwise none waits."""
         if not loaded.batches:
             return
@@ -66,7 +67,7 @@ class Trial:
                     hooks.enter_context(parameter.register_hook(_without_memory))
                 torch.autograd.grad(loss, self.backend.trainable, allow_unused=True)
 
-    def changes_model(self, loaded: Loaded) -> bool:
+    def changes_model(self, loaded: StepBatch) -> bool:
         """Whether a forward pass leaves a trace, as BatchNorm's statistics, a queue and a momentum encoder do."""
         with self.restoring() as has_changed:
             self.run(loaded, keeps_gradients=False)

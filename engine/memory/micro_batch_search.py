@@ -12,13 +12,13 @@ import torch
 from accelerate.utils import recursively_apply
 
 from samestep.engine.checkpoints.state import State
-from samestep.engine.data.loading import Loaded
+from samestep.engine.data.loading import StepBatch
 from samestep.engine.data.order import UNCUT, Item, Position
 from samestep.engine.devices import MeasuresMemory, empty_cache, memory_meter
 from samestep.engine.distributed.backends import Backend, is_sharded
 from samestep.engine.distributed.collectives import all_gather_objects
 from samestep.engine.memory.activations import counting_saved, host_memory
-from samestep.engine.memory.dry_run import Trial
+from samestep.engine.memory.dry_run import DryRun
 from samestep.engine.modules import batch_norms
 from samestep.utils.errors import UserError
 from samestep.utils.logger import Logger
@@ -30,8 +30,8 @@ from samestep.utils.options import TrainOptions
 _MARGIN, _MARGIN_ON_RESUME = 0.06, 0.02
 
 
-def choose_micro_batch(args: TrainOptions, state: State, trial: Trial, logger: Logger) -> int:
-    accelerator, source, asked = trial.backend.accelerator, trial.source, args.micro_batch_size
+def choose_micro_batch(args: TrainOptions, state: State, dry_run: DryRun, logger: Logger) -> int:
+    accelerator, source, asked = dry_run.backend.accelerator, dry_run.source, args.micro_batch_size
     processes = 1 if args.bitwise else accelerator.num_processes  # then the micro-batches are those of a single process
     share = math.ceil(args.batch_size / processes)
     if args.bitwise and asked == "auto":
@@ -43,7 +43,7 @@ def choose_micro_batch(args: TrainOptions, state: State, trial: Trial, logger: L
     searches_unasked = asked is None and accelerator.device.type != "cpu" and not (uncut or args.bitwise)
     if asked == "auto" or searches_unasked:
         is_resumed = bool(state.step) and state.processes == processes
-        search = Search(trial, share, _MARGIN_ON_RESUME if is_resumed else _MARGIN, bool(args.ema_decay))
+        search = Search(dry_run, share, _MARGIN_ON_RESUME if is_resumed else _MARGIN, bool(args.ema_decay))
         most = min(share, state.micro_batch_size) if is_resumed else share
         return search.largest(most) if asked == "auto" else _default(search, most, logger)
     share = UNCUT if uncut else share
@@ -52,7 +52,7 @@ def choose_micro_batch(args: TrainOptions, state: State, trial: Trial, logger: L
 
 def _default(search: "Search", most: int, logger: Logger) -> int:
     """Nobody asked for this search, so it never ends a run: the first step will show any real fault."""
-    if not search.is_possible or search.trial.may_use_up_data:
+    if not search.is_possible or search.dry_run.may_use_up_data:
         return most
     search.forgives = True
     try:
@@ -63,7 +63,9 @@ def _default(search: "Search", most: int, logger: Logger) -> int:
         size, search.fault = 0, repr(error)
     if not size and search.fault is not None:
         size = most
-        logger.warn(f"No micro-batch size could be tried, so all examples go at once. The trial raised {search.fault}.")
+        logger.warn(
+            f"No micro-batch size could be tried, so all examples go at once. The dry_run raised {search.fault}."
+        )
     size = min(all_gather_objects(search.backend.accelerator, max(1, size)))
     if size < most:
         logger.log_messages(f"{most} examples at once do not fit in the device's memory. The step stays the same.")
@@ -74,7 +76,7 @@ def _default(search: "Search", most: int, logger: Logger) -> int:
 class Search:
     """Tries forward and backward on the longest examples."""
 
-    trial: Trial
+    dry_run: DryRun
     share: int  # one process's examples in a step
     margin: float
     averages: bool  # whether the run keeps an EMA
@@ -83,7 +85,7 @@ class Search:
 
     @property
     def backend(self) -> Backend:
-        return self.trial.backend
+        return self.dry_run.backend
 
     @property
     def device(self) -> torch.device:
@@ -109,7 +111,7 @@ class Search:
         while sizes[-1] > smallest:
             sizes.append(math.ceil(sizes[-1] / 2))
         try:
-            with self.trial.restoring():
+            with self.dry_run.restoring():
                 if is_sharded(self.backend.module) and meter is not None:
                     good = self._predict(items, sizes[::-1], meter)
                 else:
@@ -125,17 +127,17 @@ class Search:
         return most if good == len(items) else good
 
     def _longest(self, count: int) -> list[Item]:
-        if self.trial.source.lengths is None:
-            return next(self.trial.source.steps(self.trial.seed, count, Position(), training=False)).items[:count]
-        return [(index, index) for index in np.argsort(self.trial.source.lengths)[::-1][:count].tolist()]
+        if self.dry_run.source.lengths is None:
+            return next(self.dry_run.source.steps(self.dry_run.seed, count, Position(), training=False)).items[:count]
+        return [(index, index) for index in np.argsort(self.dry_run.source.lengths)[::-1][:count].tolist()]
 
     def _fits(self, items: list[Item]) -> bool:
         try:
-            loaded = self.trial.load(items)
+            loaded = self.dry_run.load(items)
             # With gradient accumulation, the gradients are there from the start, and a pass adds to them.
             accumulates = len(items) < self.share
             with self._limited(self._reserve(loaded, accumulates)):
-                self.trial.run(loaded, keeps_gradients=not accumulates)
+                self.dry_run.run(loaded, keeps_gradients=not accumulates)
             return True
         except Exception as error:
             if not (self.forgives or is_out_of_memory(error)):
@@ -151,8 +153,8 @@ class Search:
         meter.reset_peak_memory_stats(self.device)
         last_size, last_peak = 0, meter.max_memory_allocated(self.device)
         for size, larger in pairwise(sizes):
-            loaded = self.trial.load(items[:size])
-            self.trial.run(loaded)
+            loaded = self.dry_run.load(items[:size])
+            self.dry_run.run(loaded)
             peak = meter.max_memory_allocated(self.device)
             per_example = (peak - last_peak) / (size - last_size)
             needed = peak + per_example * (larger - size) + self._reserve(loaded, accumulates=True)
@@ -161,7 +163,7 @@ class Search:
             last_size, last_peak = size, peak
         return sizes[-1]
 
-    def _reserve(self, loaded: Loaded, accumulates: bool) -> int:
+    def _reserve(self, loaded: StepBatch, accumulates: bool) -> int:
         """Bytes that a real step adds: the optimizer's state, earlier gradients, and the examples of two steps."""
         state = self.backend.state_bytes(self.averages)
         if self.device.type == "cpu":  # where only what autograd saves is counted

@@ -4,19 +4,27 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, resolve_name
 
-from samestep.engine.data.loading import Loaded
 from samestep.engine.distributed.collectives import all_gather_objects
 from samestep.engine.randomness import dropout, dropout_masks
 from samestep.engine.randomness.dropout_masks import Layout
 from samestep.engine.randomness.seeding import RandomState, derive_seed, host_generators, seed_globals
 from samestep.utils.logger import Logger
 from samestep.utils.options import TrainOptions
+
+
+class MicroBatches(Protocol):
+    """What randomness is keyed by, of the loader's `StepBatch`."""
+
+    batches: list[Any]
+    keys: list[list[int]]
+    places: range | None
+    collate_is_random: bool
 
 
 class StepRandomness:
@@ -31,7 +39,7 @@ class StepRandomness:
         seed_globals(self.args.seed, "step", step, rank, device=self.device)
 
     @contextmanager
-    def of_step(self, step: int, loaded: Loaded) -> Iterator[Callable[[int], Any]]:
+    def of_step(self, step: int, loaded: MicroBatches) -> Iterator[Callable[[int], Any]]:
         """Yields the context in which to run the micro-batch of a given index. The first step is also audited."""
         is_audited = step == 1 and self.keyed is not None
         dropout.unkeyed.clear()
@@ -53,7 +61,7 @@ class StepRandomness:
                 )
 
     @contextmanager
-    def _of_micro_batch(self, step: int, loaded: Loaded, is_audited: bool, index: int) -> Iterator[None]:
+    def _of_micro_batch(self, step: int, loaded: MicroBatches, is_audited: bool, index: int) -> Iterator[None]:
         seed = self.args.seed
         place = (self.logger.accelerator.process_index, index)
         if loaded.places is not None:

@@ -11,9 +11,9 @@ from typing import Any
 import psutil
 from tqdm import tqdm
 
-from samestep.engine.data.loading import Loaded
+from samestep.engine.data.loading import StepBatch
 from samestep.engine.devices import memory_meter
-from samestep.engine.reporting.step_result import Outcome
+from samestep.engine.reporting.step_result import StepResult
 from samestep.engine.reporting.throughput import Throughput
 from samestep.utils.logger import Logger
 
@@ -41,7 +41,7 @@ class Progress:
             total=total,
             initial=step,
             file=sys.stdout,
-            disable=not (self.logger.speaks and sys.stdout.isatty()),
+            disable=not (self.logger.is_main and sys.stdout.isatty()),
             dynamic_ncols=True,
             leave=False,
             bar_format="{n_fmt}/{total_fmt} |{bar}| {desc}",
@@ -54,8 +54,8 @@ class Progress:
         yield
         self.waiting += time.perf_counter() - self.step_began
 
-    def update(self, step: int, loaded: Loaded, outcome: Outcome) -> None:
-        now, examples = time.perf_counter(), int(outcome.counts.examples)
+    def update(self, step: int, loaded: StepBatch, result: StepResult) -> None:
+        now, examples = time.perf_counter(), int(result.counts.examples)
         self.examples += examples
         self.working += now - self.step_began
         work = self.throughput.work(loaded, examples) | {"seconds": now - self.step_began}
@@ -64,11 +64,11 @@ class Progress:
         self.settled.update(work)
         self.recent.update(work)
         pause = _SECONDS_BETWEEN_LINES if self.bar.disable else 0.2
-        if self.logger.speaks and (now - self.last_shown >= pause or step in (self.first + 1, self.total)):
+        if self.logger.is_main and (now - self.last_shown >= pause or step in (self.first + 1, self.total)):
             self.last_shown = now
             left = tqdm.format_interval((now - self.began) / (step - self.first) * (self.total - step))
-            lr = outcome.lrs.get("lr", math.nan)
-            text = f"loss {outcome.loss:.4f}  lr {lr:.2e}  {self._speed()}  {self._memory():.1f} GB  {left} left"
+            lr = result.lrs.get("lr", math.nan)
+            text = f"loss {result.loss:.4f}  lr {lr:.2e}  {self._speed()}  {self._memory():.1f} GB  {left} left"
             if self.bar.disable:
                 self.logger.log_messages(f"step {step}/{self.total}  {text}")
             else:

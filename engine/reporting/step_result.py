@@ -12,7 +12,7 @@ from torch import Tensor
 from samestep.engine.distributed.collectives import all_gather_objects, all_reduce, wide_float
 
 
-class Counts(NamedTuple):
+class RankCounts(NamedTuple):
     """What each process alone knows, and all must act on. These are summed along with the loss."""
 
     examples: float
@@ -22,10 +22,10 @@ class Counts(NamedTuple):
 
 
 @dataclass
-class Outcome:
+class StepResult:
     loss: float
     grad_norm: float
-    counts: Counts
+    counts: RankCounts
     local_losses: dict[str, float]  # this process's part of the other losses, whose names may differ elsewhere
     has_other_losses: bool
     lrs: dict[str, float]  # as the optimizer had them
@@ -36,9 +36,9 @@ class Outcome:
         accelerator: Accelerator,
         losses: Mapping[str, Tensor],
         grad_norm: Tensor,
-        counts: Counts,
+        counts: RankCounts,
         lrs: dict[str, float],
-    ) -> "Outcome":
+    ) -> "StepResult":
         device, dtype = accelerator.device, wide_float(accelerator.device)
         others = [name for name in losses if name != "loss"]
 
@@ -51,7 +51,7 @@ class Outcome:
         values = torch.cat([summed, *vector(grad_norm, *(losses[name] for name in others))]).tolist()
         loss, other_count, *total = values[: len(summed)]
         norm, *parts = values[len(summed) :]
-        return cls(loss, norm, Counts(*total), dict(zip(others, parts, strict=True)), other_count > 0, lrs)
+        return cls(loss, norm, RankCounts(*total), dict(zip(others, parts, strict=True)), other_count > 0, lrs)
 
     @property
     def finite(self) -> bool:

@@ -12,12 +12,12 @@ from torch import nn
 from torch.utils.flop_counter import flop_registry
 
 from samestep.engine import internals
-from samestep.engine.data.loading import Loaded
+from samestep.engine.data.loading import StepBatch
 from samestep.engine.data.order import Position
 from samestep.engine.devices import device_name
 from samestep.engine.distributed.backends import is_sharded
 from samestep.engine.distributed.collectives import all_gather_objects
-from samestep.engine.memory.dry_run import Trial
+from samestep.engine.memory.dry_run import DryRun
 from samestep.engine.protocols import CountsWork, implements
 from samestep.utils.options import TrainOptions
 
@@ -48,22 +48,22 @@ class Throughput:
     flops_per_unit: float = 0.0  # of the first thing that the model counts, or else of an example
 
     @classmethod
-    def of(cls, args: TrainOptions, trial: Trial, micro_batch_size: int) -> "Throughput":
+    def of(cls, args: TrainOptions, dry_run: DryRun, micro_batch_size: int) -> "Throughput":
         """Where the device's peak is known, this counts the FLOPs of a few examples. All processes call it."""
-        accelerator, module = trial.backend.accelerator, trial.backend.module
+        accelerator, module = dry_run.backend.accelerator, dry_run.backend.module
         peak = peak_flops(device_name(accelerator.device))
         # Under FSDP a pass is a collective, so either all processes make it or none does.
-        if not all(all_gather_objects(accelerator, peak is not None)) or peak is None or trial.may_use_up_data:
+        if not all(all_gather_objects(accelerator, peak is not None)) or peak is None or dry_run.may_use_up_data:
             return cls(module)
         try:
-            step = next(trial.source.steps(args.seed, args.batch_size, Position(), training=True))
-            count = 1 if trial.source.items_are_batches else min(_SAMPLE, micro_batch_size)
+            step = next(dry_run.source.steps(args.seed, args.batch_size, Position(), training=True))
+            count = 1 if dry_run.source.items_are_batches else min(_SAMPLE, micro_batch_size)
             stride = math.ceil(len(step.items) / count)
             items = step.items[stride // 2 :: stride]  # they may be sorted by length
-            with trial.restoring():
-                loaded = trial.load(items)
+            with dry_run.restoring():
+                loaded = dry_run.load(items)
                 with FlopCounter() as counter:  # type: ignore[no-untyped-call]
-                    trial.run(loaded)
+                    dry_run.run(loaded)
             units = next(iter(cls(module).work(loaded, loaded.examples).values()))
             return cls(module, peak * accelerator.num_processes, counter.flops / units)
         except Exception:  # a figure for the curious must not end a run, and the first step shows any real fault
@@ -71,7 +71,7 @@ class Throughput:
                 raise
             return cls(module)
 
-    def work(self, loaded: Loaded, examples: int) -> dict[str, float]:
+    def work(self, loaded: StepBatch, examples: int) -> dict[str, float]:
         """A step's counts. Each process has a like share of the lengths, so this one's are scaled up to all."""
         own: Counter[str] = Counter()
         for batch, numbers in zip(loaded.batches, loaded.numbers, strict=False):

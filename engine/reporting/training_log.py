@@ -8,7 +8,7 @@ from typing import Any
 
 from samestep.engine.checkpoints.run_folder import RESULTS
 from samestep.engine.checkpoints.state import State
-from samestep.engine.data.order import UNCUT, Source
+from samestep.engine.data.order import UNCUT, LoaderSpec
 from samestep.engine.distributed.backends import Backend
 from samestep.engine.distributed.collectives import on_main
 from samestep.engine.distributed.launch import precision_in_use
@@ -47,7 +47,9 @@ def start_logs(args: TrainOptions, state: State, logger: Logger) -> None:
                 tracker.run.define_metric("*", step_metric="step")
 
 
-def announce(args: TrainOptions, state: State, backend: Backend, source: Source, steps: int, logger: Logger) -> None:
+def announce(
+    args: TrainOptions, state: State, backend: Backend, source: LoaderSpec, steps: int, logger: Logger
+) -> None:
     accelerator = backend.accelerator
     trained = sum(each.numel() for each in backend.trainable)
     total = count_parameters(backend.module) + sum(each.numel() for each in backend.outside)

@@ -10,13 +10,13 @@ import torch
 
 from samestep.engine.checkpoints import run_folder
 from samestep.engine.checkpoints.state import State
-from samestep.engine.data.loading import Loaded, load_steps
-from samestep.engine.data.order import Position, Source
+from samestep.engine.data.loading import StepBatch, load_steps
+from samestep.engine.data.order import LoaderSpec, Position
 from samestep.engine.distributed.backends import Backend
 from samestep.engine.distributed.collectives import all_gather_objects, on_main
 from samestep.engine.modules import evaluation_mode
-from samestep.engine.plans import losses_of
-from samestep.engine.reporting.step_result import Outcome
+from samestep.engine.protocols import losses_of
+from samestep.engine.reporting.step_result import StepResult
 from samestep.utils.bad_examples import check_bad_fraction
 from samestep.utils.errors import RunError, UserError
 from samestep.utils.logger import Logger
@@ -35,16 +35,16 @@ class Health:
     args: TrainOptions
     state: State
     backend: Backend
-    source: Source
+    source: LoaderSpec
     logger: Logger
 
-    def note(self, loaded: Loaded, outcome: Outcome) -> None:
+    def note(self, loaded: StepBatch, result: StepResult) -> None:
         state, scaler = self.state, self.backend.accelerator.scaler
-        self._count_dropped(loaded, outcome)
-        if outcome.finite:
+        self._count_dropped(loaded, result)
+        if result.finite:
             state.skipped_in_a_row = 0
-            state.loss_ceiling = state.loss_ceiling or _EXPLODED * abs(outcome.loss)
-            if outcome.loss <= state.loss_ceiling:
+            state.loss_ceiling = state.loss_ceiling or _EXPLODED * abs(result.loss)
+            if result.loss <= state.loss_ceiling:
                 state.sound_step = state.step - 1
             else:
                 state.loss_ceiling *= _CEILING_GROWTH
@@ -52,7 +52,7 @@ class Health:
         state.skipped_steps += 1
         cause = "its loss or gradient is not finite" if loaded.batches else "none of its examples can be used"
         # fp16 overflows on purpose while its scale settles.
-        is_settling = scaler is not None and math.isfinite(outcome.loss) and scaler.get_scale() > 1
+        is_settling = scaler is not None and math.isfinite(result.loss) and scaler.get_scale() > 1
         if is_settling:
             cause = f"fp16 overflowed. The loss scale is now {scaler.get_scale():g}"
         self.logger.warn(f"step {state.step} is skipped: {cause}.")
@@ -116,11 +116,11 @@ class Health:
         start = f"goes on from {run_folder.checkpoint_path(folder, step)}" if step else "starts again"
         raise RunError(f"{symptom}. Check the data, or lower --base_lr; the run then {start}.")
 
-    def _count_dropped(self, loaded: Loaded, outcome: Outcome) -> None:
+    def _count_dropped(self, loaded: StepBatch, result: StepResult) -> None:
         state, logger = self.state, self.logger
-        state.examples_seen += int(outcome.counts.examples)
-        state.examples_dropped += int(outcome.counts.dropped)
-        if outcome.counts.dropped:
+        state.examples_seen += int(result.counts.examples)
+        state.examples_dropped += int(result.counts.dropped)
+        if result.counts.dropped:
             bad = sorted(itertools.chain(*all_gather_objects(self.backend.accelerator, loaded.skipped)), key=str)
             new = [each for each in bad if (each.file, each.row, each.reason) not in logger.skipped]
             state.dropped += [[each.file, each.reason, each.row] for each in new]

@@ -8,7 +8,7 @@ from typing import Any, get_type_hints
 import numpy as np
 from accelerate import Accelerator
 
-from samestep.engine.data.order import Source
+from samestep.engine.data.order import LoaderSpec
 from samestep.engine.optim.optimizers import Optimizers
 from samestep.engine.optim.schedule import peak_lr
 from samestep.utils.config import ALIASES
@@ -26,7 +26,7 @@ _USERS_OWN = (
 
 
 def resolve_options(
-    args: Any, source: Source, accelerator: Accelerator, logger: Logger, optimizer: Any = None
+    args: Any, source: LoaderSpec, accelerator: Accelerator, logger: Logger, optimizer: Any = None
 ) -> TrainOptions:
     """What a Namespace does not say comes from its loader and optimizer. It gets no clipping or warm-up unasked."""
     if isinstance(args, TrainOptions):

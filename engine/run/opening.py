@@ -19,7 +19,7 @@ from samestep.engine.checkpoints.identity import compare_runs, describe_run
 from samestep.engine.checkpoints.model_card import create_repository, describe_origin
 from samestep.engine.checkpoints.state import State
 from samestep.engine.data.agreement import check_same_data
-from samestep.engine.data.order import Source
+from samestep.engine.data.order import LoaderSpec
 from samestep.engine.distributed.backends import Backend, unwrap
 from samestep.engine.distributed.bitwise import Bitwise
 from samestep.engine.distributed.collectives import disk_failure, on_main
@@ -29,7 +29,7 @@ from samestep.engine.distributed.stopping import catching_signals
 from samestep.engine.distributed.zero import Zero
 from samestep.engine.evaluation import named_loaders
 from samestep.engine.memory.activations import graph_memory
-from samestep.engine.memory.dry_run import Trial
+from samestep.engine.memory.dry_run import DryRun
 from samestep.engine.memory.micro_batch_search import choose_micro_batch
 from samestep.engine.memory.retry import Retry
 from samestep.engine.modules import compile_model, enable_checkpointing, enable_hub_kernels
@@ -99,23 +99,26 @@ def open_run(
         backend = _prepare(args, accelerator, model, optimizers, logger)
         checkpointer = Checkpointer(args, state, backend, learning_rate.schedulers, logger)
         randomness = StepRandomness(args, module, logger, args.native_dropout or state.first_format == 1)
-        trial = Trial(backend, randomness, source, args.seed)
+        dry_run = DryRun(backend, randomness, source, args.seed)
         before = (state.micro_batch_size, state.threads)
-        state.micro_batch_size, state.threads = choose_micro_batch(args, state, trial, logger), torch.get_num_threads()
+        state.micro_batch_size, state.threads = (
+            choose_micro_batch(args, state, dry_run, logger),
+            torch.get_num_threads(),
+        )
         if args.bitwise and checkpoint and before != (state.micro_batch_size, state.threads):
             changes.append(f"--bitwise no longer holds: the micro-batch size and the thread count were {before}")
         state.processes = accelerator.num_processes
         validation = Validation(args, state, held_out, criterion or Criterion("loss", "min"), logger)
         if checkpoint is None:
             validation.plan_start(module)
-        progress = Progress(logger, Throughput.of(args, trial, state.micro_batch_size))
+        progress = Progress(logger, Throughput.of(args, dry_run, state.micro_batch_size))
         with catching_signals(accelerator.num_processes) as stop_request, closing(progress):
             health = Health(args, state, backend, source, logger)
             functions = [callbacks] if callable(callbacks) else list(callbacks)
             parts = (randomness, learning_rate, validation, checkpointer, health, progress, stop_request, functions)
             # Keeping graphs changes the order of the passes, and so the dropout masks of a run of release 0.1.
             room = None if state.first_format == 1 else graph_memory(args, backend, logger)
-            retry = Retry(args, trial, logger)
+            retry = Retry(args, dry_run, logger)
             yield _resume(Run(args, logger, state, source, backend, *parts, room, retry), checkpoint, changes)
 
 
@@ -126,18 +129,18 @@ def _read_loaders(
     logger: Logger,
     optimizer: Any,
     keep_batches: bool = True,
-) -> tuple[TrainOptions, Source, list[ValidationSet]]:
+) -> tuple[TrainOptions, LoaderSpec, list[ValidationSet]]:
     if loaders.get("train") is None:
         raise UserError("This run would take no step: there are no training examples.")
     if unknown := [name for name in loaders if name not in ("train", "test") and loaders[name] is not None]:
         logger.warn_once(f'dataloaders["{unknown[0]}"] is not used. Validation loaders go in a list under "test".')
-    source = Source(loaders["train"], accelerator.num_processes, keep_batches)
+    source = LoaderSpec(loaders["train"], accelerator.num_processes, keep_batches)
     args = resolve_options(given, source, accelerator, logger, optimizer)
     source.bitwise = args.bitwise
     held_out: list[ValidationSet] = []
     for name, loader in named_loaders(loaders.get("test")):
         number = 1 + sum(each.name == name for each in held_out)
-        own = Source(loader, accelerator.num_processes, keep_batches)
+        own = LoaderSpec(loader, accelerator.num_processes, keep_batches)
         suffix = f"_{number}" if number > 1 else ""
         held_out.append(ValidationSet(name, suffix, own, resolve_options(given, own, accelerator, logger)))
     check_names("--val_data", args.val_data, [each.name for each in held_out])
@@ -149,7 +152,7 @@ def _read_loaders(
 def _identify(
     args: TrainOptions,
     state: State,
-    source: Source,
+    source: LoaderSpec,
     held_out: list[ValidationSet],
     training: dict[str, Any],
     logger: Logger,
@@ -183,7 +186,7 @@ def _holding_folder(args: TrainOptions, logger: Logger) -> Iterator[None]:
             raise
 
 
-def _schedule(args: TrainOptions, source: Source) -> Schedule:
+def _schedule(args: TrainOptions, source: LoaderSpec) -> Schedule:
     lengths = source.epoch_lengths(args.seed, args.batch_size) if source.makes_batches else None
     return Schedule.of(args, source.steps_per_epoch(args.seed, args.batch_size), lengths)
 

@@ -14,8 +14,8 @@ from samestep.engine.checkpoints.export import export_model
 from samestep.engine.checkpoints.model_card import upload
 from samestep.engine.checkpoints.state import State
 from samestep.engine.data.agreement import checked_stream
-from samestep.engine.data.loading import Loaded, load_steps
-from samestep.engine.data.order import Source
+from samestep.engine.data.loading import StepBatch, load_steps
+from samestep.engine.data.order import LoaderSpec
 from samestep.engine.data.workers import Starvation, asked_workers
 from samestep.engine.distributed.backends import Backend
 from samestep.engine.distributed.collectives import failing_together, on_main
@@ -40,7 +40,7 @@ class Run:
     args: TrainOptions
     logger: Logger
     state: State
-    source: Source
+    source: LoaderSpec
     backend: Backend
     randomness: StepRandomness
     learning_rate: LearningRate
@@ -66,10 +66,10 @@ class Run:
 
     def notify(self, kind: Literal["step", "evaluation", "save"], **details: Any) -> None:
         for callback in self.callbacks:
-            callback(Event(kind, self.state.step, self.backend.module, self.logger.speaks, **details))
+            callback(Event(kind, self.state.step, self.backend.module, self.logger.is_main, **details))
 
 
-def remaining_steps(run: Run) -> Generator[Loaded, None, None]:
+def remaining_steps(run: Run) -> Generator[StepBatch, None, None]:
     """This process's micro-batches of each step, until the run is over."""
     args, state, accelerator = run.args, run.state, run.logger.accelerator
     if run.is_over:

@@ -13,7 +13,7 @@ from samestep.engine.checkpoints.export import export_model
 from samestep.engine.checkpoints.model_state import ModelState
 from samestep.engine.checkpoints.run_folder import SCORES
 from samestep.engine.checkpoints.state import State
-from samestep.engine.data.order import Source
+from samestep.engine.data.order import LoaderSpec
 from samestep.engine.distributed.backends import Backend
 from samestep.engine.distributed.collectives import on_main
 from samestep.engine.protocols import KnowsItsStart, implements
@@ -28,7 +28,7 @@ from samestep.utils.options import TrainOptions
 class ValidationSet:
     name: str  # of a named set, whose metrics are such as shop/loss
     suffix: str  # of the metrics of a second unnamed set, such as loss_2
-    source: Source
+    source: LoaderSpec
     args: TrainOptions  # with its own loader's batch size, where the script's options give none
 
     @property

@@ -15,7 +15,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from samestep.engine.modules import keeping_buffers_shared
 from samestep.engine.weights.deferred import Deferred, computed, replace_values
-from samestep.engine.weights.precision import narrow_frozen
+from samestep.engine.weights.precision import downcast_frozen
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,8 @@ def deferring_weights(args: Any) -> Iterator[None]:
     """
     state = AcceleratorState() if is_initialized() else None
     shards = state is not None and state.distributed_type == DistributedType.FSDP
-    narrows = state is not None and state.mixed_precision == "bf16"
-    defers = shards or narrows or getattr(args, "load_in_4bit", False)
+    downcasts = state is not None and state.mixed_precision == "bf16"
+    defers = shards or downcasts or getattr(args, "load_in_4bit", False)
     with ExitStack() as stack:
         stack.callback(loading.reset, loading.set(Loading(defers, getattr(args, "export_dtype", None) == "source")))
         if shards:
@@ -57,7 +57,7 @@ def _defer_new_weight(layer: nn.Module, name: str, parameter: Tensor | None) -> 
 
 def choose_precision(module: nn.Module, accelerator: Accelerator) -> None:
     if accelerator.mixed_precision == "bf16":
-        narrow_frozen(module)
+        downcast_frozen(module)
 
 
 def load_deferred(module: nn.Module, accelerator: Accelerator) -> None:

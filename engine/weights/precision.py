@@ -48,26 +48,26 @@ def is_linear(layer: nn.Module) -> bool:
     return type(layer) is nn.Linear or type(layer).__name__ == "Conv1D"
 
 
-def narrow_frozen(module: nn.Module) -> None:
+def downcast_frozen(module: nn.Module) -> None:
     """Store in bf16 the frozen matrices that are still deferred. Autocast would round them at each use anyway."""
     holders: dict[Tensor, list[nn.Module]] = {}
     for layer in module.modules():
         for parameter in layer.parameters(recurse=False):
             holders.setdefault(parameter, []).append(layer)
     for weight, layers in holders.items():
-        can_be_narrow = not weight.requires_grad and weight.dtype == torch.float32 and all(map(_can_be_narrow, layers))
-        if isinstance(weight, Deferred) and can_be_narrow:
+        can_downcast = not weight.requires_grad and weight.dtype == torch.float32 and all(map(_can_downcast, layers))
+        if isinstance(weight, Deferred) and can_downcast:
             compression = Compression(weight.shape, reader_of(weight))
             replace_values(weight, weight.as_dtype(torch.bfloat16))
             for layer in layers:
-                vars(layer).update(compression=compression, forward=partial(_narrow_forward, layer, layer.forward))
+                vars(layer).update(compression=compression, forward=partial(_downcast_forward, layer, layer.forward))
 
 
-def _can_be_narrow(layer: nn.Module) -> bool:
+def _can_downcast(layer: nn.Module) -> bool:
     return is_linear(layer) or (isinstance(layer, nn.Embedding) and layer.num_embeddings >= _SMALLEST_VOCABULARY)
 
 
-def _narrow_forward(layer: Any, forward: Callable[..., Tensor], inputs: Tensor) -> Tensor:
+def _downcast_forward(layer: Any, forward: Callable[..., Tensor], inputs: Tensor) -> Tensor:
     """The output has the dtype that it would have with a float32 weight, inside autocast and outside."""
     if isinstance(layer, nn.Embedding):
         return forward(inputs).float()
@@ -77,7 +77,7 @@ def _narrow_forward(layer: Any, forward: Callable[..., Tensor], inputs: Tensor) 
         return forward(inputs).float()
 
 
-def widen(module: nn.Module, names: Collection[str]) -> None:
+def upcast(module: nn.Module, names: Collection[str]) -> None:
     """Bring these weights back to float32, because they are no longer frozen."""
     for name, layer in compressed_layers(module).items():
         if name in names and layer.weight.dtype != torch.float32:

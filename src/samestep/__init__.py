@@ -31,7 +31,7 @@ def load(path: str | os.PathLike[str], load: Callable[[Path], Any] | None = None
 
     folder = saved.any_model(path) or saved.find_model(path)
     if load is None:
-        task = saved.read_card(folder)["task"]
+        task = saved.read_model_config(folder)["task"]
         if task not in [each.parent.name for each in Path(tasks.__file__).parent.glob("*/model.py")]:
             raise UserError(
                 f"{folder} holds a model of the task '{task}', which this samestep does not have. If the task is your "

@@ -52,9 +52,9 @@ def _leaving_no_trace(folder: Path) -> Iterator[None]:
     """A script sets the process up for its one run. The next run, and the caller, get it as it was."""
     import torch
 
-    from samestep.engine.checkpoints import run_folder
-    from samestep.engine.randomness.seeding import borrowed_globals
-    from samestep.engine import internals
+    from samestep.engine.toolkit import run_folder
+    from samestep.engine.toolkit import borrowed_globals
+    from samestep.engine.toolkit import internals
 
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     threads, precision = torch.get_num_threads(), torch.get_float32_matmul_precision()

@@ -15,8 +15,7 @@ from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from samestep.engine.devices import has_flash_attention
-from samestep.engine.randomness.dropout import drop_values, is_keyed
+from samestep.engine.toolkit import drop_values, has_flash_attention, is_keyed
 
 # Values of transformers' `attn_implementation`. It builds masks only for those that are given a mask function below.
 PACKED, PACKED_ENCODER = "samestep_packed", "samestep_packed_encoder"

@@ -11,7 +11,7 @@ import torch
 from PIL.Image import Image
 from PIL.ImageFile import ImageFile
 
-from samestep.engine.devices import avoid_planned_attention
+from samestep.engine.toolkit import avoid_planned_attention
 from samestep.readers.image_text.schema.cells import text_in
 from samestep.readers.images.checks import check_images
 from samestep.readers.images.files import ImageRef, as_shown, open_image

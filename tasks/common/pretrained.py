@@ -15,11 +15,17 @@ import xxhash
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from samestep.engine import internals
-from samestep.engine.weights.deferred import Deferred, values_of
-from samestep.engine.weights.files import open_tensors, write_tensors
-from samestep.engine.weights.placement import loading
-from samestep.engine.weights.precision import exported_state, float32_state, set_export_dtype
+from samestep.engine.toolkit import (
+    Deferred,
+    exported_state,
+    float32_state,
+    internals,
+    loading,
+    open_tensors,
+    set_export_dtype,
+    values_of,
+    write_tensors,
+)
 from samestep.utils.errors import UserError
 from samestep.utils.saved import WEIGHTS, no_model
 

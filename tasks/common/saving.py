@@ -12,8 +12,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from samestep.engine.weights.files import write_tensors
-from samestep.engine.weights.precision import exported_state
+from samestep.engine.toolkit import exported_state, write_tensors
 from samestep.utils.errors import UserError
 from samestep.utils.saved import WEIGHT_FILES, WEIGHTS, no_model
 

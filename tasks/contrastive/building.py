@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from samestep.engine.weights.placement import deferring_weights
+from samestep.engine.toolkit import deferring_weights
 from samestep.tasks.common.dual_encoder.building import prepare_for_training
 from samestep.tasks.common.dual_encoder.heads import make_head
 from samestep.tasks.common.towers.frozen_blocks import freeze_all_but_last_blocks

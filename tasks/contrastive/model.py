@@ -15,7 +15,7 @@ from samestep.tasks.common.dual_encoder.saving import save_towers
 from samestep.tasks.common.pretrained import save_model
 from samestep.tasks.common.towers.text import save_tokenizer
 from samestep.tasks.contrastive.evaluation import evaluate_retrieval, score_names
-from samestep.utils.saved import write_card
+from samestep.utils.saved import write_model_config
 
 
 class ContrastiveModel(DualEncoder):
@@ -46,7 +46,7 @@ class ContrastiveModel(DualEncoder):
         save_tokenizer(self.text_tower.tokenizing.tokenizer, folder)
         settings |= {"loss": self.loss, "max_logit_scale": self.max_logit_scale}
         settings |= {"max_text_length": self.text_tower.tokenizing.max_length, "logit_bias": self.logit_bias.item()}
-        write_card(folder, "contrastive", layout="whole", **settings)
+        write_model_config(folder, "contrastive", layout="whole", **settings)
 
     def _clip_weights(self, shell: Any) -> dict[str, Tensor]:
         """Under transformers' names, with LoRA adapters merged."""

@@ -14,11 +14,11 @@ from samestep.tasks.common.towers.pixels import Preprocessing
 from samestep.tasks.common.towers.text import TextTower, load_tokenizer, tokenizer_for
 from samestep.tasks.contrastive.model import ContrastiveModel
 from samestep.utils.errors import UserError
-from samestep.utils.saved import read_card, reading_model, saved_model
+from samestep.utils.saved import read_model_config, reading_model, saved_model
 
 
 def load(folder: Path) -> ContrastiveModel:
-    card = read_card(folder, "contrastive", "exif")
+    card = read_model_config(folder, "contrastive", "exif")
     with reading_model(folder):
         if card["layout"] == "whole":
             model = load_clip(folder, card["max_text_length"], card["loss"], strict=True)
@@ -59,5 +59,5 @@ def open_model(name: str, device: str | None = None) -> ContrastiveModel:
     """A run folder, a saved model, or any transformers CLIP or SigLIP model, ready to use."""
     target = pick_device(device)
     if folder := saved_model(name):
-        read_card(folder, "contrastive")
+        read_model_config(folder, "contrastive")
     return (load(folder) if folder else load_clip(name)).to(target).eval()

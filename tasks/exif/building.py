@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from samestep.engine.weights.placement import deferring_weights
+from samestep.engine.toolkit import deferring_weights
 from samestep.readers.exif.options import PAPER_PATCH_SIZE
 from samestep.readers.exif.reader import PhotoSplits
 from samestep.tasks.common.dual_encoder.building import prepare_for_training
@@ -23,7 +23,7 @@ from samestep.tasks.exif.options import ExifOptions
 from samestep.tasks.exif.saving import load
 from samestep.tasks.exif.trace_net import TraceConfig, TraceNet
 from samestep.utils.errors import UserError
-from samestep.utils.saved import read_card, saved_model
+from samestep.utils.saved import read_model_config, saved_model
 
 # CLIP's, which the paper uses whatever the tower.
 MEAN, STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
@@ -34,7 +34,7 @@ def saved_settings(source: Path | None) -> tuple[int | None, tuple[str, ...]]:
     """The patch size and tags that a saved model was trained with. The authors' files record neither."""
     if source is None or saved_model(source) is None:
         return None, ()
-    card = read_card(source, "exif")
+    card = read_model_config(source, "exif")
     return card.get("patch_size"), tuple(card.get("tags", ()))
 
 

@@ -21,7 +21,7 @@ from samestep.tasks.exif.options import ExifOptions
 from samestep.tasks.exif.weighted import WeightedFinding, localise_weighted
 from samestep.utils.errors import BadExample, UserError
 from samestep.utils.logger import Logger
-from samestep.utils.saved import find_model, read_card, saved_model
+from samestep.utils.saved import find_model, read_model_config, saved_model
 
 Pixels = NDArray[np.uint8]
 _HELD_OUT = "held out from training"
@@ -93,7 +93,7 @@ def load_finder(
 ) -> Finder:
     """`name` is a run folder, a saved model or the authors' checkpoint. What is None is the model's own."""
     embed, folder = load_embedder(name, patch_size, device, mixed_precision == "bf16"), saved_model(name)
-    localiser = localiser or ("weighted" if folder and read_card(folder).get("agreement") else "paper")
+    localiser = localiser or ("weighted" if folder and read_model_config(folder).get("agreement") else "paper")
     tensors = (tensor for part in (embed.tower, embed.head) for _, tensor in sorted(part.state_dict().items()))
     weights = _sha256(tensor.cpu().to(torch.float32).numpy() for tensor in tensors)
     settings = Settings(weights, localiser, embed.tower.preprocessing.height, strides, mixed_precision)

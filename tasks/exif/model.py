@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from samestep.engine import Evaluation
-from samestep.engine.devices import full_float32
+from samestep.engine.toolkit import full_float32
 from samestep.tasks.common.dual_encoder.evaluation import RECALLS, embed_split, recalls
 from samestep.tasks.common.dual_encoder.loss import Tiles, info_nce, plain_info_nce, tiles_pay
 from samestep.tasks.common.dual_encoder.model import DualEncoder

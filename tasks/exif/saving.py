@@ -4,11 +4,11 @@ from pathlib import Path
 
 from samestep.tasks.common.dual_encoder.saving import load_towers
 from samestep.tasks.exif.model import ExifModel
-from samestep.utils.saved import read_card, reading_model
+from samestep.utils.saved import read_model_config, reading_model
 
 
 def load(folder: Path) -> ExifModel:
-    card = read_card(folder, "exif")
+    card = read_model_config(folder, "exif")
     with reading_model(folder):
         model = load_towers(ExifModel, folder, card)
     model.tags = tuple(card.get("tags", ()))

@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import LlamaConfig, OPTConfig
 
-from samestep.engine.weights.placement import deferring_weights
+from samestep.engine.toolkit import deferring_weights
 from samestep.tasks.common.speedups.onednn_linear import speed_up_linear_layers
 from samestep.tasks.mesh.conditioning import text_encoder
 from samestep.tasks.mesh.encodings import WALKS, most_tokens

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from samestep.engine.distributed.collectives import all_gather_objects
+from samestep.engine.toolkit import all_gather_objects
 from samestep.tasks.common.inference import batches
 from samestep.tasks.mesh.quality import copy_share, quality
 from samestep.tasks.mesh.render import mesh_sheet

@@ -13,7 +13,7 @@ from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM
 
 from samestep.engine import dropout_keys
-from samestep.engine.data.loading import to_device
+from samestep.engine.toolkit import to_device
 from samestep.tasks.common.attention import PACKED, sequence_bounds
 from samestep.tasks.common.saving import save_weights
 from samestep.tasks.mesh.conditioning import TextConditioner
@@ -23,7 +23,7 @@ from samestep.tasks.mesh.encodings import BOS, EOS, PAD, WALKS, Encoding
 from samestep.tasks.mesh.evaluation import score_samples
 from samestep.tasks.mesh.store import Meshes
 from samestep.utils.errors import UserError
-from samestep.utils.saved import write_card
+from samestep.utils.saved import write_model_config
 
 SPECIAL_TOKENS = {"bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": PAD}
 
@@ -135,7 +135,7 @@ class MeshModel(nn.Module):
         if self.prompter:
             self.prompter.save_description(folder / "text")
             text = {"queries": len(self.prompter.queries), "frozen": self.prompter.frozen}
-        write_card(folder, "mesh", encoding=self.encoding, max_faces=self.max_faces, text=text)
+        write_model_config(folder, "mesh", encoding=self.encoding, max_faces=self.max_faces, text=text)
 
 
 def add_dropout(blocks: Sequence[Any], share: float) -> None:

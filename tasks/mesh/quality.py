@@ -7,7 +7,7 @@ import torch
 from scipy.spatial import KDTree
 from torch import Tensor
 
-from samestep.engine.devices import full_float32
+from samestep.engine.toolkit import full_float32
 from samestep.tasks.mesh.augment import TURNS, turn
 from samestep.tasks.mesh.grid import Floats, Ints, areas, dequantise, to_grid
 from samestep.tasks.mesh.store import Meshes

@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from transformers import AutoConfig, OPTConfig
 
-from samestep.engine.weights.files import open_tensors
+from samestep.engine.toolkit import open_tensors
 from samestep.tasks.common.pretrained import load_pretrained
 from samestep.tasks.common.saving import read_foreign_weights
 from samestep.tasks.mesh.conditioning import described_encoder
@@ -15,13 +15,13 @@ from samestep.tasks.mesh.options import MAX_FACES
 from samestep.tasks.mesh.points.model import PointsModel
 from samestep.utils.errors import UserError
 from samestep.utils.files import read_json
-from samestep.utils.saved import WEIGHTS, read_card, reading_model, saved_model
+from samestep.utils.saved import WEIGHTS, read_model_config, reading_model, saved_model
 
 _MESHXL_HEADS = {768: 12, 1024: 16, 2048: 32}  # by width; the weights' shapes do not tell
 
 
 def load(folder: Path) -> MeshModel | PointsModel:
-    card = read_card(folder, "mesh")
+    card = read_model_config(folder, "mesh")
     model: MeshModel | PointsModel
     with reading_model(folder):
         config = load_pretrained(AutoConfig, folder)

@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from samestep.engine.checkpoints.format import MANIFEST
-from samestep.engine.weights.placement import deferring_weights
+from samestep.engine.toolkit import MANIFEST, deferring_weights
 from samestep.readers.series.clock import usual_rate
 from samestep.readers.series.events import Events
 from samestep.readers.series.preprocessing import Preprocessing

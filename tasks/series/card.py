@@ -7,7 +7,7 @@ from typing import Any
 from samestep.readers.series.events import Events
 from samestep.readers.series.options import WindowOptions
 from samestep.readers.series.preprocessing import Preprocessing
-from samestep.utils.saved import CARD, read_card, reading_model, write_card
+from samestep.utils.saved import MODEL_CONFIG, read_model_config, reading_model, write_model_config
 
 
 @dataclass(frozen=True)
@@ -51,13 +51,13 @@ class Card:
         )
 
     def write(self, folder: Path) -> None:
-        write_card(folder, "series", **asdict(self))
+        write_model_config(folder, "series", **asdict(self))
 
     @classmethod
     def read(cls, folder: Path) -> "Card":
-        saved = read_card(folder, "series")
+        saved = read_model_config(folder, "series")
         given = {field.name: saved[field.name] for field in fields(cls) if field.name in saved}
-        with reading_model(folder / CARD):
+        with reading_model(folder / MODEL_CONFIG):
             given["preprocessing"] = Preprocessing.of(saved.get("preprocessing", {"rate": saved.get("rate")}))
             given["events"] = Events(**{name: _tuple(value) for name, value in saved.get("events", {}).items()})
             return cls(**{name: _tuple(value) for name, value in given.items()})

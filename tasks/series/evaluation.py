@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from samestep.engine import Evaluation
-from samestep.engine.protocols import Direction
+from samestep.engine.toolkit import Direction
 from samestep.readers.series.recording import Array
 from samestep.tasks.series.data import Examples
 from samestep.tasks.series.metrics import CLASS_SCORES, Predictions, confusion
@@ -55,12 +55,12 @@ def score_targets(parts: list[torch.Tensor], evaluation: Evaluation) -> dict[str
 def draw_errors(predictions: Predictions, logger: Logger, split: str) -> None:
     truth, outputs, names = predictions.truth, predictions.outputs, predictions.names
     if not predictions.classes:
-        logger.log_picture(f"{split}_scatter", scatter_picture(truth, outputs[:, 0]))
+        logger.log_image(f"{split}_scatter", scatter_picture(truth, outputs[:, 0]))
         return
     levels = {"windows": (truth, outputs)} if len(truth) > len(predictions.windows.recordings) else {}
     levels["recordings"] = predictions.of_recordings()
     matrices = {level: confusion(true, given.argmax(1), len(names)) for level, (true, given) in levels.items()}
-    logger.log_picture(f"{split}_confusion", confusion_picture(matrices, names))
+    logger.log_image(f"{split}_confusion", confusion_picture(matrices, names))
 
 
 def report_groups(predictions: Predictions, logger: Logger, split: str) -> None:
@@ -72,7 +72,7 @@ def report_groups(predictions: Predictions, logger: Logger, split: str) -> None:
     logger.log_table(f"{split}_groups", ["group", *next(iter(groups.values()))], rows)
     shown = "balanced_accuracy" if predictions.classes else "mae"
     if values := {name: own[shown] for name, own in groups.items() if math.isfinite(own[shown])}:
-        logger.log_picture(f"{split}_groups", bars_picture(values, f"{shown} of each group"))
+        logger.log_image(f"{split}_groups", bars_picture(values, f"{shown} of each group"))
 
 
 def _gather(parts: list[torch.Tensor], evaluation: Evaluation) -> Array:

@@ -34,7 +34,7 @@ def traces(recordings: Sequence[Recording]) -> list[set[Hashable]]:
 
 def write_record(recordings: Iterable[Recording], source: Path | None, group: str | None, logger: Logger) -> None:
     """`source` is the model that the run started from, whose own record is kept too."""
-    if logger.speaks:
+    if logger.is_main:
         own = {tie for each in ties(list(recordings)) for tie in each}
         claim_run_files(logger.folder, [RECORD])
         record = {"group": group, "ties": sorted(own | _ties_in(_read(source)))}

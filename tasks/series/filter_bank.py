@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from samestep.engine.devices import full_float32
+from samestep.engine.toolkit import full_float32
 
 TAPS = 9
 GROUP = 8  # kernels that compete with each other

@@ -10,8 +10,7 @@ import torch
 from safetensors.torch import load, save
 from torch import Tensor, nn
 
-from samestep.engine.checkpoints.format import MANIFEST
-from samestep.engine.data.fingerprints import describe_values
+from samestep.engine.toolkit import MANIFEST, describe_values
 from samestep.readers.io.cache import cached
 from samestep.readers.series.windows import Windows
 from samestep.tasks.common.towers.embedding_cache import arithmetic

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from samestep.engine.devices import full_float32
+from samestep.engine.toolkit import full_float32
 from samestep.tasks.series.card import Card
 from samestep.tasks.series.evoked import Epochs, Waveforms, Xdawn
 from samestep.tasks.series.filter_bank import Filters, Slopes

@@ -7,10 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from samestep.engine.checkpoints import run_folder
-from samestep.engine.checkpoints.run_folder import RESULTS
-from samestep.engine.distributed.collectives import on_main
-from samestep.engine.reporting.training_log import write_config
+from samestep.engine.toolkit import RESULTS, on_main, run_folder, write_config
 from samestep.readers.series.recording import counted, listed
 from samestep.readers.series.windows import Windows
 from samestep.tasks.series import exposure

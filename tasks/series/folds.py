@@ -13,12 +13,7 @@ import yaml
 from accelerate import Accelerator
 
 from samestep.engine import start_run, starting_model
-from samestep.engine.checkpoints import run_folder
-from samestep.engine.checkpoints.identity import different_run
-from samestep.engine.data.fingerprints import describe_values
-from samestep.engine.distributed.collectives import on_main
-from samestep.engine.randomness.seeding import borrowed_globals
-from samestep.engine.reporting.training_log import write_config
+from samestep.engine.toolkit import borrowed_globals, describe_values, different_run, on_main, run_folder, write_config
 from samestep.tasks.series import exposure
 from samestep.tasks.series.options import FoldOptions, SeriesOptions
 from samestep.tasks.series.splits import Splits

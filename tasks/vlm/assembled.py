@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from samestep.engine.weights.files import write_tensors
+from samestep.engine.toolkit import write_tensors
 from samestep.tasks.common.adapters.lora import weights_to_export
 from samestep.tasks.common.pretrained import save_model
 from samestep.tasks.common.towers.image import ImageTower
 from samestep.tasks.vlm.formats import PrefixFormat
 from samestep.tasks.vlm.model import Batch
 from samestep.tasks.vlm.prefix import PrefixModel
-from samestep.utils.saved import write_card
+from samestep.utils.saved import write_model_config
 
 PROJECTOR = "projector.safetensors"
 
@@ -76,7 +76,7 @@ class Assembled(PrefixModel):
         save_model(self.network, folder / "text_model", weights_to_export(self.network))
         self.format.tokenizer.save_pretrained(folder / "text_model")
         write_tensors(self.projector.state_dict(), folder / PROJECTOR)
-        write_card(folder, "vlm", **self.card())
+        write_model_config(folder, "vlm", **self.card())
 
     def card(self) -> dict[str, Any]:
         return {"layout": "parts", "image_grid": self.grid, "prompting": asdict(self.prompting)}

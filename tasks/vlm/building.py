@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from samestep.engine.weights.placement import deferring_weights
+from samestep.engine.toolkit import deferring_weights
 from samestep.readers.image_text.examples import Examples
 from samestep.readers.image_text.schema.rows import Example
 from samestep.readers.image_text.streaming.streams import Stream

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 from transformers import LogitsProcessorList
 
-from samestep.engine import internals
+from samestep.engine.toolkit import internals
 from samestep.tasks.common.attention import PRETRAINED_DECODER, packs_in_one_call, sequence_bounds, without_mask
 from samestep.tasks.common.pretrained import model_digest
 from samestep.tasks.vlm.batches import Batch, with_images

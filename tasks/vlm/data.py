@@ -8,7 +8,7 @@ from PIL.Image import Image
 from torch import Tensor
 
 from samestep.engine import make_loader
-from samestep.engine.weights.placement import place
+from samestep.engine.toolkit import place
 from samestep.readers.image_text.examples import Examples
 from samestep.readers.image_text.streaming.streams import Stream
 from samestep.readers.splits.names import split_word

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from samestep.engine.distributed.collectives import all_gather_objects, wide_float
+from samestep.engine.toolkit import all_gather_objects, wide_float
 from samestep.readers.image_text.detection.records import BOXES, Box
 from samestep.readers.image_text.schema.rows import Example
 from samestep.tasks.common.inference import batches

@@ -9,7 +9,7 @@ from PIL.Image import Image
 from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
-from samestep.engine.randomness.dropout_masks import dropout_keys
+from samestep.engine import dropout_keys
 from samestep.tasks.common.towers.planned_kernels import allow_planned_attention
 from samestep.tasks.vlm.batches import Batch
 from samestep.tasks.vlm.chat import ChatModel

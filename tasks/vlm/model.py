@@ -13,9 +13,8 @@ from PIL import Image
 from torch import Tensor, nn
 from transformers import GenerationConfig
 
-from samestep.engine.modules import RunningStatistics
-from samestep.engine.randomness.dropout_masks import dropout_keys, example_keys
-from samestep.engine.randomness.seeding import derive_seed
+from samestep.engine import dropout_keys
+from samestep.engine.toolkit import RunningStatistics, derive_seed, example_keys
 from samestep.readers.image_text.detection.records import Box
 from samestep.readers.image_text.schema.chats import Message, system_of, text_message
 from samestep.tasks.common.adapters.lora import has_lora, save_adapter, weights_to_export
@@ -35,7 +34,7 @@ from samestep.tasks.vlm.loss import Head, log_probabilities, plain_cross_entropy
 from samestep.tasks.vlm.options import SCORES
 from samestep.tasks.vlm.sampling import Sampling
 from samestep.utils.errors import UserError
-from samestep.utils.saved import write_card
+from samestep.utils.saved import write_model_config
 
 
 class VisionLanguageModel(nn.Module):
@@ -166,7 +165,7 @@ class VisionLanguageModel(nn.Module):
         quantized = {"trained_in_4bit": True} if is_quantized(self.network) else {}
         for place in places:
             self.save_processor(place)
-            write_card(place, "vlm", layout="whole", prompting=asdict(self.prompting), **quantized)
+            write_model_config(place, "vlm", layout="whole", prompting=asdict(self.prompting), **quantized)
 
     def save_processor(self, folder: Path) -> None:
         self.processor.save_pretrained(folder)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from samestep.engine.randomness.dropout_masks import dropout_keys
-from samestep.engine.weights.files import write_tensors
+from samestep.engine import dropout_keys
+from samestep.engine.toolkit import write_tensors
 from samestep.tasks.common.towers.image import ImageTower
 from samestep.tasks.vlm.assembled import Assembled
 from samestep.tasks.vlm.batches import Batch

@@ -9,7 +9,7 @@ from PIL.Image import Image
 from torch import Tensor
 from transformers import DynamicCache, LogitsProcessorList
 
-from samestep.engine.randomness.dropout_masks import dropout_keys
+from samestep.engine import dropout_keys
 from samestep.tasks.common.speedups.tied_lookup import tied_lookup
 from samestep.tasks.vlm.batches import Batch, with_images
 from samestep.tasks.vlm.formats import PrefixFormat

@@ -12,9 +12,8 @@ from transformers import vision_utils
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.models.qwen3_vl.modeling_qwen3_vl import BaseModelOutputWithDeepstackFeatures
 
-from samestep.engine import internals
-from samestep.engine.data.loading import to_device
-from samestep.engine.randomness.dropout_masks import dropout_keys
+from samestep.engine import dropout_keys
+from samestep.engine.toolkit import internals, to_device
 from samestep.readers.image_text.schema.chats import Message
 from samestep.tasks.common.attention import PRETRAINED_TOWER, sequence_bounds
 from samestep.tasks.vlm.batches import Batch, Question, with_images

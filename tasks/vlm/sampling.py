@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import TopPLogitsWarper
 
-from samestep.engine.randomness.seeding import derive_seed
+from samestep.engine.toolkit import derive_seed
 
 
 @dataclass(frozen=True)

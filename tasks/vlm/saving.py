@@ -21,7 +21,7 @@ from samestep.tasks.vlm.processors import load_processor
 from samestep.tasks.vlm.qwen import QWEN, QwenModel
 from samestep.tasks.vlm.tiled import TILED, TiledModel, set_image_size
 from samestep.utils.errors import UserError
-from samestep.utils.saved import read_card, reading_model, saved_model
+from samestep.utils.saved import read_model_config, reading_model, saved_model
 
 
 def open_model(name: str | Path, image_size: int | None = None, keep_adapter: bool = False) -> VisionLanguageModel:
@@ -37,7 +37,7 @@ def open_model(name: str | Path, image_size: int | None = None, keep_adapter: bo
 
 
 def load(folder: Path, image_size: int | None = None, keep_adapter: bool = False) -> VisionLanguageModel:
-    card = read_card(folder, "vlm")
+    card = read_model_config(folder, "vlm")
     model: VisionLanguageModel
     with reading_model(folder):
         if card["layout"] == "whole":

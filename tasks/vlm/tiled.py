@@ -10,9 +10,8 @@ from PIL.Image import Image
 from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
-from samestep.engine import internals
-from samestep.engine.randomness.dropout_masks import dropout_keys
-from samestep.engine.randomness.seeding import derive_seed
+from samestep.engine import dropout_keys
+from samestep.engine.toolkit import derive_seed, internals
 from samestep.tasks.common.attention import PRETRAINED_TOWER
 from samestep.tasks.common.towers.planned_kernels import allow_planned_attention
 from samestep.tasks.vlm.batches import Batch

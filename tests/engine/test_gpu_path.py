@@ -14,7 +14,7 @@ from packaging.version import Version
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 from samestep.engine import build_optimizer, do_train, make_loader
-from samestep.engine.data.loading import Loaded
+from samestep.engine.data.loading import StepBatch
 from samestep.engine.distributed import fsdp, on_demand
 from samestep.engine.weights.deferred import Deferred
 from samestep.utils import Logger
@@ -48,7 +48,7 @@ def test_the_loader_can_pin_every_tensor_of_a_step(monkeypatch):
     from torch.utils.data._utils.pin_memory import pin_memory
 
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: "pinned")
-    loaded = Loaded(0, None, 2, [{"x": torch.ones(1), "more": [torch.ones(1), 3]}] * 2)
+    loaded = StepBatch(0, None, 2, [{"x": torch.ones(1), "more": [torch.ones(1), 3]}] * 2)
     assert pin_memory(loaded).batches == [{"x": "pinned", "more": ["pinned", 3]}] * 2
 
 

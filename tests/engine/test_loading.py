@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from samestep.engine import build_optimizer, do_eval, do_train, internals, make_loader, start_run
 from samestep.engine.data import transfer, workers
 from samestep.engine.data.loading import load_steps
-from samestep.engine.data.order import Position, Source
+from samestep.engine.data.order import LoaderSpec, Position
 from samestep.engine.data.transfer import Packed
 from samestep.utils import Logger, cores
 from samestep.utils.options import TrainOptions
@@ -27,7 +27,7 @@ Point = namedtuple("Point", "x y")
 
 
 def loaded_steps(loader, batch_size, micro_batch_size, num_workers):
-    source = Source(loader)
+    source = LoaderSpec(loader)
     steps = source.steps(0, batch_size, Position(), training=False)
     return load_steps(source, steps, Accelerator(cpu=True), 0, micro_batch_size, num_workers)
 

@@ -228,7 +228,7 @@ def test_tensorboard_keeps_every_picture_and_the_folder_the_last(tmp_path):
     logger, colours = Logger(tmp_path, Accelerator()), {3: (255, 0, 0), 7: (0, 0, 255)}
     logger.open()
     for logger.step, colour in colours.items():
-        logger.log_picture("queries", Image.new("RGB", (5, 4), colour))
+        logger.log_image("queries", Image.new("RGB", (5, 4), colour))
     logger.close()
     events = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Images("queries")
     assert {each.step: Image.open(io.BytesIO(each.encoded_image_string)).getpixel((4, 3)) for each in events} == colours

@@ -18,7 +18,7 @@ from samestep.cli import main
 from samestep.engine.distributed import on_demand
 from samestep.engine.weights.deferred import Deferred
 from samestep.engine.weights.files import open_tensors, write_tensors
-from samestep.engine.weights.precision import narrow_frozen, widen
+from samestep.engine.weights.precision import downcast_frozen, upcast
 from samestep.utils.script import run_script
 from tests.cases import contrastive, vlm
 from tests.device.child import on_pretend_device, reset_accelerate
@@ -67,11 +67,11 @@ def test_a_script_may_edit_a_deferred_weight_as_any_other(tmp_path):
 
 def test_a_narrow_layer_works_outside_autocast_and_gets_its_precision_back_when_it_thaws(tmp_path):
     layer, expected = deferred_layer(tmp_path)
-    narrow_frozen(layer.requires_grad_(False))
+    downcast_frozen(layer.requires_grad_(False))
     layer.weight.data = layer.weight.read()
     assert layer.weight.dtype == torch.bfloat16
     torch.testing.assert_close(layer(torch.eye(3)), expected.T.bfloat16().float(), rtol=0, atol=0)
-    widen(layer, ["weight"])
+    upcast(layer, ["weight"])
     assert torch.equal(layer.weight, expected)
 
 
@@ -122,7 +122,7 @@ def test_frozen_matrices_are_bf16_and_the_steps_and_the_export_are_those_of_floa
     assert {each for name, each in trained_dtypes.items() if "base_layer.weight" in name} == {torch.bfloat16}
     assert {each for name, each in trained_dtypes.items() if "lora_" in name} == {torch.float32}
     with monkeypatch.context() as patch:  # as release 0.1 trained
-        patch.setattr("samestep.engine.weights.placement.narrow_frozen", lambda module: None)
+        patch.setattr("samestep.engine.weights.placement.downcast_frozen", lambda module: None)
         wide = train(flags, tmp_path / "wide", *more)
     assert set(trained_dtypes.values()) == {torch.float32}
     assert_identical(narrow, wide)

@@ -16,7 +16,7 @@ from samestep.engine import build_optimizer, do_test, do_train, start_run, start
 from samestep.tasks.vlm.saving import open_model
 from samestep.utils.errors import UserError
 from samestep.utils.options import TrainOptions
-from samestep.utils.saved import read_card, write_card
+from samestep.utils.saved import read_model_config, write_model_config
 from tests.cases.vlm_models import save_paligemma
 from tests.support.commands import RELEASED, enter_copy, refusal
 
@@ -31,7 +31,7 @@ class Line(nn.Linear):
 class LineWithCard(Line):
     def export(self, folder):
         save_file(self.state_dict(), folder / "line.safetensors")
-        write_card(folder, "line", inputs=self.in_features)
+        write_model_config(folder, "line", inputs=self.in_features)
 
 
 def load_line(folder):
@@ -41,7 +41,7 @@ def load_line(folder):
 
 
 def load_line_with_card(folder):
-    model = LineWithCard(read_card(folder, "line")["inputs"], 1)
+    model = LineWithCard(read_model_config(folder, "line")["inputs"], 1)
     model.load_state_dict(load_file(folder / "line.safetensors"))
     return model
 
@@ -90,7 +90,7 @@ def test_a_users_own_model_is_scored_trained_further_and_loaded(kind, load, mess
 def test_a_card_cannot_name_a_module_to_import(task, tmp_path, monkeypatch):
     (tmp_path / "planted.py").write_text("raise SystemExit")
     monkeypatch.syspath_prepend(tmp_path)
-    write_card(tmp_path, task)
+    write_model_config(tmp_path, task)
     with pytest.raises(UserError, match="which this samestep does not have"):
         samestep.load(tmp_path)
 

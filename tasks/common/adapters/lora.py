@@ -9,9 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from samestep.engine.weights.deferred import computed, values_of
-from samestep.engine.weights.files import write_tensors
-from samestep.engine.weights.precision import exported_state, float32_state
+from samestep.engine.toolkit import computed, exported_state, float32_state, values_of, write_tensors
 from samestep.tasks.common.pretrained import name_and_revision
 from samestep.utils.errors import UserError, require
 

@@ -11,8 +11,7 @@ import torch
 from accelerate import PartialState
 from torch import Tensor, nn
 
-from samestep.engine.weights.deferred import values_of
-from samestep.engine.weights.precision import Compression, is_linear, reader_of
+from samestep.engine.toolkit import Compression, is_linear, reader_of, values_of
 from samestep.utils.errors import UserError, require
 
 _BLOCK = 64  # weights that share a scale

@@ -2,7 +2,7 @@
 
 import math
 
-from samestep.engine.modules import blocks
+from samestep.engine.toolkit import blocks
 from samestep.tasks.common.adapters.lora import add_lora
 from samestep.tasks.common.adapters.quantization import quantize_adapted
 from samestep.tasks.common.dual_encoder.model import DualEncoder

@@ -10,8 +10,7 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from samestep.engine.data.loading import to_device
-from samestep.engine.weights.placement import place
+from samestep.engine.toolkit import place, to_device
 from samestep.readers.splits.names import split_word
 from samestep.tasks.common.dual_encoder.data import Pairs
 from samestep.tasks.common.dual_encoder.model import DualEncoder

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from PIL.Image import Image
 
-from samestep.engine.randomness.seeding import content_keys
+from samestep.engine.toolkit import content_keys
 from samestep.readers.images.files import open_image
 from samestep.tasks.common.remembering import Remembered
 from samestep.tasks.common.towers.embedding_cache import EmbeddingCache

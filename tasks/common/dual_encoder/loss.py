@@ -13,8 +13,7 @@ from accelerate import Accelerator
 from torch import Tensor
 from torch.nn import functional
 
-from samestep.engine.devices import full_float32
-from samestep.engine.distributed.collectives import all_reduce
+from samestep.engine.toolkit import all_reduce, full_float32
 
 # On a GPU, the plain loss of up to this many pairs takes little memory, and far fewer kernel launches than the tiled.
 _PLAIN_ON_A_GPU = 2048

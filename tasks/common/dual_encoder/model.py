@@ -13,9 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from samestep.engine import Window, dropout_keys, gradient_cache
-from samestep.engine.data.loading import to_device
-from samestep.engine.devices import full_float32
-from samestep.engine.protocols import Closure
+from samestep.engine.toolkit import Closure, full_float32, to_device
 from samestep.readers.images.files import ImageRef
 from samestep.tasks.common.dual_encoder import negatives
 from samestep.tasks.common.dual_encoder.loss import (
@@ -137,7 +135,7 @@ class DualEncoder(nn.Module):
             window,
             embed=lambda batch: window.model(batch, embed_only=True),
             # Sharing the work would make the order of its sums depend on the number of processes.
-            loss=lambda rows: self.loss_of(rows, window.accelerator if window.places is None else None),
+            loss=lambda rows: self.loss_of(rows, None if window.is_bitwise else window.accelerator),
             shared=("scale", "bias"),
         )
 

@@ -6,13 +6,13 @@ from typing import Any, TypeVar
 from safetensors.torch import load_file
 from torch import Tensor
 
-from samestep.engine.weights.files import write_tensors
+from samestep.engine.toolkit import write_tensors
 from samestep.tasks.common.dual_encoder.heads import describe_head, make_head
 from samestep.tasks.common.dual_encoder.model import DualEncoder
 from samestep.tasks.common.towers.image import ImageTower
 from samestep.tasks.common.towers.text import TextTower
 from samestep.utils.errors import UserError
-from samestep.utils.saved import write_card
+from samestep.utils.saved import write_model_config
 
 HEADS = "heads.safetensors"
 Model = TypeVar("Model", bound=DualEncoder)
@@ -26,7 +26,7 @@ def save_towers(model: DualEncoder, folder: Path, task: str, **settings: Any) ->
     write_tensors(_outside_towers(model) | {"logit_scale": scale}, folder / HEADS)
     heads = {"image_head": describe_head(model.image_head), "text_head": describe_head(model.text_head)}
     settings |= {"loss": model.loss, "max_logit_scale": model.max_logit_scale}
-    write_card(folder, task, layout="towers", **heads, **settings)
+    write_model_config(folder, task, layout="towers", **heads, **settings)
 
 
 def load_towers(cls: type[Model], folder: Path, card: dict[str, Any]) -> Model:

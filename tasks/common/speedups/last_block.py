@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from samestep.engine.modules import blocks
+from samestep.engine.toolkit import blocks
 
 _POOLED_TOKEN = dict.fromkeys(("clip_vision_model", "vit", "dinov2"), slice(1)) | {"siglip_text_model": slice(-1, None)}
 

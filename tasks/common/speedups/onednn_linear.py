@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from samestep.engine.internals import onednn_linear
+from samestep.engine.toolkit import onednn_linear
 
 # oneDNN builds a kernel for each new shape, which smaller products do not repay.
 _LEAST_ROWS, _LEAST_WIDTH = 128, 128

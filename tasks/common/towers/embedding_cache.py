@@ -12,8 +12,7 @@ import xxhash
 from accelerate import Accelerator
 from torch import Tensor
 
-from samestep.engine.distributed.collectives import all_gather_objects, on_all_ranks
-from samestep.engine.distributed.launch import precision_in_use
+from samestep.engine.toolkit import all_gather_objects, on_all_ranks, precision_in_use
 from samestep.readers.io.cache import cache_root, cached_each, chunks, free_bytes, is_cached
 from samestep.tasks.common.inference import batches
 from samestep.utils.cores import choose_workers, map_ahead

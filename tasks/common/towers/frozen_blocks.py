@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from samestep.engine.modules import blocks
+from samestep.engine.toolkit import blocks
 from samestep.utils.errors import UserError
 
 

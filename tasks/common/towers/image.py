@@ -11,7 +11,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from samestep.engine import internals
+from samestep.engine.toolkit import internals
 from samestep.tasks.common.adapters.lora import weights_to_export
 from samestep.tasks.common.pretrained import load_config, load_model, load_pretrained, model_digest, save_model
 from samestep.tasks.common.speedups.onednn_linear import speed_up_linear_layers

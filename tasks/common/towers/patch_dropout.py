@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from samestep.engine.modules import blocks
-from samestep.engine.randomness.dropout_masks import random_order
+from samestep.engine.toolkit import blocks, random_order
 from samestep.utils.errors import UserError
 
 # These add each patch's position once, before the first block, so that the blocks take any subset.

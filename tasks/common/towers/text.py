@@ -17,8 +17,8 @@ import transformers
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 from torch import Tensor, nn
 
-from samestep.engine import dropout_keys, internals, is_sharded
-from samestep.engine.randomness.seeding import content_keys
+from samestep.engine import dropout_keys, is_sharded
+from samestep.engine.toolkit import content_keys, internals
 from samestep.tasks.common.adapters.lora import weights_to_export
 from samestep.tasks.common.attention import PACKED_ENCODER, packs_in_one_call, sequence_bounds
 from samestep.tasks.common.pretrained import (

@@ -12,7 +12,7 @@ import transformers
 from torch import Tensor, nn
 from torch.nn import functional
 
-from samestep.engine import internals
+from samestep.engine.toolkit import internals
 from samestep.tasks.common.pretrained import load_pretrained
 from samestep.tasks.common.speedups import use_speedups
 from samestep.tasks.common.towers.text import load_tokenizer, save_tokenizer

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy.ndimage import distance_transform_edt
 
-from samestep.engine.distributed.collectives import all_gather_objects
+from samestep.engine.toolkit import all_gather_objects
 from samestep.tasks.mesh.augment import TURNS, turn
 from samestep.tasks.mesh.grid import Floats
 from samestep.tasks.mesh.options import TEMPERATURE

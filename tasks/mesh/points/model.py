@@ -18,7 +18,7 @@ from samestep.tasks.mesh.model import add_dropout
 from samestep.tasks.mesh.points.evaluation import score_reconstructions
 from samestep.tasks.mesh.points.features import FACE_FEATURES, STEP_FEATURES
 from samestep.tasks.mesh.store import Meshes
-from samestep.utils.saved import write_card
+from samestep.utils.saved import write_model_config
 
 
 class PointsModel(nn.Module):
@@ -101,4 +101,4 @@ class PointsModel(nn.Module):
     def export(self, folder: Path) -> None:
         save_weights(self, folder)
         self.decoder.config.to_json_file(folder / "config.json")
-        write_card(folder, "mesh", condition="points", max_faces=self.max_faces, points=self.points)
+        write_model_config(folder, "mesh", condition="points", max_faces=self.max_faces, points=self.points)

@@ -19,7 +19,7 @@ from samestep.tasks.series.model import Classifier
 from samestep.tasks.series.units import Units, choose_windows
 
 SMALL = ("--width", 16, "--layers", 1, "--heads", 2)
-CARD = Card(("x",), (0.0,), (1.0,), 4, 16, 1, 2, classes=("a", "b"))
+MODEL_CONFIG = Card(("x",), (0.0,), (1.0,), 4, 16, 1, 2, classes=("a", "b"))
 
 
 def train(task, folder, *flags):
@@ -35,7 +35,7 @@ def examples_of(*recordings):
     ]
     for each in made:
         each.survey()
-    return Examples(Windows(made, 4, 4), CARD)
+    return Examples(Windows(made, 4, 4), MODEL_CONFIG)
 
 
 def write_people(folder, people, length=256):
@@ -71,8 +71,8 @@ def test_a_rare_class_keeps_its_windows_and_its_weight():
 
 @pytest.mark.parametrize("step", [3, 4])
 def test_held_out_windows_train_the_share_and_not_the_transformer_until_it_is_settled(step):
-    model = Classifier(CARD)
-    card = Card(**vars(CARD) | {"features": ("spectrum",), "landmarks": 2, "bank_length": 8})
+    model = Classifier(MODEL_CONFIG)
+    card = Card(**vars(MODEL_CONFIG) | {"features": ("spectrum",), "landmarks": 2, "bank_length": 8})
     model.mix = Mix(fixed_heads.FixedHeads(card), examples=2, steps=3)
     model.begin_step(step, 100)
     held = torch.ones(2, dtype=torch.bool)

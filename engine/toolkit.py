@@ -1,0 +1,79 @@
+"""What the tasks use of the engine, beside the names of `samestep.engine`. They import no other module of it.
+
+The manual does not show these, so they may change between releases.
+"""
+
+from samestep.engine import internals
+from samestep.engine.checkpoints import run_folder
+from samestep.engine.checkpoints.format import MANIFEST
+from samestep.engine.checkpoints.identity import different_run
+from samestep.engine.checkpoints.run_folder import RESULTS
+from samestep.engine.data.transfer import to_device
+from samestep.engine.devices import avoid_planned_attention, full_float32, has_flash_attention
+from samestep.engine.digests import describe_values
+from samestep.engine.distributed.collectives import all_gather_objects, all_reduce, on_all_ranks, on_main, wide_float
+from samestep.engine.distributed.launch import precision_in_use
+from samestep.engine.internals import onednn_linear
+from samestep.engine.modules import RunningStatistics, blocks
+from samestep.engine.protocols import Closure, Direction
+from samestep.engine.randomness.dropout import drop_values, is_keyed
+from samestep.engine.randomness.dropout_masks import example_keys, random_order
+from samestep.engine.randomness.seeding import borrowed_globals, content_keys, derive_seed
+from samestep.engine.reporting.training_log import write_config
+from samestep.engine.weights.deferred import Deferred, computed, values_of
+from samestep.engine.weights.files import open_tensors, write_tensors
+from samestep.engine.weights.placement import deferring_weights, loading, place
+from samestep.engine.weights.precision import (
+    Compression,
+    exported_state,
+    float32_state,
+    is_linear,
+    reader_of,
+    set_export_dtype,
+)
+
+__all__ = [
+    "MANIFEST",
+    "RESULTS",
+    "Closure",
+    "Compression",
+    "Deferred",
+    "Direction",
+    "RunningStatistics",
+    "all_gather_objects",
+    "all_reduce",
+    "avoid_planned_attention",
+    "blocks",
+    "borrowed_globals",
+    "computed",
+    "content_keys",
+    "deferring_weights",
+    "derive_seed",
+    "describe_values",
+    "different_run",
+    "drop_values",
+    "example_keys",
+    "exported_state",
+    "float32_state",
+    "full_float32",
+    "has_flash_attention",
+    "internals",
+    "is_keyed",
+    "is_linear",
+    "loading",
+    "on_all_ranks",
+    "on_main",
+    "onednn_linear",
+    "open_tensors",
+    "place",
+    "precision_in_use",
+    "random_order",
+    "reader_of",
+    "run_folder",
+    "set_export_dtype",
+    "to_device",
+    "values_of",
+    "wide_float",
+    "write_config",
+    "write_tensors",
+]
