@@ -8,7 +8,7 @@ from typing import Any
 from benchmarks import RECIPES, trainers
 from benchmarks.daquar import chats_of
 from benchmarks.harness import BenchOptions, Clock, compare, train
-from samestep.utils.config import parse_options
+from samestep.utils.options.parsing import parse_options
 from samestep.utils.script import run_script
 
 # SmolVLM's own layout, with the marks by which TRL finds the answers.

@@ -20,8 +20,8 @@ from samestep.readers.exif.reader import PhotoSplits, split_photos
 from samestep.readers.images.files import open_image
 from samestep.tasks.exif.simulated import write_splice_set
 from samestep.train import exif as training
-from samestep.utils.config import parse_options
 from samestep.utils.errors import UserError
+from samestep.utils.options.parsing import parse_options
 from samestep.utils.script import run_script
 
 HELD_OUT, FLAT_PATCHES = 0.25, 16

@@ -69,7 +69,7 @@ def measure_processes(layers: int) -> None:
         for processes in (1, 4):
             run = folder / f"run-{processes}"
             launch = {"processes": processes, "env": FSDP if processes > 1 else None}
-            peaks.append(results(Job(train, [*words, "--checkpoint_dir", str(run)], **launch)))  # type: ignore[arg-type]
+            peaks.append(results(Job(train, [*words, "--checkpoint_dir", str(run)], **launch)))
             loss = json.loads((run / "results.json").read_text())["test/loss"]
             print(f"  {processes}: {', '.join(f'{each / GIB:.2f}' for each in peaks[-1])} GiB; test loss {loss:.5f}")
         print(f"  the largest of the four is {max(peaks[1]) / peaks[0][0]:.2f} of one process's")

@@ -49,7 +49,7 @@ def _set_up(options: Options, clock: Clock, encoding: Encoding) -> tuple[Any, An
 
     data = options.data or write_cylinders(clock.folder / "cylinders")
     shared = {name: getattr(options, name) for name in ("max_faces", "batch_size", "width", "layers", "heads")}
-    args = RunOptions(train_data=(str(data),), val_fraction=0, encoding=encoding, **shared, **clock.run_options())
+    args = RunOptions(train_data=(str(data),), val_fraction=0, tokenization=encoding, **shared, **clock.run_options())
     accelerator, logger = start_run(args)
     model = build_model(args)
     return args, accelerator, model, MeshDataset(load_splits(args, logger)[0], model.encoding, augment=args)

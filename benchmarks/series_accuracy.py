@@ -38,8 +38,8 @@ from samestep.readers.series.recording import Array, Recording
 from samestep.readers.series.simulated import simulate
 from samestep.readers.series.sources import read_recordings
 from samestep.readers.series.windows import Windows
-from samestep.utils.config import parse_options
 from samestep.utils.errors import UserError
+from samestep.utils.options.parsing import parse_options
 from samestep.utils.script import run_script
 
 FOLDS, SECONDS = 6, 5

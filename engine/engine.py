@@ -142,10 +142,19 @@ def accumulate_gradients(
 ) -> dict[str, Tensor]:
     """Forward and backward for each micro-batch. Returns this process's part of the losses."""
     backend, accelerator = run.backend, run.backend.accelerator
-    batches, sizes = loaded.on_device, [len(each) for each in loaded.numbers]
     with run.randomness.of_step(run.state.step, loaded) as running:
-        details = loaded.batches, running, loaded.places, graph_memory, agreed
-        window = Window(backend.model, backend.module, batches, sizes, accelerator, *details)
+        window = Window(
+            model=backend.model,
+            module=backend.module,
+            batches=loaded.on_device,
+            sizes=[len(each) for each in loaded.numbers],
+            accelerator=accelerator,
+            host_batches=loaded.batches,
+            running=running,
+            places=loaded.places,
+            graph_memory=graph_memory,
+            agreed=agreed,
+        )
         with accelerator.autocast():
             closures = plan_window(window)
         with accumulation_steps(accelerator, backend.begin_window(window, len(closures))):

@@ -23,6 +23,7 @@ from samestep.engine.protocols import Evaluates, implements, losses_of
 from samestep.engine.randomness.seeding import borrowed_globals, seed_globals
 from samestep.utils.errors import BadExample, UserError
 from samestep.utils.logger import Logger
+from samestep.utils.options import TrainOptions
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -124,6 +125,13 @@ class Evaluation:
         parts = all_gather_objects(self.accelerator, {name: pair.cpu() for name, pair in sums.items()})
         totals = {name: torch.stack([p[name] for p in parts if name in p]).sum(0) for part in parts for name in part}
         return {name: float(total / weight) for name, (total, weight) in totals.items()}
+
+
+def for_evaluation(args: TrainOptions, trained_size: int, processes: int) -> TrainOptions:
+    """With the micro-batch size that training found, where the options leave it open."""
+    was_cut = trained_size * processes < args.batch_size
+    is_open = args.micro_batch_size == "auto" or (args.micro_batch_size is None and was_cut)
+    return args.with_values(micro_batch_size=trained_size) if is_open else args
 
 
 def named_loaders(given: Any) -> list[tuple[str, Any]]:

@@ -7,7 +7,6 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-import yaml
 from accelerate import Accelerator
 from torch import nn
 
@@ -22,7 +21,7 @@ from samestep.engine.distributed.backends import unwrap
 from samestep.engine.distributed.collectives import on_main
 from samestep.engine.distributed.launch import limit_waiting
 from samestep.engine.engine import do_eval
-from samestep.engine.evaluation import named_loaders
+from samestep.engine.evaluation import for_evaluation, named_loaders
 from samestep.engine.protocols import stays_sharded
 from samestep.engine.reporting.progress import format_metrics
 from samestep.engine.weights.deferred import Deferred
@@ -31,7 +30,7 @@ from samestep.utils.errors import UserError
 from samestep.utils.files import read_json, write_if_changed
 from samestep.utils.logger import Logger, json_numbers
 from samestep.utils.named_sets import check_names
-from samestep.utils.options import TrainOptions
+from samestep.utils.options import EvaluationOptions, TrainOptions
 from samestep.utils.outputs import claim_run_files
 from samestep.utils.saved import any_model, find_model
 
@@ -76,6 +75,8 @@ def do_test(
     if args.test_only:
         path, results = _test_only(args, model, tests, val, results, logger)
     elif tests:
+        if stored := on_main(accelerator, lambda: run_folder.stored_micro_batch(folder), f"read {folder}"):
+            args = for_evaluation(args, *stored)
         results = _final_test(args, model, load, tests, results, logger)
     _summarise(results, path, logger, trained=not args.test_only)
     for tracker in accelerator.trackers:
@@ -99,7 +100,7 @@ def _final_test(
     accelerator, folder = logger.accelerator, logger.folder
     chosen = next(each for each in (folder / "best", folder / "model") if each.exists())
     record = _describe_test(args, args.test_data or args.train_data, sets, chosen) | {"file": RESULTS}
-    if _has_test(results) and on_main(accelerator, lambda: _is_on_record(args, record, folder), f"read {folder}"):
+    if _has_test(results) and on_main(accelerator, lambda: _is_on_record(record, folder), f"read {folder}"):
         return results
     trained = unwrap(accelerator, trained)
     with off_device(trained, accelerator.device):
@@ -154,13 +155,10 @@ def _has_test(results: dict[str, Any]) -> bool:
     return any(name.startswith("test/") for name in results)
 
 
-def _is_on_record(args: TrainOptions, record: dict[str, Any], folder: Path) -> bool:
-    """Whether the test scores in results.json are of this data. Release 0.1 recorded only its name."""
+def _is_on_record(record: dict[str, Any], folder: Path) -> bool:
+    """Whether the test scores in results.json are of this data."""
     earlier = [each for each in _history(folder) if each.get("file") == RESULTS]
-    if earlier:
-        return bool(earlier[-1].get("fingerprint") == record["fingerprint"])
-    options = yaml.safe_load((folder / "config.yaml").read_bytes()) if (folder / "config.yaml").exists() else {}
-    return bool(options.get("test_data") == list(args.test_data))
+    return bool(earlier) and earlier[-1].get("fingerprint") == record["fingerprint"]
 
 
 def _history(folder: Path) -> list[dict[str, Any]]:
@@ -173,12 +171,12 @@ def _model_at(name: str) -> Path:
     return any_model(name) or find_model(name)
 
 
-def _tested_checkpoint(args: TrainOptions) -> Path | None:
+def _tested_checkpoint(args: EvaluationOptions) -> Path | None:
     folder = Path(args.test_ckpt or "").expanduser()
     return folder if args.test_ckpt and (folder / MANIFEST).exists() else None
 
 
-def _with_tested_weights(args: TrainOptions, model: nn.Module) -> nn.Module:
+def _with_tested_weights(args: EvaluationOptions, model: nn.Module) -> nn.Module:
     if (checkpoint := _tested_checkpoint(args)) is not None:
         if damage := find_damage(checkpoint):
             raise UserError(f"{checkpoint} is damaged ({damage}). Name another --test_ckpt.")
@@ -203,7 +201,7 @@ def _write(record: dict[str, Any], scores: dict[str, float], results: dict[str, 
 
     def write() -> None:
         history, replaced = _history(folder), read_json(folder / name)
-        if _has_test(replaced) and not any(each.get("file") == name for each in history):  # written by release 0.1
+        if _has_test(replaced) and not any(each.get("file") == name for each in history):
             history.append({"data": None, "file": name, **replaced})
         history.append(record | json_numbers(scores))
         write_if_changed(folder / name, json.dumps(results, indent=1) + "\n")

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from samestep.engine import internals
 from samestep.engine.protocols import CheckpointsActivations, ChoosesCompileTargets, UsesHubKernels, implements
 from samestep.utils.errors import require
-from samestep.utils.options import TrainOptions
+from samestep.utils.options import SpeedOptions
 
 
 def blocks(module: nn.Module) -> Iterator[nn.Module]:
@@ -71,7 +71,7 @@ def enable_hub_kernels(module: nn.Module) -> bool:
     return any([enable_hub_kernels(child) for child in module.children()])  # noqa: C419 (no short circuit)
 
 
-def compile_model(module: nn.Module, args: TrainOptions) -> None:
+def compile_model(module: nn.Module, args: SpeedOptions) -> None:
     """In place, so that parameters keep their names, and with dynamic shapes, so that a new length costs nothing."""
     # transformers' models all enter through one wrapper, so they share this limit. Past it, nothing more is compiled.
     internals.allow_recompilations(32)
@@ -80,7 +80,7 @@ def compile_model(module: nn.Module, args: TrainOptions) -> None:
     begin_compiled_step(args)
 
 
-def begin_compiled_step(args: TrainOptions) -> None:
+def begin_compiled_step(args: SpeedOptions) -> None:
     """Tell CUDA graphs that the last step's outputs may be overwritten, and that nothing later may be.
 
     Left to guess, they take any compiled call with no backward pass pending for a new step (`can_start_new_generation`

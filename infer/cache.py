@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from samestep.readers.io.paths import CACHE_SUFFIX
 from samestep.utils.errors import UserError
+from samestep.utils.options import OptionGroup
 from samestep.utils.script import run_script
 
 # SAMESTEP_CACHE may name a folder that holds other files too. After the first two come release 0.1's names.
@@ -18,7 +19,7 @@ _OWN = (
 
 
 @dataclass
-class Options:
+class Options(OptionGroup):
     """Show the size of the cache, which is $SAMESTEP_CACHE or else ~/.cache/samestep."""
 
     clear: bool = False

@@ -1,6 +1,7 @@
 """Caption images, answer a question about them, find things in them, or answer a table of questions."""
 
 import json
+import math
 import sys
 from dataclasses import dataclass
 from itertools import count
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING
 from tyro.conf import Positional
 
 from samestep.utils.errors import UserError
-from samestep.utils.option_values import check_at_least
+from samestep.utils.options import OptionGroup, option
 from samestep.utils.script import run_script
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 
 
 @dataclass
-class Options:
+class Options(OptionGroup):
     """Prints a path, a tab and the answer on each line. An answer with boxes is also drawn on a copy of its image.
 
     A table is written again with the answers beside its columns. After an interruption, the same command continues.
@@ -39,23 +40,23 @@ class Options:
     """The folder for pictures with boxes, or a .csv, .jsonl or .parquet file. For a table: NAME_answers beside it."""
     jsonl: bool = False
     """Print a JSON object for each image or row, with its boxes in pixels."""
-    max_new_tokens: int | None = None
+    max_new_tokens: int | None = option(None, least=1)
     """The most tokens of an answer. Default: as in training, or 64."""
-    num_beams: int | None = None
+    num_beams: int | None = option(None, least=1, most=2**10, is_size=True)
     """The number of beams in beam search. Default: as in training, or 1."""
-    image_size: int | None = None
+    image_size: int | None = option(None, least=1, most=2**16, is_size=True)
     """The longer side that SmolVLM sees. Smaller is faster. Default: as in training."""
-    batch_size: int = 8
+    batch_size: int = option(8, least=1, is_size=True)
     """Images or rows per batch."""
     device: str | None = None
     """Such as cpu or cuda:1. Default: the accelerator, if there is one."""
-    max_pixels: int | None = None
+    max_pixels: int | None = option(None, least=1)
     """The largest area of an image that Qwen or SmolVLM sees. Default: as in training."""
-    temperature: float | None = None
+    temperature: float | None = option(None, least=0)
     """Above 0, answers are sampled at this temperature. Default: 0, or 1 with --top_p."""
-    top_p: float | None = None
+    top_p: float | None = option(None, above=0, most=1)
     """Sample from the likeliest tokens that together have this probability, such as 0.9."""
-    seed: int = 0
+    seed: int = option(0, most=math.inf)
     """With a row's or an image's position, it decides a sampled answer."""
     image_column: str | None = None
     """A table's column with each row's images. Default: file_name, image, images and the like."""
@@ -65,10 +66,7 @@ class Options:
     """The folder that a table's relative paths start from. Default: the table's own."""
 
     def __post_init__(self) -> None:
-        check_at_least(self, 1, "max_new_tokens", "num_beams", "image_size", "max_pixels", "batch_size")
-        check_at_least(self, 0, "temperature")
-        if self.top_p is not None and not 0 < self.top_p <= 1:
-            raise UserError(f"--top_p is a probability above 0, such as 0.9, not {self.top_p}.")
+        super().__post_init__()
         if self.top_p is not None and self.temperature == 0:
             raise UserError("--top_p is for sampling, which --temperature 0 turns off. Leave out one of them.")
         if (self.temperature or self.top_p) and (self.num_beams or 1) > 1:

@@ -6,11 +6,12 @@ from pathlib import Path
 from tyro.conf import Positional
 
 from samestep.utils.errors import UserError
+from samestep.utils.options import OptionGroup, option
 from samestep.utils.script import run_script
 
 
 @dataclass
-class Options:
+class Options(OptionGroup):
     """Prints a path, a label and its probability among the labels on each line."""
 
     model: Positional[str]
@@ -25,7 +26,7 @@ class Options:
     """How many labels to give for each image."""
     device: str | None = None
     """Such as cpu or cuda:1. Default: the accelerator, if there is one."""
-    num_workers: int | None = None
+    num_workers: int | None = option(None, least=0, most=2**10, is_size=True)
     """Threads that decode images ahead of the model; 0 uses none. Default: from the CPU cores and the device."""
 
 

@@ -12,6 +12,7 @@ from tyro.conf import Positional
 
 from samestep.utils.errors import UserError
 from samestep.utils.files import read_json, replacing_file
+from samestep.utils.options import OptionGroup
 from samestep.utils.outputs import check_outputs, claim_folder
 from samestep.utils.script import run_script
 
@@ -21,7 +22,7 @@ _LEFT_OUT = ("train/lr_group_", "train/skipped_steps")
 
 
 @dataclass
-class Options:
+class Options(OptionGroup):
     """Print the options that differ between runs beside their scores, and draw their curves."""
 
     runs: Positional[tuple[Path, ...]]

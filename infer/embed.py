@@ -10,19 +10,19 @@ from tyro.conf import Positional
 from samestep.readers.image_text.options import SourceOptions
 from samestep.readers.series.options import RecordingOptions, WindowOptions
 from samestep.utils.errors import UserError
-from samestep.utils.option_values import check_at_least
+from samestep.utils.options import OptionGroup, option
 from samestep.utils.script import run_script
 
 
 @dataclass
-class _Arguments:
+class _Arguments(OptionGroup):
     model: Positional[str]
     """A run folder or a saved model, of images and texts or of recordings; or a CLIP or SigLIP model."""
     data: Positional[tuple[str, ...]]
     """Files, folders or patterns, in any form that training reads."""
     out: Path | None = None
     """The table to write: a .parquet, .jsonl or .csv file."""
-    batch_size: int = 64
+    batch_size: int = option(64, least=1, is_size=True)
     """Examples embedded at once."""
     device: str | None = None
     """Such as cpu or cuda:1. Default: the accelerator, if there is one."""
@@ -32,7 +32,7 @@ class _Arguments:
 class _ImageTextOptions(SourceOptions):
     of: Literal["images", "texts"] | None = None
     """What to embed. Default: the images, unless there are none or only --text_column is given."""
-    dim: int | None = None
+    dim: int | None = option(None, least=1)
     """Keep only so many dimensions, as one of the model's --matryoshka_dims allows."""
 
 
@@ -47,7 +47,6 @@ class Options(WindowOptions, RecordingOptions, _ImageTextOptions, _Arguments):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_at_least(self, 1, "batch_size", "dim")
         if not self.data:
             raise UserError("Name the data to embed, after the model.")
 

@@ -8,11 +8,12 @@ from tyro.conf import Positional
 
 from samestep.utils.errors import UserError
 from samestep.utils.files import replacing_folder
+from samestep.utils.options import OptionGroup, option
 from samestep.utils.script import run_script
 
 
 @dataclass
-class Options:
+class Options(OptionGroup):
     """The export is run by its own library, and is kept only if it gives the model's vectors."""
 
     model: Positional[str]
@@ -21,14 +22,13 @@ class Options:
     """The folder to write, which must be new or empty."""
     format: Literal["onnx", "sentence-transformers", "samestep"] = "samestep"
     """samestep is the layout of a run's model/, which transformers reads too."""
-    interpolate: float = 1.0
+    interpolate: float = option(1.0, least=0, most=1)
     """WiSE-FT: blend the tuned weights with the original ones. 1 is the tuned model, and 0 the original."""
     original: str | None = None
     """The model to blend with. Default: the one that the run started from."""
 
     def __post_init__(self) -> None:
-        if not 0 <= self.interpolate <= 1:
-            raise UserError(f"--interpolate is from 0 (the original) to 1 (the tuned model), not {self.interpolate}.")
+        super().__post_init__()
         if self.original and self.interpolate == 1:
             raise UserError("--original goes with --interpolate, such as --interpolate 0.5.")
 

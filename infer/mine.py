@@ -11,7 +11,7 @@ from tyro.conf import Positional
 
 from samestep.readers.image_text.options import GroupOptions
 from samestep.utils.errors import UserError
-from samestep.utils.option_values import check_at_least
+from samestep.utils.options import OptionGroup, option
 from samestep.utils.script import run_script
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 @dataclass
-class _Arguments:
+class _Arguments(OptionGroup):
     model: Positional[str]
     """A run folder, a saved model, or a CLIP or SigLIP model."""
     data: Positional[tuple[str, ...]]
@@ -28,9 +28,9 @@ class _Arguments:
     """The table to write: a .csv, .jsonl or .parquet file."""
     of: Literal["texts", "images"] = "texts"
     """Wrong texts for each row's image, or wrong images for its text."""
-    count: int = 1
+    count: int = option(1, least=1)
     """Negatives for each row. Several make a list."""
-    margin: float = 0.02
+    margin: float = option(0.02, least=-2, most=2)
     """A negative's cosine similarity is at least this far below the row's own, because closer ones are often right."""
     device: str | None = None
     """Such as cpu or cuda:1. Default: the accelerator, if there is one."""
@@ -39,11 +39,6 @@ class _Arguments:
 @dataclass
 class Options(GroupOptions, _Arguments):
     """Write each row with a column `negative`, for --negative_column. A row's negatives come from its own split."""
-
-    def __post_init__(self) -> None:
-        check_at_least(self, 1, "count")
-        if not -2 <= self.margin <= 2:
-            raise UserError(f"--margin is a difference of cosines, such as 0.02, not {self.margin}.")
 
 
 def main(args: Options) -> None:

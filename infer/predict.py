@@ -13,13 +13,13 @@ from tyro.conf import Positional
 from samestep.readers.series.options import RecordingOptions, WindowOptions
 from samestep.utils.errors import UserError
 from samestep.utils.files import replacing_file, write_if_changed
-from samestep.utils.option_values import check_at_least
+from samestep.utils.options import OptionGroup, option
 from samestep.utils.outputs import check_outputs, claim_folder, starts_with
 from samestep.utils.script import run_script
 
 
 @dataclass
-class _Arguments:
+class _Arguments(OptionGroup):
     model: Positional[Path]
     """A run folder of `samestep train finetune`, or its model/ or best/."""
     files: Positional[tuple[str, ...]]
@@ -38,7 +38,7 @@ class Options(RecordingOptions, _Arguments):
     """The window length, in samples or as a time such as 5s; 0 is the full recording. Default: as in training."""
     stride: int | str | None = None
     """From one window's start to the next, in samples or as a time. Default: as in training."""
-    batch_size: int = 64
+    batch_size: int = option(64, least=1, is_size=True)
     """Windows classified at once."""
     device: str | None = None
     """Such as cpu or cuda:1. Default: the accelerator, if there is one."""
@@ -46,12 +46,12 @@ class Options(RecordingOptions, _Arguments):
     """A .png file to draw the predictions in, over the signal."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         WindowOptions(self.window, self.stride)
         if not self.files:
             raise UserError("Name the recordings to classify, after the model.")
         if self.plot and self.plot.suffix.lower() != ".png":
             raise UserError(f"--plot {self.plot} must end in .png.")
-        check_at_least(self, 1, "batch_size")
 
 
 def main(args: Options) -> None:

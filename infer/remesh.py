@@ -1,6 +1,7 @@
 """Turn point clouds, scans and dense meshes into low-poly meshes."""
 
 import glob
+import math
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from tyro.conf import Positional
 
 from samestep.tasks.mesh.options import FEWEST_POINTS, TEMPERATURE
 from samestep.utils.errors import BadExample, UserError
-from samestep.utils.option_values import check_at_least
+from samestep.utils.options import OptionGroup, option
 from samestep.utils.outputs import check_outputs, claim_folder
 from samestep.utils.script import run_script
 
@@ -20,7 +21,7 @@ _MOST_FACES = 5000
 
 
 @dataclass
-class Options:
+class Options(OptionGroup):
     """Make a low-poly mesh of each point cloud or mesh, in its units and place, and draw the two side by side."""
 
     help_groups: ClassVar[dict[str, str]] = {"temperature": "sampling"}
@@ -31,29 +32,25 @@ class Options:
     """Point clouds (PLY, XYZ, NPY), meshes of any size (OBJ, PLY, STL, OFF, GLB, glTF), or folders of them."""
     out: Path
     """The folder for each file's STEM.obj and STEM.png."""
-    faces: int | None = None
+    faces: int | None = option(None, least=4, most=_MOST_FACES)
     """The target: never more faces than this, and fewer where they suffice. Default: the model's --max_faces."""
-    tries: int = 8
+    tries: int = option(8, least=1, most=2**10, is_size=True)
     """Meshes sampled for each file. The one with the least Chamfer distance to the input is kept."""
     watertight: bool = False
     """Close every surface, also where the input has none, such as under a scanned object."""
-    temperature: float = TEMPERATURE
+    temperature: float = option(TEMPERATURE, least=0)
     """Of the tries after the first, which is greedy. Higher is more varied."""
-    points: int | None = None
+    points: int | None = option(None, least=FEWEST_POINTS, most=2**18, is_size=True)
     """Points taken from each file. More show finer detail. Default: as many as in training."""
-    seed: int = 0
+    seed: int = option(0, least=0, most=math.inf)
     """The same seed and file give the same mesh."""
     device: str | None = None
     """Such as cpu or cuda:1. Default: the accelerator, if there is one."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if not self.files:
             raise UserError("Name the files after the model: samestep remesh MODEL FILE... --out DIR")
-        check_at_least(self, 0, "temperature", "seed")
-        check_at_least(self, 1, "tries")
-        check_at_least(self, FEWEST_POINTS, "points")
-        if self.faces is not None and not 4 <= self.faces <= _MOST_FACES:
-            raise UserError(f"--faces must be from 4 to {_MOST_FACES:,}, not {self.faces}.")
 
 
 def main(args: Options) -> None:

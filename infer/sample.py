@@ -1,5 +1,6 @@
 """Generate meshes with a trained model."""
 
+import math
 import re
 import tempfile
 from dataclasses import dataclass
@@ -9,14 +10,14 @@ from typing import ClassVar, Literal
 from tyro.conf import Positional
 
 from samestep.utils.errors import UserError
-from samestep.utils.option_values import check_at_least
+from samestep.utils.options import OptionGroup, option
 from samestep.utils.script import run_script
 
 _MOST_SHOWN = 100
 
 
 @dataclass
-class Options:
+class Options(OptionGroup):
     """Generate meshes, and a contact sheet that shows them."""
 
     help_groups: ClassVar[dict[str, str]] = {"top_k": "sampling", "batch_size": "speed"}
@@ -25,7 +26,7 @@ class Options:
     """A run folder, its model/ or best/, or a MeshXL checkpoint."""
     out: Path = Path("samples")
     """The folder to write to. Files already there are kept, and the numbers go on after theirs."""
-    count: int = 12
+    count: int = option(12, least=1)
     """How many meshes."""
     prompt: str | None = None
     """What to make, for a model trained with --text_model."""
@@ -34,33 +35,26 @@ class Options:
     part_frame: Literal["auto", "fit", "keep"] = "auto"
     """fit scales the part to fill the grid; keep takes its coordinates in -1..1 as they are.
     auto keeps those that already lie on the grid, as a sample's do."""
-    part_fraction: float = 1.0
+    part_fraction: float = option(1.0, above=0, most=1)
     """Keep only this fraction of the part's faces, from the bottom up: for trying completion on a complete mesh."""
     watertight: bool = False
     """Constrain sampling so that every surface closes: each edge then has exactly two faces."""
     format: Literal["obj", "glb", "ply"] = "obj"
     """The kind of file to write."""
-    top_k: int = 50
+    top_k: int = option(50, least=0)
     """Top-k sampling: keep this many of the likeliest tokens. 0 keeps all."""
-    top_p: float = 0.95
+    top_p: float = option(0.95, above=0, most=1)
     """Nucleus sampling: of those, keep the fewest that hold this much probability."""
-    temperature: float = 1.0
+    temperature: float = option(1.0, least=0)
     """The sampling temperature: lower is tidier and less varied. 0 is greedy decoding."""
-    max_faces: int | None = None
+    max_faces: int | None = option(None, least=1)
     """Stop a mesh at this many faces. Default: the limit that the model was trained with."""
-    seed: int = 0
+    seed: int = option(0, least=0, most=math.inf)
     """The same seed and number give the same mesh."""
-    batch_size: int = 16
+    batch_size: int = option(16, least=1, is_size=True)
     """Meshes generated at once."""
     device: str | None = None
     """Such as cpu or cuda:1. Default: the accelerator, if there is one."""
-
-    def __post_init__(self) -> None:
-        check_at_least(self, 1, "count", "batch_size", "max_faces")
-        check_at_least(self, 0, "top_k", "temperature", "seed")
-        for name in ("top_p", "part_fraction"):
-            if not 0 < getattr(self, name) <= 1:
-                raise UserError(f"--{name} must be above 0 and at most 1, not {getattr(self, name)}.")
 
 
 def main(args: Options) -> None:

@@ -12,6 +12,7 @@ from tyro.conf import Positional
 
 from samestep.utils.errors import BadExample, UserError
 from samestep.utils.files import replacing_file
+from samestep.utils.options import OptionGroup, option
 from samestep.utils.outputs import check_outputs, claim_folder
 from samestep.utils.script import run_script
 
@@ -19,7 +20,7 @@ Found = list[tuple[float, dict[str, Any]]]  # for one query: each score, and its
 
 
 @dataclass
-class Options:
+class Options(OptionGroup):
     """Prints a cosine similarity and a path or a row's columns on each line, best first."""
 
     model: Positional[str]
@@ -34,7 +35,7 @@ class Options:
     """Also draw them into this picture."""
     device: str | None = None
     """Such as cpu or cuda:1. Default: the accelerator, if there is one."""
-    num_workers: int | None = None
+    num_workers: int | None = option(None, least=0, most=2**10, is_size=True)
     """Threads that decode images ahead of the model; 0 uses none. Default: from the CPU cores and the device."""
     image: Path | None = None
     """Look for what is like this image, in place of a text."""

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any, Literal
 from tyro.conf import Positional
 
 from samestep import __version__
-from samestep.readers.exif.options import FALSE_ALARM_RATE, MIN_PATCH_SIZE, check_false_alarm_rate
+from samestep.readers.exif.options import FALSE_ALARM_RATE, MIN_PATCH_SIZE
 from samestep.utils.csv_output import csv_text
 from samestep.utils.errors import BadExample, UserError
 from samestep.utils.files import read_json, replacing_file, write_if_changed
-from samestep.utils.option_values import check_at_least
+from samestep.utils.options import OptionGroup, option
 from samestep.utils.outputs import check_outputs, claim_folder, starts_with
 from samestep.utils.script import run_script
 
@@ -45,7 +45,7 @@ _SUFFIXES = (".npy", ".mask.png", ".overlay.jpg", ".score.json")
 
 
 @dataclass
-class Options:
+class Options(OptionGroup):
     """Find regions of photos that may have come from another photo. A heat map is a lead, not proof."""
 
     model: Positional[str]
@@ -54,11 +54,11 @@ class Options:
     """Photos, folders, or a table with masks. Masks in a metadata.csv or a public set's layout are scored."""
     out: str | None = None
     """The folder for each photo's STEM.npy, STEM.mask.png, STEM.overlay.jpg and STEM.score.json."""
-    patch_size: int | None = None
+    patch_size: int | None = option(None, least=MIN_PATCH_SIZE, most=2**16, is_size=True)
     """A patch's side in pixels. Default: the size that the model was trained on."""
-    strides: int = 30
+    strides: int = option(30, least=1, most=MAX_STRIDES)
     """Steps of the patch grid along a photo's longer side. More is finer and slower."""
-    batch_size: int = 64
+    batch_size: int = option(64, least=1, is_size=True)
     """Patches per forward pass."""
     device: str | None = None
     """Such as cpu or cuda:1. Default: the accelerator, if there is one."""
@@ -70,19 +70,15 @@ class Options:
     """The table's column of masks."""
     calibrate: str | None = None
     """A folder of untouched photos, like those to examine. Their scores are saved with the model, as its threshold."""
-    false_alarm_rate: float | None = None
+    false_alarm_rate: float | None = option(None, least=1e-6, most=0.5)
     """The share of untouched photos that may be marked. Default: the calibration's own, or 0.05 for a new one."""
     localiser: Literal["paper", "weighted"] | None = None
     """weighted discounts patches that can tell little. Default: that for a model trained with --agreement."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.out is not None and not self.photos:
             raise UserError("--out is for photos to examine. Name them after the model, or leave it out.")
-        check_false_alarm_rate(self.false_alarm_rate)
-        check_at_least(self, MIN_PATCH_SIZE, "patch_size")
-        if not 1 <= self.strides <= MAX_STRIDES:
-            raise UserError(f"--strides must be from 1 to {MAX_STRIDES}, not {self.strides}.")
-        check_at_least(self, 1, "batch_size")
 
 
 def main(args: Options) -> None:

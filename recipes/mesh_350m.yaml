@@ -1,7 +1,7 @@
 # MeshXL's 350M decoder, encoding and optimizer. The batch and the length are ours: set them to suit your data.
 #   accelerate launch --config_file accelerate_configs/deepspeed_zero2.yaml train/mesh.py \
 #       --config recipes/mesh_350m.yaml --train_data FOLDER
-encoding: meshxl
+tokenization: meshxl
 architecture: opt
 width: 1024
 layers: 24

@@ -1,6 +1,6 @@
 # A 0.6M-parameter decoder for about a thousand low-poly meshes, on a CPU.
 #   samestep train mesh --config recipes/mesh_small.yaml --train_data data/kenney_meshes --max_faces 200
-encoding: compact
+tokenization: compact
 architecture: llama
 width: 128
 layers: 3

@@ -14,7 +14,8 @@ from runpy import run_path
 import pytest
 
 from samestep.cli import COMMANDS, TASKS
-from samestep.utils.config import ALIASES, parse_options
+from samestep.utils.options.flags import ALIASES
+from samestep.utils.options.parsing import parse_options
 from tests.support.paths import ROOT
 from tests.support.processes import Job
 from tests.support.runs import assert_identical, logged
@@ -58,7 +59,9 @@ def test_a_pages_flags_commands_and_paths_exist(page, monkeypatch):
         else:
             parse_options(options, words)
     links = [page.parent / link for link in re.findall(r"\]\((?!http|#)([^)#]+)", text)]
-    paths = re.findall(r"\b((?:recipes|accelerate_configs|benchmarks|engine|tasks)/[\w./-]+\.(?:yaml|py|sh))", text)
+    paths = re.findall(
+        r"\b((?:tests|recipes|accelerate_configs|benchmarks|engine|tasks)/[\w./-]+\.(?:yaml|py|sh))", text
+    )
     assert [path for path in [*links, *map(Path, paths)] if not path.exists()] == []
 
 

@@ -7,14 +7,13 @@ from dataclasses import MISSING, fields
 from itertools import takewhile
 from pkgutil import resolve_name
 from typing import get_args, get_type_hints
-from unittest import mock
 
 import pytest
 import tyro
 
 import samestep
-from samestep import cli
-from samestep.utils.config import ALIASES
+from samestep.utils.options.flags import ALIASES
+from tests.support.commands import options_of
 from tests.support.paths import RELEASED
 
 PUBLIC = json.loads((RELEASED / "public.json").read_text())
@@ -73,13 +72,6 @@ def test_a_loaded_models_method_keeps_its_signature(name, released):
     task, method = name.split(".")
     model = samestep.load(RELEASED / "format-2" / task / "run")
     assert is_compatible(released, parameters(getattr(model, method)))
-
-
-def options_of(command):
-    """The dataclass that `samestep COMMAND` parses its arguments into."""
-    with mock.patch("samestep.cli.run_script") as run:
-        cli.main(command.split())
-    return run.call_args.args[1]
 
 
 def choices(kind):

@@ -14,7 +14,6 @@ class Options(ContrastiveOptions, ImagePairOptions):
 
     task: ClassVar[str] = "contrastive"
     default_epochs: ClassVar[int] = 8
-    may_change: ClassVar[tuple[str, ...]] = ("tower_lr", "image_root", "zero_shot_templates")
     demo: ClassVar[dict[str, Any]] = {
         "image_model": "tiny",
         "text_model": "tiny",

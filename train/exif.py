@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from samestep.tasks.exif.options import ExifOptions
-from samestep.utils.old_runs import kept_from_0_1
 from samestep.utils.script import run_script
 
 
@@ -14,7 +13,6 @@ class Options(ExifOptions):
     """Train on a folder of photos and their EXIF. With no --train_data, a demo runs on simulated cameras."""
 
     task: ClassVar[str] = "exif"
-    may_change: ClassVar[tuple[str, ...]] = ("tower_lr", "false_alarm_rate")
     demo: ClassVar[dict[str, Any]] = {
         "patch_size": 32,
         "patches_per_photo": 4,
@@ -39,12 +37,9 @@ def main(args: Options) -> None:
     from samestep.tasks.exif.simulated import demo_folders
 
     accelerator, logger = start_run(args)
-    from_0_1 = args.continues_0_1()
-    if from_0_1 and (dropped := args.drop_options_since_0_1()):
-        logger.warn(kept_from_0_1(f"--{', --'.join(dropped)} take effect only in a new run."))
     source = starting_model(args)
     saved_size, saved_tags = saved_settings(source)
-    args.patch_size = args.patch_size or saved_size or args.patch_side
+    args = replace(args, patch_size=args.patch_size or saved_size or args.patch_side)
     data, to_examine = args, "PHOTO..."
     if args.is_demo:
         logger.log_messages("No --train_data, so this is the demo. Its cameras are simulated, not real.")
@@ -58,7 +53,7 @@ def main(args: Options) -> None:
         optimizer = build_optimizer(args, model, lr_scales(args))
         do_train(args, model, accelerator, optimizer, {"train": train, "test": [val]}, {}, logger)
     do_test(args, model, accelerator, test, logger, load=load, val=val)
-    if not args.test_only and not from_0_1:
+    if not args.test_only:
         calibrate_run(args, splits.calibration, logger)
 
     if args.is_demo:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, ClassVar, Literal
 from samestep.tasks.series.options import FoldOptions
 from samestep.utils.errors import UserError
 from samestep.utils.named_sets import by_split
+from samestep.utils.options import option
 from samestep.utils.script import run_script
 
 if TYPE_CHECKING:
@@ -26,20 +27,19 @@ class Options(FoldOptions):
     task: ClassVar[str] = "finetune"
     demo: ClassVar[dict[str, object]] = {"window": 256, "max_steps": 150}
 
-    freeze_steps: int = 0
+    freeze_steps: int = option(0, least=0)
     """Train only the heads for this many steps, and then the pre-trained encoder too."""
-    encoder_lr_scale: float | None = None
+    encoder_lr_scale: float | None = option(None, least=0)
     """The encoder's learning rate, as a fraction of --base_lr. Default: 0.1 with --pretrained_weights, or 1."""
     class_weights: tuple[str, ...] = ()
     """'balanced' weighs each class by the inverse of its windows; or CLASS=WEIGHT pairs, such as seizure=5."""
-    landmarks: int = 1024
+    landmarks: int = option(1024, least=0)
     """The most training windows that the fixed heads are fitted to. 0 leaves the transformer on its own."""
     features: tuple[Literal[Features, Symmetric], ...] = ()
     """The fixed heads. Default: those that suit the data. Each is weighted by how it does on held-out training data."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.at_least(0, "freeze_steps", "encoder_lr_scale", "landmarks")
         if self.encoder_lr_scale is None:
             self.encoder_lr_scale = 0.1 if self.pretrained_weights else 1.0
         if self.features and not self.landmarks:
@@ -103,7 +103,7 @@ def main(args: Options) -> None:
     accelerator, logger = start_run(args)
     source = starting_model(args)
     with accelerator.local_main_process_first():
-        splits = load_splits(args, logger, Card.read(source) if source else None, labelled=True, named_sets=True)
+        splits, args = load_splits(args, logger, Card.read(source) if source else None, labelled=True, named_sets=True)
 
     if args.folds and not args.test_only:
         folds = cross_validate(args, splits, logger, finetune, pretrain.main, pretrain.Options)

@@ -7,8 +7,8 @@ from functools import partial
 from typing import ClassVar, Literal
 
 from samestep.tasks.series.options import SeriesOptions
-from samestep.utils.errors import UserError
 from samestep.utils.named_sets import by_split
+from samestep.utils.options import option
 from samestep.utils.script import run_script
 
 
@@ -21,19 +21,12 @@ class Options(SeriesOptions):
 
     masking: Literal["spans", "patches"] = "spans"
     """Mask spans of random length in each channel by itself, or whole patches in all channels at once."""
-    mask_ratio: float = 0.15
+    mask_ratio: float = option(0.15, above=0, below=1)
     """The fraction of the values that is masked."""
-    mask_span: float | None = None
+    mask_span: float | None = option(None, least=1)
     """The mean length of a masked span, in samples. Default: half a patch."""
-    feature_weight: float = 2.0
+    feature_weight: float = option(2.0, least=0)
     """The weight of an auxiliary loss that predicts a filter bank's features of the unmasked window. 0 is off."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.at_least(1, "mask_span")
-        self.at_least(0, "feature_weight")
-        if not 0 < self.mask_ratio < 1:
-            raise UserError(f"--mask_ratio must be above 0 and below 1, not {self.mask_ratio}.")
 
 
 def main(args: Options, without: Set[Hashable] = frozenset()) -> None:
@@ -49,7 +42,7 @@ def main(args: Options, without: Set[Hashable] = frozenset()) -> None:
     source = starting_model(args)
     with accelerator.local_main_process_first():
         start = Card.read(source) if source else None
-        splits = load_splits(args, logger, start, labelled=False, named_sets=True, without=without)
+        splits, args = load_splits(args, logger, start, labelled=False, named_sets=True, without=without)
 
     features = None
     if source and building.is_only_scored(args):

@@ -9,8 +9,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-import yaml
-
 from samestep.utils.errors import UserError
 
 T = TypeVar("T")
@@ -36,19 +34,11 @@ def cores_of_rank() -> int:
     return max(1, usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
 
 
-class Unasked(int):
-    """--num_workers where it is not given. It is 0 to a script that hands it to a DataLoader of its own."""
-
-
-for _dumper in (yaml.SafeDumper, yaml.Dumper):
-    _dumper.add_representer(Unasked, lambda dumper, _: dumper.represent_none(None))
-
-
 def choose_workers(asked: int | None, device_type: str) -> int:
     """What --num_workers means. Without it: beside an accelerator, all of this rank's cores but its own one."""
     if asked is not None and asked < 0:
         raise UserError(f"--num_workers must be at least 0, not {asked}.")
-    if asked is not None and not isinstance(asked, Unasked):
+    if asked is not None:
         return asked
     cores = cores_of_rank()
     return min(cores // _CORES_FOR_A_CPU_WORKER if device_type == "cpu" else cores - 1, _MOST_WORKERS)

@@ -35,7 +35,7 @@ def _stray_bytes(error: UnicodeError) -> tuple[str, int]:
 codecs.register_error("samestep.stray", _stray_bytes)
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, encoding: str = "utf-8") -> str:
     """A small file's text with `\\n` line ends: UTF-8 with or without BOM, UTF-16, or Windows-1252."""
     try:
         return decode(path.read_bytes(), str(path))
@@ -43,11 +43,11 @@ def read_text(path: Path) -> str:
         raise UserError(f"{path} cannot be read: {error.strerror}.") from None
 
 
-def decode(data: bytes, name: str) -> str:
+def decode(data: bytes, name: str, encoding: str = "utf-8") -> str:
     return _as_text(io.BytesIO(data), name).read().lstrip("\ufeff").rstrip("\x1a")
 
 
-def read_lines(path: Path) -> Iterator[str]:
+def read_lines(path: Path, encoding: str = "utf-8") -> Iterator[str]:
     """The lines of a file of any size, without their ends."""
     try:
         with path.open("rb") as file, _as_text(file, str(path)) as text:

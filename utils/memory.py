@@ -6,7 +6,7 @@ import re
 from dataclasses import fields
 from typing import Any
 
-from samestep.utils.option_values import SIZES
+from samestep.utils.options import rules_of
 
 # Only a GPU's own allocator raises a class of its own. cuBLAS, cuDNN, MPS and a CPU give a RuntimeError, and NumPy
 # at times a ValueError.
@@ -42,7 +42,7 @@ def explain_out_of_memory(error: BaseException, args: Any) -> str:
         message += _for_training(options, on_device, processes)
     elif on_device and "device" in options:
         message += " --device cpu uses the machine's own memory."
-    sizes = [f"--{name}" for name in options if name in SIZES or name == "batch_size"]
+    sizes = [f"--{name}" for name, rule in rules_of(args).items() if rule.is_size]
     if on_device and "--num_workers" in sizes:
         sizes.remove("--num_workers")
     if sizes:

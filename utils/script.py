@@ -5,13 +5,14 @@ import os
 import re
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
-from samestep.utils.config import parse_options
 from samestep.utils.errors import RunError, UserError
 from samestep.utils.memory import explain_out_of_memory, is_out_of_memory
+from samestep.utils.options.parsing import parse_options
 
 T = TypeVar("T")
 # Read when torch is imported. Huge pages make a large tensor's first touch several times cheaper.
@@ -32,7 +33,10 @@ def run_script(
     """Parse the options and call `main`. Known errors end in one message and no traceback."""
     prepare_environment()
     try:
-        call_main(main, options, sys.argv[1:] if argv is None else argv, prog)
+        with explaining_errors(options):
+            args = parse_options(options, sys.argv[1:] if argv is None else argv, prog)
+        with explaining_errors(args):
+            main(args)
     except (UserError, RunError) as error:
         _speak(str(error))
         raise SystemExit(error.status) from None
@@ -50,12 +54,11 @@ def run_script(
         raise SystemExit(1) from None
 
 
-def call_main(main: Callable[[T], object], options: type[T], argv: Sequence[str], prog: str | None = None) -> None:
-    """As `run_script`, but known errors are raised as `UserError` or `RunError`."""
-    args: Any = options
+@contextmanager
+def explaining_errors(args: Any) -> Iterator[None]:
+    """Raises known errors as `UserError` or `RunError`. `args` are the command's options, or their class."""
     try:
-        args = parse_options(options, argv, prog)
-        main(args)
+        yield
     except (MemoryError, OSError, RuntimeError, ValueError) as error:
         if message := _explained(error, args):
             raise UserError(message) from None

@@ -211,7 +211,7 @@ def _mesh_parts(options: Options, settings: dict[str, Any]) -> dict[str, Any]:
     from samestep.tasks.mesh.encodings import PAD
     from samestep.tasks.mesh.reader import load_splits
     from samestep.train.mesh import Options as MeshOptions
-    from samestep.utils.config import parse_options
+    from samestep.utils.options.parsing import parse_options
 
     args = parse_options(MeshOptions, [str(word) for word in (*_mesh_command(options)[1:], "--val_fraction", 0)])
     decoder = build_model(args).decoder
@@ -225,7 +225,7 @@ def _mesh_parts(options: Options, settings: dict[str, Any]) -> dict[str, Any]:
         return {"input_ids": tokens, "labels": tokens.masked_fill(tokens == PAD, -100), "use_cache": False}
 
     logger = mock.Mock()  # what the reader has to say is of no use here
-    meshes = MeshDataset(load_splits(args, logger)[0], args.encoding, augment=args)
+    meshes = MeshDataset(load_splits(args, logger)[0], args.tokenization, augment=args)
     return {"model": decoder, "train_dataset": meshes, "data_collator": collate}
 
 

@@ -16,12 +16,12 @@ from samestep.engine.checkpoints.format import (
     EXTRA_STATE,
     WEIGHTS,
     check_loadable,
-    format_of,
     load_data,
     numbered,
     seal,
 )
 from samestep.engine.checkpoints.identity import different_run
+from samestep.engine.checkpoints.migrations import unfingerprinted_weights
 from samestep.engine.checkpoints.model_state import ModelState, frozen_digest, saved_names
 from samestep.engine.checkpoints.optimizer_state import OptimizerState
 from samestep.engine.checkpoints.shards import split_off_shards, write_shards
@@ -34,7 +34,7 @@ from samestep.engine.optim.optimizers import Optimizers
 from samestep.utils.errors import UserError
 from samestep.utils.files import replacing_folder
 from samestep.utils.logger import Logger
-from samestep.utils.options import TrainOptions
+from samestep.utils.options import CheckpointOptions
 
 
 def describe_training(
@@ -43,7 +43,7 @@ def describe_training(
     """The part of a run's identity that says whether `checkpoint` fits these objects."""
     for scheduler in schedulers:
         check_loadable(f"{type(scheduler).__name__}.state_dict()", scheduler.state_dict())
-    saved = saved_names(checkpoint) if checkpoint and format_of(checkpoint) > 1 else set()
+    saved = unfingerprinted_weights(checkpoint, saved_names(checkpoint)) if checkpoint else set()
     return {
         "frozen weights": frozen_digest(module, saved),
         "trainable": describe_values([" ".join(_trainable(module))]),
@@ -55,7 +55,7 @@ def describe_training(
 
 class Checkpointer:
     def __init__(
-        self, args: TrainOptions, state: State, backend: Backend, schedulers: Sequence[Any], logger: Logger
+        self, args: CheckpointOptions, state: State, backend: Backend, schedulers: Sequence[Any], logger: Logger
     ) -> None:
         self.args, self.state, self.backend, self.schedulers, self.logger = args, state, backend, schedulers, logger
         self.model = ModelState(backend)
@@ -140,7 +140,7 @@ class Checkpointer:
         for name, tensor in state_tensors(module).items():
             if isinstance(tensor, nn.Parameter):
                 tensor.requires_grad_(name in trainable)
-        if format_of(folder) == 1:
+        if state.migrated_options is not None:
             state.identity["frozen weights"] = self._frozen_digest()
 
         changes = []

@@ -1,24 +1,25 @@
-"""A checkpoint's files, in format 2 and format 1. Reading them runs no code."""
+"""A checkpoint's files. Reading them runs no code."""
 
 import io
 import json
 import pickle
 from collections import deque
 from collections.abc import Collection
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+import yaml
 
 from samestep.engine.checkpoints.shards import join_shards, read_shards
 from samestep.engine.checkpoints.state import State
-from samestep.engine.data.order import Position
 from samestep.utils.errors import UserError
-from samestep.utils.files import checksum, read_json
+from samestep.utils.files import checksum
 
-FORMAT = 2
+FORMAT = 3
+CONFIG = "config.yaml"
 MANIFEST, STATE, WEIGHTS, OPTIMIZER = "manifest.json", "state.json", "model.safetensors", "optimizer.bin"
 EXTRA_STATE, AVERAGE = "extra_state.bin", "ema.bin"
 # Data only, like the types that `weights_only` allows by itself.
@@ -33,22 +34,18 @@ def numbered(kind: str, index: int) -> str:
     return f"{kind}_{index}.bin" if index else f"{kind}.bin"
 
 
-def format_of(folder: Path) -> int:
-    return int(read_json(folder / MANIFEST).get("format", FORMAT))
-
-
-def read_state(folder: Path) -> State:
-    values = json.loads((folder / STATE).read_bytes())
-    state = State(**values | {"position": Position(**values["position"])})
-    if format_of(folder) == 1:
-        state.first_format = 1
-        state.sound_step = state.step - state.skipped_in_a_row - bool(state.skipped_in_a_row)
-    return state
+def stored_options(run_folder: Path) -> dict[str, Any]:
+    """What config.yaml holds, or nothing if it has been deleted."""
+    path = run_folder / CONFIG
+    try:
+        return dict(yaml.safe_load(path.read_bytes())) if path.exists() else {}
+    except (yaml.YAMLError, TypeError, ValueError):
+        raise UserError(f"{path} is damaged. Restore it, or delete it and give all of the run's options.") from None
 
 
 def seal(folder: Path, state: State) -> None:
     """Add the state, and a manifest with every file's checksum."""
-    (folder / STATE).write_text(json.dumps(asdict(state), indent=1))
+    (folder / STATE).write_text(json.dumps(asdict(replace(state, migrated_options=None)), indent=1))
     paths = sorted(path for path in folder.rglob("*") if path.is_file())
     files = {
         path.relative_to(folder).as_posix(): {"bytes": path.stat().st_size, "xxh3_128": checksum(path)}

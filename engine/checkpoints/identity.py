@@ -2,40 +2,29 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from samestep.engine.checkpoints.state import State
 from samestep.engine.data.fingerprints import describe_data, describe_examples
 from samestep.engine.data.order import LoaderSpec
 from samestep.engine.digests import describe_values
 from samestep.utils.errors import UserError
 from samestep.utils.files import checksum
-from samestep.utils.old_runs import began_in_0_1, read_differently
-from samestep.utils.options import TrainOptions
+from samestep.utils.options import ModelOptions, TrainOptions, rules_of
 from samestep.utils.saved import any_model
 
-_FIXED = ("seed", "batch_size", "optimizer", "pretrained_weights")
-# These may change, but the steps change with them, so the run says so.
-_REPORTED = (
-    *("base_lr", "warm_lr", "final_lr", "warm_lr_iters", "warm_lr_epochs", "weight_decay", "clip_gradient"),
-    *("betas", "eps", "max_epoch", "max_steps", "mixed_precision", "criterion", "criterion_direction"),
-    *("native_dropout", "bitwise", "ema_decay", "layer_decay", "schedule", "decay_fraction"),
-)
-# What a run had if it began before these options existed.
-_IMPLIED = {"ema_decay": 0.0, "layer_decay": 1.0, "schedule": "cosine"}
 _WEIGHT_FILES = (".safetensors", ".bin", ".pt", ".pth")
 
 
 def describe_run(args: TrainOptions, train: LoaderSpec, validation: Sequence[LoaderSpec]) -> dict[str, Any]:
     """The checkpointer adds what only it knows: the frozen weights, the optimizers and the schedulers."""
-    common = {field.name for field in fields(TrainOptions)}
-    options = asdict(args)
-    fixed = [name for name in options if name in _FIXED or not (name in common or name in args.may_change)]
+    options, rules = asdict(args), rules_of(args)
     sources = {"training": train} | {f"validation{f' {n}' * (n > 1)}": each for n, each in enumerate(validation, 1)}
     identity = {
-        "fixed": {name: options[name] for name in fixed},
-        "reported": {name: options[name] for name in _REPORTED},
+        "fixed": {name: value for name, value in options.items() if rules[name].resume == "fixed"},
+        "reported": {name: value for name, value in options.items() if rules[name].resume == "reported"},
         "training data": describe_data(train),
         "validation data": " and ".join(map(describe_data, validation)) or "none",
         "examples": {
@@ -48,7 +37,7 @@ def describe_run(args: TrainOptions, train: LoaderSpec, validation: Sequence[Loa
     return dict(json.loads(json.dumps(identity, default=str)))
 
 
-def pretrained_path(args: TrainOptions) -> Path | None:
+def pretrained_path(args: ModelOptions) -> Path | None:
     name = args.pretrained_weights
     return any_model(name) if name else None
 
@@ -66,14 +55,28 @@ def compare_runs(saved: dict[str, Any], now: dict[str, Any], folder: object) -> 
         refused.append("the model's frozen weights differ (if they are random, seed torch before building the model)")
     for part in _differing({"schedulers": "none"} | saved, now, "optimizers", "schedulers"):
         refused.append(f"the {part[:-1]} was {saved.get(part, 'none')} and is now {now[part]}")
-    if data and len(refused) == len(data) and began_in_0_1(run := Path(str(folder))):
-        raise UserError(f"{different_run(folder, '; '.join(refused))}\n{read_differently(run)}")
     if refused:
         raise different_run(folder, "; ".join(refused))
-    changes = _changed_options(_IMPLIED | saved["reported"], now["reported"])
+    changes = _changed_options(saved["reported"], now["reported"])
     if _differing(saved, now, "scheduler settings"):
         changes.append("the scheduler was built with other settings, and goes on with those in the checkpoint")
     return changes
+
+
+def accept_other_examples(state: State, now: dict[str, Any], args: TrainOptions) -> bool:
+    """Readers are corrected between releases, so a migrated run goes on with what they make of the same sources now.
+
+    Says whether its examples have changed.
+    """
+    stored, saved = state.migrated_options, state.identity
+    has_our_readers = bool(args.train_data or args.demo)
+    if stored is None or not has_our_readers:
+        return False
+    if any(stored.get(name) != list(getattr(args, name)) for name in ("train_data", "val_data")):
+        return False
+    differing = _differing(saved, now, "training data", "validation data", "examples")
+    saved |= {name: now[name] for name in differing}
+    return bool(differing)
 
 
 def different_run(folder: object, cause: str) -> UserError:

@@ -17,7 +17,7 @@ from samestep.engine.checkpoints.state import State
 from samestep.utils.errors import UserError
 from samestep.utils.files import read_json
 from samestep.utils.named_sets import name_and_source
-from samestep.utils.options import TrainOptions
+from samestep.utils.options import LoggingOptions, TrainOptions
 from samestep.utils.saved import MODEL_CONFIG
 
 _BASES = ("pretrained_weights", "model", "image_model", "text_model")
@@ -76,7 +76,7 @@ _OF_A_MODEL = [
 ]
 
 
-def create_repository(args: TrainOptions) -> str:
+def create_repository(args: LoggingOptions) -> str:
     """Its full name. A run calls this before its first step too, so that a missing login costs no training."""
     from huggingface_hub import HfApi
 
@@ -89,7 +89,7 @@ def create_repository(args: TrainOptions) -> str:
     return name
 
 
-def upload(args: TrainOptions, model: Path) -> str:
+def upload(args: LoggingOptions, model: Path) -> str:
     """Returns the repository's address."""
     from huggingface_hub import HfApi
 
@@ -101,7 +101,7 @@ def upload(args: TrainOptions, model: Path) -> str:
 
 
 @contextmanager
-def _explained(args: TrainOptions, advice: str) -> Iterator[None]:
+def _explained(args: LoggingOptions, advice: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the client, its HTTP library and its storage backend have no error class in common

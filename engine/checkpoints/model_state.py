@@ -1,6 +1,6 @@
 """The model's part of a checkpoint: all that training has changed, and no weight that stayed frozen."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from samestep.engine.checkpoints.format import AVERAGE, EXTRA_STATE, WEIGHTS, check_loadable, format_of, load_data
+from samestep.engine.checkpoints.format import AVERAGE, EXTRA_STATE, WEIGHTS, check_loadable, load_data
+from samestep.engine.checkpoints.migrations import migrate_weights
 from samestep.engine.checkpoints.shards import read_shards
 from samestep.engine.digests import tensors_digest
 from samestep.engine.distributed.backends import Backend, copy_into
@@ -55,10 +56,10 @@ class ModelState:
         return {name: each.detach().clone() for name, each in _frozen(self.module).items() if name in saved}
 
     def load(self, folder: Path) -> None:
-        saved = read_weights(folder, self.module)
+        saved = read_weights(folder, self.module, self.backend.outside)
         outside = saved.pop(_OUTSIDE, [])
         shapes = [[each.shape for each in group] for group in (outside, self.backend.outside)]
-        if shapes[0] != shapes[1] and format_of(folder) > 1:
+        if shapes[0] != shapes[1]:
             raise UserError(
                 f"{folder} was saved with {len(outside)} optimizer parameters outside the model, which are not the "
                 f"{len(shapes[1])} of this run. Build the optimizer as before, or name another --checkpoint_dir."
@@ -100,12 +101,14 @@ def frozen_digest(module: nn.Module, saved: set[str]) -> str:
     return tensors_digest(identifying_values(module, left_out))
 
 
-def read_weights(folder: Path, module: nn.Module) -> dict[str, Any]:
+def read_weights(folder: Path, module: nn.Module, outside: Sequence[Tensor] = ()) -> dict[str, Any]:
     """A checkpoint's part of the state dict, which must have all that `module` trains."""
     saved: dict[str, Any] = dict(_open_weights(folder))
     saved |= load_data(folder / EXTRA_STATE) if (folder / EXTRA_STATE).exists() else {}
     tensors, extra = state_tensors(module), layers_with_extra_state(module)
-    wanted = [*changing_tensors(module), *(extra if format_of(folder) > 1 else ())]
+    as_built = {name: layer.get_extra_state() for name, layer in extra.items()}
+    saved = migrate_weights(folder, saved, as_built | {_OUTSIDE: [each.detach() for each in outside]})
+    wanted = [*changing_tensors(module), *extra]
     faults = {
         "missing from the checkpoint": [name for name in wanted if name not in saved],
         "unexpected in the checkpoint": sorted(saved.keys() - {*tensors, *extra, _OUTSIDE}),

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from samestep.engine.checkpoints.format import format_of, load_data
+from samestep.engine.checkpoints.format import load_data
+from samestep.engine.checkpoints.migrations import migrate_optimizer
 from samestep.engine.distributed.backends import Backend, is_sharded, like, mirrors
 from samestep.engine.modules import state_tensors
 from samestep.utils.errors import UserError
@@ -41,8 +42,8 @@ class OptimizerState:
     def load(self, path: Path, keep_lr: bool) -> list[str]:
         """Returns the settings that the user has changed. `keep_lr` is for a scheduler, which is restored too."""
         saved = load_data(path, mapped=is_sharded(self.backend.module))  # each rank needs only its rows
-        if format_of(path.parent) == 1:
-            saved = self._from_format_1(saved, path)
+        trained = [[self._name(each) for each in group["params"]] for group in self.optimizer.param_groups]
+        saved = migrate_optimizer(path.parent, saved, self.kind, trained)
         if saved.pop("kind") != self.kind:
             raise _another_optimizer(path, f"it was not {self.kind}")
         as_built = saved.pop("as_built")
@@ -85,17 +86,6 @@ class OptimizerState:
             for key, value in saved["state"].get(number, {}).items():
                 if key != "step" and isinstance(value, Tensor) and key in loaded and loaded[key].dtype != value.dtype:
                     loaded[key] = value.to(loaded[key].device)
-
-    def _from_format_1(self, state: dict[str, Any], path: Path) -> dict[str, Any]:
-        """That holds each parameter's state alone, so the optimizer's kind shows only in the state's keys."""
-        has_moments = any("exp_avg" in values for values in state.values())
-        is_adam = self.kind in ("Adam", "AdamW")
-        if (state and (is_adam and not has_moments)) or (has_moments and self.kind in ("SGD", "RMSprop", "Adagrad")):
-            raise _another_optimizer(path, f"its state is not {self.kind}'s")
-        groups = [{"params": [self._name(each) for each in group["params"]]} for group in self.optimizer.param_groups]
-        trained = {name for group in groups for name in group["params"]}
-        state = {name: values for name, values in state.items() if name in trained}
-        return {"state": state, "param_groups": groups, "kind": self.kind, "as_built": [{} for _ in groups]}
 
     def _add_later_groups(self, groups: list[dict[str, Any]]) -> None:
         """Those that the script added during the run, for layers that it unfroze."""

@@ -7,8 +7,9 @@ import shutil
 from pathlib import Path
 from typing import IO, Any
 
-from samestep.engine.checkpoints.format import AVERAGE, EXTRA_STATE, MANIFEST, STATE, WEIGHTS, find_damage, read_state
+from samestep.engine.checkpoints.format import AVERAGE, EXTRA_STATE, MANIFEST, STATE, WEIGHTS, find_damage
 from samestep.engine.checkpoints.identity import pretrained_path
+from samestep.engine.checkpoints.migrations import read_state
 from samestep.engine.checkpoints.shards import shards_of
 from samestep.engine.checkpoints.state import State
 from samestep.utils.errors import UserError
@@ -74,6 +75,14 @@ def stored_precision(folder: str) -> str | None:
     for path in reversed(list_checkpoints(Path(folder).expanduser()).values()):
         if identity := read_json(path / STATE).get("identity"):
             return str(identity.get("precision", "no"))
+    return None
+
+
+def stored_micro_batch(folder: Path) -> tuple[int, int] | None:
+    """The micro-batch size and the number of processes of the newest checkpoint."""
+    for path in reversed(list_checkpoints(folder).values()):
+        if state := read_json(path / STATE):
+            return state["micro_batch_size"], state["processes"]
     return None
 
 
@@ -149,9 +158,12 @@ def set_aside(logger: Logger, step: int, models: bool = True) -> None:
         logger.log_messages(f"Set aside in {aside}: {', '.join(path.name for path in later) or RESULTS}.")
 
 
-def rewind(logger: Logger, state: State, models: bool) -> None:
-    """Make the folder what it was at `state`."""
-    set_aside(logger, state.step, models)
+def rewind(logger: Logger, state: State, is_asked: bool) -> None:
+    """Make the folder what it was at `state`. Unasked, a later best/ stays if the one before it cannot be restored."""
+    folder = logger.folder
+    has_later_best = (model_step(folder / "best") or 0) > state.step
+    keeps_best = has_later_best and not is_asked and state.best_step and not best_weights(folder, state.best_step)
+    set_aside(logger, state.step, models=not keeps_best)
     (logger.folder / RESULTS).unlink(missing_ok=True)
     metrics = logger.folder / "metrics.jsonl"
     if metrics.exists() and metrics.stat().st_size > state.log_bytes:

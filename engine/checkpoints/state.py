@@ -13,9 +13,9 @@ class State:
     position: Position = field(default_factory=Position)
     processes: int = 1
     micro_batch_size: int = 1
-    first_format: int = 2  # a run that began in format 1 keeps that release's batches and dropout
     threads: int = 0
     trainable: list[str] | None = None  # the parameters that require a gradient now
+    migrated_options: dict[str, Any] | None = None  # as stored, if the state was read from an earlier format
     provisional: bool = False  # saved only because an evaluation follows, and pruned by the next checkpoint
     log_bytes: int = 0
     stable_until: int | None = None  # the last step before the decay of --schedule wsd, whose checkpoint is kept

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from accelerate.data_loader import BatchSamplerShard, IterableDatasetShard
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset, default_collate
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from samestep.engine.data.samplers import Order
 from samestep.engine.protocols import HasLengths, SetsEpoch, Streams, implements
@@ -44,10 +44,10 @@ class LoaderSpec:
     """What a DataLoader, prepared or not, says about its data.
 
     The engine does the batching itself, unless the loader has a batch sampler or its items are batches already. Then
-    a step takes as many of those batches as the batch size holds. Runs of format 1 go on without `keep_batches`.
+    a step takes as many of those batches as the batch size holds.
     """
 
-    def __init__(self, loader: Any, processes: int = 1, keep_batches: bool = True) -> None:
+    def __init__(self, loader: Any, processes: int = 1) -> None:
         if not isinstance(loader, DataLoader):
             raise UserError(f"The data must come as a DataLoader, not as {type(loader).__name__}. Use make_loader().")
         dataset = loader.dataset.dataset if isinstance(loader.dataset, IterableDatasetShard) else loader.dataset
@@ -61,9 +61,9 @@ class LoaderSpec:
         batches = _unsharded(loader.batch_sampler)
         is_plain = type(batches) is BatchSampler
         self.samples_batches = batches is not None and not is_plain
-        self.items_are_batches = batches is None and keep_batches
-        self.makes_batches = keep_batches and not is_plain
-        self.collate = default_collate if batches is None and not keep_batches else loader.collate_fn
+        self.items_are_batches = batches is None
+        self.makes_batches = not is_plain
+        self.collate = loader.collate_fn
         self.drop_last: bool = getattr(batches, "drop_last", False) and not self.makes_batches
         sampler = batches.sampler if is_plain else _unsharded(loader.sampler) if batches is None else batches
         self.order: Any = None if self.is_stream else Order(sampler, self.dataset, processes)
@@ -75,7 +75,7 @@ class LoaderSpec:
         if self.makes_batches and not isinstance(self.batch_size, int):
             self.batch_size = self._usual_batch_size()
         # Accelerate's `split_batches` makes the loader's batch size the global one.
-        self.is_global_size: bool = keep_batches and getattr(loader.batch_sampler, "split_batches", False)
+        self.is_global_size: bool = getattr(loader.batch_sampler, "split_batches", False)
 
     def steps_per_epoch(self, seed: int, batch_size: int) -> int | None:
         """A stream may not know."""
@@ -115,13 +115,11 @@ class LoaderSpec:
             start = Position(start.epoch + 1)
 
     def _units(self, order: Any) -> Any:
-        if not self.samples_batches:
-            return order
-        return [batch for batch in order if batch] if self.makes_batches else list(itertools.chain(*order))
+        return [batch for batch in order if batch] if self.samples_batches else order
 
     def _epoch(self, units: Any, size: int, start: Position, training: bool) -> Iterator[Step]:
         if self.order.is_custom:
-            units = _numbered(units if self.samples_batches and self.makes_batches else [[key] for key in units])
+            units = _numbered(units if self.samples_batches else [[key] for key in units])
             units = units if training else _each_once(units, in_key_order=not self.makes_batches)
         elif not training:
             units = np.sort(units)

@@ -11,18 +11,18 @@ import torch
 
 from samestep.engine.data.order import LoaderSpec
 from samestep.engine.data.transfer import packed_size
-from samestep.utils.cores import Unasked, choose_workers, cores_of_rank
+from samestep.utils.cores import choose_workers, cores_of_rank
 from samestep.utils.logger import Logger
-from samestep.utils.options import TrainOptions
+from samestep.utils.options import SpeedOptions
 
 # A worker holds the step that it is making and two that are ready. All of them may take half of the free memory.
 _STEPS_HELD, _MEMORY_SHARE = 3, 0.5
 _FEWEST_STEPS, _FEWEST_SECONDS = 5, 3.0  # of waiting, before a run is judged
 
 
-def asked_workers(args: TrainOptions, source: LoaderSpec) -> int | None:
+def asked_workers(args: SpeedOptions, source: LoaderSpec) -> int | None:
     """By --num_workers, or else by the user's own DataLoader. None leaves the choice to the engine."""
-    return (source.num_workers or None) if isinstance(args.num_workers, Unasked | None) else args.num_workers
+    return (source.num_workers or None) if args.num_workers is None else args.num_workers
 
 
 def default_workers(device: torch.device, first_step: Sequence[object] = ()) -> int:

@@ -23,7 +23,7 @@ from samestep.engine import internals
 from samestep.engine.devices import allow_tf32, avoid_planned_attention, has_bf16, keep_freed_memory
 from samestep.engine.distributed.collectives import all_gather_objects
 from samestep.utils.errors import UserError, require
-from samestep.utils.options import TrainOptions
+from samestep.utils.options import LoggingOptions, SpeedOptions, TrainOptions
 
 # The others wait while the first process checks a large data set. `limit_waiting` then shortens this.
 _PATIENCE = InitProcessGroupKwargs(timeout=timedelta(hours=6))
@@ -64,7 +64,7 @@ def make_accelerator(args: TrainOptions, began_in_fp32: bool) -> Accelerator:
     return accelerator
 
 
-def limit_waiting(accelerator: Accelerator, args: TrainOptions) -> None:
+def limit_waiting(accelerator: Accelerator, args: SpeedOptions) -> None:
     """Once the data is ready, a process that keeps the others waiting has hung. One that dies is noticed at once."""
     if accelerator in _started:
         all_gather_objects(accelerator, None)  # waits for the slowest, which may still be reading
@@ -77,7 +77,7 @@ def _set_timeout(timeout: timedelta) -> None:
         group.set_timeout(timeout)
 
 
-def check_launch(accelerator: Accelerator, args: TrainOptions, precision: str | None = None) -> None:
+def check_launch(accelerator: Accelerator, args: SpeedOptions, precision: str | None = None) -> None:
     """Accelerate falls back in silence from what it cannot do."""
     processes = accelerator.num_processes
     asked = int(os.environ.get("WORLD_SIZE") or _launcher_number("num_processes") or processes)
@@ -146,7 +146,7 @@ def _asked(feature: str) -> bool:
     return os.environ.get(f"ACCELERATE_USE_{feature}", "").lower() in ("1", "true")
 
 
-def _precision(args: TrainOptions, device: torch.device, began_in_fp32: bool) -> str:
+def _precision(args: SpeedOptions, device: torch.device, began_in_fp32: bool) -> str:
     asked = args.mixed_precision or _launcher_precision()
     if asked is None:
         asked = "no" if device.type == "cpu" or began_in_fp32 else "auto"
@@ -165,7 +165,7 @@ def _launcher_precision() -> str | None:
     return None if settings.get("mixed_precision") is None else passed
 
 
-def _trackers(args: TrainOptions) -> list[str] | None:
+def _trackers(args: LoggingOptions) -> list[str] | None:
     names = [name for name in args.report_to if name not in ("tensorboard", "none")]
     for name in names:
         if name not in LOGGER_TYPE_TO_CLASS:
@@ -187,7 +187,7 @@ def _use_fsdp(accelerator: Accelerator) -> None:
     os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "false"
 
 
-def _with_deepspeed(args: TrainOptions, precision: str, on_cpu: bool) -> Accelerator:
+def _with_deepspeed(args: LoggingOptions, precision: str, on_cpu: bool) -> Accelerator:
     if precision == "fp16":
         raise UserError("With DeepSpeed, use --mixed_precision bf16 or no.")
     if on_cpu:

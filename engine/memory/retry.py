@@ -10,14 +10,14 @@ from samestep.engine.memory.dry_run import DryRun
 from samestep.engine.randomness.seeding import borrowed_globals
 from samestep.utils.logger import Logger
 from samestep.utils.memory import is_out_of_memory
-from samestep.utils.options import TrainOptions
+from samestep.utils.options import SpeedOptions
 
 
 @dataclass
 class Retry:
     """Only that step is cut anew. The run keeps its micro-batch size, so nothing of this is in a checkpoint."""
 
-    args: TrainOptions
+    args: SpeedOptions
     dry_run: DryRun
     logger: Logger
 

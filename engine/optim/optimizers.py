@@ -14,14 +14,14 @@ from samestep.engine.optim.layer_decay import layer_scales
 from samestep.engine.optim.muon import Muon, embeddings, hidden_matrices
 from samestep.engine.protocols import SwitchesWeights, implements
 from samestep.utils.errors import UserError, require
-from samestep.utils.options import TrainOptions
+from samestep.utils.options import OptimizationOptions
 
 Groups = list[dict[str, Any]]
 _FUSING_DEVICES = ("cuda", "xpu", "mps")  # beside the CPU
 
 
 def build_optimizer(
-    args: TrainOptions, model: nn.Module, lr_scales: Mapping[str, float] | None = None
+    args: OptimizationOptions, model: nn.Module, lr_scales: Mapping[str, float] | None = None
 ) -> torch.optim.Optimizer:
     """The --optimizer. `lr_scales` multiplies the learning rate of parameters whose names start with a key."""
     by_depth = layer_scales(model, args.layer_decay) if args.layer_decay != 1 else {}
@@ -44,17 +44,17 @@ def build_optimizer(
     return _OPTIMIZERS[args.optimizer](settings, args)
 
 
-def _adam(kind: type[torch.optim.Adam], groups: Groups, args: TrainOptions) -> torch.optim.Optimizer:
+def _adam(kind: type[torch.optim.Adam], groups: Groups, args: OptimizationOptions) -> torch.optim.Optimizer:
     device = torch.accelerator.current_accelerator(check_available=True)
     fused = device is None or device.type in _FUSING_DEVICES
     return kind(groups, lr=args.base_lr, betas=args.betas, eps=args.eps, fused=fused)
 
 
-def _sgd(groups: Groups, args: TrainOptions) -> torch.optim.Optimizer:
+def _sgd(groups: Groups, args: OptimizationOptions) -> torch.optim.Optimizer:
     return torch.optim.SGD(groups, lr=args.base_lr, momentum=args.betas[0])
 
 
-def _adamw_8bit(groups: Groups, args: TrainOptions) -> torch.optim.Optimizer:
+def _adamw_8bit(groups: Groups, args: OptimizationOptions) -> torch.optim.Optimizer:
     base: Any = require("bitsandbytes", "bitsandbytes", "--optimizer adamw_8bit").optim.AdamW8bit
 
     class AdamW8bit(base):  # type: ignore[misc]
@@ -69,7 +69,7 @@ def _adamw_8bit(groups: Groups, args: TrainOptions) -> torch.optim.Optimizer:
     return optimizer
 
 
-_OPTIMIZERS: dict[str, Callable[[Groups, TrainOptions], torch.optim.Optimizer]] = {
+_OPTIMIZERS: dict[str, Callable[[Groups, OptimizationOptions], torch.optim.Optimizer]] = {
     "adamw": partial(_adam, torch.optim.AdamW),
     "adam": partial(_adam, torch.optim.Adam),
     "sgd": _sgd,

@@ -15,7 +15,7 @@ from samestep.engine.optim.optimizers import Optimizers, needs_arguments, unwrap
 from samestep.engine.protocols import Scheduler, implements
 from samestep.utils.errors import UserError
 from samestep.utils.logger import Logger
-from samestep.utils.options import TrainOptions
+from samestep.utils.options import OptimizationOptions
 
 # How much of the way from the final learning rate to the peak is left, as the decay goes from 0 to 1.
 _DECAYS: dict[str, Callable[[float], float]] = {
@@ -41,7 +41,9 @@ class Schedule:
     stable_until: int | None = None  # under wsd, the last step before the decay
 
     @classmethod
-    def of(cls, args: TrainOptions, steps_per_epoch: int | None, lengths: Iterable[Any] | None = None) -> "Schedule":
+    def of(
+        cls, args: OptimizationOptions, steps_per_epoch: int | None, lengths: Iterable[Any] | None = None
+    ) -> "Schedule":
         """`lengths` gives the steps of each epoch, where they differ."""
         epochs = args.default_epochs if args.max_epoch is None and args.max_steps is None else args.max_epoch
         total = args.max_steps

@@ -28,9 +28,9 @@ class MicroBatches(Protocol):
 
 
 class StepRandomness:
-    def __init__(self, args: TrainOptions, module: nn.Module, logger: Logger, native_dropout: bool) -> None:
+    def __init__(self, args: TrainOptions, module: nn.Module, logger: Logger) -> None:
         self.args, self.logger, self.device = args, logger, logger.accelerator.device
-        self.keyed = None if native_dropout else dropout.KeyedDropout(module)
+        self.keyed = None if args.native_dropout else dropout.KeyedDropout(module)
         # LayerDrop draws its number even at a rate of 0.
         self.ignored = {type(each).__name__ for each in module.modules() if getattr(each, "layerdrop", None) == 0}
 

@@ -19,7 +19,7 @@ from samestep.engine.distributed.backends import is_sharded
 from samestep.engine.distributed.collectives import all_gather_objects
 from samestep.engine.memory.dry_run import DryRun
 from samestep.engine.protocols import CountsWork, implements
-from samestep.utils.options import TrainOptions
+from samestep.utils.options import BatchOptions
 
 # Dense bf16 TFLOPs a second, as the makers state them. The first pattern that the device's name has counts.
 _PEAKS = {
@@ -48,7 +48,7 @@ class Throughput:
     flops_per_unit: float = 0.0  # of the first thing that the model counts, or else of an example
 
     @classmethod
-    def of(cls, args: TrainOptions, dry_run: DryRun, micro_batch_size: int) -> "Throughput":
+    def of(cls, args: BatchOptions, dry_run: DryRun, micro_batch_size: int) -> "Throughput":
         """Where the device's peak is known, this counts the FLOPs of a few examples. All processes call it."""
         accelerator, module = dry_run.backend.accelerator, dry_run.backend.module
         peak = peak_flops(device_name(accelerator.device))

@@ -2,10 +2,13 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import yaml
+
+from samestep.engine.checkpoints.format import CONFIG
+from samestep.engine.checkpoints.kept_options import plain_options
 from samestep.engine.checkpoints.run_folder import RESULTS
 from samestep.engine.checkpoints.state import State
 from samestep.engine.data.order import UNCUT, LoaderSpec
@@ -15,8 +18,6 @@ from samestep.engine.distributed.launch import precision_in_use
 from samestep.engine.modules import batch_norms
 from samestep.engine.randomness.seeding import derive_seed
 from samestep.engine.weights.precision import count_parameters
-from samestep.utils.config import to_yaml
-from samestep.utils.cores import Unasked
 from samestep.utils.files import write_if_changed
 from samestep.utils.logger import Logger, json_numbers
 from samestep.utils.options import TrainOptions
@@ -24,11 +25,10 @@ from samestep.utils.options import TrainOptions
 
 def write_config(args: TrainOptions, folder: Path) -> dict[str, Any]:
     """Returns the options as config.yaml has them."""
-    options = {name: value for name, value in asdict(args).items() if name != "config"} | {"start_epoch": None}
-    options |= {"num_workers": None} if isinstance(args.num_workers, Unasked) else {}
-    options = json.loads(json.dumps(options, default=str))
-    write_if_changed(folder / "config.yaml", to_yaml(options))
-    return dict(options)
+    options = plain_options(args) | {"start_epoch": None}
+    del options["config"]
+    write_if_changed(folder / CONFIG, yaml.safe_dump(options, sort_keys=False, allow_unicode=True))
+    return options
 
 
 def start_logs(args: TrainOptions, state: State, logger: Logger) -> None:

@@ -11,7 +11,7 @@ from torch import nn
 from samestep.engine.protocols import DeclaresMetrics, Direction, NamesMetrics, implements
 from samestep.utils.errors import UserError
 from samestep.utils.logger import Logger
-from samestep.utils.options import TrainOptions
+from samestep.utils.options import EvaluationOptions
 
 _LOWER = """loss perplexity ppl error errors err bits bpb bpc bpd nll entropy ce xent kl divergence cost regret latency
     mse rmse nmse nrmse msle rmsle mae mape smape mase crps l1 l2 distance dist chamfer hausdorff hd95 emd mmd epe mpjpe
@@ -39,7 +39,7 @@ class Criterion:
     direction: Direction
 
     @classmethod
-    def of(cls, args: TrainOptions, module: nn.Module, logger: Logger, sets: Sequence[str] = ()) -> "Criterion":
+    def of(cls, args: EvaluationOptions, module: nn.Module, logger: Logger, sets: Sequence[str] = ()) -> "Criterion":
         """`sets` are the validation sets' names. A metric alone means the unnamed set's, or else the first set's."""
         name = args.criterion.removeprefix("val/")
         named = list(filter(None, sets))
@@ -54,7 +54,7 @@ class Criterion:
         return cls(prefix + metric, cls._direction(metric, args, module, logger))
 
     @staticmethod
-    def _direction(name: str, args: TrainOptions, module: nn.Module, logger: Logger) -> Direction:
+    def _direction(name: str, args: EvaluationOptions, module: nn.Module, logger: Logger) -> Direction:
         """--criterion_direction, or else what the model declares, or else the usual one."""
         plain = re.sub(r"_\d+$", "", name)  # the metrics of a second validation loader end in _2
         declared = module.metric_directions if implements(module, DeclaresMetrics) else {}

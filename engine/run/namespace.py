@@ -8,19 +8,20 @@ from typing import Any, get_type_hints
 import numpy as np
 from accelerate import Accelerator
 
+from samestep.engine.checkpoints.kept_options import keep_stored_options, report_kept_options
 from samestep.engine.data.order import LoaderSpec
 from samestep.engine.optim.optimizers import Optimizers
 from samestep.engine.optim.schedule import peak_lr
-from samestep.utils.config import ALIASES
 from samestep.utils.logger import Logger
-from samestep.utils.option_values import read_values
 from samestep.utils.options import TrainOptions
+from samestep.utils.options.flags import ALIASES
+from samestep.utils.options.values import from_python
 
 # Scripts in the field write 0 or -1 for "not set" in these.
 _UNSET_BELOW_ONE = ("start_epoch", "save_every", "eval_every_iteration", "start_eval_after", "early_stopping_patience")
 # A user's script reads its own data and weights and builds its own optimizer, whatever it calls those options.
 _USERS_OWN = (
-    *("config", "train_data", "val_data", "test_data", "val_fraction", "test_ckpt", "pretrained_weights"),
+    *("config", "train_data", "val_data", "test_data", "val_fraction", "encoding", "test_ckpt", "pretrained_weights"),
     *("optimizer", "layer_decay", "checkpoint_dir", "push_to_hub"),
 )
 
@@ -51,7 +52,10 @@ def resolve_options(
             logger.warn_once(
                 f"args has neither max_epoch nor max_steps, so the run has {TrainOptions.default_epochs} epochs."
             )
-    return TrainOptions(**values | given)
+    options = TrainOptions(**values | given)
+    if optimizer is not None:
+        report_kept_options(keep_stored_options(options), logger)
+    return options
 
 
 def _given_options(args: Any, logger: Logger) -> dict[str, Any]:
@@ -66,11 +70,11 @@ def _given_options(args: Any, logger: Logger) -> dict[str, Any]:
         try:
             if not all(isinstance(each, str | int | float | np.generic | os.PathLike) for each in parts):
                 raise ValueError(f"is a {type(value).__name__}")
-            value = read_values([str(each) for each in parts], kinds[name])
+            value = from_python(value, kinds[name])
         except ValueError as error:
             logger.warn_once(f"args.{spelling} {error}, so the engine leaves it to your script.")
             continue
         is_unset = value is None or (name in _UNSET_BELOW_ONE and value <= 0) or (name == "max_steps" and value == -1)
         if not is_unset:
-            given[name] = tuple(value) if isinstance(value, list) else value
+            given[name] = value
     return given

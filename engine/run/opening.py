@@ -14,8 +14,7 @@ from torch import nn
 
 from samestep.engine.checkpoints import run_folder
 from samestep.engine.checkpoints.checkpointer import Checkpointer, describe_training
-from samestep.engine.checkpoints.format import format_of
-from samestep.engine.checkpoints.identity import compare_runs, describe_run
+from samestep.engine.checkpoints.identity import accept_other_examples, compare_runs, describe_run
 from samestep.engine.checkpoints.model_card import create_repository, describe_origin
 from samestep.engine.checkpoints.state import State
 from samestep.engine.data.agreement import check_same_data
@@ -27,7 +26,7 @@ from samestep.engine.distributed.fsdp import Fsdp
 from samestep.engine.distributed.launch import check_launch, limit_waiting, precision_in_use
 from samestep.engine.distributed.stopping import catching_signals
 from samestep.engine.distributed.zero import Zero
-from samestep.engine.evaluation import named_loaders
+from samestep.engine.evaluation import for_evaluation, named_loaders
 from samestep.engine.memory.activations import graph_memory
 from samestep.engine.memory.dry_run import DryRun
 from samestep.engine.memory.micro_batch_search import choose_micro_batch
@@ -51,10 +50,10 @@ from samestep.utils.errors import BadExample, UserError
 from samestep.utils.files import read_json
 from samestep.utils.logger import Logger
 from samestep.utils.named_sets import check_names
-from samestep.utils.options import TrainOptions
+from samestep.utils.options import CheckpointOptions, OptimizationOptions, SpeedOptions, TrainOptions
 
 _BACKENDS = {DistributedType.FSDP: Fsdp, DistributedType.DEEPSPEED: Zero}
-_OF_THE_START = ("trainable", "examples", "scheduler settings", "origin")
+_OF_THE_START = ("trainable", "examples", "scheduler settings", "origin", "newer options")
 
 
 @contextmanager
@@ -73,53 +72,74 @@ def open_run(
     args, source, held_out = _read_loaders(given, loaders, accelerator, logger, optimizer)
     check_launch(accelerator, args)
     with _holding_folder(args, logger), repeatable_kernels(accelerator.device, args.deterministic or args.bitwise):
-        folder = logger.folder
-        found = on_main(accelerator, partial(run_folder.resume_point, logger, args.start_epoch), f"read {folder}")
-        checkpoint, state = found or (None, State({}))
-        if state.first_format == 1:
-            args, source, held_out = _read_loaders(given, loaders, accelerator, logger, optimizer, keep_batches=False)
-
         module, optimizers = unwrap(accelerator, model), Optimizers(optimizer)
         criterion = Criterion.of(args, module, logger, [each.name for each in held_out]) if held_out else None
         learning_rate = LearningRate(_schedule(args, source), optimizers, scheduler, logger)
-        stable_until = None if learning_rate.schedulers else learning_rate.schedule.stable_until
-        if found:
-            choose = partial(run_folder.before_decay, logger, *found, stable_until)
-            checkpoint, state = on_main(accelerator, choose, f"read {folder}")
-        state.stable_until = stable_until
+        checkpoint, state = _starting_point(args, learning_rate, logger)
         direction = criterion.direction if criterion else None
         learning_rate.check(direction, may_step_by_itself=implements(module, BeginsStep))
+
         training = describe_training(module, optimizers, learning_rate.schedulers, checkpoint)
         changes = _identify(args, state, source, held_out, training, logger)
-        if checkpoint is None:
-            state.best_metrics = {name.removeprefix("val/"): float(score) for name, score in score_to_beat.items()}
-
         if args.push_to_hub:
             on_main(accelerator, partial(create_repository, args), "reach the Hub")
+
         backend = _prepare(args, accelerator, model, optimizers, logger)
         checkpointer = Checkpointer(args, state, backend, learning_rate.schedulers, logger)
-        randomness = StepRandomness(args, module, logger, args.native_dropout or state.first_format == 1)
+        randomness = StepRandomness(args, module, logger)
         dry_run = DryRun(backend, randomness, source, args.seed)
-        before = (state.micro_batch_size, state.threads)
-        state.micro_batch_size, state.threads = (
-            choose_micro_batch(args, state, dry_run, logger),
-            torch.get_num_threads(),
-        )
-        if args.bitwise and checkpoint and before != (state.micro_batch_size, state.threads):
-            changes.append(f"--bitwise no longer holds: the micro-batch size and the thread count were {before}")
-        state.processes = accelerator.num_processes
+        changes += _divide_work(args, state, dry_run, logger)
+
+        sizes = state.micro_batch_size, state.processes
+        held_out = [replace(each, args=for_evaluation(each.args, *sizes)) for each in held_out]
         validation = Validation(args, state, held_out, criterion or Criterion("loss", "min"), logger)
         if checkpoint is None:
+            state.best_metrics = {name.removeprefix("val/"): float(score) for name, score in score_to_beat.items()}
             validation.plan_start(module)
+
         progress = Progress(logger, Throughput.of(args, dry_run, state.micro_batch_size))
         with catching_signals(accelerator.num_processes) as stop_request, closing(progress):
-            health = Health(args, state, backend, source, logger)
-            functions = [callbacks] if callable(callbacks) else list(callbacks)
-            parts = (randomness, learning_rate, validation, checkpointer, health, progress, stop_request, functions)
-            # Keeping graphs changes the order of the passes, and so the dropout masks of a run of release 0.1.
-            room = None if state.first_format == 1 else graph_memory(args, backend, logger)
-            retry = Retry(args, dry_run, logger)
-            yield _resume(Run(args, logger, state, source, backend, *parts, room, retry), checkpoint, changes)
+            run = Run(
+                args=args,
+                logger=logger,
+                state=state,
+                source=source,
+                backend=backend,
+                randomness=randomness,
+                learning_rate=learning_rate,
+                validation=validation,
+                checkpointer=checkpointer,
+                health=Health(args, state, backend, source, logger),
+                progress=progress,
+                stop_request=stop_request,
+                callbacks=[callbacks] if callable(callbacks) else list(callbacks),
+                graph_memory=graph_memory(args, backend, logger),
+                retry=Retry(args, dry_run, logger),
+            )
+            yield _resume(run, checkpoint, changes)
+
+
+def _starting_point(args: CheckpointOptions, learning_rate: LearningRate, logger: Logger) -> tuple[Path | None, State]:
+    """The checkpoint to go on from and its state, or None and the state of a new run."""
+    accelerator, reading = logger.accelerator, f"read {logger.folder}"
+    stable_until = None if learning_rate.schedulers else learning_rate.schedule.stable_until
+    found = on_main(accelerator, partial(run_folder.resume_point, logger, args.start_epoch), reading)
+    if found is None:
+        return None, State({}, stable_until=stable_until)
+    checkpoint, state = on_main(accelerator, partial(run_folder.before_decay, logger, *found, stable_until), reading)
+    state.stable_until = stable_until
+    return checkpoint, state
+
+
+def _divide_work(args: TrainOptions, state: State, dry_run: DryRun, logger: Logger) -> list[str]:
+    """Give `state` this launch's micro-batch size, threads and processes. Returns what that changes for --bitwise."""
+    before = state.micro_batch_size, state.threads
+    state.micro_batch_size = choose_micro_batch(args, state, dry_run, logger)
+    state.threads = torch.get_num_threads()
+    state.processes = logger.accelerator.num_processes
+    if args.bitwise and state.step and before != (state.micro_batch_size, state.threads):
+        return [f"--bitwise no longer holds: the micro-batch size and the thread count were {before}"]
+    return []
 
 
 def _read_loaders(
@@ -128,19 +148,18 @@ def _read_loaders(
     accelerator: Accelerator,
     logger: Logger,
     optimizer: Any,
-    keep_batches: bool = True,
 ) -> tuple[TrainOptions, LoaderSpec, list[ValidationSet]]:
     if loaders.get("train") is None:
         raise UserError("This run would take no step: there are no training examples.")
     if unknown := [name for name in loaders if name not in ("train", "test") and loaders[name] is not None]:
         logger.warn_once(f'dataloaders["{unknown[0]}"] is not used. Validation loaders go in a list under "test".')
-    source = LoaderSpec(loaders["train"], accelerator.num_processes, keep_batches)
+    source = LoaderSpec(loaders["train"], accelerator.num_processes)
     args = resolve_options(given, source, accelerator, logger, optimizer)
     source.bitwise = args.bitwise
     held_out: list[ValidationSet] = []
     for name, loader in named_loaders(loaders.get("test")):
         number = 1 + sum(each.name == name for each in held_out)
-        own = LoaderSpec(loader, accelerator.num_processes, keep_batches)
+        own = LoaderSpec(loader, accelerator.num_processes)
         suffix = f"_{number}" if number > 1 else ""
         held_out.append(ValidationSet(name, suffix, own, resolve_options(given, own, accelerator, logger)))
     check_names("--val_data", args.val_data, [each.name for each in held_out])
@@ -164,7 +183,13 @@ def _identify(
     identity["origin"] = describe_origin(args)
     identity["precision"] = precision_in_use(logger.accelerator)
     check_same_data(logger.accelerator, identity["examples"])
+    has_other_examples = accept_other_examples(state, identity, args)
     changes = compare_runs(state.identity, identity, logger.folder) if state.identity else []
+    if has_other_examples:
+        logger.warn(
+            "this run began in an earlier release, and its data now gives other examples. It goes on with these: "
+            f"{identity['training data']} for training, and {identity['validation data']} for validation."
+        )
     # These describe the run's start, which objects that have trained in this process no longer show.
     state.identity = identity | {name: state.identity[name] for name in _OF_THE_START if name in state.identity}
     return changes
@@ -186,13 +211,13 @@ def _holding_folder(args: TrainOptions, logger: Logger) -> Iterator[None]:
             raise
 
 
-def _schedule(args: TrainOptions, source: LoaderSpec) -> Schedule:
+def _schedule(args: OptimizationOptions, source: LoaderSpec) -> Schedule:
     lengths = source.epoch_lengths(args.seed, args.batch_size) if source.makes_batches else None
     return Schedule.of(args, source.steps_per_epoch(args.seed, args.batch_size), lengths)
 
 
 def _prepare(
-    args: TrainOptions, accelerator: Accelerator, model: Any, optimizers: Optimizers, logger: Logger
+    args: SpeedOptions, accelerator: Accelerator, model: Any, optimizers: Optimizers, logger: Logger
 ) -> Backend:
     if args.gradient_checkpointing and not enable_checkpointing(unwrap(accelerator, model)):
         logger.warn("--gradient_checkpointing does nothing here: the model has no nn.ModuleList of blocks.")
@@ -228,9 +253,8 @@ def _resume(run: Run, checkpoint: Path | None, changes: list[str]) -> Run:
             *(f"That {change} has no effect." for change in changes),
         )
     else:
-        # Format 1 kept no earlier best model, so there a best/ from after the checkpoint stays unless the user rewinds.
-        rewinds_models = args.start_epoch is not None or checkpoint is None or format_of(checkpoint) > 1
-        on_main(accelerator, lambda: run_folder.rewind(logger, state, rewinds_models), f"write to {folder}")
+        is_asked = args.start_epoch is not None
+        on_main(accelerator, lambda: run_folder.rewind(logger, state, is_asked), f"write to {folder}")
         on_main(accelerator, lambda: start_logs(args, state, logger), f"write to {folder}")
         if checkpoint is not None:
             logger.log_messages(f"Resuming from {checkpoint}.", *(f"{change}." for change in changes))
@@ -239,10 +263,6 @@ def _resume(run: Run, checkpoint: Path | None, changes: list[str]) -> Run:
     if checkpoint is not None and run.validation.restore_best(model, as_built):
         model.load(checkpoint)
 
-    was_cut = state.micro_batch_size * state.processes < args.batch_size
-    for options in (args, *(each.args for each in run.validation.sets)):
-        if options.micro_batch_size == "auto" or (options.micro_batch_size is None and was_cut):
-            options.micro_batch_size = state.micro_batch_size  # evaluation and the final test use it too
     if args.compile:
         compile_model(run.backend.module, args)
     run.backend.optimizers.train()

@@ -123,14 +123,11 @@ class Validation:
         return weights is not None
 
     def _logged_best(self) -> tuple[int, dict[str, float]]:
-        """Format 1 does not record the best step, so it is found by its scores."""
+        """The best step's own scores. `state.best_metrics` may be the caller's score to beat."""
         log, state = self.logger.folder / "metrics.jsonl", self.state
         for text in log.read_bytes()[: state.log_bytes].splitlines() if log.exists() else ():
             line = json.loads(text)
             metrics = {name.removeprefix("val/"): value for name, value in line.items() if name.startswith("val/")}
-            is_best = (
-                line["step"] == state.best_step if state.best_step else metrics == json_numbers(state.best_metrics)
-            )
-            if metrics and is_best:
+            if metrics and line["step"] == state.best_step:
                 return line["step"], metrics
         return state.best_step, state.best_metrics

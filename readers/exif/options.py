@@ -3,27 +3,21 @@
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from samestep.utils.errors import UserError
-from samestep.utils.options import TrainOptions
+from samestep.utils.options import OptionGroup, TrainOptions, option
 
 MIN_PATCH_SIZE, PAPER_PATCH_SIZE = 16, 124
 FALSE_ALARM_RATE = 0.05
 
 
-def check_false_alarm_rate(rate: float | None) -> None:
-    if rate is not None and not 1e-6 <= rate <= 0.5:
-        raise UserError(f"--false_alarm_rate is a fraction from 0.000001 to 0.5, such as 0.05, not {rate}.")
-
-
 @dataclass
-class PhotoOptions:
+class PhotoOptions(OptionGroup):
     help_groups: ClassVar[dict[str, str]] = {"patch_size": "patch and EXIF tag"}
 
-    patch_size: int | None = None
+    patch_size: int | None = option(None, least=MIN_PATCH_SIZE, most=2**16, is_size=True)
     """A patch's side in the photo's own pixels; smaller photos are left out. Default: a saved model's, or 124."""
     tags: tuple[str, ...] = ()
     """The EXIF tags to write, such as Make Model ExposureTime. Default: the frequent ones."""
-    min_tag_share: float = 0.49
+    min_tag_share: float = option(0.49, least=0, most=1)
     """Without --tags, a tag is written if at least this fraction of the training photos has it."""
     min_tags: int = 1
     """Leave out photos with fewer usable tags."""
@@ -31,8 +25,15 @@ class PhotoOptions:
     """Also write when each photo was taken."""
     hold_out: Literal["photos", "cameras"] = "photos"
     """What --val_fraction holds out. With cameras, validation sees only camera models that training does not."""
-    calibration_photos: int = 0
+    calibration_photos: int = option(0, least=0)
     """Calibration uses the validation photos. If they are fewer than this, more camera models are held out for it."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.tags:
+            from samestep.readers.exif.tags import named_tags
+
+            named_tags(self.tags)
 
     @property
     def patch_side(self) -> int:
@@ -41,13 +42,4 @@ class PhotoOptions:
 
 @dataclass
 class PhotoTrainOptions(PhotoOptions, TrainOptions):
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.at_least(MIN_PATCH_SIZE, "patch_size")
-        self.at_least(0, "calibration_photos")
-        if not 0 <= self.min_tag_share <= 1:
-            raise UserError(f"--min_tag_share is a fraction, such as 0.49, not {self.min_tag_share}.")
-        if self.tags:
-            from samestep.readers.exif.tags import named_tags
-
-            named_tags(self.tags)
+    pass

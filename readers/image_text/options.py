@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from samestep.utils.errors import UserError
-from samestep.utils.options import TrainOptions
+from samestep.utils.options import TextOptions, TrainOptions, option
 
 _COLUMNS = "column and caption"
 
 
 @dataclass
-class SourceOptions:
+class SourceOptions(TextOptions):
     """Shared by training and `samestep inspect`."""
 
     help_groups: ClassVar[dict[str, str]] = {"image_column": _COLUMNS}
@@ -21,7 +21,7 @@ class SourceOptions:
     """The column with the text. Default: text, caption, title and the like."""
     split_column: str | None = None
     """The column that says train, validation or test. Default: split. 'ignore' reads no such column."""
-    image_root: str | None = None
+    image_root: str | None = option(None, resume="free")
     """The folder that a table's relative paths start from. Default: the table's own."""
     class_template: str = "{}"
     """Makes a caption from a class name, such as 'a photo of a {}'."""
@@ -66,19 +66,15 @@ class ImageTextOptions(SourceOptions, TrainOptions):
 
     streaming: bool = False
     """Read the training data as it is needed, with no check or copy beforehand: for data larger than the disk."""
-    shuffle_buffer: int = 2000
+    shuffle_buffer: int = option(2000, least=1)
     """With --streaming, how many examples are shuffled together."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.at_least(1, "shuffle_buffer")
 
 
 @dataclass
 class ImagePairOptions(CatalogueOptions, ImageTextOptions):
     help_groups: ClassVar[dict[str, str]] = {"data_weights": _COLUMNS}
 
-    data_weights: tuple[float, ...] = ()
+    data_weights: tuple[float, ...] = option((), least=0, most=1e9)
     """One for each source of --train_data: its share of each epoch, such as 3 1. Default: by their sizes."""
 
     def __post_init__(self) -> None:
@@ -86,8 +82,8 @@ class ImagePairOptions(CatalogueOptions, ImageTextOptions):
         weights, sources = self.data_weights, len(set(self.train_data))
         if weights and not len(weights) == sources == len(self.train_data):
             raise UserError(f"--data_weights has {len(weights)} numbers for {sources} sources. Give one for each.")
-        if weights and not (all(0 <= each <= 1e9 for each in weights) and any(weights)):
-            raise UserError("--data_weights are proportions from 0 up, such as 3 1.")
+        if weights and not any(weights):
+            raise UserError("--data_weights are proportions such as 3 1, and one must be above 0.")
         for name in ("group_column", "negative_column", "data_weights"):
             if self.streaming and getattr(self, name):
                 raise UserError(f"--{name} needs to know all rows, and --streaming does not. Leave one of them out.")

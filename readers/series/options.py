@@ -5,14 +5,15 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
 from samestep.utils.errors import UserError
-from samestep.utils.option_values import read_values
+from samestep.utils.options import OptionGroup, TextOptions, option
+from samestep.utils.options.values import read_values
 
 _DURATION = re.compile(r"(\d{1,9}\.?\d*|\.\d+) ?(ms|s|sec|min)")
 _SECONDS = {"ms": 1e-3, "s": 1.0, "sec": 1.0, "min": 60.0}
 
 
 @dataclass
-class RecordingOptions:
+class RecordingOptions(TextOptions):
     """Shared by training, `samestep inspect` and `samestep predict`."""
 
     channels: tuple[str, ...] = ()
@@ -41,33 +42,33 @@ class RecordingOptions:
     """Whether the labels are classes, or numbers to regress on. With none, they do not cut a recording either.
     Default: numbers if they are many different fractions, or if a .ts file declares them so."""
     _: KW_ONLY
-    rate: float | None = None
+    rate: float | None = option(None, most=2**32)
     """The sampling rate in Hz. Default: what the file's header or time column says."""
     events: str | None = None
     """Where the events are, which become the classes: a marker column or trigger channel, 'annotations',
     or a table of onset, duration and trial_type. events.tsv finds each recording's own, as in BIDS."""
-    event_window: tuple[float, float] | None = None
+    event_window: tuple[float, float] | None = option(None, most=2**32)
     """The epoch around each event: its start and stop, in seconds. Default: the event's own duration."""
     event_classes: tuple[str, ...] = ()
     """The events to use. EVENT=CLASS renames or merges them, as in 1=frequent 2=rare. Default: all."""
 
 
 @dataclass(kw_only=True)
-class PreprocessingOptions:
+class PreprocessingOptions(OptionGroup):
     """A model saves these, and `samestep predict` applies them."""
 
-    band: tuple[float, float] | None = None
+    band: tuple[float, float] | None = option(None, most=2**32)
     """Band-pass filter: the low and high edges in Hz, where 0 leaves a side open. Default: as in pre-training."""
-    notch: float | None = None
+    notch: float | None = option(None, most=2**32)
     """Remove mains noise at this frequency in Hz, and at its harmonics. Default: as in pre-training."""
-    resample: float | None = None
+    resample: float | None = option(None, most=2**32)
     """Resample every recording to this sampling rate, in Hz. Default: as in pre-training."""
     reference: Literal["average"] | None = None
     """Subtract the mean of the EEG channels from each of them. Default: as in pre-training."""
 
 
 @dataclass
-class WindowOptions:
+class WindowOptions(OptionGroup):
     window: int | str | None = None
     """The window length, in samples or as a time such as 5s; 0 is the full recording or epoch.
     Default: 0, or 512 if a recording is over 3,000 samples long."""
@@ -75,6 +76,7 @@ class WindowOptions:
     """From one window's start to the next, in samples or as a time such as 0.5s. Default: the window's length."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self.window, self.stride = _length("window", self.window, 0), _length("stride", self.stride, 1)
 
 

@@ -223,7 +223,7 @@ def load(reader: Reader[T], demo: object = "") -> Splits[T]:
     if splits.train is not None and "val" not in map(role_of, splits.totals):
         train, val = reader.hold_out(splits.train)
         splits.train, splits.val, splits.val_is_held_out = train, val or None, bool(val)
-        if args.val_fraction and not val:
+        if reader.args.val_fraction and not val:
             reader.warnings.append("Too few distinct examples or groups to hold any out, so nothing is validated.")
     _warn_of_leaks(splits)
     try:

@@ -12,39 +12,27 @@ from typing import Any
 from samestep.cli import TASKS, check_choice
 from samestep.utils.errors import RunError
 from samestep.utils.files import read_json
-from samestep.utils.options import TrainOptions
-from samestep.utils.script import call_main, prepare_environment
+from samestep.utils.options.parsing import options_from_keywords
+from samestep.utils.script import explaining_errors, prepare_environment
 
 
 def run_task(task: str, options: Mapping[str, Any]) -> dict[str, Any]:
     check_choice("task", task, list(TASKS))
     prepare_environment()
     script = import_module(f"samestep.train.{task}")
-    results: dict[str, Any] = {}
-
-    def main(args: TrainOptions) -> None:
-        folder = Path(args.checkpoint_dir).expanduser()
-        with _leaving_no_trace(folder):
-            try:
-                script.main(args)
-            except SystemExit as stopped:  # by a signal, after a checkpoint
-                message = f"The run in {folder} was stopped and saved. The same call continues it."
-                raise (KeyboardInterrupt if stopped.code == 128 + signal.SIGINT else RunError)(message) from None
-        results.update(read_json(folder / (_last_test(folder)["file"] if args.test_only else "results.json")))
-
-    call_main(main, script.Options, [word for name, value in options.items() for word in _words(name, value)])
-    return results
+    args = options_from_keywords(script.Options, options)
+    folder = Path(args.checkpoint_dir).expanduser()
+    with explaining_errors(args), _leaving_no_trace(folder):
+        try:
+            script.main(args)
+        except SystemExit as stopped:  # by a signal, after a checkpoint
+            message = f"The run in {folder} was stopped and saved. The same call continues it."
+            raise (KeyboardInterrupt if stopped.code == 128 + signal.SIGINT else RunError)(message) from None
+    return read_json(folder / (_last_test(folder)["file"] if args.test_only else "results.json"))
 
 
 def _last_test(folder: Path) -> Any:
     return json.loads((folder / "tests.jsonl").read_bytes().splitlines()[-1])
-
-
-def _words(name: str, value: Any) -> list[str]:
-    """As on the command line, so that both are read and checked alike. None leaves an option at its default."""
-    if isinstance(value, list | tuple):
-        return [f"--{name}", *map(str, value)] if value or not name.endswith("_data") else []
-    return [] if value is None else [f"--{name}={value}"]
 
 
 @contextmanager

@@ -27,8 +27,7 @@ from samestep.readers.splits.policy import Splits, T
 from samestep.utils.errors import BadExample, UserError
 from samestep.utils.files import replacing_file
 from samestep.utils.named_sets import without_names
-from samestep.utils.option_values import check_at_least
-from samestep.utils.options import TrainOptions
+from samestep.utils.options import TextOptions, TrainOptions, option
 from samestep.utils.outputs import check_outputs, claim_folder
 from samestep.utils.sheets import contact_sheet
 
@@ -38,14 +37,14 @@ _PROBLEMS_SHOWN, _SHEET_CELLS = 20, 24
 
 
 @dataclass
-class InspectOptions:
+class InspectOptions(TextOptions):
     path: Positional[tuple[str, ...]]
     """The data, as --train_data would name it."""
     jsonl: bool = False
     """Print only one JSON object for each usable example. Everything else goes to standard error."""
     sheet: str | None = None
     """Where to write the contact sheet, a .png or .jpg file. Default: in the cache folder."""
-    limit: int | None = None
+    limit: int | None = option(None, least=1)
     """Look at only this many examples for each source, and stream them from the Hub: for very large data."""
     val_data: tuple[str, ...] = ()
     """The validation data, as in training."""
@@ -62,7 +61,6 @@ class InspectOptions:
         """The options of a new training run on this data."""
         if not self.path:
             raise UserError("Name the data to inspect, as --train_data would name it.")
-        check_at_least(self, 1, "limit")
         given = {each.name: value for each in fields(kind) if (value := getattr(self, each.name, None)) is not None}
         return kind(train_data=self.path, checkpoint_dir=os.devnull, **given)
 

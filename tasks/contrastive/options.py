@@ -5,6 +5,7 @@ from typing import Literal
 
 from samestep.tasks.common.dual_encoder.options import DualEncoderOptions
 from samestep.utils.errors import UserError
+from samestep.utils.options import option
 
 TEMPLATES = ("a photo of a {}.", "a close-up of a {}.", "a picture of the {}.")
 
@@ -15,37 +16,30 @@ class ContrastiveOptions(DualEncoderOptions):
 
     model: str | None = None
     """A CLIP or SigLIP model (Hub name or folder), in place of --image_model and --text_model."""
-    image_size: int | None = None
+    image_size: int | None = option(None, least=1, most=2**16, is_size=True)
     """The side of the square that the image tower sees. Default: its own."""
     whole_picture: bool = False
     """Resize each image to that square, ignoring its aspect ratio, where the image model would crop its centre."""
     augment: tuple[Literal["crop", "flip"], ...] = ()
     """Data augmentation: random crops and horizontal flips of the training images."""
-    min_crop_area: float = 0.7
+    min_crop_area: float = option(0.7, above=0, most=1)
     """The smallest fraction of an image's area that a random crop keeps."""
-    train_last_blocks: tuple[int, ...] = ()
+    train_last_blocks: tuple[int, ...] = option((), least=0)
     """Train only so many of each tower's last blocks, and what follows them; two numbers are for image and text.
     Without augmentation, the frozen blocks run once for each input."""
-    patch_dropout: float = 0.0
+    patch_dropout: float = option(0.0, least=0, below=1)
     """The fraction of each training image's patches that the trained blocks do not see, such as 0.5."""
-    matryoshka_dims: tuple[int, ...] = ()
+    matryoshka_dims: tuple[int, ...] = option((), least=1)
     """Also train and score the embeddings' first so many dimensions, such as 64 128, so that they can be truncated."""
-    zero_shot_templates: tuple[str, ...] = TEMPLATES
+    zero_shot_templates: tuple[str, ...] = option(TEMPLATES, resume="free")
     """For top1 and top5 on a set of classes: a class's embedding is the mean over these captions and its own."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.at_least(1, "image_size")
-        if not 0 < self.min_crop_area <= 1:
-            raise UserError(f"--min_crop_area is a fraction, such as 0.7, not {self.min_crop_area}.")
-        if len(self.train_last_blocks) > 2 or min(self.train_last_blocks, default=0) < 0:
-            raise UserError("--train_last_blocks takes a number from 0 up, or one for image and one for text.")
+        if len(self.train_last_blocks) > 2:
+            raise UserError("--train_last_blocks takes one number, or one for image and one for text.")
         if self.train_last_blocks and (self.lora_rank or self.freeze == "both"):
             raise UserError("--train_last_blocks does not go with --lora_rank or --freeze both. Choose one.")
-        if not 0 <= self.patch_dropout < 1:
-            raise UserError(f"--patch_dropout is a fraction below 1, such as 0.5, not {self.patch_dropout}.")
-        if min(self.matryoshka_dims, default=1) < 1:
-            raise UserError("--matryoshka_dims takes numbers of dimensions, such as 64 128.")
         if not all("{}" in each for each in self.zero_shot_templates):
             raise UserError("Each of --zero_shot_templates needs {} where the class goes, as in 'a photo of a {}'.")
         if self.model and {self.image_model, self.text_model} - {None, "tiny"}:

@@ -20,7 +20,7 @@ _MESHXL_POSITIONS = 8192
 
 def build_model(args: MeshOptions, source: Path | None = None) -> MeshModel:
     with deferring_weights(args):
-        model = open_model(source) if source else MeshModel(_config(args), args.encoding, args.max_faces)
+        model = open_model(source) if source else MeshModel(_config(args), args.tokenization, args.max_faces)
         model.starts_trained = source is not None and bool(model.prompter or not args.text_model)
         if args.text_model and not model.prompter and not args.test_only:
             model.add_conditioner(*text_encoder(args.text_model), args.text_queries)
@@ -50,12 +50,12 @@ def _points_config(args: MeshOptions) -> Any:
 
 def _config(args: MeshOptions) -> Any:
     shared = {
-        "vocab_size": WALKS[args.encoding].vocabulary,
+        "vocab_size": WALKS[args.tokenization].vocabulary,
         "hidden_size": args.width,
         "num_hidden_layers": args.layers,
         "num_attention_heads": args.heads,
         "max_position_embeddings": max(
-            _MESHXL_POSITIONS, most_tokens(args.max_faces, args.encoding) + args.text_queries
+            _MESHXL_POSITIONS, most_tokens(args.max_faces, args.tokenization) + args.text_queries
         ),
         **SPECIAL_TOKENS,
     }

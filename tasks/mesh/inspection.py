@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -11,18 +11,16 @@ from samestep.readers.splits.policy import load
 from samestep.tasks.common.inspection import Cell, InspectOptions, inspect, shown, spread
 from samestep.tasks.mesh.encodings import encode
 from samestep.tasks.mesh.grid import dequantise
-from samestep.tasks.mesh.options import MeshOptions
+from samestep.tasks.mesh.options import MeshOptions, TokenizationOptions
 from samestep.tasks.mesh.reader import MeshReader
 from samestep.tasks.mesh.render import render
 from samestep.tasks.mesh.store import Meshes
 
 
 @dataclass
-class Options(InspectOptions):
+class Options(TokenizationOptions, InspectOptions):
     """Show which meshes can be used, how long their token sequences are, and why the others are left out."""
 
-    encoding: Literal["compact", "meshxl"] = "compact"
-    """The encoding whose tokens are counted."""
     max_faces: int | None = None
     """Leave out meshes with more triangles, as training does. Default: training's, but --jsonl prints all."""
     simplify: bool = False
@@ -45,7 +43,7 @@ def main(args: Options) -> None:
             yield {
                 "mesh": name,
                 "faces": len(meshes.triangles(index)),
-                "tokens": len(encode(meshes.faces(index), args.encoding)[0]),
+                "tokens": len(encode(meshes.faces(index), args.tokenization)[0]),
                 "encoded_faces": int(meshes.face_counts[index]),
                 "area": float(f"{areas[index]:.6g}"),
                 "text": meshes.text(index),
@@ -57,7 +55,7 @@ def main(args: Options) -> None:
         encoded = meshes.face_counts.sum()
         yield f"{np.count_nonzero(meshes.column('text')):,} have a text"
         yield f"faces: {spread(faces)}; tokens: {spread(tokens)}, {tokens.sum():,} in all"
-        yield f"{encoded:,} faces remain on the grid, at {tokens.sum() / encoded:.2f} {args.encoding} tokens each"
+        yield f"{encoded:,} faces remain on the grid, at {tokens.sum() / encoded:.2f} {args.tokenization} tokens each"
 
     inspect(args, splits, lines, describe, lambda meshes: [_cell(meshes, index) for index in shown(len(meshes))])
 

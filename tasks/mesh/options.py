@@ -1,18 +1,32 @@
 """The mesh task's own options."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, cast
 
 from samestep.utils.errors import UserError
-from samestep.utils.options import TrainOptions
+from samestep.utils.options import TextOptions, TrainOptions, option
 
 MAX_FACES = 800
 FEWEST_POINTS = 128
 TEMPERATURE = 0.5  # of the tries at a reconstruction
 
 
+@dataclass(kw_only=True)
+class TokenizationOptions(TextOptions):
+    help_groups: ClassVar[dict[str, str]] = {"tokenization": "mesh"}
+
+    tokenization: Literal["compact", "meshxl"] = "compact"
+    """meshxl is nine tokens a face, and compact about a quarter of that. Both are lossless.
+    --encoding compact and --encoding meshxl set this too."""
+
+    def __post_init__(self) -> None:
+        if self.encoding in ("compact", "meshxl"):
+            self.tokenization, self.encoding = cast(Any, self.encoding), "utf-8"
+        super().__post_init__()
+
+
 @dataclass
-class MeshOptions(TrainOptions):
+class MeshOptions(TokenizationOptions, TrainOptions):
     task: ClassVar[str] = "mesh"
     default_epochs: ClassVar[int] = 30
     help_groups: ClassVar[dict[str, str]] = {
@@ -31,75 +45,61 @@ class MeshOptions(TrainOptions):
         "eval_every_iteration": 200,
         "save_every_epochs": 10,
     }
-    may_change: ClassVar[tuple[str, ...]] = (
-        "allow_pickle",
-        "sheet_samples",
-        "quality_samples",
-        "quality_points",
-        "tries",
-    )
 
-    max_faces: int = MAX_FACES
+    max_faces: int = option(MAX_FACES, least=1)
     """Meshes with more triangles, as read, are listed and left out. Samples stop here too."""
     simplify: bool = False
     """Decimate meshes over --max_faces to that many, where they would be left out. Needs the mesh extra."""
-    allow_pickle: bool = False
+    allow_pickle: bool = option(False, resume="free")
     """Load MeshXL's pickled .npz files. That can run any code, so use it only for files that you trust."""
-    encoding: Literal["compact", "meshxl"] = "compact"
-    """The mesh tokenization: meshxl is nine tokens a face, and compact about a quarter of that. Both are lossless."""
     turn: bool = True
     """Augment by 90-degree rotations about y and by mirroring. Turn it off if all your meshes must face one way."""
-    stretch: float = 0.3
+    stretch: float = option(0.3, least=0, most=1)
     """The fraction of training examples whose axes are each scaled by 0.75 to 1.25."""
 
     architecture: Literal["llama", "opt"] = "llama"
-    """llama has rotary positions; opt is MeshXL's. --pretrained_weights brings its own decoder and encoding."""
-    width: int = 128
+    """llama has rotary positions; opt is MeshXL's. --pretrained_weights brings its own decoder and tokenization."""
+    width: int = option(128, least=1, most=2**16, is_size=True)
     """The decoder's hidden size."""
-    layers: int = 3
+    layers: int = option(3, least=1, most=2**10, is_size=True)
     """The decoder's depth."""
-    heads: int = 4
+    heads: int = option(4, least=1, most=2**10, is_size=True)
     """Attention heads."""
-    mlp_ratio: float | None = None
+    mlp_ratio: float | None = option(None, least=1, most=2**10, is_size=True)
     """The width of the feed-forward layers over --width. Default: 2 for llama, which is gated, and 4 for opt."""
-    dropout: float = 0.0
+    dropout: float = option(0.0, least=0, most=1)
     """Dropout on the output of each attention and feed-forward block."""
 
     text_model: str | None = None
     """Condition on texts: a Hub name or folder, which stays frozen, or `bytes` for a small encoder trained here."""
     text_column: str | None = None
     """The metadata column with the texts. Default: text, caption, prompt or description."""
-    text_queries: int = 32
+    text_queries: int = option(32, least=1, most=2**20, is_size=True)
     """How many vectors stand for a text, ahead of the mesh."""
-    text_dropout: float = 0.1
+    text_dropout: float = option(0.1, least=0, most=1)
     """The fraction of training examples seen without their text, so that the model also samples without a prompt."""
 
     condition: Literal["none", "points"] = "none"
     """points trains the model for `samestep remesh`: it writes each mesh from points sampled on its surface."""
-    points: int = 4096
+    points: int = option(4096, least=FEWEST_POINTS, most=2**18, is_size=True)
     """Points in a cloud. A training example has between half of them and all."""
-    point_noise: float = 0.01
+    point_noise: float = option(0.01, least=0, most=0.1)
     """Three in ten training clouds get Gaussian noise, with a deviation of up to this. A mesh spans -1..1."""
-    procedural: float = 0.0
+    procedural: float = option(0.0, least=0, most=1000)
     """With --condition points: new random shapes in each epoch, for each training mesh."""
 
-    sheet_samples: int = 12
+    sheet_samples: int = option(12, least=0, most=2**20, is_size=True, resume="free")
     """Meshes sampled for the contact sheet at each evaluation. 0 turns it off."""
-    quality_samples: int = 0
+    quality_samples: int = option(0, least=0, most=2**20, is_size=True, resume="free")
     """Sample this many meshes at each evaluation and report cov, mmd, 1nna and copy_share.
     With --condition points: reconstruct this many, and report chamfer. Default there: 200, at the last evaluation."""
-    quality_points: int = 1024
+    quality_points: int = option(1024, least=1, most=2**20, is_size=True, resume="free")
     """Points on each surface for the Chamfer distance."""
-    tries: int = 4
+    tries: int = option(4, least=1, most=2**10, is_size=True, resume="free")
     """With --condition points: how often each held-out mesh is reconstructed. The try nearest to its cloud counts."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.at_least(1, "max_faces", "width", "layers", "heads", "mlp_ratio", "text_queries", "quality_points")
-        self.at_least(0, "sheet_samples", "quality_samples")
-        for name in ("stretch", "dropout", "text_dropout"):
-            if not 0 <= getattr(self, name) <= 1:
-                raise UserError(f"--{name} is a fraction, such as 0.1, not {getattr(self, name)}.")
         if self.width % (2 * self.heads):
             raise UserError(f"--width {self.width} must be a multiple of twice --heads {self.heads}.")
         self._check_condition()
@@ -111,19 +111,15 @@ class MeshOptions(TrainOptions):
             raise UserError(f"--criterion {self.criterion} is a baseline, the same for every model. Use chamfer.")
 
     def _check_condition(self) -> None:
-        self.at_least(FEWEST_POINTS, "points")
-        self.at_least(1, "tries")
-        for name, highest in (("point_noise", 0.1), ("procedural", 1000)):
-            if not 0 <= getattr(self, name) <= highest:
-                raise UserError(f"--{name} must be from 0 to {highest}, not {getattr(self, name)}.")
         if self.condition != "points":
             self._refuse(("points", "point_noise", "procedural", "tries"), "applies only with --condition points")
             return
         if self.is_demo and self.text_model == self.demo["text_model"]:
             self.text_model = None
-        self.at_least(4, "max_faces")
+        if self.max_faces < 4:
+            raise UserError(f"--max_faces must be at least 4 with --condition points, not {self.max_faces}.")
         self._refuse(
-            ("encoding", "architecture", "text_model", "quality_points"), "does not go with --condition points"
+            ("tokenization", "architecture", "text_model", "quality_points"), "does not go with --condition points"
         )
 
     def _refuse(self, names: tuple[str, ...], why: str) -> None:

@@ -3,7 +3,6 @@
 import json
 import shutil
 from collections.abc import Callable, Hashable, Set
-from copy import copy
 from dataclasses import asdict, dataclass
 from itertools import count
 from pathlib import Path
@@ -17,10 +16,10 @@ from samestep.engine.toolkit import borrowed_globals, describe_values, different
 from samestep.tasks.series import exposure
 from samestep.tasks.series.options import FoldOptions, SeriesOptions
 from samestep.tasks.series.splits import Splits
-from samestep.utils.config import parse_options
 from samestep.utils.errors import UserError
 from samestep.utils.files import checksum, read_json, write_if_changed
 from samestep.utils.logger import Logger
+from samestep.utils.options.parsing import parse_options
 from samestep.utils.outputs import check_outputs, claim_run_files
 from samestep.utils.saved import WEIGHTS
 
@@ -54,9 +53,9 @@ def cross_validate(
     on_main(accelerator, lambda: _open(args, parts, logger), f"write to {logger.folder}")
 
     def run(number: int, part: Splits) -> Fold:
-        own = _inside(args, f"fold-{number}", test_data=())
         repeated = _inside(pretraining, f"pretrain-{number}", args) if pretraining else None
-        own.pretrained_weights = repeated.checkpoint_dir if repeated else args.pretrained_weights
+        start = repeated.checkpoint_dir if repeated else args.pretrained_weights
+        own = _inside(args, f"fold-{number}", test_data=(), pretrained_weights=start)
         folder, title = Path(own.checkpoint_dir).expanduser(), f"Fold {number} of {args.folds}"
         mark, state = folder / _FINISHED, _describe(args, pretraining, part)
         if on_main(accelerator, lambda: _is_finished(mark, state), f"read {folder}"):
@@ -84,9 +83,9 @@ def cross_validate(
 
 def _inside(options: Options, name: str, run: SeriesOptions | None = None, **changes: Any) -> Options:
     """The options of a run under `run`'s folds/. They are copied as they are, with the defaults that the data set."""
-    own, folder = copy(options), Path((run or options).checkpoint_dir) / FOLDS / name
-    vars(own).update(changes, checkpoint_dir=str(folder), start_epoch=None, push_to_hub=None, hub_public=False)
-    return own
+    folder = Path((run or options).checkpoint_dir) / FOLDS / name
+    changes |= {"checkpoint_dir": str(folder), "start_epoch": None, "push_to_hub": None, "hub_public": False}
+    return options.with_values(**asdict(options) | changes)
 
 
 def _pretraining(args: FoldOptions, kind: type[SeriesOptions]) -> SeriesOptions:
@@ -104,9 +103,8 @@ def _pretraining(args: FoldOptions, kind: type[SeriesOptions]) -> SeriesOptions:
             f"its config.yaml. {error}"
         ) from None
     shared = (*_OF_THE_LAUNCH, "micro_batch_size") if args.bitwise else _OF_THE_LAUNCH
-    vars(options).update({name: getattr(args, name) for name in shared}, val_data=(), test_data=())
-    options.group = args.group or options.group
-    return options
+    changes = {name: getattr(args, name) for name in shared}
+    return options.with_values(**changes, val_data=(), test_data=(), group=args.group or options.group)
 
 
 def _open(args: FoldOptions, parts: list[Splits], logger: Logger) -> None:

@@ -2,13 +2,13 @@
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Self
 
 from samestep.readers.series.events import Events
 from samestep.readers.series.options import PreprocessingOptions, RecordingOptions, WindowOptions
 from samestep.readers.series.preprocessing import Preprocessing
 from samestep.utils.errors import UserError
-from samestep.utils.options import TrainOptions
+from samestep.utils.options import TrainOptions, option
 
 _STEPS_APART = 100
 
@@ -30,29 +30,23 @@ class SeriesOptions(PreprocessingOptions, RecordingOptions, WindowOptions, Train
     eval_every_iteration: int | None = None
     """Steps between evaluations. Default: each epoch with --max_epoch, and else as many epochs as make 100 steps."""
 
-    patch: int | None = None
+    patch: int | None = option(None, least=1, most=2**20, is_size=True)
     """Samples in one token. Default: a sixteenth of the window. A pre-trained model keeps its own."""
-    width: int | None = None
+    width: int | None = option(None, least=1, most=2**16, is_size=True)
     """The transformer's width. Default: 64, or a pre-trained model's."""
-    layers: int | None = None
+    layers: int | None = option(None, least=1, most=2**10, is_size=True)
     """The transformer's depth. Default: 2, or a pre-trained model's."""
-    heads: int | None = None
+    heads: int | None = option(None, least=1, most=2**10, is_size=True)
     """Attention heads. Default: 4, or a pre-trained model's."""
-    dropout: float = 0.0
+    dropout: float = option(0.0, least=0, below=1)
     """Dropout inside the transformer."""
     augment: bool = True
     """Data augmentation: trim each training window's ends and scale its amplitude, each by about a tenth."""
 
     def __post_init__(self) -> None:
-        given, self.val_fraction = self.val_fraction, self.val_fraction or 0.0  # the shared checks want a number
-        TrainOptions.__post_init__(self)
-        self.val_fraction = given
-        WindowOptions.__post_init__(self)
+        super().__post_init__()
         for checked in (Preprocessing, Events):
             checked.of(self)
-        self.at_least(1, "patch", "width", "layers", "heads")
-        if not 0 <= self.dropout < 1:
-            raise UserError(f"--dropout must be at least 0 and below 1, not {self.dropout}.")
 
     @property
     def is_tested(self) -> bool:
@@ -61,32 +55,29 @@ class SeriesOptions(PreprocessingOptions, RecordingOptions, WindowOptions, Train
     def usual_steps(self, windows: int) -> int:
         return max(self.default_steps, self.default_epochs * math.ceil(windows / self.batch_size))
 
-    def fit_to(self, windows: int) -> None:
-        """Set the defaults that depend on the data's size: an epoch of a small data set is a step or two."""
+    def fitted_to(self, windows: int) -> Self:
+        """With the defaults that depend on the data's size: an epoch of a small data set is a step or two."""
         steps = math.ceil(windows / self.batch_size)
         epochs = 1 if self.max_epoch is not None else math.ceil(_STEPS_APART / steps)
-        if self.max_steps is None and self.max_epoch is None:
-            self.max_steps = self.usual_steps(windows)
-        if self.save_every_epochs is None:
-            self.save_every_epochs = epochs
-        if self.eval_every_iteration is None and epochs > 1:
-            self.eval_every_iteration = epochs * steps
+        defaults = {
+            "max_steps": self.usual_steps(windows) if self.max_epoch is None else None,
+            "save_every_epochs": epochs,
+            "eval_every_iteration": epochs * steps if epochs > 1 else None,
+        }
+        return self.with_values(**{name: value for name, value in defaults.items() if getattr(self, name) is None})
 
 
 @dataclass
 class FoldOptions(SeriesOptions):
-    may_change: ClassVar[tuple[str, ...]] = (*SeriesOptions.may_change, "refit")
-
-    folds: int | None = None
+    folds: int | None = option(None, least=2)
     """Cross-validate in this many folds: by --group where given, and else by recording. The scores are cv/..."""
-    refit: bool = True
+    refit: bool = option(True, resume="free")
     """With --folds, also train the run's own model on all of the training data. --no_refit only cross-validates."""
     repeat_pretraining: bool = False
     """With --folds, repeat the run in --pretrained_weights for each fold, without that fold's held-out groups."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.at_least(2, "folds")
         if self.test_only:  # which scores the one model, also under a run's own config.yaml
             return
         if self.repeat_pretraining and not (self.folds and self.pretrained_weights):

@@ -6,7 +6,7 @@ from copy import copy
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain, count
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,15 +42,20 @@ _SAMPLES_JUDGED = 100_000
 _DEMO_SIZES = {"train": 60, "val": 12, "test": 24}
 
 
+Options = TypeVar("Options", bound=SeriesOptions)
+
+
 def load_splits(
-    args: SeriesOptions,
+    args: Options,
     logger: Logger,
     start: Card | None,
     labelled: bool,
     named_sets: bool = False,
     without: Set[Hashable] = frozenset(),
-) -> Splits:
-    """`start` describes the model that the run starts from or scores, whose channels the data must have.
+) -> tuple[Splits, Options]:
+    """Also returns the options with the defaults that depend on the data.
+
+    `start` describes the model that the run starts from or scores, whose channels the data must have.
 
     `named_sets` says that the script scores those, and not only `val` and `test`. Recordings with any of the ties in
     `without` are passed over.
@@ -65,9 +70,7 @@ def load_splits(
     splits = policy.load(reader, "the demo")
     splits.report(logger, args)
     windows = Splits.of(splits, reader.cut)
-    if splits.train:
-        args.fit_to(len(windows.train))
-    return windows
+    return windows, cast(Options, reader.args).fitted_to(len(windows.train)) if splits.train else args
 
 
 def hold_out(
@@ -175,10 +178,11 @@ class RecordingReader(policy.Reader[list[Recording]]):
         args = self.args
         if args.val_fraction is None:
             wanted = args.group or args.early_stopping_patience or args.criterion != "loss"
-            args.val_fraction = 0.0 if args.is_tested and len(self.cut(train)) < _FEW_WINDOWS and not wanted else 0.1
+            is_few = args.is_tested and len(self.cut(train)) < _FEW_WINDOWS and not wanted
+            args = self.args = args.with_values(val_fraction=0.0 if is_few else 0.1)
             if not args.val_fraction:
                 self.notes.append("The examples are few, so all are trained on. --val_fraction holds some out.")
-        train, val = hold_out(train, args.val_fraction, args.seed, by_class=self.labelled and not self.regresses)
+        train, val = hold_out(train, args.val_fraction or 0, args.seed, by_class=self.labelled and not self.regresses)
         if args.val_fraction and not val and not self.continues_0_1:
             train, val = hold_out_the_end(train, args.val_fraction)
             self.notes += ["There is one recording, so its last part is held out for validation."] * bool(val)

@@ -12,7 +12,7 @@ from tests.support import pretend_device
 def test_a_default_step_has_few_launches_one_synchronisation_and_only_fused_attention(name, tmp_path):
     pretend_device.rules.capacity = 2**36
     ours, plain = launches.CASES[name](tmp_path)
-    assert [wait.partition(":")[0] for wait in ours.waits.elements()] == ["to host engine/reporting/step_result.py"]
+    assert [wait.partition(":")[0] for wait in ours.waits.elements()] == ["to host reporting/step_result.py"]
     assert ours.attention.total() > 0
     assert ours.attention.keys() <= {"cudnn", "flash", "efficient", "varlen"}
     if plain is not None:

@@ -8,6 +8,7 @@ import pytest
 import torch
 import yaml
 
+from samestep.engine.checkpoints import run_folder
 from samestep.engine.devices import allow_tf32
 from samestep.engine.distributed import launch
 from samestep.engine.optim.muon import orthogonalize
@@ -41,7 +42,7 @@ def test_a_gpu_gets_bf16_where_it_has_it_and_a_run_keeps_the_precision_that_it_b
 
 @pytest.mark.parametrize("source", ["format-1", "format-2"])
 def test_a_stored_run_that_names_no_precision_was_in_fp32(source):
-    assert launch.run_folder.stored_precision(str(ROOT / "tests/released" / source / "mesh/run")) == "no"
+    assert run_folder.stored_precision(str(ROOT / "tests/released" / source / "mesh/run")) == "no"
 
 
 @on_pretend_device

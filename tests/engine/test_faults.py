@@ -77,7 +77,7 @@ def test_loading_runs_no_code_even_if_the_checksums_agree(cut_short, tmp_path):
 
 
 def test_a_newer_format_is_refused_and_not_taken_for_damage(cut_short):
-    (cut_short / "checkpoints" / "step-00000009" / "manifest.json").write_text('{"format": 3}')
+    (cut_short / "checkpoints" / "step-00000009" / "manifest.json").write_text('{"format": 99}')
     with pytest.raises(UserError, match="Upgrade samestep"):
         toy.train(cut_short)
 

@@ -176,10 +176,6 @@ def test_an_accelerator_gets_workers_by_default_and_takes_the_same_steps(tmp_pat
     assert_identical(tmp_path / "default", tmp_path / "none")
 
 
-def test_a_script_can_hand_the_default_number_of_workers_to_its_own_loader():
-    assert DataLoader(range(4), num_workers=TrainOptions().num_workers).num_workers == 0
-
-
 def test_a_tensor_dataset_gives_the_batches_that_reading_it_one_by_one_gives():
     class OneByOne(TensorDataset):
         pass

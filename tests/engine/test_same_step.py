@@ -5,7 +5,7 @@ import torch
 from torch.utils.data import default_collate
 
 from samestep.engine.randomness.seeding import seed_globals
-from samestep.utils.config import parse_options
+from samestep.utils.options.parsing import parse_options
 from tests.engine import toy
 from tests.support.runs import logged, tensors
 

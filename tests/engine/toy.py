@@ -3,15 +3,14 @@
 import os
 import signal
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 import torch
 from torch import nn
 
 from samestep.engine import build_optimizer, do_train, is_sharded, make_loader, start_run
-from samestep.utils.config import parse_options
-from samestep.utils.options import TrainOptions
+from samestep.utils.options import TrainOptions, option
+from samestep.utils.options.parsing import parse_options
 from samestep.utils.script import run_script
 from tests.support.processes import Job
 
@@ -20,8 +19,6 @@ FAULTS = ("fault", "fault_steps", "fault_rank")
 
 @dataclass
 class Options(TrainOptions):
-    may_change: ClassVar = (*FAULTS, "data_seed", "blocks")
-
     batch_size: int = 10
     max_epoch: int | None = 3
     base_lr: float = 0.01
@@ -30,14 +27,14 @@ class Options(TrainOptions):
     clip_gradient: float = 0.5
     num_workers: int | None = 0  # `Data.reads` sees only this process
     examples: int = 23
-    data_seed: int = 0
-    blocks: int = 2
+    data_seed: int = option(0, resume="free")
+    blocks: int = option(2, resume="free")
     dropout: float = 0.0
     noise: float = 0.0
     double: bool = False
-    fault: str = ""
-    fault_steps: tuple[int, ...] = ()
-    fault_rank: int = 0
+    fault: str = option("", resume="once")
+    fault_steps: tuple[int, ...] = option((), resume="once")
+    fault_rank: int = option(0, resume="once")
 
 
 class Data(torch.utils.data.Dataset):

@@ -20,7 +20,7 @@ from samestep.utils.saved import read_model_config, write_model_config
 from tests.cases.vlm_models import save_paligemma
 from tests.support.commands import RELEASED, enter_copy, refusal
 
-COMMANDS = json.loads((RELEASED.parent / "0.1/printed.json").read_text())
+COMMANDS = json.loads((RELEASED.parent / "printed.json").read_text())
 
 
 class Line(nn.Linear):

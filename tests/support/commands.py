@@ -1,6 +1,7 @@
 """Running commands in this process, on copies of the released models and their data."""
 
 import shutil
+from unittest import mock
 
 import pytest
 
@@ -20,3 +21,10 @@ def refusal(capsys, command):
         main(command.split())
     assert stopped.value.code == 2
     return capsys.readouterr().err
+
+
+def options_of(command):
+    """The dataclass that `samestep COMMAND` parses its arguments into."""
+    with mock.patch("samestep.cli.run_script") as run:
+        main(command.split())
+    return run.call_args.args[1]

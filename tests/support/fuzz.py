@@ -24,8 +24,8 @@ from unittest import mock
 import psutil
 
 from samestep.cli import TASKS
-from samestep.utils.config import parse_options
 from samestep.utils.errors import RunError, UserError
+from samestep.utils.options.parsing import parse_options
 from tests.support.fuzz_samples import PARSERS, Sample
 
 READ, REFUSED = "read", "refused"

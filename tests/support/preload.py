@@ -6,8 +6,8 @@ import pkgutil
 from importlib import import_module
 from importlib.util import find_spec
 
-from samestep.utils.config import parse_options
 from samestep.utils.options import TrainOptions
+from samestep.utils.options.parsing import parse_options
 from samestep.utils.script import prepare_environment
 
 prepare_environment()

@@ -107,7 +107,7 @@ def watched(task, name, *more):
 def test_a_step_synchronises_with_the_host_once_however_many_micro_batches_it_has(task):
     steps = watched(task, "reads", "--micro_batch_size", 2, "--max_steps", 3, "--dropout", 0.1)
     assert [[wait.partition(":")[0] for wait in waits] for waits, _, _ in steps] == [
-        ["to host engine/reporting/step_result.py"]
+        ["to host reporting/step_result.py"]
     ] * 3
 
 

@@ -16,12 +16,11 @@ from samestep.readers.exif.options import PhotoTrainOptions
 from samestep.tasks.common.inspection import InspectOptions
 from samestep.tasks.series.data import span_masks
 from samestep.train.mesh import Options
-from samestep.utils.config import parse_options
 from samestep.utils.errors import UserError
-from samestep.utils.option_values import check_values
 from samestep.utils.options import TrainOptions
+from samestep.utils.options.parsing import parse_options
 from samestep.utils.script import run_script
-from tests.released.surface import options_of
+from tests.support.commands import options_of
 from tests.support.paths import ROOT
 
 WITH_TASK = ("train", "inspect")
@@ -30,7 +29,7 @@ EVERY_COMMAND = [
     *(name for name in COMMANDS if name not in WITH_TASK),
 ]
 NEVER = {"clip_gradient", "save_every_minutes"}
-HASHED = {"seed"}  # of any size, as in release 0.1
+HASHED = {"seed"}  # of any size
 
 
 def refusal(capsys, run, *arguments):
@@ -52,7 +51,6 @@ def test_every_number_has_an_upper_bound(command):
             value = math.inf if found[1] == "float" else 10**30
             try:
                 given = options(**required, **{name: (value, value) if "tuple" in kinds[name] else value})
-                check_values(given)
                 if isinstance(given, InspectOptions):  # it leaves training's options to training's checks
                     given.for_training(PhotoTrainOptions if command == "inspect exif" else TrainOptions)
             except UserError as error:
@@ -72,7 +70,7 @@ def test_every_number_has_an_upper_bound(command):
         ("train exif --num_workers 1e12", "--num_workers must be at most 1024"),
         ("train contrastive --image_size 1e6", "--image_size must be at most"),
         ("train vlm --layers 1e9", "--layers must be at most"),
-        ("train vlm --length_penalty 1000", "--length_penalty is an exponent"),
+        ("train vlm --length_penalty 1000", "--length_penalty must be at most 50"),
         ("caption run a.png --num_beams 1e9", "--num_beams must be at most"),
         ("sample run --count 1e30", "--count must be at most"),
         ("sample run --out a\0b", "--out has the character '\\x00'"),

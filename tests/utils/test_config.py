@@ -4,12 +4,14 @@ from importlib import import_module
 from typing import Any, ClassVar, Literal
 
 import pytest
+import yaml
 from tyro.conf import Positional
 
 from samestep.cli import TASKS, main
-from samestep.utils.config import parse_options, to_yaml
+from samestep.engine.checkpoints.kept_options import plain_options
 from samestep.utils.errors import UserError
 from samestep.utils.options import TrainOptions
+from samestep.utils.options.parsing import parse_options
 from samestep.utils.script import run_script
 from tests.support.paths import ROOT
 
@@ -90,7 +92,7 @@ def test_flags_are_read_as_people_type_them(flags, name, value):
         ("--batch_size 2.5", "--batch_size must be an integer"),
         ("--batch_size --seed 1", "--batch_size needs one value."),
         ("--batch_size -4", "--batch_size must be at least 1, not -4."),
-        ("--batchsize_per_gpu big", "--batchsize_per_gpu must be a number such as 1024 or auto, not 'big'."),
+        ("--batchsize_per_gpu big", "--micro_batch_size must be a number such as 1024 or auto, not 'big'."),
         ("--optimizer lion", "--optimizer must be one of adamw, adam, sgd, muon, adamw_8bit, not 'lion'."),
         ("--augment crop blur", "--augment must be one of crop, flip, not 'blur'."),
         ("--betas 0.9", "--betas takes 2 values, not 1."),
@@ -215,6 +217,13 @@ def test_a_bad_config_file_names_the_line_and_the_cause(tmp_path, text, message)
     assert message in str(refused.value)
 
 
+@pytest.mark.parametrize(
+    ("text", "expected"), [("no_tf32: true", False), ("no-tf32: false", True), ("tf32: no", False)]
+)
+def test_a_key_works_as_its_flag_is_spelled(tmp_path, text, expected):
+    assert from_file(tmp_path, text).tf32 is expected
+
+
 def test_a_config_file_runs_no_code(tmp_path):
     with pytest.raises(UserError):
         from_file(tmp_path, f"seed: !!python/object/apply:os.mkdir ['{tmp_path}/made']")
@@ -223,7 +232,7 @@ def test_a_config_file_runs_no_code(tmp_path):
 
 def test_saved_options_read_back_as_they_were(tmp_path):
     args = parse("--train_data", "a b", "null", "--prompt", " say: ", "--mixed_precision", "no", "--augment")
-    again = from_file(tmp_path, to_yaml(asdict(args)))
+    again = from_file(tmp_path, yaml.safe_dump(plain_options(args)))
     assert asdict(again) == asdict(args) | {"config": str(tmp_path / "run.yaml")}
 
 

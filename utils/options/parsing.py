@@ -1,138 +1,82 @@
-"""From the command line and a YAML file to an options dataclass, and back."""
+"""From the command line, a YAML file or keywords to a command's options."""
 
-import difflib
 import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields
-from itertools import takewhile
 from pathlib import Path
-from typing import Any, TypeVar, get_args, get_type_hints
+from typing import Any, TypeVar, get_type_hints
 
-import tyro
 import yaml
 
 from samestep.utils.decoding import read_text
 from samestep.utils.errors import UserError
-from samestep.utils.help import show_help
-from samestep.utils.option_values import BOOLEANS, check_values, is_optional, item_count, item_kind, read_values
+from samestep.utils.options.flags import option_name, read_flags, suggestion
+from samestep.utils.options.training import TrainOptions
+from samestep.utils.options.values import from_python, is_optional, item_kind, read_values
 
 T = TypeVar("T")
-ALIASES = {"lr": "base_lr", "num_epochs": "max_epoch", "batchsize_per_gpu": "micro_batch_size"}
-_FLAG = re.compile(r"(--?[A-Za-z][\w-]*)(?:=(.*))?", re.DOTALL)
 _MAX_BYTES = 1 << 20
 
 
 def parse_options(options: type[T], argv: Sequence[str], prog: str | None = None) -> T:
-    """Later sources win: the dataclass, its `demo` values if no data is named, `--config`, the command line."""
-    if {"-h", "--help"} & set(takewhile("--".__ne__, argv)):
-        show_help(options, prog)
-    types = _flag_types(options)
-    given, words = _command_line(argv, types, takes_words=len(types) < len(fields(options)))  # type: ignore[arg-type]
-    if given.get("config"):
-        given = _file_values(_find_config(given["config"]), types) | given
-
-    def parse(values: Mapping[str, Any]) -> T:
-        flags = [flag for name, value in values.items() for flag in _flags(name, value, types[name])]
-        parsed, extra = tyro.cli(
-            options, args=[*flags, "--", *words], prog=prog, use_underscores=True, return_unknown_args=True
-        )
-        if extra:
-            raise UserError(f"'{extra[0]}' is one argument too many. Put quotes around a text that has spaces.")
-        check_values(parsed)
-        return parsed
-
-    parsed = parse(given)
-    demo = getattr(options, "demo", None) if getattr(parsed, "is_demo", False) else None
-    return parse(demo | given) if demo else parsed
+    return _resolved(options, read_flags(options, argv, prog))
 
 
-def to_yaml(values: Mapping[str, Any]) -> str:
-    return yaml.safe_dump(dict(values), sort_keys=False, allow_unicode=True)
-
-
-def _flag_types(options: Any) -> dict[str, Any]:
-    plain, marked = get_type_hints(options), get_type_hints(options, include_extras=True)
-    names = [field.name for field in fields(options)]
-    return {name: plain[name] for name in names if tyro.conf.Positional not in get_args(marked[name])}
-
-
-def _option_name(spelling: str, types: Mapping[str, Any]) -> str:
-    name = re.sub(r"[-\s]+", "_", spelling.strip().lstrip("-").lower())
-    return ALIASES[name] if name not in types and ALIASES.get(name) in types else name
-
-
-def _suggestion(name: str, types: Mapping[str, Any], dashes: str = "") -> str:
-    known = [*types, *(alias for alias, target in ALIASES.items() if target in types)]
-    close = difflib.get_close_matches(name, known, n=1)
-    close = ["base_lr"] if name == "learning_rate" and "base_lr" in types else close
-    return f"Did you mean {dashes}{close[0]}?" if close else "--help lists the options."
-
-
-def _command_line(argv: Sequence[str], types: Mapping[str, Any], takes_words: bool) -> tuple[dict[str, Any], list[str]]:
-    """The flags' values, and the words that belong to no flag."""
-    values: dict[str, Any] = {}
-    words, rest = [], list(argv)
-    while rest and (word := rest.pop(0)) != "--":
-        if not (match := _FLAG.fullmatch(word)):
-            words.append(word)
-            continue
-        flag, joined = match.groups()
-        name = _option_name(flag, types)
-        if name not in types and joined is None and types.get(name.removeprefix("no_")) is bool:
-            name, joined = name.removeprefix("no_"), "false"
-        if name not in types:
-            raise UserError(f"There is no option {flag}. {_suggestion(name, types, '--')}")
-        texts = [] if joined is None else [joined]
-        following = list(takewhile(lambda each: each != "--" and not _FLAG.fullmatch(each), rest))
-        if types[name] is bool:
-            following = [each for each in following[:1] if each.lower() in BOOLEANS and not (texts or takes_words)]
-        elif (count := item_count(types[name])) is not None:
-            following = following[: count - len(texts)]
-        del rest[: len(following)]
+def options_from_keywords(options: type[T], keywords: Mapping[str, Any]) -> T:
+    """They are read and checked as flags are. None leaves an option at its default."""
+    given = {}
+    for spelling, value in keywords.items():
+        name, kind, is_negated = _field(options, spelling)
         try:
-            value = read_values([*texts, *following] or (["true"] if types[name] is bool else []), types[name])
+            if value is not None:
+                given[name] = _negated(from_python(value, kind), is_negated)
         except ValueError as error:
-            raise UserError(f"{flag} {error}.") from None
-        _check_flag(name, values.get(name), value)
-        values[name] = value
-    if (words := words + rest) and not takes_words:
-        hint = " Data goes after --train_data." if "train_data" in types else ""
-        raise UserError(f"'{words[0]}' belongs to no option.{hint} Put quotes around a value that has spaces.")
-    return values, words
+            raise UserError(f"--{spelling} {error}.") from None
+    return _resolved(options, given)
 
 
-def _check_flag(name: str, before: Any, value: Any) -> None:
-    """The last value wins, as usual, but no file is dropped in silence."""
-    if name == "config" and before:
-        raise UserError("--config is given twice. Put the settings in one file.")
-    if name.endswith("_data") and value == []:
-        # An unset shell variable would otherwise start the demo, or train without validation data.
-        raise UserError(f"--{name} needs at least one path.")
-    if name.endswith("_data") and before not in (None, value):
-        print(f"warning: only the last --{name} counts. To combine sources, write --{name} A B.", file=sys.stderr)
+def _resolved(options: type[T], given: Mapping[str, Any]) -> T:
+    """Later sources win: the dataclass, its `demo` values if no data is named, `--config`, what is `given`."""
+    in_file = _file_values(_find_config(given["config"]), options) if given.get("config") else {}
+    resolved = options(**in_file | dict(given))
+    if isinstance(resolved, TrainOptions) and resolved.is_demo:
+        resolved.resolve_with(resolved.demo, resolved.given)
+    return resolved
+
+
+def _field(options: Any, spelling: str, place: str = "") -> tuple[str, Any, bool]:
+    kinds = get_type_hints(options)
+    name, is_negated = option_name(spelling, kinds)
+    if name not in [each.name for each in fields(options)]:
+        fault = f"{place}: there is no option '{spelling[:80]}'" if place else f"There is no option --{spelling}"
+        raise UserError(f"{fault}. {suggestion(name, options)}")
+    return name, kinds[name], is_negated
+
+
+def _negated(value: Any, is_negated: bool) -> Any:
+    return not value if is_negated else value
 
 
 def _find_config(name: str) -> Path:
     """`recipes/NAME.yaml` also works outside a checkout, because the recipes are installed with the package."""
     path = Path(name).expanduser()
-    shipped = Path(__file__).parent.parent / "recipes" / path.name
+    shipped = Path(__file__).parents[2] / "recipes" / path.name
     return shipped if not path.exists() and path.parent == Path("recipes") and shipped.is_file() else path
 
 
-def _file_values(path: Path, types: Mapping[str, Any]) -> dict[str, Any]:
+def _file_values(path: Path, options: Any) -> dict[str, Any]:
     values, lines = {}, dict[str, int]()
     for key, node in _entries(path):
         line = key.start_mark.line + 1
         place = f"{path}, line {line}"
         spelling = key.value if isinstance(key, yaml.ScalarNode) else "?"
-        if (name := _option_name(spelling, types)) not in types:
-            raise UserError(f"{place}: there is no option '{spelling[:80]}'. {_suggestion(name, types)}")
+        name, kind, is_negated = _field(options, spelling, place)
         if name in lines:
             raise UserError(f"{place}: {name} is already set on line {lines[name]}. Keep one.")
         lines[name] = line
         try:
-            values[name] = read_values(_texts(node, types[name]), types[name])
+            values[name] = _negated(read_values(_texts(node, kind), kind), is_negated)
         except ValueError as error:
             raise UserError(f"{place}: {name} {error}.") from None
     return values
@@ -172,11 +116,3 @@ def _texts(node: yaml.Node, kind: Any) -> list[str]:
     if item_kind(kind) not in (None, str, Path) and isinstance(node, yaml.ScalarNode):
         return re.findall(r"[^\s,()]+", texts[0])
     return texts
-
-
-def _flags(name: str, value: Any, kind: Any) -> list[str]:
-    if kind is bool:
-        return [f"--{name}" if value else f"--no_{name}"]
-    if isinstance(value, list | tuple):
-        return [f"--{name}", *map(str, value)]
-    return [f"--{name}={value}"]

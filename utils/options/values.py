@@ -1,71 +1,33 @@
 """An option's value from its text, read the same way on the command line and in a file."""
 
-import math
 import re
-from dataclasses import fields
-from pathlib import PurePath
-from typing import Any, get_args, get_origin
-
-from samestep.utils.errors import UserError
+from enum import Enum
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
 
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
-# Options that memory or time grows with, and a value far above any real use. Nothing is tried beyond it, because
-# the system may kill the process before an allocation fails. Other counts only have to fit in 64 bits.
-SIZES = {
-    **dict.fromkeys(("num_workers", "layers", "heads", "mlp_ratio", "num_beams", "image_grid"), 2**10),
-    **dict.fromkeys(("width", "embed_dim", "lora_rank", "image_size", "patch_size", "patches_per_photo"), 2**16),
-    **dict.fromkeys(("patch", "text_queries", "sheet_samples", "quality_samples", "quality_points"), 2**20),
-    "vocab_size": 2**22,
-    "tries": 2**10,
-    "points": 2**18,
-    **dict.fromkeys(("rate", "band", "notch", "resample", "event_window"), 2**32),
-}
-# Near the end of float32's range, with room for the factors that an optimizer applies.
-_LARGEST_FLOAT = 1e30
-# For these, infinity means "never".
-_UNBOUNDED = ("clip_gradient", "save_every_minutes")
-# A NUL, or half of a surrogate pair. U+DC80 to U+DCFF stand for the bytes of a file name that is not UTF-8.
-_NOT_TEXT = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")
-
-
-def check_values(options: Any) -> None:
-    """Refuse the values that no command can use."""
-    for field in fields(options):
-        values = getattr(options, field.name, None)
-        for value in values if isinstance(values, tuple) else [values]:
-            _check_value(field.name, value)
-
-
-def check_at_least(options: Any, lowest: float, *names: str) -> None:
-    for name in names:
-        value = getattr(options, name)
-        if isinstance(value, int | float) and value < lowest:
-            raise UserError(f"--{name} must be at least {lowest}, not {value}.")
-        if isinstance(value, float) and value > _LARGEST_FLOAT and name not in _UNBOUNDED:
-            raise UserError(f"--{name} must be at most {_LARGEST_FLOAT}, not {value}.")
-
-
-def _check_value(name: str, value: Any) -> None:
-    if isinstance(value, str | PurePath) and (found := _NOT_TEXT.search(str(value))):
-        raise UserError(f"--{name} has the character {found[0]!r}, which no path or text can hold. Take it out.")
-    if isinstance(value, float) and math.isnan(value):
-        raise UserError(f"--{name} must be a number, not nan.")
-    if name != "seed" and (isinstance(value, int) or (isinstance(value, float) and name in SIZES)):
-        highest = SIZES.get(name, 2**63 - 1)
-        if value > highest:
-            raise UserError(f"--{name} must be at most {highest}, not {value}.")
 
 
 def item_kind(kind: Any) -> Any:
-    """The type of a tuple's items, or None if the option takes a single value."""
-    tuples = [each for each in (kind, *get_args(kind)) if get_origin(each) is tuple]
-    return get_args(tuples[0])[0] if tuples else None
+    """The type of a tuple's or list's items, or None if the option takes a single value."""
+    sequence = _sequence(kind)
+    return get_args(sequence)[0] if sequence else None
 
 
 def item_count(kind: Any) -> int | None:
     """How many values the option takes, or None if it takes any number."""
-    tuples = [get_args(each) for each in (kind, *get_args(kind)) if get_origin(each) is tuple]
-    return 1 if not tuples else None if ... in tuples[0] else len(tuples[0])
+    sequence = _sequence(kind)
+    if sequence is None:
+        return 1
+    return None if get_origin(sequence) is list or ... in get_args(sequence) else len(get_args(sequence))
+
+
+def _sequence(kind: Any) -> Any:
+    return next((each for each in (kind, *get_args(kind)) if get_origin(each) in (tuple, list)), None)
+
+
+def choices_of(kind: Any) -> list[str]:
+    return [each for part in (kind, *get_args(kind)) for each in get_args(part) if isinstance(each, str)]
 
 
 def is_optional(kind: Any) -> bool:
@@ -80,13 +42,25 @@ def read_values(texts: list[str], kind: Any) -> Any:
     if count is not None and len(texts) != count:
         wanted = "one value" if count == 1 else f"{count} values"
         raise ValueError(f"takes {wanted}, not {len(texts)}" if texts else f"needs {wanted}")
-    return _read(texts[0], kind) if item is None else [_read(text, item) for text in texts]
+    if item is None:
+        return _read(texts[0], kind)
+    return get_origin(_sequence(kind))(_read(text, item) for text in texts)
+
+
+def from_python(value: Any, kind: Any) -> Any:
+    """As `read_values`, for a value that a script or a stored run holds."""
+    items = value if isinstance(value, list | tuple) else [value]
+    return read_values([str(item) for item in items], kind)
 
 
 def _read(text: str, kind: Any) -> Any:
     kinds, word = get_args(kind) or (kind,), text.strip().lower()
-    choices = [each for part in (kind, *kinds) for each in get_args(part) if isinstance(each, str)]
+    choices = choices_of(kind)
     numeric = bool({int, float} & set(kinds))
+    if Path in kinds:
+        return Path(text)
+    if enum := next((each for each in kinds if isinstance(each, type) and issubclass(each, Enum)), None):
+        return enum[_read(text.removeprefix(f"{enum.__name__}."), Literal[tuple(enum.__members__)])]
     if str in kinds or not (choices or numeric or bool in kinds):
         return text
     # A YAML writer turns an unquoted `no` into `false`.

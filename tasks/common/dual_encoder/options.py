@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from samestep.utils.errors import UserError
-from samestep.utils.options import TrainOptions
+from samestep.tasks.common.adapters.options import LoraOptions
+from samestep.utils.options import TrainOptions, option
 
 
 @dataclass
-class DualEncoderOptions(TrainOptions):
+class DualEncoderOptions(LoraOptions, TrainOptions):
     """Two towers, their heads and the loss."""
 
     image_model: str | None = None
@@ -19,47 +19,25 @@ class DualEncoderOptions(TrainOptions):
     """Image pooling: the model's own vector, the mean of its patches, or both concatenated."""
     text_pooling: Literal["own", "mean", "cls"] = "own"
     """own is CLIP's or SigLIP's pooling for those models, and the mean of the tokens for all others."""
-    max_text_length: int | None = None
+    max_text_length: int | None = option(None, least=3)
     """Texts are truncated to this many tokens. Default: the text model's limit."""
-    embed_dim: int = 256
+    embed_dim: int = option(256, least=1, most=2**16, is_size=True)
     """The dimension of the embedding space that both towers are projected into."""
     head: Literal["linear", "mlp"] = "linear"
     """The projection head on each tower."""
-    head_dropout: float = 0.0
+    head_dropout: float = option(0.0, least=0, below=1)
     """Dropout inside an mlp head."""
-    text_head_dropout: float | None = None
+    text_head_dropout: float | None = option(None, least=0, below=1)
     """Another dropout rate for the text head, which overfits less where an image has several captions."""
-    freeze: Literal["none", "image", "text", "both"] = "none"
-    """Towers that are not trained. Without augmentation, each of their inputs is embedded only once."""
-    lora_rank: int = 0
-    """Above 0, the towers that are not frozen train LoRA adapters of this rank instead of their own weights."""
-    lora_alpha: float | None = None
-    """LoRA's alpha. Default: twice the rank."""
-    load_in_4bit: bool = False
-    """QLoRA: store the weights under LoRA's adapters as 4-bit NormalFloat. It needs bitsandbytes."""
-    tower_lr: float | None = None
+    tower_lr: float | None = option(None, least=0, resume="free")
     """The peak learning rate of pretrained towers. Default: --base_lr / 10, or --base_lr for LoRA and --model."""
-    dropout: float | None = None
+    dropout: float | None = option(None, least=0, below=1)
     """Replaces every dropout rate in the model."""
     batch_norm: Literal["fixed", "batch"] = "fixed"
     """BatchNorm's statistics. batch uses each micro-batch's own, so that the micro-batch size changes the step."""
     loss: Literal["infonce", "sigmoid"] | None = None
     """The contrastive loss. Default: sigmoid for a SigLIP model, and otherwise infonce."""
-    temperature: float | None = None
+    temperature: float | None = option(None, least=0.001, most=1)
     """The initial temperature. Default: the model's own, or 0.07 for infonce and 0.1 for sigmoid."""
     fixed_temperature: bool = False
     """Do not learn the temperature."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.at_least(1, "embed_dim")
-        self.at_least(3, "max_text_length")
-        self.at_least(0, "lora_rank", "lora_alpha", "tower_lr", "dropout", "head_dropout", "text_head_dropout")
-        if max(self.dropout or 0, self.head_dropout, self.text_head_dropout or 0) >= 1:
-            raise UserError("Dropout rates are fractions below 1, such as 0.1.")
-        if self.temperature is not None and not 0.001 <= self.temperature <= 1:
-            raise UserError(f"--temperature must be between 0.001 and 1, not {self.temperature}.")
-        if self.load_in_4bit and not self.lora_rank:
-            raise UserError("--load_in_4bit freezes the weights that it quantises. Add --lora_rank 16 to train QLoRA.")
-        if self.lora_rank and self.freeze == "both":
-            raise UserError("--lora_rank adapts the towers that are not frozen, and --freeze both leaves none.")

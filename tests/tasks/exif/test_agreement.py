@@ -82,13 +82,14 @@ def test_agreement_adds_a_cross_entropy_between_the_patches_of_each_photo(speedu
     torch.testing.assert_close(torch.autograd.grad(loss, patches), torch.autograd.grad(expected, patches))
 
 
-def test_a_run_of_0_1_goes_on_without_what_its_recipe_has_gained_since(tmp_path, monkeypatch, capsys):
+def test_an_old_run_goes_on_without_what_its_recipe_has_gained_since(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(shutil.copytree(ROOT / "tests/released/format-1/exif", tmp_path / "copy"))
     gained = "--agreement 1 --resave_share 1 --resize_share 1 --flip --calibration_photos 8 --false_alarm_rate 0.5"
     main(f"train exif --config run/config.yaml {gained}".split())
     recorded = json.loads(Path("recorded.json").read_text())["train/loss"]
     assert list(logged(Path("run"), "train/loss").values()) == pytest.approx(recorded, rel=1e-4)
-    assert "goes on as it began" in "".join(capsys.readouterr()) and not list(Path("run").rglob("calibration.json"))
+    main(f"train exif --config run/config.yaml {gained} --max_steps 5".split())
+    assert capsys.readouterr().out.count("--agreement 0.0") == 2
 
 
 def test_aligned_patches_share_their_place_on_the_blocks_and_reach_every_place():

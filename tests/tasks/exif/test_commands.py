@@ -25,7 +25,7 @@ from samestep.tasks.exif import data, simulated
 from samestep.tasks.exif.metrics import same_photo_auc
 from samestep.tasks.exif.simulated import simulate_photos, write_splice_set
 from samestep.train.exif import Options
-from samestep.utils.config import parse_options
+from samestep.utils.options.parsing import parse_options
 
 
 def run(*words):

@@ -21,8 +21,8 @@ from samestep.tasks.mesh.render import render
 from samestep.tasks.mesh.sampling import Sampling, choose, sample_batch
 from samestep.tasks.mesh.saving import open_model
 from samestep.train.mesh import Options
-from samestep.utils.config import parse_options
 from samestep.utils.errors import UserError
+from samestep.utils.options.parsing import parse_options
 
 KINDS = [
     {"encoding": "compact", "architecture": "llama", "text_model": "bytes"},

@@ -223,7 +223,7 @@ def test_models_and_options_of_the_other_kind_are_refused_by_name(trained, tmp_p
     train = f"train mesh --train_data {trained}/data --checkpoint_dir {tmp_path}/run"
     assert "samestep remesh" in refusal(capsys, "sample", trained / "run", "--out", tmp_path / "out")
     assert "only with --condition points" in refusal(capsys, train, "--procedural 1")
-    assert "--encoding meshxl does not go" in refusal(capsys, train, "--condition points --encoding meshxl")
+    assert "--tokenization meshxl does not go" in refusal(capsys, train, "--condition points --encoding meshxl")
     run(train, "--width 8 --layers 1 --heads 1 --max_steps 1 --sheet_samples 0")
     assert "--condition points" in refusal(
         capsys, "remesh", tmp_path / "run", trained / "data", "--out", tmp_path / "o"

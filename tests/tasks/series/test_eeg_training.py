@@ -36,7 +36,7 @@ SMALL = "--max_steps 2 --width 8 --layers 1 --heads 1 --num_workers 0"
 
 def splits_of(train, start=None, labelled=False, **options):
     logger = Mock()
-    splits = load_splits(SeriesOptions(train_data=(str(train),), **options), logger, start, labelled)
+    splits, _ = load_splits(SeriesOptions(train_data=(str(train),), **options), logger, start, labelled)
     return splits, " ".join(call.args[0] for call in logger.warn.call_args_list)
 
 

@@ -20,7 +20,7 @@ def recording(number, label, group=None, content=None, offset=None):
 
 
 def splits_of(path, logger=None, **options):
-    return load_splits(SeriesOptions(train_data=(str(path),), **options), logger or Mock(), None, labelled=True)
+    return load_splits(SeriesOptions(train_data=(str(path),), **options), logger or Mock(), None, labelled=True)[0]
 
 
 @settings(max_examples=60, deadline=None)

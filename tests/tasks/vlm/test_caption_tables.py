@@ -289,7 +289,7 @@ def test_samples_follow_the_tempered_nucleus():
         ("a.jsonl --out a.xlsx", "does not name a table"),
         ("a.jsonl --prompt_column questoin", "Did you mean question?"),
         ("0.png --image_root .", "is for a table"),
-        ("a.jsonl --top_p 0", "--top_p is a probability"),
+        ("a.jsonl --top_p 0", "--top_p must be above 0"),
         ("a.jsonl --temperature 1 --num_beams 2", "either sampled or searched"),
     ],
 )

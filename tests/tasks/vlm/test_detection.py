@@ -150,7 +150,7 @@ def test_a_step_synchronises_with_the_host_once(folder):
     output = Job(watch, "vlm", words(folder, "watched", *SHORT, "--max_steps", 2, "--micro_batch_size", 4)[2:]).finish()
     steps = json.loads(output.rpartition("watched ")[2])
     assert [[wait.partition(":")[0] for wait in waits] for waits, _, _ in steps] == [
-        ["to host engine/reporting/step_result.py"]
+        ["to host reporting/step_result.py"]
     ] * 2
 
 

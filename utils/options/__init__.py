@@ -1,0 +1,31 @@
+"""Options: frozen groups of fields, behind flat flags and YAML keys."""
+
+from samestep.utils.options.fields import OptionGroup, option, rules_of
+from samestep.utils.options.training import (
+    BatchOptions,
+    CheckpointOptions,
+    DataOptions,
+    EvaluationOptions,
+    LoggingOptions,
+    ModelOptions,
+    OptimizationOptions,
+    SpeedOptions,
+    TextOptions,
+    TrainOptions,
+)
+
+__all__ = [
+    "BatchOptions",
+    "CheckpointOptions",
+    "DataOptions",
+    "EvaluationOptions",
+    "LoggingOptions",
+    "ModelOptions",
+    "OptimizationOptions",
+    "OptionGroup",
+    "SpeedOptions",
+    "TextOptions",
+    "TrainOptions",
+    "option",
+    "rules_of",
+]
