@@ -18,7 +18,7 @@ from samestep.engine.distributed.backends import is_sharded
 from samestep.engine.distributed.collectives import all_gather_objects, all_reduce, wide_float
 from samestep.engine.distributed.on_demand import wait_for_all_ranks
 from samestep.engine.modules import evaluation_mode
-from samestep.engine.plans import units_of
+from samestep.engine.plans import counts_of
 from samestep.engine.protocols import Evaluates, implements, losses_of
 from samestep.engine.randomness.seeding import borrowed_globals, seed_globals
 from samestep.utils.errors import BadExample, UserError
@@ -75,8 +75,8 @@ class Evaluation:
         self.wait()
         return list(all_reduce(self.accelerator, stacked).tolist())
 
-    def picture(self, name: str, picture: "Image") -> None:
-        self.logger.log_image(f"{self.split}_{name}", picture)
+    def log_image(self, name: str, image: "Image") -> None:
+        self.logger.log_image(f"{self.split}_{name}", image)
 
     def run(self, module: nn.Module) -> dict[str, float]:
         device = self.accelerator.device
@@ -112,19 +112,23 @@ class Evaluation:
     def _means(self, module: nn.Module) -> dict[str, float]:
         """Losses are weighted as in training, and any other scalar that the model returns by its examples."""
         sums: dict[str, Tensor] = {}
-        lockstep = is_sharded(module)
+        lockstep, terms = is_sharded(module), ["loss"]
         for batch, size in self._batches():
             if size or lockstep:
                 outputs = module(batch)
-                losses, units = losses_of(outputs), units_of(module, batch, size)
+                losses, counts = losses_of(outputs), counts_of(module, batch, size)
+                terms = list(counts)
                 for name, value in (_scalars(outputs) | losses).items():
-                    weight = torch.as_tensor(units if name in losses else size, device=value.device)
+                    count = counts.get(name, counts[terms[0]]) if name in losses else size
+                    weight = torch.as_tensor(count, device=value.device)
                     weight = weight.to(wide_float(value.device))
                     weighted = torch.where(weight > 0, value * weight, 0)  # a mean over nothing is NaN
                     sums[name] = sums.get(name, 0) + torch.stack([weighted, weight])
         parts = all_gather_objects(self.accelerator, {name: pair.cpu() for name, pair in sums.items()})
         totals = {name: torch.stack([p[name] for p in parts if name in p]).sum(0) for part in parts for name in part}
-        return {name: float(total / weight) for name, (total, weight) in totals.items()}
+        means = {name: float(total / weight) for name, (total, weight) in totals.items()}
+        terms = [name for part in all_gather_objects(self.accelerator, terms) for name in part if name != "loss"]
+        return means | ({"loss": sum(means[name] for name in dict.fromkeys(terms) if totals[name][1])} if terms else {})
 
 
 def for_evaluation(args: TrainOptions, trained_size: int, processes: int) -> TrainOptions:

@@ -5,7 +5,7 @@ A plan returns one closure per micro-batch. The closures' losses, summed over al
 
 import itertools
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -20,9 +20,13 @@ from samestep.engine.protocols import Closure, CountsUnits, PlansWindow, Window,
 from samestep.engine.randomness.seeding import RandomState
 
 
-def units_of(module: nn.Module, batch: Any, size: int) -> Any:
-    """How many things the micro-batch's loss is a mean over."""
-    return module.count(batch) if size and implements(module, CountsUnits) else size
+def counts_of(module: nn.Module, batch: Any, size: int) -> dict[str, Any]:
+    """For each term of the micro-batch's loss, how many things it is a mean over. A single term is named "loss"."""
+    if not implements(module, CountsUnits):
+        return {"loss": size}
+    counts = module.count(batch)
+    named = counts if isinstance(counts, Mapping) else {"loss": counts}
+    return {name: count if size else 0 for name, count in named.items()}
 
 
 def plan_window(window: Window) -> list[Closure]:
@@ -30,36 +34,48 @@ def plan_window(window: Window) -> list[Closure]:
 
 
 def weighted_mean(window: Window) -> list[Closure]:
-    """The mean over the global batch's examples, or over whatever `model.count(batch)` counts."""
+    """Each term's mean over the global batch's examples, or over whatever `model.count(batch)` counts for it."""
     counts = _counts(window)
+    names = list(counts[0])
     if "count" not in window.agreed:
-        window.agreed["count"] = _global_count(window, counts)
-    total = window.agreed["count"]
+        window.agreed["count"] = _global_counts(window, [[each[name] for name in names] for each in counts])
+    totals = dict(zip(names, window.agreed["count"].unbind(), strict=True))
 
-    def run(batch: Any, count: float) -> dict[str, Tensor]:
+    def run(batch: Any, own: dict[str, float]) -> dict[str, Tensor]:
         losses = losses_of(window.model(batch))
-        if count:
-            return {name: loss * (count / total) for name, loss in losses.items()}
-        # A mean over nothing is usually 0 / 0. It adds nothing, unless the global batch has nothing to count either.
-        _zero_gradients(losses["loss"])
-        return {name: torch.where(total > 0, 0, loss) for name, loss in losses.items()}
+        if not any(own.values()):
+            # A mean over nothing is usually 0 / 0. It adds nothing, unless the global batch has no count either.
+            _zero_gradients(losses["loss"])
+            has_any = window.agreed["count"].sum() > 0
+            return {name: torch.where(has_any, 0, loss) for name, loss in losses.items()}
+        shares = {}
+        for name, loss in losses.items():
+            term = name if name in own else names[0]  # a loss that is only logged is weighted like the first term
+            if own[term]:
+                shares[name] = loss * (own[term] / totals[term])
+        if "loss" not in own:
+            shares["loss"] = torch.stack([shares[name] for name in names if own[name]]).sum()
+        return shares
 
-    return [partial(run, batch, count) for batch, count in zip(window.batches, counts, strict=True)]
+    return [partial(run, batch, own) for batch, own in zip(window.batches, counts, strict=True)]
 
 
-def _global_count(window: Window, counts: list[float]) -> Tensor:
-    device = window.accelerator.device
-    bitwise = window.is_bitwise
-    own = math.fsum(itertools.chain(*all_gather_objects(window.accelerator, counts)) if bitwise else counts)
-    total = torch.tensor(own, dtype=wide_float(device)).to(device, non_blocking=True)
-    return total if bitwise else all_reduce(window.accelerator, total)
+def _global_counts(window: Window, counts: list[list[float]]) -> Tensor:
+    """[terms], from this process's [micro-batches, terms]."""
+    accelerator, device = window.accelerator, window.accelerator.device
+    if window.is_bitwise:
+        counts = list(itertools.chain(*all_gather_objects(accelerator, counts)))
+    sums = [math.fsum(term) for term in zip(*counts, strict=True)]
+    totals = torch.tensor(sums, dtype=wide_float(device)).to(device, non_blocking=True)
+    return totals if window.is_bitwise else all_reduce(accelerator, totals)
 
 
-def _counts(window: Window) -> list[float]:
+def _counts(window: Window) -> list[dict[str, float]]:
     """Counted on the host where `count` allows it, which spares a host synchronisation."""
 
-    def count(batches: list[Any]) -> list[float]:
-        return [float(units_of(window.module, each, size)) for each, size in zip(batches, window.sizes, strict=True)]
+    def count(batches: list[Any]) -> list[dict[str, float]]:
+        found = (counts_of(window.module, each, size) for each, size in zip(batches, window.sizes, strict=True))
+        return [{name: float(value) for name, value in each.items()} for each in found]
 
     try:
         return count(window.host_batches or window.batches)
@@ -86,13 +102,14 @@ def _zero_gradients(loss: Tensor) -> None:
 def gradient_cache(
     window: Window,
     embed: Callable[[Any], dict[str, Tensor]],
-    loss: Callable[[dict[str, Tensor]], Tensor],
+    loss: Callable[[dict[str, Tensor]], Tensor | Mapping[str, Tensor]],
     shared: Collection[str] = (),
 ) -> list[Closure]:
     """A loss that needs the global batch at once, in the memory of one micro-batch. More memory saves second passes.
 
     `embed(batch)` calls `window.model` and returns tensors of rows, and under the names in `shared` values that
-    belong to no row, such as a temperature. `loss` gets the rows of all micro-batches and processes joined.
+    belong to no row, such as a temperature. `loss` gets the rows of all micro-batches and processes joined, and
+    returns a scalar, or a dict with it under "loss" beside terms to log.
     """
     accelerator, count = window.accelerator, len(window.batches)
     states: dict[int, RandomState] = {}
@@ -127,7 +144,7 @@ def gradient_cache(
             torch.clear_autocast_cache()  # weights that were cast without a graph would get no gradient
         return outputs
 
-    def first() -> Tensor:
+    def first() -> dict[str, Tensor]:
         if window.graph_memory is None:
             others = run_without_graphs(range(keeps_first, count))
             if keeps_first:
@@ -135,9 +152,10 @@ def gradient_cache(
         else:
             keep_graphs(window.graph_memory)
             others = run_without_graphs(range(len(kept), count))
-        return push(0, differentiate([*kept.values(), *others]) * share)
+        shares = {name: value * share for name, value in differentiate([*kept.values(), *others]).items()}
+        return shares | {"loss": push(0, shares["loss"])}
 
-    def differentiate(outputs: list[dict[str, Tensor]]) -> Tensor:
+    def differentiate(outputs: list[dict[str, Tensor]]) -> dict[str, Tensor]:
         names = [name for name in outputs[0] if name not in shared]
         real = [
             {name: each[name].detach()[: None if size else 0] for name in names}
@@ -151,7 +169,8 @@ def gradient_cache(
 
         leaves = {name: joined[name].requires_grad_() for name in joined if is_differentiated(name)}
         value = loss(joined)
-        found = torch.autograd.grad(value, list(leaves.values()), materialize_grads=True)
+        losses = value if isinstance(value, Mapping) else {"loss": value}
+        found = torch.autograd.grad(losses["loss"], list(leaves.values()), materialize_grads=True)
         gradients.extend({} for _ in outputs)
         for name, gradient in zip(leaves, found, strict=True):
             if name in shared:
@@ -162,7 +181,7 @@ def gradient_cache(
             for cached, part, size in zip(gradients, parts, window.sizes, strict=True):
                 if size:
                     cached[name] = part
-        return value.detach()
+        return {name: each.detach() for name, each in losses.items()}
 
     def push(index: int, value: Tensor | float = 0.0) -> Tensor:
         if index in kept:

@@ -66,8 +66,11 @@ class Window:
 
 
 class CountsUnits(Protocol):
-    def count(self, batch: Any) -> float | Tensor:
-        """How many things the loss is a mean over, such as tokens. Default: the examples."""
+    def count(self, batch: Any) -> float | Tensor | Mapping[str, float | Tensor]:
+        """How many things the loss is a mean over, such as tokens. Default: the examples.
+
+        A loss of several terms gives a count for each term's name. The objective is then the sum of those terms.
+        """
 
 
 class CountsWork(Protocol):

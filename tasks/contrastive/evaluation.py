@@ -90,4 +90,4 @@ def _show_mistakes(ranking: Ranking, pairs: Pairs, evaluation: Evaluation, count
             cells.append((None, text))
             for picture, colour, label in ((found, "red", its_text), (right, "green", f"rank {ranks[row] + 1}")):
                 cells.append((ImageOps.expand(ImageOps.contain(picture, (120, 120)), 4, colour), label))
-    evaluation.picture("mistakes", contact_sheet(cells or [(None, "No mistakes")], columns=9, size=128, max_lines=3))
+    evaluation.log_image("mistakes", contact_sheet(cells or [(None, "No mistakes")], columns=9, size=128, max_lines=3))

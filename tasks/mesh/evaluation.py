@@ -27,7 +27,7 @@ def score_samples(
 
     if evaluation.is_main and (shown := samples[: args.sheet_samples]):
         labels = [f"{sample.label}\n{text}".strip() for sample, text in zip(shown, texts, strict=False)]
-        evaluation.picture("samples", mesh_sheet([sample.faces for sample in shown], labels))
+        evaluation.log_image("samples", mesh_sheet([sample.faces for sample in shown], labels))
     if not scored:
         return {}
     drawn, references = [sample.faces for sample in samples[:scored]], [meshes.faces(i) for i in chosen[:scored]]

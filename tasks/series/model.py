@@ -132,7 +132,7 @@ class MaskedAutoencoder(SeriesModel):
                     shown.append([each[row, :, :length].float().cpu().numpy() for each in parts])
         error, plain, count = evaluation.sum(list(torch.stack(sums).sum(0)) if sums else [0.0] * 3)
         if shown:
-            evaluation.picture("rebuilt", reconstruction_picture(shown, self.card.channels))
+            evaluation.log_image("rebuilt", reconstruction_picture(shown, self.card.channels))
         return {"loss": error / max(count, 1), "interpolation_loss": plain / max(count, 1)}
 
 

@@ -84,7 +84,7 @@ def evaluate(
         guesses = answer(other_images(dataset.examples.image_ids, dataset.examples.widths > 0))
         scores |= {f"shuffled_{name}": value for name, value in _scores(guesses, dataset).items()}
     if evaluation.is_main:
-        evaluation.picture("answers", _sheet(_spread(rows, _PICTURES), dataset))
+        evaluation.log_image("answers", _sheet(_spread(rows, _PICTURES), dataset))
         if testing:
             _write_answers(Path(args.checkpoint_dir).expanduser() / "test_answers.jsonl", dataset, rows)
     return scores

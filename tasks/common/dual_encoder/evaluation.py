@@ -130,4 +130,4 @@ def show_queries(rows: dict[str, Tensor], evaluation: Evaluation, count: int = 6
             picture = ImageOps.contain(evaluation.dataset.show(index)[0], (120, 120))
             hit = int(owners[index]) in right
             cells.append((ImageOps.expand(picture, 4, "green" if hit else "gainsboro"), f"{score:.2f}"))
-    evaluation.picture("queries", contact_sheet(cells, columns=top + 1, size=128))
+    evaluation.log_image("queries", contact_sheet(cells, columns=top + 1, size=128))

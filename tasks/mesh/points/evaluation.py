@@ -42,7 +42,7 @@ def score_reconstructions(model: Pointer, evaluation: Any, training_meshes: Mesh
     shown = {index: mesh for part in all_gather_objects(accelerator, for_sheet) for index, mesh in part.items()}
     if evaluation.is_main and shown:
         pairs = [(dataset.cloud(index), shown[index], "") for index in chosen[: args.sheet_samples]]
-        evaluation.picture("samples", comparison_sheet(pairs))
+        evaluation.log_image("samples", comparison_sheet(pairs))
     table = [row for _, row in sorted(pair for part in all_gather_objects(accelerator, rows) for pair in part.items())]
     means = np.mean(table, axis=0).tolist() if table else []
     return dict(zip(("chamfer", "hausdorff", "nearest_chamfer"), means, strict=False))

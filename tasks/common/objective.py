@@ -1,0 +1,23 @@
+"""A model turns inputs into outputs. Its objective turns the model and a batch into named loss terms."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+Model = TypeVar("Model", contravariant=True)
+
+
+class Objective(Protocol[Model]):
+    """The model's `forward` returns `with_total(objective.terms(self, batch))`, and its `count` is the objective's."""
+
+    def terms(self, model: Model, batch: Any) -> dict[str, Tensor]:
+        """Each is a weighted mean with "loss" in its name, and the loss is their sum. A single term is named "loss"."""
+
+    def count(self, batch: Any) -> Mapping[str, float]:
+        """For each term, how many things it is a mean over. The batch is on the host."""
+
+
+def with_total(terms: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return dict(terms) if "loss" in terms else {"loss": torch.stack(list(terms.values())).sum(), **terms}
