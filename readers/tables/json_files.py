@@ -38,10 +38,10 @@ def parse_json(text: str, file: str, line: int | None = None) -> Any:
         raise BadExample(file, "holds a number with thousands of digits", line) from None
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: Path, encoding: str | None = "utf-8") -> Any:
     if path.is_file() and path.stat().st_size > MAX_JSON_BYTES:
         raise UserError(f"{path} is over the limit of {MAX_JSON_BYTES:,} bytes for JSON. Save it as JSON Lines.")
-    if not (text := read_text(path)).strip():
+    if not (text := read_text(path, encoding)).strip():
         raise UserError(f"{path} is empty. Check the path.")
     return parse_json(text, str(path))
 
@@ -55,10 +55,10 @@ def is_json_lines(path: Path) -> bool:
     return re.match(rb"\[\s*[{\]]|\{[ \t]*[\r\n]", head) is None
 
 
-def json_lines(path: Path) -> Iterator[tuple[int, Any]]:
+def json_lines(path: Path, encoding: str) -> Iterator[tuple[int, Any]]:
     """Each line's number with its value, or with a BadExample."""
     name = str(path)
-    for number, line in enumerate(read_lines(path), 1):
+    for number, line in enumerate(read_lines(path, encoding), 1):
         if (line := line.strip()) and not line.startswith(("#", "//", "```")):
             try:
                 yield number, parse_json(line.removesuffix(","), name, number)

@@ -44,7 +44,12 @@ class OpenTable:
 
 
 def read_table(
-    path: Path, expect: Iterable[str] = (), header: bool = True, bad: list[BadExample] | None = None
+    path: Path,
+    expect: Iterable[str] = (),
+    header: bool = True,
+    bad: list[BadExample] | None = None,
+    *,
+    encoding: str = "utf-8",
 ) -> pa.Table:
     """The whole table, with each row's number in the column `ROW`. Delimited cells stay strings.
 
@@ -55,7 +60,7 @@ def read_table(
         whole = pa.Table.from_batches(list(parquet_batches(path, 1 << 16)), parquet_file(path).schema_arrow)
         whole = whole.rename_columns(distinct_names(whole.column_names))
         return whole.append_column(ROW, pa.array(range(1, len(whole) + 1), pa.int64()))
-    return to_arrow(open_table(path, expect, header), bad)
+    return to_arrow(open_table(path, expect, header, encoding=encoding), bad)
 
 
 def to_arrow(table: OpenTable, bad: list[BadExample] | None) -> pa.Table:
@@ -75,7 +80,7 @@ def column_names(table: pa.Table) -> list[str]:
     return [name for name in table.column_names if name != ROW]
 
 
-def open_table(path: Path, expect: Iterable[str] = (), header: bool = True) -> OpenTable:
+def open_table(path: Path, expect: Iterable[str] = (), header: bool = True, *, encoding: str = "utf-8") -> OpenTable:
     """Like `read_table`, a row at a time, with a BadExample in the place of each malformed row."""
     if not path.is_file():
         raise UserError(f"{path} {'is not a file' if path.exists() else 'does not exist'}. Check the path.")
@@ -89,8 +94,9 @@ def open_table(path: Path, expect: Iterable[str] = (), header: bool = True) -> O
             by_line = is_json_lines(path)
         except OSError as error:
             raise UserError(f"{path} cannot be read: {error.strerror}.") from None
-        return json_table(path, json_lines(path) if by_line else json_records(path, read_json(path)))
-    return delimited_table(path, read_lines(path), expect, header)
+        values = json_lines(path, encoding) if by_line else json_records(path, read_json(path, encoding))
+        return json_table(path, values)
+    return delimited_table(path, read_lines(path, encoding), expect, header)
 
 
 def delimited_table(path: Path, lines: Iterator[str], expect: Iterable[str], header: bool) -> OpenTable:

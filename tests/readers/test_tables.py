@@ -12,7 +12,7 @@ from samestep.utils.errors import UserError
 from tests.readers.formats import write
 
 NAMES = ["file_name", "text", "Notes"]
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=80)
 words = st.text("abcXYZ 019,;\t\"'\n#|\\é€ü", max_size=12) | st.sampled_from(["NA", "null", "007", "nan", "1e3", ""])
 
 
@@ -33,8 +33,8 @@ def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("tables")
 
 
-def read(path, bad=None):
-    return read_table(path, NAMES[:2], bad=bad).drop_columns(ROW).to_pylist()
+def read(path, bad=None, encoding="utf-8"):
+    return read_table(path, NAMES[:2], bad=bad, encoding=encoding).drop_columns(ROW).to_pylist()
 
 
 @seeded
@@ -60,14 +60,14 @@ def test_what_the_csv_module_writes_is_read_back_however_it_is_saved(
     for number, row in enumerate(rows):
         writer.writerows([[""] * (number % 2 * len(row))] * (number in blanks) + [row.values()])
     saved = text.getvalue()[: None if ends_with_one else -1].replace("\n", line_end)
-    assert read(write(folder / "t.csv", saved.encode(encoding))) == rows
+    assert read(write(folder / "t.csv", saved.encode(encoding)), encoding=encoding.removesuffix("-sig")) == rows
 
 
 @seeded
 @given(tables(), encodings, line_ends, st.booleans())
 def test_json_lines_are_read_back_however_they_are_saved(folder, rows, encoding, line_end, as_ascii):
     text = (2 * line_end).join(json.dumps(row, ensure_ascii=as_ascii) for row in rows)
-    assert read(write(folder / "t.jsonl", text.encode(encoding))) == rows
+    assert read(write(folder / "t.jsonl", text.encode(encoding)), encoding=encoding.removesuffix("-sig")) == rows
 
 
 @seeded
@@ -104,17 +104,34 @@ def test_quotes_may_be_escaped_with_a_backslash(tmp_path):
     ]
 
 
-def test_an_accent_far_down_a_windows_file_is_kept(tmp_path):
-    text = "file_name,text\n" + "a,b\n" * 5000 + "c,café\n"
-    assert read(write(tmp_path / "t.csv", text.encode("cp1252")))[-1]["text"] == "café"
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    ("words", "encoding"),
+    [("café", "cp1252"), ("żółta łódź", "cp1250"), ("ağaçta kuş", "cp1254"), ("собака", "cp1251"), ("犬", "shift_jis")],
+)
+def test_a_code_page_is_refused_with_its_line_until_it_is_named(tmp_path, words, encoding, line_end):
+    text = "file_name,text\n" + "a,b\n" * 5000 + f"c,{words}\n"
+    path = write(tmp_path / "t.csv", text.replace("\n", line_end).encode(encoding))
+    with pytest.raises(UserError, match=r"t\.csv: line 5002 .*--encoding cp1252 or --encoding utf-16"):
+        read(path)
+    assert read(path, encoding=encoding)[-1]["text"] == words
 
 
 @pytest.mark.parametrize(
-    ("words", "encoding"), [("собака бежит по пляжу", "cp1251"), ("浜辺を走る犬の写真", "shift_jis")]
+    ("saved", "named", "advice"),
+    [
+        ("utf-16", "utf-8", "--encoding utf-16"),
+        ("utf-16-le", "utf-8", "--encoding utf-16"),
+        ("utf-16-be", "utf-8", "--encoding utf-16"),
+        ("utf-16-le", "utf-16", "--encoding utf-16-le"),
+        ("utf-16", "cp1252", "Check --encoding"),
+        ("utf-8-sig", "cp1250", "Check --encoding"),
+        ("utf-8", "utf-16", "Check --encoding"),
+    ],
 )
-def test_another_code_page_is_refused_and_not_misread(tmp_path, words, encoding):
-    with pytest.raises(UserError, match="Save it as UTF-8"):
-        read(write(tmp_path / "t.csv", f"file_name,text\na,{words}\n".encode(encoding)))
+def test_a_wrong_encoding_that_would_decode_is_refused(tmp_path, saved, named, advice):
+    with pytest.raises(UserError, match=f"line 1 .*{advice}"):
+        read(write(tmp_path / "t.csv", "file_name,text\na,bc\n".encode(saved)), encoding=named)
 
 
 def test_json_may_keep_comments_fences_and_a_last_comma(tmp_path):

@@ -180,7 +180,7 @@ CLEAN = "train_data: [café, '007']\nlr: 1e-4\nprompt: no\nmixed_precision: no\n
     "text",
     [
         CLEAN,
-        *(CLEAN.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "utf-16-be", "cp1252")),
+        CLEAN.encode("utf-8-sig"),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
         CLEAN.replace(": ", " :\t"),
@@ -193,6 +193,13 @@ def test_a_config_file_is_read_however_it_was_saved(tmp_path, text):
     args = from_file(tmp_path, text)
     assert (args.train_data, args.base_lr, args.prompt) == (("café", "007"), 0.0001, "no")
     assert (args.mixed_precision, args.betas, args.compile) == ("no", (0.8, 0.9), True)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "cp1252"])
+def test_a_config_file_must_be_utf_8(tmp_path, encoding):
+    with pytest.raises(UserError, match=r"line 1 .* as UTF-8") as refused:
+        from_file(tmp_path, CLEAN.encode(encoding))
+    assert "--encoding" not in str(refused.value)
 
 
 @pytest.mark.parametrize(

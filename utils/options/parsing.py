@@ -86,7 +86,7 @@ def _entries(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
     if path.is_file() and path.stat().st_size > _MAX_BYTES:
         raise UserError(f"{path} is over 1 MB, so it is not a file of options. Check --config.")
     # YAML forbids tabs where editors and people put them, and no option's value needs one.
-    text = read_text(path).replace("\t", "  ").replace("\xa0", " ")
+    text = read_text(path, encoding=None).replace("\t", "  ").replace("\xa0", " ")
     text = re.sub(r"(?m)^```.*", "", text)  # left by a copy from Markdown
     try:
         root = yaml.compose(text, Loader=yaml.SafeLoader)
