@@ -15,9 +15,9 @@ from samestep import __version__
 from samestep.readers.exif.options import FALSE_ALARM_RATE, MIN_PATCH_SIZE
 from samestep.utils.csv_output import csv_text
 from samestep.utils.errors import BadExample, UserError
-from samestep.utils.files import read_json, replacing_file, write_if_changed
+from samestep.utils.files import replacing_file, write_if_changed
 from samestep.utils.options import OptionGroup, option
-from samestep.utils.outputs import check_outputs, claim_folder, starts_with
+from samestep.utils.outputs import check_outputs, claim_folder
 from samestep.utils.script import run_script
 
 if TYPE_CHECKING:
@@ -188,15 +188,9 @@ def _warn(message: str) -> None:
 
 
 def _guard(out: Path, stems: list[str], inputs: list[str | Path]) -> None:
-    def names(stems: list[str], summaries: bool) -> list[str]:
-        return [stem + suffix for stem in stems for suffix in _SUFFIXES] + list(_SUMMARIES if summaries else ())
-
-    check_outputs("--out", [out / name for name in names(stems, True)], inputs)
-    # Release 0.1 left no mark, so its results are known by their contents.
-    examined = [stem for stem in stems if read_json(out / f"{stem}.score.json").keys() >= {"photo", "score"}]
-    earlier = names(examined, starts_with(out / "scores.csv", ",".join(_HEADER)))
-    claim_folder("--out", out, "splice", list(map(glob.escape, earlier)), adopt=True)
-    claim_folder("--out", out, "splice", list(map(glob.escape, names(stems, True))))
+    names = [*(stem + suffix for stem in stems for suffix in _SUFFIXES), *_SUMMARIES]
+    check_outputs("--out", [out / name for name in names], inputs)
+    claim_folder("--out", out, "splice", list(map(glob.escape, names)))
 
 
 def _examine(

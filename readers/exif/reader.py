@@ -14,12 +14,11 @@ from samestep.readers.exif.options import PhotoTrainOptions
 from samestep.readers.exif.photos import Photo, Photos, choose_tags, count_tags, list_photos, read_photos
 from samestep.readers.images.checks import content_id
 from samestep.readers.splits.hold_out import hold_out
-from samestep.readers.splits.names import SPLIT_WORDS, split_name
+from samestep.readers.splits.names import split_name
 from samestep.readers.splits.policy import Listed, Reader, Records, Splits, load
 from samestep.utils.errors import BadExample
 from samestep.utils.logger import Logger
 from samestep.utils.named_sets import role_of
-from samestep.utils.old_runs import kept_from_0_1
 
 
 @dataclass
@@ -78,10 +77,6 @@ class PhotoReader(Reader[list[Photo]]):
     def list_source(self, source: str, splits: list[str]) -> Listed:
         listed = self._train_listings[source] if splits[0] == "train" else _marked(source)
         marks = self._train_marks if splits[0] == "train" else {mark for mark, _ in listed}
-        was_undivided = splits[0] == "val" or (splits[0] == "train" and "train" not in marks)
-        if self.continues_0_1 and was_undivided and len(marks) > 1:
-            self.warnings.append(kept_from_0_1(f"all splits in {source} are {SPLIT_WORDS[splits[0]]} data."))
-            return [(None, image) for _, image in listed]
         if marks not in ({None, "val"}, {None, "test"}):
             return listed
         self.warnings.append("There is no train folder, so a lone val or test folder is read like any other folder.")
@@ -100,9 +95,6 @@ class PhotoReader(Reader[list[Photo]]):
         lacking = (each.image.path for each in photos if lacks(each.values))
         unsuited += [BadExample(path, "has none of the chosen EXIF tags") for path in lacking]
         photos = [each for each in photos if not lacks(each.values)]
-        if self.continues_0_1 and split == "val" and not photos and not self.args.val_data:
-            self.warnings.append(kept_from_0_1("no validation photo can be used, so training photos are held out."))
-            return Records([])
         return Records(photos, bad, unsuited)
 
     def identities(self, examples: list[Photo]) -> dict[str, NDArray[Any]]:

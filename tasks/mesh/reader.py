@@ -17,7 +17,6 @@ from samestep.tasks.mesh.store import Meshes, prepare
 from samestep.utils.errors import BadExample, UserError
 from samestep.utils.logger import Logger
 from samestep.utils.named_sets import check_names
-from samestep.utils.old_runs import kept_from_0_1
 
 
 def load_sets(args: MeshOptions, logger: Logger) -> dict[str, Meshes]:
@@ -43,20 +42,13 @@ class MeshReader(Reader[Meshes]):
     def list_source(self, source: str, splits: list[str]) -> Listed:
         args, path = self.args, Path(source).expanduser()
         listing = list_meshes(path, args.text_column)
-        if args.text_column and path.is_file() and path.suffix.lower() not in TABLE_SUFFIXES:
-            with self.refusing_new_runs():
-                raise UserError(f"--text_column applies only to tables, not to {path}. Remove it.")
+        is_one_mesh = path.is_file() and path.suffix.lower() not in TABLE_SUFFIXES
+        if args.text_column and is_one_mesh and not args.resumes:
+            raise UserError(f"--text_column applies only to tables, not to {path}. Remove it.")
         self.warnings += listing.warnings
         self.notes += listing.notes
         several = len([*args.train_data, *args.val_data, *args.test_data]) > 1
         files = [replace(file, name=str(file.path)) if several else file for file in listing.files]
-        if self.continues_0_1 and any(is_gltf := [file.path.suffix.lower() == ".gltf" for file in files]):
-            self.warnings.append(kept_from_0_1(f"the .gltf files in {source} are left out."))
-            files = [file for file, left_out in zip(files, is_gltf, strict=True) if not left_out]
-        marks = {file.split for file in files}
-        if self.continues_0_1 and splits[0] == "val" and "val" not in marks and None in marks and len(marks) > 1:
-            self.warnings.append(kept_from_0_1(f"meshes of another split in {source} are validation data."))
-            files = [replace(file, split="val") for file in files if file.split == "test" or "test" not in marks]
         return [*((file.split, file) for file in files), *listing.bad]
 
     def read(self, listed: Listed, split: str) -> Records:

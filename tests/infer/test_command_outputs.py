@@ -9,7 +9,6 @@ from PIL import Image
 
 from samestep.cli import main
 from samestep.tasks.vlm.model import VisionLanguageModel
-from samestep.utils.outputs import MARK
 from tests.support.commands import enter_copy, refusal
 from tests.support.runs import snapshot
 
@@ -54,7 +53,6 @@ def test_search_keeps_the_photos(tmp_path, monkeypatch, capsys):
     assert snapshot(Path()) == before
 
 
-@pytest.mark.parametrize("marked", [True, False], ids=["marked", "as 0.1 left them"])
 @pytest.mark.parametrize(
     ("task", "command", "change", "result"),
     [
@@ -65,7 +63,7 @@ def test_search_keeps_the_photos(tmp_path, monkeypatch, capsys):
     ids=["splice", "predict", "search"],
 )
 def test_a_command_replaces_its_own_results_and_never_reads_them(
-    task, command, change, result, marked, tmp_path, monkeypatch, capsys
+    task, command, change, result, tmp_path, monkeypatch, capsys
 ):
     enter_copy(task, tmp_path, monkeypatch)
     written, printed = [], []
@@ -73,8 +71,6 @@ def test_a_command_replaces_its_own_results_and_never_reads_them(
         main(f"{command} {flags}".split())
         written.append(Path(result).read_bytes())
         printed.append(capsys.readouterr())
-        if not marked:
-            Path(result).with_name(MARK).unlink()
     assert written[0] == written[2] != written[1]
     assert printed[0] == printed[2]
 
