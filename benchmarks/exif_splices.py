@@ -109,7 +109,7 @@ def main(options: Options) -> None:
     from samestep.readers.splits.policy import load as load_splits
     from samestep.tasks.exif.building import build_model
     from samestep.tasks.exif.embedding import PatchEmbedder
-    from samestep.tasks.exif.finder import load_finder
+    from samestep.tasks.exif.localization.finder import load_finder
     from samestep.tasks.exif.saving import load
     from samestep.utils.saved import find_model
 

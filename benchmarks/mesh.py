@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.harness import BenchOptions, Clock, compare, spread, train
-from samestep.tasks.mesh.encodings import PAD, Encoding
 from samestep.tasks.mesh.options import MAX_FACES
+from samestep.tasks.mesh.tokenization.walks import PAD, Encoding
 from samestep.train.mesh import Options as RunOptions
 from samestep.utils.script import run_script
 

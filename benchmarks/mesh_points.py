@@ -42,8 +42,8 @@ class Options:
 def _score(model: Any, dataset: Any, tries: int, index: int) -> dict[str, list[float]]:
     import numpy as np
 
+    from samestep.tasks.mesh.generation.sampling import Sampling
     from samestep.tasks.mesh.points.remeshing import remesh
-    from samestep.tasks.mesh.sampling import Sampling
     from samestep.tasks.mesh.simplify import simplify
 
     truth, points = dataset.meshes.triangles(index), dataset.cloud(index)
@@ -70,11 +70,11 @@ def _measure(mesh: Any, truth: Any) -> list[float]:
 def _draw(model: Any, tries: int, path: Path) -> None:
     import numpy as np
 
+    from samestep.tasks.mesh.distances import surface_points
+    from samestep.tasks.mesh.generation.sampling import Sampling
     from samestep.tasks.mesh.points.remeshing import remesh
     from samestep.tasks.mesh.primitives import random_shape
-    from samestep.tasks.mesh.quality import surface_points
     from samestep.tasks.mesh.render import comparison_sheet
-    from samestep.tasks.mesh.sampling import Sampling
 
     pairs, sampling = [], Sampling(model.max_faces, temperature=TEMPERATURE)
     for random in map(np.random.default_rng, range(12)):

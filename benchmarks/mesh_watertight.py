@@ -31,11 +31,11 @@ def main(options: Options) -> None:
 
     from samestep.readers.splits.policy import load
     from samestep.tasks.common.inference import batches, pick_device
-    from samestep.tasks.mesh.grid import indexed
-    from samestep.tasks.mesh.quality import quality
+    from samestep.tasks.mesh.distances import quality
+    from samestep.tasks.mesh.generation.sampling import Sampling, sample_batch
     from samestep.tasks.mesh.reader import MeshReader
-    from samestep.tasks.mesh.sampling import Sampling, sample_batch
     from samestep.tasks.mesh.saving import open_model
+    from samestep.tasks.mesh.tokenization.grid import indexed
 
     device = pick_device(options.device)
     model = open_model(options.model).to(device)

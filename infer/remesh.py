@@ -66,10 +66,10 @@ def main(args: Options) -> None:
     from samestep.readers.io.paths import printable
     from samestep.readers.mesh.files import write_mesh
     from samestep.tasks.common.inference import pick_device
+    from samestep.tasks.mesh.generation.sampling import Sampling
     from samestep.tasks.mesh.points.inputs import read_cloud
     from samestep.tasks.mesh.points.remeshing import remesh
     from samestep.tasks.mesh.render import comparison_sheet
-    from samestep.tasks.mesh.sampling import Sampling
     from samestep.tasks.mesh.saving import open_points_model
     from samestep.utils.files import replacing_file
 

@@ -62,12 +62,12 @@ def main(args: Options) -> None:
 
     from samestep.readers.mesh.files import need_trimesh, read_mesh, write_mesh
     from samestep.tasks.common.inference import batches, pick_device
-    from samestep.tasks.mesh.closing import check_closable
-    from samestep.tasks.mesh.grid import Ints, indexed
-    from samestep.tasks.mesh.parts import place_part
+    from samestep.tasks.mesh.generation.completion import place_part
+    from samestep.tasks.mesh.generation.sampling import Sampling, sample_batch
+    from samestep.tasks.mesh.generation.watertight import check_closable
     from samestep.tasks.mesh.render import mesh_sheet
-    from samestep.tasks.mesh.sampling import Sampling, sample_batch
     from samestep.tasks.mesh.saving import open_model
+    from samestep.tasks.mesh.tokenization.grid import Ints, indexed
 
     if args.format != "obj":
         need_trimesh(f".{args.format}")

@@ -22,9 +22,9 @@ from samestep.utils.script import run_script
 
 if TYPE_CHECKING:
     from samestep.readers.exif.splice_sets import Case
-    from samestep.tasks.exif.calibration import Calibration
-    from samestep.tasks.exif.finder import Finder
-    from samestep.tasks.exif.metrics import PhotoScores
+    from samestep.tasks.exif.localization.calibration import Calibration
+    from samestep.tasks.exif.localization.finder import Finder
+    from samestep.tasks.exif.localization.metrics import PhotoScores
 
 MAX_STRIDES = 60
 _HEADER = ("photo", "stem", "score", "spliced", "average_precision", "ciou")
@@ -95,7 +95,7 @@ def main(args: Options) -> None:
     cases = find_cases(args.photos, args.image_column, args.mask_column, ignore=out)
     examples = find_cases([args.calibrate], args.image_column, ignore=out) if args.calibrate else []
 
-    from samestep.tasks.exif.finder import load_finder
+    from samestep.tasks.exif.localization.finder import load_finder
 
     finder = load_finder(
         args.model, args.device, args.localiser, args.patch_size, args.strides, args.mixed_precision, args.batch_size
@@ -137,7 +137,7 @@ def _saved_calibration(finder: "Finder", args: Options) -> "Calibration | None":
 def _examine_all(
     cases: list["Case"], finder: "Finder", calibration: "Calibration | None", out: Path, inputs: list[str]
 ) -> None:
-    from samestep.tasks.exif.metrics import summarise
+    from samestep.tasks.exif.localization.metrics import summarise
 
     stems = _stems(cases)
     _guard(out, stems, [*inputs, *(path for case in cases for path in (case.photo, case.mask) if path)])
@@ -201,8 +201,8 @@ def _examine(
     from PIL import Image
 
     from samestep.readers.exif.splice_sets import read_mask
-    from samestep.tasks.exif.metrics import PhotoScores, score_photo
-    from samestep.tasks.exif.overlay import overlay
+    from samestep.tasks.exif.localization.metrics import PhotoScores, score_photo
+    from samestep.tasks.exif.localization.overlay import overlay
 
     pixels = finder.read(case.photo)
     height, width = pixels.shape[:2]

@@ -208,8 +208,8 @@ def _mesh_parts(options: Options, settings: dict[str, Any]) -> dict[str, Any]:
 
     from samestep.tasks.mesh.building import build_model
     from samestep.tasks.mesh.data import MeshDataset
-    from samestep.tasks.mesh.encodings import PAD
     from samestep.tasks.mesh.reader import load_splits
+    from samestep.tasks.mesh.tokenization.walks import PAD
     from samestep.train.mesh import Options as MeshOptions
     from samestep.utils.options.parsing import parse_options
 

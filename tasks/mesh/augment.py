@@ -2,7 +2,7 @@
 
 import random
 
-from samestep.tasks.mesh.grid import Floats
+from samestep.tasks.mesh.tokenization.grid import Floats
 
 TURNS = 8
 

@@ -8,12 +8,12 @@ from transformers import LlamaConfig, OPTConfig
 from samestep.engine.toolkit import deferring_weights
 from samestep.tasks.common.speedups.onednn_linear import speed_up_linear_layers
 from samestep.tasks.mesh.conditioning import text_encoder
-from samestep.tasks.mesh.encodings import WALKS, most_tokens
 from samestep.tasks.mesh.model import SPECIAL_TOKENS, MeshModel
 from samestep.tasks.mesh.options import MeshOptions
 from samestep.tasks.mesh.points.model import PointsModel
 from samestep.tasks.mesh.points.walk import AT_GATE
 from samestep.tasks.mesh.saving import open_model, open_points_model
+from samestep.tasks.mesh.tokenization.walks import WALKS, most_tokens
 
 _MESHXL_POSITIONS = 8192
 

@@ -11,10 +11,10 @@ import xxhash
 from torch.utils.data import Dataset
 
 from samestep.tasks.mesh.augment import TURNS, stretch, turn
-from samestep.tasks.mesh.encodings import PAD, Encoding, encode
-from samestep.tasks.mesh.grid import Ints, to_grid
 from samestep.tasks.mesh.options import MeshOptions
 from samestep.tasks.mesh.store import Meshes
+from samestep.tasks.mesh.tokenization.grid import Ints, to_grid
+from samestep.tasks.mesh.tokenization.walks import PAD, Encoding, encode
 
 IGNORED = -100
 # Matrix kernels are chosen, and on a CPU built, for each new shape. A little filler makes the shapes repeat.

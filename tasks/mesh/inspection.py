@@ -9,12 +9,12 @@ import numpy as np
 
 from samestep.readers.splits.policy import load
 from samestep.tasks.common.inspection import Cell, InspectOptions, inspect, shown, spread
-from samestep.tasks.mesh.encodings import encode
-from samestep.tasks.mesh.grid import dequantise
 from samestep.tasks.mesh.options import MeshOptions, TokenizationOptions
 from samestep.tasks.mesh.reader import MeshReader
 from samestep.tasks.mesh.render import render
 from samestep.tasks.mesh.store import Meshes
+from samestep.tasks.mesh.tokenization.grid import dequantise
+from samestep.tasks.mesh.tokenization.walks import encode
 
 
 @dataclass

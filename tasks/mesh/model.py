@@ -17,11 +17,11 @@ from samestep.engine.toolkit import to_device
 from samestep.tasks.common.attention import PACKED, sequence_bounds
 from samestep.tasks.common.saving import save_weights
 from samestep.tasks.mesh.conditioning import TextConditioner
-from samestep.tasks.mesh.context import ContextEmbedding
 from samestep.tasks.mesh.data import IGNORED, Packer
-from samestep.tasks.mesh.encodings import BOS, EOS, PAD, WALKS, Encoding
-from samestep.tasks.mesh.evaluation import score_samples
+from samestep.tasks.mesh.generation.evaluation import score_samples
 from samestep.tasks.mesh.store import Meshes
+from samestep.tasks.mesh.tokenization.context import ContextEmbedding
+from samestep.tasks.mesh.tokenization.walks import BOS, EOS, PAD, WALKS, Encoding
 from samestep.utils.errors import UserError
 from samestep.utils.saved import write_model_config
 

@@ -8,7 +8,7 @@ from scipy.spatial.transform import Rotation
 from samestep.readers.io.cache import cached
 from samestep.readers.mesh.files import write_mesh
 from samestep.readers.mesh.triangulation import triangulate
-from samestep.tasks.mesh.grid import Floats, Ints
+from samestep.tasks.mesh.tokenization.grid import Floats, Ints
 from samestep.utils.csv_output import csv_text
 from samestep.utils.files import write_if_changed
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image, ImageDraw
 
-from samestep.tasks.mesh.grid import Floats, Ints, bounds, dequantise
+from samestep.tasks.mesh.tokenization.grid import Floats, Ints, bounds, dequantise
 from samestep.utils.sheets import contact_sheet
 
 _FRONT, _BACK = np.array([120, 170, 235]), np.array([235, 175, 120])

@@ -9,10 +9,10 @@ from samestep.engine.toolkit import open_tensors
 from samestep.tasks.common.pretrained import load_pretrained
 from samestep.tasks.common.saving import read_foreign_weights
 from samestep.tasks.mesh.conditioning import described_encoder
-from samestep.tasks.mesh.encodings import PAD
 from samestep.tasks.mesh.model import SPECIAL_TOKENS, MeshModel
 from samestep.tasks.mesh.options import MAX_FACES
 from samestep.tasks.mesh.points.model import PointsModel
+from samestep.tasks.mesh.tokenization.walks import PAD
 from samestep.utils.errors import UserError
 from samestep.utils.files import read_json
 from samestep.utils.saved import WEIGHTS, read_model_config, reading_model, saved_model

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from samestep.tasks.mesh.grid import Floats, bounds, weld
+from samestep.tasks.mesh.tokenization.grid import Floats, bounds, weld
 from samestep.utils.errors import require
 
 

@@ -19,8 +19,8 @@ from samestep.readers.mesh.files import TooManyFaces
 from samestep.readers.mesh.gltf import buffer_files
 from samestep.readers.mesh.polygon_files import unread_properties
 from samestep.readers.mesh.sources import MeshFile
-from samestep.tasks.mesh.grid import Floats, Ints, areas, bounds, normalise, to_grid
 from samestep.tasks.mesh.simplify import simplify
+from samestep.tasks.mesh.tokenization.grid import Floats, Ints, areas, bounds, normalise, to_grid
 from samestep.utils.errors import BadExample
 
 _SCHEMA = pa.schema(

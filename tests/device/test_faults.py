@@ -15,7 +15,7 @@ from samestep.engine.devices import allow_tf32
 from samestep.engine.modules import evaluation_mode
 from samestep.tasks.common.inference import pick_device
 from samestep.tasks.common.pretrained import save_model
-from samestep.tasks.mesh.quality import chamfer_distances
+from samestep.tasks.mesh.distances import chamfer_distances
 from samestep.tasks.series.filter_bank import FilterBank
 from samestep.tasks.vlm.assembled import average_down
 from samestep.utils.errors import RunError

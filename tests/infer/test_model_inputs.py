@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import samestep
 from samestep.readers.images.files import open_image
 from samestep.tasks.mesh.building import build_model
-from samestep.tasks.mesh.sampling import Sampling, sample_batch
+from samestep.tasks.mesh.generation.sampling import Sampling, sample_batch
 from samestep.train.mesh import Options
 from samestep.utils.errors import UserError
 from tests.support.commands import RELEASED

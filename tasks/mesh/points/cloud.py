@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from scipy.ndimage import distance_transform_edt
 from scipy.spatial import KDTree
 
-from samestep.tasks.mesh.grid import Floats, Ints
+from samestep.tasks.mesh.tokenization.grid import Floats, Ints
 
 Singles = NDArray[np.float32]
 NEIGHBOURS = 20

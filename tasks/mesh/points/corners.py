@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.spatial import KDTree
 
-from samestep.tasks.mesh.grid import Ints, quantise
 from samestep.tasks.mesh.points.cloud import NEIGHBOURS, Cloud, Singles, dot, length, unit
+from samestep.tasks.mesh.tokenization.grid import Ints, quantise
 
 
 @dataclass(frozen=True)

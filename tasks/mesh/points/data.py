@@ -10,14 +10,14 @@ from torch.utils.data import Dataset
 
 from samestep.tasks.mesh.augment import TURNS, stretch, turn
 from samestep.tasks.mesh.data import IGNORED, ROW_MULTIPLE, fingerprint
-from samestep.tasks.mesh.grid import Floats, Ints, bounds, normalise
+from samestep.tasks.mesh.distances import surface_points
 from samestep.tasks.mesh.options import MeshOptions
 from samestep.tasks.mesh.points.features import Steps, describe
 from samestep.tasks.mesh.points.targets import snap
 from samestep.tasks.mesh.points.walk import STOP, Scene, dictate
 from samestep.tasks.mesh.primitives import random_shape
-from samestep.tasks.mesh.quality import surface_points
 from samestep.tasks.mesh.store import Meshes
+from samestep.tasks.mesh.tokenization.grid import Floats, Ints, bounds, normalise
 
 _FEWEST_FACES = 24
 

@@ -8,14 +8,14 @@ from scipy.ndimage import distance_transform_edt
 
 from samestep.engine.toolkit import all_gather_objects
 from samestep.tasks.mesh.augment import TURNS, turn
-from samestep.tasks.mesh.grid import Floats
+from samestep.tasks.mesh.distances import cloud_distances, surface_points
+from samestep.tasks.mesh.generation.sampling import Sampling
 from samestep.tasks.mesh.options import TEMPERATURE
 from samestep.tasks.mesh.points.cloud import Singles
 from samestep.tasks.mesh.points.remeshing import Pointer, remesh
-from samestep.tasks.mesh.quality import cloud_distances, surface_points
 from samestep.tasks.mesh.render import comparison_sheet
-from samestep.tasks.mesh.sampling import Sampling
 from samestep.tasks.mesh.store import Meshes
+from samestep.tasks.mesh.tokenization.grid import Floats
 
 # On each surface. With fewer, the gaps between the points would outweigh a good reconstruction's error.
 SCORED_POINTS = 16_384

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from samestep.tasks.mesh.grid import Ints
 from samestep.tasks.mesh.points.cloud import Singles
 from samestep.tasks.mesh.points.targets import VERTICES_PER_FACE
 from samestep.tasks.mesh.points.walk import AT_GATE, CLOSES_LEFT, CLOSES_RIGHT, FORBIDDEN, OPEN, Scene, State
+from samestep.tasks.mesh.tokenization.grid import Ints
 
 SHORTLIST = 32
 FACE_FEATURES, STEP_FEATURES = 81, 8

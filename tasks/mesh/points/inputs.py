@@ -6,9 +6,9 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from samestep.readers.mesh.files import read_shape
-from samestep.tasks.mesh.grid import Floats, areas, bounds, normalise, quantise
+from samestep.tasks.mesh.distances import surface_points
 from samestep.tasks.mesh.options import FEWEST_POINTS
-from samestep.tasks.mesh.quality import surface_points
+from samestep.tasks.mesh.tokenization.grid import Floats, areas, bounds, normalise, quantise
 from samestep.utils.errors import BadExample
 
 _POOL = 8  # times the points that are wanted

@@ -10,13 +10,13 @@ from scipy.sparse.csgraph import connected_components
 from scipy.special import logsumexp
 from torch import Tensor
 
-from samestep.tasks.mesh.closing import cap, has_room
-from samestep.tasks.mesh.edges import Edges
-from samestep.tasks.mesh.grid import Floats, Ints, bounds, dequantise, quantise
+from samestep.tasks.mesh.distances import cloud_distances, surface_points
+from samestep.tasks.mesh.generation.sampling import Sampling, choose, finite_scores
+from samestep.tasks.mesh.generation.watertight import cap, has_room
 from samestep.tasks.mesh.points.features import describe
 from samestep.tasks.mesh.points.walk import AT_GATE, STOP, PointWalk, Scene
-from samestep.tasks.mesh.quality import cloud_distances, surface_points
-from samestep.tasks.mesh.sampling import Sampling, choose, finite_scores
+from samestep.tasks.mesh.tokenization.edges import Edges
+from samestep.tasks.mesh.tokenization.grid import Floats, Ints, bounds, dequantise, quantise
 
 # Taken from the logit of leaving a border, for each try in turn. A high one heals mistakes, but also fills true holes.
 _RELUCTANCE = (2, 0, 4, 1)

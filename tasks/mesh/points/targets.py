@@ -5,8 +5,8 @@ So training sees the candidates' errors, as sampling will, and detail that the p
 
 import numpy as np
 
-from samestep.tasks.mesh.grid import Floats, Ints, order, weld
 from samestep.tasks.mesh.points.corners import Corners
+from samestep.tasks.mesh.tokenization.grid import Floats, Ints, order, weld
 
 # A closed surface has two faces a vertex. A little less leaves room for handles and mistakes.
 VERTICES_PER_FACE = 0.45

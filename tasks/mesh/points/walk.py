@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from samestep.tasks.mesh.edges import Edges, Face, Front, Gate
-from samestep.tasks.mesh.encodings import Faces
-from samestep.tasks.mesh.grid import Floats, Ints
 from samestep.tasks.mesh.points.cloud import Cloud, Singles, length, unit
 from samestep.tasks.mesh.points.corners import find_corners
+from samestep.tasks.mesh.tokenization.edges import Edges, Face, Front, Gate
+from samestep.tasks.mesh.tokenization.grid import Floats, Ints
+from samestep.tasks.mesh.tokenization.walks import Faces
 
 STOP = -1
 AT_GATE = 3  # slots 0 to 2 are the corners of a piece's first face

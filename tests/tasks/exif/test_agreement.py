@@ -14,10 +14,10 @@ from torch.nn import functional
 
 from samestep.cli import main
 from samestep.tasks.exif.cropping import Cropping
-from samestep.tasks.exif.localise import localise
+from samestep.tasks.exif.localization.overlay import overlay
+from samestep.tasks.exif.localization.paper import localise
+from samestep.tasks.exif.localization.weighted import AlignedGrid, localise_weighted, patch_weights
 from samestep.tasks.exif.model import ExifModel
-from samestep.tasks.exif.overlay import overlay
-from samestep.tasks.exif.weighted import AlignedGrid, localise_weighted, patch_weights
 from tests.support.paths import ROOT
 from tests.support.runs import logged
 

@@ -22,7 +22,7 @@ from samestep.readers.exif.reader import split_photos
 from samestep.tasks.common.dual_encoder.data import Collate
 from samestep.tasks.common.towers.pixels import Preprocessing
 from samestep.tasks.exif import data, simulated
-from samestep.tasks.exif.metrics import same_photo_auc
+from samestep.tasks.exif.localization.metrics import same_photo_auc
 from samestep.tasks.exif.simulated import simulate_photos, write_splice_set
 from samestep.train.exif import Options
 from samestep.utils.options.parsing import parse_options

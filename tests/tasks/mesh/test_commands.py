@@ -16,11 +16,11 @@ from samestep.readers.mesh.files import read_mesh, write_mesh
 from samestep.readers.mesh.sources import list_meshes
 from samestep.tasks.mesh.augment import turn
 from samestep.tasks.mesh.data import MeshDataset
-from samestep.tasks.mesh.encodings import decode, encode
-from samestep.tasks.mesh.grid import order, to_grid
+from samestep.tasks.mesh.distances import copy_share
 from samestep.tasks.mesh.primitives import primitive, write_primitives
-from samestep.tasks.mesh.quality import copy_share
 from samestep.tasks.mesh.store import prepare
+from samestep.tasks.mesh.tokenization.grid import order, to_grid
+from samestep.tasks.mesh.tokenization.walks import decode, encode
 from samestep.train.mesh import Options
 
 SMALL = "--width 32 --layers 1 --heads 2 --max_faces 13 --sheet_samples 2 --eval_every_iteration 1000"

@@ -13,13 +13,13 @@ import samestep
 from samestep.tasks.common.towers.text import encode_tokens, word_tokenizer
 from samestep.tasks.mesh.building import build_model
 from samestep.tasks.mesh.data import IGNORED, Example
-from samestep.tasks.mesh.encodings import encode
-from samestep.tasks.mesh.grid import to_grid
+from samestep.tasks.mesh.distances import chamfer_distances, set_scores, surface_points
+from samestep.tasks.mesh.generation.sampling import Sampling, choose, sample_batch
 from samestep.tasks.mesh.primitives import primitive
-from samestep.tasks.mesh.quality import chamfer_distances, set_scores, surface_points
 from samestep.tasks.mesh.render import render
-from samestep.tasks.mesh.sampling import Sampling, choose, sample_batch
 from samestep.tasks.mesh.saving import open_model
+from samestep.tasks.mesh.tokenization.grid import to_grid
+from samestep.tasks.mesh.tokenization.walks import encode
 from samestep.train.mesh import Options
 from samestep.utils.errors import UserError
 from samestep.utils.options.parsing import parse_options

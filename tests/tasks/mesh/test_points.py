@@ -15,7 +15,8 @@ from samestep.readers.mesh.sources import list_meshes
 from samestep.tasks.mesh.augment import TURNS, turn
 from samestep.tasks.mesh.building import build_points_model
 from samestep.tasks.mesh.data import IGNORED
-from samestep.tasks.mesh.grid import normalise
+from samestep.tasks.mesh.distances import cloud_distances, surface_points
+from samestep.tasks.mesh.generation.sampling import Sampling
 from samestep.tasks.mesh.points.data import PointsDataset, make_example, pack
 from samestep.tasks.mesh.points.evaluation import nearest_meshes
 from samestep.tasks.mesh.points.features import describe
@@ -24,9 +25,8 @@ from samestep.tasks.mesh.points.remeshing import _facing_out, remesh
 from samestep.tasks.mesh.points.targets import snap
 from samestep.tasks.mesh.points.walk import PointWalk, Scene, dictate
 from samestep.tasks.mesh.primitives import primitive, random_shape, write_primitives
-from samestep.tasks.mesh.quality import cloud_distances, surface_points
-from samestep.tasks.mesh.sampling import Sampling
 from samestep.tasks.mesh.store import prepare
+from samestep.tasks.mesh.tokenization.grid import normalise
 from samestep.train.mesh import Options
 from samestep.utils.errors import BadExample
 from tests.tasks.mesh.test_commands import refusal, run

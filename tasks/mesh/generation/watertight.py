@@ -5,8 +5,8 @@ from itertools import product
 
 import numpy as np
 
-from samestep.tasks.mesh.edges import Edges, Face
-from samestep.tasks.mesh.grid import BINS, Ints, areas, coordinates, dequantise, order, quantise
+from samestep.tasks.mesh.tokenization.edges import Edges, Face
+from samestep.tasks.mesh.tokenization.grid import BINS, Ints, areas, coordinates, dequantise, order, quantise
 from samestep.utils.errors import UserError
 
 FEWEST_FACES = 4

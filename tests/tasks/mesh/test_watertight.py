@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import trimesh
 
-from samestep.tasks.mesh.closing import cap, check_closable
-from samestep.tasks.mesh.grid import dequantise, indexed, order, quantise
-from samestep.tasks.mesh.sampling import Sampling, sample_batch
+from samestep.tasks.mesh.generation.sampling import Sampling, sample_batch
+from samestep.tasks.mesh.generation.watertight import cap, check_closable
+from samestep.tasks.mesh.tokenization.grid import dequantise, indexed, order, quantise
 from samestep.utils.errors import UserError
 from tests.tasks.mesh.test_model import KINDS, mesh, tiny
 

@@ -7,8 +7,8 @@ learning to replay the walk, which is what lets a small one learn shapes.
 import torch
 from torch import Tensor, nn
 
-from samestep.tasks.mesh.encodings import CompactWalk
-from samestep.tasks.mesh.grid import BINS, SHIFTS
+from samestep.tasks.mesh.tokenization.grid import BINS, SHIFTS
+from samestep.tasks.mesh.tokenization.walks import CompactWalk
 
 _CORNERS, _PAIRS = 5, 10
 

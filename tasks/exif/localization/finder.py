@@ -12,13 +12,13 @@ from tqdm import tqdm
 
 from samestep.readers.exif.photos import Photo
 from samestep.readers.images.files import open_image
-from samestep.tasks.exif import calibration
 from samestep.tasks.exif.building import load_embedder
-from samestep.tasks.exif.calibration import Calibration, Settings
 from samestep.tasks.exif.embedding import PatchEmbedder
-from samestep.tasks.exif.localise import STRIDES, Finding, localise
+from samestep.tasks.exif.localization import calibration
+from samestep.tasks.exif.localization.calibration import Calibration, Settings
+from samestep.tasks.exif.localization.paper import STRIDES, Finding, localise
+from samestep.tasks.exif.localization.weighted import WeightedFinding, localise_weighted
 from samestep.tasks.exif.options import ExifOptions
-from samestep.tasks.exif.weighted import WeightedFinding, localise_weighted
 from samestep.utils.errors import BadExample, UserError
 from samestep.utils.logger import Logger
 from samestep.utils.saved import find_model, read_model_config, saved_model

@@ -9,10 +9,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from samestep.tasks.mesh.closing import cap, has_room
-from samestep.tasks.mesh.edges import Edges
-from samestep.tasks.mesh.encodings import BOS, EOS, WALKS, Encoding, Walk
-from samestep.tasks.mesh.grid import Floats, Ints
+from samestep.tasks.mesh.generation.watertight import cap, has_room
+from samestep.tasks.mesh.tokenization.edges import Edges
+from samestep.tasks.mesh.tokenization.grid import Floats, Ints
+from samestep.tasks.mesh.tokenization.walks import BOS, EOS, WALKS, Encoding, Walk
 from samestep.utils.errors import UserError
 
 

@@ -12,8 +12,8 @@ from typing import ClassVar, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from samestep.tasks.mesh.edges import Face, Front
-from samestep.tasks.mesh.grid import BINS, SHIFTS, Ints, order
+from samestep.tasks.mesh.tokenization.edges import Face, Front
+from samestep.tasks.mesh.tokenization.grid import BINS, SHIFTS, Ints, order
 
 Encoding = Literal["compact", "meshxl"]
 

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from samestep.tasks.mesh.augment import TURNS, turn
-from samestep.tasks.mesh.encodings import BOS, EOS, WALKS, decode, encode, most_tokens
-from samestep.tasks.mesh.grid import coordinates, dequantise, order, quantise, to_grid
 from samestep.tasks.mesh.primitives import SHAPES, primitive
+from samestep.tasks.mesh.tokenization.grid import coordinates, dequantise, order, quantise, to_grid
+from samestep.tasks.mesh.tokenization.walks import BOS, EOS, WALKS, decode, encode, most_tokens
 
 ENCODINGS = ("compact", "meshxl")
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from samestep.engine.toolkit import full_float32
 from samestep.tasks.mesh.augment import TURNS, turn
-from samestep.tasks.mesh.grid import Floats, Ints, areas, dequantise, to_grid
 from samestep.tasks.mesh.store import Meshes
+from samestep.tasks.mesh.tokenization.grid import Floats, Ints, areas, dequantise, to_grid
 
 
 def surface_points(triangles: Floats, count: int, random: np.random.Generator) -> Floats:

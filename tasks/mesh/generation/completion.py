@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from samestep.tasks.mesh.grid import Floats, Ints, bounds, dequantise, order, quantise
+from samestep.tasks.mesh.tokenization.grid import Floats, Ints, bounds, dequantise, order, quantise
 from samestep.utils.errors import UserError
 
 

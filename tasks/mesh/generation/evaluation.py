@@ -6,9 +6,9 @@ import numpy as np
 
 from samestep.engine.toolkit import all_gather_objects
 from samestep.tasks.common.inference import batches
-from samestep.tasks.mesh.quality import copy_share, quality
+from samestep.tasks.mesh.distances import copy_share, quality
+from samestep.tasks.mesh.generation.sampling import Decoder, Sample, Sampling, sample_batch
 from samestep.tasks.mesh.render import mesh_sheet
-from samestep.tasks.mesh.sampling import Decoder, Sample, Sampling, sample_batch
 from samestep.tasks.mesh.store import Meshes
 
 _SAMPLES_AT_ONCE = 16

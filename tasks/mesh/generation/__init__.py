@@ -1,0 +1,1 @@
+"""Sampling meshes from a trained decoder, and scoring the samples."""
