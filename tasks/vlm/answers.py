@@ -27,17 +27,12 @@ from samestep.tasks.common.towers.embedding_cache import EmbeddingCache
 from samestep.tasks.vlm.batches import Batch, Question, pack
 from samestep.tasks.vlm.box_examples import BoxWriter, random_crop, true_boxes
 from samestep.tasks.vlm.boxes import box_problem
-from samestep.tasks.vlm.conversations import Answered, as_0_1_laid_out, sequences
-from samestep.tasks.vlm.formats import NO_SYSTEM, Format, History, Prompting, Shown, UnfitChat
+from samestep.tasks.vlm.conversations import Answered, sequences
+from samestep.tasks.vlm.formats import NO_SYSTEM, Format, Prompting, Shown, UnfitChat
 from samestep.utils.errors import BadExample
 
 Item = tuple[Any, list[Answered]]  # the example's index, and its sequences
 Sizes = list[tuple[int, int]]  # for each answer of an example: the tokens of text before it, and its own
-
-
-def history(example: Example) -> History:
-    """The turns of a chat before its last question."""
-    return tuple((turn["role"], text_of(turn["content"])) for turn in example.messages[:-2])
 
 
 @dataclass
@@ -50,7 +45,6 @@ class Encoder:
     positions: int = 1 << 30  # the model's, for text and images
     min_crop: float = 1.0
     shares_rows: bool = False
-    as_in_0_1: bool = False
     filler: Shown | None = None  # an image for a micro-batch that has none, where every rank must run the image side
     boxes: BoxWriter = field(default_factory=BoxWriter)
 
@@ -67,11 +61,7 @@ class Encoder:
         return batch | {"index": [index for index, _ in items], "examples": examples, "has_filler": has_filler}
 
     def messages(self, example: Example) -> list[Message]:
-        example = self.boxes.written(example)
-        if not self.as_in_0_1:
-            return self.prompting.applied(example.messages)
-        messages = as_0_1_laid_out(example.messages)
-        return [*messages[:-2], *self.prompting.applied(messages[-2:])]
+        return self.prompting.applied(self.boxes.written(example).messages)
 
     def encode(self, example: Example, images: Sequence[Any], kept: Sequence[int] | None = None) -> list[Answered]:
         shown = list(map(self.format.show, images))
@@ -104,7 +94,7 @@ class Encoder:
 
     def augmented(self, example: Example) -> tuple[Example, list[Image.Image]]:
         """The example with its boxes where they now are, and its pictures."""
-        if self.as_in_0_1 or true_boxes(example) is None:
+        if true_boxes(example) is None:
             return example, [self._augmented(example, number) for number in range(len(example.images))]
         size = self.format.image_size
         side = random.uniform(self.min_crop, 1) ** 0.5 if self.min_crop < 1 else 1.0
@@ -120,7 +110,7 @@ class Encoder:
         return random_crop(example.open(size and round(size / side), number), side)[0]
 
     def _prompt_lengths(self, chat: list[Message]) -> list[int]:
-        if system_of(chat) and not self.format.has_system and not self.as_in_0_1:
+        if system_of(chat) and not self.format.has_system:
             raise UnfitChat(NO_SYSTEM)
         prompts = [chat[:place] for place in answer_places(chat)]
         return self.format.prompt_lengths(prompts, self.prompting.causal_turns)

@@ -10,6 +10,7 @@ from torch import nn
 
 from samestep.engine.toolkit import deferring_weights
 from samestep.readers.image_text.examples import Examples
+from samestep.readers.image_text.schema.chats import text_of
 from samestep.readers.image_text.schema.rows import Example
 from samestep.readers.image_text.streaming.streams import Stream
 from samestep.tasks.common.adapters.lora import add_lora, has_lora
@@ -18,22 +19,20 @@ from samestep.tasks.common.pretrained import set_dropout
 from samestep.tasks.common.speedups import use_speedups
 from samestep.tasks.common.towers.image import build_image_tower
 from samestep.tasks.vlm.adapters import is_adapter, obstacle_to_training
-from samestep.tasks.vlm.answers import history
 from samestep.tasks.vlm.assembled import Assembled
 from samestep.tasks.vlm.box_examples import BoxWriter
 from samestep.tasks.vlm.box_formats import own_box_format
 from samestep.tasks.vlm.box_setup import set_box_prompting
-from samestep.tasks.vlm.decoder import small_decoder, train_tokenizer
+from samestep.tasks.vlm.decoder import read_tokenizer, small_decoder, train_tokenizer
 from samestep.tasks.vlm.formats import PrefixFormat, Prompting
 from samestep.tasks.vlm.model import VisionLanguageModel
 from samestep.tasks.vlm.options import TINY, VlmOptions
 from samestep.tasks.vlm.paligemma import PaliGemma
 from samestep.tasks.vlm.pointing import Pointing
-from samestep.tasks.vlm.saving import limit_pixels, open_model, read_language_model
+from samestep.tasks.vlm.saving import limit_pixels, open_model, read_language_model, resumed_model
 from samestep.utils.errors import UserError
 from samestep.utils.logger import Logger
-from samestep.utils.old_runs import began_in_0_1
-from samestep.utils.saved import saved_model
+from samestep.utils.saved import read_model_config, saved_model
 
 IMAGE_MODEL = "facebook/dinov2-small"
 _SAMPLE, _STREAM_SAMPLE = 50_000, 2000
@@ -67,12 +66,10 @@ def build_model(
         if (warning := limit_pixels(model, args.max_pixels)) and logger is not None:
             logger.warn(warning)
 
-        if isinstance(model, PaliGemma) and saved_model(name or "") is None:
-            kinds = {example.kind for example in sample(data)}
-            if "question" in kinds and "prefix" not in kinds:
-                model.prompting.prompt_template = "answer en {}"
-        model.prompting = with_options(model.prompting, args)
-        set_box_prompting(model, args, sample(data), is_saved=bool(name and saved_model(name)))
+        if resumed := resumed_model(args):
+            model.prompting = with_options(Prompting(**read_model_config(resumed)["prompting"]), args)
+        else:
+            _choose_prompting(model, args, data, is_saved=bool(name and saved_model(name)))
         model.starts_trained = bool(name)  # two pretrained parts still need a new projection
         return prepare_for_training(model, args)
 
@@ -125,14 +122,26 @@ def lr_scales(args: VlmOptions, model: VisionLanguageModel) -> dict[str, float]:
     return scales | {embedding: scale(args.embedding_lr, 10.0), "projector.": scale(args.projector_lr, 0.2)}
 
 
+def _choose_prompting(
+    model: VisionLanguageModel, args: VlmOptions, data: Examples | Stream | None, is_saved: bool
+) -> None:
+    if isinstance(model, PaliGemma) and not is_saved:
+        kinds = {example.kind for example in sample(data)}
+        if "question" in kinds and "prefix" not in kinds:
+            model.prompting.prompt_template = "answer en {}"
+    model.prompting = with_options(model.prompting, args)
+    set_box_prompting(model, args, sample(data), is_saved)
+
+
 def _continues_adapter(name: str | Path, args: VlmOptions, logger: Logger | None) -> bool:
-    """Otherwise an adapter is merged into the weights that the run starts from, as release 0.1 always did."""
+    """Otherwise an adapter is merged into the weights that the run starts from."""
     folder = saved_model(name) or Path(name).expanduser()
     if not is_adapter(folder) or (args.test_only and not args.lora_rank):
         return False
-    if began_in_0_1(Path(args.checkpoint_dir).expanduser()) and args.merge_lora:
-        return False
     obstacle = obstacle_to_training(folder, args.lora_rank, args.lora_alpha)
+    resumed = resumed_model(args)
+    if resumed and not is_adapter(resumed) and not is_adapter(resumed / "adapter"):
+        obstacle = obstacle or "the run began that way"
     if obstacle and not args.merge_lora and not args.test_only:
         raise UserError(f"--no_merge_lora cannot continue the adapter in {folder}: {obstacle}.")
     if logger is None or args.test_only:
@@ -150,20 +159,26 @@ def _assemble(args: VlmOptions, data: Examples | Stream | None) -> Assembled:
     )
     if args.text_model not in (None, TINY):
         return Assembled(tower, *read_language_model(args.text_model or ""), args.image_grid)
-    prompting = with_options(Prompting(PrefixFormat.default_prompt), args)
-    boxes = BoxWriter(args.box_format or "loc", prompt=args.prompt or "")
-    texts = (
-        text
-        for example in map(boxes.written, sample(data))
-        for text in (*(said for _, said in history(example)), prompting(example.prompt), example.text)
-    )
-    tokenizer = train_tokenizer(texts, args.vocab_size)
+    resumed = resumed_model(args)
+    tokenizer = read_tokenizer(resumed / "text_model") if resumed else None
+    if tokenizer is None:
+        tokenizer = train_tokenizer(_texts(args, data), args.vocab_size)
     images = max((len(example.images) for example in sample(data)), default=1)
     positions = max(images, 1) * (1 + tower.grid[0] * tower.grid[1]) + args.max_length
     network = small_decoder(tokenizer, args.width, args.layers, args.mlp_ratio, positions)
     if args.box_pointer and own_box_format(network.config, tokenizer) != "loc":
         raise UserError("--box_pointer writes boxes, and the data has none. Leave it out, or name data with boxes.")
     return (Pointing if args.box_pointer else Assembled)(tower, network, tokenizer, args.image_grid)
+
+
+def _texts(args: VlmOptions, data: Examples | Stream | None) -> Iterator[str]:
+    """For a new vocabulary: every turn of each example, as the model will read it."""
+    prompting = with_options(Prompting(PrefixFormat.default_prompt), args)
+    boxes = BoxWriter(args.box_format or "loc", prompt=args.prompt or "")
+    for example in map(boxes.written, sample(data)):
+        yield from (text_of(turn["content"]) for turn in example.messages[:-2])
+        yield prompting(example.prompt)
+        yield example.text
 
 
 def _choose_what_trains(model: VisionLanguageModel, args: VlmOptions) -> None:

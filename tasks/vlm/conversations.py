@@ -9,9 +9,7 @@ from collections.abc import Sequence
 from samestep.readers.image_text.schema.chats import (
     Message,
     answer_places,
-    as_context,
     count_images,
-    text_message,
     text_of,
 )
 from samestep.tasks.vlm.batches import Question, targets_of
@@ -36,13 +34,6 @@ def sequences(
                 question.earlier = targets_of(*found.pop())
             found.append((question, answer))
     return found
-
-
-def as_0_1_laid_out(messages: list[Message]) -> list[Message]:
-    """The image opens the first user's turn, and only the last answer is learned."""
-    first = next(message for message in messages if message["role"] == "user")
-    plain = [text_message(each["role"], text_of(each["content"]), images=int(each is first)) for each in messages]
-    return [*as_context(plain[:-1]), plain[-1]]
 
 
 def _continues(question: Question, before: Question, answer: list[int]) -> bool:

@@ -19,6 +19,7 @@ from samestep.tasks.vlm.box_setup import box_writer, check_boxes
 from samestep.tasks.vlm.formats import NO_SYSTEM
 from samestep.tasks.vlm.model import VisionLanguageModel
 from samestep.tasks.vlm.options import VlmOptions
+from samestep.tasks.vlm.saving import resumed_model
 from samestep.tasks.vlm.system import count_systems, quoted
 from samestep.utils.errors import UserError
 from samestep.utils.logger import Logger
@@ -39,24 +40,20 @@ def make_loaders(
     wanted = {name: examples for name, examples in needed(splits, args.test_only).items() if examples is not None}
     if model.max_positions - model.format.image_tokens < 2:
         raise UserError(f"The image fills the model's {model.max_positions} positions. Lower --image_grid.")
-    as_in_0_1 = splits.reader.continues_0_1
-    if as_in_0_1 and args.system:
-        raise UserError("This run began in samestep 0.1, without --system. Leave it out, or start another run.")
-    if "train" in wanted and not as_in_0_1:
+    is_new = "train" in wanted and resumed_model(args) is None
+    if is_new:
         model.prompting.causal_turns = True
-    systems = _choose_systems(args, wanted, model, logger)
+    systems = _choose_systems(args, wanted, model, logger, is_new)
     check_boxes(model, args, wanted, logger)
     datasets: dict[str, AnswerDataset | AnswerStream] = {}
     for name, examples in wanted.items():
         encoder = Encoder(
             model.format,
-            replace(model.prompting, system="" if as_in_0_1 else systems[name]),
+            replace(model.prompting, system=systems[name]),
             args.max_length,
             model.max_positions,
             min_crop=args.min_crop_area if name == "train" else 1.0,
-            # torch's own dropout masks depend on the layout, and a run of 0.1 keeps those.
-            shares_rows=args.speedups and model.shares_rows and not as_in_0_1,
-            as_in_0_1=as_in_0_1,
+            shares_rows=args.speedups and model.shares_rows,
             boxes=box_writer(model, args, training=name == "train"),
         )
         if isinstance(examples, Stream):
@@ -87,9 +84,9 @@ def make_loaders(
 
 
 def _choose_systems(
-    args: VlmOptions, splits: dict[str, Examples | Stream], model: VisionLanguageModel, logger: Logger
+    args: VlmOptions, splits: dict[str, Examples | Stream], model: VisionLanguageModel, logger: Logger, is_new: bool
 ) -> dict[str, str]:
-    """Set the model's system prompt, and return that of each split's examples that have none."""
+    """Set a new run's system prompt, and return that of each split's examples that have none."""
     prompting = model.prompting
     if prompting.system and not model.format.has_system:
         raise UserError(f"--system cannot be used: {NO_SYSTEM}.")
@@ -97,7 +94,7 @@ def _choose_systems(
     for name, examples in splits.items():
         own = count_systems(examples.sample(_STREAM_SAMPLE) if isinstance(examples, Stream) else examples)
         ((commonest, count),) = own.most_common(1) or [("", 0)]
-        if name == "train" and args.system is None and any(own):
+        if name == "train" and is_new and args.system is None and any(own):
             prompting.system = commonest
             if len(own) > 1:
                 saved = f"the commonest, {quoted(commonest)}" if commonest else "none, which is the commonest"

@@ -1,6 +1,8 @@
 """The built-in language model: a small transformer with a vocabulary learned from the training texts."""
 
+import json
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -8,6 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from samestep.tasks.vlm.boxes import LOCATION_TOKENS, without_locations
 from samestep.tasks.vlm.options import HEAD_WIDTH
+from samestep.utils.files import read_json
 
 
 def train_tokenizer(texts: Iterable[str], vocab_size: int) -> Any:
@@ -33,6 +36,16 @@ def train_tokenizer(texts: Iterable[str], vocab_size: int) -> Any:
     core.train_from_iterator(words(), trainer)
     if has_boxes:
         core.add_tokens(list(LOCATION_TOKENS))
+    return _wrapped(core)
+
+
+def read_tokenizer(folder: Path) -> Any:
+    """One that `train_tokenizer` made, exactly as it was then. None if the folder has none."""
+    saved = read_json(folder / "tokenizer.json")
+    return _wrapped(Tokenizer.from_str(json.dumps(saved))) if saved else None
+
+
+def _wrapped(core: Tokenizer) -> Any:
     return PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>", eos_token="<eos>")
 
 

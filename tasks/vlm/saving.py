@@ -15,13 +15,15 @@ from samestep.tasks.vlm.chat import ChatModel
 from samestep.tasks.vlm.fixed_size import FixedSizeModel, has_fixed_size
 from samestep.tasks.vlm.formats import Prompting
 from samestep.tasks.vlm.model import VisionLanguageModel
+from samestep.tasks.vlm.options import VlmOptions
 from samestep.tasks.vlm.paligemma import PaliGemma
 from samestep.tasks.vlm.pointing import POINTER, Pointing
 from samestep.tasks.vlm.processors import load_processor
 from samestep.tasks.vlm.qwen import QWEN, QwenModel
 from samestep.tasks.vlm.tiled import TILED, TiledModel, set_image_size
 from samestep.utils.errors import UserError
-from samestep.utils.saved import read_model_config, reading_model, saved_model
+from samestep.utils.files import read_json
+from samestep.utils.saved import MODEL_CONFIG, read_model_config, reading_model, saved_model
 
 
 def open_model(name: str | Path, image_size: int | None = None, keep_adapter: bool = False) -> VisionLanguageModel:
@@ -51,6 +53,12 @@ def load(folder: Path, image_size: int | None = None, keep_adapter: bool = False
             model.projector.load_state_dict(load_file(folder / PROJECTOR))
         model.prompting = Prompting(**card["prompting"])
     return model
+
+
+def resumed_model(args: VlmOptions) -> Path | None:
+    """The saved model of the run that goes on. What a model learns from its data must stay as it is there."""
+    folder = saved_model(args.checkpoint_dir) if args.resumes and not args.test_only else None
+    return folder if folder and read_json(folder / MODEL_CONFIG).get("task") == "vlm" else None
 
 
 def limit_pixels(model: VisionLanguageModel, most: int | None) -> str | None:

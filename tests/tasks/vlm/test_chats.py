@@ -11,6 +11,7 @@ import samestep
 from samestep.readers.image_text.reader import load_splits
 from samestep.readers.image_text.schema.chats import text_message
 from samestep.tasks.vlm.answers import AnswerDataset, Encoder
+from samestep.tasks.vlm.batches import pack
 from samestep.tasks.vlm.building import build_model
 from samestep.tasks.vlm.options import VlmOptions
 from tests.cases import vlm_models as tiny
@@ -132,13 +133,12 @@ def test_a_long_chat_loses_its_last_answers_and_the_images_that_only_they_need(f
     assert learned(69 + 3) == (" no<end> no", 1)
 
 
-def test_a_run_of_0_1_has_the_image_first_and_learns_one_answer(folders, data):
-    model, dataset = opened(folders["paligemma"], data, as_in_0_1=True)
+def test_a_model_saved_without_causal_turns_has_all_earlier_turns_in_its_prefix(folders, data):
+    model, dataset = opened(folders["paligemma"], data)
     model.prompting.causal_turns = False
-    batch = dataset.collate([dataset[1]])
-    decode = model.format.tokenizer.decode
-    assert decode(batch["input_ids"][batch["in_prompt"]]) == f"{'<pad>' * 4}<bos>Say.\n1?\nno\nis it 1?\n"
-    assert decode(batch["answer_ids"]) == "nono<eos>"
+    batch = pack([dataset.question(1, image_of=1)], None, model.format.pad)
+    prefix = model.format.tokenizer.decode(batch["input_ids"][batch["in_prompt"]])
+    assert prefix == f"{'<pad>' * 4}<bos>Say.\n1?\nno\nis it 1?\n"
 
 
 def stepping(model, folders):
