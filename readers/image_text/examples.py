@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 import xxhash
 from numpy.typing import NDArray
 
-from samestep.readers.image_text.row_cache import BAD, EXAMPLE_COLUMNS, from_cells, further_images, map_rows, row_at
+from samestep.readers.image_text.arrow_cache import BAD, EXAMPLE_COLUMNS, from_cells, further_images, map_rows, row_at
 from samestep.readers.image_text.schema.rows import Example
 from samestep.readers.images.checks import ImageFacts, check_images, content_id
 from samestep.readers.images.files import ImageRef

@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 import xxhash
 from numpy.typing import NDArray
 
+from samestep.readers.image_text.arrow_cache import BAD, SPLIT_CODES, Spool, map_rows, spool, spools
 from samestep.readers.image_text.examples import Examples, check_rows
 from samestep.readers.image_text.options import (
     CatalogueOptions,
@@ -20,7 +21,6 @@ from samestep.readers.image_text.options import (
     ReleasedPromptOptions,
     SourceOptions,
 )
-from samestep.readers.image_text.row_cache import BAD, SPLIT_CODES, Spool, map_rows, spool, spools
 from samestep.readers.image_text.schema import rows
 from samestep.readers.image_text.schema.catalogue import NEGATIVE
 from samestep.readers.image_text.schema.rows import Notes, Part, Row

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from samestep.readers.image_text.row_cache import SPLIT_CODES, map_rows, row_at
+from samestep.readers.image_text.arrow_cache import SPLIT_CODES, map_rows, row_at
 from samestep.readers.image_text.schema.rows import Example, Part
 from samestep.readers.images.checks import content_id
 from samestep.readers.images.files import ImageRef

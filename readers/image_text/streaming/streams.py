@@ -10,8 +10,8 @@ from typing import Any
 
 import xxhash
 
+from samestep.readers.image_text.arrow_cache import SPLIT_CODES, Spool, map_rows, row_at, spools
 from samestep.readers.image_text.options import SourceOptions
-from samestep.readers.image_text.row_cache import SPLIT_CODES, Spool, map_rows, row_at, spools
 from samestep.readers.image_text.schema.rows import Example, Notes, Reader, Row
 from samestep.readers.image_text.streaming.shard_index import (
     IndexedRow,
