@@ -41,7 +41,7 @@ _BATCH = 8192
 
 
 @dataclass(frozen=True)
-class Spool:
+class CachedRows:
     name: str
     path: Path
     notes: Notes
@@ -73,21 +73,21 @@ def further_images(cell: str) -> tuple[ImageRef, ...]:
     return tuple(ImageRef(*each) for each in json.loads(cell)) if cell else ()
 
 
-def spool(part: Part, options: SourceOptions) -> Spool:
+def cache_part(part: Part, options: SourceOptions) -> CachedRows:
     """Reads the part, unless it is unchanged since it was last read with these options."""
-    return next(spools([part], options))
+    return next(cache_parts([part], options))
 
 
-def spools(parts: Sequence[Part], options: SourceOptions) -> Iterator[Spool]:
-    """Each part's spool, when it is asked for. Processes that ask for the same parts share the reading."""
+def cache_parts(parts: Sequence[Part], options: SourceOptions) -> Iterator[CachedRows]:
+    """Each part's cached rows, when it is asked for. Processes that ask for the same parts share the reading."""
     root = options.image_root and Path(options.image_root).absolute()
     jobs = (((part.name, part.stamp, part.split, part.subset, options, root), partial(_write, part)) for part in parts)
     for part, folder in zip(parts, cached_each("rows", jobs), strict=True):
         notes = Notes(**read_json(folder / "notes.json"))
         if part.stamp and notes.witness and not Path(notes.witness).exists():
-            yield spool(replace(part, stamp=None), options)
+            yield cache_part(replace(part, stamp=None), options)
         else:
-            yield Spool(part.name, folder / "rows.arrow", notes, part.warning)
+            yield CachedRows(part.name, folder / "rows.arrow", notes, part.warning)
 
 
 def _write(part: Part, folder: Path) -> bool:

@@ -97,7 +97,7 @@ class Examples:
         """Each example's file and row."""
         return zip(self._values(3), self._values(9), strict=True)
 
-    def spools(self) -> tuple[list[Path], NDArray[np.intp]]:
+    def cache_files(self) -> tuple[list[Path], NDArray[np.intp]]:
         """The files of rows, and for each example which of them has it."""
         ends = np.cumsum([len(map_rows([file])) for file in self._files])
         return self._files, ends.searchsorted(self._line(_ROW), side="right")
@@ -187,7 +187,7 @@ def values_at(column: pa.ChunkedArray, rows: NDArray[np.int64]) -> Iterator[Any]
 
 
 def check_rows(files: list[Path], rows: NDArray[np.int64]) -> tuple[Examples, list[BadExample]]:
-    """Divide these rows of the spooled `files` into the usable and the rest. Each distinct image is checked once."""
+    """Divide these rows of the cached `files` into the usable and the rest. Each distinct image is checked once."""
     table = map_rows(files)
     readable = pc.not_equal(table["kind"], BAD).to_numpy()[rows].astype(bool)
     listed = rows[readable]

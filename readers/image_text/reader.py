@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 import xxhash
 from numpy.typing import NDArray
 
-from samestep.readers.image_text.arrow_cache import BAD, SPLIT_CODES, Spool, map_rows, spool, spools
+from samestep.readers.image_text.arrow_cache import BAD, SPLIT_CODES, CachedRows, cache_part, cache_parts, map_rows
 from samestep.readers.image_text.examples import Examples, check_rows
 from samestep.readers.image_text.options import (
     CatalogueOptions,
@@ -21,15 +21,14 @@ from samestep.readers.image_text.options import (
     ReleasedPromptOptions,
     SourceOptions,
 )
-from samestep.readers.image_text.schema import rows
 from samestep.readers.image_text.schema.catalogue import NEGATIVE
-from samestep.readers.image_text.schema.rows import Notes, Part, Row
+from samestep.readers.image_text.schema.rows import Notes, Part, Row, RowReader
 from samestep.readers.image_text.sources import find_parts
 from samestep.readers.image_text.streaming.shard_index import IndexedShard, on_this_machine
-from samestep.readers.image_text.streaming.streams import Stream, only_splits, spooled_pieces
+from samestep.readers.image_text.streaming.streams import Stream, cached_pieces, only_splits
 from samestep.readers.splits.hold_out import hold_out, linked_ids
 from samestep.readers.splits.names import SPLITS
-from samestep.readers.splits.policy import Listed, Mark, Reader, Records, Splits, load
+from samestep.readers.splits.policy import Listed, Reader, Records, SplitLabel, Splits, load
 from samestep.utils.errors import BadExample, UserError
 
 # Of a stream's first records, so many give its held-out images, and so many are searched for leaks.
@@ -43,12 +42,12 @@ def load_splits(args: ImageTextOptions, limit: int | None = None) -> Splits[Any]
 
 @dataclass(eq=False)
 class _Source:
-    """It is listed once for each of its marks, since the rows of one table may have several."""
+    """It is listed once for each of its split labels, since the rows of one table may have several."""
 
-    spools: list[Spool]
+    cached: list[CachedRows]
     shards: list[Part]  # streamed, and so not read yet
-    rows_are_marked: bool  # in the shards
-    marks: set[Mark]
+    rows_name_splits: bool  # in the shards
+    labels: set[SplitLabel]
 
 
 class ImageTextReader(Reader[Any]):
@@ -58,7 +57,7 @@ class ImageTextReader(Reader[Any]):
 
     def __init__(self, args: ImageTextOptions, limit: int | None = None) -> None:
         super().__init__(args, limit)
-        self._sources: dict[Path, str] = {}  # of each spool
+        self._sources: dict[Path, str] = {}  # of each file in the Arrow cache
 
     def list_source(self, source: str, splits: list[str]) -> Listed:
         options = self._options
@@ -67,37 +66,37 @@ class ImageTextReader(Reader[Any]):
             parts = [part for part in parts if part.split in (None, *splits)]
         streams = self.args.streaming and splits[0] == "train"
         shards = [part for part in parts if streams and part.pieces]
-        spooled = list(self._spools([part for part in parts if not (streams and part.pieces)]))
-        self._sources |= {each.path: source for each in spooled if splits[0] == "train"}
-        for names in [*(each.notes.ignored for each in spooled), *([] for _ in shards)]:
+        cached = list(self._cache_parts([part for part in parts if not (streams and part.pieces)]))
+        self._sources |= {each.path: source for each in cached if splits[0] == "train"}
+        for names in [*(each.notes.ignored for each in cached), *([] for _ in shards)]:
             self._ignored = frozenset(names) if self._ignored is None else self._ignored.intersection(names)
-        self.notes += [f"{each.name}: {each.notes.layout}" for each in spooled if each.notes.layout]
-        self.warnings += [text for each in spooled for text in (each.beside, each.notes.warning) if text]
+        self.notes += [f"{each.name}: {each.notes.layout}" for each in cached if each.notes.layout]
+        self.warnings += [text for each in cached for text in (each.beside, each.notes.warning) if text]
         self.warnings += [part.warning for part in shards if part.warning]
-        marked = bool(shards) and _rows_name_splits(shards[0])
-        marks = {part.split for part in shards} | _marks_in(spooled) | set(SPLITS if marked else ())
-        found = _Source(spooled, shards, marked, marks)
-        return [(mark, found) for mark in marks or [None]]
+        rows_name_splits = bool(shards) and _rows_name_splits(shards[0])
+        labels = {part.split for part in shards} | _split_labels_in(cached) | set(SPLITS if rows_name_splits else ())
+        found = _Source(cached, shards, rows_name_splits, labels)
+        return [(label, found) for label in labels or [None]]
 
     def read(self, listed: Listed, split: str) -> Records:
         for name in sorted(self._ignored or ()):
             if getattr(self.args, name, None) not in (getattr(PromptSourceOptions, name), "ignore"):
                 with self.refusing_new_runs():
                     raise UserError(f"--{name} does not apply to this data ({self.notes[0]}). Remove it.")
-        wanted: dict[_Source, set[Mark]] = {}
-        for mark, source in listed:
-            # A malformed row has no mark, whatever the table says of the others.
-            wanted.setdefault(source, {None} if split == "train" or len(source.marks) <= 1 else set()).add(mark)
+        wanted: dict[_Source, set[SplitLabel]] = {}
+        for label, source in listed:
+            # A malformed row has no split label, whatever the table says of the others.
+            wanted.setdefault(source, {None} if split == "train" or len(source.labels) <= 1 else set()).add(label)
         shards = {
-            source: [part for part in source.shards if source.rows_are_marked or part.split in marks]
-            for source, marks in wanted.items()
+            source: [part for part in source.shards if source.rows_name_splits or part.split in labels]
+            for source, labels in wanted.items()
         }
         if self.args.streaming and split == "train":
             return Records(_stream(wanted, shards, self.args.shuffle_buffer, self._options))
         selections = []
-        for source, marks in wanted.items():
-            narrowed = self._spools([_narrowed(part, marks) for part in shards[source]])
-            selections += [(each, marks) for each in (*source.spools, *narrowed)]
+        for source, labels in wanted.items():
+            narrowed = self._cache_parts([_narrowed(part, labels) for part in shards[source]])
+            selections += [(each, labels) for each in (*source.cached, *narrowed)]
         examples, bad = check_selections(selections)
         if isinstance(self.args, CatalogueOptions):
             examples = self._without_negatives(examples, self.args, split == "train")
@@ -118,7 +117,7 @@ class ImageTextReader(Reader[Any]):
 
     def sources_of(self, train: Examples) -> NDArray[np.intp]:
         """For each training example, its source's place in --train_data."""
-        files, which = train.spools()
+        files, which = train.cache_files()
         return np.array([self.args.train_data.index(self._sources[file]) for file in files], np.intp)[which]
 
     def identities(self, examples: Examples | Stream) -> dict[str, NDArray[Any]]:
@@ -156,7 +155,7 @@ class ImageTextReader(Reader[Any]):
             chosen = (record for position, (_, record) in enumerate(start) if position in found)
             return ((None, row) for row in on_this_machine(chosen))
 
-        examples, _ = check_selections([(spool(Part("held out", read), self._options), {None})])
+        examples, _ = check_selections([(cache_part(Part("held out", read), self._options), {None})])
         # A damaged image stays in the stream, which lists it and counts it like any other.
         usable = set(examples.image_ids.tolist())
         for each, size in found.values():
@@ -189,14 +188,14 @@ class ImageTextReader(Reader[Any]):
         is_released = self.continues_0_1 and isinstance(options, PromptSourceOptions)
         return ReleasedPromptOptions(**asdict(options)) if is_released else options
 
-    def _spools(self, parts: list[Part]) -> Iterator[Spool]:
+    def _cache_parts(self, parts: list[Part]) -> Iterator[CachedRows]:
         options, room = self._options, self.limit
         if room is None:
-            yield from spools(parts, options)
+            yield from cache_parts(parts, options)
             return
         for part in sorted(parts, key=lambda part: SPLITS.index(part.split or "train")):
             if room > 0:
-                yield (some := spool(part.first(room), options))
+                yield (some := cache_part(part.first(room), options))
                 room -= len(map_rows([some.path]))
 
 
@@ -208,37 +207,37 @@ def source_options(args: SourceOptions) -> SourceOptions:
     return kind(**{each.name: getattr(args, each.name) for each in fields(kind)})
 
 
-def check_selections(selections: Sequence[tuple[Spool, set[Mark]]]) -> tuple[Examples, list[BadExample]]:
-    """Check those rows of each spool that have one of the marks beside it."""
+def check_selections(selections: Sequence[tuple[CachedRows, set[SplitLabel]]]) -> tuple[Examples, list[BadExample]]:
+    """Check those rows of each cached part that have one of the split labels beside it."""
     positions, start = [np.empty(0, np.int64)], 0
-    for each, marks in selections:
+    for each, labels in selections:
         codes = map_rows([each.path])["split"].to_numpy()
-        positions.append(start + np.flatnonzero(np.isin(codes, [SPLIT_CODES.index(mark) for mark in marks])))
+        positions.append(start + np.flatnonzero(np.isin(codes, [SPLIT_CODES.index(label) for label in labels])))
         start += len(codes)
     return check_rows([each.path for each, _ in selections], np.concatenate(positions))
 
 
 def _stream(
-    wanted: dict[_Source, set[Mark]], shards: dict[_Source, list[Part]], block_size: int, options: SourceOptions
+    wanted: dict[_Source, set[SplitLabel]], shards: dict[_Source, list[Part]], block_size: int, options: SourceOptions
 ) -> Stream | list[Any]:
-    pieces: list[rows.Reader | IndexedShard] = []
+    pieces: list[RowReader | IndexedShard] = []
     contents = []
-    for source, marks in wanted.items():
+    for source, labels in wanted.items():
         for part in shards[source]:
             if part.in_place:
-                pieces.append(IndexedShard(replace(part.in_place, split=part.split), marks))
+                pieces.append(IndexedShard(replace(part.in_place, split=part.split), labels))
             else:
-                pieces += [partial(only_splits, read, part.split, marks) for read in part.pieces]
-        pieces += [partial(only_splits, read, None, marks) for each in source.spools for read in spooled_pieces(each)]
-        contents += [*(part.content for part in shards[source]), *map(_spooled_content, source.spools)]
+                pieces += [partial(only_splits, read, part.split, labels) for read in part.pieces]
+        pieces += [partial(only_splits, read, None, labels) for each in source.cached for read in cached_pieces(each)]
+        contents += [*(part.content for part in shards[source]), *map(_cached_content, source.cached)]
     readers = (_narrowed(each.part, each.splits).read if isinstance(each, IndexedShard) else each for each in pieces)
     if all(next(read(Notes()), None) is None for read in readers):
         return []
     return Stream(pieces, block_size, "\n".join(contents), countable=not any(shards.values()), options=options)
 
 
-def _marks_in(spooled: Sequence[Spool]) -> set[Mark]:
-    table = map_rows([each.path for each in spooled])
+def _split_labels_in(cached: Sequence[CachedRows]) -> set[SplitLabel]:
+    table = map_rows([each.path for each in cached])
     codes = table["split"].filter(pc.or_(pc.not_equal(table["kind"], BAD), pc.not_equal(table["split"], 0)))
     return {SPLIT_CODES[code] for code in pc.unique(codes).to_pylist()}
 
@@ -247,11 +246,11 @@ def _rows_name_splits(part: Part) -> bool:
     return any(split not in (None, part.split) for split, _ in islice(part.read(Notes()), 100))
 
 
-def _narrowed(part: Part, marks: set[Mark]) -> Part:
-    return replace(part, read=partial(only_splits, part.read, part.split, marks), subset=str(sorted(map(str, marks))))
+def _narrowed(part: Part, labels: set[SplitLabel]) -> Part:
+    return replace(part, read=partial(only_splits, part.read, part.split, labels), subset=str(sorted(map(str, labels))))
 
 
-def _spooled_content(each: Spool) -> str:
+def _cached_content(each: CachedRows) -> str:
     table, digest = map_rows([each.path]), xxhash.xxh3_128()
     for name in ("text_id", "context_id", "split"):
         digest.update(table[name].to_numpy().tobytes())

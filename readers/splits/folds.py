@@ -16,7 +16,7 @@ T = TypeVar("T")
 def divide(splits: Splits[T], count: int) -> list[Splits[T]]:
     """The folds of the training data, as it was before any validation data was held out of it."""
     reader, examples = splits.reader, splits.as_read["train"]
-    folds = stratified_folds(reader.ties(examples), reader.strata(examples), count, reader.args.seed)
+    folds = stratified_folds(reader.group_keys(examples), reader.strata(examples), count, reader.args.seed)
     if (found := folds.max() + 1) < count:
         fix = f"Use --folds {found}" if found > 1 else "Add more data"
         raise UserError(
@@ -27,12 +27,12 @@ def divide(splits: Splits[T], count: int) -> list[Splits[T]]:
 
 
 def _fold(splits: Splits[T], train: T, test: T) -> Splits[T]:
-    """Validation picks the best model, so it gets nothing that is tied to the held-out examples."""
+    """Validation picks the best model, so it gets nothing that shares a group with the held-out examples."""
     reader, fold = splits.reader, Splits(splits.reader, train, test=test)
-    held: set[Hashable] = {tie for own in reader.ties(test) for tie in own}
+    held: set[Hashable] = {key for own in reader.group_keys(test) for key in own}
     given = {key: examples for key, examples in splits.as_read.items() if role_of(key) == "val"}
     for key, examples in given.items():
-        if kept := select(examples, np.array([held.isdisjoint(own) for own in reader.ties(examples)])):
+        if kept := select(examples, np.array([held.isdisjoint(own) for own in reader.group_keys(examples)])):
             fold.put(key, kept)
     if not given:
         fold.train, val = reader.hold_out(train)

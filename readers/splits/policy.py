@@ -24,8 +24,8 @@ from samestep.utils.old_runs import began_in_0_1, kept_from_0_1, read_differentl
 from samestep.utils.options import TrainOptions
 
 T = TypeVar("T")  # a reader's set of examples
-Mark = str | None  # the split that the data itself gives a record, by a folder, a file's name or a column
-Listed = list[tuple[Mark, Any]]  # things to read, such as files, each with its mark
+SplitLabel = str | None  # the split that the data itself gives a record, by a folder, a file's name or a column
+Listed = list[tuple[SplitLabel, Any]]  # things to read, such as files, each with its split label
 
 # Validation and test sets are small, so each by itself may have this share of bad examples.
 _SMALL_SPLIT_LIMIT = 0.5
@@ -83,7 +83,7 @@ class Reader(Generic[T]):
         held = hold_out(next(iter(self.identities(train).values())), self.args.val_fraction)
         return select(train, ~held), select(train, held)
 
-    def ties(self, examples: T) -> Sequence[Sequence[Hashable]]:
+    def group_keys(self, examples: T) -> Sequence[Sequence[Hashable]]:
         """For cross-validation: examples that share any of these are in one fold."""
         raise NotImplementedError
 
@@ -251,20 +251,20 @@ def needed(splits: Any, test_only: bool) -> dict[str, Any]:
     return {key: None if role_of(key) in unused else examples for key, examples in parts.items()}
 
 
-def assign(source: str, marks: set[Mark], splits: list[str], warnings: list[str]) -> dict[Mark, str]:
-    """The split that the records of each mark go to, for a source that is named for the first of `splits`."""
+def assign(source: str, labels: set[SplitLabel], splits: list[str], warnings: list[str]) -> dict[SplitLabel, str]:
+    """The split that the records of each split label go to, for a source that is named for the first of `splits`."""
     role = splits[0]
-    if len(marks) <= 1:
-        return dict.fromkeys([None, *marks], role)
-    if role == "train" and marks & {"train", None}:
+    if len(labels) <= 1:
+        return dict.fromkeys([None, *labels], role)
+    if role == "train" and labels & {"train", None}:
         return {None: "train"} | {name: name for name in splits}
     stand_ins = [] if role == "train" else [None, "val", "test"]
-    for mark in [role, *stand_ins]:
-        if mark in marks:
-            if mark != role:
-                own = SPLIT_WORDS[mark] if mark else "unmarked"
+    for label in [role, *stand_ins]:
+        if label in labels:
+            if label != role:
+                own = SPLIT_WORDS[label] if label else "unmarked"
                 warnings.append(f"{source} has no {SPLIT_WORDS[role]} data, so its {own} data is used as that.")
-            return {mark: role}
+            return {label: role}
     raise UserError(f"{source} has validation and test data, but no training data. Name the subfolder or file to use.")
 
 
@@ -276,23 +276,23 @@ def _list_splits(found: Splits[T], named: dict[str, tuple[str, ...]]) -> dict[st
         # The training data's own validation and test splits serve unless others are named.
         splits = [role, *(name for name in SPLITS[1:] if role == "train" and named.get(name) == ())]
         listings = [reader.list_source(source, splits) for source in sources]
-        pooled = _marks(chain(*listings)) if role == "train" and reader.pools_sources else None
+        pooled = _split_labels(chain(*listings)) if role == "train" and reader.pools_sources else None
         for source, listed in zip(sources, listings, strict=True):
             try:
-                targets = assign(source, pooled or _marks(listed), splits, reader.warnings)
+                targets = assign(source, pooled or _split_labels(listed), splits, reader.warnings)
             except UserError as error:
                 found.fault, targets = error, {name: name for name in splits}
             room = reader.limit or len(listed)
             for name in splits:
-                own = [(mark, item) for mark, item in listed if targets.get(mark) == name][:room]
+                own = [(label, item) for label, item in listed if targets.get(label) == name][:room]
                 chosen[key if name == role else name] += own
                 room -= len(own)
     return chosen
 
 
-def _marks(listed: Iterable[tuple[Mark, Any]]) -> set[Mark]:
+def _split_labels(listed: Iterable[tuple[SplitLabel, Any]]) -> set[SplitLabel]:
     """A malformed row says nothing of how its source is divided."""
-    return {mark for mark, item in listed if mark or not isinstance(item, BadExample)}
+    return {label for label, item in listed if label or not isinstance(item, BadExample)}
 
 
 def _read_splits(splits: Splits[T], named: dict[str, tuple[str, ...]], chosen: dict[str, Listed]) -> None:

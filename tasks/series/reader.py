@@ -142,7 +142,9 @@ class RecordingReader(policy.Reader[list[Recording]]):
             recordings, bad = found.recordings, found.skipped
             self.notes += found.notes
         if self.without:
-            recordings = select(recordings, np.array([self.without.isdisjoint(own) for own in self.ties(recordings)]))
+            recordings = select(
+                recordings, np.array([self.without.isdisjoint(own) for own in self.group_keys(recordings)])
+            )
         if self.labelled and self.regresses is None and recordings:
             self.regresses = self._has_targets(recordings)
         if self.labelled and self.regresses and any(each.label for each in recordings):
@@ -202,7 +204,7 @@ class RecordingReader(policy.Reader[list[Recording]]):
         """Over all splits, once they are read."""
         return near_copies(self.everything)
 
-    def ties(self, examples: list[Recording]) -> Sequence[Sequence[Hashable]]:
+    def group_keys(self, examples: list[Recording]) -> Sequence[Sequence[Hashable]]:
         return exposure.ties(examples)
 
     def strata(self, examples: list[Recording]) -> Sequence[Hashable]:

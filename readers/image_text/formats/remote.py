@@ -11,7 +11,7 @@ from samestep.readers.image_text.formats.arrow_files import embedding_parquet_pa
 from samestep.readers.image_text.formats.captions import image_folder
 from samestep.readers.image_text.formats.webdataset import SHARD_SUFFIXES, shard_part
 from samestep.readers.image_text.options import SourceOptions
-from samestep.readers.image_text.schema.rows import Notes, Part, Reader, Row
+from samestep.readers.image_text.schema.rows import Notes, Part, Row, RowReader
 from samestep.readers.images.files import ImageRef
 from samestep.readers.io.downloads import download_each
 from samestep.readers.io.urls import REQUESTS, NotFound, RemoteFile, find_files, is_url, read_whole, shown
@@ -71,7 +71,7 @@ def _downloaded(file: RemoteFile, path: Path, options: SourceOptions, local_part
     return replace(part, name=str(file), read=read, stamp=f"{part.stamp} {root}")
 
 
-def _table_rows(read: Reader, file: RemoteFile, path: Path, root: str | None, notes: Notes) -> Iterator[Row]:
+def _table_rows(read: RowReader, file: RemoteFile, path: Path, root: str | None, notes: Notes) -> Iterator[Row]:
     own = Notes() if root else notes
 
     def fetched(numbered: Row) -> Row:

@@ -107,7 +107,7 @@ class Notes:
     ignored: list[str] = field(default_factory=list)  # the options that cannot apply to this part
 
 
-Reader = Callable[[Notes], Iterator[Row]]
+RowReader = Callable[[Notes], Iterator[Row]]
 
 
 @dataclass(frozen=True)
@@ -115,14 +115,14 @@ class Part:
     """A table, shard or folder of a source. It reads nothing until asked."""
 
     name: str
-    read: Reader
+    read: RowReader
     split: str | None = None  # for the rows that name none
     stamp: str | None = None  # changes whenever the rows would; None if they must be read to know
-    pieces: tuple[Reader, ...] = field(default=(), repr=False)  # the same rows, for a part that holds its own images
+    pieces: tuple[RowReader, ...] = field(default=(), repr=False)  # the same rows, for a part that holds its own images
     content: str = ""  # tells a part with pieces from another, wherever it lies
     subset: str = ""  # says which rows, if not all
     warning: str = ""  # of what lies beside it and is not read
-    # For a plain shard: the same rows, with each image as a place in the file. Its spool is the shard's index.
+    # For a plain shard: the same rows, with each image as a place in the file. Its cached rows are the shard's index.
     in_place: "Part | None" = field(default=None, repr=False)
 
     def first(self, count: int) -> "Part":

@@ -10,9 +10,9 @@ from typing import Any
 
 import xxhash
 
-from samestep.readers.image_text.arrow_cache import SPLIT_CODES, Spool, map_rows, row_at, spools
+from samestep.readers.image_text.arrow_cache import SPLIT_CODES, CachedRows, cache_parts, map_rows, row_at
 from samestep.readers.image_text.options import SourceOptions
-from samestep.readers.image_text.schema.rows import Example, Notes, Reader, Row
+from samestep.readers.image_text.schema.rows import Example, Notes, Row, RowReader
 from samestep.readers.image_text.streaming.shard_index import (
     IndexedRow,
     IndexedShard,
@@ -28,7 +28,7 @@ from samestep.readers.images.checks import content_id
 from samestep.utils.errors import BadExample
 
 _LANES = 8  # pieces read side by side
-_SPOOLED_PIECE = 256  # rows
+_CACHED_PIECE = 256  # rows
 
 
 @dataclass
@@ -38,7 +38,7 @@ class Stream:
     Unlike a sliding shuffle buffer, a block can be reproduced from where it began, so a resume loses nothing.
     """
 
-    pieces: list[Reader | IndexedShard]
+    pieces: list[RowReader | IndexedShard]
     block_size: int
     content: str
     countable: bool  # True if a pass over the records reads no image
@@ -108,7 +108,7 @@ class Stream:
     def _open(self, numbers: Iterable[int]) -> Iterator[Iterator[Record]]:
         """The records of each of these pieces. A plain shard is indexed when a process first comes to it."""
         pieces = [self.pieces[number] for number in numbers]
-        indices = spools([piece.part for piece in pieces if isinstance(piece, IndexedShard)], self.options)
+        indices = cache_parts([piece.part for piece in pieces if isinstance(piece, IndexedShard)], self.options)
         for piece in pieces:
             if isinstance(piece, IndexedShard):
                 yield indexed_rows(next(indices).path, piece.splits, self.held_out)
@@ -124,10 +124,10 @@ class Stream:
             return False
 
 
-def spooled_pieces(spool: Spool) -> list[Reader]:
+def cached_pieces(rows: CachedRows) -> list[RowReader]:
     """Each piece takes rows from all over the table, which may be sorted by class."""
-    count = -(-len(map_rows([spool.path])) // _SPOOLED_PIECE)
-    return [partial(_strided_rows, spool.path, first, count) for first in range(count)]
+    count = -(-len(map_rows([rows.path])) // _CACHED_PIECE)
+    return [partial(_strided_rows, rows.path, first, count) for first in range(count)]
 
 
 def _strided_rows(path: Path, first: int, stride: int, notes: Notes) -> Iterator[Row]:
@@ -136,6 +136,6 @@ def _strided_rows(path: Path, first: int, stride: int, notes: Notes) -> Iterator
     return ((SPLIT_CODES[splits[at].as_py()], row_at(columns, at)) for at in range(first, len(table), stride))
 
 
-def only_splits(read: Reader, own: str | None, wanted: set[str | None], notes: Notes) -> Iterator[Row]:
+def only_splits(read: RowReader, own: str | None, wanted: set[str | None], notes: Notes) -> Iterator[Row]:
     """`own` is the split of the rows that name none."""
     return ((split, row) for split, row in read(notes) if (split or own) in wanted)
