@@ -50,7 +50,7 @@ def ours(options: Options, clock: Clock) -> None:
     from samestep.engine import build_optimizer, start_run
     from samestep.readers.image_text.reader import load_splits
     from samestep.tasks.vlm.building import build_model
-    from samestep.tasks.vlm.data import make_loaders
+    from samestep.tasks.vlm.loaders import make_loaders
 
     args = _recipe(options, clock)
     accelerator, logger = start_run(args)
@@ -65,7 +65,7 @@ def sft_trainer(options: Options, clock: Clock) -> None:
     import peft
     import transformers
 
-    from samestep.tasks.vlm.tiled import set_image_size
+    from samestep.tasks.vlm.families.smolvlm import set_image_size
 
     args, trl = _recipe(options, clock), trainers.trl()
     model = transformers.AutoModelForImageTextToText.from_pretrained(args.model, dtype="float32")

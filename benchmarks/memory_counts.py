@@ -32,10 +32,10 @@ from samestep.engine.optim.optimizers import Optimizers
 from samestep.engine.weights.deferred import computed, values_of
 from samestep.engine.weights.placement import choose_precision
 from samestep.tasks.common.adapters.lora import weights_to_export
-from samestep.tasks.vlm import loss
 from samestep.tasks.vlm.building import prepare_for_training
+from samestep.tasks.vlm.families.paligemma import PaliGemma
+from samestep.tasks.vlm.objectives import cross_entropy as loss
 from samestep.tasks.vlm.options import VlmOptions
-from samestep.tasks.vlm.paligemma import PaliGemma
 from tests.cases.vlm_models import tokenizer
 
 RANKS, IMAGE_TOKENS, PROMPT_TOKENS, ANSWER_TOKENS = 8, 256, 8, 24

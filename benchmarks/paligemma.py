@@ -93,9 +93,9 @@ def ours(options: Options, clock: Clock) -> None:
     from samestep.engine import build_optimizer, start_run
     from samestep.readers.image_text.reader import load_splits
     from samestep.tasks.vlm.building import prepare_for_training
-    from samestep.tasks.vlm.data import make_loaders
+    from samestep.tasks.vlm.families.paligemma import PaliGemma
+    from samestep.tasks.vlm.loaders import make_loaders
     from samestep.tasks.vlm.options import VlmOptions
-    from samestep.tasks.vlm.paligemma import PaliGemma
 
     table = clock.folder / "examples.jsonl"
     table.write_text("".join(json.dumps(row) + "\n" for row in make_rows(options, clock.folder)))

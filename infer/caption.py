@@ -97,7 +97,7 @@ def main(args: Options) -> None:
 
 def _open_model(args: Options) -> "VisionLanguageModel":
     from samestep.tasks.common.inference import pick_device
-    from samestep.tasks.vlm.sampling import Sampling
+    from samestep.tasks.vlm.generation.sampling import Sampling
     from samestep.tasks.vlm.saving import limit_pixels, open_model
 
     device = pick_device(args.device)
@@ -130,7 +130,7 @@ def _answer_table(args: Options, questions: "Questions", out: Path) -> None:
     if questions.layout:
         print(f"{questions.columns.file}: {questions.layout}", file=sys.stderr)
     with open_journal(out) as journal:
-        from samestep.tasks.vlm.answering import Answering
+        from samestep.tasks.vlm.generation.tables import Answering
 
         model = _open_model(args)
         model.prompting.prompt = model.prompting(text_in(args.prompt))
@@ -144,8 +144,8 @@ def _answer_images(args: Options, paths: list[Path]) -> None:
     from samestep.readers.image_text.schema.rows import Example
     from samestep.readers.images.files import ImageRef, open_image
     from samestep.tasks.common.inference import batches, readable_images
-    from samestep.tasks.vlm.answering import boxes_in
     from samestep.tasks.vlm.boxes import draw_boxes
+    from samestep.tasks.vlm.generation.tables import boxes_in
 
     model = _open_model(args)
     for number, group in enumerate(batches(readable_images(paths)[0], args.batch_size)):

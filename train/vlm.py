@@ -21,7 +21,7 @@ def main(args: Options) -> None:
 
     from samestep.engine import build_optimizer, do_test, do_train, starting_model
     from samestep.tasks.vlm.building import build_model, lr_scales, sample, with_options
-    from samestep.tasks.vlm.data import make_loaders
+    from samestep.tasks.vlm.loaders import make_loaders
     from samestep.tasks.vlm.model import VisionLanguageModel
     from samestep.tasks.vlm.saving import load
     from samestep.tasks.vlm.suggestion import caption_command

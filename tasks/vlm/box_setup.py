@@ -7,9 +7,9 @@ from samestep.readers.image_text.detection.records import BOXES
 from samestep.readers.image_text.examples import Examples
 from samestep.readers.image_text.schema.rows import Example
 from samestep.readers.image_text.streaming.streams import Stream
-from samestep.tasks.vlm.average_precision import require_pycocotools
-from samestep.tasks.vlm.box_examples import BoxWriter, true_boxes
-from samestep.tasks.vlm.box_formats import resizing
+from samestep.tasks.vlm.detection.boxes import resizing
+from samestep.tasks.vlm.detection.examples import BoxWriter, true_boxes
+from samestep.tasks.vlm.metrics.boxes import require_pycocotools
 from samestep.tasks.vlm.model import VisionLanguageModel
 from samestep.tasks.vlm.options import VlmOptions
 from samestep.tasks.vlm.pointing import ONE_IMAGE, Pointing

@@ -8,7 +8,7 @@ from typing import Any
 from PIL import Image, ImageDraw
 
 from samestep.readers.image_text.detection.records import Box as Box
-from samestep.tasks.vlm.box_formats import find_boxes
+from samestep.tasks.vlm.detection.boxes import find_boxes
 from samestep.utils.sheets import label_font
 
 LOCATION_TOKENS = tuple(f"<loc{number:04d}>" for number in range(1024))

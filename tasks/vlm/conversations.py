@@ -12,8 +12,8 @@ from samestep.readers.image_text.schema.chats import (
     count_images,
     text_of,
 )
-from samestep.tasks.vlm.batches import Question, targets_of
-from samestep.tasks.vlm.formats import Format, Shown
+from samestep.tasks.vlm.data.batches import Question, targets_of
+from samestep.tasks.vlm.data.formats import Format, Shown
 
 Answered = tuple[Question, list[int]]  # with the last answer's tokens
 

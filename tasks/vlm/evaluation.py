@@ -13,14 +13,14 @@ from samestep.engine.toolkit import all_gather_objects, wide_float
 from samestep.readers.image_text.detection.records import BOXES, Box
 from samestep.readers.image_text.schema.rows import Example
 from samestep.tasks.common.inference import batches
-from samestep.tasks.vlm.answers import AnswerDataset
-from samestep.tasks.vlm.average_precision import box_scores
-from samestep.tasks.vlm.batches import Question
-from samestep.tasks.vlm.box_examples import true_boxes
-from samestep.tasks.vlm.box_formats import Size
 from samestep.tasks.vlm.boxes import as_json, count_labels, draw_boxes, parse_boxes, without_locations
-from samestep.tasks.vlm.json_scores import json_scores
-from samestep.tasks.vlm.metrics import score
+from samestep.tasks.vlm.data.batches import Question
+from samestep.tasks.vlm.data.datasets import AnswerDataset
+from samestep.tasks.vlm.detection.boxes import Size
+from samestep.tasks.vlm.detection.examples import true_boxes
+from samestep.tasks.vlm.metrics.boxes import box_scores
+from samestep.tasks.vlm.metrics.json_answers import json_scores
+from samestep.tasks.vlm.metrics.text import score
 from samestep.utils.files import write_if_changed
 from samestep.utils.sheets import contact_sheet
 

@@ -16,14 +16,14 @@ class Options(PromptSourceOptions, InspectOptions):
 
 
 def main(args: Options) -> None:
-    from samestep.tasks.vlm.box_inspection import cell, describe
     from samestep.tasks.vlm.boxes import box_problem
+    from samestep.tasks.vlm.detection.display import cell, describe
 
     inspect_examples(args, args, _to_json, lambda example: box_problem(example.text), describe, cell)
 
 
 def _to_json(example: "Example", width: int, height: int) -> dict[str, Any]:
-    from samestep.tasks.vlm.box_inspection import box_fields
+    from samestep.tasks.vlm.detection.display import box_fields
 
     line: dict[str, Any] = {"image": example.image.name or None, "prefix": example.prompt, "suffix": example.text}
     if len(example.images) != 1:

@@ -24,15 +24,20 @@ from samestep.tasks.common.pretrained import quiet_transformers, save_model, set
 from samestep.tasks.common.speedups import use_speedups
 from samestep.tasks.common.speedups.last_block import last_mlp_only_at
 from samestep.tasks.common.speedups.onednn_linear import speed_up_linear_layers
-from samestep.tasks.vlm.batches import Batch as Batch
-from samestep.tasks.vlm.batches import Question, pack
-from samestep.tasks.vlm.box_formats import Size, own_box_format
-from samestep.tasks.vlm.confidence import confident_boxes
+from samestep.tasks.vlm.data.batches import Batch as Batch
+from samestep.tasks.vlm.data.batches import Question, pack
+from samestep.tasks.vlm.data.formats import NO_SYSTEM, Format, Prompting, UnfitChat
+from samestep.tasks.vlm.detection.boxes import Size, own_box_format
 from samestep.tasks.vlm.evaluation import evaluate
-from samestep.tasks.vlm.formats import NO_SYSTEM, Format, Prompting, UnfitChat
-from samestep.tasks.vlm.loss import Head, log_probabilities, plain_cross_entropy, summed_cross_entropy
+from samestep.tasks.vlm.generation.confidence import confident_boxes
+from samestep.tasks.vlm.generation.sampling import Sampling
+from samestep.tasks.vlm.objectives.cross_entropy import (
+    Head,
+    log_probabilities,
+    plain_cross_entropy,
+    summed_cross_entropy,
+)
 from samestep.tasks.vlm.options import SCORES
-from samestep.tasks.vlm.sampling import Sampling
 from samestep.utils.errors import UserError
 from samestep.utils.saved import write_model_config
 

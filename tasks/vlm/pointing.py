@@ -11,12 +11,12 @@ from torch.nn import functional
 from samestep.engine import dropout_keys
 from samestep.engine.toolkit import write_tensors
 from samestep.tasks.common.towers.image import ImageTower
-from samestep.tasks.vlm.assembled import Assembled
-from samestep.tasks.vlm.batches import Batch
 from samestep.tasks.vlm.boxes import LOCATION_TOKENS
-from samestep.tasks.vlm.loss import Head, log_probabilities
+from samestep.tasks.vlm.data.batches import Batch
+from samestep.tasks.vlm.families.composite import Assembled
+from samestep.tasks.vlm.families.pointer import Cells, Pointer
 from samestep.tasks.vlm.model import image_keys
-from samestep.tasks.vlm.pointer import Cells, Pointer
+from samestep.tasks.vlm.objectives.cross_entropy import Head, log_probabilities
 from samestep.utils.errors import UserError
 
 POINTER = "pointer.safetensors"

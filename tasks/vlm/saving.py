@@ -10,17 +10,17 @@ from safetensors.torch import load_file
 from samestep.tasks.common.pretrained import load_config, load_model, load_pretrained
 from samestep.tasks.common.towers.image import ImageTower
 from samestep.tasks.vlm.adapters import attach_adapter, base_of, is_adapter, merge_adapter
-from samestep.tasks.vlm.assembled import PROJECTOR, Assembled
-from samestep.tasks.vlm.chat import ChatModel
-from samestep.tasks.vlm.fixed_size import FixedSizeModel, has_fixed_size
-from samestep.tasks.vlm.formats import Prompting
+from samestep.tasks.vlm.data.formats import Prompting
+from samestep.tasks.vlm.families.chat import ChatModel
+from samestep.tasks.vlm.families.composite import PROJECTOR, Assembled
+from samestep.tasks.vlm.families.fixed_size import FixedSizeModel, has_fixed_size
+from samestep.tasks.vlm.families.paligemma import PaliGemma
+from samestep.tasks.vlm.families.processors import load_processor
+from samestep.tasks.vlm.families.qwen import QWEN, QwenModel
+from samestep.tasks.vlm.families.smolvlm import TILED, TiledModel, set_image_size
 from samestep.tasks.vlm.model import VisionLanguageModel
 from samestep.tasks.vlm.options import VlmOptions
-from samestep.tasks.vlm.paligemma import PaliGemma
 from samestep.tasks.vlm.pointing import POINTER, Pointing
-from samestep.tasks.vlm.processors import load_processor
-from samestep.tasks.vlm.qwen import QWEN, QwenModel
-from samestep.tasks.vlm.tiled import TILED, TiledModel, set_image_size
 from samestep.utils.errors import UserError
 from samestep.utils.files import read_json
 from samestep.utils.saved import MODEL_CONFIG, read_model_config, reading_model, saved_model

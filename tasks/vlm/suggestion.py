@@ -7,7 +7,7 @@ from pathlib import Path
 from samestep.readers.image_text.detection.records import BOXES
 from samestep.readers.image_text.schema.chats import answer_places, system_of
 from samestep.readers.image_text.schema.rows import Example
-from samestep.tasks.vlm.formats import Prompting
+from samestep.tasks.vlm.data.formats import Prompting
 
 
 def caption_command(folder: Path, examples: Iterable[Example], prompting: Prompting) -> str:

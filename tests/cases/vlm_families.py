@@ -6,7 +6,7 @@ from typing import Any
 import transformers as hf
 from transformers.utils import is_torchvision_available
 
-from samestep.tasks.vlm.processors import without_videos
+from samestep.tasks.vlm.families.processors import without_videos
 from tests.cases.vlm_models import SIZES, TEXT, VISION, save_random, tokenizer
 
 _QWEN = (

@@ -9,7 +9,7 @@ import transformers as hf
 from samestep.engine import internals
 from samestep.engine.reporting.throughput import FlopCounter
 from samestep.tasks.common.attention import PRETRAINED_DECODER, packed_attention, sequence_bounds
-from samestep.tasks.vlm import masks
+from samestep.tasks.vlm.families import masks
 from tests.cases import contrastive, vlm, vlm_families, vlm_models
 from tests.device.checks import Case, difference
 from tests.device.child import on_pretend_device

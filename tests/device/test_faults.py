@@ -17,7 +17,7 @@ from samestep.tasks.common.inference import pick_device
 from samestep.tasks.common.pretrained import save_model
 from samestep.tasks.mesh.distances import chamfer_distances
 from samestep.tasks.series.filter_bank import FilterBank
-from samestep.tasks.vlm.assembled import average_down
+from samestep.tasks.vlm.families.composite import average_down
 from samestep.utils.errors import RunError
 from tests.cases import contrastive, vlm
 from tests.cases.vlm_models import save_smolvlm

@@ -9,8 +9,8 @@ import samestep
 from samestep.cli import TASKS, main
 from samestep.tasks.common.dual_encoder import building, loss
 from samestep.tasks.common.speedups import huge_pages, lora_update, onednn_linear, tied_lookup
-from samestep.tasks.vlm import loss as vlm_loss
 from samestep.tasks.vlm import model as vlm_model
+from samestep.tasks.vlm.objectives import cross_entropy as vlm_loss
 from tests.support.runs import assert_same_steps, lines
 
 SPEEDUPS = {

@@ -12,10 +12,10 @@ from pycocotools.cocoeval import COCOeval
 from samestep.readers.image_text.detection.records import BOXES, Box
 from samestep.readers.image_text.schema.rows import Example
 from samestep.readers.images.files import ImageRef
-from samestep.tasks.vlm.average_precision import average_precision
-from samestep.tasks.vlm.box_examples import BoxWriter, true_boxes
-from samestep.tasks.vlm.box_formats import find_boxes, write_boxes
 from samestep.tasks.vlm.boxes import parse_boxes
+from samestep.tasks.vlm.detection.boxes import find_boxes, write_boxes
+from samestep.tasks.vlm.detection.examples import BoxWriter, true_boxes
+from samestep.tasks.vlm.metrics.boxes import average_precision
 
 TWO = [Box(0.1, 0.2, 0.5, 1.0, "cat"), Box(0.0, 0.25, 0.75, 0.5, 'sign "é" {1}')]
 IMAGE = ImageRef("a.png", "/a.png")

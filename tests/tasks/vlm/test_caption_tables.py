@@ -10,8 +10,8 @@ import torch
 import transformers as hf
 
 from samestep.cli import main
+from samestep.tasks.vlm.generation.sampling import Sampling
 from samestep.tasks.vlm.model import VisionLanguageModel
-from samestep.tasks.vlm.sampling import Sampling
 from samestep.utils.journal import Journal
 from tests.cases.vlm_families import save_qwen2_5_vl, save_qwen3_vl
 from tests.cases.vlm_models import picture

@@ -10,9 +10,9 @@ import transformers as hf
 import samestep
 from samestep.readers.image_text.reader import load_splits
 from samestep.readers.image_text.schema.chats import text_message
-from samestep.tasks.vlm.answers import AnswerDataset, Encoder
-from samestep.tasks.vlm.batches import pack
 from samestep.tasks.vlm.building import build_model
+from samestep.tasks.vlm.data.batches import pack
+from samestep.tasks.vlm.data.datasets import AnswerDataset, Encoder
 from samestep.tasks.vlm.options import VlmOptions
 from tests.cases import vlm_models as tiny
 from tests.cases.vlm import write_chats

@@ -14,10 +14,10 @@ from scipy.stats import logistic
 import samestep
 from samestep.cli import main
 from samestep.readers.image_text.schema.chats import text_message
-from samestep.tasks.vlm.batches import pack
-from samestep.tasks.vlm.confidence import confident_boxes
-from samestep.tasks.vlm.loss import Head
-from samestep.tasks.vlm.pointer import Mixture
+from samestep.tasks.vlm.data.batches import pack
+from samestep.tasks.vlm.families.pointer import Mixture
+from samestep.tasks.vlm.generation.confidence import confident_boxes
+from samestep.tasks.vlm.objectives.cross_entropy import Head
 from samestep.tasks.vlm.saving import open_model
 from tests.cases import detection, vlm_families
 from tests.cases.vlm import write_examples

@@ -9,9 +9,9 @@ import torch
 import transformers as hf
 
 from samestep.readers.image_text.schema.chats import count_images
-from samestep.tasks.vlm.batches import pack
 from samestep.tasks.vlm.building import build_model
 from samestep.tasks.vlm.conversations import sequences
+from samestep.tasks.vlm.data.batches import pack
 from samestep.tasks.vlm.options import VlmOptions
 from samestep.utils.errors import UserError
 from tests.cases.vlm_families import FAMILIES, plain_processor, save_qwen2_vl
@@ -263,7 +263,7 @@ def test_a_qwen_folder_in_the_hubs_older_layout_saves_its_new_max_pixels(familie
 
 
 def test_a_processor_that_does_not_load_without_torchvision_names_the_extra(families, tmp_path, monkeypatch):
-    monkeypatch.setattr("samestep.tasks.vlm.processors.is_torchvision_available", lambda: False)
+    monkeypatch.setattr("samestep.tasks.vlm.families.processors.is_torchvision_available", lambda: False)
     folder = shutil.copytree(families["qwen3_vl"], tmp_path / "model")
     (folder / "processor_config.json").unlink()
     with pytest.raises(UserError, match=r"samestep\[qwen\]"):

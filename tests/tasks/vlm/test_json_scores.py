@@ -2,7 +2,7 @@
 
 import pytest
 
-from samestep.tasks.vlm.json_scores import json_scores
+from samestep.tasks.vlm.metrics.json_answers import json_scores
 from samestep.tasks.vlm.model import VisionLanguageModel
 from tests.tasks.vlm.test_training import NEW, train, write_rows
 

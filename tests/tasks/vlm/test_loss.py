@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
-from samestep.tasks.vlm import loss
-from samestep.tasks.vlm.loss import Head, plain_cross_entropy, summed_cross_entropy
+from samestep.tasks.vlm.objectives import cross_entropy as loss
+from samestep.tasks.vlm.objectives.cross_entropy import Head, plain_cross_entropy, summed_cross_entropy
 
 
 def inputs(dtype):

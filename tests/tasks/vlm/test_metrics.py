@@ -2,7 +2,7 @@ import pytest
 from PIL import Image
 
 from samestep.tasks.vlm.boxes import Box, box_problem, draw_boxes, matched_iou, parse_boxes
-from samestep.tasks.vlm.metrics import score, words
+from samestep.tasks.vlm.metrics.text import score, words
 
 
 def test_cider_and_bleu_equal_pycocoevalcap():

@@ -4,9 +4,9 @@ import pytest
 import torch
 import transformers as hf
 
-from samestep.tasks.vlm.batches import pack
 from samestep.tasks.vlm.building import build_model
-from samestep.tasks.vlm.loss import Head
+from samestep.tasks.vlm.data.batches import pack
+from samestep.tasks.vlm.objectives.cross_entropy import Head
 from samestep.tasks.vlm.options import VlmOptions
 from tests.cases import vlm_models as tiny
 

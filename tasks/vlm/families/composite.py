@@ -13,9 +13,9 @@ from samestep.engine.toolkit import write_tensors
 from samestep.tasks.common.adapters.lora import weights_to_export
 from samestep.tasks.common.pretrained import save_model
 from samestep.tasks.common.towers.image import ImageTower
-from samestep.tasks.vlm.formats import PrefixFormat
+from samestep.tasks.vlm.data.formats import PrefixFormat
+from samestep.tasks.vlm.families.prefix import PrefixModel
 from samestep.tasks.vlm.model import Batch
-from samestep.tasks.vlm.prefix import PrefixModel
 from samestep.utils.saved import write_model_config
 
 PROJECTOR = "projector.safetensors"

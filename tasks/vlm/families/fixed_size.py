@@ -11,10 +11,10 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from samestep.engine import dropout_keys
 from samestep.tasks.common.towers.planned_kernels import allow_planned_attention
-from samestep.tasks.vlm.batches import Batch
-from samestep.tasks.vlm.chat import ChatModel
-from samestep.tasks.vlm.formats import ChatFormat, Shown
-from samestep.tasks.vlm.masks import decoder_masks, kept_apart
+from samestep.tasks.vlm.data.batches import Batch
+from samestep.tasks.vlm.data.formats import ChatFormat, Shown
+from samestep.tasks.vlm.families.chat import ChatModel
+from samestep.tasks.vlm.families.masks import decoder_masks, kept_apart
 from samestep.tasks.vlm.model import image_keys
 
 

@@ -14,13 +14,13 @@ from samestep.readers.image_text.streaming.streams import Stream
 from samestep.readers.splits.names import split_word
 from samestep.readers.splits.policy import Splits, needed
 from samestep.tasks.common.towers.embedding_cache import fill_cache
-from samestep.tasks.vlm.answers import AnswerDataset, AnswerStream, Encoder
 from samestep.tasks.vlm.box_setup import box_writer, check_boxes
-from samestep.tasks.vlm.formats import NO_SYSTEM
+from samestep.tasks.vlm.data.datasets import AnswerDataset, AnswerStream, Encoder
+from samestep.tasks.vlm.data.formats import NO_SYSTEM
+from samestep.tasks.vlm.data.prompting import count_systems, quoted
 from samestep.tasks.vlm.model import VisionLanguageModel
 from samestep.tasks.vlm.options import VlmOptions
 from samestep.tasks.vlm.saving import resumed_model
-from samestep.tasks.vlm.system import count_systems, quoted
 from samestep.utils.errors import UserError
 from samestep.utils.logger import Logger
 from samestep.utils.named_sets import by_split

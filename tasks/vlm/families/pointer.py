@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from samestep.tasks.vlm.box_formats import LAST_LOCATION
+from samestep.tasks.vlm.detection.boxes import LAST_LOCATION
 
 EDGES = 4  # top, left, bottom, right
 _FIRST_REACH = 0.1  # of the image, from a cell's centre to the edges that it proposes before training

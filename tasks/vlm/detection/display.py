@@ -10,8 +10,8 @@ from samestep.readers.image_text.detection.records import BOXES, Box, boxes_of
 from samestep.readers.image_text.examples import Examples
 from samestep.readers.image_text.schema.rows import Example
 from samestep.tasks.common.inspection import Cell, describe_texts, spread, text_cell
-from samestep.tasks.vlm.box_formats import write_boxes
 from samestep.tasks.vlm.boxes import as_json, count_labels, draw_boxes, parse_boxes
+from samestep.tasks.vlm.detection.boxes import write_boxes
 
 _CLASSES_SHOWN = 20
 

@@ -14,9 +14,9 @@ from samestep.engine import dropout_keys
 from samestep.engine.toolkit import derive_seed, internals
 from samestep.tasks.common.attention import PRETRAINED_TOWER
 from samestep.tasks.common.towers.planned_kernels import allow_planned_attention
-from samestep.tasks.vlm.batches import Batch
-from samestep.tasks.vlm.chat import ChatModel, check_one_token, in_groups
-from samestep.tasks.vlm.formats import ChatFormat, Shown
+from samestep.tasks.vlm.data.batches import Batch
+from samestep.tasks.vlm.data.formats import ChatFormat, Shown
+from samestep.tasks.vlm.families.chat import ChatModel, check_one_token, in_groups
 from samestep.tasks.vlm.model import image_keys
 from samestep.utils.errors import UserError
 

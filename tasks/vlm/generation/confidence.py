@@ -10,9 +10,9 @@ import torch
 
 from samestep.readers.image_text.detection.records import Box
 from samestep.tasks.common.inference import batches
-from samestep.tasks.vlm.batches import Batch, Question, pack
-from samestep.tasks.vlm.box_formats import Size, find_boxes, resizing
-from samestep.tasks.vlm.formats import Format, Prompting
+from samestep.tasks.vlm.data.batches import Batch, Question, pack
+from samestep.tasks.vlm.data.formats import Format, Prompting
+from samestep.tasks.vlm.detection.boxes import Size, find_boxes, resizing
 
 
 class _Model(Protocol):

@@ -24,11 +24,11 @@ from samestep.readers.image_text.schema.rows import Example
 from samestep.readers.images.checks import ImageFacts, check_images
 from samestep.tasks.common.inference import batches
 from samestep.tasks.common.towers.embedding_cache import EmbeddingCache
-from samestep.tasks.vlm.batches import Batch, Question, pack
-from samestep.tasks.vlm.box_examples import BoxWriter, random_crop, true_boxes
 from samestep.tasks.vlm.boxes import box_problem
 from samestep.tasks.vlm.conversations import Answered, sequences
-from samestep.tasks.vlm.formats import NO_SYSTEM, Format, Prompting, Shown, UnfitChat
+from samestep.tasks.vlm.data.batches import Batch, Question, pack
+from samestep.tasks.vlm.data.formats import NO_SYSTEM, Format, Prompting, Shown, UnfitChat
+from samestep.tasks.vlm.detection.examples import BoxWriter, random_crop, true_boxes
 from samestep.utils.errors import BadExample
 
 Item = tuple[Any, list[Answered]]  # the example's index, and its sequences

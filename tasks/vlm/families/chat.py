@@ -13,11 +13,11 @@ from transformers import LogitsProcessorList
 from samestep.engine.toolkit import internals
 from samestep.tasks.common.attention import PRETRAINED_DECODER, packs_in_one_call, sequence_bounds, without_mask
 from samestep.tasks.common.pretrained import model_digest
-from samestep.tasks.vlm.batches import Batch, with_images
-from samestep.tasks.vlm.formats import ChatFormat
-from samestep.tasks.vlm.masks import attends_in_full, can_pack, decoder_masks, kept_apart
+from samestep.tasks.vlm.data.batches import Batch, with_images
+from samestep.tasks.vlm.data.formats import ChatFormat
+from samestep.tasks.vlm.data.prompting import with_default_system
+from samestep.tasks.vlm.families.masks import attends_in_full, can_pack, decoder_masks, kept_apart
 from samestep.tasks.vlm.model import VisionLanguageModel, text_dropout
-from samestep.tasks.vlm.system import with_default_system
 from samestep.utils.errors import UserError
 
 T = TypeVar("T")

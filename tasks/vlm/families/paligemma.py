@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from samestep.tasks.common.pretrained import model_digest
 from samestep.tasks.common.towers.pixels import Preprocessing
 from samestep.tasks.common.towers.planned_kernels import allow_planned_attention
-from samestep.tasks.vlm.formats import PrefixFormat
+from samestep.tasks.vlm.data.formats import PrefixFormat
+from samestep.tasks.vlm.families.prefix import PrefixModel
 from samestep.tasks.vlm.model import Batch
-from samestep.tasks.vlm.prefix import PrefixModel
 
 
 class PaliGemma(PrefixModel):

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from samestep.readers.image_text.schema.chats import IMAGE, Message, count_images, system_of, text_message, text_of
 from samestep.tasks.common.towers.pixels import Preprocessing
-from samestep.tasks.vlm.batches import Question
+from samestep.tasks.vlm.data.batches import Question
+from samestep.tasks.vlm.data.prompting import without_default_system
 from samestep.tasks.vlm.options import BoxFormat
-from samestep.tasks.vlm.system import without_default_system
 from samestep.utils.errors import UserError
 
 History = Sequence[tuple[str, str]]  # the (role, text) turns before the prompt

@@ -11,11 +11,11 @@ from transformers import DynamicCache, LogitsProcessorList
 
 from samestep.engine import dropout_keys
 from samestep.tasks.common.speedups.tied_lookup import tied_lookup
-from samestep.tasks.vlm.batches import Batch, with_images
-from samestep.tasks.vlm.formats import PrefixFormat
-from samestep.tasks.vlm.loss import Head
-from samestep.tasks.vlm.masks import can_pack, decoder_masks, kept_apart
+from samestep.tasks.vlm.data.batches import Batch, with_images
+from samestep.tasks.vlm.data.formats import PrefixFormat
+from samestep.tasks.vlm.families.masks import can_pack, decoder_masks, kept_apart
 from samestep.tasks.vlm.model import VisionLanguageModel, image_keys, text_dropout
+from samestep.tasks.vlm.objectives.cross_entropy import Head
 
 
 class PrefixModel(VisionLanguageModel):

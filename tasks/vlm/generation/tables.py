@@ -17,13 +17,13 @@ from samestep.readers.tables.table import plain_name
 from samestep.readers.tables.writing import write_table
 from samestep.tasks.common.inference import batches
 from samestep.tasks.common.pretrained import model_digest
-from samestep.tasks.vlm.batches import Question
-from samestep.tasks.vlm.box_formats import find_boxes
 from samestep.tasks.vlm.boxes import as_json
-from samestep.tasks.vlm.confidence import confident_boxes
-from samestep.tasks.vlm.formats import UnfitChat
+from samestep.tasks.vlm.data.batches import Question
+from samestep.tasks.vlm.data.formats import UnfitChat
+from samestep.tasks.vlm.detection.boxes import find_boxes
+from samestep.tasks.vlm.generation.confidence import confident_boxes
+from samestep.tasks.vlm.generation.sampling import Sampling
 from samestep.tasks.vlm.model import VisionLanguageModel
-from samestep.tasks.vlm.sampling import Sampling
 from samestep.utils.errors import BadExample, UserError
 from samestep.utils.journal import Journal
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import Any
 
-from samestep.tasks.vlm.metrics import normalised
+from samestep.tasks.vlm.metrics.text import normalised
 
 _MOST_FIELDS = 50  # an object whose keys are data, such as a count for each word, has any number
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)

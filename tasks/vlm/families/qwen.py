@@ -16,9 +16,9 @@ from samestep.engine import dropout_keys
 from samestep.engine.toolkit import internals, to_device
 from samestep.readers.image_text.schema.chats import Message
 from samestep.tasks.common.attention import PRETRAINED_TOWER, sequence_bounds
-from samestep.tasks.vlm.batches import Batch, Question, with_images
-from samestep.tasks.vlm.chat import ChatModel, in_groups
-from samestep.tasks.vlm.formats import ChatFormat, Shown
+from samestep.tasks.vlm.data.batches import Batch, Question, with_images
+from samestep.tasks.vlm.data.formats import ChatFormat, Shown
+from samestep.tasks.vlm.families.chat import ChatModel, in_groups
 from samestep.tasks.vlm.model import image_keys
 
 QWEN = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl")

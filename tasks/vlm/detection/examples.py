@@ -8,8 +8,8 @@ from PIL import Image
 
 from samestep.readers.image_text.detection.records import BOXES, Box, boxes_of
 from samestep.readers.image_text.schema.rows import Example
-from samestep.tasks.vlm.box_formats import Size, resizing, write_boxes
 from samestep.tasks.vlm.boxes import box_problem, parse_boxes
+from samestep.tasks.vlm.detection.boxes import Size, resizing, write_boxes
 from samestep.tasks.vlm.options import BoxFormat, Flips
 
 _LEAST_VISIBLE = 0.4  # of a box's area, for it to stay in a crop's answer

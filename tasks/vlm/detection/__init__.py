@@ -1,0 +1,1 @@
+"""Boxes as a model writes them, as training moves them, and as people see them."""

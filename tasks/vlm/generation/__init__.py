@@ -1,0 +1,1 @@
+"""Writing answers with a model: search, sampling, the confidence of boxes, and whole tables."""
