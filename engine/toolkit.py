@@ -5,9 +5,10 @@ The manual does not show these, so they may change between releases.
 
 from samestep.engine import internals
 from samestep.engine.checkpoints import run_folder
-from samestep.engine.checkpoints.format import MANIFEST
+from samestep.engine.checkpoints.format import MANIFEST, find_damage
 from samestep.engine.checkpoints.identity import different_run
 from samestep.engine.checkpoints.run_folder import RESULTS
+from samestep.engine.checkpoints.shards import read_shards
 from samestep.engine.data.transfer import to_device
 from samestep.engine.devices import avoid_planned_attention, full_float32, has_flash_attention
 from samestep.engine.digests import describe_values
@@ -54,6 +55,7 @@ __all__ = [
     "drop_values",
     "example_keys",
     "exported_state",
+    "find_damage",
     "float32_state",
     "full_float32",
     "has_flash_attention",
@@ -68,6 +70,7 @@ __all__ = [
     "place",
     "precision_in_use",
     "random_order",
+    "read_shards",
     "reader_of",
     "run_folder",
     "set_export_dtype",

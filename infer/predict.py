@@ -14,7 +14,7 @@ from samestep.readers.series.options import RecordingOptions, WindowOptions
 from samestep.utils.errors import UserError
 from samestep.utils.files import replacing_file, write_if_changed
 from samestep.utils.options import OptionGroup, option
-from samestep.utils.outputs import check_outputs, claim_folder, starts_with
+from samestep.utils.outputs import check_outputs, claim_folder
 from samestep.utils.script import run_script
 
 
@@ -56,7 +56,7 @@ class Options(RecordingOptions, _Arguments):
 
 def main(args: Options) -> None:
     from samestep.tasks.series.card import Card
-    from samestep.tasks.series.inference import COLUMNS, prediction_rows, window_probabilities
+    from samestep.tasks.series.inference import prediction_rows, window_probabilities
     from samestep.tasks.series.new_data import read_windows
     from samestep.tasks.series.timeline import MOST_DRAWN, timeline_picture, whole_recordings
     from samestep.utils.csv_output import csv_text
@@ -72,9 +72,7 @@ def main(args: Options) -> None:
     out, plot = (each and each.expanduser() for each in (args.out, args.plot))
     if out:
         check_outputs("--out", [out], [*args.files, *args.labels])
-        # Release 0.1 left no mark. Any other file is refused here, such as a table of labels beside the recordings.
-        is_ours = starts_with(out, ",".join(COLUMNS)) or (out.is_file() and not out.stat().st_size)
-        claim_folder("--out", out.parent, "predict", [glob.escape(out.name)], adopt=is_ours)
+        claim_folder("--out", out.parent, "predict", [glob.escape(out.name)])
     if plot:
         check_outputs("--plot", [plot], [*args.files, *args.labels])
         claim_folder("--plot", plot.parent, "predict", [glob.escape(plot.name)])

@@ -59,29 +59,22 @@ def finetune(args: Options, splits: "Splits", accelerator: "Accelerator", logger
     if source and not args.test_only:
         splits.check_unseen(source, args.group, logger)
 
-    similarities, columns = {}, None
+    columns = None
     if source and building.is_only_scored(args):
         model = building.scored_model(source, labelled=True)
-    elif not fitting.continues_0_1(args, logger, args.features):
-        model = building.build_classifier(args, splits.train, source, logger, 0, args.class_weights, args.freeze_steps)
-        if args.landmarks:
-            columns = fitting.add_fixed_heads(args, model, splits.train, source, logger, args.features, args.landmarks)
     else:
-        model = building.build_classifier(
-            args, splits.train, source, logger, args.landmarks, args.class_weights, args.freeze_steps
+        model, resumed = building.build_classifier(
+            args, splits.train, source, logger, args.class_weights, args.freeze_steps
         )
-        if model.bank is not None:
-            similarities["train"] = building.fit_bank(model, model.bank, splits.train, args.seed, accelerator.device)
-            for key, windows in splits.scored.items():
-                if key.startswith("val"):
-                    similarities[key] = building.bank_similarities(model, model.bank, windows)
+        if args.landmarks:
+            columns = fitting.add_fixed_heads(
+                args, model, splits.train, source, logger, args.features, args.landmarks, resumed
+            )
     splits.check_classes(model.card.classes, logger)
 
-    examples = Examples(splits.train, model.card, args.augment, similarities=similarities.get("train"), columns=columns)
+    examples = Examples(splits.train, model.card, args.augment, columns=columns)
     train = make_loader(examples, examples.collate)
-    scored = {
-        key: Examples(each, model.card, similarities=similarities.get(key)) for key, each in splits.scored.items()
-    }
+    scored = {key: Examples(windows, model.card) for key, windows in splits.scored.items()}
     _, val, test = by_split({key: make_loader(each, examples.collate) for key, each in scored.items()})
     if not args.test_only:
         # A parameter of the mix or the bank's head is about a logit, and has to travel that far in a few hundred steps.
@@ -103,7 +96,7 @@ def main(args: Options) -> None:
     accelerator, logger = start_run(args)
     source = starting_model(args)
     with accelerator.local_main_process_first():
-        splits, args = load_splits(args, logger, Card.read(source) if source else None, labelled=True, named_sets=True)
+        splits, args = load_splits(args, logger, Card.read(source) if source else None, labelled=True)
 
     if args.folds and not args.test_only:
         folds = cross_validate(args, splits, logger, finetune, pretrain.main, pretrain.Options)

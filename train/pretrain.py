@@ -42,20 +42,17 @@ def main(args: Options, without: Set[Hashable] = frozenset()) -> None:
     source = starting_model(args)
     with accelerator.local_main_process_first():
         start = Card.read(source) if source else None
-        splits, args = load_splits(args, logger, start, labelled=False, named_sets=True, without=without)
+        splits, args = load_splits(args, logger, start, labelled=False, without=without)
 
     features = None
     if source and building.is_only_scored(args):
         model = building.scored_model(source, labelled=False)
     else:
-        model = building.build_autoencoder(args, splits.train, source, logger, args.feature_weight)
-        is_new = not fitting.continues_0_1(args, logger)
-        if is_new:
+        model, resumed = building.build_autoencoder(args, splits.train, source, logger, args.feature_weight)
+        if not resumed:
             fitting.add_within(args, model, splits.train, logger)
-        if args.feature_weight and not args.test_only and is_new:
+        if args.feature_weight and not args.test_only:
             features = fitting.filter_targets(args, model, splits.train, logger)
-        elif args.feature_weight and not args.test_only:
-            features = building.feature_targets(model, splits.train, args.seed, accelerator.device)
 
     masker = partial(patch_masks, ratio=args.mask_ratio, patch=model.card.patch)
     if args.masking == "spans":

@@ -25,6 +25,7 @@ _BEFORE_THE_OPTION: dict[str, Any] = {
     **{"agreement": 0.0, "resave_share": 0.0, "resize_share": 0.0, "flip": False, "calibration_photos": 0},
     **{"max_pixels": None, "image_layers": None, "box_pointer": False, "box_flips": "none", "system": None},
     **{"events": None, "band": None, "notch": None, "resample": None, "reference": None, "folds": None},
+    **{"targets": "classes", "features": []},
     **{"simplify": False, "condition": "none"},
 }
 
@@ -42,6 +43,8 @@ def migrate_options(options: Mapping[str, Any], checkpoint: Path) -> dict[str, A
     migrated = _renamed({**_BEFORE_THE_OPTION, **options})
     if _began_in_format_1(checkpoint):
         migrated["native_dropout"] = True
+        if migrated["targets"] == "auto":  # release 0.2 stored its default, and took the labels as classes even so
+            migrated["targets"] = "classes"
     return migrated
 
 

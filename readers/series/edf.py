@@ -20,14 +20,12 @@ from samestep.utils.errors import BadExample, require
 _TO_MICROVOLTS = {"v": 1e6, "volt": 1e6, "mv": 1e3, "millivolt": 1e3, "nv": 1e-3, "nanovolt": 1e-3}
 _MICROVOLTS = re.compile(r"(u|micro|[^ -~]+.?)v(olt)?")  # the Greek mu comes in every encoding
 _TRIGGERS = ("status", "trigger", "marker", "eventmarker", "events")  # --channels does not count their positions
-_NO_EVENTS = Events()
 
 
-def read_edf(path: Path, chosen: tuple[str, ...], events: Events = _NO_EVENTS, as_0_1: bool = False) -> Found:
-    """`as_0_1` passes over the table of channels beside the file, as release 0.1 did."""
+def read_edf(path: Path, chosen: tuple[str, ...], events: Events) -> Found:
     edfio = require("edfio", "edfio", f"Reading {path.name}")
     found = Found()
-    kinds, bad = ({}, []) if as_0_1 else channel_table(path)
+    kinds, bad = channel_table(path)
     try:
         with warnings.catch_warnings(record=True) as complaints:
             warnings.simplefilter("always")
@@ -106,7 +104,7 @@ def _channels(signals: dict[str, Any], chosen: tuple[str, ...], kinds: dict[str,
     names = [name for name in signals if plain_name(name) in map(plain_name, chosen)]
     if len(names) == len(chosen):
         return names
-    spelled = [] if "," in "".join(chosen) else asked_for(list(signals), chosen)  # 0.1's rate depends on this choice
+    spelled = [] if "," in "".join(chosen) else asked_for(list(signals), chosen)  # it decides the sampling rate
     return spelled or [name for name in signals if plain_name(name) not in _TRIGGERS]
 
 

@@ -25,7 +25,7 @@ class Reading:
 
     preprocessing: Preprocessing = field(default_factory=Preprocessing)
     may_adapt: bool = False  # the channels asked for are those of an encoder, which can start on others too
-    as_0_1: bool = False  # release 0.1 knew of no gaps, bad spans or bad channels
+    checks_options: bool = True  # for those that the files have no use for. A resumed run cannot change them.
 
 
 def prepare(found: Found, options: RecordingOptions, reading: Reading) -> None:
@@ -37,13 +37,11 @@ def prepare(found: Found, options: RecordingOptions, reading: Reading) -> None:
         read_event_tables(found, events, options.label_column)
     if unused := dict.fromkeys(name for each in found.recordings for name in each.unused_events):
         found.notes += [] if events.source else [f"Annotations, which --events annotations reads: {listed(unused)}."]
-    if not reading.as_0_1:
-        _note_gaps(found)
-        found.recordings = [piece for each in found.recordings for piece in _between_gaps(each)]
+    _note_gaps(found)
+    found.recordings = [piece for each in found.recordings for piece in _between_gaps(each)]
     if preprocessing.steps:
         _preprocess(found, preprocessing)
-    if not reading.as_0_1:
-        found.recordings = [piece for each in found.recordings for piece in _without_rejected(each)]
+    found.recordings = [piece for each in found.recordings for piece in _without_rejected(each)]
     if events.source:
         cut_at_events(found, events)
     survey(found.recordings)

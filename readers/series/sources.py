@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 from dataclasses import fields, replace
 from itertools import chain
 from pathlib import Path
@@ -43,7 +43,7 @@ _KINDS = ".ts, .tsv, .csv, .parquet, .npy, .npz, .edf, .bdf, .fif, .vhdr, .set o
 _NOT_RAW = ("derivatives/", "sourcedata/", "code/", "stimuli/")  # folders of a BIDS data set
 _SIDECAR = re.compile(r"\.json$|_(events|channels|electrodes|scans)\.tsv$|^participants\.tsv$")
 _AFTER_PARSING = ("rate", "event_window", "event_classes")
-# As --channels, this names none. A parser then keeps markers and counters too, as release 0.1 did.
+# As --channels, this names none. A parser then keeps markers and counters too.
 EVERY_COLUMN = ("*",)
 
 
@@ -70,7 +70,7 @@ def read_recordings(
         files += [each for each in own if each.split in marks]
         if any(each.split not in marks for each in own):
             notes.append(f"{path} is divided into splits; its {SPLIT_WORDS[split]} split is read.")
-    found = read_files(files, options, split, channels, owner, selected, reading=reading)
+    found = read_files(files, options, split, channels, owner, selected, reading)
     if not found.recordings:
         raise found.skipped[0] if found.skipped else UserError(f"{', '.join(paths)} holds no recordings.")
     found.notes += notes
@@ -84,20 +84,18 @@ def read_files(
     channels: Sequence[str] | None,
     owner: str,
     selected: tuple[str, ...] = (),
-    checking: Callable[[], AbstractContextManager[None]] = nullcontext,
     reading: Reading | None = None,
 ) -> Found:
     """`channels` are those that the recordings must have, as `owner` does.
 
     `selected` is the --channels that a model was trained with. Files like its own need it again, and others do not.
-    The options are checked inside `checking`.
     """
-    if channels and any(map(may_be_bookkeeping, channels)):  # release 0.1 trained on such columns unasked
+    if channels and any(map(may_be_bookkeeping, channels)):  # which are read only if they are named
         selected = selected or tuple(channels)
     if selected and not options.channels:
         with suppress(UserError):
             again = replace(options, channels=selected)
-            found = read_files(listed, again, split, channels, owner, (), checking, reading)
+            found = read_files(listed, again, split, channels, owner, (), reading)
             if found.recordings:
                 return found
     found, reading, events = Found(), reading or Reading(), Events.of(options)
@@ -105,12 +103,12 @@ def read_files(
     files = list({file.resolve(): file for file in marks}.values())
     tables = [Path(name).expanduser() for name in options.labels if not name.endswith(".npy")]
     tables = tables or list(dict.fromkeys(chain(*dict.fromkeys(each.tables for each in listed))))
-    with checking():
+    if reading.checks_options:
         refuse_unusable_options(options, files, tables)
     for file in files:
         try:
             width = len(channels) + bool(events.column) if channels else None
-            found.add(_read_file(file, options, len(files) == 1, width, marks[file], reading))
+            found.add(_read_file(file, options, len(files) == 1, width, marks[file]))
         except BadExample as error:
             found.skipped.append(error)
         except UserError as error:
@@ -123,9 +121,8 @@ def read_files(
     pass_over_side_tables(found, files)
     if trigger := events.column:
         _keep(found, lambda recording: take_trigger(recording, trigger))
-    if split == "train" and found.recordings:
-        with checking():
-            refuse_unmatched_labels(options, found.recordings, tables)
+    if split == "train" and found.recordings and reading.checks_options:
+        refuse_unmatched_labels(options, found.recordings, tables)
     found.notes += _label(found.recordings, files, tables, options)
     if options.channels not in ((), EVERY_COLUMN):
         _keep(found, lambda recording: select(recording, options.channels))
@@ -146,12 +143,12 @@ def read_files(
 
 
 def list_recordings(
-    name: str, options: RecordingOptions, splits: list[str], warnings: list[str], as_0_1: bool = False
+    name: str, options: RecordingOptions, splits: list[str], warnings: list[str]
 ) -> list[RecordingFile]:
     """An archive that holds X_train and X_test is listed once for each. `splits` are those that `name` may serve."""
     path = local_copy(name) if is_url(name) else Path(name).expanduser()
     if path.is_dir():
-        files = _list_folder(path, options, warnings, as_0_1)
+        files = _list_folder(path, options, warnings)
     elif path.is_file():
         files = [RecordingFile(header_of(path))]
     else:
@@ -177,16 +174,13 @@ def _matching_recordings(pattern: str, events: Events) -> list[Path]:
     return files
 
 
-def _list_folder(folder: Path, options: RecordingOptions, warnings: list[str], as_0_1: bool) -> list[RecordingFile]:
+def _list_folder(folder: Path, options: RecordingOptions, warnings: list[str]) -> list[RecordingFile]:
     names = [each for each in walk(folder) if not re.match(r"readme|licen[cs]e", Path(each).name.lower())]
-    if as_0_1:
-        names = [each for each in names if suffix_of(Path(each)) not in FORMATS]
-    else:
-        events, skipped = Events.of(options), _NOT_RAW if "dataset_description.json" in names else ()
-        if aside := sorted({each.partition("/")[0] for each in names if each.startswith(skipped)}):
-            warnings.append(f"{folder} is a BIDS data set, so these folders are not read: {', '.join(aside)}.")
-        names = [each for each in names if not each.startswith(skipped)]
-        names = [each for each in names if not is_companion(folder / each) and not is_events_table(Path(each), events)]
+    events, skipped = Events.of(options), _NOT_RAW if "dataset_description.json" in names else ()
+    if aside := sorted({each.partition("/")[0] for each in names if each.startswith(skipped)}):
+        warnings.append(f"{folder} is a BIDS data set, so these folders are not read: {', '.join(aside)}.")
+    names = [each for each in names if not each.startswith(skipped)]
+    names = [each for each in names if not is_companion(folder / each) and not is_events_table(Path(each), events)]
     is_divided = len(set(map(_part, names)) - {None}) > 1  # by itself, `train` may be a class
     marks = {folder / each: _part(each) if is_divided else None for each in names}
     tables = [file for file in marks if _holds_labels(file)]
@@ -225,9 +219,7 @@ def _part(relative: str) -> str | None:
     return split_name(top) if below else split_in(Path(top).stem)
 
 
-def _read_file(
-    path: Path, options: RecordingOptions, alone: bool, channels: int | None, split: str, reading: Reading
-) -> Found:
+def _read_file(path: Path, options: RecordingOptions, alone: bool, channels: int | None, split: str) -> Found:
     suffix = suffix_of(path)
     if suffix == ".npy":
         return read_npy(path, options, alone, channels)
@@ -236,7 +228,7 @@ def _read_file(
         if suffix == ".npz":
             return read_npz(path, options, alone, channels, split)
         if suffix in (".edf", ".bdf"):
-            return read_edf(path, options.channels, Events.of(options), reading.as_0_1)
+            return read_edf(path, options.channels, Events.of(options))
         if suffix in FORMATS:
             return read_mne(path, options.channels, Events.of(options))
         if suffix in (".eeg", ".vmrk", ".fdt"):
@@ -246,7 +238,6 @@ def _read_file(
         return read_ts(path) if suffix == ".ts" else read_samples(path, options, alone)
 
     settings = [getattr(options, field.name) for field in fields(RecordingOptions) if field.name not in _AFTER_PARSING]
-    settings.append(reading.as_0_1)
     try:
         others = files_of(path) if suffix in _FAMILIES[0] else []
         return parsed_once(path, (settings, alone, (channels, split) if suffix == ".npz" else None), parse, others)

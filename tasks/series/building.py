@@ -6,9 +6,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from samestep.engine.toolkit import MANIFEST, deferring_weights
+from samestep.engine.toolkit import deferring_weights
 from samestep.readers.series.clock import usual_rate
 from samestep.readers.series.events import Events
 from samestep.readers.series.preprocessing import Preprocessing
@@ -16,12 +15,12 @@ from samestep.readers.series.recording import listed
 from samestep.readers.series.targets import target_moments
 from samestep.readers.series.windows import Windows
 from samestep.tasks.series.card import Card
-from samestep.tasks.series.data import FEATURES, Examples
-from samestep.tasks.series.filter_bank import FilterBank, Filters, principal_components
+from samestep.tasks.series.data import Examples
 from samestep.tasks.series.model import Classifier, MaskedAutoencoder, Regressor, SeriesModel
 from samestep.tasks.series.montage import load_encoder
 from samestep.tasks.series.new_data import usual_stretch
 from samestep.tasks.series.options import SeriesOptions
+from samestep.tasks.series.resuming import Resumed, tested_checkpoint
 from samestep.tasks.series.saving import load
 from samestep.tasks.series.signals import Visible, moments
 from samestep.tasks.series.splits import classes_of
@@ -31,13 +30,11 @@ from samestep.utils.logger import Logger
 _TOKENS = 16
 _SIZES = ("patch", "width", "layers", "heads")
 _STEM_SAMPLES = 1 << 19  # of all channels, from which the stem takes its statistics
-_MOST_DESCRIBED = 2048  # windows
-_MOST_CACHED = 1 << 28  # numbers
 
 
 def is_only_scored(args: SeriesOptions) -> bool:
     """A checkpoint holds weights alone, so its model is first built as for training."""
-    return args.test_only and not (args.test_ckpt and (Path(args.test_ckpt).expanduser() / MANIFEST).exists())
+    return args.test_only and not tested_checkpoint(args)
 
 
 def scored_model(source: Path, labelled: bool) -> SeriesModel:
@@ -50,16 +47,21 @@ def scored_model(source: Path, labelled: bool) -> SeriesModel:
 
 def build_autoencoder(
     args: SeriesOptions, train: Windows, source: Path | None, logger: Logger, feature_weight: float
-) -> MaskedAutoencoder:
+) -> tuple[MaskedAutoencoder, Resumed | None]:
     with deferring_weights(args):
         start = load(source) if source else None
-        model = MaskedAutoencoder(_describe(args, train, start, logger), args.dropout, feature_weight)
-        model.starts_trained = isinstance(start, MaskedAutoencoder) and start.card.channels == model.card.channels
+        card = _describe(args, train, start, logger)
+        if resumed := _resumed(args, card):
+            within_length = int(train.lengths.max()) if resumed.part("for_fixed_heads") else 0
+            card = resumed.restored(replace(card, within_length=within_length))
+        model = MaskedAutoencoder(card, args.dropout, feature_weight)
+        model.starts_trained = isinstance(start, MaskedAutoencoder) and start.card.channels == card.channels
         if start and model.starts_trained:
-            model.load_state_dict({name: start.state_dict()[name] for name in model.state_dict()})
+            trained = {name: each for name, each in start.state_dict().items() if "for_fixed_heads" not in name}
+            model.load_state_dict(model.state_dict() | trained)
         else:
             _start_encoder(model, train, start)
-        return model
+        return model, resumed
 
 
 def build_classifier(
@@ -67,64 +69,31 @@ def build_classifier(
     train: Windows,
     source: Path | None,
     logger: Logger,
-    landmarks: int,
     class_weights: Sequence[str],
     frozen_steps: int,
-) -> Classifier:
-    """The heads are always new. With `landmarks` it is a model of release 0.1, which `fit_bank` completes."""
+) -> tuple[Classifier, Resumed | None]:
+    """The heads of `source` are never used."""
     with deferring_weights(args):
         start = load(source) if source else None
-        card = _describe(args, train, start, logger)
-        card = replace(card, bank_length=int(train.lengths.max()), landmarks=min(landmarks, len(train)))
+        card = replace(_describe(args, train, start, logger), bank_length=int(train.lengths.max()))
         card = replace(card, stretch=0 if card.events.window else usual_stretch(train.recordings))
-        kind: type[Classifier] = Classifier
         if train.recordings[0].regression:
-            kind, card = Regressor, replace(card, target=target_moments(train))
+            card = replace(card, target=target_moments(train))
         else:
             card = replace(card, classes=tuple(classes_of(train.recordings)))
+        if resumed := _resumed(args, card):
+            card = resumed.restored(card)
+        kind = Regressor if card.target else Classifier
         model = kind(card, args.dropout, _class_weights(class_weights, Examples(train, card)), frozen_steps)
         model.starts_trained = False
         _start_encoder(model, train, start)
-        return model
+        return model, resumed
 
 
-@torch.no_grad()
-def feature_targets(model: SeriesModel, train: Windows, seed: int, device: torch.device) -> dict[int, Tensor]:
-    """What `fitting.filter_targets` gives, as runs of release 0.1 had it."""
-    chosen = np.sort(np.random.default_rng(seed).permutation(len(train))[:_MOST_DESCRIBED]).tolist()
-    window = look(model, Examples(train, model.card), chosen)
-    bank = Filters(len(model.card.channels), int(train.lengths.max()))
-    features = bank.adapt(window.values, window.inside, seed, device)
-    return dict(zip(chosen, principal_components(features, FEATURES), strict=True))
-
-
-@torch.no_grad()
-def fit_bank(model: SeriesModel, bank: FilterBank, train: Windows, seed: int, device: torch.device) -> Tensor | None:
-    """Fit the bank, and return its output for the training windows if that is small enough to keep."""
-    examples = Examples(train, model.card)
-    # Classes take turns, so that a rare one keeps all of its windows.
-    order = np.random.default_rng(seed).permutation(len(train))
-    labels, turns = examples.labels[train.owners[order]], np.zeros(len(train), int)
-    for label in np.unique(labels):
-        turns[labels == label] = np.arange(np.sum(labels == label))
-    chosen = np.sort(order[np.argsort(turns, kind="stable")[: len(bank.landmarks)]])
-    window = look(model, examples, chosen.tolist())
-    own = bank.fit(window.values, window.inside, seed, device).cpu()
-    for part in (model.scaling, bank):  # the rest may be sharded on its way there
-        part.to(device)
-    return own if len(chosen) == len(train) else bank_similarities(model, bank, train)
-
-
-@torch.no_grad()
-def bank_similarities(model: SeriesModel, bank: FilterBank, windows: Windows) -> Tensor | None:
-    """The bank has no parameters and sees no augmentation, so a window goes through it once in a run."""
-    if not 0 < len(windows) * len(bank.landmarks) <= _MOST_CACHED:
-        return None
-    examples, similarities = Examples(windows, model.card), torch.empty(len(windows), len(bank.landmarks))
-    for indices in torch.from_numpy(np.argsort(windows.lengths, kind="stable")).split(128):
-        window = look(model, examples, indices.tolist())
-        similarities[indices] = bank(window.values, window.inside).cpu().to(similarities.dtype)
-    return similarities
+def _resumed(args: SeriesOptions, derived: Card) -> Resumed | None:
+    """With other channels or more classes, the model is built as for a new run, and the engine says what differs."""
+    resumed = Resumed.find(args, labelled=bool(derived.outputs))
+    return resumed if resumed and resumed.fits(derived) else None
 
 
 def look(model: SeriesModel, examples: Examples, indices: Sequence[int]) -> Visible:
@@ -175,7 +144,7 @@ def _class_weights(given: Sequence[str], examples: Examples) -> list[float]:
     if given and not classes:
         raise UserError("--class_weights does not apply to numeric targets. Remove it, or add --targets classes.")
     if tuple(given) == ("balanced",):
-        counts = np.bincount(examples.labels[examples.windows.owners])
+        counts = np.bincount(examples.labels[examples.windows.owners], minlength=len(classes)).clip(min=1)
         return list((len(examples) / (len(classes) * counts)).tolist())
     weights = dict.fromkeys(classes, 1.0)
     for each in given:

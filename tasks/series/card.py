@@ -32,7 +32,7 @@ class Card:
     events: Events = field(default=Events(), kw_only=True)
     # The median length of the stretches of one class, if training cut longer recordings into such.
     stretch: int = field(default=0, kw_only=True)
-    features: tuple[str, ...] = field(default=(), kw_only=True)  # the fixed heads. Release 0.1 had one filter bank.
+    features: tuple[str, ...] = field(default=(), kw_only=True)  # the fixed heads; landmarks without any are a bank's
     hop: int = field(default=1, kw_only=True)  # samples between the places where filters are applied
     kernel_groups: int = field(default=6, kw_only=True)  # at each scale of a filter bank
     within_length: int = field(default=0, kw_only=True)  # the window length that the `within` features were made for

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import InitVar, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -46,13 +46,10 @@ class Examples:
     card: Card
     augment: bool = False
     masker: Callable[[int, int], Array] | None = None
-    likeness: InitVar[Tensor | None] = None  # the keyword for `similarities` in the scripts of 0.1
     features: Mapping[int, Tensor] | None = None  # what pre-training predicts of some windows, beside their values
-    similarities: Tensor | None = None  # [windows, landmarks]: the filter bank's output, where it is worked out once
     columns: Mapping[str, Tensor] | None = None  # more of each example, with a row for each window
 
-    def __post_init__(self, likeness: Tensor | None) -> None:
-        self.similarities = self.similarities if likeness is None else likeness
+    def __post_init__(self) -> None:
         self.lengths, self.fingerprint = self.windows.lengths, self.windows.fingerprint
         self._mean = np.array(self.card.mean, np.float32)[:, None]
         # Classes that the model does not know come after its own, so that they count as its mistakes.
@@ -81,8 +78,6 @@ class Examples:
             example["labels"] = self.labels[self.windows.owners[index]]
         if self.card.target:
             example["targets"] = self.targets[index]
-        if self.similarities is not None:
-            example["similarities"] = self.similarities[index]
         example |= {name: column[index] for name, column in (self.columns or {}).items()}
         if self.features is not None:
             example |= {

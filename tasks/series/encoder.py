@@ -10,7 +10,7 @@ from torch.nn.functional import max_pool2d, pad, scaled_dot_product_attention
 from samestep.tasks.series.card import Card
 from samestep.tasks.series.signals import Visible
 
-_TAPS, _DILATIONS = 9, 4
+TAPS, _DILATIONS = 9, 4
 
 
 class Stem(nn.Module):
@@ -24,7 +24,7 @@ class Stem(nn.Module):
         super().__init__()
         self.patch = patch
         self.dilations = [round(each) for each in np.geomspace(1, max(2, patch), _DILATIONS).tolist()]
-        kernels = torch.randn(_DILATIONS, math.ceil(filters / _DILATIONS), channels, _TAPS) / (channels * _TAPS) ** 0.5
+        kernels = torch.randn(_DILATIONS, math.ceil(filters / _DILATIONS), channels, TAPS) / (channels * TAPS) ** 0.5
         kernels[:, ::2] -= kernels[:, ::2].mean(3, keepdim=True)  # half start blind to the signal's level
         self.kernels = nn.Parameter(kernels.flatten(2).mT.contiguous())  # [dilations, channels * taps, filters]
         self.filters = _DILATIONS * kernels.shape[1]
@@ -61,7 +61,7 @@ class Stem(nn.Module):
         """
         values, taps = window.values.mT, []
         for dilation in self.dilations:
-            reach = _TAPS // 2 * dilation
+            reach = TAPS // 2 * dilation
             around = pad(values, (0, 0, reach, reach)).unfold(1, 2 * reach + 1, 1)[..., ::dilation]
             taps.append(pad(around.flatten(2), (0, 1), value=1.0))
         weights = torch.cat([self.kernels * self.gain, self.bias.view_as(self.gain)], 1)

@@ -17,7 +17,6 @@ GROUP = 8  # kernels that compete with each other
 THRESHOLDS = 3
 _SCALES, _GROUPS = 12, 12
 _SLOPE_LAG = 3  # samples: a difference of neighbours is mostly noise
-_RIDGE = 3e-3
 _CHUNK = 1 << 12  # samples filtered at once: few enough to stay in a CPU's cache
 
 
@@ -180,11 +179,11 @@ class Slopes(Filters):
 
 
 class FilterBank(Filters):
-    """The bank of release 0.1's models: a window's RBF kernel similarity to some training windows, the landmarks."""
+    """A window's RBF kernel similarity to some training windows, the landmarks. Only saved models have one."""
 
     landmarks: Tensor
     sharpness: Tensor
-    unmix: Tensor
+    unmix: Tensor  # the inverse of the landmarks' own kernel matrix
 
     def __init__(self, channels: int, length: int, landmarks: int) -> None:
         super().__init__(channels, length)
@@ -194,30 +193,11 @@ class FilterBank(Filters):
 
     def forward(self, values: Tensor, inside: Tensor) -> Tensor:
         """[batch, landmarks]. A landmark's own row is about 1 at itself and 0 at the others."""
-        with torch.no_grad():
-            return self._similarities(super().forward(values, inside))
-
-    def fit(self, values: Tensor, inside: Tensor, seed: int, device: torch.device) -> Tensor:
-        """Adapt to these windows, take them as the landmarks, and return what `forward` gives for them."""
-        standard = self.adapt(values, inside, seed, device)
-        self.landmarks.copy_(standard)
-        distances = self._distances(self.landmarks.float())
-        self.sharpness.copy_(0.5 / distances.mean().clamp(min=1e-6))
-        # Landmarks that resemble each other would make the head's problem too ill-conditioned for a few hundred
-        # steps. With the kernel matrix divided out, the head converges at once, to a kernel ridge classifier.
-        kernel = (-self.sharpness * distances).exp().cpu().double()
-        self.unmix.copy_(torch.linalg.inv(kernel + _RIDGE * torch.eye(len(kernel))))
-        return self._similarities(standard)
-
-    def _distances(self, standard: Tensor) -> Tensor:
-        landmarks = self.landmarks.float()
+        standard, landmarks = super().forward(values, inside), self.landmarks.float()
         with full_float32(standard.device):
-            products = 2 * standard @ landmarks.T
-        return (standard.square().sum(1, keepdim=True) + landmarks.square().sum(1) - products).relu()
-
-    def _similarities(self, standard: Tensor) -> Tensor:
-        with full_float32(standard.device):
-            return (-self.sharpness * self._distances(standard)).exp().to(self.unmix.dtype) @ self.unmix
+            squares = standard.square().sum(1, keepdim=True) + landmarks.square().sum(1)
+            distances = (squares - 2 * standard @ landmarks.T).relu()
+            return (-self.sharpness * distances).exp().to(self.unmix.dtype) @ self.unmix
 
 
 def principal_components(features: Tensor, count: int) -> Tensor:

@@ -10,11 +10,12 @@ import torch
 from safetensors.torch import load, save
 from torch import Tensor, nn
 
-from samestep.engine.toolkit import MANIFEST, describe_values
+from samestep.engine.toolkit import describe_values
 from samestep.readers.io.cache import cached
 from samestep.readers.series.windows import Windows
 from samestep.tasks.common.towers.embedding_cache import arithmetic
 from samestep.tasks.series import saving
+from samestep.tasks.series.applying import over_windows
 from samestep.tasks.series.building import look
 from samestep.tasks.series.card import Card
 from samestep.tasks.series.data import FEATURES, Examples
@@ -24,12 +25,12 @@ from samestep.tasks.series.fixed_heads import Features, FixedHeads, pretrained_f
 from samestep.tasks.series.mix import Mix, prior_share
 from samestep.tasks.series.model import Classifier, MaskedAutoencoder
 from samestep.tasks.series.options import SeriesOptions
+from samestep.tasks.series.resuming import Resumed
 from samestep.tasks.series.ridge import Sample, independent_examples
 from samestep.tasks.series.symmetry import SYMMETRIC, has_sides
 from samestep.tasks.series.units import Units, choose_windows, groups_of, has_groups
 from samestep.utils.errors import UserError
 from samestep.utils.logger import Logger
-from samestep.utils.old_runs import began_in_0_1, kept_from_0_1
 
 _POSITIONS = 700  # at which the filters are applied, for each window that a fit may use
 _LONG = 1 << 25  # values: reading so many takes a part of the set-up time, so the filters get half as many positions
@@ -38,18 +39,8 @@ _CHANNEL_COST = 1 / 24  # what a channel adds to the cost of a position
 _PRETRAINING_WINDOWS = 2048
 _HELD_OUT = 0.2  # of the units, from the transformer, while its share is learned
 _WEIGHING = 0.6  # of a run of the default length
+_MOST_KEPT = 1 << 28  # numbers of a filter bank's output, beyond which each step computes its own
 _FILE = "fitted.safetensors"
-
-
-def continues_0_1(args: SeriesOptions, logger: Logger, features: Sequence[str] = ()) -> bool:
-    """Whether the model must be one of release 0.1, to take a checkpoint of a run that began there."""
-    checkpoint = Path(args.test_ckpt).expanduser() if args.test_only and args.test_ckpt else None
-    if checkpoint and (checkpoint / MANIFEST).exists():
-        return began_in_0_1(checkpoint.absolute().parent.parent)
-    continues = args.start_epoch != 0 and began_in_0_1(logger.folder)
-    if continues and features:
-        logger.warn(kept_from_0_1("--features chooses the fixed heads. This one keeps its filter bank."))
-    return continues
 
 
 @torch.no_grad()
@@ -61,9 +52,16 @@ def add_fixed_heads(
     logger: Logger,
     features: Sequence[str],
     landmarks: int,
+    resumed: Resumed | None,
 ) -> dict[str, Tensor]:
     """Fit the heads and give them to the model. Returns the columns that its training examples need to weigh them."""
+    if model.bank is not None and resumed:
+        model.bank.load_state_dict(resumed.part("bank"))
+        fits_in_memory = len(train) * model.card.landmarks <= _MOST_KEPT
+        return {"fixed": torch.from_numpy(over_windows(model.bank_output, model.card, train))} if fits_in_memory else {}
+
     examples = Examples(train, model.card)
+    features = model.card.features or features
     pretrained = _pretrained_within(source, model.card, logger) if not features or _has_within(features) else None
     for name in features:
         if _has_within([name]) and not (pretrained or has_groups(train)):
@@ -79,7 +77,7 @@ def add_fixed_heads(
     positions = landmarks * _POSITIONS // (2 if is_long else 1)
     hop = _hop(card, len(chosen), card.bank_length, positions)
     has_room = _hop(card, 2 * len(chosen), card.bank_length, positions) == 1
-    model.card = card = replace(card, hop=hop, kernel_groups=Card.kernel_groups * (2 if has_room else 1))
+    card = replace(card, hop=hop, kernel_groups=Card.kernel_groups * (2 if has_room else 1))
     heads = FixedHeads(card)
     for name, head in zip(names, heads.each(), strict=True):
         if pretrained and name in pretrained.for_fixed_heads:
@@ -97,8 +95,11 @@ def add_fixed_heads(
     # Not from --max_steps, so that a run that is extended is the longer run.
     steps = round(_WEIGHING * args.usual_steps(len(train))) if weighs.any() else 0
     prior = prior_share(predictions[chosen][sample.judged > 0], is_pretrained=source is not None)
-    model.mix = Mix(heads, independent_examples(sample.units[weighs[chosen]]), steps, prior)
     logger.log_messages(_describe(heads, card, units.kind if sample.judged.any() else None))
+    model.card = resumed.restored(card) if resumed else card
+    if model.card != card:  # the checkpoint's heads were fitted to other windows, and it fills these in
+        heads = FixedHeads(model.card)
+    model.mix = Mix(heads, independent_examples(sample.units[weighs[chosen]]), steps, prior)
     return {"held": held, "weighs": weighs, "fixed": predictions}
 
 

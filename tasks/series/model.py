@@ -31,7 +31,7 @@ from samestep.tasks.series.signals import Scaling, Visible, visible
 from samestep.utils.errors import UserError
 
 _SHOWN = 3  # windows in the picture of reconstructions
-_ENCODER_SHARE, _BANK_SHARE = 0.5, 1.5  # in a model of release 0.1
+_ENCODER_SHARE, _BANK_SHARE = 0.5, 1.5  # in a model with a filter bank
 
 
 class SeriesModel(nn.Module):
@@ -140,7 +140,7 @@ class Classifier(SeriesModel):
     """The transformer's head, mixed with the fixed heads if the card lists `features`.
 
     Each side is fitted by itself. Under a shared loss, the fixed heads would fit a few dozen labels at once and leave
-    the encoder nothing to learn from. A model of release 0.1 has `bank` and `bank_head` in their place.
+    the encoder nothing to learn from. A saved model may have `bank` and `bank_head` in their place.
     """
 
     metric_directions: Mapping[str, Literal["min", "max"]] = {"loss": "min", **dict.fromkeys(CLASSIFIER_SCORES, "max")}
@@ -184,17 +184,22 @@ class Classifier(SeriesModel):
         """Each window's weight in the micro-batch's mean."""
         return self.class_weights[batch["labels"]] / self.count(batch)
 
-    def heads(self, window: Visible, similarities: Tensor | None = None, fixed: Tensor | None = None) -> Batch:
-        """Each side's output. What was computed beforehand is taken as it is."""
+    def heads(self, window: Visible, fixed: Tensor | None = None) -> Batch:
+        """Each side's output. `fixed` is that of the fixed heads or the bank, where it was computed beforehand."""
         with torch.set_grad_enabled(torch.is_grad_enabled() and not self.frozen):
             summary = pooled(*self.encoder(window))
         logits = {"encoder": self.head(summary)}
         if self.bank is not None and self.bank_head is not None:
-            similarities = self.bank(window.values, window.inside) if similarities is None else similarities
-            logits["bank"] = self.bank_head(similarities.to(window.values.dtype))
+            fixed = self.bank(window.values, window.inside) if fixed is None else fixed
+            logits["bank"] = self.bank_head(fixed.to(window.values.dtype))
         if self.mix is not None:
             logits["fixed"] = self.mix.fixed(window) if fixed is None else fixed
         return logits
+
+    def bank_output(self, data: Tensor, lengths: Tensor) -> Tensor:
+        assert self.bank is not None
+        window = self.see(data, lengths=lengths)
+        return self.bank.forward(window.values, window.inside)
 
     def predictions(self, data: Tensor, lengths: Tensor | None = None) -> Tensor:
         """[batch, classes] of probabilities, or a regressor's [batch, 1]."""
@@ -210,7 +215,7 @@ class Classifier(SeriesModel):
         window, fixed = self.see(batch["values"], lengths=batch["lengths"]), batch.get("fixed")
         if self.mix is not None and fixed is None and not self.training:
             fixed = self.mix.remembered(window)
-        return self.heads(window, batch.get("similarities"), fixed)
+        return self.heads(window, fixed)
 
     def combined(self, heads: dict[str, Tensor]) -> Tensor:
         if self.mix is not None:

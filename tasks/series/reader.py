@@ -2,25 +2,24 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence, Set
-from copy import copy
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain, count
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from samestep.readers.series.channels import described
 from samestep.readers.series.clock import same_rate, usual_rate
-from samestep.readers.series.columns import is_bookkeeping
 from samestep.readers.series.copies import near_copies
 from samestep.readers.series.labels import HOW_TO_LABEL
 from samestep.readers.series.options import in_seconds
 from samestep.readers.series.preparing import Reading, prepare
 from samestep.readers.series.recording import Found, Recording, counted, listed, tally
 from samestep.readers.series.simulated import simulate
-from samestep.readers.series.sources import EVERY_COLUMN, list_recordings, read_files
+from samestep.readers.series.sources import EVERY_COLUMN, RecordingFile, list_recordings, read_files
 from samestep.readers.series.targets import describe_targets, holds_targets, keep_numbers, note_choice, number
 from samestep.readers.series.windows import Windows, settle_window, without_remnants
 from samestep.readers.splits import policy
@@ -33,12 +32,12 @@ from samestep.tasks.series.options import SeriesOptions
 from samestep.tasks.series.splits import Splits, classes_of, unknown_classes
 from samestep.utils.errors import UserError
 from samestep.utils.logger import Logger
-from samestep.utils.named_sets import check_names
-from samestep.utils.old_runs import kept_from_0_1
+
+if TYPE_CHECKING:
+    from samestep.tasks.series.resuming import Resumed
 
 _FEW_WINDOWS = 1000
 _TARGET_STRATA = 4
-_SAMPLES_JUDGED = 100_000
 _DEMO_SIZES = {"train": 60, "val": 12, "test": 24}
 
 
@@ -46,25 +45,17 @@ Options = TypeVar("Options", bound=SeriesOptions)
 
 
 def load_splits(
-    args: Options,
-    logger: Logger,
-    start: Card | None,
-    labelled: bool,
-    named_sets: bool = False,
-    without: Set[Hashable] = frozenset(),
+    args: Options, logger: Logger, start: Card | None, labelled: bool, without: Set[Hashable] = frozenset()
 ) -> tuple[Splits, Options]:
     """Also returns the options with the defaults that depend on the data.
 
     `start` describes the model that the run starts from or scores, whose channels the data must have.
-
-    `named_sets` says that the script scores those, and not only `val` and `test`. Recordings with any of the ties in
-    `without` are passed over.
+    Recordings with any of the ties in `without` are passed over.
     """
-    if not named_sets:
-        check_names("--val_data", args.val_data)
-        check_names("--test_data", args.test_data)
+    from samestep.tasks.series.resuming import Resumed  # it needs torch, which `samestep inspect` does without
+
     reader = RecordingReader(args, labelled, start)
-    reader.without = without
+    reader.without, reader.resumed = without, Resumed.find(args, labelled)
     if args.is_demo:
         logger.log_messages("No --train_data, so this is the demo: simulated four-electrode EEG with three rhythms.")
     splits = policy.load(reader, "the demo")
@@ -108,39 +99,29 @@ class RecordingReader(policy.Reader[list[Recording]]):
         self.regresses: bool | None = None  # and this
         self.everything: list[Recording] = []
         self.without: Set[Hashable] = frozenset()
-        self.reading = Reading(
-            inherited_preprocessing(args, start, self.owner, self.warnings), as_0_1=self.continues_0_1
-        )
-        self.options = args  # for reading: a model that is only scored gets the examples that it was trained on
-        if start and args.test_only:
-            self.options = copy(args)
-            vars(self.options).update(inherited_events(args, start))
+        self.resumed: Resumed | None = None
+        self.selected = start.selected if start else ()
+        preprocessing = inherited_preprocessing(args, start, self.owner, self.warnings)
+        self.reading = Reading(preprocessing, checks_options=not args.resumes)
+        # For reading: a model that is only scored gets the examples that it was trained on.
+        self.options = args.with_values(**inherited_events(args, start)) if start and args.test_only else args
         if self.options.events:
             self.noun = "events"
 
     def list_source(self, source: str, splits: list[str]) -> policy.Listed:
         if self.args.is_demo:
             return [(name, (size, 3 * self.labelled + SPLITS.index(name))) for name, size in _DEMO_SIZES.items()]
-        files = list_recordings(source, self.options, splits, self.warnings, self.continues_0_1)
+        files = list_recordings(source, self.options, splits, self.warnings)
         if self.limit:  # folders take turns, since they may be the classes
             turns: dict[object, count[int]] = defaultdict(count)
             files.sort(key=lambda each: next(turns[each.path.parent]))
         return [(each.split, each) for each in files]
 
     def read(self, listed: policy.Listed, split: str) -> policy.Records:
-        start, items = self.start, [each for _, each in listed]
-        channels = self.first[0].channels if self.first else start.channels if start else None
-        if self.args.is_demo:
-            recordings, bad = self._simulated(*items[0]), []
-        else:
-            selected = start.selected if start else ()
-            if self.continues_0_1:
-                selected = selected or EVERY_COLUMN
-            reading = replace(self.reading, may_adapt=not (self.first or self.args.test_only or self.continues_0_1))
-            owner = self.owner if start and channels == start.channels else "the training data"
-            found = read_files(items, self.options, split, channels, owner, selected, self.refusing_new_runs, reading)
-            recordings, bad = found.recordings, found.skipped
-            self.notes += found.notes
+        items = [each for _, each in listed]
+        found = self._simulated(*items[0]) if self.args.is_demo else self._read_files(items, split)
+        recordings, bad = found.recordings, found.skipped
+        self.notes += found.notes
         if self.without:
             recordings = select(
                 recordings, np.array([self.without.isdisjoint(own) for own in self.group_keys(recordings)])
@@ -158,11 +139,11 @@ class RecordingReader(policy.Reader[list[Recording]]):
             recordings = [replace(each, regression=False) for each in recordings if each.label]
         elif self.labelled and recordings and split == "test":
             raise UserError(f"{recordings[0].file} gives no classes. {HOW_TO_LABEL}")
-        if split == "train" and not self.continues_0_1:
+        if split == "train":
             families = near_copies(recordings)
             recordings = [replace(each, family=families.get(each.digest, "")) for each in recordings]
         self.first = self.first or recordings
-        if any(each.gaps or each.rejected for each in recordings) and not self.continues_0_1:
+        if any(each.gaps or each.rejected for each in recordings):
             recordings = without_remnants(recordings, self.window_and_stride[0], self.notes)
         self.everything += recordings
         return policy.Records(recordings, bad)
@@ -172,8 +153,9 @@ class RecordingReader(policy.Reader[list[Recording]]):
 
     @cached_property
     def window_and_stride(self) -> tuple[int, int]:
-        args, start = self.args, self.start
-        cutting = start.cutting(args.window, args.stride) if start and args.test_only else args
+        args = self.args
+        trained = self.resumed.card if self.resumed else self.start if args.test_only else None
+        cutting = trained.cutting(args.window, args.stride) if trained else args
         return settle_window(cutting, self.first, epochs=bool(self.options.event_window))
 
     def hold_out(self, train: list[Recording]) -> tuple[list[Recording], list[Recording]]:
@@ -185,7 +167,7 @@ class RecordingReader(policy.Reader[list[Recording]]):
             if not args.val_fraction:
                 self.notes.append("The examples are few, so all are trained on. --val_fraction holds some out.")
         train, val = hold_out(train, args.val_fraction or 0, args.seed, by_class=self.labelled and not self.regresses)
-        if args.val_fraction and not val and not self.continues_0_1:
+        if args.val_fraction and not val:
             train, val = hold_out_the_end(train, args.val_fraction)
             self.notes += ["There is one recording, so its last part is held out for validation."] * bool(val)
         if val and self.labelled and (absent := [name for name in classes_of(train) if name not in classes_of(val)]):
@@ -235,14 +217,6 @@ class RecordingReader(policy.Reader[list[Recording]]):
     def review(self, splits: policy.Splits[list[Recording]]) -> None:
         args = self.args
         self._compare_rates(list(chain(*splits.parts.values())))
-        if self.continues_0_1 and (broken := next((each for each in self.first if each.gaps or each.rejected), None)):
-            self.warnings.append(kept_from_0_1(f"its windows cross gaps in time or bad spans, as in {broken.file}."))
-        if self.continues_0_1 and not args.channels:
-            first = self.first[0]
-            inputs = zip(first.channels, first.signal.read(0, _SAMPLES_JUDGED), strict=True)
-            if codes := [name for name, values in inputs if is_bookkeeping(name, values)]:
-                fault = f"it learns from markers or counters ({listed(codes)}), which may give the class away."
-                self.warnings.append(kept_from_0_1(fault))
         if args.group and (lacking := [each for each in splits.as_read.get("train", []) if not each.group]):
             raise UserError(
                 f"--group {args.group} gives no subject for {lacking[0].name}. Name a column of the data or of "
@@ -259,8 +233,30 @@ class RecordingReader(policy.Reader[list[Recording]]):
                 raise UserError(f"All training data has the class {classes[0]}, and a classifier needs two.")
             self.warnings += unknown_classes(splits.parts, classes)
 
+    def _read_files(self, files: list[RecordingFile], split: str) -> Found:
+        def read(channels: Sequence[str] | None, selected: tuple[str, ...], may_adapt: bool = False) -> Found:
+            owner = self.owner if self.start and channels == self.start.channels else "the training data"
+            reading = replace(self.reading, may_adapt=may_adapt)
+            return read_files(files, self.options, split, channels, owner, selected, reading)
+
+        if self.first:
+            return read(self.first[0].channels, self.selected)
+        channels, may_adapt = self.start.channels if self.start else None, not self.args.test_only
+        if resumed := self.resumed:
+            # Its model may take columns that a new run would leave out, such as markers.
+            own = resumed.card.channels if resumed.card else channels
+            for wanted, selected, adapts in ((channels, self.selected, may_adapt), (own, EVERY_COLUMN, False)):
+                with suppress(UserError):
+                    found = read(wanted, selected, adapts)
+                    if found.recordings and resumed.takes(found.recordings[0].channels):
+                        self.selected = selected
+                        return found
+        return read(channels, self.selected, may_adapt)
+
     def _has_targets(self, recordings: list[Recording]) -> bool:
         args = self.args
+        if self.resumed and args.targets == "auto":
+            return self.resumed.outputs == 1
         if self.start and self.start.outputs and args.test_only:
             return bool(self.start.target)
         if args.targets == "none":
@@ -268,9 +264,6 @@ class RecordingReader(policy.Reader[list[Recording]]):
         if args.targets != "auto":
             return args.targets == "numbers"
         found = holds_targets(recordings)
-        if found and self.continues_0_1:
-            self.warnings.append(kept_from_0_1("these labels are regression targets, and it takes them as classes."))
-            return False
         self.notes += note_choice(recordings, found)
         return found
 
@@ -286,7 +279,7 @@ class RecordingReader(policy.Reader[list[Recording]]):
                 self.warnings.append(f"{cause} To resample it, add --resample {rate:g}.")
                 return
 
-    def _simulated(self, size: int, seed: int) -> list[Recording]:
+    def _simulated(self, size: int, seed: int) -> Found:
         recordings = simulate(size, seed)
         if self.args.channels:
             raise UserError("--channels chooses among the channels of --train_data, and the demo has none. Add it.")
@@ -297,8 +290,7 @@ class RecordingReader(policy.Reader[list[Recording]]):
             raise UserError("--events finds the events of --train_data, and the demo has none. Add it.")
         found = Found(recordings)
         prepare(found, self.args, self.reading)
-        self.notes += found.notes
-        return found.recordings
+        return found
 
 
 def _groups(recordings: Sequence[Recording]) -> set[str]:

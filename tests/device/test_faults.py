@@ -133,8 +133,11 @@ def test_tf32_leaves_chamfer_distances_and_the_filter_bank_alone():
     outputs = []
     for device in map(torch.device, ("cpu", DEVICE)):
         bank = FilterBank(1, 24, 4)
-        own = bank.fit(values[:4], inside[:4], 0, device)
-        outputs.append(torch.cat([own, bank(values[4:].to(device), inside[4:].to(device))]).cpu())
+        bank.unmix.copy_(torch.eye(4))
+        bank.sharpness.fill_(0.05)
+        standard = bank.adapt(values[:4], inside[:4], 0, device)
+        bank.landmarks.copy_(standard)
+        outputs.append(bank(values.to(device), inside.to(device)).cpu())
     torch.testing.assert_close(*outputs, rtol=0, atol=1e-5)
     assert torch.get_float32_matmul_precision() == "high"
 

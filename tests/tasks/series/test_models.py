@@ -30,7 +30,9 @@ def make(kind, data, **options):
     else:
         model = Classifier(Card(**SIZES, classes=("a", "b", "c"), bank_length=24, landmarks=4), **options)
         window = model.see(data, lengths=LENGTHS)
-        model.bank.fit(window.values, window.inside, 0, data.device)
+        model.bank.landmarks.copy_(model.bank.adapt(window.values, window.inside, 0, data.device))
+        model.bank.unmix.copy_(torch.eye(4))
+        model.bank.sharpness.fill_(0.05)
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter, std=0.3)
     return model.eval()

@@ -1,0 +1,78 @@
+"""The model that a checkpoint holds. A resumed run builds that one, even if its data would now lead to another."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from torch import Tensor
+
+from samestep.engine.toolkit import MANIFEST, find_damage, open_tensors, read_shards, run_folder
+from samestep.tasks.series.card import Card
+from samestep.tasks.series.encoder import TAPS
+from samestep.utils.errors import UserError
+from samestep.utils.options import TrainOptions
+from samestep.utils.saved import WEIGHTS, find_model
+
+
+def tested_checkpoint(args: TrainOptions) -> Path | None:
+    path = Path(args.test_ckpt or "").expanduser()
+    return path.absolute() if args.test_ckpt and (path / MANIFEST).exists() else None
+
+
+@dataclass(frozen=True)
+class Resumed:
+    tensors: Mapping[str, Tensor]
+    card: Card | None  # None until the run has saved a model. The tensors' shapes then stand in for it.
+
+    @classmethod
+    def find(cls, args: TrainOptions, labelled: bool) -> "Resumed | None":
+        """None for a new run, and in the folder of another script's run, which the engine refuses."""
+        checkpoints = list(filter(None, [tested_checkpoint(args)]))
+        if args.resumes and not args.test_only:
+            by_step = run_folder.list_checkpoints(Path(args.checkpoint_dir).expanduser())
+            checkpoints = [path for step, path in reversed(by_step.items()) if step]
+        checkpoint = next((each for each in checkpoints if not find_damage(each)), None)
+        if checkpoint is None:
+            return None
+        tensors = open_tensors(checkpoint / WEIGHTS) | read_shards(checkpoint / WEIGHTS)
+        is_autoencoder = "trust" in tensors
+        if "encoder.stem.gain" not in tensors or is_autoencoder == labelled:
+            return None
+        with suppress(UserError):
+            return cls(tensors, Card.read(find_model(checkpoint.parent.parent)))
+        return cls(tensors, None)
+
+    @property
+    def outputs(self) -> int:
+        """Of a fine-tuned model: one for each class, or one for a regressor."""
+        return self.tensors["head.weight"].shape[0]
+
+    def part(self, module: str) -> dict[str, Tensor]:
+        """The state dict of one of the model's modules."""
+        prefix = f"{module}."
+        return {name.removeprefix(prefix): each for name, each in self.tensors.items() if name.startswith(prefix)}
+
+    def takes(self, channels: Sequence[str]) -> bool:
+        if self.card:
+            return self.card.channels == tuple(channels)
+        kernels = self.tensors.get("encoder.stem.kernels")  # a frozen encoder is in no checkpoint
+        return kernels is None or kernels.shape[1] == TAPS * len(channels)
+
+    def fits(self, derived: Card) -> bool:
+        """Whether it can learn from the data that `derived` was made from."""
+        if self.card:
+            has_outputs = bool(self.card.target) == bool(derived.target) and {*self.card.classes} >= {*derived.classes}
+        else:
+            has_outputs = derived.outputs in (0, self.outputs)
+        return has_outputs and self.takes(derived.channels)
+
+    def restored(self, derived: Card) -> Card:
+        """The model's own config or, failing that, `derived` with the checkpoint's sizes."""
+        if self.card:
+            return self.card
+        if (samples := self.tensors.get("encoder.from_samples.weight")) is not None:
+            derived = replace(derived, patch=samples.shape[1] // (2 * len(derived.channels)))
+        head = f"mix.fixed.heads.{derived.features[0]}" if derived.features else "bank"
+        landmarks = self.tensors.get(f"{head}.landmarks")
+        return derived if landmarks is None else replace(derived, landmarks=landmarks.shape[0])
