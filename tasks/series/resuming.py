@@ -73,6 +73,8 @@ class Resumed:
             return self.card
         if (samples := self.tensors.get("encoder.from_samples.weight")) is not None:
             derived = replace(derived, patch=samples.shape[1] // (2 * len(derived.channels)))
+        if (responses := self.tensors.get("mix.fixed.heads.evoked.features.projection.responses")) is not None:
+            derived = replace(derived, bank_length=responses.shape[1])
         head = f"mix.fixed.heads.{derived.features[0]}" if derived.features else "bank"
         landmarks = self.tensors.get(f"{head}.landmarks")
         return derived if landmarks is None else replace(derived, landmarks=landmarks.shape[0])
