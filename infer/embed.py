@@ -70,7 +70,7 @@ def main(args: Options) -> None:
     if folder and task == "series":
         import pyarrow as pa
 
-        from samestep.tasks.series.inference import embed
+        from samestep.tasks.series.inference.tables import embed
 
         table, vectors = embed(folder, args.data, args, args.batch_size, args.device)
         table = table.append_column("embedding", pa.FixedSizeListArray.from_arrays(vectors.ravel(), vectors.shape[1]))

@@ -55,10 +55,10 @@ class Options(RecordingOptions, _Arguments):
 
 
 def main(args: Options) -> None:
-    from samestep.tasks.series.card import Card
-    from samestep.tasks.series.inference import prediction_rows, window_probabilities
-    from samestep.tasks.series.new_data import read_windows
-    from samestep.tasks.series.timeline import MOST_DRAWN, timeline_picture, whole_recordings
+    from samestep.tasks.series.config import Card
+    from samestep.tasks.series.inference.new_data import read_windows
+    from samestep.tasks.series.inference.tables import prediction_rows, window_probabilities
+    from samestep.tasks.series.inference.timeline import MOST_DRAWN, timeline_picture, whole_recordings
     from samestep.utils.csv_output import csv_text
     from samestep.utils.saved import find_model
 

@@ -51,7 +51,8 @@ class Options(FoldOptions):
 def finetune(args: Options, splits: "Splits", accelerator: "Accelerator", logger: "Logger") -> None:
     """One model: the run's own, or a fold's."""
     from samestep.engine import build_optimizer, do_test, do_train, make_loader, starting_model
-    from samestep.tasks.series import building, fitting
+    from samestep.tasks.series import building
+    from samestep.tasks.series.closed_form import fitting
     from samestep.tasks.series.data import Examples
     from samestep.tasks.series.saving import load
 
@@ -87,9 +88,9 @@ def finetune(args: Options, splits: "Splits", accelerator: "Accelerator", logger
 
 def main(args: Options) -> None:
     from samestep.engine import start_run, starting_model
-    from samestep.tasks.series.card import Card
-    from samestep.tasks.series.fold_results import report_folds
-    from samestep.tasks.series.folds import cross_validate
+    from samestep.tasks.series.config import Card
+    from samestep.tasks.series.cross_validation.folds import cross_validate
+    from samestep.tasks.series.cross_validation.results import report_folds
     from samestep.tasks.series.reader import load_splits
     from samestep.train import pretrain
 

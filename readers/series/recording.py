@@ -15,7 +15,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from samestep.readers.series.preprocessing import Preprocessing
+from samestep.readers.series.signal.preprocessing import Preprocessing
 from samestep.utils.errors import BadExample
 
 Array = NDArray[Any]

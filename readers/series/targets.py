@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from samestep.readers.series.recording import Array, Recording
-from samestep.readers.series.windows import Windows
+from samestep.readers.series.signal.windows import Windows
 from samestep.utils.errors import BadExample, UserError
 
 # A parser gives a target that changes over time as one more channel, so that it is cached and cut with the samples.

@@ -8,17 +8,17 @@ import numpy as np
 import torch
 
 from samestep.engine.toolkit import deferring_weights
-from samestep.readers.series.clock import usual_rate
-from samestep.readers.series.events import Events
-from samestep.readers.series.preprocessing import Preprocessing
 from samestep.readers.series.recording import listed
+from samestep.readers.series.signal.events import Events
+from samestep.readers.series.signal.preprocessing import Preprocessing
+from samestep.readers.series.signal.windows import Windows
+from samestep.readers.series.tables.clock import usual_rate
 from samestep.readers.series.targets import target_moments
-from samestep.readers.series.windows import Windows
-from samestep.tasks.series.card import Card
+from samestep.tasks.series.config import Card
 from samestep.tasks.series.data import Examples
+from samestep.tasks.series.inference.new_data import usual_stretch
 from samestep.tasks.series.model import Classifier, MaskedAutoencoder, Regressor, SeriesModel
 from samestep.tasks.series.montage import load_encoder
-from samestep.tasks.series.new_data import usual_stretch
 from samestep.tasks.series.options import SeriesOptions
 from samestep.tasks.series.resuming import Resumed, tested_checkpoint
 from samestep.tasks.series.saving import load

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from samestep.readers.series.recording import Array
+from samestep.readers.series.signal.windows import Windows
 from samestep.readers.series.targets import window_targets
-from samestep.readers.series.windows import Windows
-from samestep.tasks.series.card import Card
+from samestep.tasks.series.config import Card
 
 Batch = dict[str, Tensor]
 FEATURES = 32

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import max_pool2d, pad, scaled_dot_product_attention
 
-from samestep.tasks.series.card import Card
+from samestep.tasks.series.config import Card
 from samestep.tasks.series.signals import Visible
 
 TAPS, _DILATIONS = 9, 4

@@ -5,11 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from samestep.readers.series.options import RecordingOptions
-from samestep.readers.series.preparing import Reading
-from samestep.readers.series.preprocessing import Preprocessing
+from samestep.readers.series.reader import read_recordings
 from samestep.readers.series.recording import Found
-from samestep.readers.series.sources import read_recordings
-from samestep.tasks.series.card import Card
+from samestep.readers.series.signal.preparing import Reading
+from samestep.readers.series.signal.preprocessing import Preprocessing
+from samestep.tasks.series.config import Card
 from samestep.tasks.series.options import SeriesOptions
 from samestep.utils.errors import UserError
 

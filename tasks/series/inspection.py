@@ -8,7 +8,7 @@ import numpy as np
 
 from samestep.readers.series.options import PreprocessingOptions, RecordingOptions, WindowOptions
 from samestep.readers.series.recording import Recording, counted, tally
-from samestep.readers.series.windows import Windows
+from samestep.readers.series.signal.windows import Windows
 from samestep.readers.splits.policy import load
 from samestep.tasks.common.inspection import Cell, InspectOptions, inspect, shown, spread
 from samestep.tasks.series.options import SeriesOptions

@@ -8,8 +8,8 @@ from functools import cached_property
 import numpy as np
 
 from samestep.readers.series.recording import Array, natural_order
+from samestep.readers.series.signal.windows import Windows
 from samestep.readers.series.targets import window_targets
-from samestep.readers.series.windows import Windows
 
 CLASS_SCORES = ("accuracy", "balanced_accuracy", "macro_f1", "kappa", "auroc")
 

@@ -17,16 +17,16 @@ from torch.nn.functional import cross_entropy, mse_loss, pad
 from samestep.engine import Evaluation
 from samestep.readers.series.recording import Array
 from samestep.tasks.common.saving import save_weights
-from samestep.tasks.series.applying import Per, over_arrays
-from samestep.tasks.series.card import Card
+from samestep.tasks.series.closed_form.filter_bank import FilterBank
+from samestep.tasks.series.closed_form.fixed_heads import FixedHeads, pretrained_features
+from samestep.tasks.series.closed_form.mix import Mix
+from samestep.tasks.series.closed_form.ridge import SMOOTHING
+from samestep.tasks.series.config import Card
 from samestep.tasks.series.data import FEATURES, Batch
 from samestep.tasks.series.encoder import Encoder, pooled
 from samestep.tasks.series.evaluation import CLASSIFIER_SCORES, REGRESSOR_DIRECTIONS, score_classes, score_targets
-from samestep.tasks.series.filter_bank import FilterBank
-from samestep.tasks.series.fixed_heads import FixedHeads, pretrained_features
-from samestep.tasks.series.mix import Mix
+from samestep.tasks.series.inference.applying import Per, over_arrays
 from samestep.tasks.series.plots import reconstruction_picture
-from samestep.tasks.series.ridge import SMOOTHING
 from samestep.tasks.series.signals import Scaling, Visible, visible
 from samestep.utils.errors import UserError
 

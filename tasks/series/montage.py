@@ -2,8 +2,8 @@
 
 import torch
 
-from samestep.readers.series.channels import find_channel
-from samestep.tasks.series.card import Card
+from samestep.readers.series.signal.channels import find_channel
+from samestep.tasks.series.config import Card
 from samestep.tasks.series.encoder import Encoder
 
 

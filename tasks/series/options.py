@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
-from samestep.readers.series.events import Events
 from samestep.readers.series.options import PreprocessingOptions, RecordingOptions, WindowOptions
-from samestep.readers.series.preprocessing import Preprocessing
+from samestep.readers.series.signal.events import Events
+from samestep.readers.series.signal.preprocessing import Preprocessing
 from samestep.utils.errors import UserError
 from samestep.utils.options import TrainOptions, option
 

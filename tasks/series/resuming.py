@@ -8,7 +8,7 @@ from pathlib import Path
 from torch import Tensor
 
 from samestep.engine.toolkit import MANIFEST, find_damage, open_tensors, read_shards, run_folder
-from samestep.tasks.series.card import Card
+from samestep.tasks.series.config import Card
 from samestep.tasks.series.encoder import TAPS
 from samestep.utils.errors import UserError
 from samestep.utils.options import TrainOptions

@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 from samestep.engine.toolkit import open_tensors
-from samestep.tasks.series.card import Card
+from samestep.tasks.series.config import Card
 from samestep.tasks.series.model import Classifier, MaskedAutoencoder, Regressor
 from samestep.utils.saved import WEIGHTS, reading_model
 

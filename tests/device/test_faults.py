@@ -16,7 +16,7 @@ from samestep.engine.modules import evaluation_mode
 from samestep.tasks.common.inference import pick_device
 from samestep.tasks.common.pretrained import save_model
 from samestep.tasks.mesh.distances import chamfer_distances
-from samestep.tasks.series.filter_bank import FilterBank
+from samestep.tasks.series.closed_form.filter_bank import FilterBank
 from samestep.tasks.vlm.families.composite import average_down
 from samestep.utils.errors import RunError
 from tests.cases import contrastive, vlm

@@ -15,7 +15,7 @@ from samestep.cli import main
 from samestep.readers.io import cache
 from samestep.readers.mesh.sources import list_meshes
 from samestep.readers.series.options import RecordingOptions
-from samestep.readers.series.sources import read_recordings
+from samestep.readers.series.reader import read_recordings
 from samestep.tasks.common.towers.embedding_cache import fill_cache
 from samestep.tasks.mesh.primitives import demo_folder, write_primitives
 from samestep.tasks.mesh.store import prepare

@@ -10,7 +10,7 @@ import pytest
 
 from samestep.readers.io import urls
 from samestep.readers.series.options import RecordingOptions
-from samestep.readers.series.sources import read_recordings
+from samestep.readers.series.reader import read_recordings
 from samestep.utils.errors import BadExample, RunError, UserError
 from tests.cases.contrastive import write_towers
 from tests.readers import formats

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from samestep.readers.series.options import RecordingOptions
-from samestep.readers.series.preparing import Reading
-from samestep.readers.series.preprocessing import Preprocessing
-from samestep.readers.series.sources import read_recordings
+from samestep.readers.series.reader import read_recordings
+from samestep.readers.series.signal.preparing import Reading
+from samestep.readers.series.signal.preprocessing import Preprocessing
 
 RATE, NAMES = 128, ["Fp1", "Cz", "O1"]
 ONSETS, CODES = np.array([10, 300, 350, 900, 1500, 2000, 2540]), np.array([1, 2, 1, 1, 2, 1, 2])

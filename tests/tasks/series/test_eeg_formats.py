@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from samestep.readers.series.channels import find_channel
+from samestep.readers.series.signal.channels import find_channel
 from samestep.utils.errors import UserError
 from tests.tasks.series.eeg_files import (
     CODES,

@@ -12,8 +12,8 @@ from numpy.testing import assert_allclose
 
 import samestep
 from samestep.cli import main
-from samestep.readers.series.preprocessing import Preprocessing
-from samestep.tasks.series.card import Card
+from samestep.readers.series.signal.preprocessing import Preprocessing
+from samestep.tasks.series.config import Card
 from samestep.tasks.series.encoder import Encoder
 from samestep.tasks.series.montage import load_encoder
 from samestep.tasks.series.options import SeriesOptions

@@ -8,11 +8,11 @@ from sklearn.linear_model import Ridge as ReferenceRidge
 from torch.nn.functional import pad
 from torch.testing import assert_close
 
-from samestep.readers.series.preprocessing import Preprocessing
-from samestep.tasks.series import ridge, spatial
-from samestep.tasks.series.card import Card
-from samestep.tasks.series.evoked import Epochs, Xdawn
-from samestep.tasks.series.fixed_heads import FixedHeads
+from samestep.readers.series.signal.preprocessing import Preprocessing
+from samestep.tasks.series.closed_form import ridge, spatial
+from samestep.tasks.series.closed_form.evoked import Epochs, Xdawn
+from samestep.tasks.series.closed_form.fixed_heads import FixedHeads
+from samestep.tasks.series.config import Card
 from samestep.tasks.series.signals import visible
 
 CPU = torch.device("cpu")

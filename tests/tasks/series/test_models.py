@@ -6,9 +6,9 @@ from sklearn.decomposition import PCA
 from torch.nn.functional import cross_entropy, pad
 from torch.testing import assert_close
 
-from samestep.tasks.series.card import Card
+from samestep.tasks.series.closed_form.filter_bank import principal_components
+from samestep.tasks.series.config import Card
 from samestep.tasks.series.data import patch_masks, span_masks
-from samestep.tasks.series.filter_bank import principal_components
 from samestep.tasks.series.metrics import confusion, scores
 from samestep.tasks.series.model import Classifier, MaskedAutoencoder
 from samestep.tasks.series.signals import visible

@@ -5,8 +5,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from samestep.readers.series.options import WindowOptions
-from samestep.readers.series.preprocessing import Preprocessing
-from samestep.readers.series.windows import settle_window
+from samestep.readers.series.signal.preprocessing import Preprocessing
+from samestep.readers.series.signal.windows import settle_window
 from samestep.utils.errors import UserError
 from tests.tasks.series.eeg_files import (
     CODES,
@@ -107,7 +107,7 @@ def test_filters_agree_with_mne(tmp_path, case):
 def test_a_long_recording_is_filtered_in_blocks_as_mne_filters_it_whole(monkeypatch, rate):
     values = signal(seconds=400)[:, :-32]
     raw = raw_of(values).notch_filter(50).filter(0.5, 40).resample(rate or RATE, method="polyphase")
-    monkeypatch.setattr("samestep.readers.series.preprocessing._BLOCK", 1)
+    monkeypatch.setattr("samestep.readers.series.signal.preprocessing._BLOCK", 1)
     assert_allclose(Preprocessing(RATE, (0.5, 40), 50, rate).apply(values, NAMES), raw.get_data() * 1e6, atol=1e-3)
 
 

@@ -8,8 +8,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from samestep.cli import main as samestep
 from samestep.readers.series.options import RecordingOptions
-from samestep.readers.series.sources import read_recordings
-from samestep.readers.series.windows import Windows
+from samestep.readers.series.reader import read_recordings
+from samestep.readers.series.signal.windows import Windows
 from samestep.utils.errors import UserError
 
 NAN = np.nan

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from samestep.cli import main as samestep
 from samestep.readers.series.options import RecordingOptions
-from samestep.readers.series.sources import read_recordings
+from samestep.readers.series.reader import read_recordings
 from samestep.utils.errors import UserError
 from tests.readers.formats import write
 
@@ -213,7 +213,7 @@ def test_numbers_without_a_header_are_no_archive_once_a_column_has_a_role(tmp_pa
 def test_a_large_log_is_read_as_a_small_one_is(tmp_path, monkeypatch, row):
     path = write(tmp_path / "a.csv", "%Recorder\n" + with_row(PLAIN, row))
     small, notes, skipped = read(path)
-    monkeypatch.setattr("samestep.readers.series.logs._LARGE", 0)
+    monkeypatch.setattr("samestep.readers.series.tables.logs._LARGE", 0)
     large, *rest = read(path)
     assert_array_equal(samples(large), samples(small))
     assert rest == [notes, skipped]

@@ -6,9 +6,9 @@ from sklearn import metrics
 
 import samestep
 from samestep.readers.series.options import RecordingOptions
-from samestep.readers.series.sources import read_recordings
+from samestep.readers.series.reader import read_recordings
+from samestep.readers.series.signal.windows import Windows
 from samestep.readers.series.targets import window_targets
-from samestep.readers.series.windows import Windows
 from samestep.utils.csv_output import csv_text
 from samestep.utils.errors import UserError
 from tests.support import processes

@@ -6,9 +6,9 @@ import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from samestep.readers.series.electrodes import mirrored
-from samestep.tasks.series.card import Card
-from samestep.tasks.series.fixed_heads import FixedHeads
+from samestep.readers.series.signal.electrodes import mirrored
+from samestep.tasks.series.closed_form.fixed_heads import FixedHeads
+from samestep.tasks.series.config import Card
 from tests.tasks.series.test_fixed_heads import CPU, sample_of, window_of
 from tests.tasks.series.test_weighing import train
 

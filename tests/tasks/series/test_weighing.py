@@ -10,13 +10,13 @@ from safetensors.torch import load_file
 import samestep
 from samestep.cli import main
 from samestep.readers.series.recording import Recording, Signal
-from samestep.readers.series.windows import Windows
-from samestep.tasks.series import filter_bank, fixed_heads
-from samestep.tasks.series.card import Card
+from samestep.readers.series.signal.windows import Windows
+from samestep.tasks.series.closed_form import filter_bank, fixed_heads
+from samestep.tasks.series.closed_form.cv_groups import Units, choose_windows
+from samestep.tasks.series.closed_form.mix import Mix
+from samestep.tasks.series.config import Card
 from samestep.tasks.series.data import Examples
-from samestep.tasks.series.mix import Mix
 from samestep.tasks.series.model import Classifier
-from samestep.tasks.series.units import Units, choose_windows
 
 SMALL = ("--width", 16, "--layers", 1, "--heads", 2)
 MODEL_CONFIG = Card(("x",), (0.0,), (1.0,), 4, 16, 1, 2, classes=("a", "b"))

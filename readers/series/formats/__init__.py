@@ -1,0 +1,1 @@
+"""The files of archives, NumPy and EEG recorders, and those that lie beside them."""

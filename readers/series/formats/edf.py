@@ -1,0 +1,123 @@
+"""EDF and BDF, the formats of EEG and sleep recorders."""
+
+import re
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from samestep.readers.series.formats.companions import BAD_CHANNELS, channel_table, scoring_file
+from samestep.readers.series.recording import Array, Event, Found, Gap, Recording, Signal, listed
+from samestep.readers.series.signal.channels import asked_for, find_channel
+from samestep.readers.series.signal.electrodes import is_on_scalp
+from samestep.readers.series.signal.events import Events, annotate, marked
+from samestep.readers.series.tables.columns import is_bookkeeping, may_be_bookkeeping
+from samestep.readers.tables.table import distinct_names, plain_name
+from samestep.utils.errors import BadExample, require
+
+# By lower-case unit. Some recorders write all capitals, and none measures megavolts.
+_TO_MICROVOLTS = {"v": 1e6, "volt": 1e6, "mv": 1e3, "millivolt": 1e3, "nv": 1e-3, "nanovolt": 1e-3}
+_MICROVOLTS = re.compile(r"(u|micro|[^ -~]+.?)v(olt)?")  # the Greek mu comes in every encoding
+_TRIGGERS = ("status", "trigger", "marker", "eventmarker", "events")  # --channels does not count their positions
+
+
+def read_edf(path: Path, chosen: tuple[str, ...], events: Events) -> Found:
+    edfio = require("edfio", "edfio", f"Reading {path.name}")
+    found = Found()
+    kinds, bad = channel_table(path)
+    try:
+        with warnings.catch_warnings(record=True) as complaints:
+            warnings.simplefilter("always")
+            read = edfio.read_bdf if path.suffix.lower() == ".bdf" else edfio.read_edf
+            edf = read(path, header_encoding="latin-1")
+            signals = dict(zip(distinct_names(each.label for each in edf.signals), edf.signals, strict=True))
+            trigger = _trigger(path, list(signals), events)
+            if not (names := [name for name in _channels(signals, chosen, kinds) if name != trigger]):
+                raise BadExample(str(path), "holds only annotations or triggers, and no signal")
+            fastest = max((signals[name] for name in names), key=lambda each: each.sampling_frequency)
+            rate = float(fastest.sampling_frequency)
+            values = np.empty((len(names), len(fastest.digital)), np.float32)
+            for column, name in enumerate(names):
+                data, own_rate = _in_microvolts(name, signals[name], found.notes), signals[name].sampling_frequency
+                if own_rate != rate:
+                    found.notes.append(f"{name} is interpolated from {own_rate:g} to {rate:g} Hz.")
+                    data = np.interp(np.arange(values.shape[1]) / rate, np.arange(len(data)) / own_rate, data)
+                values[column] = np.nan if name in bad else data
+            recording = Recording(Signal(values, "ct"), tuple(names), str(path), rate=rate)
+            if "DF+D" in edf.reserved:
+                recording.gaps = _gaps(edf, fastest.samples_per_data_record)
+            _annotate(recording, edfio.read_edf(other) if (other := scoring_file(path)) else edf, events, found)
+            if trigger:
+                recording.events = _triggers(signals[trigger], rate)
+    except (OSError, ValueError, IndexError, ArithmeticError, UnboundLocalError) as error:
+        raise BadExample(str(path), f"is not an intact EDF file ({error})") from None
+    found.notes += dict.fromkeys(f"{path}: {complaint.message}" for complaint in complaints)
+    unused = [name for name in signals if name not in names]
+    if unused:
+        found.notes.append(f"Signals ignored as inputs: {listed(unused, 200)}.")
+    if set(bad) & set(names):
+        found.notes.append(BAD_CHANNELS)
+    found.recordings.append(recording)
+    return found
+
+
+def _trigger(path: Path, names: list[str], events: Events) -> str | None:
+    if events.column is None:
+        return None
+    if (found := find_channel(events.column, names)) is None:
+        raise BadExample(str(path), f"has no channel '{events.column}' (found: {listed(names, 200)}). Check --events.")
+    return names[found]
+
+
+def _triggers(signal: Any, rate: float) -> tuple[Event, ...]:
+    codes = signal.data.round().astype(int)
+    if plain_name(signal.label) == "status":
+        codes &= 0xFFFF  # above these bits, BioSemi reports on the amplifier
+    return tuple(each.scaled(rate / signal.sampling_frequency) for each in marked(codes))
+
+
+def _annotate(recording: Recording, edf: Any, events: Events, found: Found) -> None:
+    """Damaged annotations cost the recording only if they are its classes."""
+    try:
+        spans = [(each.onset, each.duration or 0, each.text) for each in edf.annotations]
+    except ValueError as error:
+        if events.is_annotations:
+            raise
+        found.notes.append(f"warning: the annotations of {recording.file} cannot be read ({error}).")
+        return
+    annotate(recording, recording.in_samples(spans), events.is_annotations)
+
+
+def _gaps(edf: Any, samples: int) -> tuple[Gap, ...]:
+    """Each data record of `samples` starts its annotations with its own time, which edfio has no public name for."""
+    records = edf._timekeeping_signal.digital.reshape(edf.num_data_records, -1)
+    starts = np.array([float(record.tobytes().partition(b"\x14")[0]) for record in records])
+    lost = ((starts - starts[0]) / edf.data_record_duration - np.arange(len(starts))) * samples
+    return tuple(Gap(int(at) * samples, float(lost[at])) for at in np.flatnonzero(np.diff(lost) > 0.5) + 1)
+
+
+def _channels(signals: dict[str, Any], chosen: tuple[str, ...], kinds: dict[str, str]) -> list[str]:
+    if not chosen:
+        names = [name for name in signals if not _is_bookkeeping(name, signals[name])]
+        return [name for name in names if kinds.get(name, "eeg") in ("eeg", "seeg", "ecog", "dbs")] or names
+    names = [name for name in signals if plain_name(name) in map(plain_name, chosen)]
+    if len(names) == len(chosen):
+        return names
+    spelled = [] if "," in "".join(chosen) else asked_for(list(signals), chosen)  # it decides the sampling rate
+    return spelled or [name for name in signals if plain_name(name) not in _TRIGGERS]
+
+
+def _is_bookkeeping(name: str, signal: Any) -> bool:
+    """An electrode's name settles it, and saves a pass over a day of samples."""
+    return not (is_on_scalp(name) and not may_be_bookkeeping(name)) and is_bookkeeping(name, signal.data)
+
+
+def _in_microvolts(name: str, signal: Any, notes: list[str]) -> Array:
+    unit = signal.physical_dimension.strip("\0 []()")
+    spelling = unit.lower().removesuffix("s")
+    if not unit:
+        notes.append(f"warning: {name} has no unit, so its values are read as stored, and may not be microvolts.")
+    elif spelling not in _TO_MICROVOLTS and not _MICROVOLTS.fullmatch(spelling):
+        notes.append(f"{name} is in {unit}, and is not converted to microvolts.")
+    return np.asarray(signal.data * _TO_MICROVOLTS[spelling] if spelling in _TO_MICROVOLTS else signal.data)

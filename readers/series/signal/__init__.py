@@ -1,0 +1,1 @@
+"""What is done to recordings once they are read: channels, filters, events and windows."""

@@ -1,0 +1,1 @@
+"""Recordings in tables and sensor logs."""

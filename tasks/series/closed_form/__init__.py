@@ -1,0 +1,1 @@
+"""The fixed heads: features without parameters, and the ridge regressions that are fitted to them."""

@@ -1,0 +1,67 @@
+"""What a saved model says about itself in samestep.json. Reading it needs no torch."""
+
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from samestep.readers.series.options import WindowOptions
+from samestep.readers.series.signal.events import Events
+from samestep.readers.series.signal.preprocessing import Preprocessing
+from samestep.utils.saved import MODEL_CONFIG, read_model_config, reading_model, write_model_config
+
+
+@dataclass(frozen=True)
+class Card:
+    channels: tuple[str, ...]
+    mean: tuple[float, ...]  # of each channel, in the training recordings' units
+    std: tuple[float, ...]
+    patch: int
+    width: int = 64
+    layers: int = 2
+    heads: int = 4
+    window: int = 0  # 0: each recording is one window
+    stride: int = 0
+    rate: float | None = None  # the sampling rate in Hz of what the model sees, where it is known
+    selected: tuple[str, ...] = ()  # --channels
+    classes: tuple[str, ...] = ()  # none in a pre-trained model
+    # The fixed heads: the window length that they were made for, and how many training windows they keep.
+    bank_length: int = 0
+    landmarks: int = 0
+    target: tuple[float, ...] = ()  # of a regressor, in place of classes: the training targets' mean and deviation
+    preprocessing: Preprocessing = field(default=Preprocessing(), kw_only=True)
+    events: Events = field(default=Events(), kw_only=True)
+    # The median length of the stretches of one class, if training cut longer recordings into such.
+    stretch: int = field(default=0, kw_only=True)
+    features: tuple[str, ...] = field(default=(), kw_only=True)  # the fixed heads; landmarks without any are a bank's
+    hop: int = field(default=1, kw_only=True)  # samples between the places where filters are applied
+    kernel_groups: int = field(default=6, kw_only=True)  # at each scale of a filter bank
+    within_length: int = field(default=0, kw_only=True)  # the window length that the `within` features were made for
+
+    @property
+    def outputs(self) -> int:
+        """One for each class, or for the target. A pre-trained model has none."""
+        return 1 if self.target else len(self.classes)
+
+    def cutting(self, window: int | str | None, stride: int | str | None) -> WindowOptions:
+        """Windows as in training, unless the user says otherwise."""
+        return (
+            WindowOptions(self.window, stride or self.stride or None)
+            if window is None
+            else WindowOptions(window, stride)
+        )
+
+    def write(self, folder: Path) -> None:
+        write_model_config(folder, "series", **asdict(self))
+
+    @classmethod
+    def read(cls, folder: Path) -> "Card":
+        saved = read_model_config(folder, "series")
+        given = {field.name: saved[field.name] for field in fields(cls) if field.name in saved}
+        with reading_model(folder / MODEL_CONFIG):
+            given["preprocessing"] = Preprocessing.of(saved.get("preprocessing", {"rate": saved.get("rate")}))
+            given["events"] = Events(**{name: _tuple(value) for name, value in saved.get("events", {}).items()})
+            return cls(**{name: _tuple(value) for name, value in given.items()})
+
+
+def _tuple(value: Any) -> Any:
+    return tuple(value) if isinstance(value, list) else value

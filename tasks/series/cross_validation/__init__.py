@@ -1,0 +1,1 @@
+"""--folds, and whether a starting model has seen the held-out data."""

@@ -1,0 +1,157 @@
+"""--folds. Each fold is an ordinary run under folds/, whose test data is the held-out part, so it resumes like one."""
+
+import json
+import shutil
+from collections.abc import Callable, Hashable, Set
+from dataclasses import asdict, dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+from accelerate import Accelerator
+
+from samestep.engine import start_run, starting_model
+from samestep.engine.toolkit import borrowed_globals, describe_values, different_run, on_main, run_folder, write_config
+from samestep.tasks.series.cross_validation import leakage as exposure
+from samestep.tasks.series.options import FoldOptions, SeriesOptions
+from samestep.tasks.series.splits import Splits
+from samestep.utils.errors import UserError
+from samestep.utils.files import checksum, read_json, write_if_changed
+from samestep.utils.logger import Logger
+from samestep.utils.options.parsing import parse_options
+from samestep.utils.outputs import check_outputs, claim_run_files
+from samestep.utils.saved import WEIGHTS
+
+Options = TypeVar("Options", bound=SeriesOptions)
+FOLDS = "folds"
+_FILES = (FOLDS, "folds.csv", "pictures/cv_*.png", "cv_groups.csv")
+_FINISHED = "finished.json"
+# A repeated pre-training takes these from the run that repeats it, since both are in one launch.
+_OF_THE_LAUNCH = ("num_workers", "mixed_precision", "bitwise", "deterministic", "report_to")
+
+
+@dataclass
+class Fold:
+    folder: Path
+    splits: Splits
+    source: Path | None  # the model that it started from
+
+
+def cross_validate(
+    args: FoldOptions,
+    splits: Splits,
+    logger: Logger,
+    finetune: Callable[[Any, Splits, Accelerator, Logger], None],
+    pretrain: Callable[[Any, Set[Hashable]], None],
+    pretrain_options: type[SeriesOptions],
+) -> list[Fold]:
+    """Train and test each fold that is not finished. The run's own model comes out as it would without them."""
+    assert args.folds
+    accelerator, parts = logger.accelerator, splits.folds(args.folds)
+    pretraining = _pretraining(args, pretrain_options) if args.repeat_pretraining else None
+    on_main(accelerator, lambda: _open(args, parts, logger), f"write to {logger.folder}")
+
+    def run(number: int, part: Splits) -> Fold:
+        repeated = _inside(pretraining, f"pretrain-{number}", args) if pretraining else None
+        start = repeated.checkpoint_dir if repeated else args.pretrained_weights
+        own = _inside(args, f"fold-{number}", test_data=(), pretrained_weights=start)
+        folder, title = Path(own.checkpoint_dir).expanduser(), f"Fold {number} of {args.folds}"
+        mark, state = folder / _FINISHED, _describe(args, pretraining, part)
+        if on_main(accelerator, lambda: _is_finished(mark, state), f"read {folder}"):
+            logger.log_messages(f"{title} is finished.")
+            return Fold(folder, part, starting_model(own))
+        logger.log_messages(f"\n{title}, in {folder}")
+        if repeated:
+            pretrain(repeated, set().union(*exposure.traces(part.test.recordings)))
+        fold_accelerator, fold_logger = start_run(own)
+        part.report(fold_logger)
+        finetune(own, part, fold_accelerator, fold_logger)
+        on_main(accelerator, lambda: write_if_changed(mark, json.dumps(state) + "\n"), f"write {mark}")
+        return Fold(folder, part, starting_model(own))
+
+    try:
+        with borrowed_globals(accelerator.device):
+            folds = [run(number, part) for number, part in enumerate(parts, 1)]
+    finally:
+        for folder in logger.folder.glob(f"{FOLDS}/*"):
+            run_folder.unlock(folder)
+    if args.refit:
+        logger.log_messages("\nThe run's own model, on all of the training data")
+    return folds
+
+
+def _inside(options: Options, name: str, run: SeriesOptions | None = None, **changes: Any) -> Options:
+    """The options of a run under `run`'s folds/. They are copied as they are, with the defaults that the data set."""
+    folder = Path((run or options).checkpoint_dir) / FOLDS / name
+    changes |= {"checkpoint_dir": str(folder), "start_epoch": None, "push_to_hub": None, "hub_public": False}
+    return options.with_values(**asdict(options) | changes)
+
+
+def _pretraining(args: FoldOptions, kind: type[SeriesOptions]) -> SeriesOptions:
+    """Its own validation and test data are left out, so that all it reads has a known group."""
+    source = starting_model(args)
+    assert source
+    config = source.parent / "config.yaml"
+    try:
+        options = parse_options(kind, ["--config", str(config)])
+        if not options.train_data:
+            raise UserError("It has no train_data.")
+    except UserError as error:
+        raise UserError(
+            f"--repeat_pretraining needs --pretrained_weights to be a run folder of `samestep train pretrain`, with "
+            f"its config.yaml. {error}"
+        ) from None
+    shared = (*_OF_THE_LAUNCH, "micro_batch_size") if args.bitwise else _OF_THE_LAUNCH
+    changes = {name: getattr(args, name) for name in shared}
+    return options.with_values(**changes, val_data=(), test_data=(), group=args.group or options.group)
+
+
+def _open(args: FoldOptions, parts: list[Splits], logger: Logger) -> None:
+    folder = logger.folder
+    check_outputs("--checkpoint_dir", [folder / FOLDS], [*args.train_data, *filter(None, [starting_model(args)])])
+    config = folder / "config.yaml"
+    if args.start_epoch is None and run_folder.list_checkpoints(folder) and config.exists():
+        # The run's own model would be refused too, but only after all of the folds.
+        before = yaml.safe_load(config.read_bytes()).get("folds", args.folds)
+        if before != args.folds:
+            raise different_run(folder, f"--folds was {before} and is now {args.folds}")
+    claim_run_files(folder, _FILES)
+    if args.start_epoch == 0:
+        _set_aside(logger)
+    if not any(folder.glob(f"{FOLDS}/*/checkpoints")):
+        if not run_folder.list_checkpoints(folder):
+            write_config(args, folder)
+        held = [(number, each) for number, part in enumerate(parts, 1) for each in part.test.recordings]
+        rows = dict.fromkeys((number, each.group or "", each.file, each.id) for number, each in held)
+        logger.log_table("folds", ["fold", "group", "file", "id"], rows)
+
+
+def _set_aside(logger: Logger) -> None:
+    """All at once, or a restart that is stopped would go on with the old run's later folds."""
+    folder = logger.folder
+    if (folder / FOLDS).exists():
+        aside = next(path for n in count(1) if not (path := folder / "set_aside" / f"{FOLDS}-{n}").exists())
+        aside.parent.mkdir(exist_ok=True)
+        shutil.move(folder / FOLDS, aside)
+        logger.log_messages(f"Set the folds aside in {aside}.")
+    run_folder.set_aside(logger, 0)
+    (folder / run_folder.RESULTS).unlink(missing_ok=True)
+
+
+def _describe(args: FoldOptions, pretraining: SeriesOptions | None, part: Splits) -> dict[str, str]:
+    source = starting_model(args)
+    options = [asdict(each) | dict.fromkeys(("config", "start_epoch", "refit")) for each in (args, pretraining) if each]
+    return {
+        "options": describe_values([json.dumps(options, default=str)]),
+        "data": describe_values([each.fingerprint for each in (part.train, *part.scored.values())]),
+        "start": checksum(source / WEIGHTS) if source else "",
+    }
+
+
+def _is_finished(mark: Path, state: dict[str, str]) -> bool:
+    """A short cut past building the model. After any change, the fold's run itself decides what that means."""
+    if read_json(mark) == state and mark.with_name(run_folder.RESULTS).exists():
+        return True
+    mark.unlink(missing_ok=True)
+    return False
