@@ -9,12 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.harness import BenchOptions, Clock, compare, spread, train
-from samestep.tasks.mesh.options import MAX_FACES
-from samestep.tasks.mesh.tokenization.walks import PAD, Encoding
+from samestep.tasks.mesh.options import MAX_FACES, Tokenization
+from samestep.tasks.mesh.tokenization.walks import PAD
 from samestep.train.mesh import Options as RunOptions
 from samestep.utils.script import run_script
 
-COMPACT, NINE, PLAIN = "samestep, compact encoding", "samestep, nine tokens a face", "plain loop, padded to the longest"
+COMPACT, NINE, PLAIN = (
+    "samestep, compact tokenization",
+    "samestep, nine tokens a face",
+    "plain loop, padded to the longest",
+)
 
 
 @dataclass
@@ -41,24 +45,26 @@ def write_cylinders(folder: Path, count: int = 256, most_faces: int = MAX_FACES)
     return folder
 
 
-def _set_up(options: Options, clock: Clock, encoding: Encoding) -> tuple[Any, Any, Any, Any]:
+def _set_up(options: Options, clock: Clock, tokenization: Tokenization) -> tuple[Any, Any, Any, Any]:
     from samestep.engine import start_run
     from samestep.tasks.mesh.building import build_model
     from samestep.tasks.mesh.data import MeshDataset
-    from samestep.tasks.mesh.reader import load_splits
+    from samestep.tasks.mesh.reader import load_sets
 
     data = options.data or write_cylinders(clock.folder / "cylinders")
     shared = {name: getattr(options, name) for name in ("max_faces", "batch_size", "width", "layers", "heads")}
-    args = RunOptions(train_data=(str(data),), val_fraction=0, tokenization=encoding, **shared, **clock.run_options())
+    args = RunOptions(
+        train_data=(str(data),), val_fraction=0, tokenization=tokenization, **shared, **clock.run_options()
+    )
     accelerator, logger = start_run(args)
     model = build_model(args)
-    return args, accelerator, model, MeshDataset(load_splits(args, logger)[0], model.encoding, augment=args)
+    return args, accelerator, model, MeshDataset(load_sets(args, logger)["train"], model.tokenization, augment=args)
 
 
-def _ours(options: Options, clock: Clock, encoding: Encoding) -> None:
+def _ours(options: Options, clock: Clock, tokenization: Tokenization) -> None:
     from samestep.engine import build_optimizer, make_loader
 
-    args, accelerator, model, dataset = _set_up(options, clock, encoding)
+    args, accelerator, model, dataset = _set_up(options, clock, tokenization)
     train(clock, args, model, accelerator, build_optimizer(args, model), make_loader(dataset, model.packer))
 
 

@@ -44,7 +44,7 @@ def _score(model: Any, dataset: Any, tries: int, index: int) -> dict[str, list[f
 
     from samestep.tasks.mesh.generation.sampling import Sampling
     from samestep.tasks.mesh.points.remeshing import remesh
-    from samestep.tasks.mesh.simplify import simplify
+    from samestep.tasks.mesh.store import simplify
 
     truth, points = dataset.meshes.triangles(index), dataset.cloud(index)
     meshes = {"the true mesh": truth}

@@ -31,7 +31,7 @@ def main(options: Options) -> None:
 
     from samestep.readers.splits.policy import load
     from samestep.tasks.common.inference import batches, pick_device
-    from samestep.tasks.mesh.distances import quality
+    from samestep.tasks.mesh.generation.evaluation import quality
     from samestep.tasks.mesh.generation.sampling import Sampling, sample_batch
     from samestep.tasks.mesh.reader import MeshReader
     from samestep.tasks.mesh.saving import open_model

@@ -93,8 +93,8 @@ def main(args: Options) -> None:
         result = remesh(model, points, sampling, args.tries)
         try:
             write_mesh(out / f"{stem}.obj", result.vertices, result.faces)
-            with replacing_file(out / f"{stem}.png") as picture:
-                comparison_sheet([(points, result.triangles, printable(path.name))], size=400).save(picture)
+            with replacing_file(out / f"{stem}.png") as temporary:
+                comparison_sheet([(points, result.triangles, printable(path.name))], size=400).save(temporary)
         except OSError as error:
             raise UserError(f"--out {out} cannot be written to: {error.strerror}. Name another folder.") from None
         print(f"{out / stem}.obj: {result.label}, Chamfer distance {result.chamfer:.5f}", flush=True)
@@ -102,7 +102,7 @@ def main(args: Options) -> None:
     if not written:
         raise UserError(f"None of the {len(paths):,} files can be used; the warnings above say why.")
     left_out = f" {len(paths) - written:,} files were left out." if written < len(paths) else ""
-    print(f"Wrote {written:,} meshes to {out}, each with a picture beside it.{left_out}")
+    print(f"Wrote {written:,} meshes to {out}, each with an image beside it.{left_out}")
 
 
 def _stems(paths: Sequence[Path]) -> list[str]:

@@ -22,7 +22,7 @@ class Options(MeshOptions):
 
 def main(args: Options) -> None:
     from samestep.engine import build_optimizer, do_test, do_train, make_loader, start_run, starting_model
-    from samestep.tasks.mesh.building import build_model, build_points_model
+    from samestep.tasks.mesh.building import build_model
     from samestep.tasks.mesh.data import MeshDataset
     from samestep.tasks.mesh.model import MeshModel
     from samestep.tasks.mesh.points.data import PointsDataset, pack
@@ -36,7 +36,7 @@ def main(args: Options) -> None:
     train_meshes = sets.pop("train")
 
     def load(source: Path | None) -> MeshModel | PointsModel:
-        model = build_points_model(args, source) if args.condition == "points" else build_model(args, source)
+        model = build_model(args, source)
         model.training_meshes = train_meshes
         return model
 
@@ -45,7 +45,7 @@ def main(args: Options) -> None:
     def loader(meshes: Meshes, training: bool = False) -> Any:
         if isinstance(model, PointsModel):
             return make_loader(PointsDataset(meshes, args, training), pack)
-        return make_loader(MeshDataset(meshes, model.encoding, augment=args if training else None), model.packer)
+        return make_loader(MeshDataset(meshes, model.tokenization, augment=args if training else None), model.packer)
 
     train = loader(train_meshes, training=True)
     scored = {key: loader(meshes) for key, meshes in sets.items()}

@@ -208,7 +208,7 @@ def _mesh_parts(options: Options, settings: dict[str, Any]) -> dict[str, Any]:
 
     from samestep.tasks.mesh.building import build_model
     from samestep.tasks.mesh.data import MeshDataset
-    from samestep.tasks.mesh.reader import load_splits
+    from samestep.tasks.mesh.reader import load_sets
     from samestep.tasks.mesh.tokenization.walks import PAD
     from samestep.train.mesh import Options as MeshOptions
     from samestep.utils.options.parsing import parse_options
@@ -225,7 +225,7 @@ def _mesh_parts(options: Options, settings: dict[str, Any]) -> dict[str, Any]:
         return {"input_ids": tokens, "labels": tokens.masked_fill(tokens == PAD, -100), "use_cache": False}
 
     logger = mock.Mock()  # what the reader has to say is of no use here
-    meshes = MeshDataset(load_splits(args, logger)[0], args.tokenization, augment=args)
+    meshes = MeshDataset(load_sets(args, logger)["train"], args.tokenization, augment=args)
     return {"model": decoder, "train_dataset": meshes, "data_collator": collate}
 
 

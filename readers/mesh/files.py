@@ -54,11 +54,20 @@ def _check_file(path: Path, suffixes: tuple[str, ...], kinds: str) -> None:
         raise ValueError("the file is empty")
     if start.startswith(b"version https://git-lfs"):
         raise ValueError("it is a Git LFS pointer; run git lfs pull")
+    if start.startswith((b"PK\3\4", b"\x1f\x8b\x08")):
+        raise ValueError("it is a zip or gzip archive; unpack it")
 
 
 def _read_polygons(path: Path, points: bool) -> Polygons:
-    readers = {".obj": read_obj, ".off": read_off, ".stl": _read_stl, ".glb": _read_glb, ".gltf": _read_gltf}
-    return read_ply(path, points) if path.suffix.lower() == ".ply" else readers[path.suffix.lower()](path)
+    suffix = path.suffix.lower()
+    if suffix == ".ply":
+        return read_ply(path, points)
+    if suffix == ".glb":
+        return _read_scene(glb_bytes(path), suffix)
+    if suffix == ".gltf":
+        data, buffers = gltf_bytes(path)
+        return _read_scene(data, suffix, buffers)
+    return {".obj": read_obj, ".off": read_off, ".stl": _read_stl}[suffix](path)
 
 
 def read_archive(
@@ -152,15 +161,6 @@ def _read_stl(path: Path) -> Polygons:
     if b"endsolid" not in data.lower():
         raise ValueError("it is cut short, or is not STL")
     return _read_scene(b"\n".join(data.decode("ascii", "ignore").encode().splitlines()), ".stl")
-
-
-def _read_glb(path: Path) -> Polygons:
-    return _read_scene(glb_bytes(path), ".glb")
-
-
-def _read_gltf(path: Path) -> Polygons:
-    data, buffers = gltf_bytes(path)
-    return _read_scene(data, ".gltf", buffers)
 
 
 def _read_scene(data: bytes, suffix: str, buffers: dict[str, bytes] | None = None) -> Polygons:

@@ -6,7 +6,7 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from samestep.readers.io.paths import resolve_path
-from samestep.utils.decoding import read_text
+from samestep.readers.mesh.polygon_files import read_ascii
 
 _COMPRESSIONS = {"KHR_draco_mesh_compression", "EXT_meshopt_compression", "KHR_meshopt_compression"}
 _TRIANGLE_FAN = 6
@@ -51,7 +51,7 @@ def buffer_files(path: Path) -> list[Path]:
 
 def _header(path: Path) -> dict[str, Any]:
     try:
-        header = json.loads(read_text(path))
+        header = json.loads(read_ascii(path))
     except json.JSONDecodeError as error:
         raise ValueError(f"it is cut short, or is not glTF (line {error.lineno}: {error.msg})") from None
     if not isinstance(header, dict):

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from samestep.readers.mesh.polygon_files import read_ascii
 from samestep.readers.tables.delimited import DELIMITERS, split_rows
-from samestep.utils.decoding import read_text
 
 Points = tuple[NDArray[np.float64], list[str]]
 _MOST_TITLE_LINES = 20
@@ -38,7 +38,7 @@ def read_xyz(path: Path) -> Points:
     """The first three columns, or those that a header calls x, y and z. A title or a count may come first."""
     points: list[list[float]] = []
     columns, others = [0, 1, 2], None
-    for number, cells in _rows(read_text(path).rstrip("\x1a\0").split("\n")):
+    for number, cells in _rows(read_ascii(path).split("\n")):
         try:
             points.append([float(cells[column].replace(",", ".").replace("\N{MINUS SIGN}", "-")) for column in columns])
             others = _further_columns(len(cells)) if others is None else others

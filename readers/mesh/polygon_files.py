@@ -4,6 +4,7 @@ trimesh cuts polygons into fans as it reads them, which is wrong for concave one
 binary PLY that mixes triangles with quads. Each parser here raises ValueError with a reason that a user can act on.
 """
 
+import codecs
 import io
 import re
 import struct
@@ -14,8 +15,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-
-from samestep.utils.decoding import read_text
 
 Polygons = tuple[NDArray[np.float64], list[list[int]]]
 _Element = tuple[str, int, dict[str, list[str]]]  # name, count, and each property's types
@@ -29,10 +28,17 @@ _CUT_SHORT = "it ends before all of its vertices and faces are given"
 _TOO_LONG = "it holds more data than its header declares; export it again"
 
 
+def read_ascii(path: Path) -> str:
+    """A text file of which only the ASCII matters, so that no stray byte in a comment or a name makes it unreadable."""
+    with path.open("rb") as file:
+        is_utf_16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    return path.read_text("utf-16" if is_utf_16 else "utf-8-sig", errors="replace").rstrip("\x1a\0")
+
+
 def _lines(path: Path) -> Iterator[tuple[int, list[str]]]:
     """The words of each line that has any, without comments, and with continued lines joined."""
     words: list[str] = []
-    for number, line in enumerate(read_text(path).rstrip("\x1a\0").split("\n"), 1):
+    for number, line in enumerate(read_ascii(path).split("\n"), 1):
         text = line.partition("#")[0].rstrip()
         words += text.removesuffix("\\").split()
         # The name of a material or a folder may end with a backslash too.

@@ -44,15 +44,15 @@ class Listing:
     notes: list[str] = field(default_factory=list)
 
 
-def list_meshes(path: Path, text_column: str | None = None) -> Listing:
+def list_meshes(path: Path, encoding: str, text_column: str | None = None) -> Listing:
     """A folder means every mesh under it, and its metadata files describe them. A table means only its own rows."""
     listing = Listing()
     if path.is_dir():
-        _list_folder(path, text_column, listing)
+        _list_folder(path, encoding, text_column, listing)
     elif not path.exists():
         raise UserError(f"{path} does not exist. Name a folder of 3D models, a table that lists them, or one model.")
     elif path.suffix.lower() in TABLE_SUFFIXES:
-        listing.files += _rows(path, None, text_column, listing)
+        listing.files += _rows(path, None, encoding, text_column, listing)
     else:
         listing.files.append(MeshFile(path, path.name))
     if not listing.files:
@@ -74,12 +74,12 @@ def list_shapes(paths: Sequence[Path]) -> list[Path]:
     return list(found.values())
 
 
-def _list_folder(folder: Path, text_column: str | None, listing: Listing) -> None:
+def _list_folder(folder: Path, encoding: str, text_column: str | None, listing: Listing) -> None:
     paths = [folder / name for name in walk(folder)]
     tables = [path for path in paths if path.name.lower() in METADATA_NAMES]
     if text_column and not tables:
         raise UserError(f"{folder} has no metadata.csv to take --text_column {text_column} from.")
-    described = [file for table in tables for file in _rows(table, folder, text_column, listing)]
+    described = [file for table in tables for file in _rows(table, folder, encoding, text_column, listing)]
     known = {file.path.resolve() for file in described}
     rest = [path for path in paths if path.suffix.lower() in _READABLE and path.resolve() not in known]
     if tables and rest:
@@ -99,10 +99,12 @@ def _folder_split(name: str) -> str | None:
     return next(filter(None, map(split_name, name.split("/")[:-1])), None)
 
 
-def _rows(path: Path, folder: Path | None, text_column: str | None, listing: Listing) -> Iterator[MeshFile]:
+def _rows(
+    path: Path, folder: Path | None, encoding: str, text_column: str | None, listing: Listing
+) -> Iterator[MeshFile]:
     """`folder` is the one that the user named, if not the table itself."""
     root = folder or path.parent
-    table = open_table(path, expect=(*_FILE_COLUMNS, *_TEXT_COLUMNS, "split"))
+    table = open_table(path, expect=(*_FILE_COLUMNS, *_TEXT_COLUMNS, "split"), encoding=encoding)
     file_key = find_column(table.columns, _FILE_COLUMNS, file=path, what="file", flag="", required=False)
     if file_key is None:
         raise UserError(f"{path} needs a column file_name with each mesh's path (found: {', '.join(table.columns)}).")

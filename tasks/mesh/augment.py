@@ -2,6 +2,7 @@
 
 import random
 
+from samestep.tasks.mesh.options import AugmentationOptions
 from samestep.tasks.mesh.tokenization.grid import Floats
 
 TURNS = 8
@@ -16,6 +17,10 @@ def turn(triangles: Floats, way: int) -> Floats:
     return triangles[:, ::-1] if way.bit_count() % 2 else triangles
 
 
-def stretch(triangles: Floats) -> Floats:
-    """MeshXL's augmentation."""
-    return triangles * [random.uniform(0.75, 1.25) for _ in range(3)]
+def augment(triangles: Floats, args: AugmentationOptions) -> Floats:
+    """A random turn, and MeshXL's stretch. Where neither is drawn, the result is the same array."""
+    if args.turn and (way := random.randrange(TURNS)):
+        triangles = turn(triangles, way)
+    if random.random() < args.stretch:
+        triangles = triangles * [random.uniform(0.75, 1.25) for _ in range(3)]
+    return triangles

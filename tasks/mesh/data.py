@@ -7,18 +7,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import xxhash
+from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
-from samestep.tasks.mesh.augment import TURNS, stretch, turn
-from samestep.tasks.mesh.options import MeshOptions
+from samestep.tasks.mesh.augment import augment
+from samestep.tasks.mesh.options import AugmentationOptions, Tokenization
 from samestep.tasks.mesh.store import Meshes
 from samestep.tasks.mesh.tokenization.grid import Ints, to_grid
-from samestep.tasks.mesh.tokenization.walks import PAD, Encoding, encode
+from samestep.tasks.mesh.tokenization.walks import PAD, encode
 
 IGNORED = -100
-# Matrix kernels are chosen, and on a CPU built, for each new shape. A little filler makes the shapes repeat.
-ROW_MULTIPLE = 64
+# Matrix kernels are chosen, and on a CPU built, for each new shape. A little padding makes the shapes repeat.
+_ROW_MULTIPLE = 64
+_PADDING = {"tokens": PAD, "targets": IGNORED, "allowed": True}  # and 0 in the other arrays
 
 
 class Example(NamedTuple):
@@ -28,29 +29,24 @@ class Example(NamedTuple):
     text: str
 
 
-def fingerprint(meshes: Meshes) -> str:
-    return xxhash.xxh3_128_hexdigest(meshes.column("content").tobytes())
-
-
 class MeshDataset(Dataset[Example]):
-    def __init__(self, meshes: Meshes, encoding: Encoding, augment: MeshOptions | None = None) -> None:
-        self.meshes, self.encoding, self.augment = meshes, encoding, augment
-        self.fingerprint = fingerprint(meshes)
-        self.lengths = meshes.face_counts
+    def __init__(self, meshes: Meshes, tokenization: Tokenization, augment: AugmentationOptions | None = None) -> None:
+        self.meshes, self.tokenization, self.augment = meshes, tokenization, augment
+        self.fingerprint, self.lengths = meshes.fingerprint, meshes.face_counts
 
     def __len__(self) -> int:
         return len(self.meshes)
 
     def __getitem__(self, index: int) -> Example:
         faces, text = self.meshes.faces(index), self.meshes.text(index)
-        if args := self.augment:
-            way, stretched = random.randrange(TURNS) if args.turn else 0, random.random() < args.stretch
-            if way or stretched:
-                triangles = turn(self.meshes.triangles(index), way)
-                changed = to_grid(stretch(triangles) if stretched else triangles)
-                faces = changed if len(changed) else faces  # a sliver may vanish
-            text = "" if random.random() < args.text_dropout else text
-        return Example(*encode(faces, self.encoding), len(faces), text)
+        if self.augment:
+            triangles = self.meshes.triangles(index)
+            changed = augment(triangles, self.augment)
+            if changed is not triangles and len(on_grid := to_grid(changed)):  # a sliver may vanish
+                faces = on_grid
+            if random.random() < self.augment.text_dropout:
+                text = ""
+        return Example(*encode(faces, self.tokenization), len(faces), text)
 
 
 @dataclass(frozen=True)
@@ -61,22 +57,32 @@ class Packer:
     tokenizer: Any = None
 
     def __call__(self, examples: Sequence[Example]) -> dict[str, Any]:
-        lengths = [self.prefix + len(example.context) for example in examples]
-        starts = np.cumsum([0, *lengths])
-        filler = int(-starts[-1] % ROW_MULTIPLE)  # attends only to itself, and has no targets
-        size = starts[-1] + filler
-        tokens, targets, positions = np.full(size, PAD), np.full(size, IGNORED), np.zeros(size, np.int64)
-        context = np.zeros((size, examples[0].context.shape[1]), np.int64)
-        for example, start, length in zip(examples, starts, lengths, strict=False):
-            span = slice(start + self.prefix, start + length)
-            tokens[span], targets[span], context[span] = example.tokens[:-1], example.tokens[1:], example.context
-            positions[start : start + length] = np.arange(length)
-        arrays = {"tokens": tokens, "targets": targets, "positions": positions, "context": context}
-        batch: dict[str, Any] = {name: torch.from_numpy(array) for name, array in arrays.items()}
-        batch["lengths"] = [*lengths, filler] if filler else lengths
-        batch["token_count"] = sum(len(example.context) for example in examples)
-        batch["face_count"] = sum(example.faces for example in examples)
+        meshes = [
+            {"tokens": each.tokens[:-1], "targets": each.tokens[1:], "context": each.context} for each in examples
+        ]
+        batch = pack_row(meshes, sum(example.faces for example in examples), self.prefix)
         if self.prefix:
-            batch["prefix_places"] = torch.from_numpy((starts[:-1, None] + np.arange(self.prefix)).ravel())
             batch["text"] = self.tokenizer([example.text for example in examples])
         return batch
+
+
+def pack_row(meshes: Sequence[dict[str, NDArray[Any]]], faces: int, prefix: int = 0) -> dict[str, Any]:
+    """Join each mesh's arrays, which have a row for each of its `targets`, with `prefix` free positions before each."""
+    lengths = [prefix + len(mesh["targets"]) for mesh in meshes]
+    *starts, end = np.cumsum([0, *lengths]).tolist()
+    padding = -end % _ROW_MULTIPLE  # attends only to itself, and has no targets
+    row = {"positions": np.zeros(end + padding, np.int64)}
+    for name, values in meshes[0].items():
+        row[name] = np.full((end + padding, *values.shape[1:]), _PADDING.get(name, 0), values.dtype)
+    for mesh, start, length in zip(meshes, starts, lengths, strict=True):
+        row["positions"][start : start + length] = np.arange(length)
+        for name, values in mesh.items():
+            row[name][start + prefix : start + length] = values
+    if prefix:
+        row["prefix_places"] = np.add.outer(starts, np.arange(prefix)).ravel()
+    return {
+        **{name: torch.from_numpy(values) for name, values in row.items()},
+        "lengths": [*lengths, padding] if padding else lengths,
+        "token_count": int((row["targets"] != IGNORED).sum()),
+        "face_count": faces,
+    }

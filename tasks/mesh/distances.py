@@ -1,6 +1,4 @@
-"""How a set of samples compares with a set of real meshes."""
-
-from collections.abc import Sequence
+"""Points on surfaces, and the distances between such clouds."""
 
 import numpy as np
 import torch
@@ -8,9 +6,7 @@ from scipy.spatial import KDTree
 from torch import Tensor
 
 from samestep.engine.toolkit import full_float32
-from samestep.tasks.mesh.augment import TURNS, turn
-from samestep.tasks.mesh.store import Meshes
-from samestep.tasks.mesh.tokenization.grid import Floats, Ints, areas, dequantise, to_grid
+from samestep.tasks.mesh.tokenization.grid import Floats, areas
 
 
 def surface_points(triangles: Floats, count: int, random: np.random.Generator) -> Floats:
@@ -43,36 +39,3 @@ def cloud_distances(first: Floats, second: Floats) -> tuple[float, float]:
     """The same Chamfer distance for one pair of large clouds, and their Hausdorff distance."""
     ways = [KDTree(to, balanced_tree=False).query(start)[0] for start, to in ((first, second), (second, first))]
     return sum(float(np.square(way).mean()) for way in ways), max(float(way.max()) for way in ways)
-
-
-def set_scores(distances: Floats, samples: int) -> dict[str, float]:
-    """COV, MMD and 1-NNA, from the distances within a pool that has its `samples` first and its references after."""
-    across = distances[:samples, samples:]
-    is_sample = np.arange(len(distances)) < samples
-    nearest = (distances + np.diag(np.full(len(distances), np.inf))).argmin(1)
-    return {
-        "cov": len(set(across.argmin(1))) / across.shape[1],
-        "mmd": float(across.min(0).mean()),
-        "1nna": float((is_sample[nearest] == is_sample).mean()),
-    }
-
-
-def quality(
-    samples: Sequence[Ints], references: Sequence[Ints], points: int, seed: int, device: torch.device
-) -> dict[str, float]:
-    random = np.random.default_rng(seed)
-    clouds = np.stack([surface_points(dequantise(mesh), points, random) for mesh in (*samples, *references)])
-    return set_scores(chamfer_distances(torch.tensor(clouds, dtype=torch.float32, device=device)), len(samples))
-
-
-def copy_share(samples: Sequence[Ints], training: Meshes) -> float:
-    """The share of samples with the vertices and face count of a training mesh, as it is, rotated or mirrored."""
-
-    def key(faces: Ints) -> tuple[int, bytes]:
-        return len(faces), np.unique(faces).tobytes()
-
-    known = set()
-    for index in np.flatnonzero(np.isin(training.face_counts, [len(sample) for sample in samples])).tolist():
-        triangles = training.triangles(index)
-        known |= {key(to_grid(turn(triangles, way))) for way in range(1, TURNS)} | {key(training.faces(index))}
-    return sum(key(sample) in known for sample in samples) / len(samples)

@@ -9,7 +9,7 @@ import numpy as np
 
 from samestep.readers.splits.policy import load
 from samestep.tasks.common.inspection import Cell, InspectOptions, inspect, shown, spread
-from samestep.tasks.mesh.options import MeshOptions, TokenizationOptions
+from samestep.tasks.mesh.options import MeshDataOptions, MeshOptions
 from samestep.tasks.mesh.reader import MeshReader
 from samestep.tasks.mesh.render import render
 from samestep.tasks.mesh.store import Meshes
@@ -18,17 +18,11 @@ from samestep.tasks.mesh.tokenization.walks import encode
 
 
 @dataclass
-class Options(TokenizationOptions, InspectOptions):
+class Options(MeshDataOptions, InspectOptions):
     """Show which meshes can be used, how long their token sequences are, and why the others are left out."""
 
-    max_faces: int | None = None
+    max_faces: int | None = None  # type: ignore[assignment]
     """Leave out meshes with more triangles, as training does. Default: training's, but --jsonl prints all."""
-    simplify: bool = False
-    """Decimate meshes over --max_faces to that many, as training can."""
-    allow_pickle: bool = False
-    """Load MeshXL's pickled .npz files. That can run any code, so use it only for files that you trust."""
-    text_column: str | None = None
-    """The metadata column with the texts."""
 
 
 def main(args: Options) -> None:

@@ -16,23 +16,14 @@ from samestep.tasks.mesh.primitives import demo_folder
 from samestep.tasks.mesh.store import Meshes, prepare
 from samestep.utils.errors import BadExample, UserError
 from samestep.utils.logger import Logger
-from samestep.utils.named_sets import check_names
 
 
 def load_sets(args: MeshOptions, logger: Logger) -> dict[str, Meshes]:
     """`train`, `val`, `test` and any named sets. The second and third may be empty, and `train` under --test_only."""
     splits = load(MeshReader(args), demo_folder() if args.is_demo else "")
     splits.report(logger, args)
-    empty, _ = prepare([], None, False)
+    empty, _ = prepare([], args)
     return dict.fromkeys(("train", "val", "test"), empty) | splits.parts
-
-
-def load_splits(args: MeshOptions, logger: Logger) -> tuple[Meshes, Meshes, Meshes]:
-    """The training, validation and test meshes, for a script that takes no named sets."""
-    check_names("--val_data", args.val_data)
-    check_names("--test_data", args.test_data)
-    sets = load_sets(args, logger)
-    return sets["train"], sets["val"], sets["test"]
 
 
 class MeshReader(Reader[Meshes]):
@@ -41,7 +32,7 @@ class MeshReader(Reader[Meshes]):
 
     def list_source(self, source: str, splits: list[str]) -> Listed:
         args, path = self.args, Path(source).expanduser()
-        listing = list_meshes(path, args.text_column)
+        listing = list_meshes(path, args.encoding, args.text_column)
         is_one_mesh = path.is_file() and path.suffix.lower() not in TABLE_SUFFIXES
         if args.text_column and is_one_mesh and not args.resumes:
             raise UserError(f"--text_column applies only to tables, not to {path}. Remove it.")
@@ -53,7 +44,7 @@ class MeshReader(Reader[Meshes]):
 
     def read(self, listed: Listed, split: str) -> Records:
         files = [each for _, each in listed if isinstance(each, MeshFile)]
-        meshes, problems = prepare(files, self.args.max_faces, self.args.allow_pickle, self.args.simplify)
+        meshes, problems = prepare(files, self.args)
         self.notes += _losses(meshes, self.args.max_faces)
         problems = [each for _, each in listed if isinstance(each, BadExample)] + problems
         large = [each for each in problems if isinstance(each, TooManyFaces)]

@@ -1,4 +1,4 @@
-"""Pictures of meshes, from a small z-buffer in numpy: no display or GPU is needed."""
+"""Images of meshes, from a small z-buffer in numpy: no display or GPU is needed."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,7 @@ _EYE = np.array([0.55, 0.48, 0.85])
 
 
 def _project(places: Floats, side: int, frame: Floats | None) -> tuple[Floats, Floats]:
-    """[..., 3] as the eye sees them, and in pixels. The picture holds them, and the places in `frame` too."""
+    """[..., 3] as the eye sees them, and in pixels. The image holds them, and the places in `frame` too."""
     right = np.cross([0, 1, 0], _EYE)
     camera = np.stack([right, np.cross(_EYE, right), _EYE])
     camera = (camera / np.linalg.norm(camera, axis=1, keepdims=True)).T
@@ -58,11 +58,11 @@ def render_points(points: Floats, size: int = 160, frame: Floats | None = None) 
     screen = _project(points, 2 * size, frame)[1]
     x, y, depth = screen[screen[:, 2].argsort()].T
     nearness = (depth - depth[0]) / (depth[-1] - depth[0] or 1)
-    picture = Image.new("RGB", (2 * size, 2 * size), "white")
-    draw, half = ImageDraw.Draw(picture), size / 160
+    image = Image.new("RGB", (2 * size, 2 * size), "white")
+    draw, half = ImageDraw.Draw(image), size / 160
     for left, top, colour in zip(x, y, 235 - nearness[:, None] * (260 - 0.7 * _FRONT), strict=True):
         draw.rectangle((left - half, top - half, left + half, top + half), tuple(map(int, colour)))
-    return picture.reduce(2)
+    return image.reduce(2)
 
 
 def comparison_sheet(pairs: Sequence[tuple[Floats, Floats, str]], size: int = 160) -> Image.Image:

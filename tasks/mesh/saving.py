@@ -21,15 +21,15 @@ _MESHXL_HEADS = {768: 12, 1024: 16, 2048: 32}  # by width; the weights' shapes d
 
 
 def load(folder: Path) -> MeshModel | PointsModel:
-    card = read_model_config(folder, "mesh")
+    settings = read_model_config(folder, "mesh")
     model: MeshModel | PointsModel
     with reading_model(folder):
         config = load_pretrained(AutoConfig, folder)
-        if card.get("condition") == "points":
-            model = PointsModel(config, card["max_faces"], card["points"])
+        if settings.get("condition") == "points":
+            model = PointsModel(config, settings["max_faces"], settings["points"])
         else:
-            model = MeshModel(config, card["encoding"], card["max_faces"])
-            if text := card["text"]:
+            model = MeshModel(config, settings["encoding"], settings["max_faces"])
+            if text := settings["text"]:
                 model.add_conditioner(*described_encoder(folder / "text", text["frozen"]), text["queries"])
         model.load_state_dict(open_tensors(folder / WEIGHTS))
     return model.eval()

@@ -19,9 +19,9 @@ from samestep.readers.mesh.files import TooManyFaces
 from samestep.readers.mesh.gltf import buffer_files
 from samestep.readers.mesh.polygon_files import unread_properties
 from samestep.readers.mesh.sources import MeshFile
-from samestep.tasks.mesh.simplify import simplify
-from samestep.tasks.mesh.tokenization.grid import Floats, Ints, areas, bounds, normalise, to_grid
-from samestep.utils.errors import BadExample
+from samestep.tasks.mesh.options import MeshDataOptions
+from samestep.tasks.mesh.tokenization.grid import Floats, Ints, areas, bounds, normalise, to_grid, weld
+from samestep.utils.errors import BadExample, require
 
 _SCHEMA = pa.schema(
     {
@@ -71,23 +71,25 @@ class Meshes:
     def face_counts(self) -> Ints:
         return self.column("face_count")
 
+    @property
+    def fingerprint(self) -> str:
+        return xxhash.xxh3_128_hexdigest(self.column("content").tobytes())
+
     def _cell(self, name: str, index: int) -> Any:
         return _table(self.path)[name][int(self.rows[index])]
 
 
-def prepare(
-    files: Sequence[MeshFile], max_faces: int | None, allow_pickle: bool, decimate: bool = False
-) -> tuple[Meshes, list[BadExample]]:
+def prepare(files: Sequence[MeshFile], args: MeshDataOptions) -> tuple[Meshes, list[BadExample]]:
     """The usable meshes of these files, and why each of the others is not."""
 
     def write(folder: Path) -> None:
-        rows = _rows(files, max_faces, allow_pickle, decimate)
+        rows = _rows(files, args)
         with pa.ipc.new_file(str(folder / "meshes.arrow"), _SCHEMA) as writer:
             while batch := list(islice(rows, 1024)):
                 writer.write_batch(pa.RecordBatch.from_pylist(batch, _SCHEMA))
 
     stamps = [(file, *map(file_stamp, [file.path, *buffer_files(file.path)])) for file in files]
-    key = stamps, max_faces, allow_pickle, decimate
+    key = stamps, args.max_faces, args.allow_pickle, args.simplify
     path = cached("meshes", key, write) / "meshes.arrow"
     table = _table(path)
     usable = table["problem"].is_null().to_numpy()
@@ -101,12 +103,10 @@ def _table(path: Path) -> pa.Table:
     return pa.ipc.open_file(pa.memory_map(str(path))).read_all()
 
 
-def _rows(
-    files: Sequence[MeshFile], max_faces: int | None, allow_pickle: bool, decimate: bool
-) -> Iterator[dict[str, Any]]:
+def _rows(files: Sequence[MeshFile], args: MeshDataOptions) -> Iterator[dict[str, Any]]:
     for file in tqdm(files, "Reading meshes", unit="file", delay=2, leave=False, disable=None):
-        for name, read in file.read(None if decimate else max_faces, allow_pickle):
-            mesh = _simplified(name, read, max_faces) if decimate else read
+        for name, read in file.read(None if args.simplify else args.max_faces, args.allow_pickle):
+            mesh = _simplified(name, read, args.max_faces)  # without --simplify, none is over the limit
             row = {"name": printable(name), "text": printable(file.text), "split": file.split or ""}
             if isinstance(mesh, BadExample):
                 yield {**row, "problem": printable(mesh.reason), "too_large": isinstance(mesh, TooManyFaces)}
@@ -133,9 +133,21 @@ def _area(mesh: Floats) -> float:
     return float(areas(normalise(mesh)).sum()) * radius * radius
 
 
-def _simplified(name: str, mesh: Floats | BadExample, max_faces: int | None) -> Floats | BadExample:
-    if isinstance(mesh, BadExample) or max_faces is None or len(mesh) <= max_faces:
+def _simplified(name: str, mesh: Floats | BadExample, max_faces: int) -> Floats | BadExample:
+    if isinstance(mesh, BadExample) or len(mesh) <= max_faces:
         return mesh
     if 0 < len(fewer := simplify(mesh, max_faces)) <= max_faces:
         return fewer
     return TooManyFaces(name, f"has {len(mesh):,} faces, and --simplify cannot bring it to --max_faces {max_faces}")
+
+
+def simplify(triangles: Floats, max_faces: int) -> Floats:
+    """Quadric decimation, in the same units and place. More faces remain where no edge collapses without a fold."""
+    centre, radius = bounds(triangles)
+    # The library's thresholds are absolute, and it takes an edge that is not welded for a border.
+    vertices, faces = weld((triangles - centre) / radius)
+    library = require("fast_simplification", "fast-simplification", "--simplify")
+    for aggression in (3, 7, 10):  # a low one keeps the shape best, but may stop short
+        if len(faces) > max_faces:
+            vertices, faces = library.simplify(vertices, faces, target_count=max_faces, agg=aggression)
+    return vertices[faces] * radius + centre

@@ -13,15 +13,14 @@ from accelerate import Accelerator
 
 from samestep.cli import main
 from samestep.readers.io import cache
-from samestep.readers.mesh.sources import list_meshes
 from samestep.readers.series.options import RecordingOptions
 from samestep.readers.series.reader import read_recordings
 from samestep.tasks.common.towers.embedding_cache import fill_cache
 from samestep.tasks.mesh.primitives import demo_folder, write_primitives
-from samestep.tasks.mesh.store import prepare
 from samestep.utils.errors import UserError
 from tests.readers import formats
 from tests.readers.formats import contents, load, pairs, write
+from tests.support.meshes import read_meshes
 from tests.support.processes import Job
 
 
@@ -49,8 +48,8 @@ def recordings(folder):
 
 
 def meshes(folder):
-    files = list_meshes(write_primitives(folder, 3)).files
-    return lambda: [prepare(files, 800, False)[0].triangles(index).tolist() for index in range(3)]
+    write_primitives(folder, 3)
+    return lambda: [read_meshes(folder)[0].triangles(index).tolist() for index in range(3)]
 
 
 def embeddings(folder):

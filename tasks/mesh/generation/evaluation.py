@@ -1,23 +1,31 @@
 """A contact sheet of samples, and their quality against held-out meshes."""
 
-from typing import Any
+from collections import ChainMap
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 import numpy as np
+import torch
 
 from samestep.engine.toolkit import all_gather_objects
 from samestep.tasks.common.inference import batches
-from samestep.tasks.mesh.distances import copy_share, quality
+from samestep.tasks.mesh.augment import TURNS, turn
+from samestep.tasks.mesh.distances import chamfer_distances, surface_points
 from samestep.tasks.mesh.generation.sampling import Decoder, Sample, Sampling, sample_batch
+from samestep.tasks.mesh.options import SampleOptions
 from samestep.tasks.mesh.render import mesh_sheet
 from samestep.tasks.mesh.store import Meshes
+from samestep.tasks.mesh.tokenization.grid import Floats, Ints, dequantise, to_grid
 
+T = TypeVar("T")
 _SAMPLES_AT_ONCE = 16
 
 
 def score_samples(
     model: Decoder, evaluation: Any, conditioned: bool, training_meshes: Meshes | None
 ) -> dict[str, float]:
-    args, meshes = evaluation.args, evaluation.dataset.meshes
+    args: SampleOptions = evaluation.args
+    meshes: Meshes = evaluation.dataset.meshes
     # 1-NNA and COV mean what they should only for sets of one size.
     scored = min(args.quality_samples, len(meshes))
     shuffled = np.random.default_rng(args.seed).permutation(len(meshes))
@@ -38,12 +46,50 @@ def score_samples(
 
 
 def _draw(model: Decoder, texts: list[str], sampling: Sampling, evaluation: Any) -> list[Sample]:
-    """One sample for each text. The processes share the work, and each gets them all."""
+    """One sample for each text. The ranks share the work, and each gets them all."""
     accelerator = evaluation.accelerator
-    mine = range(accelerator.process_index, len(texts), accelerator.num_processes)
-    drawn: list[tuple[int, Sample]] = []
-    for indices in batches(mine, _SAMPLES_AT_ONCE):
-        drawn += zip(indices, sample_batch(model, indices, sampling, [texts[index] for index in indices]), strict=True)
+    own = range(accelerator.process_index, len(texts), accelerator.num_processes)
+    drawn: dict[int, Sample] = {}
+    for indices in batches(own, _SAMPLES_AT_ONCE):
+        drawn.update(zip(indices, sample_batch(model, indices, sampling, [texts[i] for i in indices]), strict=True))
+    return list(from_all_ranks(evaluation, drawn).values())
+
+
+def from_all_ranks(evaluation: Any, own: dict[int, T]) -> dict[int, T]:
+    """All-gather the entries, in the order of their keys."""
     evaluation.wait()
-    gathered = {index: sample for part in all_gather_objects(accelerator, drawn) for index, sample in part}
-    return [gathered[index] for index in range(len(texts))]
+    entries = ChainMap(*all_gather_objects(evaluation.accelerator, own))
+    return {index: entries[index] for index in sorted(entries)}
+
+
+def set_scores(distances: Floats, samples: int) -> dict[str, float]:
+    """COV, MMD and 1-NNA, from the distances within a pool that has its `samples` first and its references after."""
+    across = distances[:samples, samples:]
+    is_sample = np.arange(len(distances)) < samples
+    nearest = (distances + np.diag(np.full(len(distances), np.inf))).argmin(1)
+    return {
+        "cov": len(set(across.argmin(1))) / across.shape[1],
+        "mmd": float(across.min(0).mean()),
+        "1nna": float((is_sample[nearest] == is_sample).mean()),
+    }
+
+
+def quality(
+    samples: Sequence[Ints], references: Sequence[Ints], points: int, seed: int, device: torch.device
+) -> dict[str, float]:
+    random = np.random.default_rng(seed)
+    clouds = np.stack([surface_points(dequantise(mesh), points, random) for mesh in (*samples, *references)])
+    return set_scores(chamfer_distances(torch.tensor(clouds, dtype=torch.float32, device=device)), len(samples))
+
+
+def copy_share(samples: Sequence[Ints], training: Meshes) -> float:
+    """The share of samples with the vertices and face count of a training mesh, as it is, rotated or mirrored."""
+
+    def key(faces: Ints) -> tuple[int, bytes]:
+        return len(faces), np.unique(faces).tobytes()
+
+    known = set()
+    for index in np.flatnonzero(np.isin(training.face_counts, [len(sample) for sample in samples])).tolist():
+        triangles = training.triangles(index)
+        known |= {key(to_grid(turn(triangles, way))) for way in range(1, TURNS)} | {key(training.faces(index))}
+    return sum(key(sample) in known for sample in samples) / len(samples)

@@ -10,16 +10,17 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from samestep.tasks.mesh.generation.watertight import cap, has_room
+from samestep.tasks.mesh.options import Tokenization
 from samestep.tasks.mesh.tokenization.edges import Edges
 from samestep.tasks.mesh.tokenization.grid import Floats, Ints
-from samestep.tasks.mesh.tokenization.walks import BOS, EOS, WALKS, Encoding, Walk
+from samestep.tasks.mesh.tokenization.walks import BOS, EOS, WALKS, Walk
 from samestep.utils.errors import UserError
 
 
 class Decoder(Protocol):
     """What sampling needs of a MeshModel."""
 
-    encoding: Encoding
+    tokenization: Tokenization
     max_faces: int
 
     def advance(self, tokens: Tensor, context: Tensor, cache: Any, texts: Sequence[str]) -> tuple[Tensor, Any]: ...
@@ -33,6 +34,10 @@ class Sampling:
     temperature: float = 1.0
     seed: int = 0
     watertight: bool = False
+
+    def is_full(self, faces: int, edges: Edges) -> bool:
+        """Whether a mesh of this many faces may have no more."""
+        return not has_room(edges, faces, self.max_faces) if self.watertight else faces >= self.max_faces
 
 
 @dataclass(frozen=True)
@@ -49,33 +54,30 @@ class _Draft:
     """One mesh being written. Where it has a part to complete, the part's faces are dictated and the rest drawn."""
 
     def __init__(self, walk: Walk, index: int, sampling: Sampling) -> None:
-        self.walk, self.max_faces = walk, sampling.max_faces
+        self.walk, self.sampling = walk, sampling
         # A random generator for each sample, so that it does not depend on the others in its batch.
         self.random = np.random.default_rng([sampling.seed, index])
         self.unread = [(BOS, *walk.context())]  # tokens that the decoder has yet to see, each with its context
-        self.edges = Edges(walk.wanted) if sampling.watertight else None
+        self.edges = Edges(walk.wanted if sampling.watertight else ())  # followed only where the mesh must close
         self.result: Sample | None = None
         self._dictate()
 
     def allowed(self) -> NDArray[np.bool_]:
         walk, edges = self.walk, self.edges
-        if edges is None:
+        if not self.sampling.watertight:
             return walk.allowed()
         if len(walk.corners) == 2 and edges.has(*walk.corners):  # a border that a later face has closed
-            return np.asarray(np.arange(walk.vocabulary) == walk.filler())
+            return np.asarray(np.arange(walk.vocabulary) == walk.stop_token())
         return walk.allowed(edges.forbidden(walk.corners))
 
     def write(self, token: int) -> None:
-        if token == EOS or (token != self.walk.filler() and self._is_full()):
+        faces = len(self.walk.faces) + len(self.walk.wanted)
+        if token == EOS or (token != self.walk.stop_token() and self.sampling.is_full(faces, self.edges)):
             mesh = self.walk.mesh()
-            self.result = Sample(cap(mesh) if self.edges else mesh, finished=token == EOS)
+            self.result = Sample(cap(mesh) if self.sampling.watertight else mesh, finished=token == EOS)
         else:
             self._push(token)
             self._dictate()
-
-    def _is_full(self) -> bool:
-        faces = len(self.walk.faces) + len(self.walk.wanted)
-        return not has_room(self.edges, faces, self.max_faces) if self.edges else faces >= self.max_faces
 
     def _dictate(self) -> None:
         while word := self.walk.spell():
@@ -84,7 +86,7 @@ class _Draft:
 
     def _push(self, token: int) -> None:
         self.walk.push(token)
-        if self.edges and self.walk.faces:
+        if self.sampling.watertight and self.walk.faces:
             self.edges.add(*self.walk.faces[-1])
         self.unread.append((token, *self.walk.context()))
 
@@ -118,7 +120,7 @@ def sample_batch(
     part: Ints | None = None,
 ) -> list[Sample]:
     """The samples with these numbers. Each holds every face of `part`, an ordered mesh, if one is given."""
-    drafts = [_Draft(WALKS[model.encoding](part), index, sampling) for index in indices]
+    drafts = [_Draft(WALKS[model.tokenization](part), index, sampling) for index in indices]
     texts = texts or ""
     texts = [texts] * len(drafts) if isinstance(texts, str) else texts
     active, cache = drafts, None

@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch.utils.data import Dataset
 
-from samestep.tasks.mesh.augment import TURNS, stretch, turn
-from samestep.tasks.mesh.data import IGNORED, ROW_MULTIPLE, fingerprint
+from samestep.tasks.mesh.augment import augment
+from samestep.tasks.mesh.data import IGNORED, pack_row
 from samestep.tasks.mesh.distances import surface_points
-from samestep.tasks.mesh.options import MeshOptions
+from samestep.tasks.mesh.options import PointCloudOptions
 from samestep.tasks.mesh.points.features import Steps, describe
 from samestep.tasks.mesh.points.targets import snap
 from samestep.tasks.mesh.points.walk import STOP, Scene, dictate
@@ -42,9 +41,9 @@ def make_example(triangles: Floats, points: Floats, budget: int) -> Example:
 class PointsDataset(Dataset[Example]):
     """In training, each epoch has new clouds, and new procedural shapes after the meshes."""
 
-    def __init__(self, meshes: Meshes, args: MeshOptions, training: bool = False) -> None:
+    def __init__(self, meshes: Meshes, args: PointCloudOptions, training: bool = False) -> None:
         self.meshes, self.args, self.training = meshes, args, training
-        self.fingerprint = fingerprint(meshes)
+        self.fingerprint = meshes.fingerprint
         shapes = round(args.procedural * len(meshes)) if training else 0
         self.lengths = np.concatenate([meshes.face_counts, np.full(shapes, args.max_faces // 2)])
 
@@ -61,8 +60,7 @@ class PointsDataset(Dataset[Example]):
             return make_example(self.meshes.triangles(index), self.cloud(index), args.max_faces)
         generator = np.random.default_rng(random.getrandbits(64))  # the engine seeds `random` for each example
         if index < len(self.meshes):
-            triangles = turn(self.meshes.triangles(index), random.randrange(TURNS) if args.turn else 0)
-            triangles = stretch(triangles) if random.random() < args.stretch else triangles
+            triangles = augment(self.meshes.triangles(index), args)
         else:
             triangles = random_shape(generator, args.max_faces)
         triangles = normalise(triangles)
@@ -75,23 +73,7 @@ class PointsDataset(Dataset[Example]):
 
 
 def pack(examples: Sequence[Example]) -> dict[str, Any]:
-    """One row, as `Packer` makes it."""
-    lengths = [len(example.targets) for example in examples]
-    filler = -sum(lengths) % ROW_MULTIPLE
-
-    def joined(arrays: Sequence[Any], fill: int = 0) -> torch.Tensor:
-        return torch.from_numpy(
-            np.concatenate([*arrays, np.full((filler, *arrays[0].shape[1:]), fill, arrays[0].dtype)])
-        )
-
-    return {
-        "slots": joined([example.steps.slots for example in examples]),
-        "overall": joined([example.steps.overall for example in examples]),
-        "faces": joined([example.steps.faces for example in examples]),
-        "allowed": joined([example.steps.allowed for example in examples], True),
-        "targets": joined([example.targets for example in examples], IGNORED),
-        "positions": joined([np.arange(length) for length in lengths]),
-        "lengths": [*lengths, filler] if filler else lengths,
-        "token_count": sum(int((example.targets != IGNORED).sum()) for example in examples),
-        "face_count": sum(example.faces for example in examples),
-    }
+    meshes = [example.steps._asdict() | {"targets": example.targets} for example in examples]
+    for mesh in meshes:
+        del mesh["offered"]  # the model sees a candidate's features, and never its number
+    return pack_row(meshes, sum(example.faces for example in examples))

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from scipy.ndimage import distance_transform_edt
 
-from samestep.engine.toolkit import all_gather_objects
 from samestep.tasks.mesh.augment import TURNS, turn
 from samestep.tasks.mesh.distances import cloud_distances, surface_points
+from samestep.tasks.mesh.generation.evaluation import from_all_ranks
 from samestep.tasks.mesh.generation.sampling import Sampling
-from samestep.tasks.mesh.options import TEMPERATURE
+from samestep.tasks.mesh.options import TEMPERATURE, SampleOptions
 from samestep.tasks.mesh.points.cloud import Singles
 from samestep.tasks.mesh.points.remeshing import Pointer, remesh
 from samestep.tasks.mesh.render import comparison_sheet
@@ -25,25 +25,24 @@ _ROUGH_POINTS, _FINALISTS = 2048, 8
 
 
 def score_reconstructions(model: Pointer, evaluation: Any, training_meshes: Meshes | None) -> dict[str, float]:
-    args, dataset, accelerator = evaluation.args, evaluation.dataset, evaluation.accelerator
+    args: SampleOptions = evaluation.args
+    dataset, accelerator = evaluation.dataset, evaluation.accelerator
     scored = args.quality_samples or (_MOST_SCORED if evaluation.is_last else 0)
     chosen = np.random.default_rng(args.seed).permutation(len(dataset))[: max(scored, args.sheet_samples)].tolist()
-    mine = chosen[accelerator.process_index :: accelerator.num_processes]
+    own = chosen[accelerator.process_index :: accelerator.num_processes]
     sampling = Sampling(model.max_faces, temperature=TEMPERATURE, seed=args.seed)
-    made = {index: remesh(model, dataset.cloud(index), sampling, args.tries).triangles for index in mine}
-    evaluation.wait()
+    made = {index: remesh(model, dataset.cloud(index), sampling, args.tries).triangles for index in own}
 
-    truths = {index: dataset.meshes.triangles(index) for index in mine if index in chosen[:scored]}
+    truths = {index: dataset.meshes.triangles(index) for index in own if index in chosen[:scored]}
     rows = {index: list(mesh_distances(made[index], truth)) for index, truth in truths.items()}
     if truths and training_meshes and evaluation.is_last:
         for index, nearest in zip(truths, nearest_meshes(list(truths.values()), training_meshes), strict=True):
             rows[index].append(mesh_distances(nearest, truths[index])[0])
-    for_sheet = {index: made[index] for index in chosen[: args.sheet_samples] if index in made}
-    shown = {index: mesh for part in all_gather_objects(accelerator, for_sheet) for index, mesh in part.items()}
+    shown = from_all_ranks(evaluation, {index: made[index] for index in own if index in chosen[: args.sheet_samples]})
     if evaluation.is_main and shown:
         pairs = [(dataset.cloud(index), shown[index], "") for index in chosen[: args.sheet_samples]]
         evaluation.log_image("samples", comparison_sheet(pairs))
-    table = [row for _, row in sorted(pair for part in all_gather_objects(accelerator, rows) for pair in part.items())]
+    table = list(from_all_ranks(evaluation, rows).values())
     means = np.mean(table, axis=0).tolist() if table else []
     return dict(zip(("chamfer", "hausdorff", "nearest_chamfer"), means, strict=False))
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from samestep.tasks.mesh.distances import cloud_distances, surface_points
 from samestep.tasks.mesh.generation.sampling import Sampling, choose, finite_scores
-from samestep.tasks.mesh.generation.watertight import cap, has_room
+from samestep.tasks.mesh.generation.watertight import cap
 from samestep.tasks.mesh.points.features import describe
 from samestep.tasks.mesh.points.walk import AT_GATE, STOP, PointWalk, Scene
 from samestep.tasks.mesh.tokenization.edges import Edges
@@ -78,7 +78,7 @@ def _grow(model: Pointer, scene: Scene, sampling: Sampling, tries: int) -> list[
         going = []
         for row, (number, place) in enumerate(zip(active, places.tolist(), strict=True)):
             walk, choice = walks[number], [*steps.offered[row].tolist(), STOP][place]
-            if choice != STOP and _is_full(walk, sampling):
+            if choice != STOP and sampling.is_full(len(walk.faces), walk.edges):
                 finished[number] = False
             elif choice != STOP or walk.gate:
                 walk.push(choice)
@@ -93,12 +93,6 @@ def _weigh_stopping(scores: Floats) -> Floats:
     """Stopping must beat all the faces together. Many good faces share their probability, so it would beat each."""
     faces = scores[:, :-1]
     return np.column_stack([faces, scores[:, -1] - logsumexp(faces, axis=1) + faces.max(1)])
-
-
-def _is_full(walk: PointWalk, sampling: Sampling) -> bool:
-    if sampling.watertight:
-        return not has_room(walk.edges, len(walk.faces), sampling.max_faces)
-    return len(walk.faces) >= sampling.max_faces
 
 
 def _indexed(walk: PointWalk, watertight: bool) -> tuple[Floats, Ints]:

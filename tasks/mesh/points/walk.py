@@ -1,4 +1,4 @@
-"""Growing a surface over a cloud's candidate vertices, across its open edges as the compact encoding does.
+"""Growing a surface over a cloud's candidate vertices, across its open edges as the compact tokenization does.
 
 Each step names one candidate, or stops: at a gate that leaves a border, and with no gate left it ends the mesh.
 Training and sampling drive the same walk, so what the model is told can only depend on the earlier steps.

@@ -1,4 +1,4 @@
-"""What the decoder is told of the compact encoding's state.
+"""What the decoder is told of the compact tokenization's state.
 
 The gate and the corners around it follow from the earlier tokens, so this reveals nothing. It spares the decoder from
 learning to replay the walk, which is what lets a small one learn shapes.

@@ -1,21 +1,20 @@
 """Meshes as tokens, and back.
 
-Each encoding is a *walk*: a state machine that is fed tokens and collects faces. Encoding, decoding and sampling all
-drive the same machine, so they cannot disagree, and what it tells the model (`context`) can only depend on the tokens
-that it has been fed.
+Each tokenization is a *walk*: a state machine that is fed tokens and collects faces. Tokenizing and sampling drive
+the same machine, so they cannot disagree, and what it tells the model (`context`) can only depend on the tokens that it
+has been fed.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
-from typing import ClassVar, Literal
+from collections.abc import Collection, Iterator
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from samestep.tasks.mesh.options import Tokenization
 from samestep.tasks.mesh.tokenization.edges import Face, Front
 from samestep.tasks.mesh.tokenization.grid import BINS, SHIFTS, Ints, order
-
-Encoding = Literal["compact", "meshxl"]
 
 # Tokens below BINS are coordinates. MeshXL's vocabulary ends with PAD.
 BOS, EOS, PAD, BORDER, LEFT, RIGHT, PARALLELOGRAM, BACK, SAME = range(BINS, BINS + 9)
@@ -55,7 +54,7 @@ class Faces:
 
 
 class Walk:
-    """MeshXL's encoding: x, y and z of each corner of each face, in order."""
+    """MeshXL's tokenization: x, y and z of each corner of each face, in order."""
 
     vocabulary: ClassVar[int] = PAD + 1
     most_tokens_per_face: ClassVar[int] = 9
@@ -81,7 +80,7 @@ class Walk:
             return []
         return [cell >> shift & _TOP for cell in self.wanted.lowest() for shift in SHIFTS]
 
-    def filler(self) -> int:
+    def stop_token(self) -> int:
         """The token that adds no face."""
         return EOS
 
@@ -162,7 +161,7 @@ class CompactWalk(Walk):
                 return [token]
         return self._spell_cell(thirds[0]) if thirds else []
 
-    def filler(self) -> int:
+    def stop_token(self) -> int:
         return BORDER if self._at_gate else EOS
 
     def allowed(self, forbidden: Collection[int] = ()) -> NDArray[np.bool_]:
@@ -227,29 +226,16 @@ def _fourth_corner(a: int, b: int, opposite: int) -> int:
 WALKS: dict[str, type[Walk]] = {"compact": CompactWalk, "meshxl": Walk}
 
 
-def encode(faces: Ints, encoding: Encoding) -> tuple[Ints, Ints]:
+def encode(faces: Ints, tokenization: Tokenization) -> tuple[Ints, Ints]:
     """An ordered mesh's tokens from BOS to EOS, and the context in which each token after BOS is predicted."""
-    if encoding == "meshxl":  # what `Walk` would spell, at numpy's speed
+    if tokenization == "meshxl":  # what `Walk` would spell, at numpy's speed
         body = (faces[..., None] >> SHIFTS & _TOP).ravel()
         return np.concatenate([[BOS], body, [EOS]]), np.zeros((len(body) + 1, 0), np.int64)
-    walk = WALKS[encoding](faces)
+    walk = WALKS[tokenization](faces)
     tokens, contexts = [BOS], [walk.context()]
-    while (word := walk.spell() or [walk.filler()]) != [EOS]:
+    while (word := walk.spell() or [walk.stop_token()]) != [EOS]:
         for token in word:
             walk.push(token)
             contexts.append(walk.context())
         tokens += word
     return np.array([*tokens, EOS]), np.array(contexts)
-
-
-def decode(tokens: Iterable[int], encoding: Encoding) -> Ints:
-    """The ordered mesh that tokens from BOS to EOS describe."""
-    walk = WALKS[encoding]()
-    for token in tokens:
-        if token not in (BOS, EOS, PAD):
-            walk.push(int(token))
-    return walk.mesh()
-
-
-def most_tokens(faces: int, encoding: Encoding) -> int:
-    return WALKS[encoding].most_tokens_per_face * faces + 2

@@ -13,15 +13,14 @@ from transformers import OPTConfig, OPTForCausalLM
 import samestep
 from samestep import cli
 from samestep.readers.mesh.files import read_mesh, write_mesh
-from samestep.readers.mesh.sources import list_meshes
 from samestep.tasks.mesh.augment import turn
 from samestep.tasks.mesh.data import MeshDataset
-from samestep.tasks.mesh.distances import copy_share
+from samestep.tasks.mesh.generation.evaluation import copy_share
 from samestep.tasks.mesh.primitives import primitive, write_primitives
-from samestep.tasks.mesh.store import prepare
 from samestep.tasks.mesh.tokenization.grid import order, to_grid
-from samestep.tasks.mesh.tokenization.walks import decode, encode
+from samestep.tasks.mesh.tokenization.walks import encode
 from samestep.train.mesh import Options
+from tests.support.meshes import decode, read_meshes
 
 SMALL = "--width 32 --layers 1 --heads 2 --max_faces 13 --sheet_samples 2 --eval_every_iteration 1000"
 
@@ -140,7 +139,10 @@ def test_a_meshxl_checkpoint_can_be_scored_trained_further_and_sampled(tmp_path)
     assert json.loads((tmp_path / "scored/results.json").read_text())["test/loss"] == pytest.approx(loss, rel=1e-5)
     run(f"{train}/run --pretrained_weights {folder} --train_data {box} --max_steps 1 --no_turn --stretch 0")
     first = json.loads((tmp_path / "run/metrics.jsonl").read_text().splitlines()[0])
-    assert first["train/loss"] == pytest.approx(loss, rel=1e-5) and samestep.load(tmp_path / "run").encoding == "meshxl"
+    assert (
+        first["train/loss"] == pytest.approx(loss, rel=1e-5)
+        and samestep.load(tmp_path / "run").tokenization == "meshxl"
+    )
     run("sample", folder, f"--count 1 --max_faces 3 --out {tmp_path}/samples")
     assert 1 <= len(read_mesh(tmp_path / "samples/sample-0000.obj")) <= 3
 
@@ -157,7 +159,7 @@ def test_copies_of_a_mesh_are_held_out_together(tmp_path, capsys):
 def test_augmented_meshes_are_ordered_again_and_turned_copies_count_as_copies(tmp_path):
     vertices, faces = primitive("pyramid")
     write_mesh(tmp_path / "a.obj", vertices @ np.array([[1, 0, 0], [0.3, 1, 0.1], [0, 0, 2]]), faces)
-    meshes, _ = prepare(list_meshes(tmp_path).files, 800, False)
+    meshes, _ = read_meshes(tmp_path)
     random.seed(0)
     dataset = MeshDataset(meshes, "meshxl", Options(stretch=1.0))
     seen = [dataset[0].tokens for _ in range(8)]

@@ -13,7 +13,8 @@ import samestep
 from samestep.tasks.common.towers.text import encode_tokens, word_tokenizer
 from samestep.tasks.mesh.building import build_model
 from samestep.tasks.mesh.data import IGNORED, Example
-from samestep.tasks.mesh.distances import chamfer_distances, set_scores, surface_points
+from samestep.tasks.mesh.distances import chamfer_distances, surface_points
+from samestep.tasks.mesh.generation.evaluation import set_scores
 from samestep.tasks.mesh.generation.sampling import Sampling, choose, sample_batch
 from samestep.tasks.mesh.primitives import primitive
 from samestep.tasks.mesh.render import render
@@ -25,8 +26,8 @@ from samestep.utils.errors import UserError
 from samestep.utils.options.parsing import parse_options
 
 KINDS = [
-    {"encoding": "compact", "architecture": "llama", "text_model": "bytes"},
-    {"encoding": "meshxl", "architecture": "opt"},
+    {"tokenization": "compact", "architecture": "llama", "text_model": "bytes"},
+    {"tokenization": "meshxl", "architecture": "opt"},
 ]
 
 
@@ -44,8 +45,8 @@ def mesh(shape):
     return to_grid(vertices[faces])
 
 
-def examples(encoding, shapes=("box", "cone", "pyramid")):
-    return [Example(*encode(mesh(shape), encoding), len(mesh(shape)), shape) for shape in shapes]
+def examples(tokenization, shapes=("box", "cone", "pyramid")):
+    return [Example(*encode(mesh(shape), tokenization), len(mesh(shape)), shape) for shape in shapes]
 
 
 def plain_loss(decoder, batch):
@@ -57,7 +58,7 @@ def plain_loss(decoder, batch):
 
 @pytest.mark.parametrize("architecture", ["llama", "opt"])
 def test_a_packed_row_gives_the_loss_and_gradient_of_transformers_on_padded_rows(architecture):
-    model, batch = tiny(encoding="meshxl", architecture=architecture), examples("meshxl")
+    model, batch = tiny(tokenization="meshxl", architecture=architecture), examples("meshxl")
     plain = AutoModelForCausalLM.from_config(type(model.decoder.config)(**model.decoder.config.to_diff_dict()))
     assert plain.config._attn_implementation == "sdpa"
     plain.load_state_dict(model.decoder.state_dict())
@@ -71,7 +72,7 @@ def test_a_packed_row_gives_the_loss_and_gradient_of_transformers_on_padded_rows
 @pytest.mark.parametrize("kind", KINDS)
 def test_reading_one_token_at_a_time_gives_the_logits_of_the_packed_row(kind):
     """So no mesh attends to another or to its own future, and the cache is right."""
-    model, batch = tiny(**kind), examples(kind["encoding"])
+    model, batch = tiny(**kind), examples(kind["tokenization"])
     packed, alone = model.packer(batch), []
     with torch.no_grad():
         for tokens, context, _, text in batch:
@@ -102,7 +103,7 @@ def test_compiled_blocks_serve_every_length_with_one_graph_and_the_same_gradient
 def test_a_micro_batch_never_waits_for_the_device(kind):
     """The meta device holds no values, so reading one back raises."""
     model = tiny(**kind).train().to("meta")
-    batch = send_to_device(model.packer(examples(kind["encoding"])), "meta")
+    batch = send_to_device(model.packer(examples(kind["tokenization"])), "meta")
     model(batch)["loss"].backward()
     assert model.count(batch) > 0 and all(parameter.grad is not None for parameter in model.parameters())
 
@@ -110,7 +111,7 @@ def test_a_micro_batch_never_waits_for_the_device(kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_dropout_acts_only_in_training(kind):
     model = tiny(**kind, dropout=0.5)
-    batch = model.packer(examples(kind["encoding"]))
+    batch = model.packer(examples(kind["tokenization"]))
     assert model(batch)["loss"] == tiny(**kind)(batch)["loss"] != model.train()(batch)["loss"]
 
 

@@ -11,9 +11,8 @@ from scipy.spatial.distance import cdist
 from scipy.spatial.transform import Rotation
 
 from samestep.readers.mesh.files import read_mesh, write_mesh
-from samestep.readers.mesh.sources import list_meshes
 from samestep.tasks.mesh.augment import TURNS, turn
-from samestep.tasks.mesh.building import build_points_model
+from samestep.tasks.mesh.building import build_model
 from samestep.tasks.mesh.data import IGNORED
 from samestep.tasks.mesh.distances import cloud_distances, surface_points
 from samestep.tasks.mesh.generation.sampling import Sampling
@@ -25,10 +24,10 @@ from samestep.tasks.mesh.points.remeshing import _facing_out, remesh
 from samestep.tasks.mesh.points.targets import snap
 from samestep.tasks.mesh.points.walk import PointWalk, Scene, dictate
 from samestep.tasks.mesh.primitives import primitive, random_shape, write_primitives
-from samestep.tasks.mesh.store import prepare
 from samestep.tasks.mesh.tokenization.grid import normalise
 from samestep.train.mesh import Options
 from samestep.utils.errors import BadExample
+from tests.support.meshes import read_meshes
 from tests.tasks.mesh.test_commands import refusal, run
 
 
@@ -43,7 +42,7 @@ def cloud(triangles, count=1024):
 
 def untrained():
     torch.manual_seed(0)
-    model = build_points_model(Options(condition="points", width=16, layers=2, heads=2, max_faces=24)).eval()
+    model = build_model(Options(condition="points", width=16, layers=2, heads=2, max_faces=24)).eval()
     for parameter in model.decoder.parameters():  # large enough for attention to matter
         if parameter.ndim > 1:
             torch.nn.init.normal_(parameter, std=0.2)
@@ -102,7 +101,7 @@ def test_a_micro_batch_never_waits_for_the_device():
 
 
 def test_clouds_and_procedural_shapes_follow_the_examples_seed_and_are_for_training_only(tmp_path):
-    meshes, _ = prepare(list_meshes(write_primitives(tmp_path, 2)).files, 32, False)
+    meshes, _ = read_meshes(write_primitives(tmp_path, 2), max_faces=32)
     args = Options(condition="points", points=256, procedural=0.5, max_faces=32)
     training, held_out = PointsDataset(meshes, args, training=True), PointsDataset(meshes, args)
 
@@ -131,7 +130,7 @@ def test_chamfer_and_hausdorff_distances_match_all_pairs():
 def test_the_nearest_training_mesh_is_found_however_it_is_turned(tmp_path):
     lopsided = normalise(np.concatenate([shape("box") * [1, 0.2, 0.3], shape("cone") / 3 + [0.6, 0.4, 0.6]]))
     write_mesh(tmp_path / "lopsided.obj", lopsided.reshape(-1, 3), np.arange(lopsided.size // 3).reshape(-1, 3))
-    meshes, _ = prepare(list_meshes(write_primitives(tmp_path, 6)).files, 32, False)
+    meshes, _ = read_meshes(write_primitives(tmp_path, 6), max_faces=32)
     queries = [turn(lopsided, way) for way in range(TURNS)]
     for query, nearest in zip(queries, nearest_meshes(queries, meshes), strict=True):
         assert nearest == pytest.approx(query, abs=1e-6)

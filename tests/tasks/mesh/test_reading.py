@@ -10,10 +10,11 @@ from samestep.readers.mesh.files import read_mesh, read_shape, write_mesh
 from samestep.readers.mesh.sources import list_meshes
 from samestep.readers.mesh.triangulation import triangulate
 from samestep.tasks.mesh import store
-from samestep.tasks.mesh.options import MeshOptions
+from samestep.tasks.mesh.options import MeshDataOptions, MeshOptions
 from samestep.tasks.mesh.primitives import primitive
 from samestep.tasks.mesh.reader import MeshReader
 from samestep.utils.errors import BadExample, UserError
+from tests.support.meshes import read_meshes
 
 # An L of area 3 whose fan from the first corner would cover more, and a triangle of area 1/2 beside it.
 POINTS = [(2, 1, 0), (1, 1, 0), (1, 2, 0), (0, 2, 0), (0, 0, 0), (2, 0, 0), (3, 0, 0)]
@@ -142,23 +143,22 @@ def test_pickled_archives_load_only_when_allowed(tmp_path):
     vertices, faces = primitive("box")
     np.savez(tmp_path / "chairs_val.npz", [{"vertices": vertices, "faces": faces}, {"vertices": vertices}])
     np.savez(tmp_path / "plain.npz", vertices=vertices, faces=faces)
-    pickled, plain = list_meshes(tmp_path).files
-    meshes, bad = store.prepare([pickled], None, allow_pickle=True)
+    pickled, plain = list_meshes(tmp_path, "utf-8").files
+    meshes, bad = store.prepare([pickled], MeshDataOptions(allow_pickle=True))
     assert (meshes.column("split").tolist(), [each.file for each in bad]) == (["val"], ["chairs_val.npz[1]"])
     with pytest.raises(UserError, match="--allow_pickle"):
-        store.prepare([pickled], None, allow_pickle=False)
-    assert store.prepare([plain], None, allow_pickle=False)[0].face_counts.tolist() == [12]
+        store.prepare([pickled], MeshDataOptions(allow_pickle=False))
+    assert store.prepare([plain], MeshDataOptions(allow_pickle=False))[0].face_counts.tolist() == [12]
 
 
 def test_a_mesh_is_read_once_and_again_when_it_changes(tmp_path, monkeypatch):
     write_mesh(tmp_path / "a.obj", *primitive("box"))
-    files = list_meshes(tmp_path).files
-    store.prepare(files, 800, False)
+    read_meshes(tmp_path)
     with monkeypatch.context() as patch:
         patch.setattr(store, "to_grid", None)
-        assert store.prepare(files, 800, False)[0].face_counts.tolist() == [12]
+        assert read_meshes(tmp_path)[0].face_counts.tolist() == [12]
     write_mesh(tmp_path / "a.obj", *primitive("pyramid"))
-    assert store.prepare(files, 800, False)[0].face_counts.tolist() == [6]
+    assert read_meshes(tmp_path)[0].face_counts.tolist() == [6]
 
 
 def test_inspect_prints_what_training_would_see_and_why_the_rest_is_left_out(tmp_path, capsys):
@@ -201,7 +201,7 @@ def test_more_faces_than_the_header_declares_are_refused(tmp_path, name, content
 def test_unused_columns_are_named_and_a_text_column_needs_a_table(tmp_path):
     (tmp_path / "a.obj").write_text(TRIANGLE)
     (tmp_path / "metadata.csv").write_text("file_name,title\na.obj,a roof\n")
-    assert list_meshes(tmp_path).notes[0].endswith("columns ignored: title.")
+    assert list_meshes(tmp_path, "utf-8").notes[0].endswith("columns ignored: title.")
     with pytest.raises(UserError, match="--text_column applies only to tables"):
         MeshReader(MeshOptions(text_column="title")).list_source(str(tmp_path / "a.obj"), ["train"])
 
@@ -230,10 +230,9 @@ def test_gltf_is_read_with_its_buffers_and_transforms(tmp_path, embedded):
 
 def test_a_gltf_buffer_that_changes_is_read_again_and_one_that_is_gone_is_named(tmp_path):
     path = gltf_scene(tmp_path, embedded=False)
-    files = list_meshes(tmp_path).files
-    assert len(store.prepare(files, 800, False)[0]) == 1
+    assert len(read_meshes(tmp_path)[0]) == 1
     (tmp_path / "my buffer.bin").unlink()
-    assert "my buffer.bin is missing" in store.prepare(files, 800, False)[1][0].reason
+    assert "my buffer.bin is missing" in read_meshes(tmp_path)[1][0].reason
     path.write_text(path.read_text().replace('"count"', '"sparse": {}, "count"'))
     with pytest.raises(BadExample, match="sparse"):
         read_mesh(path)

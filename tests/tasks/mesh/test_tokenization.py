@@ -4,9 +4,10 @@ import pytest
 from samestep.tasks.mesh.augment import TURNS, turn
 from samestep.tasks.mesh.primitives import SHAPES, primitive
 from samestep.tasks.mesh.tokenization.grid import coordinates, dequantise, order, quantise, to_grid
-from samestep.tasks.mesh.tokenization.walks import BOS, EOS, WALKS, decode, encode, most_tokens
+from samestep.tasks.mesh.tokenization.walks import BOS, EOS, WALKS, encode
+from tests.support.meshes import decode
 
-ENCODINGS = ("compact", "meshxl")
+TOKENIZATIONS = ("compact", "meshxl")
 
 
 def triangles_of(shape):
@@ -31,23 +32,23 @@ def awkward_mesh(seed):
     return np.concatenate([solid[:1], solid[kept[0]], solid[kept[1], ::-1], solid[kept[2]] // 2])
 
 
-@pytest.mark.parametrize("encoding", ENCODINGS)
-def test_open_and_non_manifold_meshes_come_back_exactly_with_their_winding(encoding):
+@pytest.mark.parametrize("tokenization", TOKENIZATIONS)
+def test_open_and_non_manifold_meshes_come_back_exactly_with_their_winding(tokenization):
     for seed in range(400):
         bins = awkward_mesh(seed)
         faces = order(quantise((bins + 0.5) / 64 - 1))
-        tokens, context = encode(faces, encoding)
-        decoded = coordinates(decode(tokens, encoding))
+        tokens, context = encode(faces, tokenization)
+        decoded = coordinates(decode(tokens, tokenization))
         assert face_set(decoded) == face_set(bins) and len(decoded) == len(face_set(bins)), seed
         assert (tokens[0], tokens[-1], len(context)) == (BOS, EOS, len(tokens) - 1)
-        assert len(tokens) <= most_tokens(len(faces), encoding)
+        assert len(tokens) <= WALKS[tokenization].most_tokens_per_face * len(faces) + 2
 
 
-@pytest.mark.parametrize("encoding", ENCODINGS)
-def test_a_decoder_that_has_only_the_tokens_knows_the_same_context_and_allows_each_token(encoding):
+@pytest.mark.parametrize("tokenization", TOKENIZATIONS)
+def test_a_decoder_that_has_only_the_tokens_knows_the_same_context_and_allows_each_token(tokenization):
     for seed in range(40):
-        tokens, context = encode(order(quantise((awkward_mesh(seed) + 0.5) / 64 - 1)), encoding)
-        walk = WALKS[encoding]()
+        tokens, context = encode(order(quantise((awkward_mesh(seed) + 0.5) / 64 - 1)), tokenization)
+        walk = WALKS[tokenization]()
         for token, told in zip(tokens[1:].tolist(), context.tolist(), strict=True):
             assert list(walk.context()) == told and walk.allowed()[token]
             if token != EOS:
@@ -68,7 +69,7 @@ def test_quantising_moves_a_point_by_half_a_bin_at_most():
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-def test_the_compact_encoding_of_a_solid_is_under_half_as_long(shape):
+def test_the_compact_tokenization_of_a_solid_is_under_half_as_long(shape):
     faces = to_grid(triangles_of(shape))
     assert len(encode(faces, "compact")[0]) <= len(encode(faces, "meshxl")[0]) / 2
 
