@@ -63,7 +63,7 @@ def train_ours(
     pictures, texts = shared_batch(options)
     ids = torch.arange(len(texts))
     rows = {"images": model.encode_images(pictures), "texts": model.encode_texts(texts), "scale": model.scale()}
-    clock.losses.append(model.loss_of(rows | {"image_ids": ids, "text_ids": ids}).item())
+    clock.losses.append(model.losses(rows | {"image_ids": ids, "text_ids": ids})["loss"].item())
     loader = make_loaders(args, load_splits(args), model, accelerator, logger)[0]
     if prepare:
         prepare(args, model, loader)

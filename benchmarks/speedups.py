@@ -18,7 +18,7 @@ class Options(BenchOptions):
     """Each piece of work with and without one speedup, on a CPU in fp32."""
 
     work: tuple[str, ...] = ()
-    """Any of clip, dinov2, onednn_vit, onednn_text, last_mlp, tied_gradient, huge_pages and lora. Default: all."""
+    """Any of clip, dinov2, onednn_vit, onednn_text, last_mlp, tied_gradient and huge_pages. Default: all."""
     threads: int = 1
     """CPU threads of each side."""
     pairs: int = 25
@@ -66,21 +66,6 @@ def onednn(clock: Clock, enabled: bool, kind: str, shape: tuple[int, ...], **set
     repeat(clock, model, lambda: model(**inputs).pooler_output)
 
 
-def lora(clock: Clock, enabled: bool) -> None:
-    import torch
-    import transformers as hf
-
-    from samestep.tasks.common.adapters.lora import add_lora
-    from samestep.tasks.common.speedups.lora_update import speed_up_lora
-
-    sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
-    model = hf.AutoModel.from_config(hf.AutoConfig.for_model("llama", num_hidden_layers=3, **sizes))
-    states = torch.randn(8, 106, 576)
-    add_lora(model, rank=8)
-    speed_up_lora(model, enabled)
-    repeat(clock, model, lambda: model(inputs_embeds=states, use_cache=False).last_hidden_state[..., 0])
-
-
 def paligemma_step(clock: Clock, enabled: bool, name: str, plain: Callable[..., Any]) -> None:
     """Without the speedup, `plain` stands in for the function of this name."""
     if not enabled:
@@ -116,7 +101,6 @@ WORK: dict[str, tuple[str, Callable[[Clock, bool], None]]] = {
         "That gradient in huge pages, reused: PaliGemma",
         partial(paligemma_step, name="vlm.loss.huge_pages.empty_like", plain=lambda like: like.new_empty(like.shape)),
     ),
-    "lora": ("LoRA's update in place: three layers of SmolVLM-256M's decoder, 848 tokens", lora),
 }
 
 

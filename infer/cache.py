@@ -9,13 +9,8 @@ from samestep.utils.errors import UserError
 from samestep.utils.options import OptionGroup
 from samestep.utils.script import run_script
 
-# SAMESTEP_CACHE may name a folder that holds other files too. After the first two come release 0.1's names.
-_HASH = "[0-9a-f]" * 32
-_OWN = (
-    *(f"*/{_HASH}*{CACHE_SUFFIX}", "inspect/sheet.png"),
-    *(f"data/{_HASH}.arrow", f"data/{_HASH}.images", "data/images-1.sqlite", f"meshes/{_HASH}.arrow"),
-    *(f"series/{_HASH}.npy", f"embeddings/{_HASH}", "demo/glyphs", "demo/primitives-1", "demos/simulated-cameras-1"),
-)
+# SAMESTEP_CACHE may name a folder that holds other files too.
+_OWN = (f"*/{'[0-9a-f]' * 32}*{CACHE_SUFFIX}", "inspect/sheet.png")
 
 
 @dataclass

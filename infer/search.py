@@ -13,7 +13,7 @@ from tyro.conf import Positional
 from samestep.utils.errors import BadExample, UserError
 from samestep.utils.files import replacing_file
 from samestep.utils.options import OptionGroup, option
-from samestep.utils.outputs import check_outputs, claim_folder
+from samestep.utils.outputs import check_outputs, claim_folder, own_paths
 from samestep.utils.script import run_script
 
 Found = list[tuple[float, dict[str, Any]]]  # for one query: each score, and its row
@@ -57,10 +57,10 @@ def main(args: Options) -> None:
         raise UserError(f"Embed the table first: samestep embed {args.model} {args.folder} --out index.parquet")
     paths = [] if is_table else find_images([args.folder])
     if args.sheet:
-        is_ours = _is_sheet(args.sheet)
+        is_ours = args.sheet in own_paths(args.sheet.parent)
         paths = [path for path in paths if not (is_ours and path.resolve() == args.sheet.resolve())]
         check_outputs("--sheet", [args.sheet], [*paths, *(each for each in queries if isinstance(each, Path))])
-        claim_folder("--sheet", args.sheet.parent, "search", [glob.escape(args.sheet.name)], adopt=is_ours)
+        claim_folder("--sheet", args.sheet.parent, "search", [glob.escape(args.sheet.name)])
 
     import pyarrow as pa
     import torch
@@ -144,17 +144,6 @@ def _draw(target: Path, queries: list[str | Path], results: list[Found], column:
         columns = len(results[0]) + 1
     with replacing_file(target) as sheet:
         contact_sheet(cells, columns).save(sheet)
-
-
-def _is_sheet(path: Path) -> bool:
-    """Release 0.1 left no mark, so its sheets are known by their grid: cells of 166 pixels, and a white margin of 6."""
-    from PIL import Image, ImageStat
-
-    with suppress(OSError, Image.DecompressionBombError), Image.open(path) as picture:
-        width, height = picture.width - 6, picture.height - 6
-        fits = width in range(166, 1000, 166) and any(height % (166 + 14 * lines) == 0 for lines in range(1, 5))
-        return fits and not picture.getexif() and min(ImageStat.Stat(picture.crop((0, 0, width, 4))).mean) > 245
-    return False
 
 
 if __name__ == "__main__":

@@ -1,33 +1,23 @@
 """How many CPU cores there are for loading data, and a map that uses them."""
 
-import math
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
-from pathlib import Path
 from typing import TypeVar
-
-from samestep.utils.errors import UserError
 
 T = TypeVar("T")
 R = TypeVar("R")
-_CGROUP = Path("/sys/fs/cgroup")
 _MOST_WORKERS = 16
 # On a CPU the model's own threads use every core, so only a large machine can spare some.
 _CORES_FOR_A_CPU_WORKER = 8
 
 
-def usable_cores() -> int:
+def usable_cores(physical: bool = False) -> int:
     """Those that a scheduler has bound this process to, within a container's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # cgroup v2 and v1
-        with suppress(OSError, ValueError):
-            quota, period = map(int, " ".join((_CGROUP / name).read_text() for name in names).split())
-            if quota > 0:
-                return min(cores, math.ceil(quota / period))
-    return cores
+    from joblib import cpu_count
+
+    return int(cpu_count(only_physical_cores=physical))
 
 
 def cores_of_rank() -> int:
@@ -36,8 +26,6 @@ def cores_of_rank() -> int:
 
 def choose_workers(asked: int | None, device_type: str) -> int:
     """What --num_workers means. Without it: beside an accelerator, all of this rank's cores but its own one."""
-    if asked is not None and asked < 0:
-        raise UserError(f"--num_workers must be at least 0, not {asked}.")
     if asked is not None:
         return asked
     cores = cores_of_rank()

@@ -2,55 +2,51 @@
 
 import glob
 import json
-import os
+import sqlite3
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from samestep.utils.errors import RunError, UserError
-from samestep.utils.files import checksum, sync, try_lock
+from samestep.utils.files import checksum, sync
+
+# The exclusive lock lasts until the connection is closed or its process dies.
+_OPENING = """
+PRAGMA locking_mode = EXCLUSIVE;
+BEGIN EXCLUSIVE;
+CREATE TABLE IF NOT EXISTS entries (kind TEXT, key TEXT, value TEXT, PRIMARY KEY (kind, key));
+COMMIT;
+"""
 
 
 class Journal:
-    """A hidden file beside the output that is only appended to. Each line is an object with one of three keys.
+    """A hidden SQLite file beside the output, with the settings of the work, its results, and what was written."""
 
-    `settings` begins a new piece of work, `results` adds to it, and `wrote` is the checksum of a finished output.
-    """
-
-    def __init__(self, output: Path, file: IO[str]) -> None:
-        self.output, self._file = output, file
-        self.settings: dict[str, Any] = {}
-        self.results: dict[str, Any] = {}
-        self.is_finished = True
-        self._written: set[str] = set()
-        self._is_torn = False
-        file.seek(0)
-        for line in file:
-            self._is_torn = not line.endswith("\n")
-            try:
-                self._apply(dict(json.loads(line)))
-            except (ValueError, TypeError):  # cut short by a kill, so that work is done again
-                continue
+    def __init__(self, output: Path, path: Path, database: sqlite3.Connection) -> None:
+        self.output, self.path, self._database = output, path, database
+        self.results = self._read("result")
 
     def begin(self, settings: Mapping[str, Any]) -> list[str]:
         """Earlier results are kept if the settings are theirs. Returns how the settings of replaced results differ."""
         self._check_output()
-        before, now = self.settings, json.loads(json.dumps(settings))
+        before, now = self._read("setting"), json.loads(json.dumps(settings))
         changes = [_change(name, before.get(name), value) for name, value in now.items() if before.get(name) != value]
-        if changes and not self.is_finished:
+        if changes and self._read("unfinished"):
             raise UserError(
                 f"{self.output} is unfinished, with {len(self.results):,} rows done, and {'; '.join(changes)}. "
-                f"Put that back to continue, name another --out, or delete {self._file.name} to start again."
+                f"Put that back to continue, name another --out, or delete {self.path} to start again."
             )
         was_used = bool(self.results)
         if changes:
-            self._append(settings=now)
+            self._write(clear=("setting", "result"), setting=now)
+            self.results = {}
         return changes if was_used else []
 
     def add(self, results: Mapping[str, Any]) -> None:
         if results:
-            self._append(results=results)
+            self._write(result=results, unfinished={"": True})
+            self.results.update(results)
 
     @contextmanager
     def finishing(self) -> Iterator[Path]:
@@ -60,49 +56,43 @@ class Journal:
             leftover.unlink()
         yield staged
         self._check_output()
-        self._append(wrote=checksum(staged))
+        self._write(clear=("unfinished",), wrote={checksum(staged): True})
         staged.replace(self.output)
         sync(self.output.parent)
 
     def _check_output(self) -> None:
-        if self.output.exists() and checksum(self.output) not in self._written:
+        if self.output.exists() and checksum(self.output) not in self._read("wrote"):
             raise UserError(
                 f"--out {self.output} has been edited, or was not written by this command, and would be replaced. "
                 "Name another file, or move that away."
             )
 
-    def _append(self, **entry: Any) -> None:
-        try:
-            self._file.write("\n" * self._is_torn + json.dumps(entry) + "\n")
-            self._file.flush()
-            os.fsync(self._file.fileno())
-        except OSError as error:
-            raise RunError(f"{self._file.name} cannot be written: {error.strerror}. Run again to continue.") from None
-        self._is_torn = False
-        self._apply(entry)
+    def _read(self, kind: str) -> dict[str, Any]:
+        rows = self._database.execute("SELECT key, value FROM entries WHERE kind = ?", [kind])
+        return {key: json.loads(value) for key, value in rows}
 
-    def _apply(self, entry: dict[str, Any]) -> None:
-        if "settings" in entry:
-            self.settings, self.results, self.is_finished = dict(entry["settings"]), {}, True
-        elif "results" in entry:
-            self.results.update(entry["results"])
-            self.is_finished = False
-        elif "wrote" in entry:
-            self._written.add(entry["wrote"])
-            self.is_finished = True
+    def _write(self, clear: tuple[str, ...] = (), **entries: Mapping[str, Any]) -> None:
+        rows = [(kind, key, json.dumps(value)) for kind, values in entries.items() for key, value in values.items()]
+        try:
+            with self._database:
+                self._database.executemany("DELETE FROM entries WHERE kind = ?", [[kind] for kind in clear])
+                self._database.executemany("REPLACE INTO entries VALUES (?, ?, ?)", rows)
+        except sqlite3.Error as error:
+            raise RunError(f"{self.path} cannot be written: {error}. Run again to continue.") from None
 
 
 @contextmanager
 def open_journal(output: Path) -> Iterator[Journal]:
-    path = output.with_name(f".{output.name}.progress")
-    try:
-        file = path.open("a+", encoding="ascii", errors="replace", newline="\n")
-    except OSError as error:
-        raise UserError(f"--out {output} cannot be written: {error.strerror}. Name another file.") from None
-    with file:
-        if not try_lock(file):
-            raise UserError(f"Another command is writing {output}. Wait for it, or name another --out.")
-        yield Journal(output, file)
+    path = output.with_name(f".{output.name}.progress.db")
+    with ExitStack() as stack:
+        try:
+            database = stack.enter_context(closing(sqlite3.connect(path, timeout=0)))
+            database.executescript(_OPENING)
+        except sqlite3.Error as error:
+            if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
+                raise UserError(f"Another command is writing {output}. Wait for it, or name another --out.") from None
+            raise UserError(f"--out {output} cannot be written: {path}: {error}. Name another file.") from None
+        yield Journal(output, path, database)
 
 
 def _change(name: str, before: Any, now: Any) -> str:

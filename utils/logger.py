@@ -1,4 +1,4 @@
-"""Messages, metrics, pictures and skipped examples of a run. Only the main process writes or prints."""
+"""Messages, metrics, images and skipped examples of a run. Only the main process writes or prints."""
 
 import json
 import math
@@ -6,13 +6,11 @@ import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatch
-from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from samestep.utils.bad_examples import check_bad_fraction
 from samestep.utils.csv_output import csv_text
-from samestep.utils.errors import BadExample, UserError
+from samestep.utils.errors import BadExample
 from samestep.utils.files import replacing_file, sync, write_if_changed
 from samestep.utils.outputs import RUN_FILES, claim_run_files
 
@@ -82,19 +80,18 @@ class Logger:
                 else:
                     tracker.log(dict(values), step=step)
 
-    def log_image(self, name: str, picture: "Image") -> None:
+    def log_image(self, name: str, image: "Image") -> None:
         """Write `pictures/NAME.png`, replacing the last one. TensorBoard keeps them all, by step."""
         if not self.is_main:
             return
         claim_run_files(self.folder, [each for each in RUN_FILES if fnmatch(f"pictures/{name}.png", each)])
         (path := self.folder / "pictures" / f"{name}.png").parent.mkdir(parents=True, exist_ok=True)
         with replacing_file(path) as temporary:
-            picture.save(temporary, compress_level=1)
+            image.save(temporary, compress_level=1)
         if self._board is not None:
-            summary: Any = import_module("tensorboard.compat.proto.summary_pb2").Summary
-            # The file's own bytes, where `add_image` would compress the picture again.
-            image = summary.Image(height=picture.height, width=picture.width, encoded_image_string=path.read_bytes())
-            self._board.file_writer.add_summary(summary(value=[summary.Value(tag=name, image=image)]), self.step)
+            import numpy as np
+
+            self._board.add_image(name, np.asarray(image.convert("RGB")), self.step, dataformats="HWC")
 
     def log_table(self, name: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         """Write `NAME.csv`, replacing the last one."""
@@ -102,20 +99,8 @@ class Logger:
             claim_run_files(self.folder, [f"{name}.csv"])
             write_if_changed(self.folder / f"{name}.csv", csv_text(header, rows))
 
-    def log_skipped(self, skipped: Iterable[BadExample], total: int, max_bad_fraction: float) -> None:
-        """Note for skipped.csv those of `total` examples that were left out, and stop if they are too many."""
-        bad = list(skipped)
-        self.note_skipped(bad)
-        try:
-            if bad:
-                listing = self.folder / "skipped.csv"
-                self.warn(check_bad_fraction(len(bad), total, max_bad_fraction, listing=listing, first=bad[0]))
-        except UserError:
-            self.write_skipped()
-            raise
-
     def note_skipped(self, skipped: Iterable[BadExample]) -> None:
-        """Add to skipped.csv without counting towards `--max_bad_fraction`."""
+        """For skipped.csv."""
         self.skipped.update(dict.fromkeys((each.file, each.row, each.reason) for each in skipped))
 
     def write_skipped(self) -> None:

@@ -63,7 +63,7 @@ def claim_run_files(folder: Path, patterns: Collection[str]) -> None:
     taken = [folder / name for name in looks_ours if name in patterns and (folder / name).exists()]
     if foreign := [path for path in taken if not looks_ours[path.name](path)]:
         raise _would_replace("--checkpoint_dir", folder, "train", foreign)
-    claim_folder("--checkpoint_dir", folder, "train", patterns, adopt=_holds_only_reports(folder))
+    claim_folder("--checkpoint_dir", folder, "train", patterns)
 
 
 def own_paths(folder: Path) -> set[Path]:
@@ -83,18 +83,10 @@ def _marks(folder: Path) -> dict[str, list[str]]:
 
 
 def _is_unmarked_run(folder: Path) -> bool:
-    """Release 0.1 left no mark, so its runs are known by what they wrote."""
+    """A copy of a run folder may lack the hidden mark, so a run is also known by what it wrote."""
     if any("xxh3_128" in _head(path) for path in folder.glob("checkpoints/step-*/manifest.json")):
         return True
     return _has_skipped(folder) and "max_nonfinite_steps:" in _head(folder / "config.yaml")
-
-
-def _holds_only_reports(folder: Path) -> bool:
-    """A run of 0.1 that stopped at its data, or only scored a model, wrote no more than this."""
-    prefixes = {name.partition("/")[0] for name in read_json(folder / "results.json")}
-    has_scores, has_skipped = prefixes in ({"step", "val"}, {"step", "test"}), _has_skipped(folder)
-    found = {"results.json": has_scores, "skipped.csv": has_skipped, "pictures": has_scores, ".lock": True, MARK: True}
-    return (has_scores or has_skipped) and all(found.get(path.name) for path in folder.iterdir())
 
 
 def _has_skipped(folder: Path) -> bool:

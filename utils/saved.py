@@ -10,6 +10,7 @@ from typing import Any
 from safetensors import SafetensorError
 
 from samestep.utils.errors import UserError
+from samestep.utils.options import CheckpointOptions
 
 MODEL_CONFIG = "samestep.json"
 MODEL_FORMAT = 1
@@ -41,6 +42,11 @@ def read_model_config(folder: Path, *tasks: str) -> dict[str, Any]:
 def saved_model(path: str | os.PathLike[str]) -> Path | None:
     """The folder with a card that `path` means. This is the one test of whether a model is ours or foreign."""
     return _first_folder_with([MODEL_CONFIG], path)
+
+
+def resumed_model(args: CheckpointOptions) -> Path | None:
+    """The model that a run has exported, if it goes on. That has what the run derived from its data as it began."""
+    return saved_model(args.checkpoint_dir) if args.resumes else None
 
 
 def find_model(path: str | os.PathLike[str]) -> Path:

@@ -5,7 +5,9 @@ import os
 import re
 import shutil
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
+
+from filelock import BaseFileLock, FileLock, Timeout
 
 from samestep.engine.checkpoints.format import AVERAGE, EXTRA_STATE, MANIFEST, STATE, WEIGHTS, find_damage
 from samestep.engine.checkpoints.identity import pretrained_path
@@ -13,7 +15,7 @@ from samestep.engine.checkpoints.migrations import read_state
 from samestep.engine.checkpoints.shards import shards_of
 from samestep.engine.checkpoints.state import State
 from samestep.utils.errors import UserError
-from samestep.utils.files import read_json, recover_folder, replacing_folder, sync, try_lock
+from samestep.utils.files import read_json, recover_folder, replacing_folder, sync
 from samestep.utils.logger import Logger
 from samestep.utils.named_sets import without_names
 from samestep.utils.options import TrainOptions
@@ -21,7 +23,8 @@ from samestep.utils.outputs import RUN_FILES, check_outputs, claim_run_files
 
 SCORES, RESULTS, BEST_HISTORY = "scores.json", "results.json", "best_history"
 _MODEL_FILES = (WEIGHTS, EXTRA_STATE, AVERAGE, *(shards_of(Path(name)).name for name in (WEIGHTS, AVERAGE)))
-_locks: dict[Path, IO[str]] = {}
+_locks: dict[Path, BaseFileLock] = {}
+_LOCK_SECONDS = 1  # a killed run's loader workers may hold its lock for a moment
 
 
 def claim(folder: Path, args: TrainOptions) -> bool:
@@ -40,19 +43,19 @@ def lock(folder: Path) -> bool:
         return False
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        file = (folder / ".lock").open("a")
+        held = FileLock(folder / ".lock", thread_local=False)
+        held.acquire(timeout=_LOCK_SECONDS)
+    except Timeout:
+        raise UserError(f"{folder} is in use by another run. Wait for it, or name another --checkpoint_dir.") from None
     except OSError as error:
         raise UserError(f"{folder} cannot be a run folder: {error.strerror}. Name another --checkpoint_dir.") from None
-    if not try_lock(file):
-        file.close()
-        raise UserError(f"{folder} is in use by another run. Wait for it, or name another --checkpoint_dir.")
-    _locks[folder] = file
+    _locks[folder] = held
     return True
 
 
 def unlock(folder: Path) -> None:
-    if file := _locks.pop(folder.resolve(), None):
-        file.close()
+    if held := _locks.pop(folder.resolve(), None):
+        held.release()
 
 
 def checkpoint_path(folder: Path, step: int, kind: str = "checkpoints") -> Path:

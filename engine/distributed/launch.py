@@ -22,6 +22,7 @@ from accelerate.utils import FullyShardedDataParallelPlugin, is_torch_version
 from samestep.engine import internals
 from samestep.engine.devices import allow_tf32, avoid_planned_attention, has_bf16, keep_freed_memory
 from samestep.engine.distributed.collectives import all_gather_objects
+from samestep.utils.cores import usable_cores
 from samestep.utils.errors import UserError, require
 from samestep.utils.options import LoggingOptions, SpeedOptions, TrainOptions
 
@@ -207,10 +208,9 @@ def _use_all_cores() -> None:
     """Unasked, `accelerate launch` gives each process one thread, which suits GPUs. Share out the cores instead."""
     if not launcher_command() or _launcher_number("num_cpu_threads_per_process"):
         return
-    with contextlib.suppress(psutil.Error, AttributeError):  # not every system has these
-        cores = min(psutil.cpu_count(logical=False) or 1, len(psutil.Process().cpu_affinity()))
+    with contextlib.suppress(psutil.Error):
         asked = psutil.Process().parent().environ().get("OMP_NUM_THREADS", "")
-        share = cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        share = usable_cores(physical=True) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
         torch.set_num_threads(max(1, int(asked) if asked.isdigit() else share))
 
 

@@ -20,4 +20,7 @@ class Objective(Protocol[Model]):
 
 
 def with_total(terms: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return dict(terms) if "loss" in terms else {"loss": torch.stack(list(terms.values())).sum(), **terms}
+    """The sum as "loss", and beside it the terms if there are several."""
+    if len(terms) == 1:
+        return {"loss": next(iter(terms.values()))}
+    return {"loss": torch.stack(list(terms.values())).sum(), **terms}

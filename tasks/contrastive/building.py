@@ -14,7 +14,7 @@ from samestep.tasks.contrastive.model import ContrastiveModel
 from samestep.tasks.contrastive.options import ContrastiveOptions
 from samestep.tasks.contrastive.saving import load, load_clip
 from samestep.utils.errors import UserError
-from samestep.utils.saved import saved_model
+from samestep.utils.saved import resumed_model, saved_model
 
 IMAGE_MODEL, TEXT_MODEL = "facebook/dinov2-small", "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -30,7 +30,9 @@ def build_model(args: ContrastiveOptions, source: Path | None, texts: Iterable[s
             image = build_image_tower(
                 args.image_model or IMAGE_MODEL, args.image_size, args.image_pooling, args.whole_picture
             )
-            text = build_text_tower(args.text_model or TEXT_MODEL, args.max_text_length, args.text_pooling, texts)
+            text = build_text_tower(
+                args.text_model or TEXT_MODEL, args.max_text_length, args.text_pooling, texts, resumed_model(args)
+            )
             heads = make_head(args.head, image.width, args.embed_dim), make_head(args.head, text.width, args.embed_dim)
             model = ContrastiveModel(
                 image, text, *heads, args.loss or "infonce", 10 if args.loss == "sigmoid" else 1 / 0.07

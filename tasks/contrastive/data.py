@@ -31,8 +31,8 @@ def make_loaders(
 
     def loader(name: str, examples: Any) -> Any:
         settings = (preprocessing, min_area, flip) if name == "train" else (preprocessing,)
-        groups = examples.group_ids if getattr(args, "group_column", None) else None
-        if name == "train" and getattr(args, "negative_column", None):
+        groups = examples.group_ids if args.group_column else None
+        if name == "train" and args.negative_column:
             negatives = _usable_negatives(splits, logger)
             pairs: Pairs = PairsWithNegatives(
                 examples, negatives, examples.image_ids if groups is None else groups, *settings
@@ -42,7 +42,7 @@ def make_loaders(
         if groups is not None:
             pairs.group_ids = groups
             pairs.fingerprint += f" {xxhash.xxh3_64_hexdigest(groups.data)}"
-        mixture = _mixture(args, splits, logger) if name == "train" and getattr(args, "data_weights", None) else None
+        mixture = _mixture(args, splits, logger) if name == "train" and args.data_weights else None
         made = pair_loader(pairs, name, model, accelerator, logger, args.num_workers)
         return DataLoader(made.dataset, sampler=mixture, collate_fn=made.collate_fn) if mixture else made
 

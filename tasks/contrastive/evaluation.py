@@ -21,7 +21,8 @@ from samestep.tasks.common.dual_encoder.evaluation import (
     recalls,
     show_queries,
 )
-from samestep.tasks.common.dual_encoder.model import DualEncoder, truncated
+from samestep.tasks.common.dual_encoder.model import DualEncoder
+from samestep.tasks.common.dual_encoder.objectives import truncated
 from samestep.utils.sheets import contact_sheet
 
 _AT_EACH_WIDTH = ("text_to_image_r1", "image_to_text_r1", "mean_recall")

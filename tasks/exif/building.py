@@ -51,7 +51,7 @@ def build_model(args: ExifOptions, source: Path | None, splits: PhotoSplits) -> 
             model = _official_model(args, source)
         model.tags = splits.tags
         if not args.test_only:
-            model.agreement = args.agreement
+            model.set_agreement(args.agreement)
         prepare_for_training(model, args)
         return model
 

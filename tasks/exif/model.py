@@ -14,10 +14,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from samestep.engine import Evaluation
-from samestep.engine.toolkit import full_float32
 from samestep.tasks.common.dual_encoder.evaluation import RECALLS, embed_split, recalls
-from samestep.tasks.common.dual_encoder.loss import Tiles, info_nce, plain_info_nce, tiles_pay
+from samestep.tasks.common.dual_encoder.loss import Tiles
 from samestep.tasks.common.dual_encoder.model import DualEncoder
+from samestep.tasks.common.dual_encoder.objectives import Rows, pairs_info_nce
 from samestep.tasks.common.dual_encoder.saving import save_towers
 from samestep.tasks.common.inference import Picture, batches, decoded, undecoded
 from samestep.tasks.exif import trace_net  # noqa: F401 (registers the small tower with AutoModel)
@@ -26,6 +26,13 @@ from samestep.utils.cores import choose_workers, map_ahead
 from samestep.utils.errors import UserError
 
 _AGREEMENT_SCALE = 10.0
+
+
+def agreement_loss(model: "ExifModel", rows: Rows, accelerator: Accelerator | None) -> Tensor:
+    """Patches against each other: those of one photo are the positives."""
+    patches, tiles = rows["images"], Tiles(rows["image_ids"], rows["image_ids"], accelerator)
+    scale = patches.new_full((), _AGREEMENT_SCALE)
+    return model.agreement * pairs_info_nce(patches, patches, scale, tiles, model.speedups)
 
 
 class ExifModel(DualEncoder):
@@ -37,19 +44,11 @@ class ExifModel(DualEncoder):
     tags: tuple[str, ...] = ()  # those that its texts were written with
     agreement: float = 0.0  # the weight of the loss between patches
 
-    def loss_of(self, rows: dict[str, Tensor], accelerator: Accelerator | None = None) -> Tensor:
-        """Patches against texts and, with `agreement`, against each other: those of one photo are the positives."""
-        loss = super().loss_of(rows, accelerator)
-        if not self.agreement:
-            return loss
-        patches, tiles = rows["images"], Tiles(rows["image_ids"], rows["image_ids"], accelerator)
-        with full_float32(patches.device):
-            if self.speedups and tiles_pay(patches):
-                between = info_nce(patches, patches, patches.new_full((), _AGREEMENT_SCALE), tiles)
-            else:
-                positive = tiles.positive(slice(None), slice(None)).to(patches.dtype)
-                between = plain_info_nce(_AGREEMENT_SCALE * patches @ patches.T, positive)
-        return loss + self.agreement * between
+    def set_agreement(self, weight: float) -> None:
+        self.agreement = weight
+        self.objectives.pop("agreement_loss", None)
+        if weight:
+            self.objectives["agreement_loss"] = agreement_loss
 
     def encode_patches(self, patches: NDArray[np.uint8]) -> Tensor:
         """From bytes of shape [patches, side, side, 3], or one such patch, to unit vectors."""

@@ -12,5 +12,5 @@ def load(folder: Path) -> ExifModel:
     with reading_model(folder):
         model = load_towers(ExifModel, folder, card)
     model.tags = tuple(card.get("tags", ()))
-    model.agreement = card.get("agreement", 0.0)
+    model.set_agreement(card.get("agreement", 0.0))
     return model

@@ -74,7 +74,7 @@ def test_tf32_puts_no_floor_under_the_loss_of_a_nearly_perfect_batch(most_for_th
     rows = {"images": vectors, "texts": vectors, "scale": torch.tensor([100.0])}
     rows |= dict.fromkeys(("image_ids", "text_ids"), torch.arange(16))
     rows = {name: each.to(DEVICE) for name, each in rows.items()}
-    found = DualEncoder(*[torch.nn.Identity()] * 4).loss_of(rows | {"images": rows["images"].requires_grad_()})
+    found = DualEncoder(*[torch.nn.Identity()] * 4).losses(rows | {"images": rows["images"].requires_grad_()})["loss"]
     found.backward()
     assert abs(found.item()) < 3e-5
     assert rows["images"].grad.abs().max().item() < 1e-4

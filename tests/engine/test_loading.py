@@ -81,12 +81,9 @@ def test_the_default_number_of_workers_follows_the_cores_and_the_device(monkeypa
     assert cores.choose_workers(0, device) == 0
 
 
-@pytest.mark.parametrize(("limit", "expected"), [("250000 100000", 3), ("max 100000", 64)])
-def test_a_containers_quota_counts_and_not_the_hosts_cores(monkeypatch, tmp_path, limit, expected):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
-    monkeypatch.setattr(cores, "_CGROUP", tmp_path)
-    (tmp_path / "cpu.max").write_text(limit)
-    assert cores.usable_cores() == expected
+def test_only_the_cores_that_the_process_may_use_count(monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0})
+    assert cores.usable_cores() == 1
 
 
 class Readers(torch.nn.Module):

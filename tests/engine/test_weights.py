@@ -121,7 +121,7 @@ def test_frozen_matrices_are_bf16_and_the_steps_and_the_export_are_those_of_floa
     narrow = train(flags, tmp_path / "narrow", *more)
     assert {each for name, each in trained_dtypes.items() if "base_layer.weight" in name} == {torch.bfloat16}
     assert {each for name, each in trained_dtypes.items() if "lora_" in name} == {torch.float32}
-    with monkeypatch.context() as patch:  # as release 0.1 trained
+    with monkeypatch.context() as patch:  # frozen weights in float32
         patch.setattr("samestep.engine.weights.placement.downcast_frozen", lambda module: None)
         wide = train(flags, tmp_path / "wide", *more)
     assert set(trained_dtypes.values()) == {torch.float32}

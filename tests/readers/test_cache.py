@@ -129,10 +129,9 @@ def test_images_that_moved_are_found_as_with_an_empty_cache(tmp_path):
 
 def test_the_command_measures_and_clears_only_what_samestep_wrote(root, capsys):
     cache.cached("rows", "key", lambda folder: (folder / "large").write_bytes(bytes(2_500_000)))
-    write(root / "data" / "images-1.sqlite", bytes(500_000))
     foreign = [write(root / name, bytes(1_000_000)) for name in ("data/photo.jpg", "notes.txt", "rows/mine.csv")]
     main(["cache"])
-    assert f"3.0 MB in {root}" in capsys.readouterr().out and len(stored(root)) == 6
+    assert f"2.5 MB in {root}" in capsys.readouterr().out and len(stored(root)) == 5
     main(["cache", "--clear"])
     assert list(stored(root)) == foreign
 

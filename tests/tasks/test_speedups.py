@@ -8,7 +8,7 @@ import torch
 import samestep
 from samestep.cli import TASKS, main
 from samestep.tasks.common.dual_encoder import building, loss
-from samestep.tasks.common.speedups import huge_pages, lora_update, onednn_linear, tied_lookup
+from samestep.tasks.common.speedups import huge_pages, onednn_linear, tied_lookup
 from samestep.tasks.vlm import model as vlm_model
 from samestep.tasks.vlm.objectives import cross_entropy as vlm_loss
 from tests.support.runs import assert_same_steps, lines
@@ -21,12 +21,10 @@ SPEEDUPS = {
     "last mlp": (vlm_model, "last_mlp_only_at"),
     "tied lookup": (tied_lookup._TiedLookup, "apply"),
     "slices": (vlm_loss._CrossEntropy, "apply"),
-    "lora": (lora_update, "_updated_in_place"),
 }
 EXPECTED = {
     "contrastive": {"class token", "infonce"},
     "contrastive --loss sigmoid": {"class token", "sigmoid"},
-    "contrastive --lora_rank 2": {"class token", "infonce", "lora"},
     "exif": {"class token", "infonce"},
     "vlm": {"last mlp", "tied lookup", "slices"},
 }

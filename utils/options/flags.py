@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Mapping, Sequence
 from copy import copy
-from dataclasses import Field, fields, make_dataclass
+from dataclasses import MISSING, Field, fields, make_dataclass
 from functools import update_wrapper
 from inspect import get_annotations
 from typing import Annotated, Any, get_args, get_type_hints
@@ -26,7 +26,7 @@ def read_flags(options: Any, argv: Sequence[str], prog: str | None) -> dict[str,
     kinds = get_type_hints(options)
     words, flags = _in_tyros_spelling(argv, kinds)
     values: dict[str, Any] = {}
-    page = _grouped(options, values)
+    page = _grouped(options, values, None if words == ["--help"] else flags)
     _, extra = tyro.cli(
         page, args=words, prog=prog, use_underscores=True, return_unknown_args=True, config=(OmitArgPrefixes,)
     )
@@ -96,15 +96,23 @@ def _read(name: str, texts: list[str], kind: Any) -> Any:
         raise UserError(f"--{name} {error}.") from None
 
 
-def _grouped(options: Any, values: dict[str, Any]) -> Any:
-    """A dataclass of the groups, which put what they are given into `values`."""
+def _grouped(options: Any, values: dict[str, Any], flags: list[str] | None) -> Any:
+    """A dataclass of the groups, which put what they are given into `values`.
+
+    With `flags`, it has only those and the arguments, since tyro takes a millisecond for each field.
+    """
     kinds, titles = get_type_hints(options, include_extras=True), _titles(options)
+    shown = [
+        each
+        for each in fields(options)
+        if flags is None or each.name in flags or each.default is MISSING or _is_positional(kinds[each.name])
+    ]
     namespace = {"__doc__": " ", "__init__": lambda _, *__, **parsed: values.update(parsed)}
     alike = {"bases": (options,), "frozen": options.__dataclass_params__.frozen, "namespace": namespace}
     has_arguments = any(map(_is_positional, kinds.values()))
     groups = []
-    for number, title in enumerate(dict.fromkeys(titles.values())):
-        own = [each for each in fields(options) if titles[each.name] == title]
+    for number, title in enumerate(dict.fromkeys(titles[each.name] for each in shown)):
+        own = [each for each in shown if titles[each.name] == title]
         members = [_member(each, kinds[each.name], has_arguments) for each in own]
         # A subclass that hides the other groups' options. tyro reads its help from the source, found by these names.
         group: Any = make_dataclass(options.__name__, members, init=False, **alike)

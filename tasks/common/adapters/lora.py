@@ -40,13 +40,11 @@ def has_lora(model: nn.Module) -> bool:
     return any("lora_" in name for name, _ in model.named_parameters())
 
 
-def merged_weights(model: nn.Module) -> dict[str, Tensor]:
-    """The state dict of the plain model that computes the same, with or without LoRA."""
-    return {name: values_of(each) for name, each in weights_to_export(model).items()}
-
-
 def weights_to_export(model: nn.Module) -> dict[str, Tensor]:
-    """The same, but each weight is merged only when it is read, so that there is no second copy of the model."""
+    """The state dict of the plain model that computes the same, with or without LoRA.
+
+    Each weight is merged only when it is read, so that there is no second copy of the model.
+    """
     state = float32_state(model)
     for prefix, layer in model.named_modules():
         if hasattr(layer, "lora_A"):

@@ -112,7 +112,7 @@ def embed_split(model: DualEncoder, evaluation: Evaluation) -> tuple[dict[str, T
         records += zip(*by_example, strict=True)
     columns = zip(*evaluation.gather(records), strict=True)
     rows = {name: torch.from_numpy(np.concatenate(each)).to(device) for name, each in zip(names, columns, strict=True)}
-    loss = model.loss_of(rows | {"scale": model.scale(), "bias": model.logit_bias}, evaluation.accelerator)
+    loss = model.losses(rows | {"scale": model.scale(), "bias": model.logit_bias}, evaluation.accelerator)["loss"]
     return rows, float(loss)
 
 

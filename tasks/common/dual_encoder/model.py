@@ -10,21 +10,13 @@ from accelerate import Accelerator
 from numpy.typing import NDArray
 from PIL.Image import Image
 from torch import Tensor, nn
-from torch.nn import functional
 
 from samestep.engine import Window, dropout_keys, gradient_cache
 from samestep.engine.toolkit import Closure, full_float32, to_device
 from samestep.readers.images.files import ImageRef
-from samestep.tasks.common.dual_encoder import negatives
-from samestep.tasks.common.dual_encoder.loss import (
-    Tiles,
-    info_nce,
-    plain_info_nce,
-    plain_sigmoid_loss,
-    sigmoid_loss,
-    tiles_pay,
-)
+from samestep.tasks.common.dual_encoder.objectives import BatchObjective, Rows, contrastive_loss, unit
 from samestep.tasks.common.inference import Picture, batches, clean_texts, decoded, undecoded
+from samestep.tasks.common.objective import with_total
 from samestep.tasks.common.towers.image import ImageTower
 from samestep.tasks.common.towers.text import TextTower
 from samestep.utils.cores import choose_workers, map_ahead
@@ -54,6 +46,7 @@ class DualEncoder(nn.Module):
         self.image_tower, self.text_tower = image_tower, text_tower
         self.image_head, self.text_head = image_head, text_head
         self.loss, self.speedups = loss, True
+        self.objectives: dict[str, BatchObjective] = {"contrastive_loss": contrastive_loss}
         # Of shape [1], because FSDP cannot shard a scalar.
         self.logit_scale = nn.Parameter(torch.tensor([math.log(scale)]))
         self.logit_bias = nn.Parameter(torch.tensor([bias]), requires_grad=loss == "sigmoid")
@@ -67,8 +60,8 @@ class DualEncoder(nn.Module):
         texts = batch["text_features"] if "text_features" in batch else self.text_tower(batch["tokens"])
         rows: dict[str, Tensor] = {
             # Cached features go through the head row by row, so that its dropout treats equal rows apart.
-            "images": _unit(self.image_head(images[batch["image_rows"]])),
-            "texts": _unit(self.text_head(texts[batch["text_rows"]])),
+            "images": unit(self.image_head(images[batch["image_rows"]])),
+            "texts": unit(self.text_head(texts[batch["text_rows"]])),
             **{name: batch[name] for name in ("image_ids", "text_ids", "group_ids") if name in batch},
             "scale": self.scale(),
             "bias": self.logit_bias.clone(),
@@ -76,9 +69,9 @@ class DualEncoder(nn.Module):
         for kind, features, head in (("image", images, self.image_head), ("text", texts, self.text_head)):
             if (ids := batch.get(f"negative_{kind}_ids")) is not None:
                 with dropout_keys(f"negative {kind}", ids.sum(1)):
-                    rows[f"negative_{kind}s"] = _unit(head(features[batch[f"negative_{kind}_rows"]]))
+                    rows[f"negative_{kind}s"] = unit(head(features[batch[f"negative_{kind}_rows"]]))
                 rows[f"negative_{kind}_ids"] = ids
-        return rows if embed_only else {**rows, "loss": self.loss_of(rows)}
+        return rows if embed_only else rows | self.losses(rows)
 
     def _image_features(self, batch: Batch) -> Tensor:
         if "image_states" in batch:
@@ -101,30 +94,15 @@ class DualEncoder(nn.Module):
         excess = self.logit_scale - self.logit_scale.clamp(0, self.max_logit_scale)
         return (self.logit_scale - excess.detach()).exp()
 
-    def loss_of(self, rows: dict[str, Tensor], accelerator: Accelerator | None = None) -> Tensor:
-        """With an accelerator, every process must pass the same rows, and they share the work."""
+    def losses(self, rows: Rows, accelerator: Accelerator | None = None) -> dict[str, Tensor]:
+        """The objectives' terms, and their sum as "loss". With an accelerator, the processes share the work.
+
+        They must then all pass the same rows.
+        """
         # The positive pairs' terms must cancel their part of the log-sum-exp, which they would not in TF32.
         with full_float32(rows["images"].device):
-            loss = self._loss_at_one_width(rows, accelerator)
-            narrower = [self._loss_at_one_width(truncated(rows, each), accelerator) for each in self.matryoshka_dims]
-        return torch.stack([loss, *narrower]).mean() if narrower else loss
-
-    def _loss_at_one_width(self, rows: dict[str, Tensor], accelerator: Accelerator | None) -> Tensor:
-        tiles = Tiles(rows.get("group_ids", rows["image_ids"]), rows["text_ids"], accelerator)
-        images, texts, scale = rows["images"], rows["texts"], rows["scale"]
-        has_negatives = "negative_texts" in rows
-        others = negatives.log_sum_of_exponentials(rows) if has_negatives and self.loss != "sigmoid" else None
-        in_tiles = self.speedups and tiles_pay(images)
-        if in_tiles and self.loss == "sigmoid":
-            loss = sigmoid_loss(images, texts, scale, rows["bias"], tiles)
-        elif in_tiles:
-            return info_nce(images, texts, scale, tiles, others)
-        else:
-            logits, positive = scale * images @ texts.T, tiles.positive(slice(None), slice(None)).to(images.dtype)
-            if self.loss != "sigmoid":
-                return plain_info_nce(logits, positive, others)
-            loss = plain_sigmoid_loss(logits + rows["bias"], positive)
-        return loss + negatives.sigmoid_terms(rows) if has_negatives else loss
+            terms = {name: objective(self, rows, accelerator) for name, objective in self.objectives.items()}
+        return with_total(terms)
 
     def begin_step(self, step: int, total_steps: int) -> None:
         if self.logit_scale.requires_grad:
@@ -135,7 +113,7 @@ class DualEncoder(nn.Module):
             window,
             embed=lambda batch: window.model(batch, embed_only=True),
             # Sharing the work would make the order of its sums depend on the number of processes.
-            loss=lambda rows: self.loss_of(rows, None if window.is_bitwise else window.accelerator),
+            loss=lambda rows: self.losses(rows, None if window.is_bitwise else window.accelerator),
             shared=("scale", "bias"),
         )
 
@@ -159,26 +137,16 @@ class DualEncoder(nn.Module):
     @torch.no_grad()
     def encode_pixels(self, pixels: NDArray[np.uint8]) -> Tensor:
         """From [pictures, 3, height, width], as they are."""
-        return _unit(self.image_head(self.image_tower(torch.tensor(pixels, device=self.logit_scale.device))))
+        return unit(self.image_head(self.image_tower(torch.tensor(pixels, device=self.logit_scale.device))))
 
     @torch.no_grad()
     def encode_texts(self, texts: str | Iterable[str], batch_size: int = 256) -> Tensor:
         """[texts, width]"""
         tokens = map(self.text_tower.tokenizing, batches(clean_texts(texts), batch_size))
         features = [self.text_tower(to_device(batch, self.logit_scale.device)) for batch in tokens]
-        return _unit(self.text_head(torch.cat(features)))
+        return unit(self.text_head(torch.cat(features)))
 
     @torch.no_grad()
     def logits(self, images: Tensor, texts: Tensor) -> Tensor:
         """[images, texts]"""
         return self.scale() * images @ texts.T + (self.logit_bias if self.loss == "sigmoid" else 0)
-
-
-def truncated(rows: dict[str, Tensor], width: int) -> dict[str, Tensor]:
-    """With unit vectors of the embeddings' first `width` dimensions."""
-    names = ("images", "texts", "negative_images", "negative_texts")
-    return rows | {name: _unit(rows[name][:, :width]) for name in names if name in rows}
-
-
-def _unit(vectors: Tensor) -> Tensor:
-    return functional.normalize(vectors.to(torch.promote_types(vectors.dtype, torch.float32)), dim=-1)

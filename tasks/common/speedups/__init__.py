@@ -2,12 +2,10 @@
 
 from typing import Any
 
-from samestep.tasks.common.speedups.lora_update import speed_up_lora
 from samestep.tasks.common.speedups.onednn_linear import speed_up_linear_layers
 
 
 def use_speedups(model: Any, enabled: bool) -> None:
     """Once the model has its adapters. It is built and loaded with the fast losses and linear layers on."""
     model.speedups = enabled
-    speed_up_lora(model, enabled)
     speed_up_linear_layers(model, enabled)

@@ -43,6 +43,7 @@ _BERT_LIKE = ("bert", "distilbert", "roberta", "xlm-roberta")
 # and much where kernel launches dominate.
 _COSTS = {"cpu": (48, 4), "other": (2048, 256)}
 _REMEMBERED_BYTES = 32 << 20
+_SPECIAL = {"pad_token": "[PAD]", "unk_token": "[UNK]", "cls_token": "[CLS]", "sep_token": "[SEP]"}
 
 
 @dataclass
@@ -255,11 +256,15 @@ def save_tokenizer(tokenizer: Any, folder: Path) -> None:
 
 
 def build_text_tower(
-    name: str, max_length: int | None = None, pooling: TextPooling = "own", texts: Iterable[str] = ()
+    name: str,
+    max_length: int | None = None,
+    pooling: TextPooling = "own",
+    texts: Iterable[str] = (),
+    resumed: Path | None = None,
 ) -> TextTower:
-    """From a Hub name, a folder, or "tiny", which takes its vocabulary from `texts`."""
+    """From a Hub name, a folder, or "tiny", whose vocabulary is that of the `resumed` model or else from `texts`."""
     if name == TINY:
-        tokenizer = word_tokenizer(texts)
+        tokenizer = _with_same_words(resumed / "text_tower") if resumed else word_tokenizer(texts)
         config = transformers.BertConfig(
             vocab_size=len(tokenizer),
             hidden_size=96,
@@ -284,9 +289,18 @@ def word_tokenizer(texts: Iterable[str], max_words: int = 8000) -> Any:
     counts = Counter(word for text in texts for word, _ in splitter.pre_tokenize_str(normalizer.normalize_str(text)))
     letters = sorted({letter for word in counts for letter in word} | set("abcdefghijklmnopqrstuvwxyz0123456789"))
     words = sorted(counts, key=lambda word: (-counts[word], word))[:max_words]
-    special = {"pad_token": "[PAD]", "unk_token": "[UNK]", "cls_token": "[CLS]", "sep_token": "[SEP]"}
-    entries = dict.fromkeys([*special.values(), *letters, *(f"##{letter}" for letter in letters), *words])
-    backend = Tokenizer(models.WordPiece({entry: index for index, entry in enumerate(entries)}, unk_token="[UNK]"))
-    backend.normalizer, backend.pre_tokenizer = normalizer, splitter
+    return _word_pieces([*_SPECIAL.values(), *letters, *(f"##{letter}" for letter in letters), *words])
+
+
+def _with_same_words(folder: Path) -> Any:
+    """Built anew, since a tokenizer that was loaded saves other bytes."""
+    vocabulary = load_tokenizer(folder).get_vocab()
+    return _word_pieces(sorted(vocabulary, key=vocabulary.get))
+
+
+def _word_pieces(entries: Iterable[str]) -> Any:
+    vocabulary = {entry: index for index, entry in enumerate(dict.fromkeys(entries))}
+    backend = Tokenizer(models.WordPiece(vocabulary, unk_token="[UNK]"))
+    backend.normalizer, backend.pre_tokenizer = normalizers.BertNormalizer(), pre_tokenizers.BertPreTokenizer()
     backend.post_processor = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, model_max_length=512, **special)
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, model_max_length=512, **_SPECIAL)

@@ -104,7 +104,9 @@ def test_the_gradient_with_negatives_is_the_losss_and_a_rows_own_group_is_no_neg
         rows |= {"image_ids": ids, "text_ids": ids, "group_ids": torch.tensor(groups)}
         rows |= {"negative_text_ids": torch.tensor([[0, 4, owner], [0, 5, owner]])[: len(wrong_texts)]}
         rows |= {"negative_image_ids": torch.empty(0, 3, dtype=torch.int64)}
-        return model.loss_of(rows | {"scale": torch.tensor([2.0]).double(), "bias": torch.tensor([-1.0]).double()})
+        return model.losses(rows | {"scale": torch.tensor([2.0]).double(), "bias": torch.tensor([-1.0]).double()})[
+            "loss"
+        ]
 
     assert torch.autograd.gradcheck(loss, leaves)
     without = loss(*leaves[:2], leaves[3], leaves[3], groups=(7, 7, 7))

@@ -151,7 +151,9 @@ def transformers_outputs(kind, folder, texts=TEXTS):
 def test_a_whole_model_has_the_loss_that_transformers_gives(kind, files, tmp_path):
     model, ids = load_clip(save_whole(kind, files, tmp_path)).eval(), torch.arange(2)
     rows = {"images": model.encode_images(PICTURES), "texts": model.encode_texts(TEXTS[:2])}
-    loss = model.loss_of(rows | {"image_ids": ids, "text_ids": ids, "scale": model.scale(), "bias": model.logit_bias})
+    loss = model.losses(rows | {"image_ids": ids, "text_ids": ids, "scale": model.scale(), "bias": model.logit_bias})[
+        "loss"
+    ]
     torch.testing.assert_close(loss, transformers_outputs(kind, tmp_path, TEXTS[:2]).loss)
 
 

@@ -73,10 +73,10 @@ def test_agreement_adds_a_cross_entropy_between_the_patches_of_each_photo(speedu
     rows = {"images": patches.requires_grad_(), "texts": texts, "image_ids": photos, "text_ids": photos // 8}
     rows["scale"] = torch.tensor([3.0]).double()
     shares = (10 * patches @ patches.T).log_softmax(1)
-    expected = model.loss_of(rows) - 2 * shares[photos[:, None] == photos].mean()
+    expected = model.losses(rows)["loss"] - 2 * shares[photos[:, None] == photos].mean()
 
-    model.agreement = 2
-    loss = model.loss_of(rows)
+    model.set_agreement(2)
+    loss = model.losses(rows)["loss"]
 
     torch.testing.assert_close(loss, expected)
     torch.testing.assert_close(torch.autograd.grad(loss, patches), torch.autograd.grad(expected, patches))

@@ -185,17 +185,15 @@ def test_neither_the_batch_size_nor_an_interruption_changes_an_answer(asked, fla
     with pytest.raises(Killed):
         caption(f"a.jsonl {flags} --batch_size 2")
     assert not Path("a_answers.jsonl").exists()
-    journal = Path(".a_answers.jsonl.progress")
-    journal.write_bytes(journal.read_bytes()[:-9])  # killed inside the second batch's line
     asked.stop_at = None
     for _ in range(2):
         caption(f"a.jsonl {flags} --batch_size 3")
         assert read() == read("whole.jsonl")
-    assert asked == [7, 2, 2, 3, 2]
+    assert asked == [7, 2, 2, 3]
 
 
 def test_a_kill_while_the_table_is_put_in_place_loses_nothing(monkeypatch, asked):
-    append = Journal._append
+    append = Journal._write
 
     def killed(journal, **entry):
         append(journal, **entry)
@@ -204,7 +202,7 @@ def test_a_kill_while_the_table_is_put_in_place_loses_nothing(monkeypatch, asked
 
     caption("a.jsonl")
     with monkeypatch.context() as patch:
-        patch.setattr(Journal, "_append", killed)
+        patch.setattr(Journal, "_write", killed)
         with pytest.raises(Killed):
             caption("a.jsonl --temperature 2")
     greedy = read()
