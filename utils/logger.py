@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatch
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -89,9 +90,10 @@ class Logger:
         with replacing_file(path) as temporary:
             image.save(temporary, compress_level=1)
         if self._board is not None:
-            import numpy as np
-
-            self._board.add_image(name, np.asarray(image.convert("RGB")), self.step, dataformats="HWC")
+            summary: Any = import_module("tensorboard.compat.proto.summary_pb2").Summary
+            # The file's own bytes, where `add_image` would compress the image again.
+            encoded = summary.Image(height=image.height, width=image.width, encoded_image_string=path.read_bytes())
+            self._board.file_writer.add_summary(summary(value=[summary.Value(tag=name, image=encoded)]), self.step)
 
     def log_table(self, name: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         """Write `NAME.csv`, replacing the last one."""

@@ -64,7 +64,7 @@ def _default(search: "Search", most: int, logger: Logger) -> int:
     if not size and search.fault is not None:
         size = most
         logger.warn(
-            f"No micro-batch size could be tried, so all examples go at once. The dry_run raised {search.fault}."
+            f"No micro-batch size could be tried, so all examples go at once. The dry run raised {search.fault}."
         )
     size = min(all_gather_objects(search.backend.accelerator, max(1, size)))
     if size < most:

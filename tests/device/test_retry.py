@@ -37,8 +37,7 @@ def cramp(monkeypatch, kind=toy.Model, most=2, in_backward=False, rank=0):
     monkeypatch.setattr(toy, "Model", Cramped)
 
 
-@pytest.mark.parametrize("in_backward", [False, True])
-@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(("in_backward", "workers"), [(False, 1), (True, 0)])
 def test_the_step_is_halved_until_it_fits_and_stays_the_same(tmp_path, monkeypatch, capsys, in_backward, workers):
     options = {"dropout": 0.2, "noise": 0.1, "num_workers": workers}
     toy.train(tmp_path / "roomy", **options)

@@ -28,3 +28,8 @@ def options_of(command):
     with mock.patch("samestep.cli.run_script") as run:
         main(command.split())
     return run.call_args.args[1]
+
+
+def mostly_slow(values, *by_default):
+    """Parameters of which only those named run in `make test`, and the others in `make test-slow`."""
+    return [pytest.param(each, marks=() if each in by_default else pytest.mark.slow) for each in values]

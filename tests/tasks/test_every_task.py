@@ -9,6 +9,7 @@ import samestep as package
 from samestep.cli import TASKS
 from tests.engine.test_launches import FSDP, ZERO
 from tests.support import pretend_device
+from tests.support.commands import mostly_slow
 from tests.support.crash import campaign
 from tests.support.processes import Job, samestep
 from tests.support.runs import assert_same_steps
@@ -16,12 +17,7 @@ from tests.support.runs import assert_same_steps
 CASES = [*TASKS, "catalogue", "mesh_points"]
 
 
-def cases(*by_default):
-    """All cases. Those that are not named run with the slow tests."""
-    return [pytest.param(name, marks=() if name in by_default else pytest.mark.slow) for name in CASES]
-
-
-@pytest.fixture(scope="module", params=cases(*TASKS, "catalogue"))
+@pytest.fixture(scope="module", params=mostly_slow(CASES, *TASKS, "catalogue"))
 def task(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     case = import_module(f"tests.cases.{request.param}")
@@ -39,9 +35,11 @@ def task(request, tmp_path_factory):
     return train
 
 
-def test_three_processes_with_uneven_micro_batches_take_the_same_step_as_one_with_dropout_on(task):
-    assert_same_steps(task("split", "--micro_batch_size", 2, processes=3), task.alone, 1e-4)
-    assert "not tied to an example" not in (task.folder / "split" / "train.log").read_text()
+@pytest.mark.parametrize("processes", mostly_slow([2, 3], 2))
+def test_processes_with_uneven_micro_batches_take_the_same_step_as_one_with_dropout_on(task, processes):
+    run = task(f"split-{processes}", "--micro_batch_size", 2, processes=processes)
+    assert_same_steps(run, task.alone, 1e-4)
+    assert "not tied to an example" not in (run / "train.log").read_text()
 
 
 def test_gradient_checkpointing_and_loader_workers_keep_the_step(task):
@@ -49,7 +47,7 @@ def test_gradient_checkpointing_and_loader_workers_keep_the_step(task):
     assert_same_steps(run, task.alone, 1e-4)
 
 
-@pytest.mark.parametrize("task", cases("contrastive", "vlm", "finetune", "mesh"), indirect=True)
+@pytest.mark.parametrize("task", mostly_slow(CASES, "contrastive", "vlm"), indirect=True)
 @pytest.mark.parametrize("env", [FSDP, pytest.param(ZERO, marks=pytest.mark.slow)], ids=["fsdp", "zero"])
 def test_shards_take_the_same_step_and_export_an_ordinary_model(task, env):
     run = task(next(iter(env)), "--micro_batch_size", 3, processes=2, env=env)
@@ -58,12 +56,12 @@ def test_shards_take_the_same_step_and_export_an_ordinary_model(task, env):
     assert shapes[0] == shapes[1]
 
 
-@pytest.mark.parametrize("launch", ["one", *(pytest.param(each, marks=pytest.mark.slow) for each in ("ddp", "fsdp"))])
+@pytest.mark.parametrize("launch", mostly_slow(["one", "ddp", "fsdp"], "one"))
 def test_kills_at_random_moments_lose_nothing(task, launch):
     assert campaign(task.name, task.folder, launch, kills=2, seed=0)[-1].inside_save
 
 
-@pytest.mark.parametrize("task", cases("exif", "pretrain"), indirect=True)
+@pytest.mark.parametrize("task", mostly_slow(CASES, "pretrain"), indirect=True)
 def test_a_bitwise_run_that_is_killed_and_resumed_on_other_process_counts_ends_bit_identical(task):
     """Two processes are killed and three resume, against one that is left alone."""
     assert len(campaign(task.name, task.folder, "bitwise", kills=1, seed=0)) == 1
@@ -104,6 +102,7 @@ def watched(task, name, *more):
     return json.loads(output.rpartition("watched")[2])
 
 
+@pytest.mark.parametrize("task", mostly_slow(CASES, "contrastive", "vlm"), indirect=True)
 def test_a_step_synchronises_with_the_host_once_however_many_micro_batches_it_has(task):
     steps = watched(task, "reads", "--micro_batch_size", 2, "--max_steps", 3, "--dropout", 0.1)
     assert [[wait.partition(":")[0] for wait in waits] for waits, _, _ in steps] == [

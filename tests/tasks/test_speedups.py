@@ -11,6 +11,7 @@ from samestep.tasks.common.dual_encoder import building, loss
 from samestep.tasks.common.speedups import huge_pages, onednn_linear, tied_lookup
 from samestep.tasks.vlm import model as vlm_model
 from samestep.tasks.vlm.objectives import cross_entropy as vlm_loss
+from tests.support.commands import mostly_slow
 from tests.support.runs import assert_same_steps, lines
 
 SPEEDUPS = {
@@ -43,7 +44,7 @@ def used(monkeypatch):
     return names
 
 
-@pytest.mark.parametrize("case", dict.fromkeys([*TASKS, *EXPECTED]))
+@pytest.mark.parametrize("case", mostly_slow(dict.fromkeys([*TASKS, *EXPECTED]), *EXPECTED))
 def test_the_plain_code_takes_the_same_steps_and_continues_a_fast_run(case, used, tmp_path, capsys):
     task, *more = case.split()
     flags = import_module(f"tests.cases.{task}").flags(tmp_path)

@@ -1,4 +1,4 @@
-"""The command line and `--help`, by one tyro call. tyro draws a box for each nested dataclass, so each group is one."""
+"""The command line and `--help`, by one tyro call."""
 
 import difflib
 import re
@@ -17,6 +17,7 @@ from tyro.constructors import PrimitiveConstructorSpec
 from samestep.utils.errors import UserError
 from samestep.utils.options.values import BOOLEANS, choices_of, item_count, item_kind, read_values
 
+Member = tuple[str, Any, Any]  # a field, as `make_dataclass` takes it
 ALIASES = {"lr": "base_lr", "num_epochs": "max_epoch", "batchsize_per_gpu": "micro_batch_size"}
 _FLAG = re.compile(r"--([A-Za-z][\w-]*)(?:=(.*))?", re.DOTALL)
 
@@ -25,20 +26,26 @@ def read_flags(options: Any, argv: Sequence[str], prog: str | None) -> dict[str,
     """The values that the command line gives to the fields of the dataclass `options`."""
     kinds = get_type_hints(options)
     words, flags = _in_tyros_spelling(argv, kinds)
-    values: dict[str, Any] = {}
-    page = _grouped(options, values, None if words == ["--help"] else flags)
-    _, extra = tyro.cli(
+    marked = get_type_hints(options, include_extras=True)
+    arguments = [name for name, kind in marked.items() if _is_positional(kind)]
+    members = {each.name: _member(each, marked[each.name], bool(arguments)) for each in fields(options)}
+    required = [each.name for each in fields(options) if each.default is each.default_factory is MISSING]
+    if words == ["--help"]:
+        page = _help_page(options, members)
+    else:  # tyro takes a millisecond for each field, so it gets only those that are in use
+        used = [member for name, member in members.items() if name in (*arguments, *required, *flags)]
+        page = make_dataclass("Flags", used, namespace={"__doc__": " "}, kw_only=True)
+    parsed, extra = tyro.cli(
         page, args=words, prog=prog, use_underscores=True, return_unknown_args=True, config=(OmitArgPrefixes,)
     )
-    arguments = [name for name, kind in get_type_hints(options, include_extras=True).items() if _is_positional(kind)]
     if extra := [word for word in extra if word != "--"]:
         if unknown := next(filter(None, map(_FLAG.fullmatch, extra)), None):
             raise UserError(f"There is no option --{unknown[1]}. {suggestion(unknown[1], options, '--')}")
         fault = "is one argument too many" if arguments else "belongs to no option"
         hint = " Data goes after --train_data." if "train_data" in kinds else ""
         raise UserError(f"'{extra[0]}' {fault}.{hint} Put quotes around a value that has spaces.")
-    _check_sources(flags, values)
-    return {name: values[name] for name in (*arguments, *flags)}
+    _check_sources(flags, vars(parsed))
+    return dict(vars(parsed))
 
 
 def option_name(spelling: str, kinds: Mapping[str, Any]) -> tuple[str, bool]:
@@ -96,24 +103,13 @@ def _read(name: str, texts: list[str], kind: Any) -> Any:
         raise UserError(f"--{name} {error}.") from None
 
 
-def _grouped(options: Any, values: dict[str, Any], flags: list[str] | None) -> Any:
-    """A dataclass of the groups, which put what they are given into `values`.
-
-    With `flags`, it has only those and the arguments, since tyro takes a millisecond for each field.
-    """
-    kinds, titles = get_type_hints(options, include_extras=True), _titles(options)
-    shown = [
-        each
-        for each in fields(options)
-        if flags is None or each.name in flags or each.default is MISSING or _is_positional(kinds[each.name])
-    ]
-    namespace = {"__doc__": " ", "__init__": lambda _, *__, **parsed: values.update(parsed)}
-    alike = {"bases": (options,), "frozen": options.__dataclass_params__.frozen, "namespace": namespace}
-    has_arguments = any(map(_is_positional, kinds.values()))
+def _help_page(options: Any, all_members: Mapping[str, Member]) -> Any:
+    """tyro draws a box for each nested dataclass, so each group of options is made into one."""
+    titles = _titles(options)
+    alike = {"bases": (options,), "frozen": options.__dataclass_params__.frozen, "namespace": {"__doc__": " "}}
     groups = []
-    for number, title in enumerate(dict.fromkeys(titles[each.name] for each in shown)):
-        own = [each for each in shown if titles[each.name] == title]
-        members = [_member(each, kinds[each.name], has_arguments) for each in own]
+    for number, title in enumerate(dict.fromkeys(titles.values())):
+        members = [member for name, member in all_members.items() if titles[name] == title]
         # A subclass that hides the other groups' options. tyro reads its help from the source, found by these names.
         group: Any = make_dataclass(options.__name__, members, init=False, **alike)
         group.__dataclass_fields__ = {name: group.__dataclass_fields__[name] for name, _, _ in members}
@@ -138,7 +134,7 @@ def _is_positional(kind: Any) -> bool:
     return Positional in get_args(kind)
 
 
-def _member(option: Field[Any], kind: Any, has_arguments: bool) -> tuple[str, Any, Any]:
+def _member(option: Field[Any], kind: Any, has_arguments: bool) -> Member:
     name = option.name
     if _is_positional(kind):
         several = "..." if item_kind(get_args(kind)[0]) else ""
