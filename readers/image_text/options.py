@@ -56,11 +56,6 @@ class PromptSourceOptions(SourceOptions):
 
 
 @dataclass
-class ReleasedPromptOptions(PromptSourceOptions):
-    """For a run that began in 0.1: every example has one image, and each answer of a chat is an example."""
-
-
-@dataclass
 class ImageTextOptions(SourceOptions, TrainOptions):
     help_groups: ClassVar[dict[str, str]] = {"streaming": "streaming"}
 

@@ -1,7 +1,7 @@
 """Images with captions, prompts or chats, as the split policy reads them."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -18,7 +18,6 @@ from samestep.readers.image_text.options import (
     CatalogueOptions,
     ImageTextOptions,
     PromptSourceOptions,
-    ReleasedPromptOptions,
     SourceOptions,
 )
 from samestep.readers.image_text.schema.catalogue import NEGATIVE
@@ -57,11 +56,11 @@ class ImageTextReader(Reader[Any]):
 
     def __init__(self, args: ImageTextOptions, limit: int | None = None) -> None:
         super().__init__(args, limit)
+        self._options = source_options(args)
         self._sources: dict[Path, str] = {}  # of each file in the Arrow cache
 
     def list_source(self, source: str, splits: list[str]) -> Listed:
-        options = self._options
-        parts = find_parts(source, options, self.args.streaming or bool(self.limit))
+        parts = find_parts(source, self._options, self.args.streaming or bool(self.limit))
         if any(part.split == splits[0] for part in parts):
             parts = [part for part in parts if part.split in (None, *splits)]
         streams = self.args.streaming and splits[0] == "train"
@@ -81,8 +80,7 @@ class ImageTextReader(Reader[Any]):
     def read(self, listed: Listed, split: str) -> Records:
         for name in sorted(self._ignored or ()):
             if getattr(self.args, name, None) not in (getattr(PromptSourceOptions, name), "ignore"):
-                with self.refusing_new_runs():
-                    raise UserError(f"--{name} does not apply to this data ({self.notes[0]}). Remove it.")
+                self.refuse_new_run(f"--{name} does not apply to this data ({self.notes[0]}). Remove it.")
         wanted: dict[_Source, set[SplitLabel]] = {}
         for label, source in listed:
             # A malformed row has no split label, whatever the table says of the others.
@@ -181,12 +179,6 @@ class ImageTextReader(Reader[Any]):
 
     def _has_groups(self, examples: Examples) -> bool:
         return isinstance(self.args, CatalogueOptions) and bool(self.args.group_column) and examples.has_groups
-
-    @property
-    def _options(self) -> SourceOptions:
-        options = source_options(self.args)
-        is_released = self.continues_0_1 and isinstance(options, PromptSourceOptions)
-        return ReleasedPromptOptions(**asdict(options)) if is_released else options
 
     def _cache_parts(self, parts: list[Part]) -> Iterator[CachedRows]:
         options, room = self._options, self.limit

@@ -20,7 +20,7 @@ from samestep.utils.bad_examples import check_bad_fraction
 from samestep.utils.errors import BadExample, UserError
 from samestep.utils.logger import Logger
 from samestep.utils.named_sets import by_name, role_of
-from samestep.utils.old_runs import began_in_0_1, kept_from_0_1, read_differently
+from samestep.utils.old_runs import began_in_0_1, kept_from_0_1
 from samestep.utils.options import TrainOptions
 
 T = TypeVar("T")  # a reader's set of examples
@@ -51,6 +51,7 @@ class Reader(Generic[T]):
         self.notes: list[str] = []  # how the data was understood
         self.warnings: list[str] = []
         self.run_folder = Path(args.checkpoint_dir).expanduser()
+        self.resumes = args.resumes and not args.test_only
         # Such a run must get the examples that it began with, or it could not resume.
         self.continues_0_1 = bool(args.train_data) and args.start_epoch != 0 and began_in_0_1(self.run_folder)
 
@@ -63,6 +64,12 @@ class Reader(Generic[T]):
             if not self.continues_0_1:
                 raise
             self.warnings.append(kept_from_0_1(error))
+
+    def refuse_new_run(self, message: str) -> None:
+        """For a check that only protects a new run. One that has trained is warned, and its fingerprints guard it."""
+        if not self.resumes:
+            raise UserError(message)
+        self.warnings.append(message)
 
     def list_source(self, source: str, splits: list[str]) -> Listed:
         """`splits` are those that the source may serve, starting with the one that it was named for."""
@@ -172,14 +179,18 @@ class Splits(Generic[T]):
         """The verdict: raises if training must stop, and else returns a warning about the bad examples, if any."""
         if self.fault:
             raise self.fault
-        # A good split must not hide a faulty one. One bad example says little about a split, unless it is all.
+        if not self.reader.resumes:
+            self._check_each_split(max_bad_fraction, listing)
+        bad, total = self.all_bad, sum(self.totals.values())
+        return check_bad_fraction(len(bad), total, max_bad_fraction, self.reader.noun, listing, bad[0]) if bad else ""
+
+    def _check_each_split(self, max_bad_fraction: float, listing: Path | None) -> None:
+        """A good split must not hide a faulty one. One bad example says little about a split, unless it is all."""
         for name, bad in self.bad.items():
             allowed = 0 if name == "train" else self.totals[name] * _SMALL_SPLIT_LIMIT
             if len(bad) > max(allowed, min(1, self.totals[name] - 1)):
                 what = f"{self.reader.noun} of the {split_word(name)} split"
                 check_bad_fraction(len(bad), self.totals[name], max_bad_fraction, what, listing, bad[0])
-        bad, total = self.all_bad, sum(self.totals.values())
-        return check_bad_fraction(len(bad), total, max_bad_fraction, self.reader.noun, listing, bad[0]) if bad else ""
 
     def report(self, logger: Logger, args: TrainOptions) -> None:
         """Say what was read and what was left out, and stop if that is too much. Call it on every process."""
@@ -197,10 +208,7 @@ class Splits(Generic[T]):
         try:
             if warning := self.check(args.max_bad_fraction, logger.folder.joinpath("skipped.csv")):
                 logger.warn(warning)
-        except UserError as error:
-            if self.reader.continues_0_1 and not self.fault:  # its fingerprints show if more examples went bad
-                logger.warn(kept_from_0_1(error))
-                return
+        except UserError:
             if logger.skipped:
                 logger.write_skipped()
             raise
@@ -214,12 +222,7 @@ def load(reader: Reader[T], demo: object = "") -> Splits[T]:
     """Read all that `reader.args` names, or else `demo`. No model is needed, and every process gets the same result."""
     args, splits = reader.args, Splits(reader)
     named = {"train": (str(demo),) if args.is_demo else args.train_data} | scored_sources(args)
-    try:
-        _read_splits(splits, named, _list_splits(splits, named))
-    except UserError as error:
-        if reader.continues_0_1:
-            raise UserError(f"{error}\n{read_differently(reader.run_folder)}") from None
-        raise
+    _read_splits(splits, named, _list_splits(splits, named))
     if splits.train is not None and "val" not in map(role_of, splits.totals):
         train, val = reader.hold_out(splits.train)
         splits.train, splits.val, splits.val_is_held_out = train, val or None, bool(val)
@@ -315,8 +318,8 @@ def _read_splits(splits: Splits[T], named: dict[str, tuple[str, ...]], chosen: d
         if examples:
             splits.as_read[name] = examples
             splits.put(name, examples)
-        elif bad and reader.continues_0_1 and name != "train" and not named[name]:
-            reader.warnings.append(kept_from_0_1(splits.nothing_usable(name, bad[0])))
+        elif bad and reader.resumes and name != "train" and not named[name]:
+            reader.warnings.append(str(splits.nothing_usable(name, bad[0])))
         elif bad or (filtered and named[name]):
             splits.fault = splits.fault or splits.nothing_usable(name, [*bad, *filtered][0])
         elif named[name] and not splits.fault:

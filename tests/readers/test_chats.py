@@ -11,7 +11,6 @@ import pyarrow.parquet as pq
 import pytest
 
 from samestep.cli import main
-from samestep.readers.splits import policy
 from samestep.utils.errors import UserError
 from tests.readers.formats import load, pairs, write_csv, write_images, write_jsonl
 
@@ -182,14 +181,6 @@ def test_rows_without_images_are_held_out_too(read, streaming):
 def test_the_fingerprint_covers_every_image(read):
     prints = {read({"images": [A, last], "messages": turns("q", "a")}).train.fingerprint for last in (B, C)}
     assert len(prints) == 2
-
-
-def test_a_run_of_0_1_keeps_an_example_for_each_answer_after_its_one_image(read, monkeypatch):
-    monkeypatch.setattr(policy, "began_in_0_1", lambda folder: True)
-    late = {"image": A, "messages": turns("q", "a", "r <image> s", "b", "t", "c")}
-    splits = read(late, {"messages": turns("q", "a")}, {"images": [A, B], "messages": turns("q", "a")})
-    assert list(map(told, splits.train)) == [f"q|a|r<{A}>s|b", f"q|a|r<{A}>s|b|t|c"]
-    assert [bad.row for bad in splits.bad["train"]] == [2, 3]
 
 
 def test_contrastive_data_still_needs_one_image_and_a_string(tmp_path):

@@ -63,7 +63,7 @@ def awkward_shards(folder):
     return folder
 
 
-def test_indexed_shards_keep_the_order_cursors_and_hold_out_of_release_0_1(tmp_path):
+def test_indexed_shards_keep_the_order_cursors_and_hold_out_that_stored_runs_have(tmp_path):
     splits = load(awkward_shards(tmp_path), streaming=True, shuffle_buffer=9, val_fraction=0.2, test_data=[tmp_path])
     assert described(splits) == RELEASED_ORDER
 

@@ -51,21 +51,21 @@ class Chat:
         return [next(remaining) if unnamed else each for each, unnamed in zip(self.images, is_open, strict=True)]
 
 
-def read_chat(turns: Any, system: str = "", as_in_0_1: bool = False) -> Chat:
-    """It has a user's turn, and need not have an answer. Release 0.1 read only roles and contents."""
+def read_chat(turns: Any, system: str = "") -> Chat:
+    """It has a user's turn, and need not have an answer."""
     if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
         raise ValueError("its messages are not a list of objects with a role and content")
     chat = Chat()
     for turn in turns:
         turn = {key.strip().lower(): value for key, value in turn.items() if value not in (None, [])}
-        if not as_in_0_1 and (turn.get("tool_calls") or turn.get("function_call")):
+        if turn.get("tool_calls") or turn.get("function_call"):
             raise ValueError("a message holds tool calls, and only text and images are read")
         chat.unread |= {f"the key '{key[:40]}'" for key in turn.keys() - _MESSAGE_KEYS}
         for speaker, content in _spoken(turn):
             if (role := _ROLES.get(str(speaker).strip().lower())) is None:
                 raise ValueError(f"a message has the role '{speaker}', which is not system, user or assistant")
-            message: Message = {"role": role, "content": _content(role, content, chat, as_in_0_1)}
-            if role == "assistant" and not as_in_0_1 and not _has_weight(turn):
+            message: Message = {"role": role, "content": _content(role, content, chat)}
+            if role == "assistant" and not _has_weight(turn):
                 message["weight"] = 0
             if message["content"] or role == "user":
                 chat.messages.append(message)
@@ -157,7 +157,7 @@ def _has_weight(turn: Message) -> bool:
     return bool(weight)
 
 
-def _content(role: str, content: Any, chat: Chat, as_in_0_1: bool) -> list[Message]:
+def _content(role: str, content: Any, chat: Chat) -> list[Message]:
     pieces = content if isinstance(content, list) else [content]
     objects = [piece for piece in pieces if isinstance(piece, dict)]
     if role == "assistant" and objects and not any(map(_kind, objects)):
@@ -166,8 +166,11 @@ def _content(role: str, content: Any, chat: Chat, as_in_0_1: bool) -> list[Messa
     for is_image, value in _parts(pieces, role == "user", chat.unread):
         if is_image and role != "user":
             raise ValueError("an image is not in a user's turn")
-        chat.images += [value] if is_image else []
-        parts.append(dict(IMAGE) if is_image else {"type": "text", "text": _tidy(value, as_in_0_1)})
+        if is_image:
+            chat.images.append(value)
+            parts.append(dict(IMAGE))
+        else:
+            parts.append({"type": "text", "text": value.replace("\0", "").replace("\r\n", "\n")})
     texts = [part for part in parts if part["type"] == "text"]
     if role == "assistant" and not texts:
         raise ValueError("an answer is empty")
@@ -177,10 +180,6 @@ def _content(role: str, content: Any, chat: Chat, as_in_0_1: bool) -> list[Messa
     if texts and parts[-1] is texts[-1]:
         texts[-1]["text"] = texts[-1]["text"].rstrip()
     return parts
-
-
-def _tidy(text: str, as_in_0_1: bool) -> str:
-    return text.strip() if as_in_0_1 else text.replace("\0", "").replace("\r\n", "\n")
 
 
 def _kind(piece: Message) -> str | None:

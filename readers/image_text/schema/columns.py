@@ -7,12 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from samestep.readers.image_text.options import (
-    CatalogueOptions,
-    PromptSourceOptions,
-    ReleasedPromptOptions,
-    SourceOptions,
-)
+from samestep.readers.image_text.options import CatalogueOptions, PromptSourceOptions, SourceOptions
 from samestep.readers.image_text.schema import chats
 from samestep.readers.image_text.schema.catalogue import CatalogueColumns
 from samestep.readers.image_text.schema.cells import MAX_TEXT, image_cells, image_in, text_in, texts_in
@@ -66,7 +61,7 @@ class Columns:
     delimited: bool = False
     context: dict[str, str] = field(default_factory=dict)  # the columns for Alpaca's input, system and history
     names: Sequence[str] = ()  # all columns
-    whole_chats: bool = False  # and any number of images. Not for contrastive data, nor for a run that began in 0.1
+    reads_prompts: bool = False  # and chats, with any number of images. Not for contrastive data
     unread: set[str] = field(default_factory=set)  # what the chats so far held besides
     catalogue: CatalogueColumns = field(default_factory=CatalogueColumns)
 
@@ -129,19 +124,19 @@ class Columns:
         named = self._image_cells(cells)
 
         def example(shown: list[Any], text: str, prompt: str, kind: str) -> Example:
-            if not shown and self.whole_chats and (prompt or kind == "chat"):
+            if not shown and self.reads_prompts and (prompt or kind == "chat"):
                 self._check_text_only(cells)
                 return Example(NO_IMAGE, text, prompt, kind, self.file, number)
-            each_image = shown if self.whole_chats and shown else [shown]
+            each_image = shown if self.reads_prompts and shown else [shown]
             first, *more = (image_in(cell, folder, name) for cell in each_image)
             return Example(first, text, prompt, kind, self.file, number, more_images=tuple(more))
 
-        def conversation(turns: Any, kind: str = "chat") -> list[Example]:
-            chat = chats.read_chat(turns, system, as_in_0_1=not self.whole_chats)
-            return self._answers(chat, example(chat.place(named), "", "", "chat")._replace(kind=kind))
+        def conversation(turns: Any, kind: str = "chat") -> Example:
+            chat = chats.read_chat(turns, system)
+            return self._with_chat(chat, example(chat.place(named), "", "", "chat")._replace(kind=kind))
 
         if turns := self._turns(cells):
-            yield from conversation(turns)
+            yield conversation(turns)
             return
         asked, prompt, kind = "", "", "caption" if self.template is None else "label"
         if self.prompt or "input" in self.context:
@@ -160,16 +155,16 @@ class Columns:
                 # Not a BadExample, which would count any number of lost rows as one.
                 raise UserError(f'{self.file}, line {number}: a stray quote (") takes in the rows below. Remove it.')
             elif system or history:
-                yield from conversation(chats.pairs_as_turns([*self._pairs(history), [asked, text]]))
-            elif self.whole_chats and _places_images(asked, len(named)):
-                yield from conversation(chats.pairs_as_turns([[asked, text]]), kind)
+                yield conversation(chats.pairs_as_turns([*self._pairs(history), [asked, text]]))
+            elif self.reads_prompts and _places_images(asked, len(named)):
+                yield conversation(chats.pairs_as_turns([[asked, text]]), kind)
             else:
                 text = text if self.template is None else class_caption(text, self.template)
                 yield example(named, text, prompt, kind)
 
     def _image_cells(self, cells: Cells) -> list[Any]:
         cell = cells.get(self.image) if self.image else None
-        if not self.whole_chats:
+        if not self.reads_prompts:
             return cell if isinstance(cell, list) else [cell] if cell else []
         if medium := next((name for name in _OTHER_MEDIA if isinstance(cells.get(name), list) and cells[name]), None):
             raise ValueError(f"it has {medium}, and only text and images are read")
@@ -192,7 +187,7 @@ class Columns:
         """A row's messages, if it has some. Of TRL's prompt and completion, only the completion is learned."""
         if self.chat and (turns := cells.get(self.chat)):
             return self._parsed(turns)
-        prompt = cells.get(self.prompt) if self.prompt and self.whole_chats else None
+        prompt = cells.get(self.prompt) if self.prompt else None
         completion = next(filter(None, map(cells.get, self.texts)), None) if prompt else None
         if not (chats.is_chat(prompt) or chats.is_chat(completion)):
             return None
@@ -206,20 +201,21 @@ class Columns:
         pairs = self._parsed(history or [])
         return pairs if isinstance(pairs, list) else [pairs]
 
-    def _answers(self, chat: chats.Chat, row: Example) -> list[Example]:
-        """The chat as one example. In 0.1, each answer after the image was one."""
-        messages = chat.messages
-        ends = [place + 1 for place in chats.answer_places(messages)]
-        ends = ends[-1:] if self.whole_chats else [end for end in ends if chats.count_images(messages[:end])]
-        if not ends:
+    def _with_chat(self, chat: chats.Chat, row: Example) -> Example:
+        """The chat as one example, which ends with its last answer to learn."""
+        places = chats.answer_places(chat.messages)
+        if not places:
             raise ValueError("its messages hold no user's turn followed by an answer to learn")
-        if self.whole_chats and not row.images and not all(message["content"] for message in messages):
+        if not row.images and not all(message["content"] for message in chat.messages):
             raise ValueError("a user's turn is empty")
-        found = [row.with_chat(messages[:end]) for end in ends]
-        if len(found[-1].chat) > MAX_TEXT:
+        end = places[-1] + 1
+        example = row.with_chat(chat.messages[:end])
+        if len(example.chat) > MAX_TEXT:
             raise ValueError(f"its chat is over the limit of {MAX_TEXT:,} characters")
-        self.unread |= chat.unread | ({"messages after the last answer"} if ends[-1] < len(messages) else set())
-        return found
+        self.unread |= chat.unread
+        if chat.messages[end:]:
+            self.unread.add("messages after the last answer")
+        return example
 
     def _asked(self, cells: Cells) -> str:
         prompt, more = (cells.get(name) if name else None for name in (self.prompt, self.context.get("input")))
@@ -231,7 +227,7 @@ class Columns:
         # An answer may itself be JSON. Only a plural name, such as `answers`, means several.
         is_one = is_answer and not plain_name(column).endswith("s")
         has_object = any(isinstance(each, dict) for each in (cell if isinstance(cell, list) else [cell]))
-        if is_one and has_object and self.whole_chats:
+        if is_one and has_object and self.reads_prompts:
             return [text_in(chats.json_text(cell))]
         if is_answer and isinstance(cell, dict) and len(cell) > 1:
             raise ValueError("its answer is a JSON object; write it as a string")
@@ -268,6 +264,7 @@ def choose_columns(
     find = partial(find_column, names, file=file, required=False)
     find_text = partial(find, what="text", flag="text_column")
     classes = classes or {}
+    reads_prompts = isinstance(options, PromptSourceOptions)
     prompt = chat = None
     answer = []
     if isinstance(options, PromptSourceOptions):
@@ -277,13 +274,13 @@ def choose_columns(
     label = None
     if options.text_column:
         texts = [name for name in [find_text((), options.text_column)] if name]
-        if plain_name(texts[0]) in CHAT_COLUMNS and isinstance(options, PromptSourceOptions):
+        if plain_name(texts[0]) in CHAT_COLUMNS and reads_prompts:
             chat, texts = texts[0], []
     else:
         texts = [name for name in [*answer, find_text(CAPTION_COLUMNS)] if name]
     if not texts and not chat:
         label = find_text(LABEL_COLUMNS) or next(iter(classes), None)
-        if _BOX_COLUMNS & set(map(plain_name, names)) and (isinstance(options, PromptSourceOptions) or not label):
+        if _BOX_COLUMNS & set(map(plain_name, names)) and (reads_prompts or not label):
             raise UserError(f"{file} {NO_BOXES}" + (f"; --text_column {label} learns only classes." if label else "."))
         likely = _only_other(names, (*IMAGE_COLUMNS, *embedded, options.image_column, prompt))
         if prompt and not label and not likely and plain_name(prompt) != "prompt":
@@ -300,13 +297,12 @@ def choose_columns(
 
     find_image = partial(find_column, file=file, what="image", flag="image_column")
     name = None
-    whole_chats = isinstance(options, PromptSourceOptions) and not isinstance(options, ReleasedPromptOptions)
     if embedded and not options.image_column:
         image: str | None = find_image(embedded, IMAGE_COLUMNS, required=False) or embedded[0]
         name = find_image([each for each in names if each not in embedded], IMAGE_COLUMNS, required=False)
     else:
         likely = _only_other(names, (*texts, prompt))
-        is_text_only = whole_chats and prompt and any(answer) and not any(map(_IMAGE_WORD.search, names))
+        is_text_only = prompt and any(answer) and not any(map(_IMAGE_WORD.search, names))
         required = not (chat or is_text_only)
         image = find_image(names, IMAGE_COLUMNS, options.image_column, required=required, likely=likely)
     ignored = options.split_column == "ignore"
@@ -314,7 +310,7 @@ def choose_columns(
     template = options.class_template if is_label else None
     known = classes.get(texts[0], ()) if texts else ()
     columns = Columns(file, image, texts, prompt, chat, split, name, template, known, names=names)
-    columns.whole_chats = whole_chats
+    columns.reads_prompts = reads_prompts
     # As LLaMA-Factory reads them. Beside other prompts, a column named input or history may mean anything.
     alpaca = any(answer) and plain_name(prompt or "instruction") in ("instruction", "query")
     applies = {"input": alpaca, "system": alpaca or prompt or chat, "history": alpaca}
