@@ -59,7 +59,7 @@ def main(args: Options) -> None:
     task = read_model_config(folder, "contrastive", "series")["task"] if folder else "contrastive"
     others = (RecordingOptions, WindowOptions) if task == "contrastive" else (_ImageTextOptions,)
     for name in (each.name for kind in others for each in fields(kind)):
-        if getattr(args, name) != getattr(Options, name):
+        if name != "encoding" and getattr(args, name) != getattr(Options, name):
             raise UserError(f"--{name} does not apply to a {task} model. Remove it.")
     if args.out is None:
         raise UserError("Name the table to write, such as --out embeddings.parquet.")

@@ -12,7 +12,7 @@ from tyro.conf import Positional
 
 from samestep.utils.errors import BadExample, UserError
 from samestep.utils.files import replacing_file
-from samestep.utils.options import OptionGroup, option
+from samestep.utils.options import TextOptions, option
 from samestep.utils.outputs import check_outputs, claim_folder, own_paths
 from samestep.utils.script import run_script
 
@@ -20,7 +20,7 @@ Found = list[tuple[float, dict[str, Any]]]  # for one query: each score, and its
 
 
 @dataclass
-class Options(OptionGroup):
+class Options(TextOptions):
     """Prints a cosine similarity and a path or a row's columns on each line, best first."""
 
     model: Positional[str]
@@ -99,9 +99,11 @@ def _queries(args: Options) -> list[str | Path]:
             print(f"{args.text} is an image file, so the search is for what it shows.", file=sys.stderr)
             return [Path(args.text)]
         return [args.text]
-    if not args.queries.is_file() or not (lines := [each.strip() for each in read_lines(args.queries) if each.strip()]):
+    lines = read_lines(args.queries, args.encoding) if args.queries.is_file() else ()
+    queries = [line.strip() for line in lines if line.strip()]
+    if not queries:
         raise UserError(f"--queries {args.queries} is missing or empty. Write a text or an image's path on each line.")
-    return [args.queries.parent / line if is_image_name(line) else line for line in lines]
+    return [args.queries.parent / line if is_image_name(line) else line for line in queries]
 
 
 def _print(args: Options, queries: list[str | Path], results: list[Found], has_header: bool, hidden: str) -> None:

@@ -5,6 +5,7 @@ An `encoding` of None is for a file that `--encoding` does not apply to, which i
 
 import codecs
 import io
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,6 +20,10 @@ _NOT_TEXT = {
     b"\x1f\x8b": "is compressed. Unpack it with gunzip",
     b"version https://git-lfs": "is a Git LFS pointer, not the file itself. Run: git lfs pull",
 }
+
+
+class Undecodable(BadExample):
+    """The file is text in another encoding, or no text."""
 
 
 def read_text(path: Path, encoding: str | None = "utf-8") -> str:
@@ -71,12 +76,20 @@ def _pieces(file: BinaryIO, name: str, encoding: str | None, limit: int) -> Iter
         raise _undecodable(name, count + 1, encoding) from None
 
 
-def _undecodable(name: str, line: int, encoding: str | None) -> BadExample:
+def _undecodable(name: str, line: int, encoding: str | None) -> Undecodable:
     if encoding is None:
-        return BadExample(name, f"line {line} is not UTF-8 text. Save the file as UTF-8.")
+        return Undecodable(name, f"line {line} is not UTF-8 text. Save the file as UTF-8.")
     advice = "Name the file's encoding, most likely with --encoding cp1252 or --encoding utf-16, or save it as UTF-8."
     if codecs.lookup(encoding).name != "utf-8":
         advice = "Check --encoding, which applies to every table and text file of the data, or save them all as UTF-8."
     if codecs.lookup(encoding).name == "utf-16":
         advice += " UTF-16 without a byte-order mark needs --encoding utf-16-le or --encoding utf-16-be."
-    return BadExample(name, f"line {line} is not {encoding} text. {advice}")
+    return Undecodable(name, f"line {line} is not {encoding} text. {advice}")
+
+
+def ascii_head(path: Path, size: int = 4096) -> str:
+    """The ASCII characters at a file's start, whatever its encoding: enough to tell what kind of file it is."""
+    if not path.is_file() or not os.access(path, os.R_OK):
+        return ""
+    with path.open("rb") as file:
+        return file.read(size).replace(b"\0", b"").decode("ascii", "ignore")

@@ -27,7 +27,7 @@ from samestep.readers.images.files import ImageRef, find_images, is_image_name
 from samestep.readers.io.paths import printable
 from samestep.readers.splits.names import split_in, split_name
 from samestep.readers.tables.table import TABLE_SUFFIXES, Cells, OpenTable, find_column
-from samestep.utils.decoding import read_lines
+from samestep.utils.decoding import Undecodable, read_lines
 from samestep.utils.errors import BadExample, UserError
 
 _TABLES = (*TABLE_SUFFIXES, ".arrow")
@@ -73,11 +73,15 @@ def _of_source(source: str, options: SourceOptions, images_suffice: bool) -> lis
     if path.is_file() and path.suffix.lower() in _TABLES:
         return [_of_table(path, options, split_in(path.name))]
     if path.is_file() and path.suffix.lower() == ".txt":
-        return [_of_lines(path)]
-    with suppress(UserError):
+        return [_of_lines(path, options.encoding)]
+    try:
         parts = find_parts(source, options) if path.is_dir() else []
         if parts and all(Path(part.name).suffix.lower() in _TABLES and Path(part.name).is_file() for part in parts):
             return [_of_table(Path(part.name), options, part.split) for part in parts]
+    except Undecodable:
+        raise
+    except UserError:
+        pass  # It may still be a folder of images.
     with suppress(UserError):
         if images_suffice and (path.is_dir() or is_image_name(source)):
             return [_of_images(source, find_images([path]))]
@@ -139,9 +143,9 @@ def _texts(cells: Cells, columns: Columns) -> list[str]:
     return texts if columns.template is None else [class_caption(text, columns.template) for text in texts]
 
 
-def _of_lines(path: Path) -> Listing:
+def _of_lines(path: Path, encoding: str) -> Listing:
     def entries() -> Iterator[Entry]:
-        for number, line in enumerate(read_lines(path), 1):
+        for number, line in enumerate(read_lines(path, encoding), 1):
             if text := line.strip():
                 yield Entry({"text": text}, None, [text], file=printable(path), row=number)
 

@@ -222,6 +222,8 @@ def _stream(
                 pieces += [partial(only_splits, read, part.split, labels) for read in part.pieces]
         pieces += [partial(only_splits, read, None, labels) for each in source.cached for read in cached_pieces(each)]
         contents += [*(part.content for part in shards[source]), *map(_cached_content, source.cached)]
+    if any(shards.values()) and options.encoding != SourceOptions.encoding:
+        contents.append(options.encoding)  # A shard is known by its name and size, and not by its texts.
     readers = (_narrowed(each.part, each.splits).read if isinstance(each, IndexedShard) else each for each in pieces)
     if all(next(read(Notes()), None) is None for read in readers):
         return []

@@ -18,11 +18,12 @@ from samestep.readers.image_text.formats.remote import remote_parts
 from samestep.readers.image_text.formats.webdataset import SHARD_SUFFIXES, shard_part
 from samestep.readers.image_text.options import SourceOptions
 from samestep.readers.image_text.schema.rows import Part
-from samestep.readers.images.files import is_image_name
+from samestep.readers.images.files import IMAGE_SUFFIXES, is_image_name
 from samestep.readers.io.paths import expand_braces, list_folder, matching, walk
 from samestep.readers.io.urls import is_url
 from samestep.readers.splits.names import SPLITS, split_in, split_name
 from samestep.readers.tables.table import METADATA_NAMES, PARQUET_SUFFIXES, TABLE_SUFFIXES
+from samestep.utils.decoding import Undecodable, ascii_head
 from samestep.utils.errors import UserError
 
 _MAX_TABLES_TRIED = 100
@@ -152,7 +153,10 @@ def _has_metadata(folder: Path) -> bool:
 
 
 def _has_captions(folder: Path, options: SourceOptions) -> bool:
-    return bool(_caption_tables(folder, list_folder(folder)[0], options, []))
+    try:
+        return bool(_caption_tables(folder, list_folder(folder)[0], options, []))
+    except Undecodable:  # reading it as a split reports that
+        return True
 
 
 def _split_folders(folder: Path, folders: list[str]) -> list[str]:
@@ -203,13 +207,19 @@ def _caption_tables(folder: Path, files: list[str], options: SourceOptions, faul
     names = [name for name in names if name.rpartition(".")[0] not in images]
     if reads_boxes(options) and len(names) <= _MAX_TABLES_TRIED:
         names = [name for name in names if not is_coco(folder / name)]
-    usable = []
+    usable, undecodable = [], []
     for name in names if len(names) <= _MAX_TABLES_TRIED else []:
         try:
             open_captions(folder / name, options)
             usable.append(name)
         except UserError as error:
-            faults += [] if name.lower().endswith(".txt") else [error]
+            if isinstance(error, Undecodable) and _names_images(folder / name):
+                undecodable.append(error)
+            elif not name.lower().endswith(".txt"):
+                faults.append(error)
+    if undecodable and not usable:  # or the folder's images would be read without their captions
+        raise undecodable[0]
+    faults += undecodable
     if by_split := [name for name in usable if split_in(name)]:
         for name in names:
             # A faulty val.csv beside a good train.csv is reported, and not ignored.
@@ -221,6 +231,11 @@ def _caption_tables(folder: Path, files: list[str], options: SourceOptions, faul
         return _files_parts(folder, by_split, options)
     _refuse_several(folder, usable)
     return _files_parts(folder, usable, options)
+
+
+def _names_images(path: Path) -> bool:
+    head = ascii_head(path).lower()
+    return any(suffix in head for suffix in IMAGE_SUFFIXES)
 
 
 def _refuse_several(folder: Path, tables: list[str]) -> None:

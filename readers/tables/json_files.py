@@ -3,37 +3,30 @@
 import json
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from samestep.utils.decoding import read_lines, read_text
+from samestep.utils.decoding import ascii_head, read_lines, read_text
 from samestep.utils.errors import BadExample, UserError
 
 MAX_DEPTH = 64
 MAX_JSON_BYTES = 1 << 31
 _NOT_BRACKETS = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[^"\[\]{}]++', re.DOTALL)
-# What editors and chat windows leave in a file: comment lines, Markdown fences, and a comma after the last item.
-_LITTER = re.compile(r'("(?:[^"\\]++|\\.)*+"?)|^[ \t]*+(?://|#|```)[^\n]*|,(?=\s*+[\]}])', re.DOTALL | re.MULTILINE)
 _DECODER = json.JSONDecoder(strict=False)  # People paste real tabs into strings.
 
 
 def parse_json(text: str, file: str, line: int | None = None) -> Any:
-    too_deep = f"is nested deeper than the limit of {MAX_DEPTH} levels"
+    # What reads the value later would run out of stack long before Python's parser does.
     if text.count("[") + text.count("{") > MAX_DEPTH:
         depths = accumulate(1 if bracket in "[{" else -1 for bracket in _NOT_BRACKETS.sub("", text))
         if any(depth > MAX_DEPTH for depth in depths):
-            raise BadExample(file, too_deep, line)
+            raise BadExample(file, f"is nested deeper than the limit of {MAX_DEPTH} levels", line)
     try:
-        with suppress(json.JSONDecodeError):
-            return _DECODER.decode(text)
-        return _DECODER.decode(_LITTER.sub(lambda match: match[1] or " " * len(match[0]), text))
+        return _DECODER.decode(text)
     except json.JSONDecodeError as error:
         cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
         raise BadExample(file, f"is not valid JSON ({cause})", line or error.lineno) from None
-    except RecursionError:  # A quote in a comment can hide brackets from the count above.
-        raise BadExample(file, too_deep, line) from None
     except ValueError:
         raise BadExample(file, "holds a number with thousands of digits", line) from None
 
@@ -48,11 +41,10 @@ def read_json(path: Path, encoding: str | None = "utf-8") -> Any:
 
 def is_json_lines(path: Path) -> bool:
     """By content, since either kind is often saved under the other's suffix."""
-    with path.open("rb") as file:
-        head = file.read(1 << 20).replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
+    head = ascii_head(path, 1 << 20).lstrip()
     if path.suffix.lower() == ".json":
-        return re.match(rb"\{[^\r\n]*\}[ \t]*[\r\n]\s*\{", head) is not None
-    return re.match(rb"\[\s*[{\]]|\{[ \t]*[\r\n]", head) is None
+        return re.match(r"\{[^\r\n]*\}[ \t]*[\r\n]\s*\{", head) is not None
+    return re.match(r"\[\s*[{\]]|\{[ \t]*[\r\n]", head) is None
 
 
 def json_lines(path: Path, encoding: str) -> Iterator[tuple[int, Any]]:

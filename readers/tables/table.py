@@ -13,14 +13,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from samestep.readers.io.paths import resolve_path
 from samestep.readers.io.urls import RemoteFile
 from samestep.readers.tables.delimited import SAMPLE_LINES, Layout, filled_width, find_layout, split_rows
 from samestep.readers.tables.json_files import is_json_lines, json_lines, read_json
 from samestep.utils.decoding import read_lines
 from samestep.utils.errors import BadExample, UserError
-
-__all__ = ["ROW", "TABLE_SUFFIXES", "column_names", "find_column", "open_table", "read_table", "resolve_path"]
 
 ROW = "__row__"
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
@@ -90,11 +87,7 @@ def open_table(path: Path, expect: Iterable[str] = (), header: bool = True, *, e
         schema = parquet_file(path).schema_arrow
         return OpenTable(schema.names, enumerate(rows, 1), schema=schema)
     if suffix in JSON_SUFFIXES:
-        try:
-            by_line = is_json_lines(path)
-        except OSError as error:
-            raise UserError(f"{path} cannot be read: {error.strerror}.") from None
-        values = json_lines(path, encoding) if by_line else json_records(path, read_json(path, encoding))
+        values = json_lines(path, encoding) if is_json_lines(path) else json_records(path, read_json(path, encoding))
         return json_table(path, values)
     return delimited_table(path, read_lines(path, encoding), expect, header)
 

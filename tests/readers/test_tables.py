@@ -134,9 +134,9 @@ def test_a_wrong_encoding_that_would_decode_is_refused(tmp_path, saved, named, a
         read(write(tmp_path / "t.csv", "file_name,text\na,bc\n".encode(saved)), encoding=named)
 
 
-def test_json_may_keep_comments_fences_and_a_last_comma(tmp_path):
-    text = '```json\n// mine\n[{"a": "x,]", "b": "// y",},\n]\n```\n'
-    assert read_json(write(tmp_path / "t.json", text)) == [{"a": "x,]", "b": "// y"}]
+def test_invalid_json_is_refused_with_its_line_and_column(tmp_path):
+    with pytest.raises(UserError, match=r"t\.json \(row 2\).* column 10"):
+        read_json(write(tmp_path / "t.json", '[{"a": "x"},\n {"a": 1,}]\n'), "utf-8")
 
 
 @pytest.mark.parametrize(
@@ -145,7 +145,6 @@ def test_json_may_keep_comments_fences_and_a_last_comma(tmp_path):
         ("t.csv", "file_name,text\na,", "x", 17_000_000, "line 2 is over the limit of 16,777,216 characters"),
         ("t.jsonl", '{"text": ', "[", 100_000, "nested deeper than the limit of 64"),
         ("t.json", "", "[", 100_000, "nested deeper than the limit of 64"),
-        ("t.json", '// 5"\n', "[", 100_000, "nested deeper than the limit of 64"),
     ],
 )
 def test_a_file_over_a_limit_is_refused(tmp_path, name, start, piece, count, message):

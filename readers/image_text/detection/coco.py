@@ -46,7 +46,7 @@ def coco_part(path: Path, split: str | None, options: SourceOptions) -> Part:
 
 
 def _rows(path: Path, options: SourceOptions, notes: Notes) -> Iterator[Row]:
-    document = read_json(path)
+    document = read_json(path, options.encoding)
     images, objects, categories = (_objects(path, document, key) for key in ("images", "annotations", "categories"))
     names = {_id(each.get("id")): class_name(each.get("name") or each.get("id")) for each in categories}
     # Roboflow adds a category that is only the parent of the others.

@@ -1,6 +1,5 @@
 """Small questions about the files of a folder with one annotation file for each image."""
 
-import os
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -15,14 +14,6 @@ _PROBES = 100
 def probes(names: list[str]) -> list[str]:
     """A few from all over, since the first may all be images without objects."""
     return names[:: max(1, len(names) // _PROBES)]
-
-
-def head(path: Path) -> str:
-    """The start of a file, good enough to recognise ASCII in any encoding."""
-    if not path.is_file() or not os.access(path, os.R_OK):
-        return ""
-    with path.open("rb") as file:
-        return file.read(4096).replace(b"\0", b"").decode("ascii", "ignore")
 
 
 def without_suffix(name: str) -> str:

@@ -26,10 +26,10 @@ def box_file_parts(path: Path, options: SourceOptions) -> list[Part]:
     if is_coco(path):
         return [coco_part(path, split_in(path.name), options)]
     if config := read_config(path):
-        return [config_part(path, config)]
+        return [config_part(path, config, options.encoding)]
     if path.resolve().match("ImageSets/Main/*.txt"):
         folder = path.resolve().parents[2]
-        return voc_parts(folder, list(walk(folder)), path)
+        return voc_parts(folder, list(walk(folder)), options.encoding, path)
     return []
 
 
@@ -37,7 +37,10 @@ def box_folder_parts(folder: Path, options: SourceOptions) -> list[Part]:
     if not reads_boxes(options):
         return []
     files = list(walk(folder))
-    return _coco_parts(folder, files, options) or voc_parts(folder, files) or yolo_parts(folder, files)
+    encoding = options.encoding
+    return (
+        _coco_parts(folder, files, options) or voc_parts(folder, files, encoding) or yolo_parts(folder, files, encoding)
+    )
 
 
 def _coco_parts(folder: Path, files: list[str], options: SourceOptions) -> list[Part]:

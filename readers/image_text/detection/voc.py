@@ -7,14 +7,14 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 from xml.etree import ElementTree
 
-from samestep.readers.image_text.detection.files import folder_split, head, probes, stamp_of_files, without_suffix
+from samestep.readers.image_text.detection.files import folder_split, probes, stamp_of_files, without_suffix
 from samestep.readers.image_text.detection.records import Annotations, Box, bounds, class_name, numbers
 from samestep.readers.image_text.schema.rows import Notes, Part, Row
 from samestep.readers.images.files import ImageRef, is_image_name
 from samestep.readers.io.paths import printable
 from samestep.readers.splits.names import SPLITS, split_name
-from samestep.utils.decoding import read_text
-from samestep.utils.errors import BadExample, UserError
+from samestep.utils.decoding import ascii_head, read_text
+from samestep.utils.errors import BadExample
 
 _OBJECT = re.compile(r"<annotation\b.*<object\b", re.DOTALL)
 
@@ -26,16 +26,18 @@ class _File(NamedTuple):
     polygons: int
 
 
-def voc_parts(folder: Path, files: list[str], only_list: Path | None = None) -> list[Part]:
+def voc_parts(folder: Path, files: list[str], encoding: str, only_list: Path | None = None) -> list[Part]:
     """`files` are all those under the folder. `only_list` is a file that names the images to read."""
     names = [name for name in files if name.lower().endswith(".xml")]
-    if not any(_OBJECT.search(head(folder / name)) for name in probes(names)):
+    if not any(_OBJECT.search(ascii_head(folder / name)) for name in probes(names)):
         return []
-    read = partial(_rows, folder, files, names, only_list)
+    read = partial(_rows, folder, files, names, only_list, encoding)
     return [Part(str(only_list or folder), read, stamp=stamp_of_files(folder, files))]
 
 
-def _rows(folder: Path, files: list[str], names: list[str], only_list: Path | None, notes: Notes) -> Iterator[Row]:
+def _rows(
+    folder: Path, files: list[str], names: list[str], only_list: Path | None, encoding: str, notes: Notes
+) -> Iterator[Row]:
     parsed = {name: _parse(folder / name) for name in names}
     boxes = [box for each in parsed.values() if isinstance(each, _File) for box in each.boxes]
     # VOC counts pixels from 1, but CVAT and many scripts write from 0.
@@ -45,7 +47,7 @@ def _rows(folder: Path, files: list[str], names: list[str], only_list: Path | No
     notes.ignored.append("image_root")
 
     images = _Images(files)
-    for split, name in _listed(folder, files, names, only_list, annotations):
+    for split, name in _listed(folder, files, names, only_list, encoding, annotations):
         file, found = printable(folder / name), parsed.get(name, "is listed in ImageSets, and has no XML file")
         try:
             if isinstance(found, str):
@@ -70,9 +72,9 @@ def _from_zero(box: Box, first: int) -> Box:
 
 
 def _parse(path: Path) -> _File | str:
-    """Or the reason why it cannot be used."""
+    """Or the reason why it cannot be used. XML states its own encoding, so --encoding does not apply."""
     try:
-        root = ElementTree.fromstring(read_text(path).strip())
+        root = ElementTree.fromstring(path.read_bytes().lstrip())
         boxes, polygons = [], 0
         for each in root.iterfind("object"):
             label = class_name(each.findtext("name") or "")
@@ -90,15 +92,17 @@ def _parse(path: Path) -> _File | str:
                 raise ValueError("has an object with neither a bndbox nor a polygon")
             boxes.append(Box(top, left, bottom, right, label, mark))
         width, height = numbers((root.findtext(f"size/{side}") or "").strip() or 0 for side in ("width", "height"))
-    except ElementTree.ParseError as error:
-        return f"is not valid XML ({error})"
-    except (ValueError, UserError) as error:
+    except (ElementTree.ParseError, LookupError) as error:
+        return f"is not valid XML in UTF-8 or in the encoding that it declares ({error})"
+    except OSError as error:
+        return f"cannot be read: {error.strerror}"
+    except ValueError as error:
         return str(error)
     return _File((root.findtext("filename") or "").strip(), (width, height), boxes, polygons)
 
 
 def _listed(
-    folder: Path, files: list[str], names: list[str], only_list: Path | None, annotations: Annotations
+    folder: Path, files: list[str], names: list[str], only_list: Path | None, encoding: str, annotations: Annotations
 ) -> list[tuple[str | None, str]]:
     """Each XML file with its split, the training split's first."""
     lists = [name for name in files if PurePosixPath(name.lower()).match("imagesets/main/*.txt")]
@@ -107,7 +111,7 @@ def _listed(
         split = None if only_list else "trainval" if path.stem.lower() == "trainval" else split_name(path.stem)
         if split or only_list:
             root = "" if only_list else path.relative_to(folder).parents[2].as_posix().removesuffix(".")
-            members.setdefault(split, {}).update(dict.fromkeys(_members(path, root, names)))
+            members.setdefault(split, {}).update(dict.fromkeys(_members(path, root, names, encoding)))
     if (both := members.pop("trainval", None)) and not members.get("train"):
         members["train"] = {name: None for name in both if name not in members.get("val", ())}
 
@@ -122,11 +126,11 @@ def _listed(
     return sorted(listed, key=lambda pair: SPLITS.index(pair[0] or "train"))
 
 
-def _members(path: Path, root: str, names: list[str]) -> Iterator[str]:
+def _members(path: Path, root: str, names: list[str], encoding: str) -> Iterator[str]:
     """The XML files that a list names. `root` is the folder that holds its ImageSets."""
     within = [name for name in names if name.startswith(f"{root}/" if root else "")]
     by_id = {without_suffix(name).removeprefix(f"{root}/").split("/", 1)[-1]: name for name in within}
-    for line in filter(None, map(str.strip, read_text(path).splitlines())):
+    for line in filter(None, map(str.strip, read_text(path, encoding).splitlines())):
         plain = line.replace("\\", "/").strip('"')
         spellings = (plain, without_suffix(plain), PurePosixPath(plain).stem)
         yield next((by_id[each] for each in spellings if each in by_id), line)

@@ -9,18 +9,19 @@ from typing import Any
 
 import yaml
 
-from samestep.readers.image_text.detection.files import folder_split, head, probes, without_suffix
+from samestep.readers.image_text.detection.files import folder_split, probes, without_suffix
 from samestep.readers.image_text.detection.records import Annotations, Box, bounds, class_name, numbers
 from samestep.readers.image_text.schema.rows import Notes, Part, Row
 from samestep.readers.images.files import ImageRef, is_image_name
 from samestep.readers.io.paths import list_folder, printable, resolve_path, walk
 from samestep.readers.splits.names import SPLITS, split_name
-from samestep.utils.decoding import read_text
+from samestep.utils.decoding import ascii_head, read_text
 from samestep.utils.errors import BadExample, UserError
 
 YAML_SUFFIXES = (".yaml", ".yml")
 _NAME_FILES = ("classes.txt", "obj.names", "classes.names", "_darknet.labels")
 _LINE = re.compile(r"^\s*\d+(\.0*)?([ \t]+-?(\d+\.?\d*|\.\d+)(e-?\d+)?){4,}\s*$", re.MULTILINE | re.IGNORECASE)
+_NAMES_KEY = re.compile(r"""\bnames["']?\s*:""")
 _LEVELS_UP = 2  # from images/train to the folder of data.yaml
 _LARGEST_FRACTION = 1.5  # a box may reach over the edge, but a larger number is in pixels
 
@@ -29,31 +30,33 @@ Listing = dict[str | None, list[Path]]  # each split's images
 
 def read_config(path: Path) -> dict[str, Any] | None:
     """Ultralytics' data.yaml, or None for another kind of YAML file. All values are text, so a class `no` stays one."""
-    if not path.name.lower().endswith(YAML_SUFFIXES) or not re.search(r"""\bnames["']?\s*:""", text := read_text(path)):
+    if not path.name.lower().endswith(YAML_SUFFIXES) or not _NAMES_KEY.search(ascii_head(path, -1)):
         return None
     try:
-        config = yaml.load(text, yaml.BaseLoader)
+        config = yaml.load(path.read_bytes(), yaml.BaseLoader)  # YAML is Unicode, whatever --encoding says
     except (yaml.YAMLError, RecursionError) as error:
         raise UserError(f"{path} is not valid YAML ({' '.join(str(error).split())}). Fix that line.") from None
     return config if isinstance(config, dict) and "names" in config else None
 
 
-def config_part(path: Path, config: dict[str, Any]) -> Part:
-    return Part(str(path), partial(_rows, path, partial(_configured, path, config), path, config))
+def config_part(path: Path, config: dict[str, Any], encoding: str) -> Part:
+    return Part(str(path), partial(_rows, path, partial(_configured, path, config, encoding), path, config, encoding))
 
 
-def yolo_parts(folder: Path, files: list[str]) -> list[Part]:
+def yolo_parts(folder: Path, files: list[str], encoding: str) -> list[Part]:
     """`files` are all those under the folder."""
     configs = {name: config for name in files if "/" not in name and (config := read_config(folder / name))}
     if len(configs) > 1:
         raise UserError(f"{folder} has several YOLO data sets ({', '.join(configs)}). Name the YAML file to read.")
     for name, config in configs.items():
         if any(map(split_name, config)):
-            return [config_part(folder / name, config)]
+            return [config_part(folder / name, config, encoding)]
     images = list(filter(is_image_name, files))
-    if not any(_LINE.match(head(_label_file(folder.absolute() / name))) for name in probes(images)):
+    if not any(_LINE.match(ascii_head(_label_file(folder.absolute() / name))) for name in probes(images)):
         return []
-    return [Part(str(folder), partial(_rows, folder, partial(_found, folder, files), *_find_names(folder, files)))]
+    list_images = partial(_found, folder, files, encoding)
+    names_file, config = _find_names(folder, files, encoding)
+    return [Part(str(folder), partial(_rows, folder, list_images, names_file, config, encoding))]
 
 
 def _rows(
@@ -61,6 +64,7 @@ def _rows(
     list_images: Callable[[Annotations], Listing],
     names_file: Path | None,
     config: dict[str, Any],
+    encoding: str,
     notes: Notes,
 ) -> Iterator[Row]:
     listed = config.get("names")
@@ -82,7 +86,7 @@ def _rows(
         for path, label in zip(listing[split], labels, strict=True):
             name = os.path.relpath(path, source if source.is_dir() else source.parent)
             try:
-                boxes = _boxes(label, names, "kpt_shape" in config, annotations)
+                boxes = _boxes(label, encoding, names, "kpt_shape" in config, annotations)
                 yield split, annotations.example(ImageRef(printable(name), str(path)), boxes, str(path))
             except BadExample as bad:
                 yield split, bad
@@ -99,12 +103,14 @@ def _label_file(image: Path) -> Path:
     return beside if not Path(*parts).exists() and beside.exists() else Path(*parts)
 
 
-def _boxes(path: Path, names: dict[str, str], has_keypoints: bool, annotations: Annotations) -> list[Box]:
+def _boxes(
+    path: Path, encoding: str, names: dict[str, str], has_keypoints: bool, annotations: Annotations
+) -> list[Box]:
     if not path.is_file():
         annotations.note("images without a label file, which are taken to have no objects")
         return []
     boxes = []
-    for row, line in enumerate(read_text(path).splitlines(), 1):
+    for row, line in enumerate(read_text(path, encoding).splitlines(), 1):
         try:
             if line.strip() and not line.lstrip().startswith("#"):
                 boxes.append(_box(numbers(line.split()), names, has_keypoints, annotations))
@@ -131,7 +137,7 @@ def _box(values: list[float], names: dict[str, str], has_keypoints: bool, annota
     return Box(y - height / 2, x - width / 2, y + height / 2, x + width / 2, names.get(number, number))
 
 
-def _configured(path: Path, config: dict[str, Any], annotations: Annotations) -> Listing:
+def _configured(path: Path, config: dict[str, Any], encoding: str, annotations: Annotations) -> Listing:
     folder = path.absolute().parent
     roots = [resolve_path(folder, str(config.get("path") or ".")), folder]
     listing: Listing = {}
@@ -141,7 +147,7 @@ def _configured(path: Path, config: dict[str, Any], annotations: Annotations) ->
             if entry in ("", "null", "~"):
                 continue
             if found := _locate(str(entry), roots):
-                listing.setdefault(split, []).extend(_images_in(found, folder))
+                listing.setdefault(split, []).extend(_images_in(found, folder, encoding))
             elif split == "test":
                 annotations.warn("test folders that do not exist", str(entry))
             else:
@@ -149,13 +155,13 @@ def _configured(path: Path, config: dict[str, Any], annotations: Annotations) ->
     return listing
 
 
-def _found(folder: Path, files: list[str], annotations: Annotations) -> Listing:
+def _found(folder: Path, files: list[str], encoding: str, annotations: Annotations) -> Listing:
     """Without a data.yaml, the splits are Darknet's lists, such as train.txt, or else the names of folders."""
     root = folder.absolute()
     lists = [name for name in files if name.lower().endswith(".txt") and split_name(without_suffix(name))]
-    lists = [name for name in lists if is_image_name(head(root / name).strip().partition("\n")[0].strip())]
+    lists = [name for name in lists if is_image_name(ascii_head(root / name).strip().partition("\n")[0].strip())]
     if lists:
-        return {split_name(without_suffix(name)): _images_in(root / name, root) for name in lists}
+        return {split_name(without_suffix(name)): _images_in(root / name, root, encoding) for name in lists}
     listing: Listing = {}
     for name in filter(is_image_name, files):
         listing.setdefault(folder_split(name), []).append(root / name)
@@ -173,15 +179,15 @@ def _locate(entry: str, roots: list[Path]) -> Path | None:
     return next(filter(os.path.exists, (resolve_path(root, each) for each in spellings for root in roots)), None)
 
 
-def _images_in(path: Path, root: Path) -> list[Path]:
+def _images_in(path: Path, root: Path, encoding: str) -> list[Path]:
     """Those under a folder, or those that a text file lists."""
     if path.is_dir():
         return [path / name for name in walk(path) if is_image_name(name)]
-    lines = filter(None, map(str.strip, read_text(path).splitlines()))
+    lines = filter(None, map(str.strip, read_text(path, encoding).splitlines()))
     return [_locate(line, [path.parent, root]) or resolve_path(path.parent, line) for line in lines]
 
 
-def _find_names(folder: Path, files: list[str]) -> tuple[Path | None, dict[str, Any]]:
+def _find_names(folder: Path, files: list[str], encoding: str) -> tuple[Path | None, dict[str, Any]]:
     """The file with the class names, in the folder or a little above it, and its content as that of a data.yaml."""
     nearby = [folder / name for name in files]
     for parent in folder.resolve().parents[:_LEVELS_UP]:
@@ -190,5 +196,5 @@ def _find_names(folder: Path, files: list[str]) -> tuple[Path | None, dict[str, 
         if config := read_config(path):
             return path, config
         if path.name.lower() in _NAME_FILES:
-            return path, {"names": read_text(path).rstrip().splitlines()}
+            return path, {"names": read_text(path, encoding).rstrip().splitlines()}
     return None, {}

@@ -143,7 +143,7 @@ def saved_parts(folder: Path, options: SourceOptions, beside: Path | None = None
     """A Dataset or DatasetDict from `save_to_disk`. Its files are read directly, which spares importing `datasets`."""
     index = folder / ("dataset_dict.json" if (folder / "dataset_dict.json").exists() else "state.json")
     try:
-        listed = read_json(index)
+        listed = read_json(index, encoding=None)
         names = listed["splits"] if "splits" in listed else [each["filename"] for each in listed["_data_files"]]
         paths = [folder / Path(name).name for name in names]
     except (KeyError, TypeError):

@@ -43,14 +43,14 @@ def table_part(path: Path, options: SourceOptions, split_by_path: bool = False) 
 
 def open_rows(path: Path, options: SourceOptions) -> OpenTable:
     if path.suffix.lower() == ".json" and path.is_file() and not is_json_lines(path):
-        return json_table(path, _records(path, read_json(path)))
-    return open_table(path, expected_names(options))
+        return json_table(path, _records(path, read_json(path, options.encoding)))
+    return open_table(path, expected_names(options), encoding=options.encoding)
 
 
 def open_captions(path: Path, options: SourceOptions) -> tuple[OpenTable, Columns]:
     table = open_rows(path, options)
-    if table.delimiter and _FLICKR_TOKEN.match(next(filter(None, read_lines(path)))):
-        table = OpenTable(["file_name", "text"], _flickr_tokens(path))
+    if table.delimiter and _FLICKR_TOKEN.match(next(filter(None, read_lines(path, options.encoding)))):
+        table = OpenTable(["file_name", "text"], _flickr_tokens(path, options.encoding))
     elif table.delimiter and not options.text_column:
         table = _with_one_hot_classes(table, options.image_column)
     columns = choose_columns(printable(path), table.columns, options)
@@ -58,8 +58,8 @@ def open_captions(path: Path, options: SourceOptions) -> tuple[OpenTable, Column
     return table, columns
 
 
-def _flickr_tokens(path: Path) -> NumberedRows:
-    for number, line in enumerate(read_lines(path), 1):
+def _flickr_tokens(path: Path, encoding: str) -> NumberedRows:
+    for number, line in enumerate(read_lines(path, encoding), 1):
         if match := _FLICKR_TOKEN.match(line):
             yield number, {"file_name": match[1], "text": match[2]}
         elif line.strip():

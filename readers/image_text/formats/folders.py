@@ -4,7 +4,6 @@ import os
 import re
 import unicodedata
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -16,12 +15,12 @@ from samestep.readers.image_text.schema.rows import Example, Notes, Part, Row
 from samestep.readers.images.files import ImageRef, is_image_name
 from samestep.readers.io.paths import printable
 from samestep.readers.splits.names import split_name
-from samestep.utils.decoding import MAX_LINE, decode
+from samestep.utils.decoding import MAX_LINE, ascii_head, decode
 from samestep.utils.errors import BadExample, UserError
 
 IMAGE_FOLDERS = ("images", "image", "imgs", "img", "photos", "data")
 _CAPTION_SUFFIXES = (".txt", ".caption")
-_YOLO_LINE = re.compile(rb"\s*\d+( +[01](\.[\d.e-]+)?){4}")
+_YOLO_LINE = re.compile(r"\s*\d+( +[01](\.[\d.e-]+)?){4}")
 _TABLE_OPTIONS = ("image_column", "text_column", "prompt_column", "split_column", "image_root")
 
 
@@ -56,12 +55,11 @@ def _refuse_boxes(folder: Path, files: list[str], images: list[str], options: So
     """YOLO's labels would pass for captions, and its folders, like Pascal VOC's, for classes."""
     stems = {Path(name).stem for name in images[:1000]}
     for name in islice((name for name in files if name.endswith((".txt", ".xml")) and Path(name).stem in stems), 20):
-        with suppress(OSError), (folder / name).open("rb") as file:
-            head = file.read(4096)
-            # Folders of classes may come with boxes too, and still serve for contrastive training.
-            voc = b"<bndbox>" in head and (isinstance(options, PromptSourceOptions) or name.startswith("Annotations/"))
-            if voc or _YOLO_LINE.match(head):
-                raise UserError(f"{folder / name} {NO_BOXES}.")
+        head = ascii_head(folder / name)
+        # Folders of classes may come with boxes too, and still serve for contrastive training.
+        voc = "<bndbox>" in head and (isinstance(options, PromptSourceOptions) or name.startswith("Annotations/"))
+        if voc or _YOLO_LINE.match(head):
+            raise UserError(f"{folder / name} {NO_BOXES}.")
 
 
 def _captioned_rows(
@@ -77,7 +75,7 @@ def _captioned_rows(
             source = ImageRef(printable(text_name), f"{base}/{text_name}")
             if source.byte_count() > MAX_LINE:
                 raise ValueError(f"{source.name} is over the limit of {MAX_LINE:,} bytes")
-            for line in caption_lines(decode(source.read_bytes(), source.name), options, notes):
+            for line in caption_lines(decode(source.read_bytes(), source.name, options.encoding), options, notes):
                 if not (text := text_in(line)):
                     raise ValueError(f"has an empty caption in {source.name}")
                 yield None, Example(image, text, file=file)

@@ -88,11 +88,12 @@ def _cells(key: str, sample: Sample, options: SourceOptions, notes: Notes) -> di
     for field, value in sorted(sample.items(), key=lambda item: not item[0].endswith("json")):
         if isinstance(value, str):
             raise BadExample(key, value)
+        name = f"{key}.{field}"
         if field.endswith("json"):
-            record = parse_json(decode(value, f"{key}.{field}"), f"{key}.{field}")
+            record = parse_json(decode(value, name, encoding=None), name)
             cells |= record if isinstance(record, dict) else {"captions": record}
         elif field != _IMAGE:
-            cells[field] = caption_lines(decode(value, f"{key}.{field}"), options, notes)
+            cells[field] = caption_lines(decode(value, name, options.encoding), options, notes)
     if _IMAGE not in sample:
         raise BadExample(key, "has no image")
     return cells | {_IMAGE: sample[_IMAGE]}
