@@ -9,15 +9,13 @@ import os
 import shutil
 import sys
 import tempfile
-import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import cache
 from importlib import metadata
 from multiprocessing.util import Finalize  # unlike atexit, it also runs in a process that torch.multiprocessing began
 from pathlib import Path
-from typing import IO
 
 import numpy as np
 import xxhash
@@ -25,7 +23,7 @@ from numpy.typing import NDArray
 
 from samestep.readers.io.paths import CACHE_SUFFIX, walk
 from samestep.utils.errors import UserError
-from samestep.utils.files import checksum, read_json, try_lock
+from samestep.utils.files import checksum, read_json
 
 Make = Callable[[Path], bool | None]
 
@@ -119,27 +117,33 @@ def _entry(root: Path, kind: str, key: object, make: Make, wait: bool) -> Path |
     copies, lock = root / kind / f"{name}{CACHE_SUFFIX}", root / kind / f"{name}.lock{CACHE_SUFFIX}"
     if folder := _intact(copies):
         return folder
-    lock.parent.mkdir(parents=True, exist_ok=True)
-    with lock.open("a") as file:
-        if try_lock(file):
-            try:
-                return _intact(copies) or _fill(copies, make)
-            finally:
-                with suppress(OSError):
-                    lock.unlink()
-        if not wait:
-            return None
-        _wait_for(file, kind)
-    # Without the lock: if the other process kept its files to itself, all who waited make their own side by side.
-    return _intact(copies) or _fill(copies, make)
+    with ExitStack() as stack:
+        if not _try_lock(lock, 0, stack):
+            if not wait:
+                return None
+            while not _try_lock(lock, _QUIET_SECONDS, stack):
+                if os.environ.get("LOCAL_RANK", "0") == "0":
+                    _warn_once(f"Waiting for another process, which is preparing the {kind} in {cache_root()}.")
+            # If the other process kept its files to itself, all who waited make their own side by side.
+            stack.close()
+        return _intact(copies) or _fill(copies, make)
 
 
-def _wait_for(lock: IO[str], kind: str) -> None:
-    began = time.monotonic()
-    while not try_lock(lock):
-        time.sleep(0.02)
-        if time.monotonic() > began + _QUIET_SECONDS and os.environ.get("LOCAL_RANK", "0") == "0":
-            _warn_once(f"Waiting for another process, which is preparing the {kind} in {cache_root()}.")
+def _try_lock(path: Path, seconds: float, stack: ExitStack) -> bool:
+    """False if another process holds the lock for so long. It is held until `stack` closes."""
+    from filelock import FileLock, Timeout
+
+    try:
+        stack.enter_context(FileLock(path, timeout=seconds, poll_interval=0.02, fallback_to_soft=False))
+    except OSError as error:  # A lock only saves work, so a file system that has none is no obstacle.
+        return not isinstance(error, Timeout)
+    stack.callback(_remove_lock, path)
+    return True
+
+
+def _remove_lock(path: Path) -> None:
+    with suppress(OSError):
+        path.unlink()
 
 
 def _intact(copies: Path) -> Path | None:
@@ -179,7 +183,7 @@ def _remove(folder: Path) -> None:
 @cache
 def _version() -> str:
     """Other code may give other results, in a checkout as much as after an upgrade."""
-    package = Path(__file__).parents[1]
+    package = Path(__file__).parents[2]
     sources = sorted(path for name in ("readers", "tasks", "utils") for path in (package / name).rglob("*.py"))
     libraries = [each.version for name in _LIBRARIES.split() for each in metadata.distributions(name=name)]
     return xxhash.xxh3_128_hexdigest(f"{list(map(checksum, sources))} {libraries}".encode())

@@ -6,15 +6,17 @@ import re
 import unicodedata
 from collections.abc import Iterator, Set
 from functools import cache
-from itertools import chain, takewhile
+from itertools import chain, islice, takewhile
 from pathlib import Path
+
+from braceexpand import UnbalancedBracesError, braceexpand
 
 from samestep.utils.errors import UserError
 from samestep.utils.outputs import own_paths
 
 MAX_EXPANSION = 1_000_000
 CACHE_SUFFIX = ".samestep"  # of the cache's entries
-_BRACES = re.compile(r"\{(?:(\d{1,12})\.\.(\d{1,12})|([^{}]*,[^{}]*))\}")
+_RANGE = re.compile(r"\{(-?\d{1,99})\.\.(-?\d{1,99})")
 
 
 def is_hidden(name: str) -> bool:
@@ -110,13 +112,12 @@ def resolve_path(folder: Path, cell: str) -> Path:
 
 def expand_braces(pattern: str) -> list[str]:
     """`a-{08..10}.tar` and `{a,b}.tar`, as a shell expands them."""
-    names, start = [""], 0
-    for match in _BRACES.finditer(pattern):
-        first, last, words = match.groups()
-        count = words.count(",") + 1 if words else int(last) - int(first) + 1
-        if not 0 < count * len(names) <= MAX_EXPANSION:
-            raise UserError(f"{pattern} must name from 1 to {MAX_EXPANSION:,} files. Check its range.")
-        choices = words.split(",") if words else [str(int(first) + step).zfill(len(first)) for step in range(count)]
-        names = [name + pattern[start : match.start()] + choice for name in names for choice in choices]
-        start = match.end()
-    return [name + pattern[start:] for name in names]
+    # braceexpand lists each range in full before it gives the first name.
+    has_long_range = any(abs(int(last) - int(first)) >= MAX_EXPANSION for first, last in _RANGE.findall(pattern))
+    try:
+        names = [] if has_long_range else list(islice(braceexpand(pattern, escape=False), MAX_EXPANSION + 1))
+    except UnbalancedBracesError:
+        return [pattern]
+    if not 0 < len(names) <= MAX_EXPANSION:
+        raise UserError(f"{pattern} must name from 1 to {MAX_EXPANSION:,} files. Check its range.")
+    return names

@@ -3,14 +3,13 @@
 A failure here is never a BadExample: the data is not at fault, and leaving it out would change the run.
 """
 
-import io
 import os
 import re
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, BinaryIO, TypeVar, cast
 from urllib.parse import unquote
 
@@ -32,6 +31,10 @@ _RETRY_SECONDS, _FIRST_PAUSE, _LONGEST_PAUSE = 30.0, 0.25, 15.0
 
 class NotFound(UserError):
     """The server answered, and has no such file."""
+
+
+class _MayPass(Exception):
+    """A failure that another attempt may not meet."""
 
 
 @dataclass(frozen=True)
@@ -64,9 +67,15 @@ class RemoteFile:
         return len(_retrying(self.url, lambda system: system.cat_file(self.url, start=0, end=1))) == 1
 
     def open(self, mode: str = "rb", buffering: int = _BLOCK) -> BinaryIO:
-        """As `Path.open`, for reading bytes. It needs `serves_ranges`."""
-        raw = _Ranges(self.url, self.size or 0)
-        return cast(BinaryIO, io.BufferedReader(raw, buffering) if buffering else raw)
+        """As `Path.open`, for reading bytes. It needs `serves_ranges`.
+
+        Each block is a request of its own, so a dropped connection costs one block and not the file.
+        """
+        from fsspec.spec import AbstractBufferedFile
+
+        size, cache_type = self.size or 0, "readahead" if buffering else "none"
+        system = SimpleNamespace(cat_file=lambda url, start, end: read_range(url, start, min(end, size) - start))
+        return cast(BinaryIO, AbstractBufferedFile(system, self.url, mode, buffering, cache_type=cache_type, size=size))
 
     def save(self, path: Path) -> None:
         def fetch(system: Any) -> None:
@@ -160,47 +169,30 @@ def _describe(url: str, below: str) -> RemoteFile:
     return RemoteFile(url, info.get("size"), " ".join(str(info[name]) for name in _VERSIONS if info.get(name)), below)
 
 
-class _Ranges(io.RawIOBase):
-    """Each read is a request of its own, so a dropped connection costs one block and not the file."""
-
-    def __init__(self, url: str, size: int) -> None:
-        self.url, self.size, self.position = url, size, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self.position = offset + (0, self.position, self.size)[whence]
-        return self.position
-
-    def readinto(self, buffer: Any) -> int:
-        data = read_range(self.url, self.position, max(0, min(len(buffer), self.size - self.position)))
-        buffer[: len(data)] = data
-        self.position += len(data)
-        return len(data)
-
-
 def _retrying(url: str, action: Callable[[Any], T]) -> T:
-    patience, pause, waited = _patience(), _FIRST_PAUSE, 0.0
-    began = time.monotonic()
-    while True:
+    from tenacity import RetryError, Retrying, retry_if_exception_type, wait_exponential
+    from tenacity.stop import stop_after_attempt, stop_after_delay
+
+    def attempt() -> T:
         try:
             return action(_file_system(url))
         except (UserError, MemoryError):
             raise
         except Exception as error:  # The file systems' errors share no base class.
-            cause = _cause(url, error)
-        # A first attempt that timed out has used up the time, and still deserves another.
-        if time.monotonic() - began >= patience and (waited or not patience):
-            raise RunError(
-                f"{shown(url)} could not be read in {patience:g} seconds of retries ({cause}). Run the same command "
-                "again when it can be reached; SAMESTEP_RETRY_SECONDS sets how long to keep trying."
-            )
-        time.sleep(min(pause, patience))
-        waited, pause = waited + pause, min(2 * pause, _LONGEST_PAUSE)
+            raise _MayPass(_cause(url, error)) from None
+
+    patience = _patience()
+    # A first attempt that timed out has used up the time, and still deserves another.
+    stop = stop_after_delay(patience) & stop_after_attempt(2 if patience else 1)
+    pauses = wait_exponential(_FIRST_PAUSE, max=min(_LONGEST_PAUSE, patience))
+    try:
+        return Retrying(stop=stop, wait=pauses, retry=retry_if_exception_type(_MayPass))(attempt)
+    except RetryError as error:
+        cause = error.last_attempt.exception()
+        raise RunError(
+            f"{shown(url)} could not be read in {patience:g} seconds of retries ({cause}). Run the same command "
+            "again when it can be reached; SAMESTEP_RETRY_SECONDS sets how long to keep trying."
+        ) from None
 
 
 def _cause(url: str, error: BaseException) -> str:

@@ -1,5 +1,6 @@
 """One policy for every cache: it saves time, and changes no result."""
 
+import errno
 import os
 import threading
 import time
@@ -92,6 +93,18 @@ def test_a_cache_that_cannot_be_made_costs_one_warning(user, tmp_path, monkeypat
     monkeypatch.setenv("SAMESTEP_CACHE", str(write(tmp_path / "file", "") / "cache"))
     assert result() == first
     assert capsys.readouterr().err.count("set SAMESTEP_CACHE") == 1
+
+
+def test_the_version_of_the_entries_covers_the_code_that_makes_them(monkeypatch):
+    covered = []
+    monkeypatch.setattr(cache, "checksum", lambda path: covered.append(path.name))
+    cache._version.__wrapped__()
+    assert {"decoding.py", "columns.py", "embedding_cache.py"} <= set(covered)
+
+
+def test_a_file_system_without_locks_still_keeps_entries(root, monkeypatch):
+    monkeypatch.setattr("filelock.FileLock", Mock(side_effect=OSError(errno.ENOLCK, "No locks available")))
+    assert cache.cached("rows", "key", lambda folder: None).is_relative_to(root)
 
 
 def test_a_full_disk_gives_one_message_and_leaves_nothing(root):

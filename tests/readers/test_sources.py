@@ -179,7 +179,7 @@ def test_a_csv_cell_may_hold_a_list_as_json_pandas_or_numpy_write_it(tmp_path, c
 
 def test_each_line_of_a_text_file_is_a_caption_unless_told_otherwise(tmp_path):
     write_images(tmp_path, PAIRS[:1])
-    write(tmp_path / "000.txt", "café\r\n\r\ntwo\r\n".encode("utf-16"))
+    write(tmp_path / "000.txt", "café\r\n\r\ntwo\r\n")
     splits = load(tmp_path)
     assert (list(splits.train.texts()), "--whole_txt" in splits.warnings[0]) == (["café", "two"], True)
     assert list(load(tmp_path, whole_txt=True).train.texts()) == ["café\n\ntwo"]
@@ -230,6 +230,10 @@ def test_a_worker_is_sent_file_names_and_not_the_table(tmp_path):
 
 def test_braces_expand_as_in_a_shell():
     assert expand_braces("{a,b}-{08..10}.tar") == [f"{x}-{n}.tar" for x in "ab" for n in ("08", "09", "10")]
+    assert [expand_braces(name) for name in ("a{b", "a\\{b}")] == [["a{b"], ["a\\{b}"]]
+    for pattern in ("{0..99999999999999}", "{99999999999999..0}"):
+        with pytest.raises(UserError, match="Check its range"):
+            expand_braces(pattern)
 
 
 @pytest.mark.parametrize(
@@ -247,7 +251,7 @@ def test_braces_expand_as_in_a_shell():
         ({"t.csv": 'image,text\na.jpg,"x\nb.jpg,y\nc.jpg,5"\n'}, "t.csv", "line 2: a stray quote"),
         ({"t.json": " "}, "t.json", "is empty"),
         ({"t.json": json.dumps(TWINS)}, "t.json", "gives two images the id 1"),
-        ({"t.csv": bytes(range(256))}, "t.csv", "is not a text file"),
+        ({"t.csv": bytes(range(256))}, "t.csv", "is not utf-8 text"),
         ({"t.xlsx": "PK\x03\x04"}, "t.xlsx", "Save it as CSV"),
         ({"t.parquet": "PAR1"}, "t.parquet", "not an intact Parquet file"),
         ({"s-0.tar": "junk"}, "s-0.tar", "not a readable tar file"),
