@@ -4,8 +4,7 @@ A `Reader` lists and reads one kind of data. This module decides which split eac
 data is held out, what counts as a leak, and when there are too many bad examples. `samestep inspect` runs it too.
 """
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence, Sized
-from contextlib import contextmanager
+from collections.abc import Hashable, Iterable, Sequence, Sized
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
@@ -20,7 +19,6 @@ from samestep.utils.bad_examples import check_bad_fraction
 from samestep.utils.errors import BadExample, UserError
 from samestep.utils.logger import Logger
 from samestep.utils.named_sets import by_name, role_of
-from samestep.utils.old_runs import began_in_0_1, kept_from_0_1
 from samestep.utils.options import TrainOptions
 
 T = TypeVar("T")  # a reader's set of examples
@@ -50,20 +48,7 @@ class Reader(Generic[T]):
         self.args, self.limit = args, limit
         self.notes: list[str] = []  # how the data was understood
         self.warnings: list[str] = []
-        self.run_folder = Path(args.checkpoint_dir).expanduser()
         self.resumes = args.resumes and not args.test_only
-        # Such a run must get the examples that it began with, or it could not resume.
-        self.continues_0_1 = bool(args.train_data) and args.start_epoch != 0 and began_in_0_1(self.run_folder)
-
-    @contextmanager
-    def refusing_new_runs(self) -> Iterator[None]:
-        """For a check that release 0.1 did not make. Its runs get a warning instead."""
-        try:
-            yield
-        except UserError as error:
-            if not self.continues_0_1:
-                raise
-            self.warnings.append(kept_from_0_1(error))
 
     def refuse_new_run(self, message: str) -> None:
         """For a check that only protects a new run. One that has trained is warned, and its fingerprints guard it."""
