@@ -16,8 +16,9 @@ from PIL import Image
 from benchmarks.exif_scores import TREATMENTS, SpliceSet, figures_of, score_set
 from samestep.readers.exif.metadata import to_text
 from samestep.readers.exif.photos import Photo, Photos, scan_photos
-from samestep.readers.exif.reader import PhotoSplits, split_photos
+from samestep.readers.exif.reader import PhotoSplits, held_out_photos
 from samestep.readers.images.files import open_image
+from samestep.readers.splits.hold_out import select
 from samestep.tasks.exif.simulated import write_splice_set
 from samestep.train import exif as training
 from samestep.utils.errors import UserError
@@ -116,7 +117,9 @@ def main(options: Options) -> None:
     run, train_folder = options.out / "run", options.out / "training_photos"
     flags = ["--config", options.recipe, "--train_data", str(train_folder), "--checkpoint_dir", str(run)]
     args = parse_options(training.Options, flags)
-    kept, held = split_photos(scan_photos([options.photos], args).photos, HELD_OUT, by_camera=True)
+    scanned = scan_photos([options.photos], args).photos
+    is_held = held_out_photos(scanned, HELD_OUT, by_camera=True)
+    kept, held = select(scanned, ~is_held), select(scanned, is_held)
     link_photos(kept, train_folder)
     started = time.process_time()
     training.main(args)

@@ -4,7 +4,7 @@ import json
 import math
 import os
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from fnmatch import fnmatch
 from importlib import import_module
 from pathlib import Path
@@ -35,6 +35,8 @@ class Logger:
         self.step = 0
         self.with_step_metric: set[str] = set()  # the trackers that get the step as one more value
         self.skipped: dict[tuple[str, int | None, str], None] = {}  # a set that keeps its order
+        # Writes that must wait until the run is accepted as the folder's own.
+        self.once_accepted: list[Callable[[], None]] = []
         self._warnings: set[str] = set()
         self._unwritten: list[str] = []
         self._board: Any = None
@@ -107,6 +109,10 @@ class Logger:
 
     def write_skipped(self) -> None:
         self.log_table("skipped", ["file", "row", "reason"], self.skipped)
+
+    def write_accepted(self) -> None:
+        for write in self.once_accepted if self.is_main else ():
+            write()
 
     def open(self, resumed_step: int | None = None) -> None:
         """Start writing. TensorBoard forgets what an earlier attempt logged after `resumed_step`."""

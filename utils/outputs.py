@@ -10,11 +10,12 @@ from samestep.utils.files import read_json, write_if_changed
 
 # In a folder that commands write to: for each command, the patterns of the names that are its own.
 MARK = ".samestep.json"
+HELD_OUT = "held_out.npz"
 # What a training run replaces or deletes in its folder.
 RUN_FILES = (
     *("best", "model", "checkpoints/step-[0-9]*", "config.yaml", "metrics.jsonl", "results.json", "test_only.json"),
     *("tests.jsonl", "best_history", "skipped.csv", "pictures/val_*.png", "pictures/test_*.png"),
-    "profile/process-*",
+    *("profile/process-*", HELD_OUT),
 )
 # What it only adds to, so that these may exist beforehand.
 _RUN_LOGS = ("train.log", "tensorboard", "set_aside", "wandb")

@@ -74,6 +74,8 @@ def accept_other_examples(state: State, now: dict[str, Any], args: TrainOptions)
         return False
     if any(stored.get(name) != list(getattr(args, name)) for name in ("train_data", "val_data")):
         return False
+    if stored.get("val_fraction") not in (None, args.val_fraction):
+        return False
     differing = _differing(saved, now, "training data", "validation data", "examples")
     saved |= {name: now[name] for name in differing}
     return bool(differing)

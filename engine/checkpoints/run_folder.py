@@ -19,7 +19,7 @@ from samestep.utils.files import read_json, recover_folder, replacing_folder, sy
 from samestep.utils.logger import Logger
 from samestep.utils.named_sets import without_names
 from samestep.utils.options import TrainOptions
-from samestep.utils.outputs import RUN_FILES, check_outputs, claim_run_files
+from samestep.utils.outputs import HELD_OUT, RUN_FILES, check_outputs, claim_run_files
 
 SCORES, RESULTS, BEST_HISTORY = "scores.json", "results.json", "best_history"
 _MODEL_FILES = (WEIGHTS, EXTRA_STATE, AVERAGE, *(shards_of(Path(name)).name for name in (WEIGHTS, AVERAGE)))
@@ -152,7 +152,7 @@ def set_aside(logger: Logger, step: int, models: bool = True) -> None:
     if later or (step == 0 and (folder / RESULTS).exists()):
         aside = next(path for n in itertools.count(1) if not (path := folder / "set_aside" / str(n)).exists())
         aside.mkdir(parents=True)
-        for name in ("metrics.jsonl", "config.yaml", RESULTS):
+        for name in ("metrics.jsonl", "config.yaml", RESULTS, HELD_OUT):
             if (folder / name).exists():
                 shutil.copy(folder / name, aside)
         for path in reversed(later):

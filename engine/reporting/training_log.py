@@ -35,6 +35,7 @@ def start_logs(args: TrainOptions, state: State, logger: Logger) -> None:
     """config.yaml, TensorBoard and the other trackers. For the main process."""
     accelerator, folder = logger.accelerator, logger.folder
     options = write_config(args, folder)
+    logger.write_accepted()
     logger.open(resumed_step=state.step)
     logger.write_skipped()
     if accelerator.log_with and not accelerator.trackers:

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -13,9 +12,10 @@ from samestep.readers.exif.metadata import to_text
 from samestep.readers.exif.options import PhotoTrainOptions
 from samestep.readers.exif.photos import Photo, Photos, choose_tags, count_tags, list_photos, read_photos
 from samestep.readers.images.checks import content_id
-from samestep.readers.splits.hold_out import hold_out
+from samestep.readers.splits.hold_out import hold_out, select
 from samestep.readers.splits.names import split_name
 from samestep.readers.splits.policy import Listed, Reader, Records, Splits, load
+from samestep.readers.splits.stored import Mask
 from samestep.utils.errors import BadExample
 from samestep.utils.logger import Logger
 from samestep.utils.named_sets import role_of
@@ -41,11 +41,9 @@ def load_photo_splits(args: PhotoTrainOptions, logger: Logger, usual_tags: Seque
     return PhotoSplits(reader.tags, parts.get("train"), parts.get("val"), parts.get("test"), named, reader.calibration)
 
 
-def split_photos(photos: Sequence[Photo], fraction: float, by_camera: bool) -> tuple[list[Photo], list[Photo]]:
-    """Those kept and those held out."""
+def held_out_photos(photos: Sequence[Photo], fraction: float, by_camera: bool) -> Mask:
     ids = [content_id(photo.camera.encode()) if by_camera else photo.facts.id for photo in photos]
-    held = hold_out(np.array(ids, np.int64), fraction)
-    return list(compress(photos, ~held)), list(compress(photos, held))
+    return hold_out(np.array(ids, np.int64), fraction)
 
 
 def rarest_cameras(photos: Sequence[Photo], count: int) -> set[str]:
@@ -103,8 +101,8 @@ class PhotoReader(Reader[list[Photo]]):
     def name(self, examples: list[Photo], index: int) -> str:
         return examples[index].image.name
 
-    def hold_out(self, train: list[Photo]) -> tuple[list[Photo], list[Photo]]:
-        return split_photos(train, self.args.val_fraction, self.args.hold_out == "cameras")
+    def choose_validation(self, train: list[Photo]) -> Mask:
+        return held_out_photos(train, self.args.val_fraction, self.args.hold_out == "cameras")
 
     def details(self, examples: list[Photo]) -> str:
         return f" from {len({photo.camera for photo in examples}):,} camera models"
@@ -122,17 +120,23 @@ class PhotoReader(Reader[list[Photo]]):
         missing = self.args.calibration_photos - len(self.calibration)
         if missing <= 0 or not splits.train:
             return
-        cameras = rarest_cameras(splits.train, missing)
-        held = [photo for photo in splits.train if photo.camera in cameras]
-        if len(held) > len(splits.train) / 3:
+        train, name = splits.train, f"calibration, {missing} photos"
+        is_held = self.stored.choose(name, self.content_ids(train), lambda: self._choose_calibration(train, missing))
+        splits.train, held = select(train, ~is_held), select(train, is_held)
+        self.calibration += held
+        if held:
+            self.notes.append(f"{len(held):,} photos{self.details(held)} are held out for calibration alone.")
+
+    def _choose_calibration(self, train: list[Photo], count: int) -> Mask:
+        cameras = rarest_cameras(train, count)
+        is_held = np.array([photo.camera in cameras for photo in train])
+        if is_held.sum() > len(train) / 3:
             self.warnings.append(
                 f"--calibration_photos {self.args.calibration_photos} would take over a third of the training photos, "
                 "so none are held out for it. Add photos from more camera models."
             )
-            return
-        splits.train = [photo for photo in splits.train if photo.camera not in cameras]
-        self.calibration += held
-        self.notes.append(f"{len(held):,} photos{self.details(held)} are held out for calibration alone.")
+            return np.zeros_like(is_held)
+        return is_held
 
 
 def _marked(source: str) -> Listed:

@@ -28,6 +28,7 @@ from samestep.readers.image_text.streaming.streams import Stream, cached_pieces,
 from samestep.readers.splits.hold_out import hold_out, linked_ids
 from samestep.readers.splits.names import SPLITS
 from samestep.readers.splits.policy import Listed, Reader, Records, SplitLabel, Splits, load
+from samestep.readers.splits.stored import Mask
 from samestep.utils.errors import BadExample, UserError
 
 # Of a stream's first records, so many give its held-out images, and so many are searched for leaks.
@@ -136,14 +137,20 @@ class ImageTextReader(Reader[Any]):
         without = f", {text_only:,} without an image" if text_only else ""
         return f" of {len(np.unique(examples.all_images()[1])):,} images{without}{groups}"
 
-    def hold_out(self, train: Examples | Stream) -> tuple[Any, Any]:
+    def content_ids(self, examples: Examples) -> NDArray[np.int64]:
+        return examples.image_ids
+
+    def choose_validation(self, train: Examples) -> Mask:
+        return hold_out(self._groups(train), self.args.val_fraction)
+
+    def hold_out(self, train: Examples | Stream, name: str = "validation") -> tuple[Any, Any]:
         """A stream gives images of its first records, and training then skips those wherever they come."""
         if isinstance(train, Examples):
-            held = hold_out(self._groups(train), self.args.val_fraction)
-            return train.select(~held), train.select(held)
+            return super().hold_out(train, name)
         stream, fraction = train, self.args.val_fraction
         found = stream.first_images(_HOLD_OUT_SAMPLE if fraction else 0)
-        held = hold_out(np.array([each for each, _ in found.values()], np.int64), fraction)
+        ids = np.array([each for each, _ in found.values()], np.int64)
+        held = self._held_out(name, ids, lambda: hold_out(ids, fraction))
         found = {position: each for (position, each), is_held in zip(found.items(), held, strict=True) if is_held}
         if not found:
             return stream, None

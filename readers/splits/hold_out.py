@@ -1,4 +1,7 @@
-"""Choosing validation examples and folds by group. A run's identity depends on these choices, so they cannot change."""
+"""Choosing validation examples and folds by group.
+
+A migrated run has not stored its hold-outs, so it gets other examples if these choices change.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence

@@ -4,7 +4,7 @@ A `Reader` lists and reads one kind of data. This module decides which split eac
 data is held out, what counts as a leak, and when there are too many bad examples. `samestep inspect` runs it too.
 """
 
-from collections.abc import Hashable, Iterable, Sequence, Sized
+from collections.abc import Callable, Hashable, Iterable, Sequence, Sized
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from samestep.readers.splits.hold_out import hold_out, select
 from samestep.readers.splits.names import SPLIT_WORDS, SPLITS, split_word
+from samestep.readers.splits.stored import Mask, StoredHoldOuts
 from samestep.utils.bad_examples import check_bad_fraction
 from samestep.utils.errors import BadExample, UserError
 from samestep.utils.logger import Logger
@@ -49,6 +50,7 @@ class Reader(Generic[T]):
         self.notes: list[str] = []  # how the data was understood
         self.warnings: list[str] = []
         self.resumes = args.resumes and not args.test_only
+        self.stored = StoredHoldOuts(Path(args.checkpoint_dir).expanduser(), args.resumes)
 
     def refuse_new_run(self, message: str) -> None:
         """For a check that only protects a new run. One that has trained is warned, and its fingerprints guard it."""
@@ -70,10 +72,21 @@ class Reader(Generic[T]):
     def name(self, examples: T, index: int) -> str:
         raise NotImplementedError
 
-    def hold_out(self, train: T) -> tuple[T, T | None]:
-        """The training and validation examples. Copies stay together."""
-        held = hold_out(next(iter(self.identities(train).values())), self.args.val_fraction)
+    def content_ids(self, examples: T) -> NDArray[Any]:
+        """A 64-bit hash of each example's content. A run folder knows its held-out examples by these."""
+        return next(iter(self.identities(examples).values()))
+
+    def choose_validation(self, train: T) -> Mask:
+        """Which examples a new run holds out. Copies stay together."""
+        return hold_out(self.content_ids(train), self.args.val_fraction)
+
+    def hold_out(self, train: T, name: str = "validation") -> tuple[T, T | None]:
+        """The training and validation examples. A resumed run gets those that it stored under `name`."""
+        held = self._held_out(name, self.content_ids(train), lambda: self.choose_validation(train))
         return select(train, ~held), select(train, held)
+
+    def _held_out(self, name: str, ids: NDArray[Any], choose_anew: Callable[[], Mask]) -> Mask:
+        return self.stored.choose(f"{name}, val_fraction {float(self.args.val_fraction)}", ids, choose_anew)
 
     def group_keys(self, examples: T) -> Sequence[Sequence[Hashable]]:
         """For cross-validation: examples that share any of these are in one fold."""
@@ -179,6 +192,7 @@ class Splits(Generic[T]):
 
     def report(self, logger: Logger, args: TrainOptions) -> None:
         """Say what was read and what was left out, and stop if that is too much. Call it on every process."""
+        logger.once_accepted.append(self.reader.stored.save)
         for note in self.notes:
             logger.log_messages(note)
         for warning in self.warnings:

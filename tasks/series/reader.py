@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from samestep.readers.images.checks import content_id
 from samestep.readers.series.copies import near_copies
 from samestep.readers.series.labels import HOW_TO_LABEL
 from samestep.readers.series.options import in_seconds
@@ -25,6 +26,7 @@ from samestep.readers.series.targets import describe_targets, holds_targets, kee
 from samestep.readers.splits import policy
 from samestep.readers.splits.hold_out import select, stratified_hold_out
 from samestep.readers.splits.names import SPLITS, split_word
+from samestep.readers.splits.stored import Mask
 from samestep.tasks.series.config import Card
 from samestep.tasks.series.cross_validation import leakage as exposure
 from samestep.tasks.series.inheritance import inherited_events, inherited_preprocessing
@@ -62,15 +64,6 @@ def load_splits(
     splits.report(logger, args)
     windows = Splits.of(splits, reader.cut)
     return windows, cast(Options, reader.args).fitted_to(len(windows.train)) if splits.train else args
-
-
-def hold_out(
-    recordings: list[Recording], fraction: float, seed: int, by_class: bool = True
-) -> tuple[list[Recording], list[Recording]]:
-    """The stretches of a recording, its copies and the recordings of a subject stay on one side."""
-    labels = [each.label if by_class else None for each in recordings]
-    held = stratified_hold_out(exposure.ties(recordings), labels, fraction, seed)
-    return select(recordings, ~held), select(recordings, held)
 
 
 def hold_out_the_end(parts: list[Recording], fraction: float) -> tuple[list[Recording], list[Recording]]:
@@ -158,7 +151,16 @@ class RecordingReader(policy.Reader[list[Recording]]):
         cutting = trained.cutting(args.window, args.stride) if trained else args
         return settle_window(cutting, self.first, epochs=bool(self.options.event_window))
 
-    def hold_out(self, train: list[Recording]) -> tuple[list[Recording], list[Recording]]:
+    def content_ids(self, examples: list[Recording]) -> NDArray[np.int64]:
+        return np.array([content_id(each.digest.encode()) for each in examples], np.int64)
+
+    def choose_validation(self, train: list[Recording]) -> Mask:
+        """The stretches of a recording, its copies and the recordings of a subject stay on one side."""
+        by_class = self.labelled and not self.regresses
+        labels = [each.label if by_class else None for each in train]
+        return stratified_hold_out(self.group_keys(train), labels, self.args.val_fraction or 0, self.args.seed)
+
+    def hold_out(self, train: list[Recording], name: str = "validation") -> tuple[list[Recording], list[Recording]]:
         args = self.args
         if args.val_fraction is None:
             wanted = args.group or args.early_stopping_patience or args.criterion != "loss"
@@ -166,11 +168,11 @@ class RecordingReader(policy.Reader[list[Recording]]):
             args = self.args = args.with_values(val_fraction=0.0 if is_few else 0.1)
             if not args.val_fraction:
                 self.notes.append("The examples are few, so all are trained on. --val_fraction holds some out.")
-        train, val = hold_out(train, args.val_fraction or 0, args.seed, by_class=self.labelled and not self.regresses)
+        train, val = super().hold_out(train, name)
         if args.val_fraction and not val:
             train, val = hold_out_the_end(train, args.val_fraction)
             self.notes += ["There is one recording, so its last part is held out for validation."] * bool(val)
-        if val and self.labelled and (absent := [name for name in classes_of(train) if name not in classes_of(val)]):
+        if val and self.labelled and (absent := [each for each in classes_of(train) if each not in classes_of(val)]):
             self.warnings.append(f"These classes have too few recordings to validate as well: {listed(absent)}.")
         return train, val
 

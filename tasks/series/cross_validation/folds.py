@@ -76,6 +76,8 @@ def cross_validate(
     finally:
         for folder in logger.folder.glob(f"{FOLDS}/*"):
             run_folder.unlock(folder)
+    # A migrated run has not stored its folds, and only now have they all been accepted.
+    on_main(accelerator, logger.write_accepted, f"write to {logger.folder}")
     if args.refit:
         logger.log_messages("\nThe run's own model, on all of the training data")
     return folds
@@ -122,6 +124,7 @@ def _open(args: FoldOptions, parts: list[Splits], logger: Logger) -> None:
     if not any(folder.glob(f"{FOLDS}/*/checkpoints")):
         if not run_folder.list_checkpoints(folder):
             write_config(args, folder)
+            logger.write_accepted()
         held = [(number, each) for number, part in enumerate(parts, 1) for each in part.test.recordings]
         rows = dict.fromkeys((number, each.group or "", each.file, each.id) for number, each in held)
         logger.log_table("folds", ["fold", "group", "file", "id"], rows)

@@ -18,7 +18,8 @@ from samestep.cli import main
 from samestep.engine.memory import micro_batch_search
 from samestep.readers.exif.options import PhotoOptions
 from samestep.readers.exif.photos import Photos, scan_photos
-from samestep.readers.exif.reader import split_photos
+from samestep.readers.exif.reader import held_out_photos
+from samestep.readers.splits.hold_out import select
 from samestep.tasks.common.dual_encoder.data import Collate
 from samestep.tasks.common.towers.pixels import Preprocessing
 from samestep.tasks.exif import data, simulated
@@ -132,7 +133,9 @@ def test_same_photo_auc_is_the_share_of_comparisons_won():
 
 
 def test_held_out_cameras_have_no_photo_in_training(photos):
-    kept, held = split_photos(scan_photos([str(photos)], PhotoOptions(patch_size=16)).photos, 0.25, by_camera=True)
+    scanned = scan_photos([str(photos)], PhotoOptions(patch_size=16)).photos
+    is_held = held_out_photos(scanned, 0.25, by_camera=True)
+    kept, held = select(scanned, ~is_held), select(scanned, is_held)
     assert (len(kept), len(held)) == (30, 10)
     assert not {photo.camera for photo in kept} & {photo.camera for photo in held}
 

@@ -6,8 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from samestep.readers.series.recording import Recording, Signal
+from samestep.readers.splits.hold_out import select
 from samestep.tasks.series.options import SeriesOptions
-from samestep.tasks.series.reader import hold_out, load_splits
+from samestep.tasks.series.reader import RecordingReader, load_splits
 from samestep.utils.errors import UserError
 from tests.cases.finetune import write_recordings
 
@@ -21,6 +22,12 @@ def recording(number, label, group=None, content=None, offset=None):
 
 def splits_of(path, logger=None, **options):
     return load_splits(SeriesOptions(train_data=(str(path),), **options), logger or Mock(), None, labelled=True)[0]
+
+
+def hold_out(recordings, fraction, seed):
+    reader = RecordingReader(SeriesOptions(val_fraction=fraction, seed=seed), labelled=True)
+    held = reader.choose_validation(recordings)
+    return select(recordings, ~held), select(recordings, held)
 
 
 @settings(max_examples=60, deadline=None)
