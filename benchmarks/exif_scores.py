@@ -9,8 +9,10 @@ import numpy as np
 from PIL import Image
 from scipy.stats import binomtest
 
+from samestep.readers.exif.options import SpliceSetOptions
 from samestep.readers.exif.splice_sets import find_cases, read_mask
 from samestep.readers.images.files import open_image
+from samestep.tasks.exif.localization.calibration import find_calibration
 from samestep.tasks.exif.localization.finder import Finder
 from samestep.tasks.exif.localization.metrics import PhotoScores, score_photo, summarise
 
@@ -24,13 +26,13 @@ class SpliceSet:
     cameras: Sequence[str] = ()  # of each photo, or of its host
 
 
-def resaved(picture: Image.Image, quality: int) -> Image.Image:
-    picture.save(file := io.BytesIO(), "JPEG", quality=quality)
+def resaved(image: Image.Image, quality: int) -> Image.Image:
+    image.save(file := io.BytesIO(), "JPEG", quality=quality)
     return Image.open(file)
 
 
-def resized(picture: Image.Image, scale: float) -> Image.Image:
-    return picture.resize((round(picture.width * scale), round(picture.height * scale)), Image.Resampling.BICUBIC)
+def resized(image: Image.Image, scale: float) -> Image.Image:
+    return image.resize((round(image.width * scale), round(image.height * scale)), Image.Resampling.BICUBIC)
 
 
 TREATMENTS: dict[str, Treatment] = {
@@ -43,13 +45,13 @@ TREATMENTS: dict[str, Treatment] = {
 def score_set(
     photos: SpliceSet,
     finders: dict[str, Finder],
-    treatment: Treatment = lambda picture: picture,
+    treatment: Treatment = lambda image: image,
     random: np.random.Generator | None = None,
 ) -> dict[str, list[PhotoScores]]:
     """Spliced and untouched photos get the same treatment. With `random`, a random map is scored too."""
     scores: dict[str, list[PhotoScores]] = {}
-    calibrations = {name: finder.calibration() for name, finder in finders.items()}
-    for case in find_cases([photos.folder]):
+    calibrations = {name: find_calibration(finder) for name, finder in finders.items()}
+    for case in find_cases([photos.folder], SpliceSetOptions()):
         pixels = np.asarray(treatment(open_image(case.photo)))
         truth = read_mask(case, *pixels.shape[:2]) if case.mask else np.zeros(pixels.shape[:2], bool)
         if random:

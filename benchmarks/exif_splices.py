@@ -15,7 +15,7 @@ from PIL import Image
 
 from benchmarks.exif_scores import TREATMENTS, SpliceSet, figures_of, score_set
 from samestep.readers.exif.metadata import to_text
-from samestep.readers.exif.photos import Photo, Photos, scan_photos
+from samestep.readers.exif.photos import Photo, Photos, list_photos, read_photos
 from samestep.readers.exif.reader import PhotoSplits, held_out_photos
 from samestep.readers.images.files import open_image
 from samestep.readers.splits.hold_out import select
@@ -109,15 +109,15 @@ def main(options: Options) -> None:
     from samestep.readers.exif.reader import PhotoReader
     from samestep.readers.splits.policy import load as load_splits
     from samestep.tasks.exif.building import build_model
-    from samestep.tasks.exif.embedding import PatchEmbedder
     from samestep.tasks.exif.localization.finder import load_finder
+    from samestep.tasks.exif.options import FinderOptions
     from samestep.tasks.exif.saving import load
     from samestep.utils.saved import find_model
 
     run, train_folder = options.out / "run", options.out / "training_photos"
     flags = ["--config", options.recipe, "--train_data", str(train_folder), "--checkpoint_dir", str(run)]
     args = parse_options(training.Options, flags)
-    scanned = scan_photos([options.photos], args).photos
+    scanned = read_photos(list_photos(options.photos), args).photos
     is_held = held_out_photos(scanned, HELD_OUT, by_camera=True)
     kept, held = select(scanned, ~is_held), select(scanned, is_held)
     link_photos(kept, train_folder)
@@ -132,11 +132,12 @@ def main(options: Options) -> None:
     models = {"untrained": build_model(args, None, PhotoSplits(reader.tags, Photos(learned, reader.tags))).eval()}
     models["trained"] = load(find_model(run)).eval()
 
-    finders = {"trained": load_finder(str(run), "cpu")}
+    finders = {"trained": load_finder(run, FinderOptions(device="cpu"))}
 
     untrained = replace(
         finders["trained"],
-        embed=PatchEmbedder(models["untrained"].image_tower, models["untrained"].image_head),
+        tower=models["untrained"].image_tower,
+        head=models["untrained"].image_head,
         settings=replace(finders["trained"].settings, weights_sha256=""),  # and so without its calibration
     )
     figures: dict[str, Any] = {}
@@ -154,7 +155,7 @@ def main(options: Options) -> None:
     for title, photos in sets.items():
         report(title, figures_of(score_set(photos, {"untrained": untrained} | finders, random=random), photos))
     if options.flat_fields:
-        flat, known = scan_photos([options.flat_fields], args).photos, {photo.camera for photo in learned}
+        flat, known = read_photos(list_photos(options.flat_fields), args).photos, {photo.camera for photo in learned}
         report("flat fields", {name: match_flat_fields(flat, known, m, options.seed) for name, m in models.items()})
     if options.robustness:
         random = np.random.default_rng(options.seed)

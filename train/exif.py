@@ -32,7 +32,7 @@ def main(args: Options) -> None:
     from samestep.tasks.common.dual_encoder.building import lr_scales
     from samestep.tasks.exif.building import build_model, saved_settings
     from samestep.tasks.exif.data import make_loaders
-    from samestep.tasks.exif.localization.finder import calibrate_run
+    from samestep.tasks.exif.localization.calibration import calibrate_run
     from samestep.tasks.exif.saving import load
     from samestep.tasks.exif.simulated import demo_folders
 

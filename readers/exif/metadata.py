@@ -13,8 +13,8 @@ from samestep.readers.exif import values as exif_values
 from samestep.readers.exif.tags import IDENTITY, TAGS, find_tag, plain
 from samestep.readers.images.files import ImageRef, open_raw
 from samestep.readers.tables.json_files import parse_json
-from samestep.utils.decoding import read_text
-from samestep.utils.errors import BadExample, UserError
+from samestep.utils.decoding import decode
+from samestep.utils.errors import BadExample
 
 MAX_SIDECAR_BYTES = 16 << 20
 _JPEG_HEADER_BYTES = 1 << 18
@@ -26,11 +26,11 @@ _FREE_TEXT = [tag.name for tag in TAGS if tag.writer is exif_values.text and tag
 _SHORTEST_IDENTITY = 4
 
 
-def read_tags(photo: ImageRef) -> dict[str, str]:
+def read_tags(photo: ImageRef, encoding: str) -> dict[str, str]:
     """Each allowed tag's name and readable value, in the fixed order. JSON beside the photo wins over its own EXIF."""
     raw = _embedded(photo)
     names_camera = any(name in ("Make", "Model") for name, _ in raw)
-    raw += _beside(Path(photo.path), names_camera)
+    raw += _beside(Path(photo.path), names_camera, encoding)
     values = {}
     for name, value in raw:
         if _is_standard(name) and (tag := find_tag(name)) and (words := tag.writer(value)):
@@ -81,7 +81,7 @@ def _entries(raw: Image.Image) -> Iterator[tuple[str, Any]]:
                 yield ExifTags.TAGS[code], folder[code]
 
 
-def _beside(photo: Path, names_camera: bool) -> list[tuple[str, Any]]:
+def _beside(photo: Path, names_camera: bool, encoding: str) -> list[tuple[str, Any]]:
     names = (f"{photo.name}.json", f"{photo.stem}.json", f"{photo.stem}.JSON")
     path = next(filter(Path.is_file, map(photo.with_name, names)), None)
     if path is None:
@@ -89,9 +89,9 @@ def _beside(photo: Path, names_camera: bool) -> list[tuple[str, Any]]:
     if path.stat().st_size > MAX_SIDECAR_BYTES:
         raise BadExample(str(path), f"is over the limit of {MAX_SIDECAR_BYTES:,} bytes for one photo's JSON")
     try:
-        content = read_text(path)
-    except UserError:
-        raise BadExample(str(path), "cannot be read") from None
+        content = decode(path.read_bytes(), str(path), encoding)
+    except OSError as error:
+        raise BadExample(str(path), f"cannot be read: {error.strerror}") from None
     if not content.strip():
         raise BadExample(str(path), "is empty; fill it or delete it")
     document = parse_json(content, str(path))

@@ -3,14 +3,13 @@
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from samestep.utils.options import OptionGroup, TrainOptions, option
+from samestep.utils.options import TextOptions, TrainOptions, option
 
 MIN_PATCH_SIZE, PAPER_PATCH_SIZE = 16, 124
-FALSE_ALARM_RATE = 0.05
 
 
 @dataclass
-class PhotoOptions(OptionGroup):
+class PhotoOptions(TextOptions):
     help_groups: ClassVar[dict[str, str]] = {"patch_size": "patch and EXIF tag"}
 
     patch_size: int | None = option(None, least=MIN_PATCH_SIZE, most=2**16, is_size=True)
@@ -43,3 +42,13 @@ class PhotoOptions(OptionGroup):
 @dataclass
 class PhotoTrainOptions(PhotoOptions, TrainOptions):
     pass
+
+
+@dataclass(kw_only=True)
+class SpliceSetOptions(TextOptions):
+    help_groups: ClassVar[dict[str, str]] = {"image_column": "data"}
+
+    image_column: str | None = None
+    """The table's column of photos."""
+    mask_column: str | None = None
+    """The table's column of masks."""

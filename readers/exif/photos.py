@@ -20,6 +20,7 @@ from samestep.readers.images.files import ImageRef, find_images
 from samestep.utils.errors import BadExample, UserError
 
 _CAMERA_TAGS = frozenset(tag.name for tag in TAGS if tag.kind == "camera")
+_DATE_TAGS = frozenset(tag.name for tag in TAGS if tag.kind == "date")
 
 
 class Photo(NamedTuple):
@@ -72,12 +73,9 @@ def list_photos(path: str) -> list[ImageRef]:
     return [ImageRef.of(each, each.relative_to(root).as_posix() if each != root else None) for each in files]
 
 
-def scan_photos(paths: Sequence[str], args: PhotoOptions) -> Scan:
-    return read_photos([image for path in paths for image in list_photos(path)], args)
-
-
 def read_photos(listed: Sequence[ImageRef], args: PhotoOptions) -> Scan:
-    found, scan = {image.path: image for image in listed}, Scan([], [], [])
+    found = {image.path: image for image in listed}
+    scan = Scan([], [], [])
     images = tqdm(found.values(), desc="Reading EXIF", unit=" photos", delay=2, leave=False, disable=None)
     for image, facts in zip(images, check_images(found.values(), len(found)), strict=True):
         if isinstance(facts, BadExample):
@@ -85,10 +83,11 @@ def read_photos(listed: Sequence[ImageRef], args: PhotoOptions) -> Scan:
             continue
         try:
             # Most values recur in thousands of photos.
-            photo = Photo(image, facts, {name: sys.intern(value) for name, value in read_tags(image).items()})
+            values = {name: sys.intern(value) for name, value in read_tags(image, args.encoding).items()}
         except BadExample as bad:
             scan.broken.append(BadExample(bad.file, bad.reason, bad.row))
             continue
+        photo = Photo(image, facts, values)
         if reason := _why_unsuited(photo, args):
             scan.unsuited.append(BadExample(image.path, reason))
         else:
@@ -118,5 +117,6 @@ def choose_tags(photos: Sequence[Photo], args: PhotoOptions, usual: Sequence[str
     chosen = named_tags(args.tags) or usual or [tag.name for tag in frequent if tag.kind != "date"]
     if photos and not chosen:
         raise UserError(f"No EXIF tag is in {args.min_tag_share:.0%} of the photos. Lower --min_tag_share.")
-    dates = args.dates and not set(chosen) & {tag.name for tag in TAGS if tag.kind == "date"}
-    return tuple(tag.name for tag in TAGS if tag.name in chosen or (dates and tag.kind == "date" and counts[tag.name]))
+    if args.dates and _DATE_TAGS.isdisjoint(chosen):
+        chosen = [*chosen, *(name for name in _DATE_TAGS if counts[name])]
+    return tuple(tag.name for tag in TAGS if tag.name in chosen)

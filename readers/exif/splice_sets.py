@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from samestep.readers.exif.options import SpliceSetOptions
 from samestep.readers.images.files import as_shown, find_images, open_raw, orientation
 from samestep.readers.io.paths import list_folder, resolve_path
 from samestep.readers.tables.table import METADATA_NAMES, TABLE_SUFFIXES, find_column, open_table, plain_name
@@ -30,17 +31,15 @@ class Case:
     marking: Marking = "bright"  # how the mask shows the spliced region
 
 
-def find_cases(
-    paths: Sequence[str], image_column: str | None = None, mask_column: str | None = None, ignore: Path | None = None
-) -> list[Case]:
+def find_cases(paths: Sequence[str], args: SpliceSetOptions, ignore: Path | None = None) -> list[Case]:
     """Each photo once. In a folder, everything under `ignore` (an earlier run's output) is skipped."""
     cases: dict[Path, Case] = {}
     for path in (Path(each).expanduser() for each in paths):
         if path.suffix.lower() in TABLE_SUFFIXES and not path.is_dir():
-            found = _from_table(path, image_column, mask_column, required=True)
+            found = _from_table(path, args, required=True)
         else:
             tables = [name for name in list_folder(path)[0] if name.lower() in METADATA_NAMES] if path.is_dir() else []
-            found = _from_table(path / tables[0], image_column, mask_column, bool(mask_column)) if tables else []
+            found = _from_table(path / tables[0], args, bool(args.mask_column)) if tables else []
             found = found or _from_layout(path, ignore)
         if not found:
             raise UserError(f"{path} names no photos. Check the path.")
@@ -49,14 +48,16 @@ def find_cases(
     return list(cases.values())
 
 
-def _from_table(path: Path, image_column: str | None, mask_column: str | None, required: bool) -> list[Case]:
+def _from_table(path: Path, args: SpliceSetOptions, required: bool) -> list[Case]:
     """A row without a mask is an authentic photo, and so is any that a column of originals names."""
-    table = open_table(path, expect=(*_PHOTO_COLUMNS, *_MASK_COLUMNS))
+    table = open_table(path, expect=(*_PHOTO_COLUMNS, *_MASK_COLUMNS), encoding=args.encoding)
     names = table.columns
-    masks = find_column(names, _MASK_COLUMNS, mask_column, file=path, what="mask", flag="mask_column", required=False)
+    masks = find_column(
+        names, _MASK_COLUMNS, args.mask_column, file=path, what="mask", flag="mask_column", required=False
+    )
     if masks is None and not required:
         return []
-    photos = find_column(names, _PHOTO_COLUMNS, image_column, file=path, what="image", flag="image_column")
+    photos = find_column(names, _PHOTO_COLUMNS, args.image_column, file=path, what="image", flag="image_column")
     originals = next((name for name in names if plain_name(name) in _ORIGINAL_COLUMNS), None)
     listed, authentic = [], []
     for number, cells in table.rows:

@@ -8,18 +8,15 @@ from typing import Any
 from torch import nn
 
 from samestep.engine.toolkit import deferring_weights
-from samestep.readers.exif.options import PAPER_PATCH_SIZE
 from samestep.readers.exif.reader import PhotoSplits
 from samestep.tasks.common.dual_encoder.building import prepare_for_training
 from samestep.tasks.common.dual_encoder.heads import make_head
-from samestep.tasks.common.inference import pick_device
 from samestep.tasks.common.towers.image import TINY, ImagePooling, ImageTower, build_image_tower
 from samestep.tasks.common.towers.pixels import Preprocessing
 from samestep.tasks.common.towers.text import TextTower, build_text_tower, load_tokenizer
 from samestep.tasks.exif import official_checkpoint
-from samestep.tasks.exif.embedding import PatchEmbedder
 from samestep.tasks.exif.model import ExifModel
-from samestep.tasks.exif.options import ExifOptions
+from samestep.tasks.exif.options import ExifOptions, TowerOptions
 from samestep.tasks.exif.saving import load
 from samestep.tasks.exif.trace_net import TraceConfig, TraceNet
 from samestep.utils.errors import UserError
@@ -46,7 +43,7 @@ def build_model(args: ExifOptions, source: Path | None, splits: PhotoSplits) -> 
             model = _new_model(args, islice(splits.train.texts(), 0, None, step) if splits.train else ())
         elif saved_model(source):
             model = load(source)
-            model.image_tower = _tower(model.image_tower.model, args.patch_side, model.image_tower.pooling)
+            model.image_tower = patch_tower(model.image_tower.model, args.patch_side, model.image_tower.pooling)
         else:
             model = _official_model(args, source)
         model.tags = splits.tags
@@ -56,24 +53,10 @@ def build_model(args: ExifOptions, source: Path | None, splits: PhotoSplits) -> 
         return model
 
 
-def load_embedder(name: str, patch_size: int | None, device: str | None, bf16: bool = False) -> PatchEmbedder:
-    """The image side of a run folder, a saved model or the authors' checkpoint."""
-    target = pick_device(device)
-    head: nn.Module
-    if (folder := saved_model(name)) is None:
-        resnet, head = official_checkpoint.read_checkpoint(Path(name).expanduser()).image_tower()
-        tower = _tower(resnet, patch_size or PAPER_PATCH_SIZE)
-    else:
-        model = load(folder)
-        saved, head = model.image_tower, model.image_head
-        tower = _tower(saved.model, patch_size, saved.pooling) if patch_size else saved
-    return PatchEmbedder(tower.to(target).eval(), head.to(target).eval(), bf16)
-
-
-def _new_model(args: ExifOptions, texts: Iterable[str]) -> ExifModel:
+def _new_model(args: TowerOptions, texts: Iterable[str]) -> ExifModel:
     name = args.image_model or TINY
     network = TraceNet(TraceConfig()) if name == TINY else build_image_tower(name).model
-    image = _tower(network, args.patch_side, args.image_pooling)
+    image = patch_tower(network, args.patch_side, args.image_pooling)
     text = build_text_tower(args.text_model or TINY, args.max_text_length, args.text_pooling, texts)
     width = args.embed_dim or text.width
     image_head = make_head(args.head, image.width, width, bias=True)
@@ -81,7 +64,7 @@ def _new_model(args: ExifOptions, texts: Iterable[str]) -> ExifModel:
     return ExifModel(image, text, image_head, text_head, scale=10 if args.loss == "sigmoid" else 1 / 0.07)
 
 
-def _official_model(args: ExifOptions, path: Path) -> ExifModel:
+def _official_model(args: TowerOptions, path: Path) -> ExifModel:
     checkpoint = official_checkpoint.read_checkpoint(path)
     (resnet, head), distilbert = checkpoint.image_tower(), checkpoint.text_tower()
     name = official_checkpoint.TOKENIZER if args.text_model in (None, TINY) else str(args.text_model)
@@ -94,10 +77,10 @@ def _official_model(args: ExifOptions, path: Path) -> ExifModel:
     if head.out_features != distilbert.config.dim:
         raise UserError(f"{path}: model.visual.fc and model.transformer differ in width, so they cannot be compared.")
     text = TextTower(distilbert, tokenizer, args.max_text_length, args.text_pooling)
-    return ExifModel(_tower(resnet, args.patch_side), text, head, nn.Identity(), scale=official_checkpoint.SCALE)
+    return ExifModel(patch_tower(resnet, args.patch_side), text, head, nn.Identity(), scale=official_checkpoint.SCALE)
 
 
-def _tower(network: Any, side: int, pooling: ImagePooling = "own") -> ImageTower:
+def patch_tower(network: Any, side: int, pooling: ImagePooling = "own") -> ImageTower:
     try:
         return ImageTower(network, Preprocessing(side, side, mean=MEAN, std=STD), pooling)
     except UserError as error:

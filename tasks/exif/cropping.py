@@ -20,14 +20,14 @@ class Cropping:
     resize_share: float = 0.0
     flip: bool = False
 
-    def __call__(self, picture: Image.Image, side: int, count: int) -> NDArray[np.uint8]:
+    def __call__(self, image: Image.Image, side: int, count: int) -> NDArray[np.uint8]:
         """[count, side, side, 3]. They share one treatment, as the regions of a photo that is passed on do."""
         scale = 1.0
         if _happens(self.resize_share):
-            scale = max(float(np.exp(np.random.uniform(*np.log(_SCALES)))), side / min(picture.size))
-        room = np.maximum(0, (np.array(picture.size) * scale).astype(int) - side)
+            scale = max(float(np.exp(np.random.uniform(*np.log(_SCALES)))), side / min(image.size))
+        room = np.maximum(0, (np.array(image.size) * scale).astype(int) - side)
         corners = _aligned_corners(room, count) if self.aligned else np.random.randint(room + 1, size=(count, 2))
-        patches = np.stack([_cut(picture, x, y, side, scale) for x, y in corners.tolist()])
+        patches = np.stack([_cut(image, x, y, side, scale) for x, y in corners.tolist()])
         if _happens(self.resave_share):
             patches = _resaved(patches, corners)
         return _flipped(patches) if self.flip else patches
@@ -44,12 +44,12 @@ def _aligned_corners(room: NDArray[np.int64], count: int) -> NDArray[np.int64]:
     return phase + JPEG_BLOCK * np.random.randint((room - phase) // JPEG_BLOCK + 1, size=(count, 2))
 
 
-def _cut(picture: Image.Image, x: int, y: int, side: int, scale: float) -> NDArray[np.uint8]:
+def _cut(image: Image.Image, x: int, y: int, side: int, scale: float) -> NDArray[np.uint8]:
     """The patch at (x, y) of the resized photo, without resizing the rest."""
     if scale == 1:
-        return np.asarray(picture.crop((x, y, x + side, y + side)))
-    box = (x / scale, y / scale, min((x + side) / scale, picture.width), min((y + side) / scale, picture.height))
-    return np.asarray(picture.resize((side, side), Image.Resampling.BICUBIC, box))
+        return np.asarray(image.crop((x, y, x + side, y + side)))
+    box = (x / scale, y / scale, min((x + side) / scale, image.width), min((y + side) / scale, image.height))
+    return np.asarray(image.resize((side, side), Image.Resampling.BICUBIC, box))
 
 
 def _resaved(patches: NDArray[np.uint8], corners: NDArray[np.int64]) -> NDArray[np.uint8]:

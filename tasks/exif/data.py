@@ -25,19 +25,18 @@ SCORED_PATCHES = 8
 class Patches(Pairs):
     """Not resized, rotated or recoloured unless `cropping` asks, since each of those weakens a camera's traces."""
 
-    def __init__(
-        self, photos: Photos, preprocessing: Preprocessing, count: int, cropping: Cropping | None = None
-    ) -> None:
+    def __init__(self, photos: Photos, preprocessing: Preprocessing, count: int, cropping: Cropping) -> None:
         super().__init__(photos, preprocessing)
-        self.count, self.varies, self.cropping = count, True, cropping or Cropping()
+        self.count, self.varies, self.cropping = count, True, cropping
 
     def __getitem__(self, index: int) -> Pair:
         photos, side = self.examples, self.preprocessing.height
-        (image, text), text_id = photos[index], int(photos.text_ids[index])
-        picture = open_image(image)
-        if min(picture.size) < side:
-            raise BadExample(image.name, "has changed since the run began, and is now smaller than a patch")
-        patches = self.cropping(picture, side, self.count)
+        file, text = photos[index]
+        text_id = int(photos.text_ids[index])
+        image = open_image(file)
+        if min(image.size) < side:
+            raise BadExample(file.name, "has changed since the run began, and is now smaller than a patch")
+        patches = self.cropping(image, side, self.count)
         text = text if self.text_cache is None else self.text_cache[text_id]
         return Pair(patches.transpose(0, 3, 1, 2), text, int(photos.image_ids[index]), text_id, varies=True)
 
@@ -49,14 +48,14 @@ def make_loaders(
 
     Named sets give a dict of loaders.
     """
-    preprocessing = model.image_tower.preprocessing
+    preprocessing, aligned = model.image_tower.preprocessing, bool(model.agreement)
 
     def loader(name: str, photos: Photos) -> Any:
         if name == "train":
-            cropping = Cropping(bool(model.agreement), args.resave_share, args.resize_share, args.flip)
+            cropping = Cropping(aligned, args.resave_share, args.resize_share, args.flip)
             patches = Patches(photos, preprocessing, args.patches_per_photo, cropping)
         else:
-            patches = Patches(photos, preprocessing, SCORED_PATCHES, Cropping(bool(model.agreement)))
+            patches = Patches(photos, preprocessing, SCORED_PATCHES, Cropping(aligned))
         return pair_loader(patches, name, model, accelerator, logger, args.num_workers)
 
     return by_split({name: photos and loader(name, photos) for name, photos in needed(splits, args.test_only).items()})

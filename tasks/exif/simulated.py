@@ -64,11 +64,11 @@ CAMERAS = (
 
 def _scene(size: int, rng: np.random.Generator) -> NDArray[np.float64]:
     """Discs on a gradient. Every camera draws from the same scenes, so the scene gives no camera away."""
-    picture = Image.fromarray(rng.integers(50, 206, (3, 3, 3), dtype=np.uint8)).resize((size, size))
-    draw = ImageDraw.Draw(picture)
+    image = Image.fromarray(rng.integers(50, 206, (3, 3, 3), dtype=np.uint8)).resize((size, size))
+    draw = ImageDraw.Draw(image)
     for _ in range(12):
         draw.circle(rng.uniform(0, size, 2).tolist(), rng.uniform(4, size / 5), tuple(rng.integers(40, 216, 3)))
-    return np.asarray(picture, dtype=np.float64)
+    return np.asarray(image, dtype=np.float64)
 
 
 def simulate_photos(folder: Path, per_camera: int, size: int, seed: int = 0) -> list[Path]:

@@ -5,32 +5,31 @@ n + 1 ranks. Marking the highest floor(rate x (n + 1)) ranks keeps the chance of
 """
 
 import json
-from dataclasses import asdict, dataclass
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
 from fractions import Fraction
 from math import ceil, floor
 from pathlib import Path
 
-from samestep.utils.errors import UserError
-from samestep.utils.files import write_if_changed
+from tqdm import tqdm
 
-FILE = "calibration.json"
+from samestep.readers.exif.photos import Photo
+from samestep.readers.exif.splice_sets import Case
+from samestep.tasks.exif.localization.finder import Finder, Settings, load_finder, sha256
+from samestep.tasks.exif.options import CalibrationOptions, FinderOptions
+from samestep.utils.errors import BadExample, UserError
+from samestep.utils.files import write_if_changed
+from samestep.utils.logger import Logger
+from samestep.utils.saved import find_model
+
+_FILE = "calibration.json"
+_HELD_OUT = "held out from training"
 # Scores depend on a photo's size, because the grid of patches does.
 _SIZE_FACTOR = 1.5
-
-
-@dataclass(frozen=True)
-class Settings:
-    """All that a photo's score depends on. But for the weights' hash, each is an option of `samestep splice`."""
-
-    weights_sha256: str
-    localiser: str
-    patch_size: int
-    strides: int
-    mixed_precision: str
-
-    def flags_unlike(self, other: "Settings") -> str:
-        theirs = asdict(other)
-        return " ".join(f"--{name} {value}" for name, value in asdict(self).items() if value != theirs[name])
+# With ten times the photos that a rate needs, more change the threshold little, and each costs a thousand patches.
+_AMPLE = 10
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ class Calibration:
     source: str
 
     def __post_init__(self) -> None:
-        check_enough(len(self.scores), self.false_alarm_rate)
+        _check_enough(len(self.scores), self.false_alarm_rate)
 
     @property
     def threshold(self) -> float:
@@ -64,25 +63,108 @@ class Calibration:
         )
 
 
-def photos_needed(rate: float) -> int:
+def calibrate_run(args: CalibrationOptions, photos: Sequence[Photo], logger: Logger) -> None:
+    """Calibrate the model that `samestep splice RUN` uses. One that has a calibration keeps it."""
+    if not logger.accelerator.is_main_process:
+        return
+    rate = args.false_alarm_rate
+    count = max(args.calibration_photos, _AMPLE * _photos_needed(rate))
+    paths = [Path(photo.image.path) for photo in sorted(photos, key=lambda photo: photo.facts.id)[:count]]
+    try:
+        _check_enough(len(paths), rate)
+        finder = load_finder(find_model(logger.folder), FinderOptions(device=str(logger.accelerator.device)))
+        made = find_calibration(finder) or _measure(finder, paths, rate, _HELD_OUT)[0]
+        if made.source == _HELD_OUT:
+            made = replace(made, false_alarm_rate=rate)
+            _save(finder, made)
+        logger.log_messages(f"Calibrated {made.describe()}.")
+    except UserError as error:
+        logger.log_messages(f"Not calibrated: {error} `samestep splice RUN --calibrate FOLDER` does it later.")
+
+
+def calibrate_on(finder: Finder, cases: Sequence[Case], source: str, rate: float) -> Calibration:
+    """For `samestep splice --calibrate SOURCE`, whose photos are the `cases`."""
+    if not os.access(_file_of(finder).parent, os.W_OK):
+        raise UserError(f"{_file_of(finder)} cannot be written. Calibrate a copy of the model.")
+    earlier = find_calibration(finder)
+    untouched = [case.photo for case in cases if not case.spliced]
+    if spliced := len(cases) - len(untouched):
+        warn(f"{spliced:,} photos in {source} are listed as spliced, and are left out of the calibration.")
+    made, unusable = _measure(finder, untouched, rate, f"in {Path(source).expanduser().resolve().name}")
+    _save(finder, made)
+    for bad in unusable:
+        warn(bad)
+    replaced = f", in place of the one on {len(earlier.scores):,} photos ({earlier.source})" if earlier else ""
+    print(f"Calibrated {made.describe()}.\nSaved in {_file_of(finder)}{replaced}.")
+    return made
+
+
+def saved_calibration(finder: Finder, name: str, rate: float | None) -> Calibration | None:
+    """That of the model `name`, for another `rate` if one is given. Says which it is, or why there is none."""
+    if found := find_calibration(finder):
+        found = replace(found, false_alarm_rate=rate or found.false_alarm_rate)
+        print(f"Calibrated {found.describe()}.", file=sys.stderr)
+        return found
+    saved = [each.settings for each in _read(finder)]
+    others = [
+        each.flags_unlike(finder.settings) for each in saved if each.weights_sha256 == finder.settings.weights_sha256
+    ]
+    cause = f"{name} is calibrated only for {' or '.join(others)}" if others else f"{name} is not calibrated"
+    advice = "Add --calibrate FOLDER, with untouched photos."
+    if rate:
+        raise UserError(f"{cause}, so --false_alarm_rate cannot be kept. {advice}")
+    print(f"{cause}, so a region is marked in nearly every photo. {advice}", file=sys.stderr)
+    return None
+
+
+def find_calibration(finder: Finder) -> Calibration | None:
+    return next((each for each in _read(finder) if each.settings == finder.settings), None)
+
+
+def warn(message: object) -> None:
+    print(f"warning: {message}", file=sys.stderr)
+
+
+def _measure(finder: Finder, photos: Sequence[Path], rate: float, source: str) -> tuple[Calibration, list[BadExample]]:
+    """Score untouched photos. Also returns those that could not be used."""
+    _check_enough(len(photos), rate)
+    scores, sides, unusable = {}, [], []
+    for photo in tqdm(photos, desc="Calibrating", unit=" photos", delay=2, leave=False, disable=None):
+        try:
+            pixels = finder.read(photo)
+        except BadExample as bad:
+            unusable.append(bad)
+            continue
+        # A copy is no further evidence, and would make the threshold look better founded than it is.
+        if (digest := sha256([pixels])) not in scores:
+            scores[digest] = finder.examine(pixels).score
+            sides.append(max(pixels.shape[:2]))
+    _check_enough(len(scores), rate, " Copies count once." + (f" Left out: {unusable[0]}" if unusable else ""))
+    made = Calibration(finder.settings, rate, tuple(sorted(scores.values())), (min(sides), max(sides)), source)
+    return made, unusable
+
+
+def _photos_needed(rate: float) -> int:
     return ceil(1 / _exact(rate)) - 1
 
 
-def check_enough(count: int, rate: float) -> None:
-    if count < photos_needed(rate):
+def _check_enough(count: int, rate: float, why_so_few: str = "") -> None:
+    if count < _photos_needed(rate):
         other = f", or raise the rate to {ceil(1000 / (count + 1)) / 1000:g}" if count else ""
         raise UserError(
-            f"--false_alarm_rate {rate:g} needs at least {photos_needed(rate):,} different untouched photos to "
-            f"calibrate on, and there are {count:,}. Calibrate on more{other}."
+            f"--false_alarm_rate {rate:g} needs at least {_photos_needed(rate):,} different untouched photos to "
+            f"calibrate on, and there are {count:,}. Calibrate on more{other}.{why_so_few}"
         )
 
 
-def calibration_file(model: Path) -> Path:
+def _file_of(finder: Finder) -> Path:
     """In a saved model's folder, or beside a checkpoint file."""
-    return model / FILE if model.is_dir() else model.with_name(f"{model.name}.{FILE}")
+    model = finder.model
+    return model / _FILE if model.is_dir() else model.with_name(f"{model.name}.{_FILE}")
 
 
-def read_calibrations(path: Path) -> list[Calibration]:
+def _read(finder: Finder) -> list[Calibration]:
+    path = _file_of(finder)
     if not path.exists():
         return []
     try:
@@ -100,9 +182,10 @@ def read_calibrations(path: Path) -> list[Calibration]:
         raise UserError(f"{path} is damaged or unreadable. Delete it, and calibrate again with --calibrate.") from None
 
 
-def save_calibration(path: Path, calibration: Calibration) -> None:
+def _save(finder: Finder, calibration: Calibration) -> None:
     """It replaces the one with the same settings. Those with other settings stay."""
-    others = [each for each in read_calibrations(path) if each.settings != calibration.settings]
+    path = _file_of(finder)
+    others = [each for each in _read(finder) if each.settings != calibration.settings]
     entries = [asdict(each) for each in (*others, calibration)]
     try:
         write_if_changed(path, json.dumps({"calibrations": entries}, indent=1) + "\n")

@@ -7,9 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.cluster import spectral_clustering
 
+from samestep.tasks.exif.options import STRIDES
+
 Floats = NDArray[np.float64]
 Embed = Callable[[NDArray[np.uint8]], NDArray[np.float32]]  # [patches, size, size, 3] -> [patches, width]
-STRIDES = 30
 # On a photo little larger than a patch, the paper's stride is 0 or makes tens of thousands of cells.
 _CELLS_PER_PATCH = 16
 _PASSES, _RADIUS_PERCENTILE = 5, 10
@@ -104,9 +105,8 @@ class Finding:
             affinity = np.maximum(self.cells @ self.cells.T, 1e-4)
             if len(marked) > 2:
                 marked = spectral_clustering(affinity, n_clusters=2, random_state=0) == 1
-            if marked.all() or (
-                marked.any() and self.dissimilarity[marked].mean() < self.dissimilarity[~marked].mean()
-            ):
+            heat = self.dissimilarity
+            if marked.all() or (marked.any() and heat[marked].mean() < heat[~marked].mean()):
                 marked = ~marked
         return self.grid.to_pixels(marked.astype(np.float64)) > 0.5
 

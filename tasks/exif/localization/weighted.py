@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from scipy import ndimage
 
 from samestep.tasks.exif.cropping import JPEG_BLOCK
-from samestep.tasks.exif.localization.paper import STRIDES, Embed, Floats, Grid, unit_rows
+from samestep.tasks.exif.localization.paper import Embed, Floats, Grid, unit_rows
+from samestep.tasks.exif.options import STRIDES
 
 _BLACK, _WHITE = 6, 253
 # With this share of its pixels unlike their neighbours, a patch is as good as any.

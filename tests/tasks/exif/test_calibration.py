@@ -11,7 +11,8 @@ from samestep.cli import main
 from samestep.readers.exif.options import PhotoTrainOptions
 from samestep.readers.exif.reader import PhotoReader
 from samestep.readers.splits.policy import load
-from samestep.tasks.exif.localization.calibration import Calibration, Settings
+from samestep.tasks.exif.localization.calibration import Calibration
+from samestep.tasks.exif.localization.finder import Settings
 from samestep.tasks.exif.simulated import simulate_photos
 from samestep.utils.errors import UserError
 from tests.support.paths import ROOT

@@ -17,12 +17,13 @@ import samestep
 from samestep.cli import main
 from samestep.engine.memory import micro_batch_search
 from samestep.readers.exif.options import PhotoOptions
-from samestep.readers.exif.photos import Photos, scan_photos
+from samestep.readers.exif.photos import Photos, list_photos, read_photos
 from samestep.readers.exif.reader import held_out_photos
 from samestep.readers.splits.hold_out import select
 from samestep.tasks.common.dual_encoder.data import Collate
 from samestep.tasks.common.towers.pixels import Preprocessing
 from samestep.tasks.exif import data, simulated
+from samestep.tasks.exif.cropping import Cropping
 from samestep.tasks.exif.localization.metrics import same_photo_auc
 from samestep.tasks.exif.simulated import simulate_photos, write_splice_set
 from samestep.train.exif import Options
@@ -96,10 +97,10 @@ def test_patches_are_the_photos_own_pixels_from_one_decode(tmp_path, monkeypatch
     (tmp_path / "a.json").write_text('{"exif": {"Make": "Acme"}}')
     opened, open_image = [], data.open_image
     monkeypatch.setattr(data, "open_image", lambda image: opened.append(image) or open_image(image))
-    found = scan_photos([str(tmp_path)], PhotoOptions(patch_size=16)).photos
+    found = read_photos(list_photos(str(tmp_path)), PhotoOptions(patch_size=16)).photos
 
     np.random.seed(0)
-    pair = data.Patches(Photos(found, ["Make"]), Preprocessing(16, 16), 60)[0]
+    pair = data.Patches(Photos(found, ["Make"]), Preprocessing(16, 16), 60, Cropping())[0]
 
     every = {pixels[y : y + 16, x : x + 16].tobytes() for y in range(2) for x in range(3)}
     assert {each.transpose(1, 2, 0).tobytes() for each in pair.images} == every
@@ -108,8 +109,8 @@ def test_patches_are_the_photos_own_pixels_from_one_decode(tmp_path, monkeypatch
 
 def test_equal_texts_are_encoded_once_and_are_positives(trained, photos):
     model = samestep.load(trained)
-    found = scan_photos([str(photos)], PhotoOptions(patch_size=24)).photos
-    dataset = data.Patches(Photos(found, model.tags), model.image_tower.preprocessing, 2)
+    found = read_photos(list_photos(str(photos)), PhotoOptions(patch_size=24)).photos
+    dataset = data.Patches(Photos(found, model.tags), model.image_tower.preprocessing, 2, Cropping())
     pairs = [dataset[index] for index in (0, 1, 2, 5)]
     encoded = []
     model.text_tower.register_forward_hook(lambda _, inputs, output: encoded.append(len(output)))
@@ -133,7 +134,7 @@ def test_same_photo_auc_is_the_share_of_comparisons_won():
 
 
 def test_held_out_cameras_have_no_photo_in_training(photos):
-    scanned = scan_photos([str(photos)], PhotoOptions(patch_size=16)).photos
+    scanned = read_photos(list_photos(str(photos)), PhotoOptions(patch_size=16)).photos
     is_held = held_out_photos(scanned, 0.25, by_camera=True)
     kept, held = select(scanned, ~is_held), select(scanned, is_held)
     assert (len(kept), len(held)) == (30, 10)

@@ -8,7 +8,7 @@ from PIL.TiffImagePlugin import IFDRational
 
 from samestep.readers.exif.metadata import read_tags, to_text
 from samestep.readers.exif.options import PhotoOptions
-from samestep.readers.exif.photos import Photos, choose_tags, scan_photos
+from samestep.readers.exif.photos import Photos, choose_tags, list_photos, read_photos
 from samestep.readers.exif.tags import TAGS, named_tags
 from samestep.readers.images.files import ImageRef
 from samestep.utils.errors import BadExample, UserError
@@ -36,8 +36,8 @@ def photo(path, main=None, settings=SETTINGS, gps=None, size=(32, 32)):
     return path
 
 
-def text_of(path):
-    values = read_tags(ImageRef.of(path))
+def text_of(path, encoding="utf-8"):
+    values = read_tags(ImageRef.of(path), encoding)
     return to_text(values, values)
 
 
@@ -75,7 +75,9 @@ SIDECARS = {
 def test_json_beside_a_photo_gives_the_same_text_as_its_own_exif(tmp_path, form):
     Image.new("RGB", (32, 32)).save(tmp_path / "a.png")
     (tmp_path / "a.json").write_text(json.dumps(SIDECARS[form]), encoding="utf-16")
-    assert text_of(tmp_path / "a.png") == TEXT
+    assert text_of(tmp_path / "a.png", "utf-16") == TEXT
+    with pytest.raises(BadExample, match="--encoding"):
+        text_of(tmp_path / "a.png")
 
 
 def test_json_wins_over_the_photos_own_tags_and_broken_json_is_named(tmp_path):
@@ -161,7 +163,7 @@ def test_tags_are_chosen_by_frequency_and_dates_only_on_request(tmp_path):
 
     def first_text(**options):
         args = PhotoOptions(patch_size=16, **options)
-        photos = scan_photos([str(tmp_path)], args).photos
+        photos = read_photos(list_photos(str(tmp_path)), args).photos
         return Photos(photos, choose_tags(photos, args))[0][1]
 
     assert first_text() == "Make: Acme, Model: One, Flash: Flash fired; auto"
@@ -175,7 +177,7 @@ def test_photos_without_exif_small_ones_and_cut_off_ones_are_listed(tmp_path):
     photo(tmp_path / "small.jpg", size=(64, 31))
     Image.new("RGB", (64, 64)).save(tmp_path / "plain.tif", dpi=(72, 72))
     (tmp_path / "cut.jpg").write_bytes(good.read_bytes()[:-300])
-    scan = scan_photos([str(tmp_path)], PhotoOptions(patch_size=32))
+    scan = read_photos(list_photos(str(tmp_path)), PhotoOptions(patch_size=32))
     assert [each.image.name for each in scan.photos] == ["good.jpg"]
     assert "plain.tif: has no EXIF" in str(scan.unsuited[0])
     assert "small.jpg: is 64x31, smaller than a patch" in str(scan.unsuited[1])

@@ -12,8 +12,9 @@ from torch.nn import functional
 import samestep
 from samestep.cli import main
 from samestep.tasks.common.towers.text import save_tokenizer, word_tokenizer
-from samestep.tasks.exif.building import load_embedder
+from samestep.tasks.exif.localization.finder import load_finder
 from samestep.tasks.exif.official_checkpoint import read_checkpoint
+from samestep.tasks.exif.options import FinderOptions
 from samestep.tasks.exif.simulated import simulate_photos
 from samestep.utils.errors import UserError
 
@@ -86,9 +87,9 @@ def test_a_resnet_50_in_torchvisions_layout_gives_the_same_embeddings(tmp_path, 
     resnet = ResNet50(64, 768) if source == "by hand" else pytest.importorskip(source).models.resnet50(num_classes=768)
     # torchvision documents 25,557,032 weights with a head of 1,000 classes.
     assert sum(each.numel() for each in resnet.parameters()) == 25_557_032 - 2049 * (1000 - 768)
-    embed = load_embedder(save_checkpoint(tmp_path / "full.pth", visual=unsettle(resnet)), None, "cpu")
-    assert embed.tower.preprocessing.height == 124
-    np.testing.assert_allclose(embed(PATCHES), as_published(resnet), atol=1e-6)
+    finder = load_finder(save_checkpoint(tmp_path / "full.pth", visual=unsettle(resnet)), FinderOptions(device="cpu"))
+    assert finder.tower.preprocessing.height == 124
+    np.testing.assert_allclose(finder.embed(PATCHES), as_published(resnet), atol=1e-6)
 
 
 def test_training_and_splice_start_from_the_authors_layout(tmp_path):
@@ -130,9 +131,9 @@ def test_cut_off_incomplete_and_foreign_checkpoints_are_named(tmp_path):
     resnet, path = ResNet50(4, 8), tmp_path / "a.pth"
     del resnet.layer2[1].bn2
     with pytest.raises(UserError, match="incomplete or odd"):
-        load_embedder(save_checkpoint(path, visual=resnet), None, "cpu")
+        load_finder(save_checkpoint(path, visual=resnet), FinderOptions(device="cpu"))
     with pytest.raises(UserError, match=r"has no model\.visual\.conv1\.weight"):
-        load_embedder(save_checkpoint(path, other=resnet), None, "cpu")
+        load_finder(save_checkpoint(path, other=resnet), FinderOptions(device="cpu"))
     path.write_bytes(path.read_bytes()[:5000])
     with pytest.raises(UserError, match=r"cut off|not a whole"):
-        load_embedder(str(path), None, "cpu")
+        load_finder(str(path), FinderOptions(device="cpu"))

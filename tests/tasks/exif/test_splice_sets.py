@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from samestep.readers.exif.options import SpliceSetOptions
 from samestep.readers.exif.splice_sets import Case, find_cases, read_mask
 from samestep.utils.errors import BadExample, UserError
 
@@ -29,7 +30,7 @@ def test_each_public_set_is_read_in_its_own_layout(tmp_path, name):
     photo, mask, inside, outside, authentic = LAYOUTS[name]
     expected = [(save(tmp_path / photo), True)] + ([(save(tmp_path / authentic), False)] if authentic else [])
     save(tmp_path / mask, inside, outside)
-    cases = find_cases([str(tmp_path)])
+    cases = find_cases([str(tmp_path)], SpliceSetOptions())
     assert [(case.photo, case.spliced) for case in cases] == expected
     np.testing.assert_array_equal(read_mask(cases[0], 32, 48), TRUTH)
 
@@ -37,21 +38,21 @@ def test_each_public_set_is_read_in_its_own_layout(tmp_path, name):
 def test_a_table_gives_masks_and_authentic_photos(tmp_path):
     table = "My splices\r\nFile Name;Mask;authentic\r\nin\\a.png;m.png;o.png\r\nb.png;;\r\nc.png;n.png;o.png\r\n"
     (tmp_path / "metadata.csv").write_text(table, encoding="utf-8-sig")
-    assert find_cases([str(tmp_path)]) == [
+    assert find_cases([str(tmp_path)], SpliceSetOptions()) == [
         Case(tmp_path / "in/a.png", True, tmp_path / "m.png"),
         Case(tmp_path / "b.png", False),
         Case(tmp_path / "c.png", True, tmp_path / "n.png"),
         Case(tmp_path / "o.png", False),
     ]
     with pytest.raises(UserError, match="no column 'truth'"):
-        find_cases([str(tmp_path)], mask_column="truth")
+        find_cases([str(tmp_path)], SpliceSetOptions(mask_column="truth"))
 
 
 def test_a_plain_folder_has_no_truth_and_earlier_results_in_it_are_passed_over(tmp_path):
     photo = save(tmp_path / "images/a.jpg")
     save(tmp_path / "out/a.mask.png")
     (tmp_path / "metadata.csv").write_text("file_name,text\nimages/a.jpg,a dog\n")
-    assert find_cases([str(tmp_path)], ignore=tmp_path / "out") == [Case(photo)]
+    assert find_cases([str(tmp_path)], SpliceSetOptions(), ignore=tmp_path / "out") == [Case(photo)]
 
 
 @pytest.mark.parametrize(

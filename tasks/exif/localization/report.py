@@ -1,0 +1,143 @@
+"""What `samestep splice` writes and prints: each photo's heat map, mask and score, and the scores of the set."""
+
+import glob
+import hashlib
+import json
+from dataclasses import asdict, astuple, fields, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from samestep import __version__
+from samestep.readers.exif.splice_sets import Case, read_mask
+from samestep.tasks.exif.localization.calibration import Calibration, warn
+from samestep.tasks.exif.localization.finder import Finder
+from samestep.tasks.exif.localization.metrics import PhotoScores, score_photo, summarise
+from samestep.tasks.exif.localization.overlay import overlay
+from samestep.utils.csv_output import csv_text
+from samestep.utils.errors import BadExample, UserError
+from samestep.utils.files import replacing_file, write_if_changed
+from samestep.utils.outputs import check_outputs, claim_folder
+
+_COLUMNS = ("photo", "stem", *(each.name for each in fields(PhotoScores)))
+_LABELS = {
+    "p_map": "p-mAP",
+    "ciou": "cIoU",
+    "detection_ap": "detection AP",
+    "detection_auroc": "detection AUROC",
+    "pixel_auroc": "pixel AUROC",
+    "f1": "F1",
+    "mcc": "MCC",
+    "spliced_marked": "spliced photos marked",
+    "authentic_marked": "authentic photos marked",
+}
+_SUMMARIES = ("scores.csv", "skipped.csv", "results.json")
+_SUFFIXES = (".npy", ".mask.png", ".overlay.jpg", ".score.json")
+
+
+def examine_all(
+    cases: list[Case], finder: Finder, calibration: Calibration | None, out: Path, inputs: list[str]
+) -> None:
+    stems = _stems(cases)
+    names = [*(stem + suffix for stem in stems for suffix in _SUFFIXES), *_SUMMARIES]
+    files = [path for case in cases for path in (case.photo, case.mask) if path]
+    check_outputs("--out", [out / name for name in names], [*inputs, *files])
+    claim_folder("--out", out, "splice", list(map(glob.escape, names)))
+
+    scored, rows, skipped, uncovered = [], [], [], 0
+    try:
+        for case, stem in zip(cases, stems, strict=True):
+            try:
+                scores, longer_side = _examine(case, finder, calibration, out / stem)
+            except BadExample as bad:
+                if len(cases) == 1:
+                    raise
+                warn(bad)
+                skipped.append((bad.file, bad.row, bad.reason))
+                continue
+            verdict = {None: "", True: "  region marked", False: "  nothing found"}[scores.found]
+            print(f"{scores.score:.4f}  {case.photo}{verdict}", flush=True)
+            scored.append(scores)
+            rows.append((str(case.photo), stem, *astuple(scores)))
+            uncovered += bool(calibration and not calibration.covers(longer_side))
+        metrics = summarise(scored)
+        results = {"photos": len(scored), "skipped": len(skipped), **metrics}
+        if calibration:
+            results |= {"found": sum(bool(each.found) for each in scored), "threshold": calibration.threshold}
+        write_if_changed(out / "scores.csv", csv_text(_COLUMNS, rows))
+        write_if_changed(out / "skipped.csv", csv_text(("file", "row", "reason"), skipped))
+        write_if_changed(out / "results.json", json.dumps(results, indent=2) + "\n")
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise UserError(f"{out} cannot be written: {error.strerror}. Check --out.") from None
+    if not scored:
+        raise UserError(f"None of the {len(cases):,} photos can be used; {out / 'skipped.csv'} says why.")
+    if calibration and uncovered:
+        warn(
+            f"{uncovered:,} of the photos are much larger or smaller than the calibration's, whose longer sides are "
+            f"{calibration.longer_sides[0]:,} to {calibration.longer_sides[1]:,} pixels. The false alarm rate may "
+            "not hold for them: --calibrate on photos of their size."
+        )
+    for name, label in _LABELS.items():
+        if name in metrics:
+            print(f"{label}: {metrics[name]:.4f}")
+    left_out = f" ({len(skipped):,} more left out; see skipped.csv)" if skipped else ""
+    print(f"Results for {len(scored):,} of the photos are in {out}{left_out}. A heat map is a lead, not proof.")
+
+
+def _examine(case: Case, finder: Finder, calibration: Calibration | None, stem: Path) -> tuple[PhotoScores, int]:
+    """Write a photo's files. Returns its scores and its longer side."""
+    pixels = finder.read(case.photo)
+    height, width = pixels.shape[:2]
+    truth = read_mask(case, height, width) if case.mask else None
+    if case.spliced and truth is None:
+        warn(f"{case.photo} has no mask, so it counts for detection only.")
+    finding = finder.examine(pixels)
+    score, heat_map = finding.score, finding.heat_map()
+    found = score > calibration.threshold if calibration else None
+    mask = np.zeros((height, width), bool) if found is False else finding.mask()
+    # Only the weighted localiser's score is a heat, with a place on the colour bar.
+    on_bar = calibration.threshold if calibration and finder.settings.localiser == "weighted" else None
+    with replacing_file(Path(f"{stem}.npy")) as path:
+        np.save(path, heat_map)
+    with replacing_file(Path(f"{stem}.mask.png")) as path:
+        Image.fromarray(mask).convert("L").save(path)
+    with replacing_file(Path(f"{stem}.overlay.jpg")) as path:
+        overlay(pixels, heat_map, mask, on_bar).save(path, quality=90)
+    record = {"photo": str(case.photo), "score": score, "found": found}
+    record |= _provenance(case.photo, score, finder, calibration)
+    write_if_changed(Path(f"{stem}.score.json"), json.dumps(record) + "\n")
+    del pixels
+    scores = PhotoScores(score, case.spliced) if truth is None else score_photo(score, heat_map, truth, mask)
+    return replace(scores, found=found), max(height, width)
+
+
+def _provenance(photo: Path, score: float, finder: Finder, calibration: Calibration | None) -> dict[str, Any]:
+    """What it takes to repeat a finding."""
+    with photo.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    against = calibration and {
+        "p_value": calibration.p_value(score),
+        "threshold": calibration.threshold,
+        "false_alarm_rate": calibration.false_alarm_rate,
+        "photos": len(calibration.scores),
+        "source": calibration.source,
+    }
+    model = {"model": str(finder.model), "settings": asdict(finder.settings), "samestep": __version__}
+    return {"sha256": digest, **model, "calibration": against}
+
+
+def _stems(cases: list[Case]) -> list[str]:
+    """The first photo with a stem keeps it. Later ones take their folder's name too, and then a number."""
+    own = {case.photo.stem.casefold() for case in cases}
+    given: dict[str, str] = {}
+    for case in cases:
+        stem, attempt = case.photo.stem, 0
+        while stem.casefold() in given or (attempt and stem.casefold() in own):
+            attempt += 1
+            stem = f"{case.photo.absolute().parent.name}_{case.photo.stem}{f'_{attempt}' if attempt > 1 else ''}"
+        given[stem.casefold()] = stem
+    return list(given.values())
