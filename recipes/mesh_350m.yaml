@@ -1,4 +1,4 @@
-# MeshXL's 350M decoder, encoding and optimizer. The batch and the length are ours: set them to suit your data.
+# MeshXL's 350M decoder, tokenization and optimizer. The batch and the length are ours: set them to suit your data.
 #   accelerate launch --config_file accelerate_configs/deepspeed_zero2.yaml train/mesh.py \
 #       --config recipes/mesh_350m.yaml --train_data FOLDER
 tokenization: meshxl

@@ -38,7 +38,7 @@ def main(args: Options) -> None:
 
     accelerator, logger = start_run(args)
     source = starting_model(args)
-    saved_size, saved_tags = saved_settings(source)
+    saved_size, saved_tags = saved_settings(args, source)
     args = replace(args, patch_size=args.patch_size or saved_size or args.patch_side)
     data, to_examine = args, "PHOTO..."
     if args.is_demo:

@@ -69,19 +69,25 @@ class PhotoReader(Reader[list[Photo]]):
         self.usual_tags = usual_tags
         self.tags: tuple[str, ...] = ()  # the first split that is read decides them
         self.calibration: list[Photo] = []
-        self._train_listings = {source: _marked(source) for source in args.train_data}
-        self._train_marks = {mark for listed in self._train_listings.values() for mark, _ in listed}
+        self._train_listings = {source: _with_split_labels(source) for source in args.train_data}
+        self._train_labels = {label for listed in self._train_listings.values() for label, _ in listed}
 
     def list_source(self, source: str, splits: list[str]) -> Listed:
-        listed = self._train_listings[source] if splits[0] == "train" else _marked(source)
-        marks = self._train_marks if splits[0] == "train" else {mark for mark, _ in listed}
-        if marks not in ({None, "val"}, {None, "test"}):
+        listed = self._train_listings[source] if splits[0] == "train" else _with_split_labels(source)
+        labels = self._train_labels if splits[0] == "train" else {label for label, _ in listed}
+        if labels in ({None, "val"}, {None, "test"}):
+            self.warnings.append(
+                "There is no train folder, so a lone val or test folder is read like any other folder."
+            )
+        elif labels == {"val", "test"} and splits[0] == "train" and self.args.resumes:
+            # A new run is refused such a folder, so one that goes on has been training on all of it.
+            self.warnings.append(f"There is no train folder, so the run goes on with all photos in {source}.")
+        else:
             return listed
-        self.warnings.append("There is no train folder, so a lone val or test folder is read like any other folder.")
         return [(None, image) for _, image in listed]
 
     def read(self, listed: Listed, split: str) -> Records:
-        # The order is part of a run's identity: the photos of train/ come before unmarked ones.
+        # The order is part of a run's identity: the photos of train/ come before those of no split.
         images = [image for _, image in sorted(listed, key=lambda each: each[0] is None)]
         photos, bad, unsuited = read_photos(images, self.args)
         if photos and not self.tags:
@@ -89,11 +95,13 @@ class PhotoReader(Reader[list[Photo]]):
             self.notes.append(f"Tags: {', '.join(self.tags)}.")
             if absent := [name for name in self.tags if self.args.tags and not counts[name]]:
                 self.warnings.append(f"No photo has {', '.join(absent)}, which --tags names.")
-        lacks = set(self.tags).isdisjoint
-        lacking = (each.image.path for each in photos if lacks(each.values))
-        unsuited += [BadExample(path, "has none of the chosen EXIF tags") for path in lacking]
-        photos = [each for each in photos if not lacks(each.values)]
-        return Records(photos, bad, unsuited)
+        usable = []
+        for photo in photos:
+            if photo.values.keys().isdisjoint(self.tags):
+                unsuited.append(BadExample(photo.image.path, "has none of the chosen EXIF tags"))
+            else:
+                usable.append(photo)
+        return Records(usable, bad, unsuited)
 
     def identities(self, examples: list[Photo]) -> dict[str, NDArray[Any]]:
         return {"photos": np.array([photo.facts.id for photo in examples], np.int64)}
@@ -139,5 +147,5 @@ class PhotoReader(Reader[list[Photo]]):
         return is_held
 
 
-def _marked(source: str) -> Listed:
+def _with_split_labels(source: str) -> Listed:
     return [(split_name(image.name.partition("/")[0]), image) for image in list_photos(source)]

@@ -8,9 +8,9 @@ from samestep.utils.saved import read_model_config, reading_model
 
 
 def load(folder: Path) -> ExifModel:
-    card = read_model_config(folder, "exif")
+    settings = read_model_config(folder, "exif")
     with reading_model(folder):
-        model = load_towers(ExifModel, folder, card)
-    model.tags = tuple(card.get("tags", ()))
-    model.set_agreement(card.get("agreement", 0.0))
+        model = load_towers(ExifModel, folder, settings)
+    model.tags = tuple(settings.get("tags", ()))
+    model.set_agreement(settings.get("agreement", 0.0))
     return model

@@ -15,6 +15,7 @@ from samestep.tasks.exif.localization.calibration import Calibration
 from samestep.tasks.exif.localization.finder import Settings
 from samestep.tasks.exif.simulated import simulate_photos
 from samestep.utils.errors import UserError
+from tests.support.commands import refusal
 from tests.support.paths import ROOT
 
 RELEASED = ROOT / "tests/released" / "format-1" / "exif"
@@ -30,20 +31,13 @@ def said(capsys, command):
     return capsys.readouterr()
 
 
-def refused(capsys, command):
-    with pytest.raises(SystemExit) as stop:
-        main(command.split())
-    assert stop.value.code == 2
-    return capsys.readouterr().err
-
-
 def record(path):
     return json.loads(Path(f"{path}.score.json").read_text())
 
 
 @pytest.fixture
 def old_model(tmp_path, monkeypatch):
-    """Release 0.1's model in run/, 24 untouched photos in photos/, and one that is half noise."""
+    """A model without calibration in run/, 24 untouched photos in photos/, and one that is half noise."""
     shutil.copytree(RELEASED / "run" / "best", tmp_path / "run" / "best")
     shutil.copytree(RELEASED / "data" / "photos", tmp_path / "photos")
     monkeypatch.chdir(tmp_path)
@@ -79,7 +73,7 @@ def test_a_model_without_calibration_marks_a_region_and_says_why(old_model, caps
     assert (found["found"], found["calibration"], found["model"]) == (None, None, "run/best")
     assert found["sha256"] == hashlib.sha256(Path(photo).read_bytes()).hexdigest()
     assert (found["settings"]["localiser"], found["settings"]["strides"]) == ("paper", 3)
-    assert "cannot be kept" in refused(capsys, f"splice run {photo} --false_alarm_rate 0.1 --out maps")
+    assert "cannot be kept" in refusal(capsys, f"splice run {photo} --false_alarm_rate 0.1 --out maps")
 
 
 def test_below_the_threshold_the_mask_is_empty_and_nothing_is_found(old_model, capsys):
@@ -96,7 +90,7 @@ def test_below_the_threshold_the_mask_is_empty_and_nothing_is_found(old_model, c
 
     # At 0.2, a new photo is marked in the top 5 of 25 ranks: above the fifth highest of these.
     assert said(capsys, "splice run photos --strides 3 --false_alarm_rate 0.2 --out maps").out.count("region") == 4
-    assert "at least 99" in refused(capsys, "splice run photos --strides 3 --false_alarm_rate 0.01 --out maps")
+    assert "at least 99" in refusal(capsys, "splice run photos --strides 3 --false_alarm_rate 0.01 --out maps")
 
 
 def test_a_calibration_holds_only_for_its_own_settings_and_weights(old_model, capsys):
@@ -113,7 +107,7 @@ def test_a_calibration_holds_only_for_its_own_settings_and_weights(old_model, ca
     save_file({name: each + 0.01 for name, each in load_file(heads).items()}, heads)
     assert "is not calibrated" in said(capsys, "splice run odd.png --strides 2 --out maps").err
     Path("run/best/calibration.json").write_text('{"calibrations": [{}]}')
-    assert "calibration.json is damaged" in refused(capsys, "splice run odd.png --out maps")
+    assert "calibration.json is damaged" in refusal(capsys, "splice run odd.png --out maps")
 
 
 def test_copies_damaged_files_and_known_splices_do_not_calibrate(old_model, capsys):
@@ -121,7 +115,7 @@ def test_copies_damaged_files_and_known_splices_do_not_calibrate(old_model, caps
     for photo in photos[18:]:
         shutil.copy(photos[0], photo)
     photos[-1].write_bytes(b"")
-    message = refused(capsys, "splice run --calibrate photos --strides 2")
+    message = refusal(capsys, "splice run --calibrate photos --strides 2")
     assert "there are 18" in message and "is an empty file" in message
     assert not Path("run/best/calibration.json").exists()
 

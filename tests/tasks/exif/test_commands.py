@@ -198,6 +198,7 @@ def test_the_papers_recipe_has_its_towers_and_optimizer():
     assert (args.optimizer, args.base_lr, args.tower_lr, args.warm_lr_epochs) == ("adam", 1e-4, 1e-4, 5)
 
 
+@pytest.mark.slow
 def test_the_papers_recipe_takes_a_step_of_1024_in_small_pieces(photos, tmp_path, monkeypatch):
     data = shutil.copytree(photos, tmp_path / "data")
     for number in range(1024 - 40):

@@ -9,6 +9,7 @@ from benchmarks import exif_splices
 from samestep.tasks.exif.simulated import simulate_photos
 
 
+@pytest.mark.slow
 def test_the_figures_compare_a_run_with_its_own_first_weights_on_cameras_that_it_never_saw(tmp_path):
     photos = str(simulate_photos(tmp_path / "photos", per_camera=3, size=32)[0].parent)
     (tmp_path / "still.yaml").write_text("patch_size: 24\nmax_steps: 1\nbase_lr: 0\nseed: 3\n")

@@ -82,6 +82,7 @@ def save_checkpoint(path, prefix="model.", **towers):
 
 
 @pytest.mark.parametrize("source", ["by hand", "torchvision"])
+@pytest.mark.slow
 def test_a_resnet_50_in_torchvisions_layout_gives_the_same_embeddings(tmp_path, source):
     torch.manual_seed(0)
     resnet = ResNet50(64, 768) if source == "by hand" else pytest.importorskip(source).models.resnet50(num_classes=768)

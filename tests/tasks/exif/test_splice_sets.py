@@ -72,3 +72,10 @@ def test_masks_are_read_as_people_save_them(tmp_path, pixels):
 def test_a_mask_of_another_shape_is_refused(tmp_path):
     with pytest.raises(BadExample, match="is 48x32, and its photo is 90x32"):
         read_mask(Case(tmp_path / "a.jpg", True, save(tmp_path / "m.png")), 32, 90)
+
+
+def test_a_table_is_read_in_the_encoding_that_is_named(tmp_path):
+    (tmp_path / "metadata.csv").write_text("file_name,mask\nщи.png,\n", encoding="cp1251")
+    assert find_cases([str(tmp_path)], SpliceSetOptions(encoding="cp1251")) == [Case(tmp_path / "щи.png", False)]
+    with pytest.raises(UserError, match="--encoding"):
+        find_cases([str(tmp_path)], SpliceSetOptions())

@@ -85,6 +85,7 @@ def test_reading_one_token_at_a_time_gives_the_logits_of_the_packed_row(kind):
     assert model.count(packed) == len(alone) > len(packed["tokens"]) - 64 - 3 * model.packer.prefix
 
 
+@pytest.mark.slow
 def test_compiled_blocks_serve_every_length_with_one_graph_and_the_same_gradient():
     model, graphs = tiny(layers=1).train(), []
     batches = [model.packer(examples("compact", ["box", "cone"] * count)) for count in (2, 3, 5)]

@@ -1,3 +1,4 @@
+import gzip
 import json
 import struct
 
@@ -14,6 +15,7 @@ from samestep.tasks.mesh.options import MeshDataOptions, MeshOptions
 from samestep.tasks.mesh.primitives import primitive
 from samestep.tasks.mesh.reader import MeshReader
 from samestep.utils.errors import BadExample, UserError
+from tests.support.commands import refusal
 from tests.support.meshes import read_meshes
 
 # An L of area 3 whose fan from the first corner would cover more, and a triangle of area 1/2 beside it.
@@ -129,6 +131,7 @@ def test_written_meshes_open_in_trimesh(tmp_path, suffix):
         ("list.ply", ply("ascii").replace(b" vertex_ind", b" corner_ind"), "lack the property vertex_indices"),
         ("word.ply", ply("ascii").replace(b"end_header\n", b"end_header\nx"), "where its header declares a number"),
         ("length.ply", ply("ascii").replace(b"\n3 ", b"\n1e999 "), "inf as a vertex's index or a list's length"),
+        ("packed.obj", gzip.compress(TRIANGLE.encode()), "unpack it"),
         ("lfs.glb", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -285,3 +288,12 @@ def test_a_damaged_cloud_is_refused_with_its_place(tmp_path):
     for name, reason in reasons.items():
         with pytest.raises(BadExample, match=reason):
             read_shape(tmp_path / name)
+
+
+def test_encoding_is_the_metadata_tables_and_mesh_files_need_none(tmp_path, capsys):
+    (tmp_path / "a.obj").write_bytes(f"# krzesło\n{TRIANGLE}".encode("cp1250"))
+    (tmp_path / "b.obj").write_text(OBJ, encoding="utf-16")
+    (tmp_path / "metadata.csv").write_text("file_name,text\na.obj,krzesło\nb.obj,stół\n", encoding="cp1250")
+    assert "--encoding" in refusal(capsys, f"inspect mesh {tmp_path}")
+    cli.main(["inspect", "mesh", str(tmp_path), "--jsonl", "--encoding", "cp1250"])
+    assert [json.loads(line)["text"] for line in capsys.readouterr().out.splitlines()] == ["krzesło", "stół"]

@@ -5,6 +5,7 @@ from samestep.tasks.mesh.augment import TURNS, turn
 from samestep.tasks.mesh.primitives import SHAPES, primitive
 from samestep.tasks.mesh.tokenization.grid import coordinates, dequantise, order, quantise, to_grid
 from samestep.tasks.mesh.tokenization.walks import BOS, EOS, WALKS, encode
+from tests.support.commands import mostly_slow
 from tests.support.meshes import decode
 
 TOKENIZATIONS = ("compact", "meshxl")
@@ -33,8 +34,9 @@ def awkward_mesh(seed):
 
 
 @pytest.mark.parametrize("tokenization", TOKENIZATIONS)
-def test_open_and_non_manifold_meshes_come_back_exactly_with_their_winding(tokenization):
-    for seed in range(400):
+@pytest.mark.parametrize("count", mostly_slow([80, 400], 80))
+def test_open_and_non_manifold_meshes_come_back_exactly_with_their_winding(tokenization, count):
+    for seed in range(count):
         bins = awkward_mesh(seed)
         faces = order(quantise((bins + 0.5) / 64 - 1))
         tokens, context = encode(faces, tokenization)
