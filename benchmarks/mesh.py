@@ -58,7 +58,7 @@ def _set_up(options: Options, clock: Clock, tokenization: Tokenization) -> tuple
     )
     accelerator, logger = start_run(args)
     model = build_model(args)
-    return args, accelerator, model, MeshDataset(load_sets(args, logger)["train"], model.tokenization, augment=args)
+    return args, accelerator, model, MeshDataset(load_sets(args, logger)["train"], tokenization, augment=args)
 
 
 def _ours(options: Options, clock: Clock, tokenization: Tokenization) -> None:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from tyro.conf import Positional
 
+from samestep import __version__
 from samestep.readers.exif.options import SpliceSetOptions
 from samestep.tasks.exif.options import FALSE_ALARM_RATE, FinderOptions
 from samestep.utils.errors import UserError
@@ -58,7 +59,7 @@ def main(args: Options) -> None:
         else saved_calibration(finder, args.model, args.false_alarm_rate)
     )
     if out:
-        examine_all(cases, finder, calibration, out, inputs)
+        examine_all(cases, finder, calibration, out, inputs, __version__)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from samestep import __version__
 from samestep.readers.exif.splice_sets import Case, read_mask
 from samestep.tasks.exif.localization.calibration import Calibration, warn
 from samestep.tasks.exif.localization.finder import Finder
@@ -38,8 +37,9 @@ _SUFFIXES = (".npy", ".mask.png", ".overlay.jpg", ".score.json")
 
 
 def examine_all(
-    cases: list[Case], finder: Finder, calibration: Calibration | None, out: Path, inputs: list[str]
+    cases: list[Case], finder: Finder, calibration: Calibration | None, out: Path, inputs: list[str], version: str
 ) -> None:
+    """No output may replace one of the `inputs`. samestep's `version` is recorded with each score."""
     stems = _stems(cases)
     names = [*(stem + suffix for stem in stems for suffix in _SUFFIXES), *_SUMMARIES]
     files = [path for case in cases for path in (case.photo, case.mask) if path]
@@ -50,7 +50,7 @@ def examine_all(
     try:
         for case, stem in zip(cases, stems, strict=True):
             try:
-                scores, longer_side = _examine(case, finder, calibration, out / stem)
+                scores, longer_side = _examine(case, finder, calibration, out / stem, version)
             except BadExample as bad:
                 if len(cases) == 1:
                     raise
@@ -88,7 +88,9 @@ def examine_all(
     print(f"Results for {len(scored):,} of the photos are in {out}{left_out}. A heat map is a lead, not proof.")
 
 
-def _examine(case: Case, finder: Finder, calibration: Calibration | None, stem: Path) -> tuple[PhotoScores, int]:
+def _examine(
+    case: Case, finder: Finder, calibration: Calibration | None, stem: Path, version: str
+) -> tuple[PhotoScores, int]:
     """Write a photo's files. Returns its scores and its longer side."""
     pixels = finder.read(case.photo)
     height, width = pixels.shape[:2]
@@ -107,7 +109,7 @@ def _examine(case: Case, finder: Finder, calibration: Calibration | None, stem: 
         Image.fromarray(mask).convert("L").save(path)
     with replacing_file(Path(f"{stem}.overlay.jpg")) as path:
         overlay(pixels, heat_map, mask, on_bar).save(path, quality=90)
-    record = {"photo": str(case.photo), "score": score, "found": found}
+    record = {"photo": str(case.photo), "score": score, "found": found, "samestep": version}
     record |= _provenance(case.photo, score, finder, calibration)
     write_if_changed(Path(f"{stem}.score.json"), json.dumps(record) + "\n")
     del pixels
@@ -126,8 +128,7 @@ def _provenance(photo: Path, score: float, finder: Finder, calibration: Calibrat
         "photos": len(calibration.scores),
         "source": calibration.source,
     }
-    model = {"model": str(finder.model), "settings": asdict(finder.settings), "samestep": __version__}
-    return {"sha256": digest, **model, "calibration": against}
+    return {"sha256": digest, "model": str(finder.model), "settings": asdict(finder.settings), "calibration": against}
 
 
 def _stems(cases: list[Case]) -> list[str]:
