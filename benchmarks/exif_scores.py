@@ -14,7 +14,7 @@ from samestep.readers.exif.splice_sets import find_cases, read_mask
 from samestep.readers.images.files import open_image
 from samestep.tasks.exif.localization.calibration import find_calibration
 from samestep.tasks.exif.localization.finder import Finder
-from samestep.tasks.exif.localization.metrics import PhotoScores, score_photo, summarise
+from samestep.tasks.exif.metrics import PhotoScores, score_photo, summarise
 
 Treatment = Callable[[Image.Image], Image.Image]
 RESAMPLES = 2000

@@ -21,7 +21,7 @@ from samestep.tasks.common.dual_encoder.objectives import Rows, pairs_info_nce
 from samestep.tasks.common.dual_encoder.saving import save_towers
 from samestep.tasks.common.inference import Picture, batches, decoded, undecoded
 from samestep.tasks.exif import trace_net  # noqa: F401 (registers the small tower with AutoModel)
-from samestep.tasks.exif.localization.metrics import same_photo_auc
+from samestep.tasks.exif.metrics import same_photo_auc
 from samestep.utils.cores import choose_workers, map_ahead
 from samestep.utils.errors import UserError
 

@@ -13,8 +13,8 @@ from PIL import Image
 from samestep.readers.exif.splice_sets import Case, read_mask
 from samestep.tasks.exif.localization.calibration import Calibration, warn
 from samestep.tasks.exif.localization.finder import Finder
-from samestep.tasks.exif.localization.metrics import PhotoScores, score_photo, summarise
 from samestep.tasks.exif.localization.overlay import overlay
+from samestep.tasks.exif.metrics import PhotoScores, score_photo, summarise
 from samestep.utils.csv_output import csv_text
 from samestep.utils.errors import BadExample, UserError
 from samestep.utils.files import replacing_file, write_if_changed

@@ -24,7 +24,7 @@ from samestep.tasks.common.dual_encoder.data import Collate
 from samestep.tasks.common.towers.pixels import Preprocessing
 from samestep.tasks.exif import data, simulated
 from samestep.tasks.exif.cropping import Cropping
-from samestep.tasks.exif.localization.metrics import same_photo_auc
+from samestep.tasks.exif.metrics import same_photo_auc
 from samestep.tasks.exif.simulated import simulate_photos, write_splice_set
 from samestep.train.exif import Options
 from samestep.utils.options.parsing import parse_options

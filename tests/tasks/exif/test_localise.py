@@ -3,9 +3,9 @@ import pytest
 from scipy.spatial.distance import cdist
 from sklearn.metrics import average_precision_score, f1_score, jaccard_score, matthews_corrcoef, roc_auc_score
 
-from samestep.tasks.exif.localization import metrics
-from samestep.tasks.exif.localization.metrics import PhotoScores, score_photo, summarise
+from samestep.tasks.exif import metrics
 from samestep.tasks.exif.localization.paper import Grid, localise
+from samestep.tasks.exif.metrics import PhotoScores, score_photo, summarise
 
 
 def mean_colour(patches):
