@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from samestep.readers.image_text.formats.arrow_files import arrow_table, embedded_columns, saved_parts
+from samestep.readers.image_text.formats.arrow_files import arrow_table, embedded_columns, is_saved_dataset, saved_parts
 from samestep.readers.image_text.formats.captions import locate_images, open_rows
 from samestep.readers.image_text.options import PromptSourceOptions
 from samestep.readers.image_text.schema.chats import with_last_answer
@@ -42,11 +42,7 @@ class Questions:
 
 
 def is_table(path: Path) -> bool:
-    if path.is_dir():
-        return (path / "dataset_dict.json").exists() or all(
-            (path / name).exists() for name in ("state.json", "dataset_info.json")
-        )
-    return path.suffix.lower() in (*TABLE_SUFFIXES, ".arrow")
+    return is_saved_dataset(path) if path.is_dir() else path.suffix.lower() in (*TABLE_SUFFIXES, ".arrow")
 
 
 def open_questions(path: Path, options: PromptSourceOptions) -> Questions:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from samestep.readers.image_text.detection.coco import is_coco
 from samestep.readers.image_text.detection.layouts import box_file_parts, box_folder_parts, reads_boxes
-from samestep.readers.image_text.formats.arrow_files import arrow_part, parquet_part, saved_parts
+from samestep.readers.image_text.formats.arrow_files import arrow_part, is_saved_dataset, parquet_part, saved_parts
 from samestep.readers.image_text.formats.captions import open_captions, table_part
 from samestep.readers.image_text.formats.folders import IMAGE_FOLDERS, loose_part
 from samestep.readers.image_text.formats.hub import HUB_NAME, hub_parts
@@ -89,7 +89,7 @@ def _file_parts(path: Path, options: SourceOptions) -> list[Part]:
 
 def _folder_parts(folder: Path, options: SourceOptions, is_split: bool = False) -> list[Part]:
     files, folders = list_folder(folder)
-    if "dataset_dict.json" in files or {"state.json", "dataset_info.json"} <= set(files):
+    if is_saved_dataset(folder):
         return saved_parts(folder, options)
     splits = [] if is_split else _split_folders(folder, folders)
     if metadata := [name for name in files if name.lower() in METADATA_NAMES]:

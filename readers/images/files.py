@@ -1,4 +1,4 @@
-"""Image files to the picture that a viewer shows."""
+"""Image files, decoded as a viewer shows them."""
 
 import io
 import os
@@ -131,16 +131,16 @@ def as_shown(raw: Image.Image) -> Image.Image:
     # Pillow keeps only the high byte of 16-bit colour, and forgets the depth once it has decoded.
     deep_colour = raw.mode in ("RGB", "RGBA") and re.search(r";16[BLN]", str(getattr(raw, "tile", "")))
     raw.load()
-    picture = _to_rgb(raw)
+    image = _to_rgb(raw)
     if deep_colour:
-        gain = 255 / _white_level(np.asarray(picture).max() + 0.5, 255)
-        picture = picture.point(lambda value: round(value * gain))
+        gain = 255 / _white_level(np.asarray(image).max() + 0.5, 255)
+        image = image.point(lambda value: round(value * gain))
     # The orientation alone is passed on, since Pillow would write the rest of the EXIF again and may fail on it.
-    picture = picture.copy() if picture is raw else picture
-    picture.info = {}
-    picture.getexif()[ExifTags.Base.Orientation] = orientation(raw)
-    ImageOps.exif_transpose(picture, in_place=True)
-    return picture
+    image = image.copy() if image is raw else image
+    image.info = {}
+    image.getexif()[ExifTags.Base.Orientation] = orientation(raw)
+    ImageOps.exif_transpose(image, in_place=True)
+    return image
 
 
 def orientation(raw: Image.Image) -> int:
@@ -162,7 +162,7 @@ def _to_rgb(image: Image.Image) -> Image.Image:
 
 
 def _to_8_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips at 255, which turns a 16-bit picture white."""
+    """Pillow's own conversion clips at 255, which turns a 16-bit image white."""
     values = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
     peak = float(values.max())
     scales = (1.0, 255.0, 65535.0) if image.mode == "F" else (65535.0,)

@@ -138,9 +138,9 @@ class Splits(Generic[T]):
     def notes(self) -> list[str]:
         notes = list(dict.fromkeys(self.reader.notes))
         rest = len(notes) - _NOTES_SHOWN
-        return (
-            notes if rest <= 1 else [*notes[:_NOTES_SHOWN], f"... and {rest:,} more notes, which inspect --jsonl lists"]
-        )
+        if rest <= 1:
+            return notes
+        return [*notes[:_NOTES_SHOWN], f"... and {rest:,} more notes, which inspect --jsonl lists"]
 
     @property
     def warnings(self) -> list[str]:

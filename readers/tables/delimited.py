@@ -47,6 +47,9 @@ def _split_quoted(
         found = text.find(delimiter, start)
         return found if found >= 0 else len(text)
 
+    def ends_cell(text: str, start: int) -> bool:
+        return not text[start : cell_end(text, start)].strip()
+
     def quote_end(text: str, start: int) -> int:
         return _INSIDE_QUOTES.match(text, start).end()  # type: ignore[union-attr]
 
@@ -63,12 +66,9 @@ def _split_quoted(
                 last, closed = more[1], quote_end(more[1], 0)
                 pieces.append(last[:closed])
                 length += len(last) + 1
-            after = cell_end(last, closed)
-            if closed < len(last) and not last[closed + 1 : after].strip():
-                cell, line, end = "\n".join(pieces).replace('""', '"'), last, after
-            elif (spark := _ESCAPED.match(line, opened)) and not line[
-                spark.end() : cell_end(line, spark.end())
-            ].strip():
+            if closed < len(last) and ends_cell(last, closed + 1):
+                cell, line, end = "\n".join(pieces).replace('""', '"'), last, cell_end(last, closed)
+            elif (spark := _ESCAPED.match(line, opened)) and ends_cell(line, spark.end()):
                 cell, end = re.sub(r'\\(["\\])', r"\1", spark[1]), cell_end(line, spark.end())
                 ahead.extendleft(reversed(taken))
             else:

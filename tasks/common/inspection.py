@@ -195,8 +195,8 @@ def _save_sheet(cells: Sequence[Cell], target: Path, required: bool) -> str:
 
 def describe_texts(examples: Examples) -> Iterator[str]:
     texts = len(np.unique(examples.text_ids))
-    if (pictured := examples.widths > 0).any():
-        yield f"image width: {spread(examples.widths[pictured])}; height: {spread(examples.heights[pictured])}"
+    if (has_image := examples.widths > 0).any():
+        yield f"image width: {spread(examples.widths[has_image])}; height: {spread(examples.heights[has_image])}"
     yield f"{texts:,} different texts; words in a text: {spread(len(text.split()) for text in examples.texts())}"
     if any(examples.prompts()):
         yield f"words in a prompt: {spread(len(prompt.split()) for prompt in examples.prompts())}"
@@ -205,13 +205,11 @@ def describe_texts(examples: Examples) -> Iterator[str]:
         yield f"commonest texts: {', '.join(f'{text[:40]!r} ({count:,})' for text, count in common)}"
 
 
-def text_cell(example: Example, picture: Image) -> Cell:
-    return picture, f"{example.prompt[:70]}\n→ {example.text}" if example.prompt else example.text
+def text_cell(example: Example, image: Image) -> Cell:
+    return image, f"{example.prompt[:70]}\n→ {example.text}" if example.prompt else example.text
 
 
 def _sheet_cells(cell: Callable[[Example, Image], Cell], examples: Examples) -> list[Cell]:
     firsts = np.sort(np.unique(examples.image_ids, return_index=True)[1])
-    cells: list[Cell] = []
-    for example in examples.select(firsts[shown(len(firsts))]):
-        cells.append(cell(example, example.preview(320)))
-    return cells
+    chosen = examples.select(firsts[shown(len(firsts))])
+    return [cell(example, example.preview(320)) for example in chosen]

@@ -61,7 +61,7 @@ def demo(folder):
     return lambda: [path.read_bytes() for path in sorted(demo_folder().glob("[!.]*"))]
 
 
-USERS = [rows_and_images, recordings, meshes, embeddings, demo]
+USERS = [rows_and_images, recordings, meshes, embeddings, pytest.param(demo, marks=pytest.mark.slow)]
 
 
 def stored(root):

@@ -15,7 +15,9 @@ from samestep.readers.io.paths import matching, walk
 from samestep.readers.mesh.files import write_mesh
 from samestep.readers.splits.policy import Splits
 from samestep.tasks.mesh.primitives import primitive
+from samestep.utils.errors import UserError
 from samestep.utils.outputs import claim_folder
+from tests.readers.formats import load
 from tests.support.runs import logged
 
 BAD = "bad"
@@ -109,7 +111,11 @@ def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize("task", TASKS)
+# These two have the readers of `contrastive` and `finetune`.
+EACH_READER = [pytest.param(task, marks=pytest.mark.slow if task in ("vlm", "pretrain") else ()) for task in TASKS]
+
+
+@pytest.mark.parametrize("task", EACH_READER)
 @pytest.mark.parametrize("case", CASES)
 def test_every_task_and_inspect_give_the_same_splits_counts_and_verdict(task, case, capsys, monkeypatch):
     folders, flags, expected = CASES[case]
@@ -137,7 +143,7 @@ def test_every_task_and_inspect_give_the_same_splits_counts_and_verdict(task, ca
         assert len(list(csv.DictReader(Path("run/skipped.csv").read_text().splitlines()))) == expected.bad
 
 
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("task", EACH_READER)
 @pytest.mark.parametrize("case", ["no training split", "many bad training files", "a split of bad files"])
 def test_without_check_inspect_succeeds_if_it_can_list_examples_and_still_gives_the_verdict(task, case, capsys):
     folders, _, expected = CASES[case]
@@ -154,7 +160,7 @@ def test_inspect_fails_if_no_example_can_be_listed(task, capsys):
     assert run(capsys, "inspect", task, "d")[0] == 2
 
 
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("task", EACH_READER)
 @pytest.mark.parametrize(("limit", "counts"), [(3, (3, 0, 0)), (22, (20, 2, 0)), (99, (20, 4, 6))])
 def test_a_limit_takes_the_first_examples_of_every_task(task, limit, counts, capsys):
     write_folders(task, DIVIDED)
@@ -195,6 +201,30 @@ def test_a_run_inside_its_data_resumes(data, folder, capsys):
         status, printed = run(capsys, "train", "pretrain", f"{flags} --max_steps {steps} --max_bad_fraction 0")
         assert (status, counts_in(printed)) == (0, (18, 2, 0)), printed
     assert list(logged(Path(folder), "train/loss")) == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("folders", "options", "goes_on"),
+    [
+        (DIVIDED, {"text_column": "note"}, True),
+        (DIVIDED | {"d/val": [BAD]}, {}, True),
+        (CASES["many bad training files"][0], {}, True),
+        (CASES["many bad files in all"][0], {}, False),
+    ],
+)
+def test_only_the_overall_share_of_bad_examples_stops_a_run_that_resumes(folders, options, goes_on):
+    def verdict(**more):
+        try:
+            load("d", checkpoint_dir="run", **options, **more).check(max_bad_fraction=0.1)
+        except UserError:
+            return False
+        return True
+
+    write_folders("contrastive", folders)
+    assert not verdict()
+    Path("run/checkpoints/step-00000001").mkdir(parents=True)
+    assert verdict() == goes_on
+    assert not verdict(start_epoch=0)
 
 
 def test_a_commands_outputs_are_data_only_where_their_folder_is_named():

@@ -85,7 +85,9 @@ def test_overlap_and_cut_captions_are_warned_of(words, tmp_path, capsys):
     assert "warning: 1 of 6 training captions are cut to the limit of 32 tokens" in out
 
 
-@pytest.mark.parametrize("format", [formats.compressed_shards, formats.metadata_csv])
+@pytest.mark.parametrize(
+    "format", [formats.compressed_shards, pytest.param(formats.metadata_csv, marks=pytest.mark.slow)]
+)
 def test_a_resumed_stream_neither_repeats_nor_loses_an_example(words, tmp_path, monkeypatch, format):
     data, whole = format(tmp_path / "data", FAULTY), tmp_path / "whole"
     flags = ["--streaming", "--shuffle_buffer", 5, "--max_steps", 6, "--save_every", 1, "--keep_checkpoints", 0]

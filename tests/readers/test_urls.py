@@ -68,7 +68,7 @@ def test_an_object_stores_folders_and_patterns_are_listed(tmp_path, pattern):
     assert contents(splits.val or ()) == expected(PAIRS[3:6] if is_folder else ())
 
 
-@pytest.mark.parametrize("fault", [503, 429, "cut"])
+@pytest.mark.parametrize("fault", [503, pytest.param(429, marks=pytest.mark.slow), "cut"])
 @pytest.mark.parametrize("format", FORMATS[:3])
 def test_passing_errors_are_retried(web, monkeypatch, format, fault):
     monkeypatch.setenv("SAMESTEP_RETRY_SECONDS", "20")

@@ -52,8 +52,8 @@ def _rows(
         try:
             if isinstance(found, str):
                 raise ValueError(found)
-            picture = images.of(name, found.image)
-            image = ImageRef(printable(picture), str(folder.absolute() / picture))
+            image_name = images.of(name, found.image)
+            image = ImageRef(printable(image_name), str(folder.absolute() / image_name))
             for _ in range(found.polygons):
                 annotations.note("polygons, which are read as the box around them")
             own = annotations.from_pixels(image, [_from_zero(box, first) for box in found.boxes], found.size)
@@ -62,8 +62,8 @@ def _rows(
             yield split, BadExample(file, str(error))
         except BadExample as bad:
             yield split, BadExample(file, f"{bad.file} {bad.reason}")
-    for picture in images.without_annotation(names):
-        annotations.warn("images without an XML file, which are not read", picture)
+    for image_name in images.without_annotation(names):
+        annotations.warn("images without an XML file, which are not read", image_name)
 
 
 def _from_zero(box: Box, first: int) -> Box:

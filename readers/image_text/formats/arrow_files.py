@@ -139,6 +139,11 @@ def _in_place(cell: pa.Scalar, mapped: pa.Buffer, path: str) -> Any:
     return cell.as_py()
 
 
+def is_saved_dataset(folder: Path) -> bool:
+    is_one_split = (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
+    return is_one_split or (folder / "dataset_dict.json").is_file()
+
+
 def saved_parts(folder: Path, options: SourceOptions, beside: Path | None = None) -> list[Part]:
     """A Dataset or DatasetDict from `save_to_disk`. Its files are read directly, which spares importing `datasets`."""
     index = folder / ("dataset_dict.json" if (folder / "dataset_dict.json").exists() else "state.json")

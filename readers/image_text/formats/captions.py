@@ -138,7 +138,7 @@ def nearby_folders(folder: Path, table: Path) -> list[Path]:
             names = list_folder(parent)[1]
             likely = [name for name in names if split and split_name(name) == split]
             likely += [name for name in names if name.lower() in IMAGE_FOLDERS]
-            # Never just any folder beside the table's own: it may hold other pictures under the same names.
+            # Never just any folder beside the table's own: it may hold other images under the same names.
             others = [name for name in names if not split_name(name)] if parent == folder and len(names) < 10 else []
             nearby += [parent, *(parent / name for name in [*likely, *others])]
     return nearby

@@ -82,10 +82,11 @@ def _table_rows(read: RowReader, file: RemoteFile, path: Path, root: str | None,
         if root is None:
             return split, row
         try:
-            return split, row.with_images([_fetched_image(image, root) for image in row.images])
+            with row.traced():
+                return split, row.with_images([_fetched_image(image, root) for image in row.images])
         except BadExample as bad:
             notes.reusable = False  # it may be there next time
-            return split, BadExample(row.file, f"{bad.file} {bad.reason}", row.row)
+            return split, bad
 
     try:
         yield from map_ahead(fetched, read(own), REQUESTS if root else 0, 4 * REQUESTS)

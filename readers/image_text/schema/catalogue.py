@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from samestep.readers.image_text.options import CatalogueOptions
 from samestep.readers.image_text.schema.cells import image_cells, image_in, text_in, texts_in
@@ -30,9 +31,9 @@ class CatalogueColumns:
     @classmethod
     def choose(cls, file: str, unused: Sequence[str], options: CatalogueOptions) -> "CatalogueColumns":
         def find(name: str, flag: str) -> str | None:
-            return (
-                name if name in unused else find_column(unused, [name], file=file, what="", flag=flag, required=False)
-            )
+            if name in unused:
+                return name
+            return find_column(unused, [name], file=file, what="", flag=flag, required=False)
 
         negatives = [found for name in options.negative_column if (found := find(name, "negative_column"))]
         if options.group_column:
@@ -55,14 +56,7 @@ class CatalogueColumns:
         """A negative is an image if it has an image's bytes or file extension, and else a text."""
         for name in self.negatives:
             for cell in image_cells(cells.get(name)):
-                is_stored = isinstance(cell, bytes) or (isinstance(cell, dict) and cell.keys() & {"bytes", "path"})
-                if is_stored or (
-                    isinstance(cell, str)
-                    and (
-                        is_image_name(cell.strip())
-                        or cell.startswith(("data:image/", "data:application/octet-stream;"))
-                    )
-                ):
+                if _is_image(cell):
                     yield Example(image_in(cell, folder, f"{file}#{number}"), "", "", NEGATIVE, file, number)
                 else:
                     yield from (Example(NO_IMAGE, text, "", NEGATIVE, file, number) for text in texts_in(cell) if text)
@@ -77,3 +71,9 @@ class CatalogueColumns:
                     f"--group_column '{name}', or they count as each other's negatives and validation is too easy."
                 )
         return ""
+
+
+def _is_image(cell: Any) -> bool:
+    if isinstance(cell, str):
+        return is_image_name(cell.strip()) or cell.startswith(("data:image/", "data:application/octet-stream;"))
+    return isinstance(cell, bytes) or (isinstance(cell, dict) and ("bytes" in cell or "path" in cell))

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -55,14 +55,15 @@ class Example(NamedTuple):
 
     def preview(self, side: int) -> Image:
         """The images side by side, within a square of that size. It is blank without any."""
-        pictures = [self.open(side, number) for number in range(len(self.images))]
-        for picture in pictures:
-            picture.thumbnail((max(side // len(pictures), 1), side))
-        if len(pictures) < 2:
-            return pictures[0] if pictures else new_image("RGB", (side, side), "white")
-        row = new_image("RGB", (sum(each.width for each in pictures), max(each.height for each in pictures)), "white")
-        for number, picture in enumerate(pictures):
-            row.paste(picture, (sum(each.width for each in pictures[:number]), 0))
+        images = [self.open(side, number) for number in range(len(self.images))]
+        if not images:
+            return new_image("RGB", (side, side), "white")
+        for image in images:
+            image.thumbnail((max(side // len(images), 1), side))
+        lefts = [0, *accumulate(image.width for image in images)]
+        row = new_image("RGB", (lefts.pop(), max(image.height for image in images)), "white")
+        for image, left in zip(images, lefts, strict=True):
+            row.paste(image, (left, 0))
         return row
 
     @contextmanager
