@@ -35,7 +35,7 @@ from samestep.readers.series.options import RecordingOptions
 from samestep.readers.series.reader import read_recordings
 from samestep.readers.series.recording import Array, Recording
 from samestep.readers.series.signal.preparing import Reading
-from samestep.readers.series.signal.preprocessing import Preprocessing
+from samestep.readers.series.signal.preprocessing import SignalProcessing
 from samestep.readers.series.signal.windows import Windows
 from samestep.readers.series.simulated import simulate
 from samestep.utils.errors import UserError
@@ -138,7 +138,7 @@ def across_days(args: Options, folder: Path, seed: int) -> Scores:
     scores = {(table, "", "samestep"): found["test/auroc"]}
     if find_spec("pyriemann"):
         options = parse_options(import_module("samestep.train.finetune").Options, ["--config", str(recipe)])
-        reading = Reading(Preprocessing.of(options))
+        reading = Reading(SignalProcessing.of(options))
         train, test = (read_recordings([str(day)], options, reading=reading).recordings for day in args.days)
         scores[table, "", "pyRiemann"] = peer_score(series_peers.xdawn_tangent_space, roc_auc_score, train, test)
     return scores

@@ -5,8 +5,9 @@ The manual does not show these, so they may change between releases.
 
 from samestep.engine import internals
 from samestep.engine.checkpoints import run_folder
-from samestep.engine.checkpoints.format import MANIFEST, find_damage
+from samestep.engine.checkpoints.format import MANIFEST, find_damage, stored_options
 from samestep.engine.checkpoints.identity import different_run
+from samestep.engine.checkpoints.kept_options import plain_options
 from samestep.engine.checkpoints.run_folder import RESULTS
 from samestep.engine.checkpoints.shards import read_shards
 from samestep.engine.data.transfer import to_device
@@ -21,6 +22,7 @@ from samestep.engine.randomness.dropout import drop_values, is_keyed
 from samestep.engine.randomness.dropout_masks import example_keys, random_order
 from samestep.engine.randomness.seeding import borrowed_globals, content_keys, derive_seed
 from samestep.engine.reporting.training_log import write_config
+from samestep.engine.run.callbacks import Callback
 from samestep.engine.weights.deferred import Deferred, computed, values_of
 from samestep.engine.weights.files import open_tensors, write_tensors
 from samestep.engine.weights.placement import deferring_weights, loading, place
@@ -36,6 +38,7 @@ from samestep.engine.weights.precision import (
 __all__ = [
     "MANIFEST",
     "RESULTS",
+    "Callback",
     "Closure",
     "Compression",
     "Deferred",
@@ -68,12 +71,14 @@ __all__ = [
     "onednn_linear",
     "open_tensors",
     "place",
+    "plain_options",
     "precision_in_use",
     "random_order",
     "read_shards",
     "reader_of",
     "run_folder",
     "set_export_dtype",
+    "stored_options",
     "to_device",
     "values_of",
     "wide_float",

@@ -1,17 +1,20 @@
 """Write a model's embedding of each example, beside the columns that say where it is from."""
 
 import sys
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from tyro.conf import Positional
 
 from samestep.readers.image_text.options import SourceOptions
-from samestep.readers.series.options import RecordingOptions, WindowOptions
+from samestep.readers.series.options import NewDataOptions
 from samestep.utils.errors import UserError
-from samestep.utils.options import OptionGroup, option
+from samestep.utils.options import OptionGroup, option, rules_of
 from samestep.utils.script import run_script
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 
 @dataclass
@@ -37,13 +40,8 @@ class _ImageTextOptions(SourceOptions):
 
 
 @dataclass
-class Options(WindowOptions, RecordingOptions, _ImageTextOptions, _Arguments):
+class Options(NewDataOptions, _ImageTextOptions, _Arguments):
     """Write a row for each example, with its source and its `embedding`. Of recordings, each window is an example."""
-
-    window: int | str | None = None
-    """The window length, in samples or as a time such as 5s; 0 is the full recording. Default: as in training."""
-    stride: int | str | None = None
-    """From one window's start to the next, in samples or as a time. Default: as in training."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -57,9 +55,9 @@ def main(args: Options) -> None:
 
     folder = saved_model(args.model)
     task = read_model_config(folder, "contrastive", "series")["task"] if folder else "contrastive"
-    others = (RecordingOptions, WindowOptions) if task == "contrastive" else (_ImageTextOptions,)
-    for name in (each.name for kind in others for each in fields(kind)):
-        if name != "encoding" and getattr(args, name) != getattr(Options, name):
+    own, other = (NewDataOptions, _ImageTextOptions) if task == "series" else (_ImageTextOptions, NewDataOptions)
+    for name in (name for name in rules_of(other) if name not in rules_of(own)):
+        if getattr(args, name) != getattr(Options, name):
             raise UserError(f"--{name} does not apply to a {task} model. Remove it.")
     if args.out is None:
         raise UserError("Name the table to write, such as --out embeddings.parquet.")
@@ -68,12 +66,7 @@ def main(args: Options) -> None:
 
     source = None
     if folder and task == "series":
-        import pyarrow as pa
-
-        from samestep.tasks.series.inference.tables import embed
-
-        table, vectors = embed(folder, args.data, args, args.batch_size, args.device)
-        table = table.append_column("embedding", pa.FixedSizeListArray.from_arrays(vectors.ravel(), vectors.shape[1]))
+        table = _embed_recordings(folder, args)
     else:
         from samestep.tasks.contrastive.index import embed_rows
         from samestep.tasks.contrastive.saving import open_model
@@ -83,6 +76,18 @@ def main(args: Options) -> None:
     write_table(out, table, source)
     width = table["embedding"].type.list_size
     print(f"Wrote {out}: {len(table):,} rows, with embeddings of {width:,} numbers.", file=sys.stderr)
+
+
+def _embed_recordings(folder: Path, args: Options) -> "pa.Table":
+    from samestep.tasks.common.inference import pick_device
+    from samestep.tasks.series.inference.applying import over_windows
+    from samestep.tasks.series.inference.new_data import read_windows
+    from samestep.tasks.series.inference.tables import embedding_table
+    from samestep.tasks.series.saving import load
+
+    model = load(folder).to(pick_device(args.device)).eval()
+    windows = read_windows(model.card, args.data, args)
+    return embedding_table(windows, over_windows(model.embeddings, model.card, windows, args.batch_size))
 
 
 if __name__ == "__main__":

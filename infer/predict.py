@@ -10,7 +10,7 @@ from typing import Literal
 
 from tyro.conf import Positional
 
-from samestep.readers.series.options import RecordingOptions, WindowOptions
+from samestep.readers.series.options import NewDataOptions
 from samestep.utils.errors import UserError
 from samestep.utils.files import replacing_file, write_if_changed
 from samestep.utils.options import OptionGroup, option
@@ -27,17 +27,13 @@ class _Arguments(OptionGroup):
 
 
 @dataclass
-class Options(RecordingOptions, _Arguments):
+class Options(NewDataOptions, _Arguments):
     """Write each recording's most likely class and every class's probability, or a regressor's prediction, as CSV."""
 
     out: Path | None = None
     """The CSV file to write. Default: standard output."""
     per: Literal["recording", "window"] = "recording"
     """A row for each recording, which averages its windows' probabilities, or for each window."""
-    window: int | str | None = None
-    """The window length, in samples or as a time such as 5s; 0 is the full recording. Default: as in training."""
-    stride: int | str | None = None
-    """From one window's start to the next, in samples or as a time. Default: as in training."""
     batch_size: int = option(64, least=1, is_size=True)
     """Windows classified at once."""
     device: str | None = None
@@ -47,7 +43,6 @@ class Options(RecordingOptions, _Arguments):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        WindowOptions(self.window, self.stride)
         if not self.files:
             raise UserError("Name the recordings to classify, after the model.")
         if self.plot and self.plot.suffix.lower() != ".png":
@@ -55,16 +50,20 @@ class Options(RecordingOptions, _Arguments):
 
 
 def main(args: Options) -> None:
-    from samestep.tasks.series.config import Card
+    from samestep.tasks.common.inference import pick_device
+    from samestep.tasks.series.config import ModelConfig
+    from samestep.tasks.series.inference.applying import over_windows
     from samestep.tasks.series.inference.new_data import read_windows
-    from samestep.tasks.series.inference.tables import prediction_rows, window_probabilities
-    from samestep.tasks.series.inference.timeline import MOST_DRAWN, timeline_picture, whole_recordings
+    from samestep.tasks.series.inference.tables import prediction_columns
+    from samestep.tasks.series.inference.timeline import MOST_DRAWN, timeline_image, whole_recordings
+    from samestep.tasks.series.model import Classifier
+    from samestep.tasks.series.saving import load
     from samestep.utils.csv_output import csv_text
     from samestep.utils.saved import find_model
 
     folder = find_model(args.model)
-    card = Card.read(folder)
-    if not card.outputs:
+    config = ModelConfig.read(folder)
+    if not config.outputs:
         raise UserError(
             f"{args.model} is pre-trained and knows no classes. "
             f"Train a classifier first: samestep train finetune --pretrained_weights {args.model} --train_data LABELLED"
@@ -77,11 +76,14 @@ def main(args: Options) -> None:
         check_outputs("--plot", [plot], [*args.files, *args.labels])
         claim_folder("--plot", plot.parent, "predict", [glob.escape(plot.name)])
 
-    windows = read_windows(card, args.files, args, WindowOptions(args.window, args.stride))
-    if card.stretch and args.per == "recording" and len(windows) > len(windows.recordings):
+    windows = read_windows(config, args.files, args)
+    if config.stretch and args.per == "recording" and len(windows) > len(windows.recordings):
         print("The class changed within training recordings. To follow it over time: --per window", file=sys.stderr)
-    outputs = window_probabilities(folder, windows, args.batch_size, args.device)
-    text = csv_text(*prediction_rows(windows, outputs, card.classes, args.per == "window", seconds=True))
+    model = load(folder).to(pick_device(args.device)).eval()
+    assert isinstance(model, Classifier)
+    outputs = over_windows(model.predictions, config, windows, args.batch_size).astype(float)
+    columns = prediction_columns(windows, outputs, config.classes, args.per == "window")
+    text = csv_text(list(columns), zip(*columns.values(), strict=True))
     if out:
         with _writing("--out", out):
             write_if_changed(out, text)
@@ -90,7 +92,7 @@ def main(args: Options) -> None:
         sys.stdout.write(text)
     if plot:
         with _writing("--plot", plot), replacing_file(plot) as temporary:
-            timeline_picture(windows, outputs, card.classes).save(temporary)
+            timeline_image(windows, outputs, config.classes).save(temporary)
         count = len(whole_recordings(windows))
         which = f": the first {MOST_DRAWN} of {count:,} recordings" if count > MOST_DRAWN else ""
         print(f"Drew {plot}{which}.", file=sys.stderr)

@@ -98,7 +98,9 @@ CASES = {
 UNCHANGED = {
     "marker": ("finetune", a_marker_column),
     "marker, no model": ("finetune", before_its_first_export(a_marker_column)),
+    "unusable test split": ("pretrain", an_unusable_test_split),
     "unused axes": ("pretrain", lambda: began_with(axes="tc")),
+    "unused template": ("contrastive", lambda: began_with(class_template="a {}")),
 }
 
 

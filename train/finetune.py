@@ -1,59 +1,42 @@
 """Train a classifier or regressor of recordings, from a pre-trained encoder or from scratch."""
 
 import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import TYPE_CHECKING, ClassVar
 
-from samestep.tasks.series.options import FoldOptions
-from samestep.utils.errors import UserError
+from samestep.tasks.series.options import ClassifierOptions, FoldOptions
 from samestep.utils.named_sets import by_split
-from samestep.utils.options import option
 from samestep.utils.script import run_script
 
 if TYPE_CHECKING:
     from accelerate import Accelerator
 
-    from samestep.tasks.series.splits import Splits
+    from samestep.engine.toolkit import Callback
+    from samestep.tasks.series.splits import WindowSplits
     from samestep.utils.logger import Logger
-
-Features = Literal["filters", "slopes", "spectrum", "relative", "covariance", "within", "evoked", "waveform"]
-Symmetric = Literal["symmetric_relative", "symmetric_covariance", "symmetric_within"]
 
 
 @dataclass
-class Options(FoldOptions):
+class Options(FoldOptions, ClassifierOptions):
     """Classify sensor, EEG or other recordings, or regress on them. With no --train_data, it uses simulated signals."""
 
     task: ClassVar[str] = "finetune"
     demo: ClassVar[dict[str, object]] = {"window": 256, "max_steps": 150}
 
-    freeze_steps: int = option(0, least=0)
-    """Train only the heads for this many steps, and then the pre-trained encoder too."""
-    encoder_lr_scale: float | None = option(None, least=0)
-    """The encoder's learning rate, as a fraction of --base_lr. Default: 0.1 with --pretrained_weights, or 1."""
-    class_weights: tuple[str, ...] = ()
-    """'balanced' weighs each class by the inverse of its windows; or CLASS=WEIGHT pairs, such as seizure=5."""
-    landmarks: int = option(1024, least=0)
-    """The most training windows that the fixed heads are fitted to. 0 leaves the transformer on its own."""
-    features: tuple[Literal[Features, Symmetric], ...] = ()
-    """The fixed heads. Default: those that suit the data. Each is weighted by how it does on held-out training data."""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.encoder_lr_scale is None:
-            self.encoder_lr_scale = 0.1 if self.pretrained_weights else 1.0
-        if self.features and not self.landmarks:
-            raise UserError("--landmarks 0 leaves the transformer on its own, with no use for --features. Remove one.")
-        if self.freeze_steps and not (self.pretrained_weights or self.test_only):
-            raise UserError("--freeze_steps would freeze a random encoder. Add --pretrained_weights, or leave it out.")
-
-
-def finetune(args: Options, splits: "Splits", accelerator: "Accelerator", logger: "Logger") -> None:
+def finetune(
+    args: Options,
+    splits: "WindowSplits",
+    accelerator: "Accelerator",
+    logger: "Logger",
+    callbacks: Sequence["Callback"] = (),
+) -> None:
     """One model: the run's own, or a fold's."""
     from samestep.engine import build_optimizer, do_test, do_train, make_loader, starting_model
     from samestep.tasks.series import building
     from samestep.tasks.series.closed_form import fitting
-    from samestep.tasks.series.data import Examples
+    from samestep.tasks.series.data import WindowDataset
     from samestep.tasks.series.saving import load
 
     source = starting_model(args)
@@ -64,31 +47,27 @@ def finetune(args: Options, splits: "Splits", accelerator: "Accelerator", logger
     if source and building.is_only_scored(args):
         model = building.scored_model(source, labelled=True)
     else:
-        model, resumed = building.build_classifier(
-            args, splits.train, source, logger, args.class_weights, args.freeze_steps
-        )
+        model, resumed = building.build_classifier(args, splits.train, source, logger)
         if args.landmarks:
-            columns = fitting.add_fixed_heads(
-                args, model, splits.train, source, logger, args.features, args.landmarks, resumed
-            )
+            columns = fitting.add_fixed_heads(args, model, splits.train, source, logger, resumed)
     splits.check_classes(model.card.classes, logger)
 
-    examples = Examples(splits.train, model.card, args.augment, columns=columns)
+    examples = WindowDataset(splits.train, model.card, args.augment, columns=columns)
     train = make_loader(examples, examples.collate)
-    scored = {key: Examples(windows, model.card) for key, windows in splits.scored.items()}
+    scored = {key: WindowDataset(windows, model.card) for key, windows in splits.scored.items()}
     _, val, test = by_split({key: make_loader(each, examples.collate) for key, each in scored.items()})
     if not args.test_only:
         # A parameter of the mix or the bank's head is about a logit, and has to travel that far in a few hundred steps.
         scales = {"encoder": args.encoder_lr_scale or 0.0, "mix": 30.0, "bank_head": 30.0}
         optimizer = build_optimizer(args, model, scales)
-        do_train(args, model, accelerator, optimizer, {"train": train, "test": [val]}, {}, logger)
+        do_train(args, model, accelerator, optimizer, {"train": train, "test": [val]}, {}, logger, callbacks=callbacks)
         splits.record_training(source, args.group, logger)
     do_test(args, model, accelerator, test, logger, load=load, val=val)
 
 
 def main(args: Options) -> None:
     from samestep.engine import start_run, starting_model
-    from samestep.tasks.series.config import Card
+    from samestep.tasks.series.config import ModelConfig
     from samestep.tasks.series.cross_validation.folds import cross_validate
     from samestep.tasks.series.cross_validation.results import report_folds
     from samestep.tasks.series.reader import load_splits
@@ -97,7 +76,7 @@ def main(args: Options) -> None:
     accelerator, logger = start_run(args)
     source = starting_model(args)
     with accelerator.local_main_process_first():
-        splits, args = load_splits(args, logger, Card.read(source) if source else None, labelled=True)
+        splits, args = load_splits(args, logger, ModelConfig.read(source) if source else None, labelled=True)
 
     if args.folds and not args.test_only:
         folds = cross_validate(args, splits, logger, finetune, pretrain.main, pretrain.Options)

@@ -34,15 +34,15 @@ def main(args: Options, without: Set[Hashable] = frozenset()) -> None:
     from samestep.engine import build_optimizer, do_test, do_train, make_loader, start_run, starting_model
     from samestep.tasks.series import building
     from samestep.tasks.series.closed_form import fitting
-    from samestep.tasks.series.config import Card
-    from samestep.tasks.series.data import Examples, patch_masks, span_masks
+    from samestep.tasks.series.config import ModelConfig
+    from samestep.tasks.series.data import WindowDataset, patch_masks, span_masks
     from samestep.tasks.series.reader import load_splits
     from samestep.tasks.series.saving import load
 
     accelerator, logger = start_run(args)
     source = starting_model(args)
     with accelerator.local_main_process_first():
-        start = Card.read(source) if source else None
+        start = ModelConfig.read(source) if source else None
         splits, args = load_splits(args, logger, start, labelled=False, without=without)
 
     features = None
@@ -58,9 +58,9 @@ def main(args: Options, without: Set[Hashable] = frozenset()) -> None:
     masker = partial(patch_masks, ratio=args.mask_ratio, patch=model.card.patch)
     if args.masking == "spans":
         masker = partial(span_masks, ratio=args.mask_ratio, span=args.mask_span or max(1, model.card.patch / 2))
-    examples = Examples(splits.train, model.card, args.augment, masker, features=features)
+    examples = WindowDataset(splits.train, model.card, args.augment, masker, features=features)
     train = make_loader(examples, examples.collate)
-    scored = {key: Examples(windows, model.card, masker=masker) for key, windows in splits.scored.items()}
+    scored = {key: WindowDataset(windows, model.card, masker=masker) for key, windows in splits.scored.items()}
     _, val, test = by_split({key: make_loader(each, examples.collate) for key, each in scored.items()})
     if not args.test_only:
         optimizer = build_optimizer(args, model)

@@ -16,6 +16,10 @@ class RunError(Exception):
     status = 1
 
 
+class EmptyFile(UserError):
+    """A table without a line."""
+
+
 class BadExample(UserError):
     """One example cannot be used. Training leaves it out and lists it; a command given only that file stops."""
 

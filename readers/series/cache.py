@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from samestep.readers.io.cache import cached, file_stamp
-from samestep.readers.series.recording import Array, Event, Found, Gap, Recording, Signal, positions
+from samestep.readers.series.recording import Annotation, Array, Found, Gap, Recording, Signal, positions
 from samestep.utils.errors import BadExample
 from samestep.utils.files import read_json
 
@@ -78,7 +78,7 @@ def _stored(key: object, make: Callable[[], Found]) -> Found:
             "signal": Signal(folder / name, start=start, stop=stop),
             "gaps": tuple(Gap(*each) for each in fields["gaps"]),
             "rejected": tuple(map(tuple, fields["rejected"])),
-            "events": None if fields["events"] is None else tuple(Event(*each) for each in fields["events"]),
+            "events": None if fields["events"] is None else tuple(Annotation(*each) for each in fields["events"]),
         }
         found.recordings.append(Recording(**fields | restored))
     return found

@@ -50,7 +50,7 @@ def group_by_path(group: str | None, file: str) -> str | None:
 
 def apply_table(path: Path, recordings: Sequence[Recording], options: RecordingOptions) -> list[str]:
     """Rows are matched to recordings by file or id or, where the table has neither, in order. Returns notes."""
-    table = read_table(path, [*LABELS, *IDS, options.label_column or "label"])
+    table = read_table(path, [*LABELS, *IDS, options.label_column or "label"], encoding=options.encoding)
     names = column_names(table)
     group = next((name for name in names if plain_name(name) == plain_name(options.group or "")), None)
     usual = (*LABELS, "y")

@@ -80,6 +80,16 @@ class WindowOptions(OptionGroup):
         self.window, self.stride = _length("window", self.window, 0), _length("stride", self.stride, 1)
 
 
+@dataclass
+class NewDataOptions(WindowOptions, RecordingOptions):
+    """For the recordings that a saved model is applied to."""
+
+    window: int | str | None = None
+    """The window length, in samples or as a time such as 5s; 0 is the full recording. Default: as in training."""
+    stride: int | str | None = None
+    """From one window's start to the next, in samples or as a time. Default: as in training."""
+
+
 def in_seconds(length: object) -> float | None:
     """None for a number of samples."""
     match = _DURATION.fullmatch(str(length).strip().lower())

@@ -37,7 +37,7 @@ from samestep.readers.series.targets import set_targets_apart
 from samestep.readers.splits.names import SPLIT_WORDS, split_in, split_name
 from samestep.readers.splits.policy import assign
 from samestep.readers.tables.table import TABLE_SUFFIXES
-from samestep.utils.errors import BadExample, UserError
+from samestep.utils.errors import BadExample, EmptyFile, UserError
 
 # In a folder, the first family that is present holds the recordings; other files are notes on them.
 _FAMILIES = (
@@ -118,9 +118,7 @@ def read_files(
             found.add(_read_file(file, options, len(files) == 1, width, marks[file]))
         except BadExample as error:
             found.skipped.append(error)
-        except UserError as error:
-            if " is empty." not in str(error):
-                raise
+        except EmptyFile:
             found.skipped.append(BadExample(str(file), "is empty"))
     for recording in found.recordings:
         set_targets_apart(recording)
@@ -235,14 +233,14 @@ def _read_file(path: Path, options: RecordingOptions, alone: bool, channels: int
         if suffix == ".npz":
             return read_npz(path, options, alone, channels, split)
         if suffix in (".edf", ".bdf"):
-            return read_edf(path, options.channels, Events.of(options))
+            return read_edf(path, options)
         if suffix in FORMATS:
-            return read_mne(path, options.channels, Events.of(options))
+            return read_mne(path, options)
         if suffix in (".eeg", ".vmrk", ".fdt"):
             raise BadExample(str(path), "is read through the .vhdr or .set file of the same name, which is missing")
         if suffix in (".mat", ".h5", ".hdf5", ".pt", ".pkl", ".wav", ".arff", ".xdf"):
             raise BadExample(str(path), f"is of a kind that is not read. Save it as {_KINDS}.")
-        return read_ts(path) if suffix == ".ts" else read_samples(path, options, alone)
+        return read_ts(path, options.encoding) if suffix == ".ts" else read_samples(path, options, alone)
 
     settings = [getattr(options, field.name) for field in fields(RecordingOptions) if field.name not in _AFTER_PARSING]
     try:

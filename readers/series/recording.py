@@ -15,10 +15,12 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from samestep.readers.series.signal.preprocessing import Preprocessing
+from samestep.readers.series.signal.preprocessing import SignalProcessing
 from samestep.utils.errors import BadExample
 
 Array = NDArray[Any]
+_DASHES = ("-", "--", "\N{EN DASH}", "\N{EM DASH}")
+MISSING = ("", "?", ".", *_DASHES, "na", "n/a", "n.a.", "nan", "null", "none", "#n/a", "<na>")
 _BLOCK = 1 << 16
 
 
@@ -65,13 +67,13 @@ class Gap(NamedTuple):
     lost: float  # how many samples would fit into this gap and all before it
 
 
-class Event(NamedTuple):
+class Annotation(NamedTuple):
     onset: float  # in samples, like the duration
     duration: float
     label: str
 
-    def scaled(self, ratio: float) -> "Event":
-        return Event(self.onset * ratio, self.duration * ratio, self.label)
+    def scaled(self, ratio: float) -> "Annotation":
+        return Annotation(self.onset * ratio, self.duration * ratio, self.label)
 
 
 @dataclass
@@ -96,13 +98,13 @@ class Recording:
     # These count samples from the start of the whole recording, as `offset` does:
     gaps: tuple[Gap, ...] = ()
     rejected: tuple[tuple[float, float], ...] = ()  # the spans that annotations mark as bad
-    events: tuple[Event, ...] | None = None  # those of --events, until it is cut at them
+    events: tuple[Annotation, ...] | None = None  # those of --events, until it is cut at them
     unused_events: tuple[str, ...] = ()  # the names of annotations that nobody asked for
     time_column: str | None = None  # if that gave the sampling rate
     drift: float = 1.0  # how long its clock takes for a second's worth of samples
     origin: str = ""  # once it is preprocessed: a digest of what went in, and of what was done
     family: str = ""  # shared with its near copies, where those have been looked for
-    preprocessing: Preprocessing | None = None  # what it has been through
+    preprocessing: SignalProcessing | None = None  # what it has been through
 
     @property
     def name(self) -> str:

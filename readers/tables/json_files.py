@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from samestep.utils.decoding import ascii_head, read_lines, read_text
-from samestep.utils.errors import BadExample, UserError
+from samestep.utils.errors import BadExample, EmptyFile, UserError
 
 MAX_DEPTH = 64
 MAX_JSON_BYTES = 1 << 31
@@ -35,7 +35,7 @@ def read_json(path: Path, encoding: str | None = "utf-8") -> Any:
     if path.is_file() and path.stat().st_size > MAX_JSON_BYTES:
         raise UserError(f"{path} is over the limit of {MAX_JSON_BYTES:,} bytes for JSON. Save it as JSON Lines.")
     if not (text := read_text(path, encoding)).strip():
-        raise UserError(f"{path} is empty. Check the path.")
+        raise EmptyFile(f"{path} is empty. Check the path.")
     return parse_json(text, str(path))
 
 

@@ -17,7 +17,7 @@ from samestep.readers.io.urls import RemoteFile
 from samestep.readers.tables.delimited import SAMPLE_LINES, Layout, filled_width, find_layout, split_rows
 from samestep.readers.tables.json_files import is_json_lines, json_lines, read_json
 from samestep.utils.decoding import read_lines
-from samestep.utils.errors import BadExample, UserError
+from samestep.utils.errors import BadExample, EmptyFile, UserError
 
 ROW = "__row__"
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
@@ -97,7 +97,7 @@ def delimited_table(path: Path, lines: Iterator[str], expect: Iterable[str], hea
     wanted = set(map(plain_name, expect))
     layout = find_layout(sample, lambda cell: len(cell) < 100 and plain_name(cell) in wanted, header)
     if layout is None:
-        raise UserError(f"{path} is empty. Check the path.")
+        raise EmptyFile(f"{path} is empty. Check the path.")
     if header:
         columns = distinct_names(layout.names[: filled_width(layout.names)])
     else:
@@ -200,7 +200,7 @@ def json_table(path: Path, values: Iterator[tuple[int, Any]]) -> OpenTable:
     sample = list(islice(rows, 1000))
     if not settled:
         faults = [cells for _, cells in sample if isinstance(cells, BadExample)]
-        raise faults[0] if faults else UserError(f"{path} is empty. Check the path.")
+        raise faults[0] if faults else EmptyFile(f"{path} is empty. Check the path.")
     return OpenTable(columns, chain(sample, rows))
 
 

@@ -6,12 +6,12 @@ from typing import Any
 
 from samestep.readers.series.options import WindowOptions
 from samestep.readers.series.signal.events import Events
-from samestep.readers.series.signal.preprocessing import Preprocessing
+from samestep.readers.series.signal.preprocessing import SignalProcessing
 from samestep.utils.saved import MODEL_CONFIG, read_model_config, reading_model, write_model_config
 
 
 @dataclass(frozen=True)
-class Card:
+class ModelConfig:
     channels: tuple[str, ...]
     mean: tuple[float, ...]  # of each channel, in the training recordings' units
     std: tuple[float, ...]
@@ -28,7 +28,7 @@ class Card:
     bank_length: int = 0
     landmarks: int = 0
     target: tuple[float, ...] = ()  # of a regressor, in place of classes: the training targets' mean and deviation
-    preprocessing: Preprocessing = field(default=Preprocessing(), kw_only=True)
+    preprocessing: SignalProcessing = field(default=SignalProcessing(), kw_only=True)
     events: Events = field(default=Events(), kw_only=True)
     # The median length of the stretches of one class, if training cut longer recordings into such.
     stretch: int = field(default=0, kw_only=True)
@@ -54,11 +54,11 @@ class Card:
         write_model_config(folder, "series", **asdict(self))
 
     @classmethod
-    def read(cls, folder: Path) -> "Card":
+    def read(cls, folder: Path) -> "ModelConfig":
         saved = read_model_config(folder, "series")
         given = {field.name: saved[field.name] for field in fields(cls) if field.name in saved}
         with reading_model(folder / MODEL_CONFIG):
-            given["preprocessing"] = Preprocessing.of(saved.get("preprocessing", {"rate": saved.get("rate")}))
+            given["preprocessing"] = SignalProcessing.of(saved.get("preprocessing", {"rate": saved.get("rate")}))
             given["events"] = Events(**{name: _tuple(value) for name, value in saved.get("events", {}).items()})
             return cls(**{name: _tuple(value) for name, value in given.items()})
 

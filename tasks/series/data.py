@@ -12,7 +12,7 @@ from torch import Tensor
 from samestep.readers.series.recording import Array
 from samestep.readers.series.signal.windows import Windows
 from samestep.readers.series.targets import window_targets
-from samestep.tasks.series.config import Card
+from samestep.tasks.series.config import ModelConfig
 
 Batch = dict[str, Tensor]
 FEATURES = 32
@@ -38,12 +38,19 @@ def patch_masks(channels: int, length: int, ratio: float, patch: int) -> Array:
     return np.broadcast_to(hidden.repeat(patch)[:length], (channels, length))
 
 
+def class_numbers(windows: Windows, known: Sequence[str]) -> tuple[list[str], Array]:
+    """The classes, and each window's place among them. Those that are not `known` come last, and count as mistakes."""
+    labels = ["" if each.regression else each.label or "" for each in windows.recordings]
+    numbers = {name: number for number, name in enumerate(dict.fromkeys([*known, *labels]))}
+    return list(numbers), np.array([numbers[label] for label in labels], int)[windows.owners]
+
+
 @dataclass
-class Examples:
+class WindowDataset:
     """The dataset of both scripts: masks if there is `masker`, and labels or targets if the model has a head."""
 
     windows: Windows
-    card: Card
+    config: ModelConfig
     augment: bool = False
     masker: Callable[[int, int], Array] | None = None
     features: Mapping[int, Tensor] | None = None  # what pre-training predicts of some windows, beside their values
@@ -51,15 +58,10 @@ class Examples:
 
     def __post_init__(self) -> None:
         self.lengths, self.fingerprint = self.windows.lengths, self.windows.fingerprint
-        self._mean = np.array(self.card.mean, np.float32)[:, None]
-        # Classes that the model does not know come after its own, so that they count as its mistakes.
-        known = self.card.classes
-        labels = ["" if self.card.target else each.label or "" for each in self.windows.recordings]
-        self.classes = list(dict.fromkeys([*known, *labels]))
-        numbers = {name: number for number, name in enumerate(self.classes)}
-        self.labels = np.array([numbers[label] for label in labels], int)  # by recording
-        if self.card.target:
-            mean, std = self.card.target
+        self._mean = np.array(self.config.mean, np.float32)[:, None]
+        self.labels = class_numbers(self.windows, self.config.classes)[1]
+        if self.config.target:
+            mean, std = self.config.target
             self.targets = ((window_targets(self.windows) - mean) / std).astype(np.float32)  # by window, standardised
 
     def __len__(self) -> int:
@@ -74,9 +76,9 @@ class Examples:
         example: dict[str, Any] = {"values": values}
         if self.masker is not None:
             example["masks"] = self.masker(*values.shape) & ~np.isnan(values)
-        if self.card.classes:
-            example["labels"] = self.labels[self.windows.owners[index]]
-        if self.card.target:
+        if self.config.classes:
+            example["labels"] = self.labels[index]
+        if self.config.target:
             example["targets"] = self.targets[index]
         example |= {name: column[index] for name, column in (self.columns or {}).items()}
         if self.features is not None:
@@ -88,7 +90,7 @@ class Examples:
 
     def collate(self, examples: Sequence[dict[str, Any]]) -> Batch:
         lengths = [example["values"].shape[1] for example in examples]
-        size = math.ceil(max(lengths) / self.card.patch) * self.card.patch
+        size = math.ceil(max(lengths) / self.config.patch) * self.config.patch
         batch = {"lengths": torch.tensor(lengths)}
         for name, first in examples[0].items():
             if name in ("values", "masks"):

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import max_pool2d, pad, scaled_dot_product_attention
 
-from samestep.tasks.series.config import Card
+from samestep.readers.series.signal.channels import find_channel
+from samestep.tasks.series.config import ModelConfig
 from samestep.tasks.series.signals import Visible
 
 TAPS, _DILATIONS = 9, 4
@@ -37,7 +38,7 @@ class Stem(nn.Module):
         """[batch, tokens, 2 * filters]"""
         samples = window.inside.unflatten(1, (-1, self.patch)).sum(2, keepdim=True)  # [batch, tokens, 1]
         responses = self._responses(window).relu_().view(_DILATIONS, *samples.shape[:2], self.patch, -1)
-        # As channels-last pictures one pixel wide, for which pooling is vectorised.
+        # As channels-last images one pixel wide, for which pooling is vectorised.
         peaks = max_pool2d(responses.flatten(0, 2)[:, :, None].permute(0, 3, 1, 2), (self.patch, 1))
         means = responses.sum(3) / samples.clamp(min=1)
         features = torch.cat([means, peaks.view_as(means)]).permute(1, 2, 0, 3).flatten(2)
@@ -84,18 +85,18 @@ class Block(nn.Module):
         return tokens + self.dropout(self.mlp(self.mlp_norm(tokens)))  # type: ignore[no-any-return]
 
 
-class Encoder(nn.Module):
+class PatchTransformer(nn.Module):
     """Positions are sinusoids, so no weight depends on the window's length."""
 
-    def __init__(self, card: Card, dropout: float = 0.0) -> None:
+    def __init__(self, config: ModelConfig, dropout: float = 0.0) -> None:
         super().__init__()
-        self.patch, channels = card.patch, len(card.channels)
-        self.stem = Stem(channels, card.patch, card.width)
-        self.from_stem = nn.Linear(2 * self.stem.filters, card.width)
-        self.from_samples = nn.Linear(2 * channels * card.patch, card.width, bias=False)
+        self.patch, channels = config.patch, len(config.channels)
+        self.stem = Stem(channels, config.patch, config.width)
+        self.from_stem = nn.Linear(2 * self.stem.filters, config.width)
+        self.from_samples = nn.Linear(2 * channels * config.patch, config.width, bias=False)
         nn.init.zeros_(self.from_samples.weight)
-        self.blocks = nn.ModuleList(Block(card.width, card.heads, dropout) for _ in range(card.layers))
-        self.norm = nn.LayerNorm(card.width)
+        self.blocks = nn.ModuleList(Block(config.width, config.heads, dropout) for _ in range(config.layers))
+        self.norm = nn.LayerNorm(config.width)
 
     def forward(self, window: Visible) -> tuple[Tensor, Tensor]:
         """Tokens [batch, tokens, width], and which of them are not padding. Time must be a multiple of the patch."""
@@ -107,6 +108,29 @@ class Encoder(nn.Module):
         for block in self.blocks:
             tokens = block(tokens, present)
         return self.norm(tokens), present
+
+
+@torch.no_grad()
+def load_encoder(
+    encoder: PatchTransformer, config: ModelConfig, source: PatchTransformer, source_config: ModelConfig
+) -> None:
+    """Only the first layers know channels. A shared channel keeps its weights there, and a new one starts anew."""
+    weights, channels = source.state_dict(), len(config.channels)
+    if config.channels != source_config.channels:
+        places = (find_channel(name, source_config.channels) for name in config.channels)
+        shared = {own: other for own, other in enumerate(places) if other is not None}
+        own, other = list(shared), list(shared.values())
+        # A filter sums over the channels. This keeps the variance of its response, which later layers expect.
+        gain = (len(source_config.channels) / channels) ** 0.5
+
+        kernels = encoder.stem.kernels.unflatten(1, (channels, -1)).clone()  # [dilations, channels, taps, filters]
+        kernels[:, own] = gain * weights["stem.kernels"].unflatten(1, (len(source_config.channels), -1))[:, other]
+        weights["stem.kernels"] = kernels.flatten(1, 2)
+
+        samples = encoder.from_samples.weight.unflatten(1, (2, channels, -1)).clone()  # [width, 2, channels, patch]
+        samples[:, :, own] = gain * weights["from_samples.weight"].unflatten(1, (2, -1, config.patch))[:, :, other]
+        weights["from_samples.weight"] = samples.flatten(1)
+    encoder.load_state_dict(weights)
 
 
 def pooled(tokens: Tensor, present: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Scoring a classifier or a regressor, and the pictures and tables that go with the scores."""
+"""Scoring a classifier or a regressor, and the images and tables that go with the scores."""
 
 import math
 
@@ -8,10 +8,10 @@ import torch
 from samestep.engine import Evaluation
 from samestep.engine.toolkit import Direction
 from samestep.readers.series.recording import Array
-from samestep.tasks.series.data import Examples
-from samestep.tasks.series.metrics import CLASS_SCORES, Predictions, confusion
+from samestep.tasks.series.data import WindowDataset
+from samestep.tasks.series.metrics import CLASS_SCORES, Predictions
 from samestep.tasks.series.options import FoldOptions
-from samestep.tasks.series.plots import bars_picture, confusion_picture, scatter_picture
+from samestep.tasks.series.plots import bars_image, confusion_image, scatter_image
 from samestep.utils.files import replacing_file
 from samestep.utils.logger import Logger
 from samestep.utils.outputs import claim_run_files
@@ -27,11 +27,11 @@ REGRESSOR_DIRECTIONS: dict[str, Direction] = {
 
 def score_classes(parts: list[torch.Tensor], evaluation: Evaluation) -> dict[str, float]:
     """`parts` has each batch's log-probabilities, [windows, 2 or 3, classes]: the mix's, then each side's."""
-    examples: Examples = evaluation.dataset
+    examples: WindowDataset = evaluation.dataset
     both, *sides = _gather(parts, evaluation).swapaxes(0, 1)
     # Normalised again in float64, or confident windows would tie at 1.
     probabilities = np.exp(both) / np.exp(both).sum(1, keepdims=True)
-    predictions = Predictions(examples.windows, examples.card.classes, probabilities)
+    predictions = Predictions(examples.windows, examples.config.classes, probabilities)
     _report(predictions, evaluation)
     truth = predictions.truth
     known = np.flatnonzero(truth < both.shape[1])
@@ -44,8 +44,8 @@ def score_classes(parts: list[torch.Tensor], evaluation: Evaluation) -> dict[str
 
 def score_targets(parts: list[torch.Tensor], evaluation: Evaluation) -> dict[str, float]:
     """`parts` has each batch's standardised predictions, [windows, 1]. The loss is their mean squared error."""
-    examples: Examples = evaluation.dataset
-    mean, std = examples.card.target
+    examples: WindowDataset = evaluation.dataset
+    mean, std = examples.config.target
     predictions = Predictions(examples.windows, (), _gather(parts, evaluation) * std + mean)
     _report(predictions, evaluation)
     found = predictions.scores()
@@ -55,16 +55,15 @@ def score_targets(parts: list[torch.Tensor], evaluation: Evaluation) -> dict[str
 def draw_errors(predictions: Predictions, logger: Logger, split: str) -> None:
     truth, outputs, names = predictions.truth, predictions.outputs, predictions.names
     if not predictions.classes:
-        logger.log_image(f"{split}_scatter", scatter_picture(truth, outputs[:, 0]))
+        logger.log_image(f"{split}_scatter", scatter_image(truth, outputs[:, 0]))
         return
     levels = {"windows": (truth, outputs)} if len(truth) > len(predictions.windows.recordings) else {}
     levels["recordings"] = predictions.of_recordings()
-    matrices = {level: confusion(true, given.argmax(1), len(names)) for level, (true, given) in levels.items()}
-    logger.log_image(f"{split}_confusion", confusion_picture(matrices, names))
+    logger.log_image(f"{split}_confusion", confusion_image(levels, names))
 
 
 def report_groups(predictions: Predictions, logger: Logger, split: str) -> None:
-    """SPLIT_groups.csv and its picture, where there are groups. A score that a group does not have is left empty."""
+    """SPLIT_groups.csv and its image, where there are groups. A score that a group does not have is left empty."""
     groups = predictions.group_scores()
     if not groups:
         return
@@ -72,7 +71,7 @@ def report_groups(predictions: Predictions, logger: Logger, split: str) -> None:
     logger.log_table(f"{split}_groups", ["group", *next(iter(groups.values()))], rows)
     shown = "balanced_accuracy" if predictions.classes else "mae"
     if values := {name: own[shown] for name, own in groups.items() if math.isfinite(own[shown])}:
-        logger.log_image(f"{split}_groups", bars_picture(values, f"{shown} of each group"))
+        logger.log_image(f"{split}_groups", bars_image(values, f"{shown} of each group"))
 
 
 def _gather(parts: list[torch.Tensor], evaluation: Evaluation) -> Array:

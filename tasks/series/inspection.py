@@ -12,7 +12,7 @@ from samestep.readers.series.signal.windows import Windows
 from samestep.readers.splits.policy import load
 from samestep.tasks.common.inspection import Cell, InspectOptions, inspect, shown, spread
 from samestep.tasks.series.options import SeriesOptions
-from samestep.tasks.series.plots import signal_picture
+from samestep.tasks.series.plots import signal_image
 from samestep.tasks.series.reader import RecordingReader
 
 _SAMPLES_SHOWN = 1000
@@ -47,8 +47,8 @@ def main(args: Options) -> None:
 def _cells(windows: Windows) -> Iterator[Cell]:
     for index in shown(len(windows)):
         recording = windows.recording(index)
-        picture = signal_picture(windows.read(index)[:, :_SAMPLES_SHOWN], (160, 160))
-        yield picture, f"{recording.label or 'no class'}\n{recording.name.rpartition('/')[2][-22:]}"
+        image = signal_image(windows.read(index)[:, :_SAMPLES_SHOWN], recording.channels)
+        yield image, f"{recording.label or 'no class'}\n{recording.name.rpartition('/')[2][-22:]}"
 
 
 def _as_json(recording: Recording) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Scores of classes and of numeric targets: over windows, over recordings, and for each group."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,6 +11,7 @@ import numpy as np
 from samestep.readers.series.recording import Array, natural_order
 from samestep.readers.series.signal.windows import Windows
 from samestep.readers.series.targets import window_targets
+from samestep.tasks.series.data import class_numbers
 
 CLASS_SCORES = ("accuracy", "balanced_accuracy", "macro_f1", "kappa", "auroc")
 
@@ -22,16 +24,12 @@ class Predictions:
 
     @cached_property
     def names(self) -> list[str]:
-        """Classes that the model does not know come after its own, so that they count as its mistakes."""
-        return list(dict.fromkeys([*self.classes, *(each.label or "" for each in self.windows.recordings)]))
+        return class_numbers(self.windows, self.classes)[0]
 
     @cached_property
     def truth(self) -> Array:
         """Each window's place in `names`, or its target."""
-        if not self.classes:
-            return window_targets(self.windows)
-        numbers = {name: number for number, name in enumerate(self.names)}
-        return np.array([numbers[each.label or ""] for each in self.windows.recordings], int)[self.windows.owners]
+        return class_numbers(self.windows, self.classes)[1] if self.classes else window_targets(self.windows)
 
     def of_recordings(self) -> tuple[Array, Array]:
         """`truth` and `outputs`, with one row a recording."""
@@ -53,52 +51,39 @@ class Predictions:
         return found
 
     def _score(self, truth: Array, outputs: Array) -> dict[str, float]:
-        if not self.classes:
-            return regression_scores(truth, outputs[:, 0])
-        return scores(confusion(truth, outputs.argmax(1), len(self.names))) | {"auroc": auroc(truth, outputs)}
+        return class_scores(truth, outputs) if self.classes else regression_scores(truth, outputs[:, 0])
 
 
-def confusion(truth: Array, predicted: Array, classes: int) -> Array:
-    """[true class, predicted class]"""
-    return np.bincount(truth * classes + predicted, minlength=classes**2).reshape(classes, classes)
+def class_scores(truth: Array, probabilities: Array) -> dict[str, float]:
+    """`auroc` is each class that occurs against the rest. One that the model lacks scores 0.5."""
+    from sklearn import metrics  # it takes a second to load, which prediction has no use for
 
-
-def scores(matrix: Array) -> dict[str, float]:
-    """Recall is averaged over the classes that occur, and F1 over those that occur or are predicted."""
-    right, true, predicted = matrix.diagonal(), matrix.sum(1), matrix.sum(0)
-    either = true + predicted
-    accuracy = right.sum() / true.sum()
-    chance = (true / true.sum()) @ (predicted / true.sum())
-    return {
-        "accuracy": float(accuracy),
-        "balanced_accuracy": float(np.mean(right[true > 0] / true[true > 0])),
-        "macro_f1": float(np.mean(2 * right[either > 0] / either[either > 0])),
-        "kappa": float((accuracy - chance) / (1 - chance)) if chance < 1 else math.nan,
-    }
-
-
-def auroc(truth: Array, probabilities: Array) -> float:
-    """One class against the rest, averaged over the classes that occur. One that the model lacks scores 0.5."""
-    present = np.unique(truth)
-    if len(present) < 2 or np.isnan(probabilities).any():
-        return math.nan
-    areas = []
-    for label in present:
-        if label >= probabilities.shape[1]:
-            areas.append(0.5)
-            continue
-        own, others = probabilities[truth == label, label], np.sort(probabilities[truth != label, label])
-        beaten = (np.searchsorted(others, own, "left") + np.searchsorted(others, own, "right")) / 2
-        areas.append(beaten.mean() / len(others))
-    return float(np.mean(areas))
+    predicted, present = probabilities.argmax(1), np.unique(truth)
+    with warnings.catch_warnings(action="ignore"):  # of classes that do not occur, or are never predicted
+        scores = {
+            "accuracy": metrics.accuracy_score(truth, predicted),
+            "balanced_accuracy": metrics.balanced_accuracy_score(truth, predicted),
+            "macro_f1": metrics.f1_score(truth, predicted, average="macro"),
+            "kappa": metrics.cohen_kappa_score(truth, predicted),
+            "auroc": math.nan,
+        }
+    if len(present) > 1 and not np.isnan(probabilities).any():
+        columns = np.pad(probabilities, ((0, 0), (0, truth.max() + 1)))[:, present]
+        scores["auroc"] = metrics.roc_auc_score(truth[:, None] == present, columns)
+    return {name: float(value) for name, value in scores.items()}
 
 
 def regression_scores(truth: Array, predicted: Array) -> dict[str, float]:
     """Targets that are all the same have no r2."""
-    errors = predicted - truth
-    square = float(np.mean(errors**2))
-    r2 = 1 - square / float(truth.var()) if np.ptp(truth) else math.nan
-    return {"mae": float(np.abs(errors).mean()), "rmse": math.sqrt(square), "r2": r2}
+    from sklearn import metrics
+
+    if not np.isfinite(predicted).all():
+        return dict.fromkeys(("mae", "rmse", "r2"), math.nan)
+    return {
+        "mae": metrics.mean_absolute_error(truth, predicted),
+        "rmse": metrics.root_mean_squared_error(truth, predicted),
+        "r2": metrics.r2_score(truth, predicted) if np.ptp(truth) else math.nan,
+    }
 
 
 def by_recording(probabilities: Array, owners: Array) -> Array:

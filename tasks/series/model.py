@@ -12,37 +12,39 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, mse_loss, pad
+from torch.nn.functional import pad
 
 from samestep.engine import Evaluation
 from samestep.readers.series.recording import Array
+from samestep.tasks.common.objective import Objective, with_total
 from samestep.tasks.common.saving import save_weights
 from samestep.tasks.series.closed_form.filter_bank import FilterBank
 from samestep.tasks.series.closed_form.fixed_heads import FixedHeads, pretrained_features
 from samestep.tasks.series.closed_form.mix import Mix
-from samestep.tasks.series.closed_form.ridge import SMOOTHING
-from samestep.tasks.series.config import Card
+from samestep.tasks.series.config import ModelConfig
 from samestep.tasks.series.data import FEATURES, Batch
-from samestep.tasks.series.encoder import Encoder, pooled
+from samestep.tasks.series.encoder import PatchTransformer, pooled
 from samestep.tasks.series.evaluation import CLASSIFIER_SCORES, REGRESSOR_DIRECTIONS, score_classes, score_targets
 from samestep.tasks.series.inference.applying import Per, over_arrays
-from samestep.tasks.series.plots import reconstruction_picture
+from samestep.tasks.series.objectives import Reconstruction, Supervised
+from samestep.tasks.series.plots import reconstruction_image
 from samestep.tasks.series.signals import Scaling, Visible, visible
 from samestep.utils.errors import UserError
 
-_SHOWN = 3  # windows in the picture of reconstructions
+_SHOWN = 3  # windows in the image of reconstructions
 _ENCODER_SHARE, _BANK_SHARE = 0.5, 1.5  # in a model with a filter bank
 
 
 class SeriesModel(nn.Module):
     starts_trained: bool
+    objective: Objective[Any]
     stays_sharded = True
 
-    def __init__(self, card: Card, dropout: float = 0.0) -> None:
+    def __init__(self, config: ModelConfig, dropout: float = 0.0) -> None:
         super().__init__()
-        self.card = card
-        self.scaling = Scaling(card.mean, card.std)
-        self.encoder = Encoder(card, dropout)
+        self.card = config  # transformers' models own the name `config`
+        self.scaling = Scaling(config.mean, config.std)
+        self.encoder = PatchTransformer(config, dropout)
 
     def see(self, data: Any, masks: Any = None, lengths: Any = None) -> Visible:
         """From tensors or NumPy arrays."""
@@ -64,6 +66,9 @@ class SeriesModel(nn.Module):
         """As `samestep embed`, for an array of [channels, time] or a batch of them: filtered, cut and averaged."""
         return over_arrays(self.embeddings, self.card, data, per, rate, preprocess)
 
+    def count(self, batch: Batch) -> Mapping[str, float]:
+        return self.objective.count(batch)
+
     def count_work(self, batch: Batch) -> dict[str, int]:
         """A token is one patch of all channels."""
         return {"tokens": int((batch["lengths"] / self.card.patch).ceil().sum())}
@@ -74,35 +79,23 @@ class SeriesModel(nn.Module):
 
 
 class MaskedAutoencoder(SeriesModel):
-    """Reconstructs the masked values. An auxiliary loss predicts the filter bank's features of the unmasked window.
-
-    Reconstruction alone rewards local detail, and on small data sets does not teach an encoder to tell windows apart.
-    """
-
     metric_directions: Mapping[str, Literal["min", "max"]] = {"loss": "min", "interpolation_loss": "min"}
     metric_names = tuple(metric_directions)
 
-    def __init__(self, card: Card, dropout: float = 0.0, feature_weight: float = 0.0) -> None:
-        super().__init__(card, dropout)
-        self.head = nn.Linear(card.width, len(card.channels) * card.patch)
+    def __init__(self, config: ModelConfig, dropout: float = 0.0, feature_weight: float = 0.0) -> None:
+        super().__init__(config, dropout)
+        self.head = nn.Linear(config.width, len(config.channels) * config.patch)
         # How far to trust a straight line across a gap: much for slow signals, and not at all for rhythms.
-        self.trust = nn.Parameter(torch.full((len(card.channels),), 0.5))
-        self.feature_head, self.feature_weight = nn.Linear(2 * card.width, FEATURES), feature_weight
-        self.for_fixed_heads = pretrained_features(card)  # only fine-tuning uses them
+        self.trust = nn.Parameter(torch.full((len(config.channels),), 0.5))
+        self.feature_head = nn.Linear(2 * config.width, FEATURES)
+        self.objective = Reconstruction(feature_weight)
+        self.for_fixed_heads = pretrained_features(config)  # only fine-tuning uses them
 
     def forward(self, data: Batch | Tensor, masks: Tensor | None = None, lengths: Tensor | None = None) -> Any:
         """For tensors, the reconstructed signal in the units of `data`."""
         if not isinstance(data, Mapping):
             return self.scaling.undo(self.reconstruct(self.see(data, masks, lengths))[0])[..., : data.shape[2]]
-        reconstructed, features = self.reconstruct(self.see(data["values"], data["masks"], data["lengths"]))
-        count = self.count(data).clamp(min=1)
-        masked = self.squared_error(reconstructed, data) / count
-        if "features" not in data:
-            return {"loss": masked}
-        # A window counts once for each of its masked values, so that both terms are means over the same things.
-        weights = data["masks"].sum((1, 2)) * data["described"]
-        feature = ((features - data["features"]).square().mean(1) * weights).sum() / count
-        return {"loss": masked + self.feature_weight * feature, "masked_loss": masked, "feature_loss": feature}
+        return with_total(self.objective.terms(self, data))
 
     def reconstruct(self, window: Visible) -> tuple[Tensor, Tensor]:
         """The normalised signal, and the features."""
@@ -114,9 +107,6 @@ class MaskedAutoencoder(SeriesModel):
         """Summed over the masked values. Masks never cover padding or missing values."""
         return torch.where(batch["masks"], reconstructed - self.scaling(batch["values"]), 0).square().sum()
 
-    def count(self, batch: Batch) -> Tensor:
-        return batch["masks"].sum()
-
     def evaluate(self, evaluation: Evaluation) -> dict[str, float]:
         """`interpolation_loss` is the baseline: what linear interpolation across each gap scores."""
         sums = []
@@ -125,64 +115,51 @@ class MaskedAutoencoder(SeriesModel):
             window = self.see(batch["values"], batch["masks"], batch["lengths"])
             reconstructed, _ = self.reconstruct(window)
             errors = [self.squared_error(each, batch) for each in (reconstructed, window.values)]
-            sums.append(torch.stack([*errors, self.count(batch)]))
+            sums.append(torch.stack([*errors, batch["masks"].sum()]))
             if evaluation.is_main and evaluation.is_last and len(shown) < _SHOWN:
                 parts = (batch["values"], self.scaling.undo(reconstructed), batch["masks"])
                 for row, length in enumerate(batch["lengths"][: _SHOWN - len(shown)].tolist()):
                     shown.append([each[row, :, :length].float().cpu().numpy() for each in parts])
         error, plain, count = evaluation.sum(list(torch.stack(sums).sum(0)) if sums else [0.0] * 3)
         if shown:
-            evaluation.log_image("rebuilt", reconstruction_picture(shown, self.card.channels))
+            evaluation.log_image("rebuilt", reconstruction_image(shown, self.card.channels))
         return {"loss": error / max(count, 1), "interpolation_loss": plain / max(count, 1)}
 
 
 class Classifier(SeriesModel):
-    """The transformer's head, mixed with the fixed heads if the card lists `features`.
+    """The transformer's head, mixed with the fixed heads if the config lists `features`.
 
-    Each side is fitted by itself. Under a shared loss, the fixed heads would fit a few dozen labels at once and leave
-    the encoder nothing to learn from. A saved model may have `bank` and `bank_head` in their place.
+    A saved model may have `bank` and `bank_head` in their place.
     """
 
     metric_directions: Mapping[str, Literal["min", "max"]] = {"loss": "min", **dict.fromkeys(CLASSIFIER_SCORES, "max")}
     metric_names = tuple(metric_directions)
-    class_weights: Tensor
+    objective: Supervised
 
-    def __init__(self, card: Card, dropout: float = 0.0, class_weights: Sequence[float] = (), frozen_steps: int = 0):
-        super().__init__(card, dropout)
-        classes = card.outputs
-        self.head = nn.Linear(2 * card.width, classes)
-        has_bank = card.landmarks and not card.features
-        self.bank = FilterBank(len(card.channels), card.bank_length, card.landmarks) if has_bank else None
-        self.bank_head = nn.Linear(card.landmarks, classes, bias=False) if has_bank else None
-        self.mix = Mix(FixedHeads(card)) if card.features else None
+    def __init__(
+        self, config: ModelConfig, dropout: float = 0.0, class_weights: Sequence[float] = (), frozen_steps: int = 0
+    ):
+        super().__init__(config, dropout)
+        classes = config.outputs
+        self.head = nn.Linear(2 * config.width, classes)
+        has_bank = config.landmarks and not config.features
+        self.bank = FilterBank(len(config.channels), config.bank_length, config.landmarks) if has_bank else None
+        self.bank_head = nn.Linear(config.landmarks, classes, bias=False) if has_bank else None
+        self.mix = Mix(FixedHeads(config)) if config.features else None
         for head in filter(None, (self.head, self.bank_head)):
             nn.init.zeros_(head.weight)
-        self.host_class_weights = torch.tensor(class_weights or [1.0] * classes)  # to count without synchronising
-        self.register_buffer("class_weights", self.host_class_weights.clone(), persistent=False)
-        self.frozen_steps, self.frozen, self.is_weighing = frozen_steps, False, False
+        self.objective = Supervised(class_weights or [1.0] * classes)
+        self.frozen_steps, self.frozen = frozen_steps, False
 
     def forward(self, data: Batch | Tensor, masks: Tensor | None = None, lengths: Tensor | None = None) -> Any:
-        """For tensors, the logits of `card.classes`."""
-        if not isinstance(data, Mapping):
-            return self.combined(self.heads(self.see(data, masks, lengths)))
-        shares, heads = self.shares(data), self.batch_heads(data)
-        if self.mix is None or "held" not in data:
-            losses = {f"{name}_loss": (self.errors(each, data) * shares).sum() for name, each in heads.items()}
-        else:
-            mixed = self.errors(self.mix(heads["encoder"].detach(), heads["fixed"]), data) + self.mix.prior_loss()
-            held, weighs = data["held"] & self.is_weighing, data["weighs"] & self.is_weighing
-            losses = {
-                "encoder_loss": (self.errors(heads["encoder"], data) * shares * ~held).sum(),
-                "mix_loss": (mixed * shares * weighs).sum(),
-            }
-        return {"loss": sum(losses.values()), **losses}
-
-    def errors(self, outputs: Tensor, batch: Batch) -> Tensor:
-        return cross_entropy(outputs, batch["labels"], reduction="none", label_smoothing=SMOOTHING)
-
-    def shares(self, batch: Batch) -> Tensor:
-        """Each window's weight in the micro-batch's mean."""
-        return self.class_weights[batch["labels"]] / self.count(batch)
+        """For tensors, the logits of `card.classes`, or a regressor's values in the target's own units."""
+        if isinstance(data, Mapping):
+            return with_total(self.objective.terms(self, data))
+        outputs = self.combined(self.heads(self.see(data, masks, lengths)))
+        if not self.card.target:
+            return outputs
+        mean, std = self.card.target
+        return outputs[:, 0] * std + mean
 
     def heads(self, window: Visible, fixed: Tensor | None = None) -> Batch:
         """Each side's output. `fixed` is that of the fixed heads or the bank, where it was computed beforehand."""
@@ -222,13 +199,9 @@ class Classifier(SeriesModel):
             return self.mix(heads["encoder"], heads["fixed"])  # type: ignore[no-any-return]
         return _ENCODER_SHARE * heads["encoder"] + _BANK_SHARE * heads["bank"] if "bank" in heads else heads["encoder"]
 
-    def count(self, batch: Batch) -> Tensor:
-        labels = batch["labels"]
-        return (self.host_class_weights if labels.is_cpu else self.class_weights)[labels].sum()
-
     def begin_step(self, step: int, total: int) -> None:
         self.frozen = step <= self.frozen_steps
-        self.is_weighing = self.mix is not None and step <= self.mix.steps
+        self.objective.is_weighing = self.mix is not None and step <= self.mix.steps
 
     def evaluate(self, evaluation: Evaluation) -> dict[str, float]:
         parts = []
@@ -244,25 +217,6 @@ class Regressor(Classifier):
 
     metric_directions = REGRESSOR_DIRECTIONS
     metric_names = tuple(metric_directions)
-
-    def forward(self, data: Batch | Tensor, masks: Tensor | None = None, lengths: Tensor | None = None) -> Any:
-        """For tensors, a value for each window in the target's own units."""
-        if not isinstance(data, Mapping):
-            mean, std = self.card.target
-            return super().forward(data, masks, lengths)[:, 0] * std + mean
-        return super().forward(data)
-
-    def errors(self, outputs: Tensor, batch: Batch) -> Tensor:
-        return mse_loss(outputs[:, 0], batch["targets"], reduction="none")
-
-    def shares(self, batch: Batch) -> Tensor:
-        return 1 / self.count(batch)
-
-    def combined(self, heads: dict[str, Tensor]) -> Tensor:
-        return super().combined(heads) / (_ENCODER_SHARE + _BANK_SHARE if "bank" in heads else 1)
-
-    def count(self, batch: Batch) -> Tensor:
-        return torch.ones_like(batch["targets"]).sum()
 
     def evaluate(self, evaluation: Evaluation) -> dict[str, float]:
         return score_targets([self.combined(self.batch_heads(batch)).float() for batch in evaluation], evaluation)

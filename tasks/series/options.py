@@ -1,20 +1,36 @@
-"""The options that pre-training and fine-tuning share."""
+"""The options of pre-training and fine-tuning, in groups."""
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import ClassVar, Literal, Self
 
 from samestep.readers.series.options import PreprocessingOptions, RecordingOptions, WindowOptions
 from samestep.readers.series.signal.events import Events
-from samestep.readers.series.signal.preprocessing import Preprocessing
+from samestep.readers.series.signal.preprocessing import SignalProcessing
 from samestep.utils.errors import UserError
-from samestep.utils.options import TrainOptions, option
+from samestep.utils.options import OptionGroup, TrainOptions, option
 
 _STEPS_APART = 100
+Features = Literal["filters", "slopes", "spectrum", "relative", "covariance", "within", "evoked", "waveform"]
+Symmetric = Literal["symmetric_relative", "symmetric_covariance", "symmetric_within"]
+
+
+@dataclass(kw_only=True)
+class EncoderOptions(OptionGroup):
+    patch: int | None = option(None, least=1, most=2**20, is_size=True)
+    """Samples in one token. Default: a sixteenth of the window. A pre-trained model keeps its own."""
+    width: int | None = option(None, least=1, most=2**16, is_size=True)
+    """The transformer's width. Default: 64, or a pre-trained model's."""
+    layers: int | None = option(None, least=1, most=2**10, is_size=True)
+    """The transformer's depth. Default: 2, or a pre-trained model's."""
+    heads: int | None = option(None, least=1, most=2**10, is_size=True)
+    """Attention heads. Default: 4, or a pre-trained model's."""
+    dropout: float = option(0.0, least=0, below=1)
+    """Dropout inside the transformer."""
 
 
 @dataclass
-class SeriesOptions(PreprocessingOptions, RecordingOptions, WindowOptions, TrainOptions):
+class SeriesOptions(EncoderOptions, PreprocessingOptions, RecordingOptions, WindowOptions, TrainOptions):
     # Without --max_steps or --max_epoch, a run takes this many steps, or `default_epochs` if that is more.
     default_steps: ClassVar[int] = 400
 
@@ -29,23 +45,12 @@ class SeriesOptions(PreprocessingOptions, RecordingOptions, WindowOptions, Train
     """Epochs between checkpoints. Default: 1 with --max_epoch, and else as many as make 100 steps."""
     eval_every_iteration: int | None = None
     """Steps between evaluations. Default: each epoch with --max_epoch, and else as many epochs as make 100 steps."""
-
-    patch: int | None = option(None, least=1, most=2**20, is_size=True)
-    """Samples in one token. Default: a sixteenth of the window. A pre-trained model keeps its own."""
-    width: int | None = option(None, least=1, most=2**16, is_size=True)
-    """The transformer's width. Default: 64, or a pre-trained model's."""
-    layers: int | None = option(None, least=1, most=2**10, is_size=True)
-    """The transformer's depth. Default: 2, or a pre-trained model's."""
-    heads: int | None = option(None, least=1, most=2**10, is_size=True)
-    """Attention heads. Default: 4, or a pre-trained model's."""
-    dropout: float = option(0.0, least=0, below=1)
-    """Dropout inside the transformer."""
     augment: bool = True
     """Data augmentation: trim each training window's ends and scale its amplitude, each by about a tenth."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for checked in (Preprocessing, Events):
+        for checked in (SignalProcessing, Events):
             checked.of(self)
 
     @property
@@ -65,6 +70,29 @@ class SeriesOptions(PreprocessingOptions, RecordingOptions, WindowOptions, Train
             "eval_every_iteration": epochs * steps if epochs > 1 else None,
         }
         return self.with_values(**{name: value for name, value in defaults.items() if getattr(self, name) is None})
+
+
+@dataclass
+class ClassifierOptions(SeriesOptions):
+    freeze_steps: int = option(0, least=0)
+    """Train only the heads for this many steps, and then the pre-trained encoder too."""
+    encoder_lr_scale: float | None = option(None, least=0)
+    """The encoder's learning rate, as a fraction of --base_lr. Default: 0.1 with --pretrained_weights, or 1."""
+    class_weights: tuple[str, ...] = ()
+    """'balanced' weighs each class by the inverse of its windows; or CLASS=WEIGHT pairs, such as seizure=5."""
+    landmarks: int = option(1024, least=0)
+    """The most training windows that the fixed heads are fitted to. 0 leaves the transformer on its own."""
+    features: tuple[Literal[Features, Symmetric], ...] = ()
+    """The fixed heads. Default: those that suit the data. Each is weighted by how it does on held-out training data."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.encoder_lr_scale is None:
+            self.encoder_lr_scale = 0.1 if self.pretrained_weights else 1.0
+        if self.features and not self.landmarks:
+            raise UserError("--landmarks 0 leaves the transformer on its own, with no use for --features. Remove one.")
+        if self.freeze_steps and not (self.pretrained_weights or self.test_only):
+            raise UserError("--freeze_steps would freeze a random encoder. Add --pretrained_weights, or leave it out.")
 
 
 @dataclass

@@ -19,6 +19,7 @@ from samestep.readers.series.reader import EVERY_COLUMN, RecordingFile, list_rec
 from samestep.readers.series.recording import Found, Recording, counted, listed, tally
 from samestep.readers.series.signal.channels import described
 from samestep.readers.series.signal.preparing import Reading, prepare
+from samestep.readers.series.signal.preprocessing import SignalProcessing
 from samestep.readers.series.signal.windows import Windows, settle_window, without_remnants
 from samestep.readers.series.simulated import simulate
 from samestep.readers.series.tables.clock import same_rate, usual_rate
@@ -27,11 +28,10 @@ from samestep.readers.splits import policy
 from samestep.readers.splits.hold_out import select, stratified_hold_out
 from samestep.readers.splits.names import SPLITS, split_word
 from samestep.readers.splits.stored import Mask
-from samestep.tasks.series.config import Card
-from samestep.tasks.series.cross_validation import leakage as exposure
-from samestep.tasks.series.inheritance import inherited_events, inherited_preprocessing
+from samestep.tasks.series.config import ModelConfig
+from samestep.tasks.series.cross_validation import leakage
 from samestep.tasks.series.options import SeriesOptions
-from samestep.tasks.series.splits import Splits, classes_of, unknown_classes
+from samestep.tasks.series.splits import WindowSplits, classes_of, unknown_classes
 from samestep.utils.errors import UserError
 from samestep.utils.logger import Logger
 
@@ -47,12 +47,12 @@ Options = TypeVar("Options", bound=SeriesOptions)
 
 
 def load_splits(
-    args: Options, logger: Logger, start: Card | None, labelled: bool, without: Set[Hashable] = frozenset()
-) -> tuple[Splits, Options]:
+    args: Options, logger: Logger, start: ModelConfig | None, labelled: bool, without: Set[Hashable] = frozenset()
+) -> tuple[WindowSplits, Options]:
     """Also returns the options with the defaults that depend on the data.
 
     `start` describes the model that the run starts from or scores, whose channels the data must have.
-    Recordings with any of the ties in `without` are passed over.
+    Recordings with any of the group keys in `without` are passed over.
     """
     from samestep.tasks.series.resuming import Resumed  # it needs torch, which `samestep inspect` does without
 
@@ -62,7 +62,7 @@ def load_splits(
         logger.log_messages("No --train_data, so this is the demo: simulated four-electrode EEG with three rhythms.")
     splits = policy.load(reader, "the demo")
     splits.report(logger, args)
-    windows = Splits.of(splits, reader.cut)
+    windows = WindowSplits.of(splits, reader.cut)
     return windows, cast(Options, reader.args).fitted_to(len(windows.train)) if splits.train else args
 
 
@@ -83,7 +83,7 @@ class RecordingReader(policy.Reader[list[Recording]]):
     noun = "recordings"
 
     def __init__(
-        self, args: SeriesOptions, labelled: bool, start: Card | None = None, limit: int | None = None
+        self, args: SeriesOptions, labelled: bool, start: ModelConfig | None = None, limit: int | None = None
     ) -> None:
         super().__init__(args, limit)
         self.labelled, self.start = labelled, start
@@ -94,10 +94,10 @@ class RecordingReader(policy.Reader[list[Recording]]):
         self.without: Set[Hashable] = frozenset()
         self.resumed: Resumed | None = None
         self.selected = start.selected if start else ()
-        preprocessing = inherited_preprocessing(args, start, self.owner, self.warnings)
+        preprocessing = _inherited_preprocessing(args, start, self.owner, self.warnings)
         self.reading = Reading(preprocessing, checks_options=not args.resumes)
         # For reading: a model that is only scored gets the examples that it was trained on.
-        self.options = args.with_values(**inherited_events(args, start)) if start and args.test_only else args
+        self.options = args.with_values(**start.events.unless_given(args)) if start and args.test_only else args
         if self.options.events:
             self.noun = "events"
 
@@ -147,7 +147,7 @@ class RecordingReader(policy.Reader[list[Recording]]):
     @cached_property
     def window_and_stride(self) -> tuple[int, int]:
         args = self.args
-        trained = self.resumed.card if self.resumed else self.start if args.test_only else None
+        trained = self.resumed.config if self.resumed else self.start if args.test_only else None
         cutting = trained.cutting(args.window, args.stride) if trained else args
         return settle_window(cutting, self.first, epochs=bool(self.options.event_window))
 
@@ -189,7 +189,7 @@ class RecordingReader(policy.Reader[list[Recording]]):
         return near_copies(self.everything)
 
     def group_keys(self, examples: list[Recording]) -> Sequence[Sequence[Hashable]]:
-        return exposure.ties(examples)
+        return leakage.group_keys(examples)
 
     def strata(self, examples: list[Recording]) -> Sequence[Hashable]:
         """Classes, or ranges of the target."""
@@ -246,7 +246,7 @@ class RecordingReader(policy.Reader[list[Recording]]):
         channels, may_adapt = self.start.channels if self.start else None, not self.args.test_only
         if resumed := self.resumed:
             # Its model may take columns that a new run would leave out, such as markers.
-            own = resumed.card.channels if resumed.card else channels
+            own = resumed.config.channels if resumed.config else channels
             for wanted, selected, adapts in ((channels, self.selected, may_adapt), (own, EVERY_COLUMN, False)):
                 with suppress(UserError):
                     found = read(wanted, selected, adapts)
@@ -297,3 +297,20 @@ class RecordingReader(policy.Reader[list[Recording]]):
 
 def _groups(recordings: Sequence[Recording]) -> set[str]:
     return {each.group for each in recordings if each.group}
+
+
+def _inherited_preprocessing(
+    args: SeriesOptions, start: ModelConfig | None, owner: str, warnings: list[str]
+) -> SignalProcessing:
+    """That of the saved model, if there is one, with what the user changes. A model that is only scored allows none."""
+    given = SignalProcessing.of(args)
+    if start is None:
+        return given
+    for name, flag in given.steps.items():
+        before = start.preprocessing.steps.get(name, f"no --{name}")
+        if flag != before and not (name == "resample" and given.resample == start.rate):
+            difference = f"{flag} differs from {owner}, which was trained with {before}."
+            if args.test_only:
+                raise UserError(f"{difference} Leave the option out.")
+            warnings.append(f"{difference} Its encoder will see another signal.")
+    return replace(start.preprocessing, **{name: getattr(given, name) for name in given.steps})

@@ -8,7 +8,7 @@ from pathlib import Path
 from torch import Tensor
 
 from samestep.engine.toolkit import MANIFEST, find_damage, open_tensors, read_shards, run_folder
-from samestep.tasks.series.config import Card
+from samestep.tasks.series.config import ModelConfig
 from samestep.tasks.series.encoder import TAPS
 from samestep.utils.errors import UserError
 from samestep.utils.options import TrainOptions
@@ -23,7 +23,7 @@ def tested_checkpoint(args: TrainOptions) -> Path | None:
 @dataclass(frozen=True)
 class Resumed:
     tensors: Mapping[str, Tensor]
-    card: Card | None  # None until the run has saved a model. The tensors' shapes then stand in for it.
+    config: ModelConfig | None  # None until the run has saved a model. The tensors' shapes then stand in for it.
 
     @classmethod
     def find(cls, args: TrainOptions, labelled: bool) -> "Resumed | None":
@@ -40,7 +40,7 @@ class Resumed:
         if "encoder.stem.gain" not in tensors or is_autoencoder == labelled:
             return None
         with suppress(UserError):
-            return cls(tensors, Card.read(find_model(checkpoint.parent.parent)))
+            return cls(tensors, ModelConfig.read(find_model(checkpoint.parent.parent)))
         return cls(tensors, None)
 
     @property
@@ -54,23 +54,25 @@ class Resumed:
         return {name.removeprefix(prefix): each for name, each in self.tensors.items() if name.startswith(prefix)}
 
     def takes(self, channels: Sequence[str]) -> bool:
-        if self.card:
-            return self.card.channels == tuple(channels)
+        if self.config:
+            return self.config.channels == tuple(channels)
         kernels = self.tensors.get("encoder.stem.kernels")  # a frozen encoder is in no checkpoint
         return kernels is None or kernels.shape[1] == TAPS * len(channels)
 
-    def fits(self, derived: Card) -> bool:
+    def fits(self, derived: ModelConfig) -> bool:
         """Whether it can learn from the data that `derived` was made from."""
-        if self.card:
-            has_outputs = bool(self.card.target) == bool(derived.target) and {*self.card.classes} >= {*derived.classes}
+        if self.config:
+            has_outputs = bool(self.config.target) == bool(derived.target) and {*self.config.classes} >= {
+                *derived.classes
+            }
         else:
             has_outputs = derived.outputs in (0, self.outputs)
         return has_outputs and self.takes(derived.channels)
 
-    def restored(self, derived: Card) -> Card:
+    def restored(self, derived: ModelConfig) -> ModelConfig:
         """The model's own config or, failing that, `derived` with the checkpoint's sizes."""
-        if self.card:
-            return self.card
+        if self.config:
+            return self.config
         if (samples := self.tensors.get("encoder.from_samples.weight")) is not None:
             derived = replace(derived, patch=samples.shape[1] // (2 * len(derived.channels)))
         if (responses := self.tensors.get("mix.fixed.heads.evoked.features.projection.responses")) is not None:

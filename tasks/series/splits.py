@@ -11,13 +11,13 @@ from samestep.readers.series.signal.windows import Windows
 from samestep.readers.splits import policy
 from samestep.readers.splits.folds import divide
 from samestep.readers.splits.names import SPLITS, split_word
-from samestep.tasks.series.cross_validation import leakage as exposure
+from samestep.tasks.series.cross_validation import leakage
 from samestep.utils.errors import UserError
 from samestep.utils.logger import Logger
 
 
 @dataclass
-class Splits:
+class WindowSplits:
     train: Windows
     val: Windows
     test: Windows
@@ -25,7 +25,7 @@ class Splits:
     uncut: policy.Splits[list[Recording]] | None = None
 
     @classmethod
-    def of(cls, splits: policy.Splits[list[Recording]], cut: Callable[[list[Recording]], Windows]) -> "Splits":
+    def of(cls, splits: policy.Splits[list[Recording]], cut: Callable[[list[Recording]], Windows]) -> "WindowSplits":
         train, val, test = (cut(splits.parts.get(name, [])) for name in SPLITS)
         return cls(train, val, test, {key: cut(each) for key, each in splits.named.items()}, splits)
 
@@ -33,10 +33,10 @@ class Splits:
     def scored(self) -> dict[str, Windows]:
         return {"val": self.val, "test": self.test} | self.named
 
-    def folds(self, count: int) -> list["Splits"]:
+    def folds(self, count: int) -> list["WindowSplits"]:
         assert self.uncut
         cut = partial(Windows, window=self.train.window, stride=self.train.stride)
-        folds = [Splits.of(each, cut) for each in divide(self.uncut, count)]
+        folds = [WindowSplits.of(each, cut) for each in divide(self.uncut, count)]
         for position, fold in enumerate(folds, 1):
             known, held = classes_of(fold.train.recordings), classes_of(fold.test.recordings)
             if len(known) == 1 or (held and set(known).isdisjoint(held)):
@@ -56,11 +56,11 @@ class Splits:
     def record_training(self, source: Path | None, group: str | None, logger: Logger) -> None:
         """Validation data counts, since it picks the model."""
         used = [self.train, *(each for key, each in self.scored.items() if key.startswith("val"))]
-        exposure.write_record(chain(*(each.recordings for each in used)), source, group, logger)
+        leakage.write_record(chain(*(each.recordings for each in used)), source, group, logger)
 
     def check_unseen(self, source: Path, group: str | None, logger: Logger) -> None:
         tested = [each for key, windows in self.scored.items() if key.startswith("test") for each in windows.recordings]
-        if seen := exposure.seen_by(source, tested, group):
+        if seen := leakage.seen_by(source, tested, group):
             what = counted(len(seen), "test group" if group else "test recording")
             logger.warn(f"{source} was trained on {what} ({listed(seen, 6)}), so they are not unseen data.")
 

@@ -7,18 +7,20 @@ from pathlib import Path
 
 import numpy as np
 
-from samestep.readers.series.recording import Array, Found, Recording, Signal, label_text, positions
+from samestep.readers.series.recording import MISSING, Array, Found, Recording, Signal, label_text, positions
 from samestep.readers.series.tables.columns import counts
-from samestep.readers.series.tables.numbers import MISSING
 from samestep.utils.decoding import read_lines
 from samestep.utils.errors import BadExample
 
 _STAMPED = re.compile(r"\([^()]*,([^(),]*)\)")  # (time,value), where the time may hold colons
 
 
-def read_ts(path: Path) -> Found:
+def read_ts(path: Path, encoding: str) -> Found:
     found, header = Found(), {}
-    for number, line in _lines(path):
+    with path.open("rb") as file:  # The archives' comments are in several encodings.
+        if encoding == "utf-8" and all(line.isascii() or line.startswith((b"#", b"%")) for line in file):
+            encoding = "latin-1"
+    for number, line in _lines(path, encoding):
         if line.startswith("@"):
             key, *words = line.split()
             header[key.lower()] = words
@@ -41,9 +43,9 @@ def read_ts(path: Path) -> Found:
     return found
 
 
-def read_ucr(path: Path) -> Found:
+def read_ucr(path: Path, encoding: str) -> Found:
     found = Found()
-    for number, line in _lines(path):
+    for number, line in _lines(path, encoding):
         label, *cells = _cells(line)
         try:
             values = _stack([_floats([cell.replace(",", ".") for cell in cells])])
@@ -53,9 +55,9 @@ def read_ucr(path: Path) -> Found:
     return found
 
 
-def starts_with_classes(path: Path) -> bool:
+def starts_with_classes(path: Path, encoding: str) -> bool:
     """Whether the first cell of each line looks like a class: a word or an integer, of few kinds."""
-    rows = [_cells(line) for _, line in islice(_lines(path), 500)]
+    rows = [_cells(line) for _, line in islice(_lines(path, encoding), 500)]
     # A log has words or a clock after its first column, or counts its samples in it.
     worded = sum(any(map(_is_word_or_clock, row[1:])) for row in rows)
     if worded > len(rows) / 2 or counts(np.array([float(row[0]) for row in rows if row[0].isdecimal()]), 0.9):
@@ -71,8 +73,8 @@ def without_padding(values: Array) -> Array:
     return values[:, : filled[-1] + 1 if len(filled) else 0]
 
 
-def _lines(path: Path) -> Iterator[tuple[int, str]]:
-    numbered = ((number, line.strip()) for number, line in enumerate(read_lines(path), 1))
+def _lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
+    numbered = ((number, line.strip()) for number, line in enumerate(read_lines(path, encoding), 1))
     return ((number, line) for number, line in numbered if line.strip("\t;,") and not line.startswith(("#", "%")))
 
 

@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from samestep.readers.series.options import RecordingOptions
 from samestep.readers.series.recording import Found, Recording, label_text
 from samestep.readers.series.signal.events import Events, annotate
 from samestep.readers.series.tables.columns import FILES, LABELS
@@ -54,7 +55,7 @@ def files_of(path: Path) -> list[Path]:
     stem, suffix = glob.escape(path.name.partition("_split-")[0].removesuffix(path.suffix)), suffix_of(path)
     others: list[Path | None] = [beside(path, "channels.tsv"), scoring_file(path)]
     if suffix == ".vhdr":
-        names = re.findall(r"(?im)^(?:Data|Marker)File=(.+?)\s*$", path.read_text(errors="replace"))
+        names = re.findall(r"(?im)^(?:Data|Marker)File=(.+?)\s*$", path.read_text("utf-8", errors="replace"))
         others += [*(path.parent / name for name in names), path.with_suffix(".eeg"), path.with_suffix(".vmrk")]
     elif suffix == ".set":
         own = path.with_suffix(".fdt")
@@ -71,10 +72,11 @@ def scoring_file(path: Path) -> Path | None:
     return next(filter(None, (beside(path, f"{name}.edf") for name in _SCORINGS)), None)
 
 
-def channel_table(recording: Path) -> tuple[dict[str, str], list[str]]:
+def channel_table(recording: Path, encoding: str) -> tuple[dict[str, str], list[str]]:
     """From the channels.tsv of BIDS: each channel's type, and the bad ones."""
     path = beside(recording, "channels.tsv")
-    rows = [row for row in read_table(path, ["name", "type"]).to_pylist() if row.get("name")] if path else []
+    rows = read_table(path, ["name", "type"], encoding=encoding).to_pylist() if path else []
+    rows = [row for row in rows if row.get("name")]
     kinds = {row["name"]: row["type"].lower() for row in rows if label_text(row.get("type"))}
     known = {name: kind for name, kind in kinds.items() if not kind.startswith("meg")}  # which FIF files tell apart
     return known, [row["name"] for row in rows if str(row.get("status")).lower() == "bad"]
@@ -92,9 +94,9 @@ def is_events_table(path: Path, events: Events) -> bool:
     return events.is_table and path.name.endswith(Path(events.source or "").name.lstrip("*"))
 
 
-def read_event_tables(found: Found, events: Events, label_column: str | None) -> None:
+def read_event_tables(found: Found, options: RecordingOptions) -> None:
     """Each recording's own table comes first, then the one that was named, then one of that name in its folder."""
-    named = Path(events.source or "").expanduser()
+    named = Path(options.events or "").expanduser()
     tables: dict[Path, list[Recording]] = {}
     for recording in found.recordings:
         file = Path(recording.file)
@@ -108,11 +110,11 @@ def read_event_tables(found: Found, events: Events, label_column: str | None) ->
         usual = f"{_BIDS_KIND.sub('', Path(found.recordings[0].file).stem)}_{named.name.lstrip('*_-')}"
         raise UserError(f"--events {named} does not exist, and neither does {usual} beside its recording. Check it.")
     for table, recordings in tables.items():
-        found.notes += _read_event_table(table, recordings, label_column)
+        found.notes += _read_event_table(table, recordings, options)
 
 
-def _read_event_table(path: Path, recordings: Sequence[Recording], label_column: str | None) -> list[str]:
-    table = read_table(path, [*_ONSETS, *_KINDS, "duration"])
+def _read_event_table(path: Path, recordings: Sequence[Recording], options: RecordingOptions) -> list[str]:
+    table = read_table(path, [*_ONSETS, *_KINDS, "duration"], encoding=options.encoding)
     names = column_names(table)
 
     def find(usual: Sequence[str], chosen: str | None = None, required: bool = False) -> str | None:
@@ -122,7 +124,7 @@ def _read_event_table(path: Path, recordings: Sequence[Recording], label_column:
     if onset is None:
         raise UserError(f"{path} has no column onset, in seconds (found: {', '.join(names)}). Add or rename one.")
     filled = [name for name in _KINDS if (column := find([name])) and any(map(label_text, table[column].to_pylist()))]
-    kind = str(find(filled or _KINDS, label_column, required=True))
+    kind = str(find(filled or _KINDS, options.label_column, required=True))
     delimiter = (table.schema.metadata or {}).get(b"delimiter", b"").decode()
     numbers = read_numbers({name: table[name] for name in (onset, duration) if name}, "auto", delimiter, str(path))
     for name, parsed in numbers.items():

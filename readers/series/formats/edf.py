@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from samestep.readers.series.formats.companions import BAD_CHANNELS, channel_table, scoring_file
-from samestep.readers.series.recording import Array, Event, Found, Gap, Recording, Signal, listed
-from samestep.readers.series.signal.channels import asked_for, find_channel
+from samestep.readers.series.options import RecordingOptions
+from samestep.readers.series.recording import Annotation, Array, Found, Gap, Recording, Signal, listed
+from samestep.readers.series.signal.channels import asked_for, trigger_in
 from samestep.readers.series.signal.electrodes import is_on_scalp
 from samestep.readers.series.signal.events import Events, annotate, marked
 from samestep.readers.series.tables.columns import is_bookkeeping, may_be_bookkeeping
@@ -22,18 +23,18 @@ _MICROVOLTS = re.compile(r"(u|micro|[^ -~]+.?)v(olt)?")  # the Greek mu comes in
 _TRIGGERS = ("status", "trigger", "marker", "eventmarker", "events")  # --channels does not count their positions
 
 
-def read_edf(path: Path, chosen: tuple[str, ...], events: Events) -> Found:
+def read_edf(path: Path, options: RecordingOptions) -> Found:
     edfio = require("edfio", "edfio", f"Reading {path.name}")
-    found = Found()
-    kinds, bad = channel_table(path)
+    found, events = Found(), Events.of(options)
+    kinds, bad = channel_table(path, options.encoding)
     try:
         with warnings.catch_warnings(record=True) as complaints:
             warnings.simplefilter("always")
             read = edfio.read_bdf if path.suffix.lower() == ".bdf" else edfio.read_edf
             edf = read(path, header_encoding="latin-1")
             signals = dict(zip(distinct_names(each.label for each in edf.signals), edf.signals, strict=True))
-            trigger = _trigger(path, list(signals), events)
-            if not (names := [name for name in _channels(signals, chosen, kinds) if name != trigger]):
+            trigger = trigger_in(list(signals), events.column, str(path))
+            if not (names := [name for name in _channels(signals, options.channels, kinds) if name != trigger]):
                 raise BadExample(str(path), "holds only annotations or triggers, and no signal")
             fastest = max((signals[name] for name in names), key=lambda each: each.sampling_frequency)
             rate = float(fastest.sampling_frequency)
@@ -62,15 +63,7 @@ def read_edf(path: Path, chosen: tuple[str, ...], events: Events) -> Found:
     return found
 
 
-def _trigger(path: Path, names: list[str], events: Events) -> str | None:
-    if events.column is None:
-        return None
-    if (found := find_channel(events.column, names)) is None:
-        raise BadExample(str(path), f"has no channel '{events.column}' (found: {listed(names, 200)}). Check --events.")
-    return names[found]
-
-
-def _triggers(signal: Any, rate: float) -> tuple[Event, ...]:
+def _triggers(signal: Any, rate: float) -> tuple[Annotation, ...]:
     codes = signal.data.round().astype(int)
     if plain_name(signal.label) == "status":
         codes &= 0xFFFF  # above these bits, BioSemi reports on the amplifier
@@ -90,8 +83,9 @@ def _annotate(recording: Recording, edf: Any, events: Events, found: Found) -> N
 
 
 def _gaps(edf: Any, samples: int) -> tuple[Gap, ...]:
-    """Each data record of `samples` starts its annotations with its own time, which edfio has no public name for."""
-    records = edf._timekeeping_signal.digital.reshape(edf.num_data_records, -1)
+    """Each data record of `samples` starts its annotations with its own time. This takes the signals out of `edf`."""
+    edf.drop_signals(range(edf.num_signals))
+    records = np.frombuffer(edf.to_bytes(), np.uint8)[edf.bytes_in_header_record :].reshape(edf.num_data_records, -1)
     starts = np.array([float(record.tobytes().partition(b"\x14")[0]) for record in records])
     lost = ((starts - starts[0]) / edf.data_record_duration - np.arange(len(starts))) * samples
     return tuple(Gap(int(at) * samples, float(lost[at])) for at in np.flatnonzero(np.diff(lost) > 0.5) + 1)

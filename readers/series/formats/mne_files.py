@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from samestep.readers.series.formats.companions import BAD_CHANNELS, channel_table, suffix_of
+from samestep.readers.series.options import RecordingOptions
 from samestep.readers.series.recording import Array, Found, Recording, Signal, label_text, listed
-from samestep.readers.series.signal.channels import asked_for, find_channel
+from samestep.readers.series.signal.channels import asked_for, trigger_in
 from samestep.readers.series.signal.electrodes import is_brain
 from samestep.readers.series.signal.events import Events, annotate, marked
 from samestep.utils.errors import BadExample, require
@@ -18,11 +19,11 @@ _SCALES = {107: 1e6, 112: 1e15, 201: 1e13}  # by FIF's code of a unit: V to micr
 _AT_ONCE = 1 << 22  # values, which MNE gives in float64
 
 
-def read_mne(path: Path, chosen: tuple[str, ...], events: Events) -> Found:
+def read_mne(path: Path, options: RecordingOptions) -> Found:
     mne = require("mne", "mne", f"Reading {path.name}")
     try:
         with mne.use_log_level("error"):
-            return _read(mne, path, chosen, events)
+            return _read(mne, path, options)
     except (BadExample, MemoryError):
         raise
     except FileNotFoundError as error:
@@ -33,13 +34,16 @@ def read_mne(path: Path, chosen: tuple[str, ...], events: Events) -> Found:
         raise BadExample(str(path), f"is not an intact {FORMATS[suffix_of(path)]} recording ({cause})") from None
 
 
-def _read(mne: Any, path: Path, chosen: tuple[str, ...], events: Events) -> Found:
-    found, source = Found(), _open(mne, path)
+def _read(mne: Any, path: Path, options: RecordingOptions) -> Found:
+    found, source, events = Found(), _open(mne, path), Events.of(options)
     names, rate = list(source.ch_names), float(source.info["sfreq"])
-    kinds, bad = channel_table(path)
+    kinds, bad = channel_table(path, options.encoding)
     kinds = dict(zip(names, source.get_channel_types(), strict=True)) | kinds
-    trigger = None if events.column is None else find_channel(events.column, names)
-    inputs = _channels([name for row, name in enumerate(names) if row != trigger], kinds, chosen)
+    is_epochs = isinstance(source, mne.BaseEpochs)
+    if is_epochs and events.source:
+        raise BadExample(str(path), "is cut into epochs already, each with its class. Leave out --events")
+    trigger = trigger_in(names, events.column, str(path))
+    inputs = _channels([name for name in names if name != trigger], kinds, options.channels)
     if not inputs:
         raise BadExample(str(path), f"holds only triggers, and no signal (found: {listed(names)})")
     if unused := [f"{name} ({kinds[name]})" for name in names if name not in inputs]:
@@ -50,9 +54,7 @@ def _read(mne: Any, path: Path, chosen: tuple[str, ...], events: Events) -> Foun
         scales[np.isin(inputs, bad)] = np.nan
         found.notes.append(BAD_CHANNELS)
 
-    if isinstance(source, mne.BaseEpochs):
-        if events.source:
-            raise BadExample(str(path), "is cut into epochs already, each with its class. Leave out --events")
+    if is_epochs:
         classes = {code: label_text(name) for name, code in source.event_id.items()}
         for values, (onset, _, code) in zip(source.get_data(picks=rows), source.events.tolist(), strict=True):
             signal, offset = Signal((values * scales).astype(np.float32), "ct"), onset + round(source.tmin * rate)
@@ -66,9 +68,7 @@ def _read(mne: Any, path: Path, chosen: tuple[str, ...], events: Events) -> Foun
     spans = zip(onsets.tolist(), (marks.duration * rate).tolist(), marks.description.tolist(), strict=True)
     annotate(recording, spans, events.is_annotations)
     if trigger is not None:
-        recording.events = marked(source.get_data(picks=[trigger])[0].round(6))
-    elif events.column:
-        raise recording.problem(f"has no channel '{events.column}' (found: {listed(names, 200)}). Check --events.")
+        recording.events = marked(source.get_data(picks=[names.index(trigger)])[0].round(6))
     found.recordings.append(recording)
     return found
 

@@ -1,7 +1,7 @@
 """Choosing channels, and lining them up between files and with a model."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 
 from samestep.readers.series.cache import survey
@@ -9,17 +9,22 @@ from samestep.readers.series.recording import Recording, counted, listed, positi
 from samestep.readers.series.signal.electrodes import electrode, is_on_scalp, site
 from samestep.readers.series.signal.events import marked
 from samestep.readers.tables.table import plain_name
+from samestep.utils.errors import BadExample
 
 
 def is_unnamed(channels: Sequence[str]) -> bool:
     return all(name.isdecimal() for name in channels)
 
 
+def split_names(chosen: Sequence[str], channels: Container[str]) -> list[str]:
+    """The names in --channels. A comma separates two, unless it is part of a channel's name."""
+    return [name.strip() for each in chosen for name in ([each] if each in channels else each.split(","))]
+
+
 def select(recording: Recording, chosen: Sequence[str]) -> Recording:
     """--channels: names, or else positions from 0."""
-    names = [name.strip() for each in chosen for name in ([each] if each in recording.channels else each.split(","))]
     columns = []
-    for name in filter(None, names):
+    for name in filter(None, split_names(chosen, recording.channels)):
         column = find_channel(name, recording.channels)
         if column is None and name not in positions(len(recording.channels)):
             raise recording.problem(f"has no channel '{name}' (found: {listed(recording.channels)}). Check --channels.")
@@ -29,8 +34,7 @@ def select(recording: Recording, chosen: Sequence[str]) -> Recording:
 
 def asked_for(names: Sequence[str], chosen: Sequence[str]) -> list[str]:
     """The channels that --channels names, in the file's order. None of them, unless the file has all."""
-    wanted = [name.strip() for each in chosen for name in ([each] if each in names else each.split(","))]
-    columns = {find_channel(name, names) for name in wanted}
+    columns = {find_channel(name, names) for name in split_names(chosen, names)}
     return [] if None in columns else [name for column, name in enumerate(names) if column in columns]
 
 
@@ -53,13 +57,20 @@ def adapted(own: tuple[str, ...], wanted: Sequence[str], chosen: bool) -> tuple[
     return own, [note if known else f"warning: {note}"]
 
 
+def trigger_in(channels: Sequence[str], name: str | None, file: str) -> str | None:
+    """The channel that --events names, as the file spells it."""
+    if name is None:
+        return None
+    if (column := find_channel(name, channels)) is None:
+        raise BadExample(file, f"has no channel '{name}' (found: {listed(channels, 200)}). Check --events.")
+    return channels[column]
+
+
 def take_trigger(recording: Recording, name: str) -> Recording:
     """--events, in an array: the channel gives the events, and is no input."""
     if recording.events is not None:
         return recording
-    column = find_channel(name, recording.channels)
-    if column is None:
-        raise recording.problem(f"has no channel '{name}' (found: {listed(recording.channels)}). Check --events.")
+    column = recording.channels.index(trigger_in(recording.channels, name, recording.file))
     events = marked(_take(recording, [column]).signal.read()[0])
     rest = _take(recording, [each for each in range(len(recording.channels)) if each != column])
     return replace(rest, events=events)

@@ -9,9 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from samestep.readers.series.recording import Array, Event, Found, Recording, counted, label_text, listed, tally
+from samestep.readers.series.options import RecordingOptions
+from samestep.readers.series.recording import (
+    MISSING,
+    Annotation,
+    Array,
+    Found,
+    Recording,
+    counted,
+    label_text,
+    listed,
+    tally,
+)
 from samestep.readers.series.tables.clock import same_rate, usual_rate
-from samestep.readers.series.tables.numbers import MISSING
 from samestep.readers.tables.table import TABLE_SUFFIXES
 from samestep.utils.errors import UserError
 
@@ -41,18 +51,18 @@ class Events:
             )
 
     @classmethod
-    def of(cls, options: Any) -> "Events":
-        window = tuple(options.event_window or ()) or None
-        return cls(options.events, window, tuple(map(str, options.event_classes)))
+    def of(cls, options: RecordingOptions) -> "Events":
+        return cls(options.events, options.event_window, options.event_classes)
 
     @property
     def portable(self) -> "Events":
         """For a saved model: new recordings have tables of their own, and not the one that training read."""
         return replace(self, source=Path(self.source).name) if self.source and self.is_table else self
 
-    @property
-    def options(self) -> dict[str, Any]:
-        return {"events": self.source, "event_window": self.window, "event_classes": self.classes}
+    def unless_given(self, options: RecordingOptions) -> dict[str, Any]:
+        """The three options by name: as in `options`, or else these."""
+        own = {"events": self.source, "event_window": self.window, "event_classes": self.classes}
+        return {name: getattr(options, name) or value for name, value in own.items()}
 
     @property
     def is_annotations(self) -> bool:
@@ -67,13 +77,13 @@ class Events:
         return None if self.is_annotations or self.is_table else self.source
 
 
-def marked(codes: Array) -> tuple[Event, ...]:
+def marked(codes: Array) -> tuple[Annotation, ...]:
     """The events of a marker column or trigger channel: each change to a value other than 0 or none."""
     codes = np.nan_to_num(codes) if codes.dtype.kind == "f" else codes
     changes = np.flatnonzero(np.concatenate([[True], codes[1:] != codes[:-1]]))
     labels = (label_text(code) for code in codes[changes].tolist())
     pairs = zip(changes.tolist(), labels, strict=True)
-    return tuple(Event(at, 0, label) for at, label in pairs if label and label.lower() not in _NO_EVENT)
+    return tuple(Annotation(at, 0, label) for at, label in pairs if label and label.lower() not in _NO_EVENT)
 
 
 def annotate(recording: Recording, annotations: Iterable[tuple[float, float, str]], as_events: bool) -> None:
@@ -86,7 +96,7 @@ def annotate(recording: Recording, annotations: Iterable[tuple[float, float, str
         elif text.lower().startswith("bad"):
             recording.rejected += ((onset, onset + duration),)
         elif text:
-            events.append(Event(onset, duration, text))
+            events.append(Annotation(onset, duration, text))
     if as_events:
         recording.events = tuple(events)
     elif events:
@@ -147,7 +157,7 @@ def _spelling(label: str) -> str:
 
 
 def _epochs(
-    pieces: list[Recording], events: list[Event], window: tuple[float, float], rate: float | None
+    pieces: list[Recording], events: list[Annotation], window: tuple[float, float], rate: float | None
 ) -> Iterator[Recording]:
     """As in MNE, both ends are included."""
     first, last = (round(seconds * (rate or 0)) for seconds in window)
@@ -160,7 +170,7 @@ def _epochs(
             yield replace(piece.part(start, start + last - first + 1), label=event.label, events=None)
 
 
-def _stretches(pieces: list[Recording], events: list[Event]) -> Iterator[Recording]:
+def _stretches(pieces: list[Recording], events: list[Annotation]) -> Iterator[Recording]:
     for event in events:
         for piece in pieces:
             start = max(0, round(event.onset) - (piece.offset or 0))

@@ -14,7 +14,7 @@ from samestep.readers.series.options import RecordingOptions
 from samestep.readers.series.recording import Array, Found, Gap, Recording, counted, listed
 from samestep.readers.series.signal.electrodes import is_brain
 from samestep.readers.series.signal.events import Events, cut_at_events
-from samestep.readers.series.signal.preprocessing import Preprocessing
+from samestep.readers.series.signal.preprocessing import SignalProcessing
 from samestep.readers.series.tables.clock import same_rate, usual_rate
 from samestep.utils.errors import UserError
 
@@ -23,7 +23,7 @@ from samestep.utils.errors import UserError
 class Reading:
     """What the run or the model decides about reading, beside the user's options."""
 
-    preprocessing: Preprocessing = field(default_factory=Preprocessing)
+    preprocessing: SignalProcessing = field(default_factory=SignalProcessing)
     may_adapt: bool = False  # the channels asked for are those of an encoder, which can start on others too
     checks_options: bool = True  # for those that the files have no use for. A resumed run cannot change them.
 
@@ -34,7 +34,7 @@ def prepare(found: Found, options: RecordingOptions, reading: Reading) -> None:
     _settle_rates(found, options, preprocessing, events)
     preprocessing = replace(preprocessing, rate=usual_rate(found.recordings))
     if events.is_table:
-        read_event_tables(found, events, options.label_column)
+        read_event_tables(found, options)
     if unused := dict.fromkeys(name for each in found.recordings for name in each.unused_events):
         found.notes += [] if events.source else [f"Annotations, which --events annotations reads: {listed(unused)}."]
     _note_gaps(found)
@@ -58,7 +58,7 @@ def _digest(description: object) -> str:
     return xxhash.xxh3_64_hexdigest(repr(description).encode())
 
 
-def _settle_rates(found: Found, options: RecordingOptions, preprocessing: Preprocessing, events: Events) -> None:
+def _settle_rates(found: Found, options: RecordingOptions, preprocessing: SignalProcessing, events: Events) -> None:
     """--rate wins over a time column, whose unit may be a guess. A header is never wrong about it."""
     notes = []
     for each in found.recordings:
@@ -112,7 +112,7 @@ def _without_rejected(recording: Recording) -> Iterator[Recording]:
         yield recording.part(start, recording.length) if start else recording
 
 
-def _preprocess(found: Found, preprocessing: Preprocessing) -> None:
+def _preprocess(found: Found, preprocessing: SignalProcessing) -> None:
     channels = found.recordings[0].channels
     if preprocessing.reference:
         if sum(map(is_brain, channels)) < 2:
@@ -155,7 +155,7 @@ def _seconds(run: list[Recording]) -> float:
     return sum(each.length for each in run) / (run[0].rate or 1)
 
 
-def _preprocessed(runs: list[list[Recording]], preprocessing: Preprocessing) -> Iterator[Recording]:
+def _preprocessed(runs: list[list[Recording]], preprocessing: SignalProcessing) -> Iterator[Recording]:
     def filtered() -> Iterator[Array]:
         for run in runs:
             values = run[0].signal.read() if len(run) == 1 else np.hstack([each.signal.read() for each in run])

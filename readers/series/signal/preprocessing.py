@@ -20,7 +20,7 @@ _ROOM = 1.02  # a notch's transition bands must lie below half the sampling rate
 
 
 @dataclass(frozen=True)
-class Preprocessing:
+class SignalProcessing:
     """In this order: MNE's default notch and band-pass filters, polyphase resampling, and the reference."""
 
     rate: float | None = None  # of the recordings before resampling, and assumed for those that state none
@@ -42,8 +42,8 @@ class Preprocessing:
             )
 
     @classmethod
-    def of(cls, source: Any) -> "Preprocessing":
-        """From options, or from what a card holds."""
+    def of(cls, source: Any) -> "SignalProcessing":
+        """From options, or from what a config holds."""
         values = source if isinstance(source, dict) else vars(source)
         given = {field.name: values.get(field.name) for field in fields(cls)}
         return cls(**given | {"band": tuple(given["band"] or ()) or None})  # type: ignore[arg-type]

@@ -12,9 +12,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from samestep.readers.series.recording import Array, counted, positions
+from samestep.readers.series.recording import MISSING, Array, counted, positions
 from samestep.readers.series.tables.columns import EXPECTED
-from samestep.readers.series.tables.numbers import MISSING, NUMBER, Numbers
+from samestep.readers.series.tables.numbers import NUMBER, Numbers
 from samestep.readers.tables.delimited import SAMPLE_LINES
 from samestep.readers.tables.table import ROW, OpenTable, column_names, delimited_table, plain_name, to_arrow
 from samestep.utils.decoding import read_lines
@@ -31,17 +31,17 @@ _WORDS_IN_BRACKETS = re.compile(r"[(\[][a-z][^()\[\]]*[)\]]", re.IGNORECASE)
 _SPACED_CELL = re.compile(r"[^,;|\t]+|[-+]?\d+,\d+(e[-+]?\d+)?", re.IGNORECASE)
 
 
-def open_log(path: Path, expected: Sequence[str], notes: list[str]) -> tuple[OpenTable, bool]:
+def open_log(path: Path, encoding: str, expected: Sequence[str], notes: list[str]) -> tuple[OpenTable, bool]:
     """The table, and whether it has a header."""
-    peek = delimited_table(path, _table_lines(path, notes), expected, header=True)
+    peek = delimited_table(path, _table_lines(path, encoding, notes), expected, header=True)
     header = _is_header(peek.columns, _next_cells(peek))
     if not header:
-        bare = delimited_table(path, _table_lines(path, notes), expected, header=False)
+        bare = delimited_table(path, _table_lines(path, encoding, notes), expected, header=False)
         names = list(filter(None, _next_cells(bare)))
         if 0 < len(names) < len(bare.columns) and _is_header(names):
             widths = f"its header has {counted(len(names), 'cell')} and the rows {len(bare.columns)}"
             notes.append(f"warning: {path}: {widths}, so the header is ignored and the columns are numbered.")
-    return delimited_table(path, _table_lines(path, notes), expected, header), header
+    return delimited_table(path, _table_lines(path, encoding, notes), expected, header), header
 
 
 def log_table(path: Path, log: OpenTable, ragged: list[BadExample]) -> pa.Table:
@@ -114,9 +114,9 @@ def _next_cells(table: OpenTable) -> list[str]:
     return next((list(cells.values()) for _, cells in table.rows if isinstance(cells, dict)), [])
 
 
-def _table_lines(path: Path, notes: list[str]) -> Iterator[str]:
+def _table_lines(path: Path, encoding: str, notes: list[str]) -> Iterator[str]:
     """The lines as plain delimited text. Comments become blank lines, so that rows keep their numbers."""
-    lines = read_lines(path)
+    lines = read_lines(path, encoding)
     top = list(islice(lines, SAMPLE_LINES))
     # A comma in `cue (on,off)` is no delimiter.
     top = [_WORDS_IN_BRACKETS.sub(lambda words: words[0].replace(",", " "), line) for line in top]

@@ -6,11 +6,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from samestep.readers.series.recording import Array
+from samestep.readers.series.recording import MISSING, Array
 from samestep.utils.errors import UserError
 
-_DASHES = ("-", "--", "\N{EN DASH}", "\N{EM DASH}")
-MISSING = ("", "?", ".", *_DASHES, "na", "n/a", "n.a.", "nan", "null", "none", "#n/a", "<na>")
 NUMBER = r"^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity|nan)$"
 _EITHER = r"^[-+]?[1-9]\d{0,2}[.,]\d{3}$"  # a fraction or a thousand
 # What only a writer with this decimal mark produces, once the cells that read both ways are set aside.

@@ -15,8 +15,9 @@ import pyarrow.compute as pc
 from samestep.readers.series.formats.archive import read_ucr, starts_with_classes, without_padding
 from samestep.readers.series.options import RecordingOptions
 from samestep.readers.series.recording import (
+    MISSING,
+    Annotation,
     Array,
-    Event,
     Found,
     Recording,
     Signal,
@@ -25,6 +26,7 @@ from samestep.readers.series.recording import (
     listed,
     positions,
 )
+from samestep.readers.series.signal.channels import split_names
 from samestep.readers.series.signal.events import Events, marked
 from samestep.readers.series.tables.clock import seconds_in_unit, times_of_day, timing
 from samestep.readers.series.tables.columns import (
@@ -36,7 +38,7 @@ from samestep.readers.series.tables.columns import (
     looks_like_a_class,
 )
 from samestep.readers.series.tables.logs import event_rows, log_table, open_log, without_margins
-from samestep.readers.series.tables.numbers import MISSING, Numbers, read_numbers
+from samestep.readers.series.tables.numbers import Numbers, read_numbers
 from samestep.readers.series.targets import TARGET, are_targets, target_column
 from samestep.readers.splits.names import split_in
 from samestep.readers.tables.table import (
@@ -58,18 +60,18 @@ def read_samples(path: Path, options: RecordingOptions, alone: bool) -> Found:
     expected = [*EXPECTED, *options.channels, *options.id_column, options.label_column or "label"]
     found, ragged = Found(), list[BadExample]()
     if path.suffix.lower() in (*JSON_SUFFIXES, *PARQUET_SUFFIXES):
-        log, header, table = OpenTable([], iter(())), True, read_table(path, bad=ragged)
+        log, header, table = OpenTable([], iter(())), True, read_table(path, bad=ragged, encoding=options.encoding)
     else:
-        log, header = open_log(path, expected, found.notes)
+        log, header = open_log(path, options.encoding, expected, found.notes)
         named = options.label_column or options.time_column or options.events
         has_roles = named or (options.id_column and not options.labels)
         if not header and options.layout != "long" and not has_roles:
             archive_name = path.suffix.lower() in (".tsv", ".txt") and path.stem.endswith(("_TRAIN", "_TEST"))
             if options.layout == "rows" or archive_name:
-                return read_ucr(path)
-            if (alone or split_in(path.stem)) and starts_with_classes(path):
+                return read_ucr(path, options.encoding)
+            if (alone or split_in(path.stem)) and starts_with_classes(path, options.encoding):
                 found.notes.append(f"{path}: each row is read as a class and a recording. If not, add --layout long.")
-                found.add(read_ucr(path))
+                found.add(read_ucr(path, options.encoding))
                 return found
         table = log_table(path, log, ragged)
     if not len(table):
@@ -81,7 +83,7 @@ def read_samples(path: Path, options: RecordingOptions, alone: bool) -> Found:
         table = without_margins(table, roles.rest, found.notes)
     columns = {name: _decoded(table[name]) for name in roles.rest}
     numbers = read_numbers(columns, options.decimal, log.delimiter, str(path))
-    reader = _Reader(str(path), table, roles, numbers, found)
+    reader = _SampleTable(str(path), table, roles, numbers, found)
     if options.layout == "rows" or (options.layout == "auto" and alone and reader.has_whole_rows()):
         found.skipped += ragged
         reader.read_rows()
@@ -95,7 +97,7 @@ def _decoded(column: Any) -> Any:
     return column.cast(column.type.value_type) if pa.types.is_dictionary(column.type) else column
 
 
-class _Reader:
+class _SampleTable:
     def __init__(self, file: str, table: pa.Table, roles: Roles, numbers: dict[str, Numbers], found: Found) -> None:
         self.file, self.table, self.roles, self.numbers, self.found = file, table, roles, numbers, found
         self.lines = table[ROW].to_numpy()
@@ -179,7 +181,7 @@ class _Reader:
 
     def _channels(self, rows: Array, chosen: tuple[str, ...]) -> tuple[list[str], str | None]:
         """The columns that hold signals, and the one that orders the rows."""
-        wanted = {plain_name(name) for each in chosen for name in ([each] if each in self.numbers else each.split(","))}
+        wanted = set(map(plain_name, split_names(chosen, self.numbers)))
         times = [self.roles.time] if self.roles.time else []
         for index, (name, each) in enumerate(self.numbers.items()):
             dated = pa.types.is_temporal(self.table[name].type)
@@ -288,7 +290,7 @@ class _Reader:
         self.found.recordings.append(Recording(signal, names, self.file, id, label, self.groups[index], row, offset))
 
 
-def _marked_rows(markers: Array, is_event_row: Array, rows: Array) -> tuple[Event, ...]:
+def _marked_rows(markers: Array, is_event_row: Array, rows: Array) -> tuple[Annotation, ...]:
     """A marker on a row of its own belongs to the next sample."""
     before = np.cumsum(~is_event_row[rows]) - ~is_event_row[rows]
     return tuple(each._replace(onset=int(before[int(each.onset)])) for each in marked(markers[rows]))

@@ -9,52 +9,57 @@ import torch
 from samestep.readers.series.recording import Array
 from samestep.readers.series.signal.windows import Windows
 from samestep.readers.splits.hold_out import stratified_folds, stratified_hold_out
-from samestep.tasks.series.closed_form.ridge import Sample, in_several_units
-from samestep.tasks.series.data import Examples
+from samestep.tasks.series.closed_form.ridge import Sample, in_several_cv_groups
+from samestep.tasks.series.data import WindowDataset
 
 _VALUES = 1 << 16  # a window with more values than this counts as several
 _STRETCHES, _FOLDS = 10, 5
 
 
 @dataclass
-class Units:
-    """Each window's class and unit. A unit is a group, a recording or, where those are too few, a stretch of time."""
+class CvGroups:
+    """Each window's class and CV group: a --group, a recording or, where those are too few, a stretch of time."""
 
     labels: Array
     numbers: Array
     kind: str
 
     @classmethod
-    def of(cls, examples: Examples) -> "Units":
-        windows = examples.windows
-        labels = examples.labels[windows.owners]
+    def of(cls, examples: WindowDataset) -> "CvGroups":
+        windows, labels = examples.windows, examples.labels
         recordings = _numbered((each.file, each.id) for each in windows.recordings)[windows.owners]
         choices = [
             cls(labels, groups_of(windows), "group"),
             cls(labels, recordings, "recording"),
             cls(labels, _stretches(windows, recordings * (labels.max() + 1) + labels), "stretch of time"),
         ]
-        # A target may be constant in a unit, and one other unit then says nothing about it.
-        least = 3 if examples.card.target else 2
+        # A target may be constant in a CV group, and one other CV group then says nothing about it.
+        least = 3 if examples.config.target else 2
         coverage = [each.judged.mean() * (each.numbers.max() + 1 >= least) for each in choices]
         return next(each for each, own in zip(choices, coverage, strict=True) if own >= 0.8 * max(coverage))
 
     @property
     def judged(self) -> Array:
-        return in_several_units(torch.from_numpy(self.labels), torch.from_numpy(self.numbers)).numpy()
+        return in_several_cv_groups(torch.from_numpy(self.labels), torch.from_numpy(self.numbers)).numpy()
 
     def held_out(self, fraction: float, seed: int) -> Array:
-        """Marks the windows of about `fraction` of the units. The others still have every class."""
+        """Marks the windows of about `fraction` of the CV groups. The others still have every class."""
         pairs, places = np.unique(np.stack([self.numbers, self.labels], 1), axis=0, return_inverse=True)
         return stratified_hold_out(pairs[:, :1].tolist(), list(map(str, pairs[:, 1])), fraction, seed)[places]
 
-    def sample(self, examples: Examples, chosen: Array, class_weights: Array, seed: int) -> Sample:
+    def sample(self, examples: WindowDataset, chosen: Array, class_weights: Array, seed: int) -> Sample:
         """A class weighs as much as in all of the training data, however many of its windows were chosen."""
-        labels, units = self.labels[chosen], self.numbers[chosen]
+        labels, cv_groups = self.labels[chosen], self.numbers[chosen]
         weights = class_weights[labels] * np.bincount(self.labels)[labels] / np.bincount(labels)[labels]
-        targets = examples.targets[chosen, None] if examples.card.target else np.eye(len(class_weights))[labels]
-        folds = stratified_folds(units[:, None].tolist(), labels.tolist(), _FOLDS, seed)
-        columns = (targets.astype(float), weights / weights.mean(), units, folds, groups_of(examples.windows)[chosen])
+        targets = examples.targets[chosen, None] if examples.config.target else np.eye(len(class_weights))[labels]
+        folds = stratified_folds(cv_groups[:, None].tolist(), labels.tolist(), _FOLDS, seed)
+        columns = (
+            targets.astype(float),
+            weights / weights.mean(),
+            cv_groups,
+            folds,
+            groups_of(examples.windows)[chosen],
+        )
         return Sample(*map(torch.from_numpy, columns))
 
 
@@ -67,12 +72,12 @@ def has_groups(windows: Windows) -> bool:
     return bool(2 <= groups_of(windows).max() + 1 <= len(windows) / 2)
 
 
-def choose_windows(examples: Examples, most: int, seed: int) -> Array:
+def choose_windows(examples: WindowDataset, most: int, seed: int) -> Array:
     """At most `most`, and fewer where they are very large. Classes take turns, so a rare one keeps all of its own."""
     windows = examples.windows
     order = np.random.default_rng(seed).permutation(len(windows))
-    labels = examples.labels[windows.owners[order]] * bool(examples.card.classes)
-    values = len(examples.card.channels) * int(windows.lengths.max())
+    labels = examples.labels[order] * bool(examples.config.classes)
+    values = len(examples.config.channels) * int(windows.lengths.max())
     count = min(most, max(most * _VALUES // values, 4 * (labels.max() + 1)))
     return np.sort(order[np.argsort(_ranks(labels), kind="stable")[:count]])
 

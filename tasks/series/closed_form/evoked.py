@@ -18,7 +18,7 @@ from samestep.tasks.series.closed_form.spatial import (
     tangent_vectors,
     whitening,
 )
-from samestep.tasks.series.config import Card
+from samestep.tasks.series.config import ModelConfig
 
 MOST_RESPONSES = 16  # xDAWN filters, of all classes together
 _WAVEFORM_POINTS = 32
@@ -27,8 +27,8 @@ _WAVEFORM_POINTS = 32
 class Waveforms(Spatial):
     """The signal at a few points in time, whitened by the window's own covariance so that an artefact is no louder."""
 
-    def __init__(self, card: Card, length: int) -> None:
-        super().__init__(card, length)
+    def __init__(self, config: ModelConfig, length: int) -> None:
+        super().__init__(config, length)
         self.points = min(length, _WAVEFORM_POINTS)
         self.size = self.count * self.points
 

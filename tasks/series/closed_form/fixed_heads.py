@@ -20,7 +20,7 @@ from samestep.tasks.series.closed_form.ridge import (
 from samestep.tasks.series.closed_form.spatial import Covariances, RelativeSpectra, Spatial, Spectra
 from samestep.tasks.series.closed_form.symmetry import SYMMETRIC, Symmetric, has_sides
 from samestep.tasks.series.closed_form.within import Rhythms, WithinGroups
-from samestep.tasks.series.config import Card
+from samestep.tasks.series.config import ModelConfig
 from samestep.tasks.series.signals import Visible
 
 _PLAIN: dict[str, type[Spatial | Spectra]] = {
@@ -37,19 +37,23 @@ class Features(nn.Module):
     measure: Filters | Spatial | Spectra | Rhythms | Symmetric
     projection: Xdawn | WithinGroups | None
 
-    def __init__(self, name: str, card: Card) -> None:
+    def __init__(self, name: str, config: ModelConfig) -> None:
         super().__init__()
         if name in ("filters", "slopes"):
             bank = Filters if name == "filters" else Slopes
-            self.measure = bank(len(card.channels), card.bank_length, card.kernel_groups, card.hop)
+            self.measure = bank(len(config.channels), config.bank_length, config.kernel_groups, config.hop)
             self.projection = None
         elif name == "evoked":
-            self.measure = Epochs(card, card.bank_length)
-            self.projection = Xdawn(self.measure, card.outputs)
+            self.measure = Epochs(config, config.bank_length)
+            self.projection = Xdawn(self.measure, config.outputs)
         else:
             plain = name.removeprefix(SYMMETRIC)
-            measure = Rhythms(card, card.within_length) if plain == "within" else _PLAIN[plain](card, card.bank_length)
-            self.measure = measure if name == plain else Symmetric(measure, card)
+            measure = (
+                Rhythms(config, config.within_length)
+                if plain == "within"
+                else _PLAIN[plain](config, config.bank_length)
+            )
+            self.measure = measure if name == plain else Symmetric(measure, config)
             self.projection = WithinGroups(measure.size) if plain == "within" else None
         self.size = (self.projection or self.measure).size
         self.is_pretrained = False
@@ -67,10 +71,10 @@ class Features(nn.Module):
         return measured
 
 
-def pretrained_features(card: Card) -> nn.ModuleDict:
+def pretrained_features(config: ModelConfig) -> nn.ModuleDict:
     """Those that need groups and no labels, so that pre-training can learn them."""
-    names = ["within", *[f"{SYMMETRIC}within"] * has_sides(card)] if card.within_length else []
-    return nn.ModuleDict({name: Features(name, card) for name in names})
+    names = ["within", *[f"{SYMMETRIC}within"] * has_sides(config)] if config.within_length else []
+    return nn.ModuleDict({name: Features(name, config) for name in names})
 
 
 class Head(nn.Module):
@@ -82,14 +86,14 @@ class Head(nn.Module):
     coefficients: Tensor
     intercept: Tensor
 
-    def __init__(self, name: str, card: Card) -> None:
+    def __init__(self, name: str, config: ModelConfig) -> None:
         super().__init__()
-        self.features = Features(name, card)
+        self.features = Features(name, config)
         self.register_buffer("centre", torch.zeros(self.features.size))
         self.register_buffer("gain", torch.ones(()))
-        self.register_buffer("landmarks", torch.zeros(card.landmarks, self.features.size, dtype=torch.float16))
-        self.register_buffer("coefficients", torch.zeros(card.landmarks, card.outputs))
-        self.register_buffer("intercept", torch.zeros(1, card.outputs))
+        self.register_buffer("landmarks", torch.zeros(config.landmarks, self.features.size, dtype=torch.float16))
+        self.register_buffer("coefficients", torch.zeros(config.landmarks, config.outputs))
+        self.register_buffer("intercept", torch.zeros(1, config.outputs))
 
     def forward(self, window: Visible) -> Tensor:
         features = self.features(window).to(self.centre.dtype).to(self.centre.device)
@@ -97,7 +101,7 @@ class Head(nn.Module):
         return kernel @ self.coefficients + self.intercept
 
     def fit(self, window: Visible, sample: Sample, seed: int, device: torch.device) -> Tensor | None:
-        """Returns each window's prediction from the other units, at the penalty that makes those best."""
+        """Returns each window's prediction from the other CV groups, at the penalty that makes those best."""
         features, is_judged, held_out = self.features, bool(sample.judged.any()), None
         measured = features(window) if features.is_pretrained else features.fit(window, sample, seed, device)
         if features.projection and not features.is_pretrained:
@@ -107,7 +111,7 @@ class Head(nn.Module):
             measured = features.projection(measured)
         ridge = self._ridge(measured, sample)
         if is_judged and held_out is None:
-            held_out = ridge.held_out(sample.units)
+            held_out = ridge.held_out(sample.cv_groups)
         best = USUAL_PENALTY if held_out is None else int(sample.error(held_out).argmin())
         for buffer, solutions in zip((self.coefficients, self.intercept), ridge.solutions(), strict=True):
             buffer.copy_(solutions[best])
@@ -137,19 +141,19 @@ class Head(nn.Module):
 
 
 class FixedHeads(nn.Module):
-    """A head for each of the card's features, and their weighted sum: logits, or the standardised target."""
+    """A head for each of the config's features, and their weighted sum: logits, or the standardised target."""
 
     weights: Tensor
     scale: Tensor
     scores: Tensor
 
-    def __init__(self, card: Card) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.classifies = not card.target
-        self.heads = nn.ModuleDict({name: Head(name, card) for name in card.features})
+        self.classifies = not config.target
+        self.heads = nn.ModuleDict({name: Head(name, config) for name in config.features})
         self.register_buffer("weights", torch.full((len(self.heads),), 1 / len(self.heads)))
         self.register_buffer("scale", torch.tensor(USUAL_SCALE if self.classifies else 1.0))
-        # On held-out units, for each head and then their mix: the accuracy under the class weights, or R².
+        # On held-out CV groups, for each head and then their mix: the accuracy under the class weights, or R².
         self.register_buffer("scores", torch.full((len(self.heads) + 1,), 0.0))
 
     def forward(self, window: Visible) -> Tensor:
@@ -161,7 +165,7 @@ class FixedHeads(nn.Module):
         return (head for head in self.heads.values() if isinstance(head, Head))
 
     def fit(self, window: Visible, sample: Sample, seed: int, device: torch.device) -> Tensor:
-        """Returns what `forward` would give for each window had its unit been held out."""
+        """Returns what `forward` would give for each window had its CV group been held out."""
         fitted = [head.fit(window, sample, seed + number, device) for number, head in enumerate(self.each())]
         held_out = [each for each in fitted if each is not None]
         if not held_out:

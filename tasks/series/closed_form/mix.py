@@ -1,4 +1,4 @@
-"""The mix of the transformer and the fixed heads. The transformer's share of it is learned on held-out units."""
+"""The mix of the transformer and the fixed heads. The transformer's share of it is learned on held-out CV groups."""
 
 import math
 
@@ -32,9 +32,9 @@ def prior_share(held_out: Tensor, is_pretrained: bool) -> float:
 
 
 class Mix(nn.Module):
-    """For `steps` steps, some units train the share and not the transformer. Their windows are worth `examples`.
+    """For `steps` steps, some CV groups train the share and not the transformer. Their windows are worth `examples`.
 
-    The fixed heads' predictions for those windows were made without their units too, so neither side knows them.
+    The fixed heads' predictions for those windows were made without their CV groups too, so neither side knows them.
     """
 
     def __init__(self, fixed: FixedHeads, examples: float = 0, steps: int = 0, prior: float = _PRIOR_SHARE) -> None:

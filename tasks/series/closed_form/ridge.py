@@ -1,6 +1,6 @@
-"""Kernel ridge regression, its exact predictions for held-out units, and the weights of several such heads.
+"""Kernel ridge regression, its exact predictions for held-out CV groups, and the weights of several such heads.
 
-A unit is what is held out together: a person, a recording or a stretch of time. All of this is float64, on the host.
+A CV group is held out together: a person, a recording or a stretch of time. All of this is float64, on the host.
 """
 
 import math
@@ -27,8 +27,8 @@ class Sample:
 
     targets: Tensor  # [windows, outputs]: one-hot classes, or the standardised target
     weights: Tensor  # with a mean of 1
-    units: Tensor
-    folds: Tensor  # a few sets of units, for the heads that must be fitted again to hold one out
+    cv_groups: Tensor
+    folds: Tensor  # a few sets of CV groups, for the heads that must be fitted again to hold one out
     groups: Tensor  # --group, by number
 
     def select(self, rows: Tensor) -> "Sample":
@@ -36,8 +36,8 @@ class Sample:
 
     @property
     def judged(self) -> Tensor:
-        """The weights of the windows that can be predicted without their unit, and 0 for the others."""
-        return self.weights * in_several_units(self.targets.argmax(1), self.units)
+        """The weights of the windows that can be predicted without their CV group, and 0 for the others."""
+        return self.weights * in_several_cv_groups(self.targets.argmax(1), self.cv_groups)
 
     def error(self, predictions: Tensor) -> Tensor:
         """The mean squared error of each of [..., windows, outputs]."""
@@ -51,15 +51,15 @@ class Sample:
         return (predictions.argmax(-1) == self.targets.argmax(1)).double() @ self.judged / self.judged.sum()
 
 
-def in_several_units(labels: Tensor, units: Tensor) -> Tensor:
-    """For each window, whether its class also occurs in another unit."""
-    pairs = torch.unique(labels * (units.max() + 1) + units)
-    return torch.bincount(pairs // (units.max() + 1))[labels] > 1
+def in_several_cv_groups(labels: Tensor, cv_groups: Tensor) -> Tensor:
+    """For each window, whether its class also occurs in another CV group."""
+    pairs = torch.unique(labels * (cv_groups.max() + 1) + cv_groups)
+    return torch.bincount(pairs // (cv_groups.max() + 1))[labels] > 1
 
 
-def independent_examples(units: Tensor) -> float:
-    """Roughly what these windows are worth as evidence, since those of one unit resemble each other."""
-    counts = torch.bincount(units)
+def independent_examples(cv_groups: Tensor) -> float:
+    """Roughly what these windows are worth as evidence, since those of one CV group resemble each other."""
+    counts = torch.bincount(cv_groups)
     return float(torch.minimum(counts, 2 * counts.sqrt()).sum())
 
 
@@ -73,7 +73,7 @@ class Ridge:
         centred = kernel - means - means[:, None] + means @ self.shares
         variances, vectors = torch.linalg.eigh(self.roots[:, None] * centred * self.roots)
         self.penalties = PENALTIES * variances.mean().clamp(min=1e-9)
-        # Without the intercept's direction. With it, centring would tell each held-out unit the others' mean.
+        # Without the intercept's direction. With it, centring would tell each held-out CV group the others' mean.
         intercept = self.shares.sqrt()
         self.vectors = vectors - intercept[:, None] * (intercept @ vectors)
         self.gains = 1 / (variances.relu() + self.penalties[:, None])  # [penalties, windows]
@@ -84,10 +84,10 @@ class Ridge:
         coefficients = self.roots[:, None] * self.duals
         return coefficients, self.shares[None] @ (self.targets - self.kernel @ coefficients)
 
-    def held_out(self, units: Tensor) -> Tensor:
-        """[penalties, windows, outputs]: what a fit without each window's unit predicts for it."""
+    def held_out(self, cv_groups: Tensor) -> Tensor:
+        """[penalties, windows, outputs]: what a fit without each window's CV group predicts for it."""
         predictions = self.targets.repeat(len(PENALTIES), 1, 1)
-        for rows in units.argsort(stable=True).split(units.unique(return_counts=True)[1].tolist()):
+        for rows in cv_groups.argsort(stable=True).split(cv_groups.unique(return_counts=True)[1].tolist()):
             own = self.vectors[rows]
             blocks = torch.stack([(own * gains) @ own.T for gains in self.gains])
             predictions[:, rows] -= torch.linalg.solve(blocks, self.duals[:, rows]) / self.roots[rows, None]
@@ -104,7 +104,7 @@ def mixing_weights(predictions: Sequence[Tensor], sample: Sample) -> Tensor:
     errors = sample.error(stacked) + 1e-6
     prior = (-_SHARPNESS * errors.log()).softmax(0)
     residuals = ((stacked - sample.targets) * (judged / judged.sum() / errors.min()).sqrt()[:, None]).flatten(1)
-    pull = math.sqrt(_PRIOR_EXAMPLES / independent_examples(sample.units[judged > 0])) * (
+    pull = math.sqrt(_PRIOR_EXAMPLES / independent_examples(sample.cv_groups[judged > 0])) * (
         torch.eye(len(prior)) - prior[:, None]
     )
     # Both terms are linear in the weights, so a row of ones finds the best ones up to a factor.

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from samestep.tasks.series.config import Card
+from samestep.tasks.series.config import ModelConfig
 
 SHRINKAGE = 0.02
 TAPER = 0.125  # of a window, at each end
@@ -51,12 +51,12 @@ def tangent_vectors(covariances: Tensor, whitener: Tensor) -> Tensor:
     return (logs[..., rows, columns] * torch.where(rows == columns, 1, math.sqrt(2))).flatten(1)
 
 
-def band_edges(card: Card, length: int, ratio: float, narrowest: int) -> list[int]:
+def band_edges(config: ModelConfig, length: int, ratio: float, narrowest: int) -> list[int]:
     """Bins of a Fourier transform of `length`: each edge is `ratio` times the one before, or `narrowest` more.
 
     The bands keep to --band. What a filter has left outside it is tiny, but a logarithm would make it count.
     """
-    low, high = (each * length / card.rate for each in card.preprocessing.band or (0, 0)) if card.rate else (0, 0)
+    low, high = (each * length / config.rate for each in config.preprocessing.band or (0, 0)) if config.rate else (0, 0)
     last = min(length // 2, math.floor(high) if high else length)
     first, edges = min(max(1, math.ceil(low)), last), [last + 1]
     while (edge := min(round(edges[-1] / ratio), edges[-1] - narrowest)) >= first + narrowest / 2:
@@ -91,10 +91,10 @@ class Spatial(nn.Module):
     components: Tensor
     size: int
 
-    def __init__(self, card: Card, length: int) -> None:
+    def __init__(self, config: ModelConfig, length: int) -> None:
         super().__init__()
-        self.length, self.count = length, min(len(card.channels), _MOST_COMPONENTS)
-        self.register_buffer("components", torch.eye(self.count, len(card.channels)))
+        self.length, self.count = length, min(len(config.channels), _MOST_COMPONENTS)
+        self.register_buffer("components", torch.eye(self.count, len(config.channels)))
 
     def adapt(self, values: Tensor, inside: Tensor, seed: int, device: torch.device) -> Tensor:
         """Set the buffers from these windows, without their labels, and return their features."""
@@ -116,10 +116,10 @@ class Covariances(Spatial):
 
     whitener: Tensor
 
-    def __init__(self, card: Card, length: int) -> None:
-        super().__init__(card, length)
+    def __init__(self, config: ModelConfig, length: int) -> None:
+        super().__init__(config, length)
         # A band needs about as many Fourier coefficients as there are channels, and has two for each bin.
-        self.edges = band_edges(card, length, math.sqrt(2), max(4, math.ceil(self.count / 2)))
+        self.edges = band_edges(config, length, math.sqrt(2), max(4, math.ceil(self.count / 2)))
         self.size = (len(self.edges) - 1) * math.comb(self.count + 1, 2)
         self.register_buffer("whitener", torch.eye(self.count).repeat(len(self.edges) - 1, 1, 1))
 
@@ -148,11 +148,11 @@ class Spectra(nn.Module):
     centre: Tensor
     spread: Tensor
 
-    def __init__(self, card: Card, length: int) -> None:
+    def __init__(self, config: ModelConfig, length: int) -> None:
         super().__init__()
-        self.length, self.edges = length, band_edges(card, length, 2**0.25, 2)
-        self.rereferences = len(card.channels) > 2
-        self.size = (len(self.edges) - 1) * len(card.channels) * (1 + self.rereferences)
+        self.length, self.edges = length, band_edges(config, length, 2**0.25, 2)
+        self.rereferences = len(config.channels) > 2
+        self.size = (len(self.edges) - 1) * len(config.channels) * (1 + self.rereferences)
         self.register_buffer("centre", torch.zeros(self.size))
         self.register_buffer("spread", torch.ones(self.size))
 

@@ -6,21 +6,21 @@ from torch import Tensor, nn
 from samestep.readers.series.signal.electrodes import mirrored
 from samestep.tasks.series.closed_form.spatial import Spatial, Spectra
 from samestep.tasks.series.closed_form.within import Rhythms
-from samestep.tasks.series.config import Card
+from samestep.tasks.series.config import ModelConfig
 
 SYMMETRIC = "symmetric_"
 
 
-def has_sides(card: Card) -> bool:
-    return mirrored(card.channels) != list(range(len(card.channels)))
+def has_sides(config: ModelConfig) -> bool:
+    return mirrored(config.channels) != list(range(len(config.channels)))
 
 
 class Symmetric(nn.Module):
     """The mean of a measure of the window, and of the window with each electrode and its twin swapped."""
 
-    def __init__(self, measure: Spatial | Spectra | Rhythms, card: Card) -> None:
+    def __init__(self, measure: Spatial | Spectra | Rhythms, config: ModelConfig) -> None:
         super().__init__()
-        self.measure, self.size, self.twins = measure, measure.size, mirrored(card.channels)
+        self.measure, self.size, self.twins = measure, measure.size, mirrored(config.channels)
 
     def forward(self, values: Tensor, inside: Tensor) -> Tensor:
         return _mean_of_halves(self.measure(*self._with_mirror_images(values, inside)))

@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 from samestep.tasks.series.closed_form.ridge import Sample
 from samestep.tasks.series.closed_form.spatial import FLOOR, Covariances, Spectra, host
-from samestep.tasks.series.config import Card
+from samestep.tasks.series.config import ModelConfig
 
 _SIZE = 64
 _DAMPED = 10  # principal components
@@ -19,9 +19,9 @@ class Rhythms(nn.Module):
 
     gains: Tensor
 
-    def __init__(self, card: Card, length: int) -> None:
+    def __init__(self, config: ModelConfig, length: int) -> None:
         super().__init__()
-        self.covariances, self.spectra = Covariances(card, length), Spectra(card, length)
+        self.covariances, self.spectra = Covariances(config, length), Spectra(config, length)
         self.size = self.covariances.size + self.spectra.size
         self.register_buffer("gains", torch.ones(2))
 

@@ -2,23 +2,33 @@
 
 import json
 import shutil
-from collections.abc import Callable, Hashable, Set
+from collections.abc import Callable, Hashable, Sequence, Set
 from dataclasses import asdict, dataclass
 from itertools import count
 from pathlib import Path
 from typing import Any, TypeVar
 
-import yaml
 from accelerate import Accelerator
 
-from samestep.engine import start_run, starting_model
-from samestep.engine.toolkit import borrowed_globals, describe_values, different_run, on_main, run_folder, write_config
-from samestep.tasks.series.cross_validation import leakage as exposure
+from samestep.engine import Event, start_run, starting_model
+from samestep.engine.toolkit import (
+    Callback,
+    borrowed_globals,
+    describe_values,
+    different_run,
+    on_main,
+    plain_options,
+    run_folder,
+    stored_options,
+    write_config,
+)
+from samestep.tasks.series.cross_validation import leakage
 from samestep.tasks.series.options import FoldOptions, SeriesOptions
-from samestep.tasks.series.splits import Splits
+from samestep.tasks.series.splits import WindowSplits
 from samestep.utils.errors import UserError
 from samestep.utils.files import checksum, read_json, write_if_changed
 from samestep.utils.logger import Logger
+from samestep.utils.options import rules_of
 from samestep.utils.options.parsing import parse_options
 from samestep.utils.outputs import check_outputs, claim_run_files
 from samestep.utils.saved import WEIGHTS
@@ -34,15 +44,15 @@ _OF_THE_LAUNCH = ("num_workers", "mixed_precision", "bitwise", "deterministic", 
 @dataclass
 class Fold:
     folder: Path
-    splits: Splits
+    splits: WindowSplits
     source: Path | None  # the model that it started from
 
 
 def cross_validate(
     args: FoldOptions,
-    splits: Splits,
+    splits: WindowSplits,
     logger: Logger,
-    finetune: Callable[[Any, Splits, Accelerator, Logger], None],
+    finetune: Callable[[Any, WindowSplits, Accelerator, Logger, Sequence[Callback]], None],
     pretrain: Callable[[Any, Set[Hashable]], None],
     pretrain_options: type[SeriesOptions],
 ) -> list[Fold]:
@@ -52,21 +62,26 @@ def cross_validate(
     pretraining = _pretraining(args, pretrain_options) if args.repeat_pretraining else None
     on_main(accelerator, lambda: _open(args, parts, logger), f"write to {logger.folder}")
 
-    def run(number: int, part: Splits) -> Fold:
+    def keep_options(event: Event) -> None:
+        """Once a fold has accepted changed options, a resume must find them in the run's own folder."""
+        if event.kind == "save" and event.is_main:
+            write_config(args, logger.folder)
+
+    def run(number: int, part: WindowSplits) -> Fold:
         repeated = _inside(pretraining, f"pretrain-{number}", args) if pretraining else None
         start = repeated.checkpoint_dir if repeated else args.pretrained_weights
         own = _inside(args, f"fold-{number}", test_data=(), pretrained_weights=start)
         folder, title = Path(own.checkpoint_dir).expanduser(), f"Fold {number} of {args.folds}"
-        mark, state = folder / _FINISHED, _describe(args, pretraining, part)
-        if on_main(accelerator, lambda: _is_finished(mark, state), f"read {folder}"):
+        mark, state = folder / _FINISHED, _describe(args, part)
+        if on_main(accelerator, lambda: _is_finished(mark, state, own, repeated), f"read {folder}"):
             logger.log_messages(f"{title} is finished.")
             return Fold(folder, part, starting_model(own))
         logger.log_messages(f"\n{title}, in {folder}")
         if repeated:
-            pretrain(repeated, set().union(*exposure.traces(part.test.recordings)))
+            pretrain(repeated, set().union(*leakage.traces(part.test.recordings)))
         fold_accelerator, fold_logger = start_run(own)
         part.report(fold_logger)
-        finetune(own, part, fold_accelerator, fold_logger)
+        finetune(own, part, fold_accelerator, fold_logger, [keep_options])
         on_main(accelerator, lambda: write_if_changed(mark, json.dumps(state) + "\n"), f"write {mark}")
         return Fold(folder, part, starting_model(own))
 
@@ -109,13 +124,12 @@ def _pretraining(args: FoldOptions, kind: type[SeriesOptions]) -> SeriesOptions:
     return options.with_values(**changes, val_data=(), test_data=(), group=args.group or options.group)
 
 
-def _open(args: FoldOptions, parts: list[Splits], logger: Logger) -> None:
+def _open(args: FoldOptions, parts: list[WindowSplits], logger: Logger) -> None:
     folder = logger.folder
     check_outputs("--checkpoint_dir", [folder / FOLDS], [*args.train_data, *filter(None, [starting_model(args)])])
-    config = folder / "config.yaml"
-    if args.start_epoch is None and run_folder.list_checkpoints(folder) and config.exists():
+    if args.start_epoch is None and run_folder.list_checkpoints(folder):
         # The run's own model would be refused too, but only after all of the folds.
-        before = yaml.safe_load(config.read_bytes()).get("folds", args.folds)
+        before = stored_options(folder).get("folds", args.folds)
         if before != args.folds:
             raise different_run(folder, f"--folds was {before} and is now {args.folds}")
     claim_run_files(folder, _FILES)
@@ -142,19 +156,25 @@ def _set_aside(logger: Logger) -> None:
     (folder / run_folder.RESULTS).unlink(missing_ok=True)
 
 
-def _describe(args: FoldOptions, pretraining: SeriesOptions | None, part: Splits) -> dict[str, str]:
+def _describe(args: FoldOptions, part: WindowSplits) -> dict[str, str]:
     source = starting_model(args)
-    options = [asdict(each) | dict.fromkeys(("config", "start_epoch", "refit")) for each in (args, pretraining) if each]
     return {
-        "options": describe_values([json.dumps(options, default=str)]),
         "data": describe_values([each.fingerprint for each in (part.train, *part.scored.values())]),
         "start": checksum(source / WEIGHTS) if source else "",
     }
 
 
-def _is_finished(mark: Path, state: dict[str, str]) -> bool:
+def _is_finished(mark: Path, state: dict[str, str], *runs: SeriesOptions | None) -> bool:
     """A short cut past building the model. After any change, the fold's run itself decides what that means."""
-    if read_json(mark) == state and mark.with_name(run_folder.RESULTS).exists():
+    is_unchanged = state.items() <= read_json(mark).items() and all(map(_has_its_options, filter(None, runs)))
+    if is_unchanged and mark.with_name(run_folder.RESULTS).exists():
         return True
     mark.unlink(missing_ok=True)
     return False
+
+
+def _has_its_options(run: SeriesOptions) -> bool:
+    """An option that did not exist when the run was stored is no change."""
+    stored, rules, now = stored_options(Path(run.checkpoint_dir).expanduser()), rules_of(run), plain_options(run)
+    compared = [name for name in now if name in stored and rules[name].resume != "once" and name != "refit"]
+    return bool(compared) and all(stored[name] == now[name] for name in compared)

@@ -13,13 +13,13 @@ from samestep.utils.outputs import claim_run_files
 
 # It names local files, so it lies in the run folder, and not in a model that may be shared.
 RECORD = "trained_on.json"
-Tie = tuple[str, ...]
+GroupKey = tuple[str, ...]
 
 
-def ties(recordings: Sequence[Recording]) -> list[list[Tie]]:
+def group_keys(recordings: Sequence[Recording]) -> list[list[GroupKey]]:
     """Recordings that share any of these stay on one side of a split: stretches, copies and a subject's recordings."""
     paths = {file: str(Path(file).resolve()) for file in {each.file for each in recordings}}
-    found: list[list[Tie]] = [[("recording", paths[each.file], each.id)] for each in recordings]
+    found: list[list[GroupKey]] = [[("recording", paths[each.file], each.id)] for each in recordings]
     for own, each in zip(found, recordings, strict=True):
         own += [("content", each.digest)] if each.offset is None else []
         own += [("content", each.family)] if each.family else []
@@ -28,25 +28,25 @@ def ties(recordings: Sequence[Recording]) -> list[list[Tie]]:
 
 
 def traces(recordings: Sequence[Recording]) -> list[set[Hashable]]:
-    """How another run may know each recording: by its ties, or as part of a file that it did not divide by id."""
-    return [{*own, (*own[0][:2], "")} for own in ties(recordings)]
+    """How another run may know each recording: by its group keys, or as part of a file that it did not divide by id."""
+    return [{*own, (*own[0][:2], "")} for own in group_keys(recordings)]
 
 
 def write_record(recordings: Iterable[Recording], source: Path | None, group: str | None, logger: Logger) -> None:
     """`source` is the model that the run started from, whose own record is kept too."""
     if logger.is_main:
-        own = {tie for each in ties(list(recordings)) for tie in each}
+        own = {key for each in group_keys(list(recordings)) for key in each}
         claim_run_files(logger.folder, [RECORD])
-        record = {"group": group, "ties": sorted(own | _ties_in(_read(source)))}
+        record = {"group": group, "ties": sorted(own | _keys_in(_read(source)))}
         write_if_changed(logger.folder / RECORD, json.dumps(record) + "\n")
 
 
 def seen_by(source: Path, recordings: Sequence[Recording], group: str | None) -> list[str] | None:
     """The groups, or else recordings, that the model in `source` was trained on. None if its record cannot tell."""
     record = _read(source)
-    seen = _ties_in(record)
+    seen = _keys_in(record)
     # Its run may have had no --group, or another one.
-    by_path = [group_by_path(group, tie[1]) for tie in seen if tie[0] == "recording"]
+    by_path = [group_by_path(group, key[1]) for key in seen if key[0] == "recording"]
     seen |= {("group", name) for name in by_path if name}
     pairs = zip(recordings, traces(recordings), strict=True)
     found = list(dict.fromkeys(each.group or each.name for each, own in pairs if not own.isdisjoint(seen)))
@@ -58,5 +58,5 @@ def _read(source: Path | None) -> dict[str, Any]:
     return read_json(source.parent / RECORD) if source and source.name in ("best", "model") else {}
 
 
-def _ties_in(record: dict[str, Any]) -> set[Tie]:
+def _keys_in(record: dict[str, Any]) -> set[GroupKey]:
     return set(map(tuple, record.get("ties", ())))

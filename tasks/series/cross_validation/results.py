@@ -10,8 +10,8 @@ import numpy as np
 from samestep.engine.toolkit import RESULTS, on_main, run_folder, write_config
 from samestep.readers.series.recording import counted, listed
 from samestep.readers.series.signal.windows import Windows
-from samestep.tasks.series.config import Card
-from samestep.tasks.series.cross_validation import leakage as exposure
+from samestep.tasks.series.config import ModelConfig
+from samestep.tasks.series.cross_validation import leakage
 from samestep.tasks.series.cross_validation.folds import FOLDS, Fold
 from samestep.tasks.series.evaluation import OUTPUTS, draw_errors, report_groups
 from samestep.tasks.series.metrics import Predictions
@@ -38,7 +38,7 @@ def _report(args: FoldOptions, folds: Sequence[Fold], logger: Logger) -> None:
     found |= {f"cv/pooled/{name}": value for name, value in json_numbers(predictions.scores()).items()}
     for number, each in enumerate(tested, 1):
         found |= {f"cv/fold_{number}/{name}": value for name, value in each.items()}
-    leak, seen = _exposure(args, folds)
+    leak, seen = _leakage(args, folds)
     found |= {} if seen is None else {"cv/seen_in_pretraining": seen}
 
     before, has_model = read_json(path), bool(run_folder.list_checkpoints(logger.folder))
@@ -67,15 +67,15 @@ def _pooled(folds: Sequence[Fold]) -> Predictions:
         outputs = np.load(fold.folder / OUTPUTS)
         if classes:  # a fold's training data may lack one
             spread = np.zeros((len(outputs), len(classes)))
-            spread[:, [classes.index(name) for name in Card.read(find_model(fold.folder)).classes]] = outputs
+            spread[:, [classes.index(name) for name in ModelConfig.read(find_model(fold.folder)).classes]] = outputs
             outputs = spread
         parts.append(outputs)
     return Predictions(windows, classes, np.concatenate(parts))
 
 
-def _exposure(args: FoldOptions, folds: Sequence[Fold]) -> tuple[str, int | None]:
+def _leakage(args: FoldOptions, folds: Sequence[Fold]) -> tuple[str, int | None]:
     """A warning, and how many held-out groups the encoders had seen, if that is known."""
-    seen = [exposure.seen_by(each.source, each.splits.test.recordings, args.group) for each in folds if each.source]
+    seen = [leakage.seen_by(each.source, each.splits.test.recordings, args.group) for each in folds if each.source]
     if not seen:
         return "", None
     names = [name for each in seen for name in each or ()]
@@ -89,8 +89,8 @@ def _exposure(args: FoldOptions, folds: Sequence[Fold]) -> tuple[str, int | None
 
 
 def _summary(args: FoldOptions, found: dict[str, Any], defined: dict[str, int], logger: Logger) -> str:
-    folder, unit = logger.folder, "group" if args.group else "recording"
-    lines = ["", f"Cross-validation in {args.folds} folds by {unit}, in {folder / RESULTS}:"]
+    folder, kind = logger.folder, "group" if args.group else "recording"
+    lines = ["", f"Cross-validation in {args.folds} folds by {kind}, in {folder / RESULTS}:"]
     for name, count in defined.items():
         score = f"{found[f'cv/{name}']:.4g}, with a deviation of {found[f'cv/std/{name}']:.2g}" if count else "none"
         if count < (args.folds or 0):

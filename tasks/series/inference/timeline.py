@@ -5,16 +5,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageChops, ImageColor, ImageDraw
+from PIL import Image
 
 from samestep.readers.series.recording import Array, Recording
 from samestep.readers.series.signal.windows import Windows
-from samestep.tasks.series.plots import MOST_CHANNELS, signal_picture
-from samestep.utils.sheets import label_font
+from samestep.tasks.series.plots import MOST_CHANNELS, as_image, draw_signal, literal, new_figure
 
 MOST_DRAWN = 12  # recordings
-_LEFT, _WIDTH, _STRIP, _BAND, _TITLE, _AXIS = 90, 1000, 40, 45, 20, 26
-_TICKS, _TINT = 10, 0.3
+_WIDTH = 1000  # columns of pixels, about
 
 
 def whole_recordings(windows: Windows) -> list[list[int]]:
@@ -25,63 +23,33 @@ def whole_recordings(windows: Windows) -> list[list[int]]:
     return list(pieces.values())
 
 
-def timeline_picture(windows: Windows, outputs: Array, classes: Sequence[str]) -> Image.Image:
+def timeline_image(windows: Windows, outputs: Array, classes: Sequence[str]) -> Image.Image:
     """For each recording, a strip of the probabilities or predicted values, and the signal in its class's colour."""
-    colours = np.array([ImageColor.getrgb(f"hsv({(205 + 137 * n) % 360}, 70%, 85%)") for n in range(outputs.shape[1])])
-    panels = [_legend(classes, colours)] if classes else []
-    panels += [_panel(windows, outputs, own, colours, bool(classes)) for own in whole_recordings(windows)[:MOST_DRAWN]]
-    return Image.fromarray(np.concatenate([np.asarray(each) for each in panels]))
-
-
-def _legend(classes: Sequence[str], colours: Array) -> Image.Image:
-    in_a_row, font = 6, label_font(12)
-    picture = Image.new("RGB", (_LEFT + _WIDTH + 30, 8 + 18 * -(-len(classes) // in_a_row)), "white")
-    draw = ImageDraw.Draw(picture)
-    for number, (name, colour) in enumerate(zip(classes, colours.tolist(), strict=True)):
-        left, top = _LEFT + number % in_a_row * (_WIDTH // in_a_row), 6 + 18 * (number // in_a_row)
-        draw.rectangle((left, top, left + 12, top + 12), tuple(colour))
-        draw.text((left + 18, top + 6), name[:20], "black", font, "lm")
-    return picture
-
-
-def _panel(windows: Windows, outputs: Array, numbers: list[int], colours: Array, has_classes: bool) -> Image.Image:
-    pieces = [windows.recordings[number] for number in numbers]
-    end = max(_time(each, each.length) for each in pieces)
-    names, font = pieces[0].channels[:MOST_CHANNELS], label_font()
-    height = _BAND * max(2, len(names))
-    picture = Image.new("RGB", (_LEFT + _WIDTH + 30, _TITLE + _STRIP + height + _AXIS), "white")
-    draw, top = ImageDraw.Draw(picture), _TITLE + _STRIP
-    title = "/".join(Path(pieces[0].file).parts[-3:]) + (f" #{pieces[0].id}" if pieces[0].id else "")
-    draw.text((_LEFT, 4), title, "black", label_font(12))
-
-    columns, signal = _by_pixel(windows, outputs, numbers, end), signal_picture(_outline(pieces, end), (_WIDTH, height))
-    known = ~np.isnan(columns[:, 0])
-    if has_classes:
-        levels = (np.arange(_STRIP, 0, -1)[:, None, None] - 0.5) / _STRIP
-        stacked = (columns.cumsum(1) < levels).sum(2).clip(max=len(colours) - 1)  # [strip, width]
-        strip = np.where(known[:, None], colours[stacked], 255)
-        picture.paste(Image.fromarray(strip.astype(np.uint8)), (_LEFT, _TITLE))
-        tint = np.where(known[:, None], 255 - _TINT * (255 - colours[columns.argmax(1)]), 255)
-        signal = ImageChops.multiply(signal, Image.fromarray(tint[None].astype(np.uint8).repeat(height, 0)))
-        draw.text((_LEFT - 6, _TITLE + _STRIP / 2), "probability", "black", font, "rm")
-    elif known.any():
-        picture.paste(signal_picture(columns.T, (_WIDTH, _STRIP)), (_LEFT, _TITLE))
-        draw.text((_LEFT - 6, _TITLE), f"{np.nanmax(columns):.4g}", "black", font, "rt")
-        draw.text((_LEFT - 6, top), f"{np.nanmin(columns):.4g}", "black", font, "rs")
-    picture.paste(signal, (_LEFT, top))
-    for row, name in enumerate(names):
-        draw.text((_LEFT - 6, top + (row + 0.5) * height / len(names)), name[:12], "black", font, "rm")
-    for tick in _ticks(end):
-        text = f"{tick:,.10g}{' s' if pieces[0].rate else ''}"
-        draw.text((_LEFT + tick / end * _WIDTH, top + height + 4), text, "black", font, "mt")
-    return picture
-
-
-def _ticks(end: float) -> list[float]:
-    """Round numbers from 0 to `end`."""
-    power = 10.0 ** np.floor(np.log10(end / _TICKS))
-    step = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= end / _TICKS)
-    return list((step * np.arange(int(end / step + 1e-6) + 1)).tolist())
+    drawn = whole_recordings(windows)[:MOST_DRAWN]
+    figure = new_figure(14, 0.5 + 3.5 * len(drawn))
+    panels = figure.subplots(2 * len(drawn), height_ratios=[1, 3] * len(drawn)).reshape(-1, 2)
+    for numbers, (strip, signal) in zip(drawn, panels, strict=True):
+        pieces = [windows.recordings[number] for number in numbers]
+        first, end = pieces[0], max(_time(each, each.length) for each in pieces)
+        times, columns = np.linspace(0, end, _WIDTH), _by_pixel(windows, outputs, numbers, end)
+        if classes:
+            layers = strip.stackplot(times, columns.T, step="mid")
+            for number, layer in enumerate(layers):
+                is_likeliest = (columns.argmax(1) == number) & ~np.isnan(columns[:, 0])
+                tint = MOST_CHANNELS * is_likeliest - 0.5
+                signal.fill_between(times, -0.5, tint, step="mid", facecolor=layer.get_facecolor(), alpha=0.3)
+        else:
+            strip.plot(times, columns)
+        outline = _outline(pieces, end)
+        draw_signal(signal, np.linspace(0, end, outline.shape[1]), [outline], first.channels)
+        title = "/".join(Path(first.file).parts[-3:]) + (f" #{first.id}" if first.id else "")
+        strip.set(
+            title=literal(title, 120), ylabel="probability" if classes else "prediction", xlim=(0, end), xticks=[]
+        )
+        signal.set(xlabel="seconds" if first.rate else "samples", xlim=(0, end))
+    if classes:  # a name that starts with _ would be left out
+        figure.legend(layers, [f" {literal(name)}" for name in classes], loc="outside upper center", ncols=6)
+    return as_image(figure)
 
 
 def _time(piece: Recording, sample: int) -> float:

@@ -8,7 +8,7 @@ import pytest
 from samestep.readers.series.options import RecordingOptions
 from samestep.readers.series.reader import read_recordings
 from samestep.readers.series.signal.preparing import Reading
-from samestep.readers.series.signal.preprocessing import Preprocessing
+from samestep.readers.series.signal.preprocessing import SignalProcessing
 
 RATE, NAMES = 128, ["Fp1", "Cz", "O1"]
 ONSETS, CODES = np.array([10, 300, 350, 900, 1500, 2000, 2540]), np.array([1, 2, 1, 1, 2, 1, 2])
@@ -27,7 +27,7 @@ TRIGGERS[ONSETS] = CODES
 
 
 def read(path, band=None, notch=None, resample=None, reference=None, **options):
-    reading = Reading(Preprocessing(None, band, notch, resample, reference))
+    reading = Reading(SignalProcessing(None, band, notch, resample, reference))
     return read_recordings([str(path)], RecordingOptions(**options), reading=reading)
 
 

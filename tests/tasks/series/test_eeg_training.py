@@ -2,7 +2,6 @@
 
 import csv
 import json
-import shutil
 from unittest.mock import Mock
 
 import numpy as np
@@ -12,15 +11,13 @@ from numpy.testing import assert_allclose
 
 import samestep
 from samestep.cli import main
-from samestep.readers.series.signal.preprocessing import Preprocessing
-from samestep.tasks.series.config import Card
-from samestep.tasks.series.encoder import Encoder
-from samestep.tasks.series.montage import load_encoder
+from samestep.readers.series.signal.preprocessing import SignalProcessing
+from samestep.tasks.series.config import ModelConfig
+from samestep.tasks.series.encoder import PatchTransformer, load_encoder
 from samestep.tasks.series.options import SeriesOptions
 from samestep.tasks.series.reader import load_splits
 from samestep.tasks.series.signals import visible
 from samestep.utils.errors import UserError
-from tests.support.runs import assert_identical, assert_same_steps
 from tests.tasks.series.eeg_files import NAMES, RATE, TRIGGERS, VALUES, raw_of, signal, write_csv
 
 NOISE = np.random.default_rng(9).normal(size=VALUES.shape)
@@ -96,8 +93,8 @@ def test_a_remnant_between_gaps_is_no_window(tmp_path):
 def test_the_fingerprint_follows_the_filters_options_and_not_their_rounding(tmp_path, monkeypatch):
     path = write_csv(tmp_path / "a.csv", signal(seconds=4))
     first, other = (splits_of(path, resample=rate)[0].train for rate in (64, 64.001))
-    apply = Preprocessing.apply
-    monkeypatch.setattr(Preprocessing, "apply", lambda *given: np.nextafter(apply(*given), np.float32(0)))
+    apply = SignalProcessing.apply
+    monkeypatch.setattr(SignalProcessing, "apply", lambda *given: np.nextafter(apply(*given), np.float32(0)))
     again = splits_of(path, resample=64)[0].train
     assert (again.read(0) != first.read(0)).any()
     assert other.fingerprint != first.fingerprint == again.fingerprint
@@ -105,21 +102,21 @@ def test_the_fingerprint_follows_the_filters_options_and_not_their_rounding(tmp_
 
 def test_preprocessing_is_inherited_from_a_saved_model_or_checked_against_it(tmp_path):
     pytest.importorskip("mne")
-    saved = Preprocessing(RATE, (1, 30), resample=64)
-    start = Card(tuple(NAMES), (0,) * 3, (1,) * 3, 4, rate=64, preprocessing=saved)
+    saved = SignalProcessing(RATE, (1, 30), resample=64)
+    start = ModelConfig(tuple(NAMES), (0,) * 3, (1,) * 3, 4, rate=64, preprocessing=saved)
     path = write_csv(tmp_path / "a.csv")
     splits, warnings = splits_of(path, start, val_fraction=0)
     assert (splits.train.recordings[0].preprocessing, warnings) == (saved, "")
     splits, warnings = splits_of(path, start, band=(8, 30))
-    assert splits.train.recordings[0].preprocessing == Preprocessing(RATE, (8, 30), resample=64)
+    assert splits.train.recordings[0].preprocessing == SignalProcessing(RATE, (8, 30), resample=64)
     assert "--band 8 30 differs from --pretrained_weights, which was trained with --band 1 30" in warnings
     with pytest.raises(UserError, match="trained with no --notch"):
         splits_of(path, start, notch=50, test_only=True, test_data=(str(path),))
 
 
 def test_an_encoder_on_other_channels_treats_the_shared_ones_as_before():
-    old, new = (Card(names, (0,) * 3, (1,) * 3, 4) for names in (("C3", "Cz", "T3"), ("EEG T7-REF", "Oz", "c3")))
-    source, encoder = Encoder(old), Encoder(new)
+    old, new = (ModelConfig(names, (0,) * 3, (1,) * 3, 4) for names in (("C3", "Cz", "T3"), ("EEG T7-REF", "Oz", "c3")))
+    source, encoder = PatchTransformer(old), PatchTransformer(new)
     torch.nn.init.normal_(source.from_samples.weight)
     load_encoder(encoder, new, source, old)
     values, lengths = torch.randn(2, 3, 16) * torch.tensor([[1], [0], [1]]), torch.tensor([16, 16])
@@ -147,18 +144,3 @@ def test_from_pretraining_on_one_montage_to_predictions_on_another(tmp_path, mon
     main(f"inspect finetune erp --jsonl {events}".split())
     line = json.loads(capsys.readouterr().out.splitlines()[1])
     assert (line["label"], line["rate"], line["start_seconds"]) == ("rare", RATE, 300 / RATE)
-
-
-def test_a_run_on_filtered_epochs_takes_the_same_steps_in_micro_batches_and_resumes(tmp_path, monkeypatch):
-    pytest.importorskip("mne")
-    monkeypatch.chdir(tmp_path)
-    for number in range(3):
-        write_csv(tmp_path / f"erp/{number}.csv", signal(number), Marker=TRIGGERS.astype(int))
-    flags = "--events Marker --event_window -0.05 0.5 --window 0.25s --band 1 30 --notch 50 --reference average"
-    flags += f" --train_data erp {SMALL.replace('max_steps', 'max_epoch')} --landmarks 4 --log_every 1"
-    main(f"train finetune {flags} --checkpoint_dir whole".split())
-    main(f"train finetune {flags} --checkpoint_dir micro --micro_batch_size 3".split())
-    assert_same_steps(tmp_path / "micro", tmp_path / "whole", 1e-4)
-    shutil.copytree("whole", "again")
-    main(["train", "finetune", "--config", "whole/config.yaml", "--checkpoint_dir", "again", "--start_epoch", "1"])
-    assert_identical(tmp_path / "again", tmp_path / "whole")

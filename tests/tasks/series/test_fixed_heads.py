@@ -8,21 +8,21 @@ from sklearn.linear_model import Ridge as ReferenceRidge
 from torch.nn.functional import pad
 from torch.testing import assert_close
 
-from samestep.readers.series.signal.preprocessing import Preprocessing
+from samestep.readers.series.signal.preprocessing import SignalProcessing
 from samestep.tasks.series.closed_form import ridge, spatial
 from samestep.tasks.series.closed_form.evoked import Epochs, Xdawn
 from samestep.tasks.series.closed_form.fixed_heads import FixedHeads
-from samestep.tasks.series.config import Card
+from samestep.tasks.series.config import ModelConfig
 from samestep.tasks.series.signals import visible
 
 CPU = torch.device("cpu")
 FEATURES = ("filters", "slopes", "spectrum", "relative", "covariance", "within", "evoked", "waveform")
 
 
-def card_of(channels, length, **others):
+def config_of(channels, length, **others):
     names = tuple(map(str, range(channels)))
     sizes = {"bank_length": length, "within_length": length, "classes": ("a", "b")}
-    return Card(names, (0.0,) * channels, (1.0,) * channels, 4, **sizes | others)
+    return ModelConfig(names, (0.0,) * channels, (1.0,) * channels, 4, **sizes | others)
 
 
 def sample_of(targets, units=None, weights=None):
@@ -39,7 +39,7 @@ def window_of(values, lengths=None):
 
 
 def fitted(names, values, sample, **others):
-    heads = FixedHeads(card_of(*values.shape[1:], features=names, landmarks=len(values), **others))
+    heads = FixedHeads(config_of(*values.shape[1:], features=names, landmarks=len(values), **others))
     return heads, heads.fit(window_of(values), sample, 0, CPU)
 
 
@@ -63,7 +63,7 @@ def test_the_distance_of_tangent_vectors_from_zero_is_the_riemannian_one(random)
 
 def test_a_bands_covariance_is_the_shrunk_sum_of_scipys_cross_spectra(random):
     values = random.normal(size=(3, 3)) @ random.normal(size=(3, 200)) + 5
-    features, window = spatial.Covariances(card_of(3, 200), 200), window_of(values[None])
+    features, window = spatial.Covariances(config_of(3, 200), 200), window_of(values[None])
     taper = signal.windows.tukey(401, 2 * spatial.TAPER)[1::2]
     spectra = signal.csd(values[:, None], values, window=taper, nperseg=200, return_onesided=False)[1].real
     got = features.covariances(window.values, window.inside)[0]
@@ -75,7 +75,7 @@ def test_a_bands_covariance_is_the_shrunk_sum_of_scipys_cross_spectra(random):
 
 def test_relative_power_ignores_each_electrodes_gain_and_sees_a_rhythm(random):
     values, gains = random.normal(size=(20, 2, 256)), np.array([[0.2], [7.0]])
-    features, window = spatial.RelativeSpectra(card_of(2, 256), 256), window_of(values)
+    features, window = spatial.RelativeSpectra(config_of(2, 256), 256), window_of(values)
     plain = features.adapt(window.values, window.inside, 0, CPU)
     assert_close(features(window_of(values * gains).values, window.inside), plain, atol=1e-4, rtol=0)
     values[:, 1] += np.sin(2 * np.pi * 40 * np.arange(256) / 256)
@@ -84,8 +84,8 @@ def test_relative_power_ignores_each_electrodes_gain_and_sees_a_rhythm(random):
 
 
 def test_the_bands_keep_to_the_band_that_was_filtered():
-    card = card_of(2, 512, rate=256.0, preprocessing=Preprocessing(band=(8.0, 32.0)))
-    edges = np.array(spatial.Covariances(card, 512).edges) / 2
+    config = config_of(2, 512, rate=256.0, preprocessing=SignalProcessing(band=(8.0, 32.0)))
+    edges = np.array(spatial.Covariances(config, 512).edges) / 2
     np.testing.assert_allclose(edges, [8, 11.3, 16, 22.6, 32], atol=0.6)
 
 
@@ -93,7 +93,7 @@ def test_xdawn_filters_are_scipys_generalised_eigenvectors(random):
     labels = np.arange(40) % 2
     values = random.normal(size=(4, 4)) @ random.normal(size=(40, 4, 30)) + random.normal(size=(2, 4, 30))[labels]
     values /= np.linalg.norm(values, axis=(1, 2), keepdims=True)  # so that all windows count alike
-    xdawn = Xdawn(Epochs(card_of(4, 30), 30), 2)
+    xdawn = Xdawn(Epochs(config_of(4, 30), 30), 2)
     xdawn.learn(torch.tensor(values).float(), sample_of(labels))
     total = spatial.shrunk(torch.tensor(np.mean(values @ values.transpose(0, 2, 1), 0))).numpy()
     for label, filters in enumerate(xdawn.filters.view(2, 2, 4).numpy()):

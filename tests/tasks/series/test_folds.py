@@ -1,5 +1,6 @@
 import csv
 import json
+import shutil
 from collections import Counter
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from sklearn import metrics
 import samestep
 from samestep.cli import main
 from samestep.readers.splits.hold_out import stratified_folds
+from samestep.tasks.series.splits import WindowSplits
 from samestep.utils.errors import UserError
 from tests.cases import folds as case
 from tests.cases.finetune import write_recordings
@@ -54,7 +56,7 @@ def held_out(run, fold):
 
 def trained_on(run):
     """The subjects, by the files' names."""
-    files = [tie[1] for tie in json.loads((run / "trained_on.json").read_text())["ties"] if tie[0] == "recording"]
+    files = [key[1] for key in json.loads((run / "trained_on.json").read_text())["ties"] if key[0] == "recording"]
     return {Path(file).name[1] for file in files}
 
 
@@ -117,6 +119,29 @@ def test_a_finished_run_stays_as_it_is_and_can_be_compared(run, tmp_path, capsys
     main(["compare", str(run), "--out", str(tmp_path / "a.png")])
     table = dict(line.split()[:2] for line in capsys.readouterr().out.splitlines() if line.startswith("cv/"))
     assert float(table["cv/loss"]) == pytest.approx(results["cv/loss"], rel=1e-3)
+
+
+def test_a_fold_that_was_finished_before_an_option_existed_stays_finished(run, tmp_path, capsys):
+    copy = shutil.copytree(run, tmp_path / "run")
+    for config in copy.rglob("config.yaml"):
+        config.write_text(config.read_text().replace("encoding: utf-8\n", ""))
+    for mark in copy.glob("folds/*/finished.json"):
+        mark.write_text(json.dumps(json.loads(mark.read_text()) | {"options": "a digest"}))
+    main(["train", "finetune", "--checkpoint_dir", str(copy)])
+    assert capsys.readouterr().out.count("of 2 is finished.") == 2
+
+
+def test_a_run_that_is_stopped_in_a_fold_keeps_its_options_and_their_last_change(data, tmp_path, monkeypatch):
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    for steps in (1, 2):
+        with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+            patched.setattr(WindowSplits, "record_training", stop)
+            fit(data, tmp_path, refit=False, max_steps=steps, val_fraction=0)
+    samestep.fit("finetune", checkpoint_dir=tmp_path)
+    assert json.loads((tmp_path / "folds/fold-2/results.json").read_text())["step"] == 2
+    assert samestep.load(tmp_path / "folds/fold-2").card.width == 16
 
 
 def test_validation_data_of_a_held_out_group_does_not_pick_that_folds_model(data, tmp_path):

@@ -1,15 +1,13 @@
 import numpy as np
 import pytest
 import torch
-from sklearn import metrics
 from sklearn.decomposition import PCA
 from torch.nn.functional import cross_entropy, pad
 from torch.testing import assert_close
 
 from samestep.tasks.series.closed_form.filter_bank import principal_components
-from samestep.tasks.series.config import Card
+from samestep.tasks.series.config import ModelConfig
 from samestep.tasks.series.data import patch_masks, span_masks
-from samestep.tasks.series.metrics import confusion, scores
 from samestep.tasks.series.model import Classifier, MaskedAutoencoder
 from samestep.tasks.series.signals import visible
 
@@ -26,9 +24,9 @@ def data():
 def make(kind, data, **options):
     """Every weight is random: one that starts at zero would hide a leak."""
     if kind == "rebuilder":
-        model = MaskedAutoencoder(Card(**SIZES))
+        model = MaskedAutoencoder(ModelConfig(**SIZES))
     else:
-        model = Classifier(Card(**SIZES, classes=("a", "b", "c"), bank_length=24, landmarks=4), **options)
+        model = Classifier(ModelConfig(**SIZES, classes=("a", "b", "c"), bank_length=24, landmarks=4), **options)
         window = model.see(data, lengths=LENGTHS)
         model.bank.landmarks.copy_(model.bank.adapt(window.values, window.inside, 0, data.device))
         model.bank.unmix.copy_(torch.eye(4))
@@ -77,7 +75,7 @@ def test_the_loss_is_the_mean_over_masked_values_and_ignores_missing_ones(data):
 
 def test_features_are_predicted_only_of_the_windows_that_have_them(data):
     model, masks = make("rebuilder", data), torch.zeros(data.shape, dtype=torch.bool)
-    model.feature_weight, masks[:, :, 8:12] = 2.0, True
+    model.objective.feature_weight, masks[:, :, 8:12] = 2.0, True
     predicted = model.reconstruct(model.see(data, masks))[1].detach()
     batch = {"values": data, "masks": masks, "lengths": torch.full((4,), 24)}
     losses = model(batch | {"features": predicted + 3, "described": torch.tensor([True, False, False, False])})
@@ -111,16 +109,3 @@ def test_spans_hide_the_share_asked_for_in_runs_of_the_length_asked_for(ratio, s
 def test_patches_are_hidden_whole_and_in_every_channel():
     hidden = patch_masks(3, 120, 0.4, 12).reshape(3, 10, 12).sum((0, 2))
     assert sorted(hidden) == [0] * 6 + [36] * 4
-
-
-@pytest.mark.filterwarnings("ignore:y_pred contains classes")
-def test_scores_agree_with_scikit_learn():
-    random = np.random.default_rng(0)
-    truth, predicted = random.choice([0, 0, 0, 1, 2], 200), random.choice([0, 1, 3], 200)
-    expected = {
-        "accuracy": metrics.accuracy_score(truth, predicted),
-        "balanced_accuracy": metrics.balanced_accuracy_score(truth, predicted),
-        "macro_f1": metrics.f1_score(truth, predicted, average="macro"),
-        "kappa": metrics.cohen_kappa_score(truth, predicted),
-    }
-    assert scores(confusion(truth, predicted, 5)) == pytest.approx(expected)

@@ -59,8 +59,11 @@ def test_windows_have_their_times_and_are_drawn_in_the_colour_of_their_class(run
     assert [row["label"] for row in rows] == list(LABELS[::STRETCH])
     times = [(float(row["start_seconds"]), float(row["stop_seconds"])) for row in rows]
     np.testing.assert_allclose(times, 0.6 * (np.arange(8)[:, None] + [0, 1]), atol=1e-4)
-    picture = Image.open(plot)
-    colours = [picture.getpixel((90 + 125 * window + 60, picture.height - 30)) for window in range(8)]
+    pixels = np.asarray(Image.open(plot), int)
+    is_coloured = np.ptp(pixels, axis=2) > 20
+    row = np.flatnonzero(is_coloured.mean(1) > 0.8)[-2]  # under the last channel's trace
+    left, right = np.flatnonzero(is_coloured[row])[[0, -1]]
+    colours = [tuple(pixels[row, round(left + (right - left) * (window + 0.5) / 8)]) for window in range(8)]
     assert len(set(colours[::2])) == len(set(colours[1::2])) == 1 and colours[0] != colours[1]
     (tmp_path / "mine.png").write_text("mine")
     assert "did not write" in refusal(capsys, "predict", run, file, "--plot", tmp_path / "mine.png")

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from samestep.readers.series.options import WindowOptions
-from samestep.readers.series.signal.preprocessing import Preprocessing
+from samestep.readers.series.signal.preprocessing import SignalProcessing
 from samestep.readers.series.signal.windows import settle_window
 from samestep.utils.errors import UserError
 from tests.tasks.series.eeg_files import (
@@ -108,7 +108,7 @@ def test_a_long_recording_is_filtered_in_blocks_as_mne_filters_it_whole(monkeypa
     values = signal(seconds=400)[:, :-32]
     raw = raw_of(values).notch_filter(50).filter(0.5, 40).resample(rate or RATE, method="polyphase")
     monkeypatch.setattr("samestep.readers.series.signal.preprocessing._BLOCK", 1)
-    assert_allclose(Preprocessing(RATE, (0.5, 40), 50, rate).apply(values, NAMES), raw.get_data() * 1e6, atol=1e-3)
+    assert_allclose(SignalProcessing(RATE, (0.5, 40), 50, rate).apply(values, NAMES), raw.get_data() * 1e6, atol=1e-3)
 
 
 def test_a_change_of_class_leaves_no_mark_on_the_filtered_signal(tmp_path):
@@ -120,18 +120,18 @@ def test_a_change_of_class_leaves_no_mark_on_the_filtered_signal(tmp_path):
 
 def test_missing_values_stay_missing_and_do_not_spread():
     values = VALUES + 5000
-    whole = Preprocessing(RATE, (1, 30), resample=64).apply(values, NAMES)
+    whole = SignalProcessing(RATE, (1, 30), resample=64).apply(values, NAMES)
     values[0, 1000:1020], values[1] = np.nan, np.nan
-    done = Preprocessing(RATE, (1, 30), resample=64).apply(values, NAMES)
+    done = SignalProcessing(RATE, (1, 30), resample=64).apply(values, NAMES)
     assert np.flatnonzero(np.isnan(done[0])).tolist() == list(range(500, 510)) and np.isnan(done[1]).all()
     assert_allclose(done[0, 530:], whole[0, 530:], atol=1)
-    referenced = Preprocessing(reference="average").apply(values, NAMES)
+    referenced = SignalProcessing(reference="average").apply(values, NAMES)
     assert_allclose(referenced[0, :9], (values[0, :9] - values[2, :9]) / 2, atol=1e-3)
 
 
 def test_an_offset_does_not_become_a_tone_and_other_sensors_stay_out_of_the_reference():
-    assert_allclose(Preprocessing(RATE, resample=200).apply(np.full((1, 999), 2e4), ("Cz",)), 2e4)
-    done = Preprocessing(reference="average").apply(VALUES, ("Cz", "ECG", "Pz"))
+    assert_allclose(SignalProcessing(RATE, resample=200).apply(np.full((1, 999), 2e4), ("Cz",)), 2e4)
+    done = SignalProcessing(reference="average").apply(VALUES, ("Cz", "ECG", "Pz"))
     assert_allclose(done, [(VALUES[0] - VALUES[2]) / 2, VALUES[1], (VALUES[2] - VALUES[0]) / 2], atol=1e-4)
 
 

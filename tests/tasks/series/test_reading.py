@@ -46,6 +46,29 @@ def test_a_bad_line_of_a_ts_file_costs_only_itself_and_is_named(tmp_path):
     assert [each.row for each in found.skipped] == [4, 6]
 
 
+@pytest.mark.parametrize("encoding", ["cp1250", "utf-16"])
+def test_recordings_and_their_labels_and_events_are_read_in_the_encoding_that_is_named(tmp_path, encoding):
+    files = {
+        "a.csv": SIGNAL.replace("x", "łuk"),
+        "a.ts": "@data\n1,2:żółw\n",
+        "key.csv": "file,label\na.csv,żółw\n",
+        "events.csv": "onset,duration,label\n0,0.3,żółw\n",
+    }
+    for name, text in files.items():
+        (tmp_path / name).write_text(text, encoding)
+    assert labels(read(tmp_path / "a.ts", encoding=encoding)) == ["żółw"]
+    for options in ({"labels": (str(tmp_path / "key.csv"),)}, {"events": str(tmp_path / "events.csv")}):
+        (recording,) = read(tmp_path / "a.csv", encoding=encoding, **options)
+        assert (recording.channels, recording.label) == (("łuk", "y"), "żółw")
+    with pytest.raises(UserError, match="--encoding"):
+        read(tmp_path / "a.csv")
+
+
+def test_a_comment_of_a_ts_file_may_be_in_any_encoding(tmp_path):
+    (tmp_path / "a.ts").write_text("# at 20 °C\n@data\n1,2:up\n", "cp1252")
+    assert labels(read(tmp_path / "a.ts")) == ["up"]
+
+
 def test_ucr_tsv_has_the_class_first_and_nan_as_padding(tmp_path):
     first, second = read(write(tmp_path / "A_TRAIN.tsv", "-1\t0.5\t0.25\t1\t2\n1.0\t3\t4\tNaN\tNaN\n"))
     assert (first.label, first.length, second.label) == ("-1", 4, "1")

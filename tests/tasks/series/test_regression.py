@@ -11,19 +11,11 @@ from samestep.readers.series.signal.windows import Windows
 from samestep.readers.series.targets import window_targets
 from samestep.utils.csv_output import csv_text
 from samestep.utils.errors import UserError
+from tests.cases.regression import flags, sines
 from tests.support import processes
-from tests.support.runs import assert_same_steps
 from tests.tasks.test_every_task import watch
 
 SMALL = {"width": 16, "layers": 1, "heads": 2, "landmarks": 32}
-
-
-def sines(count, seed):
-    """[recordings, 1, time], and each one's period in milliseconds."""
-    random = np.random.default_rng(seed)
-    periods = random.uniform(6, 16, count)
-    values = np.sin(2 * np.pi * (np.arange(48) / periods[:, None] + random.random((count, 1))))
-    return values[:, None] + random.normal(0, 0.05, (count, 1, 48)), 1000 * periods
 
 
 def fit(folder, **options):
@@ -75,22 +67,10 @@ def test_a_target_that_changes_over_time_is_no_input_and_is_averaged_over_each_w
     np.testing.assert_allclose(window_targets(windows), table[:, 1].reshape(-1, 50).mean(1), atol=1e-6)
 
 
-def words(folder, *more):
-    np.savez(folder / "a.npz", X=sines(24, 0)[0], y=sines(24, 0)[1])
-    sizes = [word for name, value in SMALL.items() for word in (f"--{name}", value)]
-    return ["--train_data", folder / "a.npz", *sizes, "--batch_size", 7, "--max_steps", 4, "--log_every", 1, *more]
-
-
-def test_a_regressor_takes_the_same_step_in_uneven_micro_batches_on_two_processes(tmp_path):
-    for name, size, count in (("alone", 7, 1), ("split", 2, 2)):
-        own = words(tmp_path, "--dropout", 0.1, "--micro_batch_size", size, "--checkpoint_dir", tmp_path / name)
-        processes.samestep("train", "finetune", *own, processes=count).finish()
-    assert_same_steps(tmp_path / "split", tmp_path / "alone", 1e-4)
-
-
 @pytest.mark.slow
 def test_a_regressor_is_cross_validated_on_a_device_with_one_host_synchronisation_a_step(tmp_path):
-    own = words(tmp_path, "--folds", 2, "--micro_batch_size", 2, "--checkpoint_dir", tmp_path / "run")
+    own = [*flags(tmp_path), "--batch_size", 7, "--micro_batch_size", 2, "--max_steps", 4, "--log_every", 1]
+    own += ["--folds", 2, "--checkpoint_dir", tmp_path / "run"]
     steps = json.loads(processes.Job(watch, "finetune", own).finish().rpartition("watched")[2])
     assert [len(waits) for waits, _, _ in steps] == [1] * 12
     results = json.loads((tmp_path / "run/results.json").read_text())

@@ -48,23 +48,8 @@ def data(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def pretrained(data):
-    train(
-        "pretrain",
-        data / "pre",
-        "--train_data",
-        data / "train",
-        "--window",
-        28,
-        "--stride",
-        4,
-        "--lr",
-        0.01,
-        "--mask_span",
-        4,
-        "--max_steps",
-        100,
-        *SMALL,
-    )
+    flags = ("--train_data", data / "train", "--window", 28, "--stride", 4, "--lr", 0.01, "--mask_span", 4)
+    train("pretrain", data / "pre", *flags, "--max_steps", 100, *SMALL)
     return data / "pre"
 
 
@@ -87,8 +72,8 @@ def test_a_classifier_learns_from_shorter_windows_than_pretraining_had(tuned):
         assert min(results[f"test/{name}"], results[f"test/recording_{name}"]) > 0.9
     assert results["test/encoder_accuracy"] > 0.9
     assert (tuned / "pictures/test_confusion.png").exists()
-    card = samestep.load(tuned).card
-    assert (card.classes, card.channels) == (("fast", "middle", "slow"), ("x", "y"))
+    config = samestep.load(tuned).card
+    assert (config.classes, config.channels) == (("fast", "middle", "slow"), ("x", "y"))
 
 
 def test_predict_writes_the_labels_and_probabilities_of_the_saved_model(tuned, data, capsys):
@@ -110,13 +95,13 @@ def test_scoring_a_saved_model_again_gives_the_same_figures(tuned, data, tmp_pat
 
 
 def test_test_data_changes_no_weight_and_no_normalisation(data, tmp_path):
-    flags = ("--train_data", data / "train", "--val_fraction", 0, "--max_steps", 2, *SMALL)
+    flags = ("--train_data", data / "train", "--val_fraction", 0, "--max_steps", 2, "--features", "covariance", *SMALL)
     train("finetune", tmp_path / "a", *flags)
     train("finetune", tmp_path / "b", *flags, "--test_data", data / "test")
     torch.testing.assert_close(weights(tmp_path / "a"), weights(tmp_path / "b"), atol=0, rtol=0)
     rows = np.concatenate([np.genfromtxt(f, delimiter=",", skip_header=1) for f in (data / "train").glob("*/*")])[:, 1:]
-    card = samestep.load(tmp_path / "b").card
-    np.testing.assert_allclose([card.mean, card.std], [np.nanmean(rows, 0), np.nanstd(rows, 0)], rtol=1e-4)
+    config = samestep.load(tmp_path / "b").card
+    np.testing.assert_allclose([config.mean, config.std], [np.nanmean(rows, 0), np.nanstd(rows, 0)], rtol=1e-4)
 
 
 @pytest.mark.parametrize(("steps", "moved"), [(2, False), (4, True)])
@@ -159,7 +144,9 @@ def test_chosen_channels_travel_with_the_model(tmp_path, capsys):
 
 @pytest.mark.parametrize("task", ["pretrain", "finetune"])
 def test_without_data_a_script_runs_on_simulated_signals_and_says_so(task, tmp_path, capsys):
-    results = train(task, tmp_path, "--max_steps", 1, *SMALL, *(("--landmarks", 0) if task == "finetune" else ()))
+    results = train(
+        task, tmp_path, "--max_steps", 1, *SMALL, *("--landmarks" if task == "finetune" else "--feature_weight", 0)
+    )
     assert "simulated" in capsys.readouterr().out
     assert np.isfinite(results["test/loss"])
 

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from samestep.readers.series.signal.electrodes import mirrored
 from samestep.tasks.series.closed_form.fixed_heads import FixedHeads
-from samestep.tasks.series.config import Card
+from samestep.tasks.series.config import ModelConfig
 from tests.tasks.series.test_fixed_heads import CPU, sample_of, window_of
 from tests.tasks.series.test_weighing import train
 
@@ -39,7 +39,7 @@ def signals(of_first, of_second):
 
 def fitted(names, values):
     sizes = {"bank_length": 64, "within_length": 64, "landmarks": 120}
-    heads = FixedHeads(Card(CHANNELS, (0.0,) * 5, (1.0,) * 5, 4, classes=("a", "b"), features=names, **sizes))
+    heads = FixedHeads(ModelConfig(CHANNELS, (0.0,) * 5, (1.0,) * 5, 4, classes=("a", "b"), features=names, **sizes))
     heads.fit(window_of(values), sample_of(LABELS, PEOPLE), 0, CPU)
     return heads
 
@@ -57,6 +57,7 @@ def test_where_the_side_is_the_class_the_symmetric_head_gets_no_weight():
     assert heads.weights[1] < 0.05 and heads.scores[-1] > 0.95
 
 
+@pytest.mark.slow
 def test_paired_channels_get_the_heads_unasked_and_from_pretraining(tmp_path, capsys):
     values = signals([0] * 5, [2, 0, 2, 0, 0])
     for label, person in np.ndindex(2, 10):

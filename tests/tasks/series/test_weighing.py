@@ -12,14 +12,14 @@ from samestep.cli import main
 from samestep.readers.series.recording import Recording, Signal
 from samestep.readers.series.signal.windows import Windows
 from samestep.tasks.series.closed_form import filter_bank, fixed_heads
-from samestep.tasks.series.closed_form.cv_groups import Units, choose_windows
+from samestep.tasks.series.closed_form.cv_groups import CvGroups, choose_windows
 from samestep.tasks.series.closed_form.mix import Mix
-from samestep.tasks.series.config import Card
-from samestep.tasks.series.data import Examples
+from samestep.tasks.series.config import ModelConfig
+from samestep.tasks.series.data import WindowDataset
 from samestep.tasks.series.model import Classifier
 
 SMALL = ("--width", 16, "--layers", 1, "--heads", 2)
-MODEL_CONFIG = Card(("x",), (0.0,), (1.0,), 4, 16, 1, 2, classes=("a", "b"))
+MODEL_CONFIG = ModelConfig(("x",), (0.0,), (1.0,), 4, 16, 1, 2, classes=("a", "b"))
 
 
 def train(task, folder, *flags):
@@ -35,7 +35,7 @@ def examples_of(*recordings):
     ]
     for each in made:
         each.survey()
-    return Examples(Windows(made, 4, 4), MODEL_CONFIG)
+    return WindowDataset(Windows(made, 4, 4), MODEL_CONFIG)
 
 
 def write_people(folder, people, length=256):
@@ -55,7 +55,7 @@ def write_people(folder, people, length=256):
     [("ppqq", "1234", "group", 2), ("pqpq", "1234", "recording", 4), ([None] * 4, "1212", "stretch of time", 10)],
 )
 def test_the_unit_is_the_largest_that_leaves_each_class_behind(groups, files, kind, units):
-    found = Units.of(examples_of(*zip(files, "abab", groups, [10] * 4, strict=True)))
+    found = CvGroups.of(examples_of(*zip(files, "abab", groups, [10] * 4, strict=True)))
     assert (found.kind, len(set(found.numbers))) == (kind, units)
     held = found.held_out(0.2, seed=0)
     assert set(found.labels[held]) == set(found.labels[~held]) == {0, 1}
@@ -64,7 +64,7 @@ def test_the_unit_is_the_largest_that_leaves_each_class_behind(groups, files, ki
 
 def test_a_rare_class_keeps_its_windows_and_its_weight():
     examples = examples_of(("1", "a", None, 190), ("2", "b", None, 10))
-    sample = Units.of(examples).sample(examples, choose_windows(examples, 40, 0), np.array([1.0, 2.0]), 0)
+    sample = CvGroups.of(examples).sample(examples, choose_windows(examples, 40, 0), np.array([1.0, 2.0]), 0)
     assert sample.targets.sum(0).tolist() == [30, 10]
     assert (sample.weights @ sample.targets / 40).tolist() == pytest.approx([190 / 210, 20 / 210])
 
@@ -72,8 +72,8 @@ def test_a_rare_class_keeps_its_windows_and_its_weight():
 @pytest.mark.parametrize("step", [3, 4])
 def test_held_out_windows_train_the_share_and_not_the_transformer_until_it_is_settled(step):
     model = Classifier(MODEL_CONFIG)
-    card = Card(**vars(MODEL_CONFIG) | {"features": ("spectrum",), "landmarks": 2, "bank_length": 8})
-    model.mix = Mix(fixed_heads.FixedHeads(card), examples=2, steps=3)
+    config = ModelConfig(**vars(MODEL_CONFIG) | {"features": ("spectrum",), "landmarks": 2, "bank_length": 8})
+    model.mix = Mix(fixed_heads.FixedHeads(config), examples=2, steps=3)
     model.begin_step(step, 100)
     held = torch.ones(2, dtype=torch.bool)
     batch = {"values": torch.randn(2, 1, 8), "lengths": torch.tensor([8, 8]), "labels": torch.tensor([0, 1])}
@@ -107,7 +107,7 @@ def test_a_second_start_fits_nothing_and_validation_is_measured_once(tmp_path, m
     assert first in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("window", [1000, 8000])
+@pytest.mark.parametrize("window", [1000, pytest.param(8000, marks=pytest.mark.slow)])
 def test_the_filters_work_is_bounded_whatever_the_length(window, tmp_path, monkeypatch):
     np.savez(tmp_path / "a.npz", X=np.random.default_rng(0).normal(size=(2, 1, 20 * window)), y=[0, 1])
     positions, distances = [], filter_bank._squared_distances
