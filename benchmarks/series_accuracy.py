@@ -32,10 +32,10 @@ from sklearn.metrics import accuracy_score, balanced_accuracy_score, roc_auc_sco
 
 from benchmarks import RECIPES, series_peers
 from samestep.readers.series.options import RecordingOptions
+from samestep.readers.series.preparing import Reading
 from samestep.readers.series.reader import read_recordings
-from samestep.readers.series.recording import Array, Recording
-from samestep.readers.series.signal.preparing import Reading
 from samestep.readers.series.signal.preprocessing import SignalProcessing
+from samestep.readers.series.signal.recording import Array, Recording
 from samestep.readers.series.signal.windows import Windows
 from samestep.readers.series.simulated import simulate
 from samestep.utils.errors import UserError

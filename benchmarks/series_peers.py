@@ -8,7 +8,7 @@ from scipy.signal import butter, sosfiltfilt
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 
-from samestep.readers.series.recording import Array
+from samestep.readers.series.signal.recording import Array
 
 _BANDS = ((1, 4), (4, 8), (8, 13), (13, 30), (30, 45))
 

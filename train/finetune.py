@@ -34,8 +34,7 @@ def finetune(
 ) -> None:
     """One model: the run's own, or a fold's."""
     from samestep.engine import build_optimizer, do_test, do_train, make_loader, starting_model
-    from samestep.tasks.series import building
-    from samestep.tasks.series.closed_form import fitting
+    from samestep.tasks.series import building, fitting
     from samestep.tasks.series.data import WindowDataset
     from samestep.tasks.series.saving import load
 

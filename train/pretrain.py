@@ -32,8 +32,7 @@ class Options(SeriesOptions):
 def main(args: Options, without: Set[Hashable] = frozenset()) -> None:
     """A fold of `finetune` repeats a run `without` its held-out groups."""
     from samestep.engine import build_optimizer, do_test, do_train, make_loader, start_run, starting_model
-    from samestep.tasks.series import building
-    from samestep.tasks.series.closed_form import fitting
+    from samestep.tasks.series import building, fitting
     from samestep.tasks.series.config import ModelConfig
     from samestep.tasks.series.data import WindowDataset, patch_masks, span_masks
     from samestep.tasks.series.reader import load_splits

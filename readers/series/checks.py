@@ -9,8 +9,8 @@ from samestep.readers.series.formats.companions import suffix_of
 from samestep.readers.series.formats.mne_files import FORMATS
 from samestep.readers.series.labels import by_pattern
 from samestep.readers.series.options import RecordingOptions
-from samestep.readers.series.recording import Found, Recording, listed
 from samestep.readers.series.signal.events import Events
+from samestep.readers.series.signal.recording import Found, Recording, listed
 from samestep.utils.errors import UserError
 
 _NOT_TABLES = {".edf", ".bdf", *FORMATS, ".ts", ".npy", ".npz"}

@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from samestep.readers.series.cache import remembered
-from samestep.readers.series.recording import Array, Recording
+from samestep.readers.series.signal.cache import remembered
+from samestep.readers.series.signal.recording import Array, Recording
 
 _PEAKS = 12  # in a key
 _TRIES = 3  # proposals for each recording

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 from samestep.readers.series.options import RecordingOptions
-from samestep.readers.series.recording import Recording, label_text, listed
+from samestep.readers.series.signal.recording import Recording, label_text, listed
 from samestep.readers.series.tables.columns import FILES, IDS, LABELS
 from samestep.readers.tables.table import ROW, column_names, find_column, plain_name, read_table
 from samestep.utils.errors import UserError

@@ -11,16 +11,15 @@ from typing import NamedTuple
 from samestep.readers.io.downloads import local_copy
 from samestep.readers.io.paths import matching, walk
 from samestep.readers.io.urls import is_url
-from samestep.readers.series.cache import parsed_once, survey
 from samestep.readers.series.checks import pass_over_side_tables, refuse_unmatched_labels, refuse_unusable_options
-from samestep.readers.series.formats.archive import read_ts
 from samestep.readers.series.formats.arrays import archive_splits, label_file, read_npy, read_npz
 from samestep.readers.series.formats.companions import files_of, header_of, is_companion, is_events_table, suffix_of
 from samestep.readers.series.formats.edf import read_edf
 from samestep.readers.series.formats.mne_files import FORMATS, read_mne
 from samestep.readers.series.labels import LABEL_TABLES, apply_table, by_pattern, group_by_path, lookalikes
 from samestep.readers.series.options import RecordingOptions
-from samestep.readers.series.recording import Found, Recording, label_text
+from samestep.readers.series.preparing import Reading, prepare
+from samestep.readers.series.signal.cache import parsed_once, survey
 from samestep.readers.series.signal.channels import (
     adapted,
     line_up,
@@ -30,7 +29,8 @@ from samestep.readers.series.signal.channels import (
     usual_channels,
 )
 from samestep.readers.series.signal.events import Events
-from samestep.readers.series.signal.preparing import Reading, prepare
+from samestep.readers.series.signal.recording import Found, Recording, label_text
+from samestep.readers.series.tables.archive import read_ts
 from samestep.readers.series.tables.columns import may_be_bookkeeping
 from samestep.readers.series.tables.table import read_samples
 from samestep.readers.series.targets import set_targets_apart

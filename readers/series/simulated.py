@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from samestep.readers.series.recording import Recording, Signal
+from samestep.readers.series.signal.recording import Recording, Signal
 
 CHANNELS = ("TP9", "AF7", "AF8", "TP10")
 RATE = 128

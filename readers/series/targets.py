@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from samestep.readers.series.recording import Array, Recording
+from samestep.readers.series.signal.recording import Array, Recording
 from samestep.readers.series.signal.windows import Windows
 from samestep.utils.errors import BadExample, UserError
 

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 
 from samestep.engine.toolkit import deferring_weights
-from samestep.readers.series.recording import Recording, listed
+from samestep.readers.series.signal.clock import usual_rate
 from samestep.readers.series.signal.events import Events
 from samestep.readers.series.signal.preprocessing import SignalProcessing
+from samestep.readers.series.signal.recording import Recording, listed
 from samestep.readers.series.signal.windows import Windows
-from samestep.readers.series.tables.clock import usual_rate
 from samestep.readers.series.targets import target_moments
 from samestep.tasks.series.config import ModelConfig
 from samestep.tasks.series.data import WindowDataset

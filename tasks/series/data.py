@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from samestep.readers.series.recording import Array
+from samestep.readers.series.signal.recording import Array
 from samestep.readers.series.signal.windows import Windows
 from samestep.readers.series.targets import window_targets
 from samestep.tasks.series.config import ModelConfig

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from samestep.engine import Evaluation
-from samestep.readers.series.recording import Array
+from samestep.readers.series.signal.recording import Array
 from samestep.tasks.common.objective import Objective, with_total
 from samestep.tasks.common.saving import save_weights
 from samestep.tasks.series.closed_form.filter_bank import FilterBank
@@ -24,10 +24,15 @@ from samestep.tasks.series.closed_form.mix import Mix
 from samestep.tasks.series.config import ModelConfig
 from samestep.tasks.series.data import FEATURES, Batch
 from samestep.tasks.series.encoder import PatchTransformer, pooled
-from samestep.tasks.series.evaluation import CLASSIFIER_SCORES, REGRESSOR_DIRECTIONS, score_classes, score_targets
+from samestep.tasks.series.evaluation.plots import reconstruction_image
+from samestep.tasks.series.evaluation.scoring import (
+    CLASSIFIER_SCORES,
+    REGRESSOR_DIRECTIONS,
+    score_classes,
+    score_targets,
+)
 from samestep.tasks.series.inference.applying import Per, over_arrays
 from samestep.tasks.series.objectives import Reconstruction, Supervised
-from samestep.tasks.series.plots import reconstruction_image
 from samestep.tasks.series.signals import Scaling, Visible, visible
 from samestep.utils.errors import UserError
 

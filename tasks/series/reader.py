@@ -15,21 +15,21 @@ from samestep.readers.images.checks import content_id
 from samestep.readers.series.copies import near_copies
 from samestep.readers.series.labels import HOW_TO_LABEL
 from samestep.readers.series.options import in_seconds
+from samestep.readers.series.preparing import Reading, prepare
 from samestep.readers.series.reader import EVERY_COLUMN, RecordingFile, list_recordings, read_files
-from samestep.readers.series.recording import Found, Recording, counted, listed, tally
 from samestep.readers.series.signal.channels import described
-from samestep.readers.series.signal.preparing import Reading, prepare
+from samestep.readers.series.signal.clock import same_rate, usual_rate
 from samestep.readers.series.signal.preprocessing import SignalProcessing
+from samestep.readers.series.signal.recording import Found, Recording, counted, listed, tally
 from samestep.readers.series.signal.windows import Windows, settle_window, without_remnants
 from samestep.readers.series.simulated import simulate
-from samestep.readers.series.tables.clock import same_rate, usual_rate
 from samestep.readers.series.targets import describe_targets, holds_targets, keep_numbers, note_choice, number
 from samestep.readers.splits import policy
 from samestep.readers.splits.hold_out import select, stratified_hold_out
 from samestep.readers.splits.names import SPLITS, split_word
 from samestep.readers.splits.stored import Mask
+from samestep.tasks.series import leakage
 from samestep.tasks.series.config import ModelConfig
-from samestep.tasks.series.cross_validation import leakage
 from samestep.tasks.series.options import SeriesOptions
 from samestep.tasks.series.splits import WindowSplits, classes_of, unknown_classes
 from samestep.utils.errors import UserError

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from samestep.readers.series.cache import remembered
-from samestep.readers.series.recording import Array, Recording
+from samestep.readers.series.signal.cache import remembered
+from samestep.readers.series.signal.recording import Array, Recording
 
 _LIMIT = 50.0  # standard deviations: a recorder's fault must not dominate a step's loss
 

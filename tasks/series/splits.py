@@ -6,12 +6,12 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 
-from samestep.readers.series.recording import Recording, counted, listed, natural_order
+from samestep.readers.series.signal.recording import Recording, counted, listed, natural_order
 from samestep.readers.series.signal.windows import Windows
 from samestep.readers.splits import policy
 from samestep.readers.splits.folds import divide
 from samestep.readers.splits.names import SPLITS, split_word
-from samestep.tasks.series.cross_validation import leakage
+from samestep.tasks.series import leakage
 from samestep.utils.errors import UserError
 from samestep.utils.logger import Logger
 

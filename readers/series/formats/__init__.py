@@ -1,1 +1,1 @@
-"""The files of archives, NumPy and EEG recorders, and those that lie beside them."""
+"""The files of NumPy and of EEG recorders, and those that lie beside them."""

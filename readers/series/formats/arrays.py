@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from samestep.readers.series.formats.archive import without_padding
 from samestep.readers.series.options import RecordingOptions
-from samestep.readers.series.recording import Array, Found, Recording, Signal, label_text, listed, positions
+from samestep.readers.series.signal.recording import Array, Found, Recording, Signal, label_text, listed, positions
+from samestep.readers.series.tables.archive import without_padding
 from samestep.readers.splits.names import split_in
 from samestep.readers.tables.table import distinct_names, plain_name
 from samestep.utils.errors import BadExample, UserError

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from samestep.readers.series.options import RecordingOptions
-from samestep.readers.series.recording import Found, Recording, label_text
 from samestep.readers.series.signal.events import Events, annotate
+from samestep.readers.series.signal.recording import Found, Recording, label_text
 from samestep.readers.series.tables.columns import FILES, LABELS
 from samestep.readers.series.tables.numbers import read_numbers
 from samestep.readers.tables.table import ROW, column_names, find_column, read_table

@@ -9,10 +9,10 @@ import numpy as np
 
 from samestep.readers.series.formats.companions import BAD_CHANNELS, channel_table, scoring_file
 from samestep.readers.series.options import RecordingOptions
-from samestep.readers.series.recording import Annotation, Array, Found, Gap, Recording, Signal, listed
 from samestep.readers.series.signal.channels import asked_for, trigger_in
 from samestep.readers.series.signal.electrodes import is_on_scalp
 from samestep.readers.series.signal.events import Events, annotate, marked
+from samestep.readers.series.signal.recording import Annotation, Array, Found, Gap, Recording, Signal, listed
 from samestep.readers.series.tables.columns import is_bookkeeping, may_be_bookkeeping
 from samestep.readers.tables.table import distinct_names, plain_name
 from samestep.utils.errors import BadExample, require

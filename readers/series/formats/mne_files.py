@@ -7,10 +7,10 @@ import numpy as np
 
 from samestep.readers.series.formats.companions import BAD_CHANNELS, channel_table, suffix_of
 from samestep.readers.series.options import RecordingOptions
-from samestep.readers.series.recording import Array, Found, Recording, Signal, label_text, listed
 from samestep.readers.series.signal.channels import asked_for, trigger_in
 from samestep.readers.series.signal.electrodes import is_brain
 from samestep.readers.series.signal.events import Events, annotate, marked
+from samestep.readers.series.signal.recording import Array, Found, Recording, Signal, label_text, listed
 from samestep.utils.errors import BadExample, require
 
 FORMATS = {".fif": "FIF", ".vhdr": "BrainVision", ".set": "EEGLAB", ".gdf": "GDF"}

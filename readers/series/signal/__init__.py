@@ -1,1 +1,1 @@
-"""What is done to recordings once they are read: channels, filters, events and windows."""
+"""A recording's samples, and what is done to them: channels, filters, events and windows."""

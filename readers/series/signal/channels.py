@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Container, Sequence
 from dataclasses import replace
 
-from samestep.readers.series.cache import survey
-from samestep.readers.series.recording import Recording, counted, listed, positions
+from samestep.readers.series.signal.cache import survey
 from samestep.readers.series.signal.electrodes import electrode, is_on_scalp, site
 from samestep.readers.series.signal.events import marked
+from samestep.readers.series.signal.recording import Recording, counted, listed, positions
 from samestep.readers.tables.table import plain_name
 from samestep.utils.errors import BadExample
 

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from samestep.readers.series.options import RecordingOptions
-from samestep.readers.series.recording import (
+from samestep.readers.series.signal.clock import same_rate, usual_rate
+from samestep.readers.series.signal.recording import (
     MISSING,
     Annotation,
     Array,
@@ -21,7 +22,6 @@ from samestep.readers.series.recording import (
     listed,
     tally,
 )
-from samestep.readers.series.tables.clock import same_rate, usual_rate
 from samestep.readers.tables.table import TABLE_SUFFIXES
 from samestep.utils.errors import UserError
 

@@ -6,8 +6,8 @@ import numpy as np
 import xxhash
 
 from samestep.readers.series.options import WindowOptions, in_seconds
-from samestep.readers.series.recording import Array, Recording, counted
-from samestep.readers.series.tables.clock import same_rate, usual_rate
+from samestep.readers.series.signal.clock import same_rate, usual_rate
+from samestep.readers.series.signal.recording import Array, Recording, counted
 from samestep.utils.errors import UserError
 
 _LONGEST_WHOLE, _USUAL_WINDOW = 3000, 512

@@ -1,1 +1,1 @@
-"""Recordings in tables and sensor logs."""
+"""Recordings in tables, sensor logs and the text formats of the archives."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from samestep.readers.series.options import RecordingOptions
-from samestep.readers.series.recording import Array
+from samestep.readers.series.signal.recording import Array
 from samestep.readers.tables.table import find_column, plain_name
 from samestep.utils.errors import BadExample, UserError
 

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from samestep.readers.series.recording import MISSING, Array, counted, positions
+from samestep.readers.series.signal.recording import MISSING, Array, counted, positions
 from samestep.readers.series.tables.columns import EXPECTED
 from samestep.readers.series.tables.numbers import NUMBER, Numbers
 from samestep.readers.tables.delimited import SAMPLE_LINES

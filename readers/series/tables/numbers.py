@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from samestep.readers.series.recording import MISSING, Array
+from samestep.readers.series.signal.recording import MISSING, Array
 from samestep.utils.errors import UserError
 
 NUMBER = r"^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity|nan)$"

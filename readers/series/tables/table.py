@@ -12,9 +12,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from samestep.readers.series.formats.archive import read_ucr, starts_with_classes, without_padding
 from samestep.readers.series.options import RecordingOptions
-from samestep.readers.series.recording import (
+from samestep.readers.series.signal.channels import split_names
+from samestep.readers.series.signal.clock import seconds_in_unit, times_of_day, timing
+from samestep.readers.series.signal.events import Events, marked
+from samestep.readers.series.signal.recording import (
     MISSING,
     Annotation,
     Array,
@@ -26,9 +28,7 @@ from samestep.readers.series.recording import (
     listed,
     positions,
 )
-from samestep.readers.series.signal.channels import split_names
-from samestep.readers.series.signal.events import Events, marked
-from samestep.readers.series.tables.clock import seconds_in_unit, times_of_day, timing
+from samestep.readers.series.tables.archive import read_ucr, starts_with_classes, without_padding
 from samestep.readers.series.tables.columns import (
     EXPECTED,
     Roles,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from samestep.readers.series.recording import Array
+from samestep.readers.series.signal.recording import Array
 from samestep.readers.series.signal.windows import Windows
 from samestep.readers.splits.hold_out import stratified_folds, stratified_hold_out
 from samestep.tasks.series.closed_form.ridge import Sample, in_several_cv_groups

@@ -1,1 +1,1 @@
-"""--folds, and whether a starting model has seen the held-out data."""
+"""--folds: a run for each fold, and their scores together."""

@@ -22,7 +22,7 @@ from samestep.engine.toolkit import (
     stored_options,
     write_config,
 )
-from samestep.tasks.series.cross_validation import leakage
+from samestep.tasks.series import leakage
 from samestep.tasks.series.options import FoldOptions, SeriesOptions
 from samestep.tasks.series.splits import WindowSplits
 from samestep.utils.errors import UserError

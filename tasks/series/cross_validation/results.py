@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from samestep.engine.toolkit import RESULTS, on_main, run_folder, write_config
-from samestep.readers.series.recording import counted, listed
+from samestep.readers.series.signal.recording import counted, listed
 from samestep.readers.series.signal.windows import Windows
+from samestep.tasks.series import leakage
 from samestep.tasks.series.config import ModelConfig
-from samestep.tasks.series.cross_validation import leakage
 from samestep.tasks.series.cross_validation.folds import FOLDS, Fold
-from samestep.tasks.series.evaluation import OUTPUTS, draw_errors, report_groups
-from samestep.tasks.series.metrics import Predictions
+from samestep.tasks.series.evaluation.metrics import Predictions
+from samestep.tasks.series.evaluation.scoring import OUTPUTS, draw_errors, report_groups
 from samestep.tasks.series.options import FoldOptions
 from samestep.tasks.series.splits import classes_of
 from samestep.utils.files import read_json, write_if_changed

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from samestep.readers.series.recording import Array
+from samestep.readers.series.signal.recording import Array
 from samestep.readers.series.signal.windows import Windows
 from samestep.tasks.series.config import ModelConfig
 from samestep.tasks.series.data import WindowDataset
+from samestep.tasks.series.evaluation.metrics import by_recording
 from samestep.tasks.series.inference.new_data import array_windows, differences
-from samestep.tasks.series.metrics import by_recording
 from samestep.utils.errors import UserError
 
 Function = Callable[[Tensor, Tensor], Tensor]  # from values and lengths to a row for each window

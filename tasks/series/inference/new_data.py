@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from samestep.readers.series.options import NewDataOptions, WindowOptions
+from samestep.readers.series.preparing import Reading
 from samestep.readers.series.reader import read_recordings
-from samestep.readers.series.recording import Recording, Signal, counted
-from samestep.readers.series.signal.preparing import Reading
+from samestep.readers.series.signal.clock import same_rate
+from samestep.readers.series.signal.recording import Recording, Signal, counted
 from samestep.readers.series.signal.windows import Windows, settle_window
-from samestep.readers.series.tables.clock import same_rate
 from samestep.tasks.series.config import ModelConfig
 from samestep.tasks.series.signals import moments
 from samestep.utils.errors import UserError

@@ -6,9 +6,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from samestep.readers.series.recording import Array
+from samestep.readers.series.signal.recording import Array
 from samestep.readers.series.signal.windows import Windows
-from samestep.tasks.series.metrics import by_recording
+from samestep.tasks.series.evaluation.metrics import by_recording
 
 Columns = dict[str, list[Any]]
 

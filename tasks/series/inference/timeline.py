@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from samestep.readers.series.recording import Array, Recording
+from samestep.readers.series.signal.recording import Array, Recording
 from samestep.readers.series.signal.windows import Windows
-from samestep.tasks.series.plots import MOST_CHANNELS, as_image, draw_signal, literal, new_figure
+from samestep.tasks.series.evaluation.plots import MOST_CHANNELS, as_image, draw_signal, literal, new_figure
 
 MOST_DRAWN = 12  # recordings
 _WIDTH = 1000  # columns of pixels, about

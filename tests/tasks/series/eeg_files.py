@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from samestep.readers.series.options import RecordingOptions
+from samestep.readers.series.preparing import Reading
 from samestep.readers.series.reader import read_recordings
-from samestep.readers.series.signal.preparing import Reading
 from samestep.readers.series.signal.preprocessing import SignalProcessing
 
 RATE, NAMES = 128, ["Fp1", "Cz", "O1"]

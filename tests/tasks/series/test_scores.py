@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from samestep.tasks.series import plots
-from samestep.tasks.series.metrics import class_scores, regression_scores
+from samestep.tasks.series.evaluation import plots
+from samestep.tasks.series.evaluation.metrics import class_scores, regression_scores
 
 # Class 1 is predicted and never occurs, and the model lacks class 3.
 TRUTH = np.array([0, 0, 2, 2, 3])

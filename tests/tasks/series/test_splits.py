@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from samestep.readers.series.recording import Recording, Signal
+from samestep.readers.series.signal.recording import Recording, Signal
 from samestep.readers.splits.hold_out import select
 from samestep.tasks.series.options import SeriesOptions
 from samestep.tasks.series.reader import RecordingReader, load_splits

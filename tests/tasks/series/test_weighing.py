@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 import samestep
 from samestep.cli import main
-from samestep.readers.series.recording import Recording, Signal
+from samestep.readers.series.signal.recording import Recording, Signal
 from samestep.readers.series.signal.windows import Windows
 from samestep.tasks.series.closed_form import filter_bank, fixed_heads
 from samestep.tasks.series.closed_form.cv_groups import CvGroups, choose_windows

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from samestep.readers.series.cache import stored_signals, survey
 from samestep.readers.series.formats.companions import read_event_tables
 from samestep.readers.series.options import RecordingOptions
-from samestep.readers.series.recording import Array, Found, Gap, Recording, counted, listed
+from samestep.readers.series.signal.cache import stored_signals, survey
+from samestep.readers.series.signal.clock import same_rate, usual_rate
 from samestep.readers.series.signal.electrodes import is_brain
 from samestep.readers.series.signal.events import Events, cut_at_events
 from samestep.readers.series.signal.preprocessing import SignalProcessing
-from samestep.readers.series.tables.clock import same_rate, usual_rate
+from samestep.readers.series.signal.recording import Array, Found, Gap, Recording, counted, listed
 from samestep.utils.errors import UserError
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from PIL import Image
 
-from samestep.readers.series.recording import Array
+from samestep.readers.series.signal.recording import Array
 
 if TYPE_CHECKING:  # matplotlib is slow to load, and only a run's last evaluation draws
     from matplotlib.axes import Axes

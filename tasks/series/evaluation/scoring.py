@@ -7,11 +7,11 @@ import torch
 
 from samestep.engine import Evaluation
 from samestep.engine.toolkit import Direction
-from samestep.readers.series.recording import Array
+from samestep.readers.series.signal.recording import Array
 from samestep.tasks.series.data import WindowDataset
-from samestep.tasks.series.metrics import CLASS_SCORES, Predictions
+from samestep.tasks.series.evaluation.metrics import CLASS_SCORES, Predictions
+from samestep.tasks.series.evaluation.plots import bars_image, confusion_image, scatter_image
 from samestep.tasks.series.options import FoldOptions
-from samestep.tasks.series.plots import bars_image, confusion_image, scatter_image
 from samestep.utils.files import replacing_file
 from samestep.utils.logger import Logger
 from samestep.utils.outputs import claim_run_files

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from samestep.readers.series.recording import MISSING, Array, Found, Recording, Signal, label_text, positions
+from samestep.readers.series.signal.recording import MISSING, Array, Found, Recording, Signal, label_text, positions
 from samestep.readers.series.tables.columns import counts
 from samestep.utils.decoding import read_lines
 from samestep.utils.errors import BadExample

@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from samestep.readers.series.recording import Array, natural_order
+from samestep.readers.series.signal.recording import Array, natural_order
 from samestep.readers.series.signal.windows import Windows
 from samestep.readers.series.targets import window_targets
 from samestep.tasks.series.data import class_numbers

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from samestep.readers.series.labels import group_by_path
-from samestep.readers.series.recording import Recording
+from samestep.readers.series.signal.recording import Recording
 from samestep.utils.files import read_json, write_if_changed
 from samestep.utils.logger import Logger
 from samestep.utils.outputs import claim_run_files

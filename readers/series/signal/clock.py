@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from samestep.readers.series.recording import Array, Gap, Recording
+from samestep.readers.series.signal.recording import Array, Gap, Recording
 
 # Seconds in a unit, by the words of a column's name.
 _UNITS = {

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from samestep.readers.io.cache import cached, file_stamp
-from samestep.readers.series.recording import Annotation, Array, Found, Gap, Recording, Signal, positions
+from samestep.readers.series.signal.recording import Annotation, Array, Found, Gap, Recording, Signal, positions
 from samestep.utils.errors import BadExample
 from samestep.utils.files import read_json
 

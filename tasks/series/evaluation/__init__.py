@@ -1,0 +1,1 @@
+"""Scores, and the images and tables that go with them."""
