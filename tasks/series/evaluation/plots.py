@@ -14,7 +14,7 @@ if TYPE_CHECKING:  # matplotlib is slow to load, and only a run's last evaluatio
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-MOST_CHANNELS = 4
+MOST_CHANNELS, _MOST_POINTS = 4, 2000
 _MOST_NAMES, _MOST_COUNTS = 60, 20  # along an axis, beyond which the text would overlap
 _SIGNAL, _RECONSTRUCTED, _MASKED = "#1f4e79", "#d9480f", "#eeeeee"
 
@@ -63,8 +63,10 @@ def reconstruction_image(windows: Sequence[Sequence[Array]], channels: Sequence[
     """Each window is its values, the reconstructed ones and the masks."""
     figure = new_figure(11, len(windows) * max(2, len(channels[:MOST_CHANNELS])))
     figure.suptitle("Blue: the signal. Grey: masked. Orange: reconstructed.")
-    for place, (values, reconstructed, masks) in enumerate(windows, 1):
-        axes, times = figure.add_subplot(len(windows), 1, place), np.arange(values.shape[1])
+    for place, window in enumerate(windows, 1):
+        axes, length = figure.add_subplot(len(windows), 1, place), window[0].shape[1]
+        times = np.arange(0, length, -(-length // _MOST_POINTS))
+        values, reconstructed, masks = (each[:, times] for each in window)
         for row, masked in enumerate(masks[:MOST_CHANNELS]):
             axes.fill_between(times, row - 0.5, row - 0.5 + masked, step="mid", facecolor=_MASKED)
         draw_signal(axes, times, [values, np.where(masks, reconstructed, np.nan)], channels)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from colorsys import hsv_to_rgb
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +27,7 @@ def whole_recordings(windows: Windows) -> list[list[int]]:
 def timeline_image(windows: Windows, outputs: Array, classes: Sequence[str]) -> Image.Image:
     """For each recording, a strip of the probabilities or predicted values, and the signal in its class's colour."""
     drawn = whole_recordings(windows)[:MOST_DRAWN]
+    colours = [hsv_to_rgb((0.57 + 0.38 * number) % 1, 0.7, 0.85) for number in range(len(classes))]
     figure = new_figure(14, 0.5 + 3.5 * len(drawn))
     panels = figure.subplots(2 * len(drawn), height_ratios=[1, 3] * len(drawn)).reshape(-1, 2)
     for numbers, (strip, signal) in zip(drawn, panels, strict=True):
@@ -33,11 +35,11 @@ def timeline_image(windows: Windows, outputs: Array, classes: Sequence[str]) -> 
         first, end = pieces[0], max(_time(each, each.length) for each in pieces)
         times, columns = np.linspace(0, end, _WIDTH), _by_pixel(windows, outputs, numbers, end)
         if classes:
-            layers = strip.stackplot(times, columns.T, step="mid")
-            for number, layer in enumerate(layers):
+            layers = strip.stackplot(times, columns.T, step="mid", colors=colours)
+            for number, colour in enumerate(colours):
                 is_likeliest = (columns.argmax(1) == number) & ~np.isnan(columns[:, 0])
                 tint = MOST_CHANNELS * is_likeliest - 0.5
-                signal.fill_between(times, -0.5, tint, step="mid", facecolor=layer.get_facecolor(), alpha=0.3)
+                signal.fill_between(times, -0.5, tint, step="mid", facecolor=colour, alpha=0.3)
         else:
             strip.plot(times, columns)
         outline = _outline(pieces, end)
