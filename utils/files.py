@@ -1,7 +1,6 @@
 """Writing files and folders so that a kill at any moment leaves the old one or the new one, intact."""
 
 import ctypes
-import errno
 import hashlib
 import json
 import os
@@ -10,9 +9,8 @@ import sys
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib import import_module
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import xxhash
 
@@ -43,24 +41,6 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-def try_lock(file: IO[str]) -> bool:
-    """False if another process holds the lock. The system lets go when the file is closed or its process dies.
-
-    The filelock package uses flock, which loader workers inherit, and they may outlive a killed run for a moment.
-    """
-    try:
-        if _WINDOWS:
-            msvcrt = import_module("msvcrt")
-            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
-        else:
-            fcntl = import_module("fcntl")
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except (OSError, ImportError) as error:
-        # Any other error: this system or file system has no locks.
-        return getattr(error, "errno", None) not in (errno.EACCES, errno.EAGAIN)
-    return True
 
 
 def sync_tree(folder: Path) -> None:

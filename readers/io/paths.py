@@ -9,7 +9,7 @@ from functools import cache
 from itertools import chain, islice, takewhile
 from pathlib import Path
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from samestep.utils.errors import UserError
 from samestep.utils.outputs import own_paths
@@ -116,7 +116,7 @@ def expand_braces(pattern: str) -> list[str]:
     has_long_range = any(abs(int(last) - int(first)) >= MAX_EXPANSION for first, last in _RANGE.findall(pattern))
     try:
         names = [] if has_long_range else list(islice(braceexpand(pattern, escape=False), MAX_EXPANSION + 1))
-    except UnbalancedBracesError:
+    except ValueError:  # A brace without its partner is part of the name.
         return [pattern]
     if not 0 < len(names) <= MAX_EXPANSION:
         raise UserError(f"{pattern} must name from 1 to {MAX_EXPANSION:,} files. Check its range.")

@@ -80,7 +80,7 @@ class Reader(Generic[T]):
         """Which examples a new run holds out. Copies stay together."""
         return hold_out(self.content_ids(train), self.args.val_fraction)
 
-    def hold_out(self, train: T, name: str = "validation") -> tuple[T, T | None]:
+    def hold_out(self, train: T, name: str = "validation") -> tuple[T, T]:
         """The training and validation examples. A resumed run gets those that it stored under `name`."""
         held = self._held_out(name, self.content_ids(train), lambda: self.choose_validation(train))
         return select(train, ~held), select(train, held)

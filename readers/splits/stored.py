@@ -20,7 +20,7 @@ class StoredHoldOuts:
     def __init__(self, run_folder: Path, resumes: bool) -> None:
         self._path = run_folder / HELD_OUT
         self._stored = _read(self._path) if resumes else {}
-        self._chosen: dict[str, NDArray[np.uint64]] = {}
+        self._chosen: dict[str, Any] = {}
 
     def choose(self, name: str, content_ids: NDArray[Any], choose_anew: Callable[[], Mask]) -> Mask:
         """Which of these examples the run held out under `name`, or else what `choose_anew` says.

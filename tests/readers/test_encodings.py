@@ -4,12 +4,14 @@ import json
 
 import pytest
 
+from samestep.cli import main
 from samestep.readers.image_text.detection.records import boxes_of
 from samestep.readers.image_text.listing import list_rows
 from samestep.readers.image_text.options import SourceOptions
 from samestep.utils.errors import UserError
 from tests.readers import formats
 from tests.readers.formats import load, pairs, write, write_images, write_tar
+from tests.support.commands import refusal
 
 IMAGE = pairs(1)[0]
 WORDS = {"cp1250": "żółta łódź", "cp1254": "ağaçta kuş", "cp1251": "собака бежит", "utf-16": "łódź kuş собака"}
@@ -89,3 +91,12 @@ def test_formats_with_an_encoding_of_their_own_keep_it_beside_a_table_in_another
     sources = [tmp_path / name for name in ("table", "shard.tar", "voc", "yolo")]
     table, shard, voc, yolo = load(*sources, prompts=True, encoding=encoding).train
     assert [table.text, shard.text, boxes_of(voc)[0].label, boxes_of(yolo)[0].label] == ["café", "łódź", "żuraw", "kuş"]
+
+
+@pytest.mark.parametrize("task", ["contrastive", "vlm"])
+def test_the_flag_reaches_the_readers(tmp_path, capsys, task):
+    write_images(tmp_path, [IMAGE])
+    write(tmp_path / "metadata.csv", "file_name,text\n000.jpg,собака\n".encode("cp1251"))
+    assert "--encoding" in refusal(capsys, f"inspect {task} {tmp_path} --jsonl")
+    main(["inspect", task, str(tmp_path), "--jsonl", "--encoding", "cp1251"])
+    assert json.dumps("собака") in capsys.readouterr().out

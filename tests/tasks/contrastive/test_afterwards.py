@@ -52,8 +52,9 @@ def test_embed_keeps_the_columns_and_search_finds_rows_by_text_image_or_file(sho
     assert written.select(list(rows[0])).to_pylist() == rows
     np.testing.assert_allclose(written["embedding"].to_pylist(), images := model.encode_images(paths), atol=1e-5)
 
-    (queries := tmp_path / "queries.txt").write_text(f"a red ellipse\n\n{paths[7]}\n")
-    run("search", folder, tmp_path / "images.parquet", "--queries", queries, "--top", 2, "--sheet", tmp_path / "s.png")
+    (queries := tmp_path / "queries.txt").write_text(f"a red ellipse\n\n{paths[7]}\n", encoding="utf-16")
+    asked = ["--queries", queries, "--encoding", "utf-16"]
+    run("search", folder, tmp_path / "images.parquet", *asked, "--top", 2, "--sheet", tmp_path / "s.png")
     found = list(csv.DictReader(capsys.readouterr().out.splitlines(), delimiter="\t"))
     nearest = (images @ model.encode_texts("a red ellipse")[0]).topk(2).indices.tolist()
     assert [each["file_name"] for each in found[:3]] == [rows[index]["file_name"] for index in (*nearest, 7)]
