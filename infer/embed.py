@@ -80,8 +80,7 @@ def main(args: Options) -> None:
 
 def _embed_recordings(folder: Path, args: Options) -> "pa.Table":
     from samestep.tasks.common.inference import pick_device
-    from samestep.tasks.series.inference.applying import over_windows
-    from samestep.tasks.series.inference.new_data import read_windows
+    from samestep.tasks.series.inference.applying import over_windows, read_windows
     from samestep.tasks.series.inference.tables import embedding_table
     from samestep.tasks.series.saving import load
 

@@ -52,8 +52,7 @@ class Options(NewDataOptions, _Arguments):
 def main(args: Options) -> None:
     from samestep.tasks.common.inference import pick_device
     from samestep.tasks.series.config import ModelConfig
-    from samestep.tasks.series.inference.applying import over_windows
-    from samestep.tasks.series.inference.new_data import read_windows
+    from samestep.tasks.series.inference.applying import over_windows, read_windows
     from samestep.tasks.series.inference.tables import prediction_columns
     from samestep.tasks.series.inference.timeline import MOST_DRAWN, timeline_image, whole_recordings
     from samestep.tasks.series.model import Classifier

@@ -22,7 +22,7 @@ from samestep.tasks.series.closed_form.filter_bank import Filters, principal_com
 from samestep.tasks.series.closed_form.fixed_heads import Features, FixedHeads, pretrained_features
 from samestep.tasks.series.closed_form.mix import Mix, prior_share
 from samestep.tasks.series.closed_form.ridge import Sample, independent_examples
-from samestep.tasks.series.closed_form.symmetry import SYMMETRIC, has_sides
+from samestep.tasks.series.closed_form.within import SYMMETRIC, has_sides
 from samestep.tasks.series.config import ModelConfig
 from samestep.tasks.series.data import FEATURES, WindowDataset
 from samestep.tasks.series.inference.applying import over_windows

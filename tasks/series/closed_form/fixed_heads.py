@@ -18,8 +18,7 @@ from samestep.tasks.series.closed_form.ridge import (
     mixing_weights,
 )
 from samestep.tasks.series.closed_form.spatial import Covariances, RelativeSpectra, Spatial, Spectra
-from samestep.tasks.series.closed_form.symmetry import SYMMETRIC, Symmetric, has_sides
-from samestep.tasks.series.closed_form.within import Rhythms, WithinGroups
+from samestep.tasks.series.closed_form.within import SYMMETRIC, Rhythms, Symmetric, WithinGroups, has_sides
 from samestep.tasks.series.config import ModelConfig
 from samestep.tasks.series.signals import Visible
 

@@ -1,4 +1,7 @@
-"""Features that follow a person's state and not the person. They need groups, and no labels."""
+"""Features that follow a person's state and not the person: what varies within groups, and what is symmetric.
+
+People differ in how lopsided their EEG is, and few states are. Neither kind needs labels.
+"""
 
 import math
 
@@ -6,12 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from samestep.readers.series.signal.electrodes import mirrored
 from samestep.tasks.series.closed_form.ridge import Sample
-from samestep.tasks.series.closed_form.spatial import FLOOR, Covariances, Spectra, host
+from samestep.tasks.series.closed_form.spatial import FLOOR, Covariances, Spatial, Spectra, host
 from samestep.tasks.series.config import ModelConfig
 
 _SIZE = 64
 _DAMPED = 10  # principal components
+SYMMETRIC = "symmetric_"
 
 
 class Rhythms(nn.Module):
@@ -66,3 +71,29 @@ class WithinGroups(nn.Module):
         deviations = scores - (means / groups.bincount()[:, None])[groups]
         within, directions = (each.flip(-1)[..., :_SIZE] for each in torch.linalg.eigh(deviations.T @ deviations))
         self.directions.copy_(pad(axes @ (directions * within), (0, _SIZE - len(within))))
+
+
+def has_sides(config: ModelConfig) -> bool:
+    return mirrored(config.channels) != list(range(len(config.channels)))
+
+
+class Symmetric(nn.Module):
+    """The mean of a measure of the window, and of the window with each electrode and its twin swapped."""
+
+    def __init__(self, measure: Spatial | Spectra | Rhythms, config: ModelConfig) -> None:
+        super().__init__()
+        self.measure, self.size, self.twins = measure, measure.size, mirrored(config.channels)
+
+    def forward(self, values: Tensor, inside: Tensor) -> Tensor:
+        return _mean_of_halves(self.measure(*self._with_mirror_images(values, inside)))
+
+    def adapt(self, values: Tensor, inside: Tensor, seed: int, device: torch.device) -> Tensor:
+        return _mean_of_halves(self.measure.adapt(*self._with_mirror_images(values, inside), seed, device))
+
+    def _with_mirror_images(self, values: Tensor, inside: Tensor) -> tuple[Tensor, Tensor]:
+        values = values.cpu()  # where these measures compute
+        return torch.cat([values, values[:, self.twins]]), inside.repeat(2, 1)
+
+
+def _mean_of_halves(features: Tensor) -> Tensor:
+    return torch.unflatten(features, 0, (2, -1)).mean(0)
