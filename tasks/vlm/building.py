@@ -21,11 +21,11 @@ from samestep.tasks.common.towers.image import build_image_tower
 from samestep.tasks.vlm.adapters import is_adapter, obstacle_to_training
 from samestep.tasks.vlm.box_setup import set_box_prompting
 from samestep.tasks.vlm.data.formats import PrefixFormat, Prompting
-from samestep.tasks.vlm.decoder import read_tokenizer, small_decoder, train_tokenizer
 from samestep.tasks.vlm.detection.boxes import own_box_format
 from samestep.tasks.vlm.detection.examples import BoxWriter
 from samestep.tasks.vlm.families.composite import Assembled
 from samestep.tasks.vlm.families.paligemma import PaliGemma
+from samestep.tasks.vlm.families.tiny_decoder import read_tokenizer, small_decoder, train_tokenizer
 from samestep.tasks.vlm.model import VisionLanguageModel
 from samestep.tasks.vlm.options import TINY, VlmOptions
 from samestep.tasks.vlm.pointing import Pointing

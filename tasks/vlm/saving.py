@@ -13,7 +13,7 @@ from samestep.tasks.vlm.adapters import attach_adapter, base_of, is_adapter, mer
 from samestep.tasks.vlm.data.formats import Prompting
 from samestep.tasks.vlm.families.chat import ChatModel
 from samestep.tasks.vlm.families.composite import PROJECTOR, Assembled
-from samestep.tasks.vlm.families.fixed_size import FixedSizeModel, has_fixed_size
+from samestep.tasks.vlm.families.llava import FixedSizeModel, has_fixed_size
 from samestep.tasks.vlm.families.paligemma import PaliGemma
 from samestep.tasks.vlm.families.processors import load_processor
 from samestep.tasks.vlm.families.qwen import QWEN, QwenModel
