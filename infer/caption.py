@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from tyro.conf import Positional
 
 from samestep.utils.errors import UserError
-from samestep.utils.options import OptionGroup, option
+from samestep.utils.options import TextOptions, option
 from samestep.utils.script import run_script
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 @dataclass
-class Options(OptionGroup):
+class Options(TextOptions):
     """Prints a path, a tab and the answer on each line. An answer with boxes is also drawn on a copy of its image.
 
     A table is written again with the answers beside its columns. After an interruption, the same command continues.
@@ -37,7 +37,7 @@ class Options(OptionGroup):
     system: str | None = None
     """The system prompt. Default: the one that the model was saved with. '' gives none."""
     out: Path = Path("boxes")
-    """The folder for pictures with boxes, or a .csv, .jsonl or .parquet file. For a table: NAME_answers beside it."""
+    """The folder for images with boxes, or a .csv, .jsonl or .parquet file. For a table: NAME_answers beside it."""
     jsonl: bool = False
     """Print a JSON object for each image or row, with its boxes in pixels."""
     max_new_tokens: int | None = option(None, least=1)
@@ -86,7 +86,8 @@ def main(args: Options) -> None:
     if table := next(filter(is_table, named), None):
         if len(named) > 1:
             raise UserError(f"{table} is a table. Name one table alone, or only images.")
-        _answer_table(args, open_questions(table, PromptSourceOptions(**columns)), _table_output(table, out))
+        questions = open_questions(table, PromptSourceOptions(encoding=args.encoding, **columns))
+        _answer_table(args, questions, _table_output(table, out))
     elif unused := next((name for name in columns if columns[name]), None):
         raise UserError(f"--{unused} is for a table, and {named[0]} is none. Name the table, or leave it out.")
     elif out.suffix.lower() in TABLE_SUFFIXES and not out.is_dir():
@@ -97,12 +98,12 @@ def main(args: Options) -> None:
 
 def _open_model(args: Options) -> "VisionLanguageModel":
     from samestep.tasks.common.inference import pick_device
-    from samestep.tasks.vlm.generation.sampling import Sampling
-    from samestep.tasks.vlm.saving import limit_pixels, open_model
+    from samestep.tasks.vlm.generation.decoding import Sampling
+    from samestep.tasks.vlm.saving import open_model
 
     device = pick_device(args.device)
     model = open_model(args.model, args.image_size).to(device).eval()
-    if warning := limit_pixels(model, args.max_pixels):
+    if args.max_pixels and (warning := model.limit_pixels(args.max_pixels)):
         print(f"warning: {warning}", file=sys.stderr)
     model.prompting.max_new_tokens = args.max_new_tokens or model.prompting.max_new_tokens
     model.prompting.num_beams = args.num_beams or model.prompting.num_beams
@@ -144,7 +145,7 @@ def _answer_images(args: Options, paths: list[Path]) -> None:
     from samestep.readers.image_text.schema.rows import Example
     from samestep.readers.images.files import ImageRef, open_image
     from samestep.tasks.common.inference import batches, readable_images
-    from samestep.tasks.vlm.boxes import draw_boxes
+    from samestep.tasks.vlm.detection.display import draw_boxes
     from samestep.tasks.vlm.generation.tables import boxes_in
 
     model = _open_model(args)
@@ -153,20 +154,20 @@ def _answer_images(args: Options, paths: list[Path]) -> None:
         for path, answer in zip(group, answers, strict=True):
             line: dict[str, object] = {"image": str(path), "answer": answer}
             if boxes := boxes_in(model, Example(ImageRef.of(path), answer, text_in(args.prompt)), answer):
-                picture = open_image(path)
-                drawn = _save(draw_boxes(picture, boxes), args.out, path.stem)
-                found = [{"label": box.label, "box": box.pixels(picture.size)} for box in boxes]
+                image = open_image(path)
+                drawn = _save(draw_boxes(image, boxes), args.out, path.stem)
+                found = [{"label": box.label, "box": box.pixels(image.size)} for box in boxes]
                 line |= {"boxes": found, "confidences": [box.confidence for box in boxes], "picture": str(drawn)}
                 print(f"Boxes: {drawn}", file=sys.stderr)
             print(json.dumps(line) if args.jsonl else f"{_one_line(str(path))}\t{_one_line(answer)}", flush=True)
 
 
-def _save(picture: "Image", folder: Path, stem: str) -> Path:
+def _save(image: "Image", folder: Path, stem: str) -> Path:
     names = (folder.expanduser() / f"{stem}{f'-{number}' if number > 1 else ''}.png" for number in count(1))
     try:
         target = next(name for name in names if not name.exists())
         target.parent.mkdir(parents=True, exist_ok=True)
-        picture.save(target)
+        image.save(target)
     except OSError as error:
         raise UserError(f"The boxes cannot be drawn in {folder}: {error}. Name another folder with --out.") from None
     return target

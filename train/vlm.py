@@ -20,11 +20,12 @@ def main(args: Options) -> None:
     splits = load_splits_or_demo(args, logger)
 
     from samestep.engine import build_optimizer, do_test, do_train, starting_model
-    from samestep.tasks.vlm.building import build_model, lr_scales, sample, with_options
+    from samestep.tasks.vlm.building import build_model, lr_scales
+    from samestep.tasks.vlm.data.datasets import sample
+    from samestep.tasks.vlm.data.prompting import caption_command
     from samestep.tasks.vlm.loaders import make_loaders
     from samestep.tasks.vlm.model import VisionLanguageModel
     from samestep.tasks.vlm.saving import load
-    from samestep.tasks.vlm.suggestion import caption_command
 
     data = splits.train or splits.test or splits.val or next(iter(splits.named.values()), None)
     model = build_model(args, starting_model(args), data, logger)
@@ -35,7 +36,7 @@ def main(args: Options) -> None:
 
     def load_for_test(folder: Path) -> VisionLanguageModel:
         best = load(folder)
-        best.prompting = with_options(best.prompting, args)
+        best.prompting = best.prompting.with_options(args)
         return best
 
     do_test(args, model, accelerator, test, logger, load=load_for_test, val=val)

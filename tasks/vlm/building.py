@@ -1,41 +1,39 @@
 """From options to a model that is ready to train."""
 
 from collections.abc import Iterator
-from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from torch import nn
 
 from samestep.engine.toolkit import deferring_weights
+from samestep.readers.image_text.detection.records import BOXES
 from samestep.readers.image_text.examples import Examples
 from samestep.readers.image_text.schema.chats import text_of
-from samestep.readers.image_text.schema.rows import Example
 from samestep.readers.image_text.streaming.streams import Stream
 from samestep.tasks.common.adapters.lora import add_lora, has_lora
+from samestep.tasks.common.adapters.options import LoraOptions
 from samestep.tasks.common.adapters.quantization import quantize_adapted
 from samestep.tasks.common.pretrained import set_dropout
 from samestep.tasks.common.speedups import use_speedups
 from samestep.tasks.common.towers.image import build_image_tower
 from samestep.tasks.vlm.adapters import is_adapter, obstacle_to_training
-from samestep.tasks.vlm.box_setup import set_box_prompting
-from samestep.tasks.vlm.data.formats import PrefixFormat, Prompting
-from samestep.tasks.vlm.detection.boxes import own_box_format
+from samestep.tasks.vlm.data.datasets import sample
+from samestep.tasks.vlm.data.prompting import Prompting
+from samestep.tasks.vlm.detection.boxes import has_location_tokens
 from samestep.tasks.vlm.detection.examples import BoxWriter
-from samestep.tasks.vlm.families.composite import Assembled
-from samestep.tasks.vlm.families.paligemma import PaliGemma
+from samestep.tasks.vlm.families.composite import CompositeVLM, read_language_model
+from samestep.tasks.vlm.families.pointer import PointerVLM
+from samestep.tasks.vlm.families.prefix import PrefixFormat
 from samestep.tasks.vlm.families.tiny_decoder import read_tokenizer, small_decoder, train_tokenizer
 from samestep.tasks.vlm.model import VisionLanguageModel
-from samestep.tasks.vlm.options import TINY, VlmOptions
-from samestep.tasks.vlm.pointing import Pointing
-from samestep.tasks.vlm.saving import limit_pixels, open_model, read_language_model, resumed_model
+from samestep.tasks.vlm.options import TINY, PromptOptions, VlmOptions
+from samestep.tasks.vlm.saving import open_model, resumed_model
 from samestep.utils.errors import UserError
 from samestep.utils.logger import Logger
 from samestep.utils.saved import read_model_config, saved_model
 
 IMAGE_MODEL = "facebook/dinov2-small"
-_SAMPLE, _STREAM_SAMPLE = 50_000, 2000
 
 
 def build_model(
@@ -48,26 +46,13 @@ def build_model(
             model = open_model(name, args.image_size, _continues_adapter(name, args, logger))
         else:
             model = _assemble(args, data)
-        if (
-            not isinstance(model, Assembled)
-            and not args.is_demo
-            and (args.image_grid is not None or args.image_dropout)
-        ):
-            raise UserError(
-                f"--image_grid and --image_dropout shape a new model, and {name} is not one. Leave them out."
-            )
-        if (args.box_pointer and not isinstance(model, Pointing)) or (
-            args.image_layers and not isinstance(model, Assembled)
-        ):
-            raise UserError(
-                f"--box_pointer and --image_layers shape a new model, and {name} is not one. Leave them out."
-            )
+        _check_shaping_options(model, args, name)
         model.check_head(str(name or args.text_model))
-        if (warning := limit_pixels(model, args.max_pixels)) and logger is not None:
+        warning = model.limit_pixels(args.max_pixels) if args.max_pixels else None
+        if warning and logger is not None:
             logger.warn(warning)
-
         if resumed := resumed_model(args):
-            model.prompting = with_options(Prompting(**read_model_config(resumed)["prompting"]), args)
+            model.prompting = Prompting(**read_model_config(resumed)["prompting"]).with_options(args)
         else:
             _choose_prompting(model, args, data, is_saved=bool(name and saved_model(name)))
         model.starts_trained = bool(name)  # two pretrained parts still need a new projection
@@ -84,22 +69,9 @@ def prepare_for_training(model: VisionLanguageModel, args: VlmOptions) -> Vision
         model.set_dropout(args.dropout)
         if not any(each.requires_grad for each in model.image_tower.parameters()):
             set_dropout(model.image_tower, 0)  # as in the embedding cache, which must not change the step
-    if isinstance(model, Assembled):
+    if isinstance(model, CompositeVLM):
         model.image_dropout.p = args.image_dropout
     return model
-
-
-def with_options(prompting: Prompting, args: Any) -> Prompting:
-    """Whatever the options set wins over what the model was saved with."""
-    given = {field.name: getattr(args, field.name, None) for field in fields(Prompting)}
-    return replace(prompting, **{name: value for name, value in given.items() if value is not None})
-
-
-def sample(data: Examples | Stream | None) -> Iterator[Example]:
-    if isinstance(data, Stream):
-        yield from data.sample(_STREAM_SAMPLE)
-    elif data is not None:
-        yield from data.select(np.arange(0, len(data), -(-len(data) // _SAMPLE)))
 
 
 def lr_scales(args: VlmOptions, model: VisionLanguageModel) -> dict[str, float]:
@@ -108,7 +80,7 @@ def lr_scales(args: VlmOptions, model: VisionLanguageModel) -> dict[str, float]:
     In the tiny language model, an update of the projection moves the image's tokens hundreds of times further than an
     update of a token's embedding moves that token. At one learning rate for both, the image drowns the prompt.
     """
-    if not isinstance(model, Assembled):
+    if not isinstance(model, CompositeVLM):
         return {}
 
     def scale(rate: float | None, default: float) -> float:
@@ -122,15 +94,37 @@ def lr_scales(args: VlmOptions, model: VisionLanguageModel) -> dict[str, float]:
     return scales | {embedding: scale(args.embedding_lr, 10.0), "projector.": scale(args.projector_lr, 0.2)}
 
 
+def _check_shaping_options(model: VisionLanguageModel, args: VlmOptions, name: object) -> None:
+    is_composite = isinstance(model, CompositeVLM)
+    if not is_composite and not args.is_demo and (args.image_grid is not None or args.image_dropout):
+        raise UserError(f"--image_grid and --image_dropout shape a new model, and {name} is not one. Leave them out.")
+    if (args.box_pointer and not isinstance(model, PointerVLM)) or (args.image_layers and not is_composite):
+        raise UserError(f"--box_pointer and --image_layers shape a new model, and {name} is not one. Leave them out.")
+
+
 def _choose_prompting(
     model: VisionLanguageModel, args: VlmOptions, data: Examples | Stream | None, is_saved: bool
 ) -> None:
-    if isinstance(model, PaliGemma) and not is_saved:
-        kinds = {example.kind for example in sample(data)}
-        if "question" in kinds and "prefix" not in kinds:
-            model.prompting.prompt_template = "answer en {}"
-    model.prompting = with_options(model.prompting, args)
-    set_box_prompting(model, args, sample(data), is_saved)
+    """From a sample of the training data or, in a run that only tests, of the test data."""
+    kinds, box_prompts, has_locations = set[str](), set[str](), False
+    for example in sample(data):
+        kinds.add(example.kind)
+        if example.kind == BOXES:
+            box_prompts.add(example.prompt)
+        else:
+            has_locations |= "<loc" in example.text + example.chat
+    if not is_saved and "question" in kinds and "prefix" not in kinds:
+        model.prompting.prompt_template = model.question_template
+    if not is_saved and has_locations and not box_prompts:
+        model.prompting.box_format = "loc"  # answers are learned as they are written
+    prompting = model.prompting = model.prompting.with_options(args)
+    if not box_prompts or (args.test_only and prompting.box_prompt and args.prompt is None):
+        return
+    # Data sets with different classes each keep their own prompt.
+    prompting.box_prompt = box_prompts.pop() if len(box_prompts) == 1 else ""
+    if kinds == {BOXES}:
+        prompting.box_prompt = args.prompt or prompting.box_prompt
+        prompting.prompt = prompting(prompting.box_prompt)
 
 
 def _continues_adapter(name: str | Path, args: VlmOptions, logger: Logger | None) -> bool:
@@ -153,27 +147,27 @@ def _continues_adapter(name: str | Path, args: VlmOptions, logger: Logger | None
     return not obstacle
 
 
-def _assemble(args: VlmOptions, data: Examples | Stream | None) -> Assembled:
+def _assemble(args: VlmOptions, data: Examples | Stream | None) -> CompositeVLM:
     tower = build_image_tower(
         args.image_model or IMAGE_MODEL, args.image_size, whole_picture=True, layers=args.image_layers
     )
     if args.text_model not in (None, TINY):
-        return Assembled(tower, *read_language_model(args.text_model or ""), args.image_grid)
+        return CompositeVLM(tower, *read_language_model(args.text_model or ""), args.image_grid)
     resumed = resumed_model(args)
     tokenizer = read_tokenizer(resumed / "text_model") if resumed else None
     if tokenizer is None:
         tokenizer = train_tokenizer(_texts(args, data), args.vocab_size)
     images = max((len(example.images) for example in sample(data)), default=1)
     positions = max(images, 1) * (1 + tower.grid[0] * tower.grid[1]) + args.max_length
-    network = small_decoder(tokenizer, args.width, args.layers, args.mlp_ratio, positions)
-    if args.box_pointer and own_box_format(network.config, tokenizer) != "loc":
+    network = small_decoder(tokenizer, args, positions)
+    if args.box_pointer and not has_location_tokens(tokenizer):
         raise UserError("--box_pointer writes boxes, and the data has none. Leave it out, or name data with boxes.")
-    return (Pointing if args.box_pointer else Assembled)(tower, network, tokenizer, args.image_grid)
+    return (PointerVLM if args.box_pointer else CompositeVLM)(tower, network, tokenizer, args.image_grid)
 
 
-def _texts(args: VlmOptions, data: Examples | Stream | None) -> Iterator[str]:
+def _texts(args: PromptOptions, data: Examples | Stream | None) -> Iterator[str]:
     """For a new vocabulary: every turn of each example, as the model will read it."""
-    prompting = with_options(Prompting(PrefixFormat.default_prompt), args)
+    prompting = Prompting(PrefixFormat.default_prompt).with_options(args)
     boxes = BoxWriter(args.box_format or "loc", prompt=args.prompt or "")
     for example in map(boxes.written, sample(data)):
         yield from (text_of(turn["content"]) for turn in example.messages[:-2])
@@ -183,7 +177,7 @@ def _texts(args: VlmOptions, data: Examples | Stream | None) -> Iterator[str]:
 
 def _choose_what_trains(model: VisionLanguageModel, args: VlmOptions) -> None:
     if args.lora_rank and not has_lora(model):
-        (_adapt_parts if isinstance(model, Assembled) else _adapt_pretrained)(model, args)
+        (_adapt_parts if isinstance(model, CompositeVLM) else _adapt_pretrained)(model, args)
     if args.load_in_4bit:
         quantize_adapted(model)
     if not args.merge_lora and model.base_model is None and not args.test_only:
@@ -199,7 +193,7 @@ def _choose_what_trains(model: VisionLanguageModel, args: VlmOptions) -> None:
         module.requires_grad_(False)
 
 
-def _adapt_pretrained(model: VisionLanguageModel, args: VlmOptions) -> None:
+def _adapt_pretrained(model: VisionLanguageModel, args: LoraOptions) -> None:
     names = {module: name for name, module in model.network.named_modules()}
     within = {"none": "", "image": names[model.decoder], "text": names[model.image_tower]}
     add_lora(model.network, args.lora_rank, args.lora_alpha, within[args.freeze])

@@ -2,29 +2,34 @@
 
 import json
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from PIL import Image
+from torch import Tensor
 
 from samestep.engine.toolkit import all_gather_objects, wide_float
 from samestep.readers.image_text.detection.records import BOXES, Box
 from samestep.readers.image_text.schema.rows import Example
 from samestep.tasks.common.inference import batches
-from samestep.tasks.vlm.boxes import as_json, count_labels, draw_boxes, parse_boxes, without_locations
-from samestep.tasks.vlm.data.batches import Question
+from samestep.tasks.vlm.data.batches import Batch
 from samestep.tasks.vlm.data.datasets import AnswerDataset
-from samestep.tasks.vlm.detection.boxes import Size
+from samestep.tasks.vlm.detection.boxes import Size, parse_boxes, without_locations
+from samestep.tasks.vlm.detection.display import as_json, count_labels, draw_boxes
 from samestep.tasks.vlm.detection.examples import true_boxes
+from samestep.tasks.vlm.generation.confidence import confident_boxes
+from samestep.tasks.vlm.generation.decoding import Generates, generate_answers
 from samestep.tasks.vlm.metrics.boxes import box_scores
 from samestep.tasks.vlm.metrics.json_answers import json_scores
 from samestep.tasks.vlm.metrics.text import score
+from samestep.tasks.vlm.objectives.outputs import VlmObjective
 from samestep.utils.files import write_if_changed
 from samestep.utils.sheets import contact_sheet
 
-_PICTURES = 12
+_IMAGES_ON_SHEET = 12
 _SIDE, _SIDE_WITH_BOXES = 224, 384
 
 
@@ -35,23 +40,18 @@ class Scored(NamedTuple):
     boxes: list[Box] | None  # of the answer, where boxes are all that is asked for
 
 
-def evaluate(
-    evaluation: Any,
-    forward: Callable[..., Any],
-    answer_all: Callable[[Iterable[Question], int], Iterable[str]],
-    find_boxes: Callable[[Iterable[tuple[Question, str, Size]], int], Iterable[list[Box]]],
-) -> dict[str, float]:
+class _Model(Generates, Protocol):
+    objective: VlmObjective
+
+    def __call__(self, batch: Batch) -> dict[str, Tensor]: ...
+
+
+def evaluate(evaluation: Any, model: _Model) -> dict[str, float]:
     dataset, answers_of = evaluation.dataset.by_answer
     args, testing = evaluation.args, evaluation.split.startswith("test")
-    total, tokens, seen, batch_size = 0.0, 0, list[int](), 1
-    wide = wide_float(evaluation.accelerator.device)
-    for batch in evaluation:
-        total = total + forward(batch)["loss"].to(wide) * len(batch["answer_ids"])
-        tokens += len(batch["answer_ids"])
-        seen += [answer for index in batch["index"] for answer in answers_of[index]]
-        batch_size = max(batch_size, len(batch["index"]))
-    total, all_tokens = evaluation.sum([total, tokens])
-    scores = {"loss": total / all_tokens, "perplexity": math.exp(min(total / all_tokens, 700))}
+    scores, batch_indices = _losses(evaluation, model)
+    seen = [answer for indices in batch_indices for index in indices for answer in answers_of[index]]
+    batch_size = max(map(len, batch_indices), default=1)
 
     groups = _spread(dataset.groups, None if testing else getattr(args, "val_answers", None))
     readable = set(_gather(evaluation, seen))  # the engine lists an image that has gone since the run began
@@ -66,11 +66,11 @@ def evaluate(
     def answer(images: Sequence[int]) -> list[Scored]:
         written: dict[int, tuple[str, list[Box] | None]] = {}
         for some in batches(mine, batch_size):
-            questions = {index: dataset.question(index, image_of=images[index]) for index in some}
-            texts = dict(zip(some, answer_all(questions.values(), batch_size), strict=True))
+            prompts = {index: dataset.prompt(index, image_of=images[index]) for index in some}
+            texts = dict(zip(some, generate_answers(model, prompts.values(), batch_size), strict=True))
             with_boxes = [index for index in some if index in detections]
-            answered = ((questions[index], texts[index], dataset.size(images[index])) for index in with_boxes)
-            boxes = dict(zip(with_boxes, find_boxes(answered, batch_size), strict=True))
+            answered = ((prompts[index], texts[index], dataset.size(images[index])) for index in with_boxes)
+            boxes = dict(zip(with_boxes, confident_boxes(model, answered, batch_size), strict=True))
             written |= {index: (texts[index], boxes.get(index)) for index in some}
         everyones = dict(_gather(evaluation, list(written.items())))
         return [
@@ -84,10 +84,33 @@ def evaluate(
         guesses = answer(other_images(dataset.examples.image_ids, dataset.examples.widths > 0))
         scores |= {f"shuffled_{name}": value for name, value in _scores(guesses, dataset).items()}
     if evaluation.is_main:
-        evaluation.log_image("answers", _sheet(_spread(rows, _PICTURES), dataset))
+        evaluation.log_image("answers", _sheet(_spread(rows, _IMAGES_ON_SHEET), dataset))
         if testing:
             _write_answers(Path(args.checkpoint_dir).expanduser() / "test_answers.jsonl", dataset, rows)
     return scores
+
+
+def _losses(evaluation: Any, model: _Model) -> tuple[dict[str, float], list[list[int]]]:
+    """The objective over all the data, and the examples in each of this process's micro-batches."""
+    wide = wide_float(evaluation.accelerator.device)
+    sums: dict[str, Any] = defaultdict(float)
+    counts: dict[str, float] = defaultdict(float)
+    batch_indices = []
+    for batch in evaluation:
+        terms = model(batch)
+        for name, count in model.objective.count(batch).items():
+            sums[name] += terms[name].to(wide) * count
+            counts[name] += count
+        batch_indices.append(batch["index"])
+    # A process without a micro-batch does not know the terms' names, so they cannot be all-reduced.
+    parts = _gather(evaluation, [(name, float(sums[name]), counts[name]) for name in sums])
+    sums, counts = defaultdict(float), defaultdict(float)
+    for name, total, count in parts:
+        sums[name] += total
+        counts[name] += count
+    means = {name: sums[name] / counts[name] for name in sums if counts[name]}
+    losses = {"loss": sum(means.values()) if means else math.nan, **means}
+    return losses | model.objective.scores(losses), batch_indices
 
 
 def _references(row: Scored, dataset: AnswerDataset) -> list[str]:
@@ -114,11 +137,11 @@ def _gather(evaluation: Any, records: list[Any]) -> list[Any]:
 def other_images(image_ids: Any, has_image: Any = True) -> list[int]:
     """For each example with an image, one that shows another image. The images change places in one fixed cycle."""
     others = np.arange(len(image_ids))
-    pictured = others[np.broadcast_to(has_image, len(others))]
-    _, first, which = np.unique(np.asarray(image_ids)[pictured], return_index=True, return_inverse=True)
+    with_image = others[np.broadcast_to(has_image, len(others))]
+    _, first, which = np.unique(np.asarray(image_ids)[with_image], return_index=True, return_inverse=True)
     cycle = np.random.default_rng(0).permutation(len(first))
     following = np.roll(cycle, -1)[np.argsort(cycle)]
-    others[pictured] = pictured[first[following[which]]]
+    others[with_image] = with_image[first[following[which]]]
     return list(others.tolist())
 
 
@@ -134,16 +157,16 @@ def _sheet(rows: list[Scored], dataset: AnswerDataset) -> Image.Image:
     cells = []
     for row in rows:
         example = row.examples[0]
-        picture = example.preview(side) or Image.new("RGB", (side, side), "white")
-        picture = picture.resize([max(1, round(each * side / max(picture.size))) for each in picture.size])
+        image = example.preview(side) or Image.new("RGB", (side, side), "white")
+        image = image.resize([max(1, round(each * side / max(image.size))) for each in image.size])
         if row.boxes is None:
-            picture = draw_boxes(picture, parse_boxes(row.answer), parse_boxes(example.text))
+            image = draw_boxes(image, parse_boxes(row.answer), parse_boxes(example.text))
             lines = [f"model: {without_locations(row.answer)}", f"true: {without_locations(example.text)}"]
         else:
             true = true_boxes(example) or []
-            picture = draw_boxes(picture, row.boxes, true, classes)
+            image = draw_boxes(image, row.boxes, true, classes)
             lines = [f"model: {count_labels(row.boxes)}", f"true, in black and white: {count_labels(true)}"]
-        cells.append((picture, "\n".join(filter(None, [example.prompt[:100], *lines]))))
+        cells.append((image, "\n".join(filter(None, [example.prompt[:100], *lines]))))
     return contact_sheet(cells, 4, side, 6)
 
 

@@ -1,13 +1,9 @@
 """`samestep inspect vlm`."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
 
 from samestep.readers.image_text.options import PromptSourceOptions
 from samestep.tasks.common.inspection import InspectOptions, inspect_examples
-
-if TYPE_CHECKING:
-    from samestep.readers.image_text.schema.rows import Example
 
 
 @dataclass
@@ -16,17 +12,7 @@ class Options(PromptSourceOptions, InspectOptions):
 
 
 def main(args: Options) -> None:
-    from samestep.tasks.vlm.boxes import box_problem
-    from samestep.tasks.vlm.detection.display import cell, describe
+    from samestep.tasks.vlm.detection.boxes import box_problem
+    from samestep.tasks.vlm.detection.display import cell, describe, inspected_fields
 
-    inspect_examples(args, args, _to_json, lambda example: box_problem(example.text), describe, cell)
-
-
-def _to_json(example: "Example", width: int, height: int) -> dict[str, Any]:
-    from samestep.tasks.vlm.detection.display import box_fields
-
-    line: dict[str, Any] = {"image": example.image.name or None, "prefix": example.prompt, "suffix": example.text}
-    if len(example.images) != 1:
-        line["images"] = [image.name for image in example.images]
-    line |= box_fields(example, width, height)
-    return line | {"width": width, "height": height} | ({"messages": example.messages} if example.chat else {})
+    inspect_examples(args, args, inspected_fields, lambda example: box_problem(example.text), describe, cell)

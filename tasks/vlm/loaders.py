@@ -1,6 +1,7 @@
 """From the readers' splits to what the engine loads, with a frozen image tower's work done once."""
 
 from dataclasses import replace
+from importlib.util import find_spec
 from typing import Any
 
 from accelerate import Accelerator, DistributedType
@@ -9,24 +10,27 @@ from torch import Tensor
 
 from samestep.engine import make_loader
 from samestep.engine.toolkit import place
+from samestep.readers.image_text.detection.records import BOXES
 from samestep.readers.image_text.examples import Examples
 from samestep.readers.image_text.streaming.streams import Stream
 from samestep.readers.splits.names import split_word
 from samestep.readers.splits.policy import Splits, needed
 from samestep.tasks.common.towers.embedding_cache import fill_cache
-from samestep.tasks.vlm.box_setup import box_writer, check_boxes
-from samestep.tasks.vlm.data.datasets import AnswerDataset, AnswerStream, Encoder
+from samestep.tasks.vlm.data.datasets import AnswerDataset, AnswerStream, ChatEncoder, sample
 from samestep.tasks.vlm.data.formats import NO_SYSTEM
 from samestep.tasks.vlm.data.prompting import count_systems, quoted
+from samestep.tasks.vlm.detection.boxes import resizing
+from samestep.tasks.vlm.detection.examples import BoxWriter, true_boxes
+from samestep.tasks.vlm.families.pointer import ONE_IMAGE, PointerVLM
+from samestep.tasks.vlm.metrics.boxes import require_pycocotools
 from samestep.tasks.vlm.model import VisionLanguageModel
-from samestep.tasks.vlm.options import VlmOptions
+from samestep.tasks.vlm.options import AugmentationOptions, PromptOptions, VlmOptions
 from samestep.tasks.vlm.saving import resumed_model
 from samestep.utils.errors import UserError
 from samestep.utils.logger import Logger
 from samestep.utils.named_sets import by_split
 
 _FEWEST_NEW_TOKENS = 32
-_STREAM_SAMPLE = 2000
 _TOKENS_IN_A_CHUNK = 1 << 15  # of the cache, which is built in memory: 150 MB for PaliGemma
 
 
@@ -44,17 +48,17 @@ def make_loaders(
     if is_new:
         model.prompting.causal_turns = True
     systems = _choose_systems(args, wanted, model, logger, is_new)
-    check_boxes(model, args, wanted, logger)
+    _check_boxes(model, args, wanted, logger)
     datasets: dict[str, AnswerDataset | AnswerStream] = {}
     for name, examples in wanted.items():
-        encoder = Encoder(
+        encoder = ChatEncoder(
             model.format,
             replace(model.prompting, system=systems[name]),
             args.max_length,
             model.max_positions,
             min_crop=args.min_crop_area if name == "train" else 1.0,
             shares_rows=args.speedups and model.shares_rows,
-            boxes=box_writer(model, args, training=name == "train"),
+            boxes=_box_writer(model, args, training=name == "train"),
         )
         if isinstance(examples, Stream):
             datasets[name] = AnswerStream(examples, encoder)
@@ -79,12 +83,12 @@ def make_loaders(
                 what = f"{split_word(name)} images"
                 _use_cache(dataset, f"{key} {args.speedups}", what, model, accelerator, logger, args.num_workers)
     if "train" in datasets:
-        _choose_filler(datasets["train"], model, accelerator)
+        _choose_dummy_image(datasets["train"], model, accelerator)
     return by_split({name: make_loader(dataset, dataset.collate) for name, dataset in datasets.items()})
 
 
 def _choose_systems(
-    args: VlmOptions, splits: dict[str, Examples | Stream], model: VisionLanguageModel, logger: Logger, is_new: bool
+    args: PromptOptions, splits: dict[str, Examples | Stream], model: VisionLanguageModel, logger: Logger, is_new: bool
 ) -> dict[str, str]:
     """Set a new run's system prompt, and return that of each split's examples that have none."""
     prompting = model.prompting
@@ -92,7 +96,7 @@ def _choose_systems(
         raise UserError(f"--system cannot be used: {NO_SYSTEM}.")
     chosen = {}
     for name, examples in splits.items():
-        own = count_systems(examples.sample(_STREAM_SAMPLE) if isinstance(examples, Stream) else examples)
+        own = count_systems(sample(examples, most=None))
         ((commonest, count),) = own.most_common(1) or [("", 0)]
         if name == "train" and is_new and args.system is None and any(own):
             prompting.system = commonest
@@ -110,7 +114,40 @@ def _choose_systems(
     return chosen
 
 
-def _choose_filler(dataset: AnswerDataset | AnswerStream, model: VisionLanguageModel, accelerator: Accelerator) -> None:
+def _box_writer(model: VisionLanguageModel, args: AugmentationOptions, training: bool) -> BoxWriter:
+    format = model.prompting.box_format
+    writer = BoxWriter(format, resizing(format, model.processor), model.prompting.box_prompt)
+    if training:
+        # A pointer knows which boxes are written, so any order will do, and none can be learned by heart.
+        writer.flips, writer.shuffles = args.box_flips, isinstance(model, PointerVLM)
+    return writer
+
+
+def _check_boxes(
+    model: VisionLanguageModel, args: VlmOptions, splits: dict[str, Examples | Stream], logger: Logger
+) -> None:
+    """Refuse before the first step what would fail later, and say how boxes are written."""
+    kinds: dict[str, set[str]] = {}  # of each split's examples that have boxes
+    for name, examples in splits.items():
+        for example in sample(examples, most=None):
+            if isinstance(model, PointerVLM) and (len(example.images) != 1 or len(example.messages) > 2):
+                raise UserError(f"{ONE_IMAGE}, which {example.file} (row {example.row}) is not. Leave that row out.")
+            if example.kind == BOXES or ("<loc" in example.text and true_boxes(example)):
+                kinds.setdefault(name, set()).add(example.kind)
+    scored = set[str]().union(*(own for name, own in kinds.items() if name != "train"))
+    if args.box_flips != "none" and "train" in splits and "train" not in kinds:
+        raise UserError("--box_flips flips images with boxes, and the training data has none. Leave it out.")
+    if BOXES in scored or (scored and "map" in args.criterion):
+        require_pycocotools()
+    elif scored and find_spec("pycocotools") is None:
+        logger.warn("Boxes are scored by iou alone. For map50 and map, run: pip install pycocotools")
+    if kinds:
+        logger.log_messages(f"Boxes are written as {model.prompting.box_format} (--box_format).")
+
+
+def _choose_dummy_image(
+    dataset: AnswerDataset | AnswerStream, model: VisionLanguageModel, accelerator: Accelerator
+) -> None:
     """Shards are all-gathered, and gradients reduced, only if every rank runs the image side in every micro-batch.
 
     One process does the same, since an optimizer tells a gradient of zero from none.
@@ -125,10 +162,10 @@ def _choose_filler(dataset: AnswerDataset | AnswerStream, model: VisionLanguageM
     learns = any(parameter.requires_grad and parameter not in of_text for parameter in model.parameters())
     is_sharded = accelerator.distributed_type in (DistributedType.FSDP, DistributedType.DEEPSPEED)
     if learns or (is_sharded and first is None):
-        dataset.encoder.filler = model.format.blank() if first is None else model.format.show(first)
+        dataset.encoder.dummy_image = model.format.blank() if first is None else model.format.preprocess(first)
 
 
-def _report_lengths(dataset: AnswerDataset, name: str, args: VlmOptions, logger: Logger) -> None:
+def _report_lengths(dataset: AnswerDataset, name: str, args: PromptOptions, logger: Logger) -> None:
     if dataset.cut:
         first = dataset.examples[min(dataset.cut)]
         limit = dataset.encoder.limit(first)
@@ -157,8 +194,8 @@ def _use_cache(
         number = index - int(positions.searchsorted(positions[index]))
         return dataset.examples[positions[index]].open(model.format.image_size, number)
 
-    def embed(pictures: list[Image]) -> Tensor | list[Tensor]:
-        return model.embed(pictures, accelerator.device)
+    def embed(images: list[Image]) -> Tensor | list[Tensor]:
+        return model.embed(images, accelerator.device)
 
     # Only the image side goes to the device: under FSDP the unsharded model may not fit there.
     for module in model.image_side():

@@ -1,9 +1,8 @@
-"""What all vision-language models share: the loss on the answer's tokens, and answering in batches."""
+"""What all vision-language models share, and what a family of them supplies."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import asdict, replace
-from functools import partial
 from itertools import cycle
 from pathlib import Path
 from typing import Any, Literal
@@ -11,40 +10,41 @@ from typing import Any, Literal
 import torch
 from PIL import Image
 from torch import Tensor, nn
-from transformers import GenerationConfig
+from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from samestep.engine import dropout_keys
-from samestep.engine.toolkit import RunningStatistics, derive_seed, example_keys
+from samestep.engine.toolkit import RunningStatistics
 from samestep.readers.image_text.detection.records import Box
-from samestep.readers.image_text.schema.chats import Message, system_of, text_message
+from samestep.readers.image_text.schema.chats import text_message
 from samestep.tasks.common.adapters.lora import has_lora, save_adapter, weights_to_export
 from samestep.tasks.common.adapters.quantization import is_quantized
 from samestep.tasks.common.inference import Picture, batches, clean_texts, open_pictures
-from samestep.tasks.common.pretrained import quiet_transformers, save_model, set_dropout
+from samestep.tasks.common.objective import with_total
+from samestep.tasks.common.pretrained import load_pretrained, save_model, set_dropout
 from samestep.tasks.common.speedups import use_speedups
 from samestep.tasks.common.speedups.last_block import last_mlp_only_at
 from samestep.tasks.common.speedups.onednn_linear import speed_up_linear_layers
-from samestep.tasks.vlm.data.batches import Batch as Batch
-from samestep.tasks.vlm.data.batches import Question, pack
-from samestep.tasks.vlm.data.formats import NO_SYSTEM, Format, Prompting, UnfitChat
-from samestep.tasks.vlm.detection.boxes import Size, own_box_format
+from samestep.tasks.vlm.data.batches import Batch, Prompt
+from samestep.tasks.vlm.data.formats import Format
+from samestep.tasks.vlm.data.prompting import Prompting
+from samestep.tasks.vlm.detection.boxes import Size, has_location_tokens
 from samestep.tasks.vlm.evaluation import evaluate
 from samestep.tasks.vlm.generation.confidence import confident_boxes
-from samestep.tasks.vlm.generation.sampling import Sampling
-from samestep.tasks.vlm.objectives.cross_entropy import (
-    Head,
-    log_probabilities,
-    plain_cross_entropy,
-    summed_cross_entropy,
-)
-from samestep.tasks.vlm.options import SCORES
+from samestep.tasks.vlm.generation.decoding import Sampling, generate_answers, prompt_for
+from samestep.tasks.vlm.objectives.cross_entropy import Head
+from samestep.tasks.vlm.objectives.next_token import NextToken
+from samestep.tasks.vlm.objectives.outputs import AnswerOutputs, VlmObjective
+from samestep.tasks.vlm.options import SCORES, BoxFormat
 from samestep.utils.errors import UserError
 from samestep.utils.saved import write_model_config
 
 
 class VisionLanguageModel(nn.Module):
-    """A kind of model supplies `hidden`, `generate` and the image side. `answer` is the way to use one."""
+    """A family supplies a `Format`, `hidden`, `generate` and the image side. `answer` is the way to use one."""
 
+    auto_class: Any = AutoModelForImageTextToText  # loads the family's network
+    box_format: BoxFormat = "json_1000"  # the convention of its pretraining. One that has none gets Qwen3-VL's
+    question_template = "{}"  # around the rows of a question column, as in its pretraining
+    objective: VlmObjective = NextToken()
     starts_trained: bool
     metric_directions: Mapping[str, Literal["min", "max"]] = {
         "loss": "min",
@@ -64,7 +64,19 @@ class VisionLanguageModel(nn.Module):
         self.network = network  # the transformers model that ends in logits
         self.format = format
         speed_up_linear_layers(network)
-        self.prompting = Prompting(format.default_prompt, box_format=own_box_format(network.config, format.tokenizer))
+        box_format = "loc" if has_location_tokens(format.tokenizer) else self.box_format
+        self.prompting = Prompting(format.default_prompt, box_format=box_format)
+        self.max_positions: int = getattr(network.config.get_text_config(), "max_position_embeddings", None) or 1 << 30
+
+    @staticmethod
+    def load_processor(name: str | Path, config: Any) -> Any:
+        """What the family's constructor takes beside the network."""
+        return load_pretrained(AutoProcessor, name)
+
+    @staticmethod
+    def accepts(config: Any, processor: Any) -> bool:
+        """Whether a model of one of the family's types is one that this class can run."""
+        return True
 
     def hidden(self, batch: Batch) -> Tensor:
         """The decoder's last states, [batch, tokens, width]."""
@@ -93,8 +105,8 @@ class VisionLanguageModel(nn.Module):
     def cached_tokens(self) -> int:
         return self.format.image_tokens
 
-    def embed(self, pictures: Sequence[Image.Image], device: torch.device) -> Tensor | list[Tensor]:
-        """What the embedding cache holds, [pictures, cached tokens, width]. `format.show` takes a row of it."""
+    def embed(self, images: Sequence[Image.Image], device: torch.device) -> Tensor | list[Tensor]:
+        """What the embedding cache holds, [images, cached tokens, width]. `format.preprocess` takes a row of it."""
         raise NotImplementedError
 
     def cache_key(self) -> str | None:
@@ -104,17 +116,19 @@ class VisionLanguageModel(nn.Module):
     def set_dropout(self, rate: float) -> None:
         set_dropout(self, rate)
 
-    def limit_pixels(self, most: int) -> bool:
-        """Show the model no image of a larger area. False if its images' size cannot be chosen in this way."""
-        return False
+    def set_image_size(self, size: int) -> None:
+        if size != self.format.image_size:
+            raise UserError(f"This model takes images of {self.format.image_size} pixels. Leave out --image_size.")
+
+    def limit_pixels(self, most: int) -> str | None:
+        """Show the model no image of a larger area. Returns a warning if its images' size cannot be chosen so."""
+        if tokens := self.format.image_tokens:
+            return f"--max_pixels has no effect: this model resizes every image to one size, of {tokens} tokens."
+        return f"--max_pixels has no effect on {self.network.config.model_type} models, whose processor sizes images."
 
     @property
     def decoder(self) -> Any:
         return self.network.get_decoder()
-
-    @property
-    def max_positions(self) -> int:
-        return int(getattr(self.network.config.get_text_config(), "max_position_embeddings", None) or 1 << 30)
 
     @property
     def shares_rows(self) -> bool:
@@ -122,30 +136,26 @@ class VisionLanguageModel(nn.Module):
         return False
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
+        return with_total(self.objective.terms(self, batch))
+
+    def count(self, batch: Batch) -> Mapping[str, float]:
+        return self.objective.count(batch)
+
+    def outputs(self, batch: Batch) -> AnswerOutputs:
         positions = batch["answer_positions"]
-        statistics = RunningStatistics(self.image_tower) if batch.get("has_filler") else None
+        statistics = RunningStatistics(self.image_tower) if batch.get("has_dummy_image") else None
         with last_mlp_only_at(self.decoder, positions) if self.skips_last_mlp else nullcontext():
             hidden, head = self.hidden_and_head(batch)
-        if statistics is not None:  # BatchNorm must not learn from the filler's blank image
+        if statistics is not None:  # BatchNorm must not learn from the dummy image
             statistics.restore()
-        loss = summed_cross_entropy if self.speedups else plain_cross_entropy
-        total = loss(hidden.flatten(0, 1).index_select(0, positions), batch["answer_ids"], head)
-        return {"loss": total / max(self.count(batch), 1)}
-
-    def answer_log_probabilities(self, batch: Batch) -> Tensor:
-        """Of each of the batch's `answer_ids`."""
-        hidden = self.hidden(batch).flatten(0, 1).index_select(0, batch["answer_positions"])
-        return log_probabilities(hidden, batch["answer_ids"], Head.of(self.network))
+        return AnswerOutputs(hidden.flatten(0, 1).index_select(0, positions), head, batch["answer_ids"])
 
     def hidden_and_head(self, batch: Batch) -> tuple[Tensor, Head]:
         return self.hidden(batch), Head.of(self.network)
 
-    def count(self, batch: Batch) -> int:
-        return len(batch["answer_ids"])
-
     def count_work(self, batch: Batch) -> dict[str, int]:
         """The tokens of images, prompts and answers, without padding."""
-        images = 0 if batch.get("has_filler") else len(batch["image_sources"])
+        images = 0 if batch.get("has_dummy_image") else len(batch["image_sources"])
         return {"tokens": int(batch["attention_mask"].sum()), "images": images}
 
     def compile_targets(self) -> list[nn.Module]:
@@ -157,7 +167,7 @@ class VisionLanguageModel(nn.Module):
         # Generation's growing cache would be compiled again and again.
         compiled = evaluation.args.compile
         with torch.compiler.set_stance("force_eager") if compiled else nullcontext():
-            return evaluate(evaluation, self, self.answer_all, partial(confident_boxes, self))
+            return evaluate(evaluation, self)
 
     def export(self, folder: Path) -> None:
         """In transformers' own layout, with a LoRA adapter beside it or in its place."""
@@ -186,7 +196,7 @@ class VisionLanguageModel(nn.Module):
 
         A sampled answer depends on its image's number, which counts from `first`.
         """
-        return list(self.answer_all((question for question, _ in self._asked(images, prompts, first)), batch_size))
+        return list(generate_answers(self, (prompt for prompt, _ in self._asked(images, prompts, first)), batch_size))
 
     def detect(
         self, images: Picture | Iterable[Picture], prompts: str | Sequence[str] = "", batch_size: int = 8
@@ -194,59 +204,23 @@ class VisionLanguageModel(nn.Module):
         """The boxes in each image's answer, with their confidence. `box.pixels(image.size)` gives a box in pixels."""
         found: list[list[Box]] = []
         for group in batches(self._asked(images, prompts, first=0), batch_size):
-            questions, sizes = zip(*group, strict=True)
-            answers = self.answer_all(questions, batch_size)
-            found += confident_boxes(self, zip(questions, answers, sizes, strict=True), batch_size)
+            asked, sizes = zip(*group, strict=True)
+            answers = generate_answers(self, asked, batch_size)
+            found += confident_boxes(self, zip(asked, answers, sizes, strict=True), batch_size)
         return found
 
     def _asked(
         self, images: Picture | Iterable[Picture], prompts: str | Sequence[str], first: int
-    ) -> Iterator[tuple[Question, Size]]:
-        pictures, texts = open_pictures(images, self.format.image_size), clean_texts(prompts)
-        pairs = zip(pictures, cycle(texts)) if isinstance(prompts, str) else zip(pictures, texts, strict=True)
-        for number, (picture, text) in enumerate(pairs, first):
-            yield replace(self.ask([text_message("user", text, images=1)], [picture]), number=number), picture.size
-
-    def ask(self, messages: Sequence[Message], pictures: Sequence[Image.Image]) -> Question:
-        """A chat that ends before its answer, with a picture for each image part, as training would have put it."""
-        messages = self.prompting.applied(messages)
-        if system_of(messages) and not self.format.has_system:
-            raise UnfitChat(NO_SYSTEM)
-        return self.format.ask(messages, list(map(self.format.show, pictures)), self.prompting.causal_turns)
-
-    def answer_all(self, questions: Iterable[Question], batch_size: int) -> Iterator[str]:
-        for group in batches(questions, batch_size):
-            room = [min(self.prompting.max_new_tokens, self.max_positions - len(each.ids)) for each in group]
-            if min(room) < 1:
-                raise UserError(f"A prompt and its image fill the model's {self.max_positions} positions. Shorten it.")
-            # A prompt near the model's limit must not shorten the answers of its neighbours.
-            for part, tokens in (
-                [(group, room[0])] if len(set(room)) == 1 else zip(([q] for q in group), room, strict=True)
-            ):
-                yield from self._answer(part, tokens)
+    ) -> Iterator[tuple[Prompt, Size]]:
+        opened, texts = open_pictures(images, self.format.image_size), clean_texts(prompts)
+        pairs = zip(opened, cycle(texts)) if isinstance(prompts, str) else zip(opened, texts, strict=True)
+        for number, (image, text) in enumerate(pairs, first):
+            prompt = prompt_for(self, [text_message("user", text, images=1)], [image])
+            yield replace(prompt, number=number), image.size
 
     def on_device(self, batch: Batch) -> Batch:
         device = self.network.get_output_embeddings().weight.device
         return {name: value.to(device) if isinstance(value, Tensor) else value for name, value in batch.items()}
-
-    @torch.no_grad()
-    def _answer(self, questions: list[Question], max_new_tokens: int) -> list[str]:
-        batch = self.on_device(pack(questions, None, self.format.pad))
-        processors = self.sampling.processors([each.number for each in questions]) if self.sampling else []
-        beams = 1 if self.sampling else self.prompting.num_beams
-        config = GenerationConfig(
-            max_new_tokens=max_new_tokens,
-            num_beams=beams,
-            length_penalty=self.prompting.length_penalty if beams > 1 else 1.0,
-            do_sample=False,
-            use_cache=True,
-            repetition_penalty=1.0,  # a model's own would count the padding, and tie an answer to its batch
-            eos_token_id=self.format.stop,
-            pad_token_id=self.format.pad,
-        )
-        with quiet_transformers():
-            written = self.generate(batch, config, processors)[:, batch["input_ids"].shape[1] :]
-        return [self.format.decode(ids) for ids in written.tolist()]
 
     @torch.no_grad()
     def check_head(self, name: str) -> None:
@@ -265,22 +239,3 @@ class VisionLanguageModel(nn.Module):
                 f"{name} does not end in a decoder and one linear layer, so samestep cannot compute its loss. "
                 "Name a decoder-only model, such as one of the Gemma, Llama, Qwen or GPT-2 families."
             )
-
-
-def text_dropout(batch: Batch) -> AbstractContextManager[None]:
-    """Around the decoder, whose rows are not the examples."""
-    return dropout_keys("text", _sequence_keys(batch), batch.get("positions"), batch.get("owners"))
-
-
-def image_keys(batch: Batch) -> Tensor | None:
-    """For the image side's dropout, one for each image. None where dropout is not keyed."""
-    if (keys := _sequence_keys(batch)) is None:
-        return None
-    return torch.tensor([derive_seed(int(keys[sequence]), number) for sequence, number in batch["image_sources"]])
-
-
-def _sequence_keys(batch: Batch) -> Tensor | None:
-    """`examples` has each sequence's example in the micro-batch, and its number among that example's sequences."""
-    if (keys := example_keys()) is None or "examples" not in batch:
-        return keys
-    return torch.tensor([derive_seed(int(keys[example]), number) for example, number in batch["examples"]])

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 from samestep.readers.image_text.options import ImagePromptOptions
 from samestep.tasks.common.adapters.options import LoraOptions
 from samestep.utils.errors import UserError
-from samestep.utils.options import option
+from samestep.utils.options import OptionGroup, option
 
 TINY = "tiny"
 HEAD_WIDTH = 16
@@ -16,19 +16,9 @@ BoxFormat = Literal["loc", "qwen2_vl", "json_pixels", "json_1000"]
 Flips = Literal["none", "horizontal", "both"]
 
 
-@dataclass
-class VlmOptions(LoraOptions, ImagePromptOptions):
-    task: ClassVar[str] = "vlm"
-    default_epochs: ClassVar[int] = 3
-    help_groups: ClassVar[dict[str, str]] = {"model": "model", "image_cache": "tuning", "prompt": "generation"}
-    demo: ClassVar[dict[str, Any]] = {
-        "image_model": TINY,
-        "image_grid": 0,
-        "width": 96,
-        "vocab_size": 1000,
-        "batch_size": 64,
-        "max_epoch": 6,
-    }
+@dataclass(kw_only=True)
+class VlmModelOptions(OptionGroup):
+    help_groups: ClassVar[dict[str, str]] = {"model": "model"}
 
     model: str | None = None
     """A pretrained model (Hub name or folder): PaliGemma 1 or 2, or one with a chat template, such as SmolVLM."""
@@ -46,6 +36,15 @@ class VlmOptions(LoraOptions, ImagePromptOptions):
     """A new model keeps only the tower's first layers, or a ResNet's first stages, whose grid is finer."""
     box_pointer: bool = False
     """The tiny language model writes a box by pointing at the tower's grid, which it learns from far fewer images."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.model and {self.image_model, self.text_model} - {None, TINY}:
+            raise UserError("--model brings both parts. Leave out --image_model and --text_model, or --model.")
+
+
+@dataclass(kw_only=True)
+class TinyDecoderOptions(OptionGroup):
     width: int = option(128, least=1, most=2**16, is_size=True)
     """The tiny language model's hidden size."""
     layers: int = option(2, least=1, most=2**10, is_size=True)
@@ -55,6 +54,14 @@ class VlmOptions(LoraOptions, ImagePromptOptions):
     vocab_size: int = option(3000, least=1, most=2**22, is_size=True)
     """The size of the tiny language model's vocabulary, which is learned from the training texts."""
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.width % HEAD_WIDTH:
+            raise UserError(f"--width must be a multiple of {HEAD_WIDTH}, not {self.width}.")
+
+
+@dataclass(kw_only=True)
+class TuningOptions(LoraOptions):
     image_cache: bool = option(True, resume="free")
     """Keep a frozen image tower's output on disk, so that each image is embedded once."""
     merge_lora: bool = option(True, resume="free")
@@ -69,11 +76,23 @@ class VlmOptions(LoraOptions, ImagePromptOptions):
     """Replaces the model's dropout rates."""
     image_dropout: float = option(0.0, least=0, below=1)
     """Dropout on the image's features in a new model."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.merge_lora and not self.lora_rank:
+            raise UserError("--no_merge_lora saves only the adapter, and there is none. Add --lora_rank 8.")
+
+
+@dataclass(kw_only=True)
+class AugmentationOptions(OptionGroup):
     min_crop_area: float = option(1.0, above=0, most=1)
     """Below 1, training images are cropped at random to at least this fraction of their area. Their boxes move too."""
     box_flips: Flips = "none"
     """Training images with boxes are flipped at random: left to right, or also upside down."""
 
+
+@dataclass(kw_only=True)
+class PromptOptions(OptionGroup):
     prompt: str | None = None
     """The prompt of examples without one. Default: 'caption en'; for chats, 'Describe this image in one sentence.'"""
     prompt_template: str | None = None
@@ -84,6 +103,15 @@ class VlmOptions(LoraOptions, ImagePromptOptions):
     """How boxes are written in answers. Default: the model's own convention, or json_1000 where it has none."""
     max_length: int = option(512, least=2)
     """The most tokens of prompt and answer together, or of a whole chat. The images' tokens come on top."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.prompt_template is not None and "{}" not in self.prompt_template:
+            raise UserError("--prompt_template needs {} where the prompt goes, as in 'answer en {}'.")
+
+
+@dataclass(kw_only=True)
+class GenerationOptions(OptionGroup):
     max_new_tokens: int | None = option(None, least=1, resume="free")
     """The most tokens of a generated answer. Default: those of the longest training answer, and at least 32."""
     num_beams: int | None = option(None, least=1, most=2**10, is_size=True, resume="free")
@@ -95,6 +123,28 @@ class VlmOptions(LoraOptions, ImagePromptOptions):
     shuffled_images: bool = option(False, resume="free")
     """Score the test data again with each image swapped for another, to show how much the model uses the image."""
 
+
+@dataclass
+class VlmOptions(
+    GenerationOptions,
+    PromptOptions,
+    AugmentationOptions,
+    TuningOptions,
+    TinyDecoderOptions,
+    VlmModelOptions,
+    ImagePromptOptions,
+):
+    task: ClassVar[str] = "vlm"
+    default_epochs: ClassVar[int] = 3
+    demo: ClassVar[dict[str, Any]] = {
+        "image_model": TINY,
+        "image_grid": 0,
+        "width": 96,
+        "vocab_size": 1000,
+        "batch_size": 64,
+        "max_epoch": 6,
+    }
+
     batch_size: int = 16
     """The global batch size: examples per optimizer step, over all processes."""
     base_lr: float | None = None  # type: ignore[assignment]
@@ -102,17 +152,14 @@ class VlmOptions(LoraOptions, ImagePromptOptions):
 
     def __post_init__(self) -> None:
         if self.base_lr is None:
-            self.base_lr = (2e-4 if self.lora_rank else 1e-5) if self.model else 1.5e-3 if self.is_demo else 5e-4
+            self.base_lr = self._default_lr()
         super().__post_init__()
-        if self.width % HEAD_WIDTH:
-            raise UserError(f"--width must be a multiple of {HEAD_WIDTH}, not {self.width}.")
-        if self.model and {self.image_model, self.text_model} - {None, TINY}:
-            raise UserError("--model brings both parts. Leave out --image_model and --text_model, or --model.")
         if self.box_pointer and (self.text_model not in (None, TINY) or self.box_format not in (None, "loc")):
             raise UserError("--box_pointer needs the tiny language model and its location tokens. Leave it out.")
-        if not self.merge_lora and not self.lora_rank:
-            raise UserError("--no_merge_lora saves only the adapter, and there is none. Add --lora_rank 8.")
-        if self.prompt_template is not None and "{}" not in self.prompt_template:
-            raise UserError("--prompt_template needs {} where the prompt goes, as in 'answer en {}'.")
         if not self.val_answers and self.criterion.removeprefix("val/") in SCORES:
             raise UserError(f"--criterion {self.criterion} needs answers to score. Raise --val_answers.")
+
+    def _default_lr(self) -> float:
+        if self.model:
+            return 2e-4 if self.lora_rank else 1e-5
+        return 1.5e-3 if self.is_demo else 5e-4

@@ -1,5 +1,6 @@
 """Tiny random vision-language models in the formats of the real ones."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import transformers as hf
 from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from samestep.readers.image_text.schema.chats import text_message
 from samestep.tasks.common.pretrained import save_model
 
 CHAT_TEMPLATE = (
@@ -23,6 +25,14 @@ TEXT = {**SIZES, "num_hidden_layers": 2, "num_key_value_heads": 1, "head_dim": 8
 
 def picture(seed: int, size: tuple[int, int] = (24, 20)) -> Image.Image:
     return Image.fromarray(np.random.default_rng(seed).integers(256, size=(3, 3, 3), dtype=np.uint8)).resize(size)
+
+
+def about_one_image(format: Any, image: Any, text: str, history: Sequence[tuple[str, str]] = ()) -> Any:
+    """The prompt in which the image opens the first user's turn. `history` has the (role, text) of earlier turns."""
+    turns = [*history, ("user", text)]
+    first = [role for role, _ in turns].index("user")
+    messages = [text_message(role, said, int(place == first)) for place, (role, said) in enumerate(turns)]
+    return format.ask(messages, [format.preprocess(image)])
 
 
 def tokenizer(**settings: Any) -> Any:

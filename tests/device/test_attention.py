@@ -32,7 +32,7 @@ def test_every_decoder_that_is_packed_gives_each_sequence_its_own_states():
     lengths, ids = [3, 5, 2, 6], torch.arange(3, 19).view(2, 8)  # two to a row
     positions = torch.cat([torch.arange(length) for length in lengths]).view(2, 8)
     sizes = vlm_models.TEXT | {"vocab_size": 20, "initializer_range": 0.1}
-    configs = [hf.AutoConfig.for_model(kind, **sizes) for kind in masks._PACKABLE if "_vl_" not in kind]
+    configs = [hf.AutoConfig.for_model(kind, **sizes) for kind in masks._PACKABLE]
     models = [
         hf.AutoModel.from_config(each).eval().requires_grad_(False) for each in configs if masks.attends_in_full(each)
     ]

@@ -11,6 +11,7 @@ import samestep
 from samestep.readers.images.files import open_image
 from samestep.tasks.mesh.building import build_model
 from samestep.tasks.mesh.generation.sampling import Sampling, sample_batch
+from samestep.tasks.vlm.generation import decoding
 from samestep.train.mesh import Options
 from samestep.utils.errors import UserError
 from tests.support.commands import RELEASED
@@ -55,7 +56,7 @@ def test_encode_images_sees_what_a_viewer_shows(task, awkward):
 
 def test_answer_sees_what_a_viewer_shows(awkward, monkeypatch):
     model, (path, shown) = load("vlm"), awkward
-    monkeypatch.setattr(model, "answer_all", lambda questions, _: [each.images[0]["pixels"] for each in questions])
+    monkeypatch.setattr(decoding, "_answer", lambda _, prompts, limit: [each.images[0]["pixels"] for each in prompts])
     for given in forms(path):
         assert_close(model.answer(given), model.answer([shown]))
 
@@ -90,7 +91,7 @@ def test_a_prompt_is_stripped_before_it_enters_the_template(monkeypatch):
     model, picture = load("vlm"), Image.fromarray(PIXELS)
     model.prompting.prompt_template = "a {} picture"
     tokenizer = model.format.tokenizer
-    monkeypatch.setattr(model, "answer_all", lambda questions, _: [each.ids for each in questions])
+    monkeypatch.setattr(decoding, "_answer", lambda _, prompts, limit: [each.ids for each in prompts])
     asked = tokenizer.batch_decode(model.answer([picture] * 2, [" odd\r\n", " "]), skip_special_tokens=True)
     assert [each.strip() for each in asked] == ["a odd picture", "caption en"]
 

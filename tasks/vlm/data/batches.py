@@ -1,6 +1,7 @@
 """From token sequences and their images to one batch, in which short sequences may share a row."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
@@ -9,16 +10,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from samestep.engine import dropout_keys
+from samestep.engine.toolkit import derive_seed, example_keys
 from samestep.tasks.common.towers.padding import best_fit
 
 Batch = dict[str, Any]
 _ATTENTION_SPAN = 4096  # about the row length at which attention costs as much as the rest of a layer
 _LEAST_SAVING = 0.1  # to be worth a mask, which rules out attention's fastest kernel
 _WIDTHS_TRIED = 9  # from the longest sequence's length to twice that
+# The keys of a batch that no transformers model takes.
+_OURS = (
+    *("in_prompt", "positions", "owners", "segments", "features", "image_sources", "image_positions", "image_grids"),
+    *("answer_positions", "answer_ids", "index", "examples", "has_dummy_image"),
+)
 
 
 @dataclass
-class Question:
+class Prompt:
     """A chat up to where an answer begins, as a model takes it."""
 
     ids: list[int]  # with the places of the images' tokens
@@ -28,54 +36,56 @@ class Question:
     image_places: list[int] = field(default_factory=list)  # in `ids`, of the tokens that the images' features replace
     earlier: list[tuple[int, int]] = field(default_factory=list)  # of answers inside `ids`: a place, and its target
     number: int = 0  # with the seed, it decides a sampled answer
-    image_grids: list[tuple[int, ...]] = field(default_factory=list)  # see `Shown.grid`
+    image_grids: list[tuple[int, ...]] = field(default_factory=list)  # see `ImageInputs.grid`
 
 
-def pack(
-    questions: Sequence[Question], answers: Sequence[list[int]] | None, pad: int, share_rows: bool = False
-) -> Batch:
+def pack(prompts: Sequence[Prompt], answers: Sequence[list[int]] | None, pad: int, share_rows: bool = False) -> Batch:
     """One batch. With answers it is padded on the right, for the loss; without, on the left, for generation.
 
     Where sequences share rows it has `positions` and `owners`, both [rows, tokens]: each token's place in its own
-    sequence, and that sequence's number among `questions`, or -1 for padding. `segments` then has the length of each
+    sequence, and that sequence's number among `prompts`, or -1 for padding. `segments` then has the length of each
     sequence and each stretch of padding, row after row. Images come in the order of their tokens, and `image_sources`
     has each one's sequence and its number there.
     """
-    tails = [[] for _ in questions] if answers is None else answers
+    tails = [[] for _ in prompts] if answers is None else answers
     # An answer's last token is only predicted, so it is not an input.
-    sequences = [question.ids + tail[:-1] for question, tail in zip(questions, tails, strict=True)]
+    sequences = [prompt.ids + tail[:-1] for prompt, tail in zip(prompts, tails, strict=True)]
     lengths = list(map(len, sequences))
     rows, width, starts = _layout(lengths, on_left=answers is None, share_rows=share_rows)
-    names = ("attention_mask", "positions", *{name for question in questions for name in question.per_token})
+    names = ("attention_mask", "positions", *{name for prompt in prompts for name in prompt.per_token})
     arrays = {name: np.zeros(rows * width, int) for name in names}
     arrays |= {"input_ids": np.full(rows * width, pad), "owners": np.full(rows * width, -1)}
     arrays["in_prompt"] = np.zeros(rows * width, bool)
     targets: list[tuple[int, int]] = []
-    for number, (question, sequence, tail, start) in enumerate(zip(questions, sequences, tails, starts, strict=True)):
+    for number, (prompt, sequence, tail, start) in enumerate(zip(prompts, sequences, tails, starts, strict=True)):
         own = slice(start, start + len(sequence))
         arrays["input_ids"][own], arrays["attention_mask"][own] = sequence, 1
         arrays["positions"][own], arrays["owners"][own] = range(len(sequence)), number
-        arrays["in_prompt"][start : start + question.prefix] = True
-        for name, values in question.per_token.items():
+        arrays["in_prompt"][start : start + prompt.prefix] = True
+        for name, values in prompt.per_token.items():
             arrays[name][own] = values + values[-1:] * (len(sequence) - len(values))  # an answer goes on as text
-        targets += [(start + place, token) for place, token in targets_of(question, tail)]
+        targets += [(start + place, token) for place, token in targets_of(prompt, tail)]
     layout = {"segments": [len(list(same)) for _, same in groupby(arrays["owners"].tolist())]}
-    if rows == len(questions):
+    if rows == len(prompts):
         del arrays["positions"], arrays["owners"], layout["segments"]
 
     order = np.argsort(starts).tolist()
-    images = [image for number in order for image in questions[number].images]
-    image_positions = [starts[number] + place for number in order for place in questions[number].image_places]
+    images = [image for number in order for image in prompts[number].images]
+    image_positions = [starts[number] + place for number in order for place in prompts[number].image_places]
     return {
         **{name: torch.from_numpy(array).view(rows, width) for name, array in arrays.items()},
         **{name: _join([image[name] for image in images]) for name in (images[0] if images else ())},
         **layout,
-        "image_grids": [grid for number in order for grid in questions[number].image_grids],
-        "image_sources": [[number, each] for number in order for each in range(len(questions[number].images))],
+        "image_grids": [grid for number in order for grid in prompts[number].image_grids],
+        "image_sources": [[number, each] for number in order for each in range(len(prompts[number].images))],
         "image_positions": torch.tensor(image_positions, dtype=torch.long),  # into [rows * tokens]
         "answer_positions": torch.tensor([place for place, _ in targets], dtype=torch.long),  # likewise
         "answer_ids": torch.tensor([token for _, token in targets], dtype=torch.long),
     }
+
+
+def network_inputs(batch: Batch) -> Batch:
+    return {name: value for name, value in batch.items() if name not in _OURS}
 
 
 def with_images(states: Tensor, features: Tensor, batch: Batch) -> Tensor:
@@ -84,9 +94,9 @@ def with_images(states: Tensor, features: Tensor, batch: Batch) -> Tensor:
     return states.flatten(0, 1).index_copy(0, batch["image_positions"], tokens).view_as(states)
 
 
-def targets_of(question: Question, answer: list[int]) -> list[tuple[int, int]]:
+def targets_of(prompt: Prompt, answer: list[int]) -> list[tuple[int, int]]:
     """Each place that predicts a token of an answer, with that token. A prompt's last place predicts the first."""
-    return [*question.earlier, *enumerate(answer, len(question.ids) - 1)]
+    return [*prompt.earlier, *enumerate(answer, len(prompt.ids) - 1)]
 
 
 def _layout(lengths: list[int], on_left: bool, share_rows: bool) -> tuple[int, int, list[int]]:
@@ -120,3 +130,22 @@ def _join(tensors: list[Tensor]) -> Tensor:
         missing = [n for have, want in zip(tensor.shape[:0:-1], shape[::-1], strict=True) for n in (0, want - have)]
         filled.append(torch.nn.functional.pad(tensor, missing) if any(missing) else tensor)
     return torch.cat(filled)
+
+
+def text_dropout(batch: Batch) -> AbstractContextManager[None]:
+    """Around the decoder, whose rows are not the examples."""
+    return dropout_keys("text", _sequence_keys(batch), batch.get("positions"), batch.get("owners"))
+
+
+def image_keys(batch: Batch) -> Tensor | None:
+    """For the image side's dropout, one for each image. None where dropout is not keyed."""
+    if (keys := _sequence_keys(batch)) is None:
+        return None
+    return torch.tensor([derive_seed(int(keys[sequence]), number) for sequence, number in batch["image_sources"]])
+
+
+def _sequence_keys(batch: Batch) -> Tensor | None:
+    """`examples` has each sequence's example in the micro-batch, and its number among that example's sequences."""
+    if (keys := example_keys()) is None or "examples" not in batch:
+        return keys
+    return torch.tensor([derive_seed(int(keys[example]), number) for example, number in batch["examples"]])

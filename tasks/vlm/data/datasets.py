@@ -21,22 +21,65 @@ from samestep.readers.image_text.schema.chats import (
     text_of,
 )
 from samestep.readers.image_text.schema.rows import Example
+from samestep.readers.image_text.streaming.streams import Stream
 from samestep.readers.images.checks import ImageFacts, check_images
 from samestep.tasks.common.inference import batches
 from samestep.tasks.common.towers.embedding_cache import EmbeddingCache
-from samestep.tasks.vlm.boxes import box_problem
-from samestep.tasks.vlm.conversations import Answered, sequences
-from samestep.tasks.vlm.data.batches import Batch, Question, pack
-from samestep.tasks.vlm.data.formats import NO_SYSTEM, Format, Prompting, Shown, UnfitChat
+from samestep.tasks.vlm.data.batches import Batch, Prompt, pack, targets_of
+from samestep.tasks.vlm.data.formats import NO_SYSTEM, Format, ImageInputs, UnfitChat
+from samestep.tasks.vlm.data.prompting import Prompting
+from samestep.tasks.vlm.detection.boxes import box_problem
 from samestep.tasks.vlm.detection.examples import BoxWriter, random_crop, true_boxes
 from samestep.utils.errors import BadExample
 
+_SAMPLE, _STREAM_SAMPLE = 50_000, 2000
+Answered = tuple[Prompt, list[int]]  # with the last answer's tokens
 Item = tuple[Any, list[Answered]]  # the example's index, and its sequences
 Sizes = list[tuple[int, int]]  # for each answer of an example: the tokens of text before it, and its own
 
 
+def sample(data: Examples | Stream | None, most: int | None = _SAMPLE) -> Iterator[Example]:
+    """At most `most` examples, evenly spaced. Of a stream, always just a few."""
+    if isinstance(data, Stream):
+        yield from data.sample(_STREAM_SAMPLE)
+    elif data is not None:
+        yield from data if most is None else data.select(np.arange(0, len(data), -(-len(data) // most)))
+
+
+def sequences(
+    format: Format,
+    messages: list[Message],
+    preprocessed: Sequence[ImageInputs],
+    causal_turns: bool,
+    kept: Sequence[int] | None,
+) -> list[Answered]:
+    """The sequences that teach a chat's answers. `kept` says how many tokens of each answer are learned, if not all.
+
+    Each answer is learned after exactly the tokens that would precede it in generation. Where those continue the tokens
+    of the answer before it, as they do in most chat templates, the two share a sequence.
+    """
+    places = answer_places(messages)
+    answers = format.answer_ids([text_of(messages[place]["content"]) for place in places])
+    if kept is not None:
+        answers = [answer[:length] for answer, length in zip(answers, kept, strict=True)]
+    found: list[Answered] = []
+    for place, answer in zip(places, answers, strict=True):
+        if answer:
+            prompt = format.ask(messages[:place], preprocessed[: count_images(messages[:place])], causal_turns)
+            if found and _continues(prompt, *found[-1]):
+                prompt.earlier = targets_of(*found.pop())
+            found.append((prompt, answer))
+    return found
+
+
+def _continues(prompt: Prompt, before: Prompt, answer: list[int]) -> bool:
+    """The answer's last token is no input, so a template may end an earlier turn with another one."""
+    inputs = before.ids + answer[:-1]
+    return prompt.prefix == before.prefix and prompt.ids[: len(inputs)] == inputs
+
+
 @dataclass
-class Encoder:
+class ChatEncoder:
     """`max_length` counts the text's tokens alone, so an image's are never cut."""
 
     format: Format
@@ -45,27 +88,31 @@ class Encoder:
     positions: int = 1 << 30  # the model's, for text and images
     min_crop: float = 1.0
     shares_rows: bool = False
-    filler: Shown | None = None  # an image for a micro-batch that has none, where every rank must run the image side
+    dummy_image: ImageInputs | None = None  # for a micro-batch that has none, where every rank must run the image side
     boxes: BoxWriter = field(default_factory=BoxWriter)
 
     def collate(self, items: list[Item]) -> Batch:
         answered = [sequence for _, own in items for sequence in own]
         examples = [[example, number] for example, (_, own) in enumerate(items) for number in range(len(own))]
-        has_filler = False
-        if self.filler is not None and not any(question.images for question, _ in answered):
-            answered.append((self.format.ask([text_message("user", "", images=1)], [self.filler]), []))
+        has_dummy_image = False
+        if self.dummy_image is not None and not any(prompt.images for prompt, _ in answered):
+            answered.append((self.format.ask([text_message("user", "", images=1)], [self.dummy_image]), []))
             examples.append([0, len(examples)])
-            has_filler = True
-        questions, answers = zip(*answered, strict=True)
-        batch = pack(questions, answers, self.format.pad, self.shares_rows)
-        return batch | {"index": [index for index, _ in items], "examples": examples, "has_filler": has_filler}
+            has_dummy_image = True
+        prompts, answers = zip(*answered, strict=True)
+        batch = pack(prompts, answers, self.format.pad, self.shares_rows)
+        return batch | {
+            "index": [index for index, _ in items],
+            "examples": examples,
+            "has_dummy_image": has_dummy_image,
+        }
 
     def messages(self, example: Example) -> list[Message]:
         return self.prompting.applied(self.boxes.written(example).messages)
 
     def encode(self, example: Example, images: Sequence[Any], kept: Sequence[int] | None = None) -> list[Answered]:
-        shown = list(map(self.format.show, images))
-        return sequences(self.format, self.messages(example), shown, self.prompting.causal_turns, kept)
+        inputs = list(map(self.format.preprocess, images))
+        return sequences(self.format, self.messages(example), inputs, self.prompting.causal_turns, kept)
 
     def measure(self, examples: Sequence[Example]) -> list[Sizes | BadExample]:
         """Answers are tokenized together, and a prompt that examples share only once."""
@@ -93,21 +140,22 @@ class Encoder:
         return [max(min(answer, self.limit(example) - prompt), 0) for prompt, answer in sizes]
 
     def augmented(self, example: Example) -> tuple[Example, list[Image.Image]]:
-        """The example with its boxes where they now are, and its pictures."""
-        if true_boxes(example) is None:
-            return example, [self._augmented(example, number) for number in range(len(example.images))]
-        size = self.format.image_size
-        side = random.uniform(self.min_crop, 1) ** 0.5 if self.min_crop < 1 else 1.0
-        example, picture = self.boxes.moved(example, example.open(size and round(size / side)), side)
-        return example, [picture]
-
-    def _augmented(self, example: Example, number: int) -> Image.Image:
-        size = self.format.image_size
+        """The example with its boxes where they now are, and its images."""
+        if true_boxes(example) is not None:
+            example, image = self.boxes.moved(example, *self._opened_to_crop(example, 0))
+            return example, [image]
         # A crop would move the locations. There is no flip either, which would make "left" wrong.
         if self.min_crop == 1 or "<loc" in example.text + example.prompt + example.chat:
-            return example.open(size, number)
-        side = random.uniform(self.min_crop, 1) ** 0.5
-        return random_crop(example.open(size and round(size / side), number), side)[0]
+            return example, self.format.open_images(example)
+        return example, [
+            random_crop(*self._opened_to_crop(example, number))[0] for number in range(len(example.images))
+        ]
+
+    def _opened_to_crop(self, example: Example, number: int) -> tuple[Image.Image, float]:
+        """An image, and the fraction of each side that its crop keeps."""
+        size = self.format.image_size
+        side = random.uniform(self.min_crop, 1) ** 0.5 if self.min_crop < 1 else 1.0
+        return example.open(size and round(size / side), number), side
 
     def _prompt_lengths(self, chat: list[Message]) -> list[int]:
         if system_of(chat) and not self.format.has_system:
@@ -129,7 +177,7 @@ class AnswerDataset:
     One that runs over it loses its end, with the token that says "stop" and any later turns, and is put in `cut`.
     """
 
-    def __init__(self, examples: Examples, encoder: Encoder, cache: EmbeddingCache | None = None) -> None:
+    def __init__(self, examples: Examples, encoder: ChatEncoder, cache: EmbeddingCache | None = None) -> None:
         self.encoder, self.collate = encoder, encoder.collate
         self.cache = cache  # of the image side's output
         self.bad: list[BadExample] = []
@@ -167,19 +215,18 @@ class AnswerDataset:
         return int(self.examples.widths[index]), int(self.examples.heights[index])
 
     def images(self, index: int) -> list[Any]:
-        """An example's pictures without augmentation, or their cached features."""
+        """An example's images without augmentation, or their cached features."""
         if self.cache is not None:
             return [torch.from_numpy(self.cache[each].copy()) for each in self.examples.ids_of(index)]
-        example = self.examples[index]
-        return [example.open(self.encoder.format.image_size, number) for number in range(len(example.images))]
+        return self.encoder.format.open_images(self.examples[index])
 
-    def question(self, index: int, image_of: int) -> Question:
+    def prompt(self, index: int, image_of: int) -> Prompt:
         """What comes before one example's last answer, with the images of that or another example."""
         messages, format = self.encoder.messages(self.examples[index])[:-1], self.encoder.format
         count = count_images(messages)
         images = self.images(image_of) if count else []
-        shown = [format.show(images[number % len(images)]) for number in range(count)]
-        return format.ask(messages, shown, self.encoder.prompting.causal_turns)
+        preprocessed = [format.preprocess(images[number % len(images)]) for number in range(count)]
+        return format.ask(messages, preprocessed, self.encoder.prompting.causal_turns)
 
     @cached_property
     def by_answer(self) -> tuple["AnswerDataset", list[range]]:
@@ -210,7 +257,7 @@ class AnswerDataset:
 class AnswerStream:
     """Lengths are not known beforehand, so an over-long example is left out and listed where it is met."""
 
-    def __init__(self, stream: Any, encoder: Encoder) -> None:
+    def __init__(self, stream: Any, encoder: ChatEncoder) -> None:
         self.encoder, self.collate = encoder, encoder.collate
         self.stream, self.records, self.fetch_ahead = stream, stream.records, stream.fetch_ahead
         self.count, self.fingerprint = stream.count, stream.fingerprint
@@ -240,6 +287,6 @@ def _image_tokens(examples: Examples, counts: np.ndarray, format: Format) -> np.
     return tokens
 
 
-def _measured(examples: Examples, encoder: Encoder) -> Iterator[tuple[Example, Sizes | BadExample]]:
+def _measured(examples: Examples, encoder: ChatEncoder) -> Iterator[tuple[Example, Sizes | BadExample]]:
     for some in batches(examples, 1000):
         yield from zip(some, encoder.measure(some), strict=True)

@@ -1,20 +1,73 @@
-"""A model's system prompt: which one it is saved with, and a chat template that gives it by default."""
+"""How a model is asked: its default prompt, its template, its system prompt and its generation settings."""
 
-import json
-import re
+import shlex
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any, Self
 
-from samestep.readers.image_text.schema.chats import system_of
-from samestep.readers.image_text.schema.rows import Example
-
-_START = (
-    "{#- The system prompt of this model's training, for a chat that has none. -#}"
-    "{%- if messages[0]['role'] != 'system' -%}"
-    "{%- set messages = [{'role': 'system', 'content': [{'type': 'text', 'text': "
+from samestep.readers.image_text.detection.records import BOXES
+from samestep.readers.image_text.schema.chats import (
+    IMAGE,
+    Message,
+    answer_places,
+    count_images,
+    system_of,
+    text_message,
+    text_of,
 )
-_END = "}]}] + messages | list -%}{%- endif -%}{{- '' }}"
-_DEFAULT = re.compile(rf'{re.escape(_START)}("(?:[^"\\]|\\.)*"){re.escape(_END)}')
+from samestep.readers.image_text.schema.rows import Example
+from samestep.tasks.vlm.options import BoxFormat, GenerationOptions, PromptOptions
+
+
+@dataclass
+class Prompting:
+    """How a model is asked. Saved with it, so that it is later asked as it was trained."""
+
+    prompt: str = ""  # for examples that have none
+    prompt_template: str = "{}"
+    max_new_tokens: int = 64
+    num_beams: int = 1
+    length_penalty: float = 1.0
+    system: str = ""  # for chats that have none
+    # A prefix-LM's prefix ends at a chat's first answer. A model saved without this has all turns in its prefix.
+    causal_turns: bool = False
+    box_format: BoxFormat = "loc"
+    box_prompt: str = ""  # for the images of a detection data set
+
+    def __call__(self, prompt: str) -> str:
+        if not prompt or prompt == self.prompt:
+            return self.prompt
+        before, _, after = self.prompt_template.partition("{}")
+        return prompt if prompt.startswith(before) and prompt.endswith(after) else f"{before}{prompt}{after}"
+
+    def with_options(self, args: PromptOptions | GenerationOptions) -> Self:
+        """Whatever the options set wins over what the model was saved with."""
+        given: dict[str, Any] = {field.name: getattr(args, field.name, None) for field in fields(self)}
+        return replace(self, **{name: value for name, value in given.items() if value is not None})
+
+    def applied(self, messages: Sequence[Message]) -> list[Message]:
+        """With the system prompt, and with each user's turn that is answered in the template."""
+        following = [*(message["role"] for message in messages[1:]), "assistant"]
+        turns = [
+            self._wrapped(message) if (message["role"], role) == ("user", "assistant") else message
+            for message, role in zip(messages, following, strict=True)
+        ]
+        return [text_message("system", self.system), *turns] if self.system and not system_of(turns) else turns
+
+    def _wrapped(self, message: Message) -> Message:
+        text = text_of(message["content"])
+        if self(text) == text:
+            return message
+        if not text:
+            return text_message("user", self.prompt, count_images([message]))
+        parts = [dict(part) for part in message["content"]]
+        texts = [part for part in parts if part != IMAGE]
+        before, _, after = self.prompt_template.partition("{}")
+        texts[0]["text"] = before + texts[0]["text"]
+        texts[-1]["text"] += after
+        return message | {"content": parts}
 
 
 def count_systems(examples: Iterable[Example]) -> Counter[str]:
@@ -22,15 +75,18 @@ def count_systems(examples: Iterable[Example]) -> Counter[str]:
     return Counter(system_of(each.messages) if '"system"' in each.chat[:20] else "" for each in examples)
 
 
-def with_default_system(template: str, system: str) -> str:
-    return f"{_START}{json.dumps(system, ensure_ascii=False)}{_END}{template}" if system else template
-
-
-def without_default_system(template: str) -> tuple[str, str]:
-    """The template and the system prompt that `with_default_system` was given."""
-    match = _DEFAULT.match(template)
-    return (template[match.end() :], json.loads(match[1])) if match else (template, "")
-
-
 def quoted(system: str) -> str:
     return repr(system if len(system) <= 60 else f"{system[:57]}...")
+
+
+def caption_command(folder: Path, examples: Iterable[Example], prompting: Prompting) -> str:
+    """The command that a finished run suggests. It asks the first question that is about one image, as training did."""
+    openings = (example.up_to(answer_places(example.messages)[0]) for example in examples)
+    if (example := next((each for each in openings if len(each.images) == 1), None)) is None:
+        return shlex.join(["samestep", "caption", str(folder), "IMAGE"])
+    is_file = example.image.size < 0 and example.image.data is None
+    words = ["samestep", "caption", str(folder), example.image.path if is_file else "IMAGE"]
+    prompt = (example.kind == BOXES and prompting.box_prompt) or example.prompt
+    words += ["--prompt", prompt] if prompt else []
+    system = system_of(example.messages)
+    return shlex.join(words + (["--system", system] if system not in ("", prompting.system) else []))

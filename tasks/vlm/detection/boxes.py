@@ -1,4 +1,7 @@
-"""How each family of models writes boxes in an answer."""
+"""The conventions in which models write boxes in an answer.
+
+PaliGemma's, `loc`, is four tokens `<loc0000>` to `<loc1023>` (top, left, bottom, right), then a label.
+"""
 
 import json
 import re
@@ -12,9 +15,9 @@ from samestep.tasks.vlm.options import BoxFormat
 from samestep.utils.errors import UserError
 
 LAST_LOCATION = 1023
+LOCATION_TOKENS = tuple(f"<loc{number:04d}>" for number in range(LAST_LOCATION + 1))
 Size = tuple[int, int]  # width and height
 _THOUSAND = (1000, 1000)
-_FAMILIES: dict[str, BoxFormat] = {"qwen2_vl": "qwen2_vl", "qwen2_5_vl": "json_pixels"}
 
 # Segmentation answers put their mask tokens between a box and its label.
 _LOC = re.compile(r"<loc(\d{4})>\s*" * 4 + r"(?:<seg\d{3}>)*([^;<]*)")
@@ -26,11 +29,8 @@ _QWEN2_MARKER = re.compile(r"<\|\w+\|>")
 _JSON_OBJECT = re.compile(r'\{(?:[^{}"]|"(?:[^"\\]|\\.)*+")*+\}')
 
 
-def own_box_format(config: Any, tokenizer: Any) -> BoxFormat:
-    """The convention of a model's pretraining. One that has none gets Qwen3-VL's."""
-    if config.model_type == "paligemma" or tokenizer.tokenize(_location(0))[-1:] == [_location(0)]:
-        return "loc"
-    return _FAMILIES.get(config.model_type, "json_1000")
+def has_location_tokens(tokenizer: Any) -> bool:
+    return bool(tokenizer.tokenize(LOCATION_TOKENS[0])[-1:] == [LOCATION_TOKENS[0]])
 
 
 def resizing(format: BoxFormat, processor: Any) -> Callable[[Size], Size]:
@@ -76,6 +76,27 @@ def find_boxes(text: str, format: BoxFormat, seen: Size = _THOUSAND) -> Iterator
             with suppress(ValueError, KeyError, TypeError, OverflowError, RecursionError):
                 fields = json.loads(match[0], parse_constant=int)  # which refuses NaN
                 yield _from_corners(fields["bbox_2d"], str(fields.get("label", "")), seen), match.end()
+
+
+def parse_boxes(text: str) -> list[Box]:
+    return [box for box, _ in find_boxes(text, "loc")]
+
+
+def box_problem(text: str) -> str | None:
+    """What is wrong with the boxes in an answer that people wrote, if anything."""
+    boxes = parse_boxes(text)
+    numbers = re.findall(r"<loc(\d+)>", text)
+    if any(len(number) != 4 or int(number) > 1023 for number in numbers):
+        return "a location is not between <loc0000> and <loc1023>, written with four digits"
+    if len(numbers) != 4 * len(boxes):
+        return "a box does not have four locations"
+    if any(box.bottom < box.top or box.right < box.left for box in boxes):
+        return "a box ends before it starts; the order is y_min, x_min, y_max, x_max"
+    return None
+
+
+def without_locations(text: str) -> str:
+    return " ".join(re.sub(r"<loc\d{4}>|<seg\d{3}>", "", text).split())
 
 
 def _thousand(_: Size) -> Size:

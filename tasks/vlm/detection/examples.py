@@ -8,8 +8,7 @@ from PIL import Image
 
 from samestep.readers.image_text.detection.records import BOXES, Box, boxes_of
 from samestep.readers.image_text.schema.rows import Example
-from samestep.tasks.vlm.boxes import box_problem, parse_boxes
-from samestep.tasks.vlm.detection.boxes import Size, resizing, write_boxes
+from samestep.tasks.vlm.detection.boxes import Size, box_problem, parse_boxes, resizing, write_boxes
 from samestep.tasks.vlm.options import BoxFormat, Flips
 
 _LEAST_VISIBLE = 0.4  # of a box's area, for it to stay in a crop's answer
@@ -49,17 +48,17 @@ class BoxWriter:
         boxes = true_boxes(example) if self.shuffles else None
         return self.written(example, size) if boxes is None else self._answered(example, boxes, size, shuffle=True)
 
-    def moved(self, example: Example, picture: Image.Image, side: float) -> tuple[Example, Image.Image]:
+    def moved(self, example: Example, image: Image.Image, side: float) -> tuple[Example, Image.Image]:
         """For training: cropped at random to this fraction of each side, and flipped."""
         boxes = true_boxes(example) or []
         if side < 1:
-            picture, window = random_crop(picture, side)
+            image, window = random_crop(image, side)
             boxes = _cropped(boxes, window)
         if self.flips != "none" and random.random() < 0.5:
-            picture, boxes = picture.transpose(Image.Transpose.FLIP_LEFT_RIGHT), [box.mirrored() for box in boxes]
+            image, boxes = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT), [box.mirrored() for box in boxes]
         if self.flips == "both" and random.random() < 0.5:
-            picture, boxes = picture.transpose(Image.Transpose.FLIP_TOP_BOTTOM), [box.upside_down() for box in boxes]
-        return self._answered(example, boxes, picture.size, self.shuffles), picture
+            image, boxes = image.transpose(Image.Transpose.FLIP_TOP_BOTTOM), [box.upside_down() for box in boxes]
+        return self._answered(example, boxes, image.size, self.shuffles), image
 
     def _answered(self, example: Example, boxes: Sequence[Box], size: Size, shuffle: bool = False) -> Example:
         boxes = [box for box in boxes if not box.mark]
@@ -71,13 +70,13 @@ class BoxWriter:
         return example._replace(text=write_boxes(boxes, self.format, self.resized(size)), prompt=prompt, kind=_WRITTEN)
 
 
-def random_crop(picture: Image.Image, side: float) -> tuple[Image.Image, Box]:
+def random_crop(image: Image.Image, side: float) -> tuple[Image.Image, Box]:
     """The crop, and where it lay."""
-    width, height = (max(1, round(each * side)) for each in picture.size)
-    left, top = random.randint(0, picture.width - width), random.randint(0, picture.height - height)
+    width, height = (max(1, round(each * side)) for each in image.size)
+    left, top = random.randint(0, image.width - width), random.randint(0, image.height - height)
     bottom, right = top + height, left + width
-    window = Box(top / picture.height, left / picture.width, bottom / picture.height, right / picture.width, "")
-    return picture.crop((left, top, right, bottom)), window
+    window = Box(top / image.height, left / image.width, bottom / image.height, right / image.width, "")
+    return image.crop((left, top, right, bottom)), window
 
 
 def _cropped(boxes: Sequence[Box], window: Box) -> list[Box]:

@@ -3,28 +3,102 @@
 A family that has no class of its own runs through its own forward pass, without sequence packing or the image cache.
 """
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+from jinja2 import TemplateError
+from PIL import Image
 from torch import Tensor, nn
 from transformers import LogitsProcessorList
 
 from samestep.engine.toolkit import internals
+from samestep.readers.image_text.schema.chats import Message, count_images, text_message
 from samestep.tasks.common.attention import PRETRAINED_DECODER, packs_in_one_call, sequence_bounds, without_mask
 from samestep.tasks.common.pretrained import model_digest
-from samestep.tasks.vlm.data.batches import Batch, with_images
-from samestep.tasks.vlm.data.formats import ChatFormat
-from samestep.tasks.vlm.data.prompting import with_default_system
+from samestep.tasks.vlm.data.batches import Batch, Prompt, network_inputs, text_dropout, with_images
+from samestep.tasks.vlm.data.formats import Format, ImageInputs, UnfitChat, blank_image
 from samestep.tasks.vlm.families.masks import attends_in_full, can_pack, decoder_masks, kept_apart
-from samestep.tasks.vlm.model import VisionLanguageModel, text_dropout
+from samestep.tasks.vlm.families.processors import load_processor, with_default_system, without_default_system
+from samestep.tasks.vlm.model import VisionLanguageModel
 from samestep.utils.errors import UserError
 
 T = TypeVar("T")
-_OURS = (
-    *("in_prompt", "positions", "owners", "segments", "features", "image_sources", "image_positions", "image_grids"),
-    *("answer_positions", "answer_ids", "index", "examples", "has_filler"),
-)
+
+
+class ChatFormat(Format):
+    """The model's own chat template."""
+
+    default_prompt = "Describe this image in one sentence."
+
+    def __init__(self, processor: Any) -> None:
+        self.processor, self.tokenizer = processor, processor.tokenizer
+        self.image_token = str(getattr(processor, "image_token", "<image>"))
+        self.saved_system = ""
+        self.feature_id: int | None = None  # the token that an image's features replace
+        self._probed: dict[tuple[int, int], int] = {}
+        if isinstance(processor.chat_template, str):  # so that a chat can also be written without that system prompt
+            processor.chat_template, self.saved_system = without_default_system(processor.chat_template)
+        # What the template writes around an answer is found by giving it one.
+        probe = text_message("user", "?", images=1)
+        asked = self._render([probe])
+        before, _, after = self._render([probe, text_message("assistant", "ANSWER")], asks=False).partition("ANSWER")
+        self.lead = before.removeprefix(asked) if before.startswith(asked) else ""
+        special = {token for token, added in self.tokenizer.added_tokens_decoder.items() if added.special}
+        self.stop = next((token for token in self._ids([after])[0] if token in special), self.tokenizer.eos_token_id)
+        # Templates that do not write BOS leave it to the tokenizer.
+        self.add_bos = not (self.tokenizer.bos_token and asked.startswith(self.tokenizer.bos_token))
+        try:
+            self.has_system = "BE BRIEF" in self._render([text_message("system", "BE BRIEF"), probe])
+        except UnfitChat:
+            self.has_system = False
+
+    def prompt_lengths(self, chats: Sequence[Sequence[Message]], causal_turns: bool) -> list[int]:
+        """With one token standing for each image."""
+        return list(map(len, self._ids([self._render(chat) for chat in chats])))
+
+    def preprocess(self, image: Image.Image | Tensor, **settings: Any) -> ImageInputs:
+        settings |= {"return_text_replacement_offsets": True, "return_tensors": "pt"}
+        inputs = dict(self.processor(text=[self.image_token], images=[[image]], **settings))
+        ((expansion,),) = inputs.pop("text_replacement_offsets")
+        token_types = tuple(name for name in inputs if name.endswith("token_type_ids"))
+        of_text = ("input_ids", "attention_mask", *token_types)
+        tensors = {name: value for name, value in inputs.items() if name not in of_text}
+        return ImageInputs(tensors, expansion["replacement"], token_types)
+
+    def blank(self) -> ImageInputs:
+        is_tiled = getattr(self.processor.image_processor, "do_image_splitting", False)
+        return self.preprocess(blank_image(), **({"do_image_splitting": False} if is_tiled else {}))
+
+    def ask(self, messages: Sequence[Message], images: Sequence[ImageInputs], causal_turns: bool = False) -> Prompt:
+        start, *rest = self._render(messages).split(self.image_token)
+        text = start + "".join(image.text + after for image, after in zip(images, rest, strict=True))
+        ids = self.tokenizer(text, add_special_tokens=self.add_bos, verbose=False)["input_ids"]
+        names = images[0].token_types if images else ()
+        per_token = {name: self.processor.create_mm_token_type_ids([ids])[0] for name in names}
+        places = [place for place, token in enumerate(ids) if token == self.feature_id]
+        grids = [each.grid for each in images]
+        return Prompt(ids, [each.inputs for each in images], per_token, image_places=places, image_grids=grids)
+
+    def tokens_of(self, width: int, height: int) -> int:
+        """Of a family that has no formula here, the processor is given a blank image of about that size."""
+        if self.image_tokens:
+            return self.image_tokens
+        size = _rounded_up(width), _rounded_up(height)
+        if size not in self._probed:
+            self._probed[size] = len(self._ids([self.preprocess(Image.new("RGB", size)).text])[0])
+        return self._probed[size]
+
+    def _render(self, messages: Sequence[Message], asks: bool = True) -> str:
+        turns = [{"role": message["role"], "content": self._parts(message)} for message in messages]
+        try:
+            text = str(self.processor.apply_chat_template(turns, add_generation_prompt=asks))
+        except TemplateError as error:
+            raise UnfitChat(f"the model's chat template refuses it: {str(error)[:200]}") from None
+        if (places := text.count(self.image_token)) != (images := count_images(messages)):
+            raise UnfitChat(f"the model's chat template shows {places} of its {images} images")
+        return text
 
 
 class ChatModel(VisionLanguageModel):
@@ -34,7 +108,7 @@ class ChatModel(VisionLanguageModel):
     merges_images = False
 
     def __init__(self, network: Any, processor: Any) -> None:
-        super().__init__(network, self.format_class(processor, None))
+        super().__init__(network, self.format_class(processor))
         self.processor = processor
         self.prompting.system = self.format.saved_system
         # Saved with the model, so that transformers alone also stops where a tuned answer ends.
@@ -47,6 +121,15 @@ class ChatModel(VisionLanguageModel):
         if self.shares_rows and attends_in_full(config) and internals.attention_of(config) == "sdpa":
             internals.set_attention(config, PRETRAINED_DECODER)
 
+    @staticmethod
+    def load_processor(name: str | Path, config: Any) -> Any:
+        processor = load_processor(name, config)
+        if not getattr(processor, "chat_template", None):
+            raise UserError(
+                f"{name} is not PaliGemma and has no chat template. Name the model's instruction-tuned form."
+            )
+        return processor
+
     @property
     def shares_rows(self) -> bool:
         return self.merges_images and can_pack(self.decoder.config)
@@ -56,7 +139,7 @@ class ChatModel(VisionLanguageModel):
         if self.merges_images:
             output = self._decode(batch)
         else:
-            output = self.network.base_model(**_inputs(batch) | {"attention_mask": None}, use_cache=False)
+            output = self.network.base_model(**network_inputs(batch) | {"attention_mask": None}, use_cache=False)
         states: Tensor = output.last_hidden_state
         return states
 
@@ -97,7 +180,7 @@ class ChatModel(VisionLanguageModel):
             self.processor.chat_template = template
 
     def generate(self, batch: Batch, config: Any, processors: Sequence[Any] = ()) -> Tensor:
-        inputs = _inputs(batch)
+        inputs = network_inputs(batch)
         if "features" in batch:
             inputs["mm_encoder_outputs"] = {"image": self.encoder_output(batch)}
         ids: Tensor = self.network.generate(
@@ -109,16 +192,20 @@ class ChatModel(VisionLanguageModel):
         """The batch's cached features, as the model's `get_image_features` would give them."""
         raise NotImplementedError
 
-    def limit_pixels(self, most: int) -> bool:
+    def set_image_size(self, size: int) -> None:
+        kind = self.network.config.model_type
+        raise UserError(f"--image_size does not apply to {kind} models, which size images themselves.")
+
+    def limit_pixels(self, most: int) -> str | None:
         """Other families than Qwen's use its processor too. That is saved, so transformers does the same."""
-        pictures = self.processor.image_processor
-        if not type(pictures).__name__.startswith("Qwen2VL"):
-            return False
-        check_one_token(most, pictures.patch_size * pictures.merge_size)
+        sizing = self.processor.image_processor
+        if not type(sizing).__name__.startswith("Qwen2VL"):
+            return super().limit_pixels(most)
+        check_one_token(most, sizing.patch_size * sizing.merge_size)
         # Its "edges" are areas. A small image is enlarged to whole tokens, which must not take it past the limit.
-        pictures.size["longest_edge"] = most
-        pictures.size["shortest_edge"] = min(pictures.size["shortest_edge"], most // 4)
-        return True
+        sizing.size["longest_edge"] = most
+        sizing.size["shortest_edge"] = min(sizing.size["shortest_edge"], most // 4)
+        return None
 
     def image_side(self) -> list[nn.Module]:
         """The tower and the connector, which makes the tower's output many times smaller."""
@@ -127,10 +214,10 @@ class ChatModel(VisionLanguageModel):
     def cache_key(self) -> str | None:
         if not self.merges_images:
             return None
-        config, pictures = self.network.config, self.processor.image_processor
+        config, sizing = self.network.config, self.processor.image_processor
         chosen = [getattr(config, name, None) for name in ("vision_feature_layer", "vision_feature_select_strategy")]
         # The class says whether Pillow or torchvision resizes.
-        return f"{[*map(model_digest, self.image_side())]} {chosen} {type(pictures)} {pictures.to_json_string()}"
+        return f"{[*map(model_digest, self.image_side())]} {chosen} {type(sizing)} {sizing.to_json_string()}"
 
 
 def in_groups(items: Iterable[T], size_of: Callable[[T], int], most: int) -> Iterator[list[T]]:
@@ -144,10 +231,11 @@ def in_groups(items: Iterable[T], size_of: Callable[[T], int], most: int) -> Ite
     yield group
 
 
+def _rounded_up(side: int) -> int:
+    """To a power of the square root of 2."""
+    return round(math.pow(2, math.ceil(2 * math.log2(side)) / 2))
+
+
 def check_one_token(pixels: int, side: int) -> None:
     if pixels < side**2:
         raise UserError(f"--max_pixels is an area, and one token has {side**2}. For 512 x 512, pass 262144.")
-
-
-def _inputs(batch: Batch) -> Batch:
-    return {name: value for name, value in batch.items() if name not in _OURS}

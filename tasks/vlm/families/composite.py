@@ -6,22 +6,23 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
 from torch.nn import functional
 
 from samestep.engine.toolkit import write_tensors
 from samestep.tasks.common.adapters.lora import weights_to_export
-from samestep.tasks.common.pretrained import save_model
+from samestep.tasks.common.pretrained import load_model, load_pretrained, save_model
 from samestep.tasks.common.towers.image import ImageTower
-from samestep.tasks.vlm.data.formats import PrefixFormat
-from samestep.tasks.vlm.families.prefix import PrefixModel
-from samestep.tasks.vlm.model import Batch
+from samestep.tasks.vlm.data.batches import Batch
+from samestep.tasks.vlm.families.prefix import PrefixFormat, PrefixModel
+from samestep.utils.errors import UserError
 from samestep.utils.saved import write_model_config
 
 PROJECTOR = "projector.safetensors"
 
 
-class Assembled(PrefixModel):
+class CompositeVLM(PrefixModel):
     """The image is one token for all of it, and then the tower's grid, averaged down to `grid` a side if given."""
 
     def __init__(self, tower: ImageTower, network: Any, tokenizer: Any, grid: int | None) -> None:
@@ -76,10 +77,20 @@ class Assembled(PrefixModel):
         save_model(self.network, folder / "text_model", weights_to_export(self.network))
         self.format.tokenizer.save_pretrained(folder / "text_model")
         write_tensors(self.projector.state_dict(), folder / PROJECTOR)
-        write_model_config(folder, "vlm", **self.card())
+        write_model_config(folder, "vlm", **self.model_config())
 
-    def card(self) -> dict[str, Any]:
+    def model_config(self) -> dict[str, Any]:
         return {"layout": "parts", "image_grid": self.grid, "prompting": asdict(self.prompting)}
+
+
+def read_language_model(name: str | Path) -> tuple[Any, Any]:
+    """A causal language model and its tokenizer."""
+    config = load_pretrained(transformers.AutoConfig, name)
+    kind = config.model_type
+    if config.is_encoder_decoder or type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING:
+        raise UserError(f"--text_model {name} is a {kind} model. Name a causal language model, such as GPT-2 or Gemma.")
+    network = load_model(transformers.AutoModelForCausalLM, name)
+    return network, load_pretrained(transformers.AutoTokenizer, name)
 
 
 def average_down(values: Tensor, dim: int, size: int) -> Tensor:

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 from transformers.masking_utils import create_causal_mask, create_sliding_window_causal_mask
 
-# Decoders in which tokens meet only through masked attention, and positions come only from `position_ids`.
+# Language models in which tokens meet only through masked attention, and positions come only from `position_ids`.
+# Any family may hold one of these. One with a decoder of its own overrides `shares_rows`.
 _PACKABLE = (
     *("gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "mistral", "olmo2", "phi", "phi3"),
-    *("qwen2", "qwen2_vl_text", "qwen2_5_vl_text", "qwen3", "qwen3_vl_text", "smollm3"),
+    *("qwen2", "qwen3", "smollm3"),
 )
 
 

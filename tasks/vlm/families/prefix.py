@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -10,12 +11,79 @@ from torch import Tensor
 from transformers import DynamicCache, LogitsProcessorList
 
 from samestep.engine import dropout_keys
+from samestep.readers.image_text.schema.chats import IMAGE, Message, count_images, text_of
 from samestep.tasks.common.speedups.tied_lookup import tied_lookup
-from samestep.tasks.vlm.data.batches import Batch, with_images
-from samestep.tasks.vlm.data.formats import PrefixFormat
+from samestep.tasks.common.towers.pixels import Preprocessing
+from samestep.tasks.vlm.data.batches import Batch, Prompt, image_keys, text_dropout, with_images
+from samestep.tasks.vlm.data.formats import Format, ImageInputs
 from samestep.tasks.vlm.families.masks import can_pack, decoder_masks, kept_apart
-from samestep.tasks.vlm.model import VisionLanguageModel, image_keys, text_dropout
+from samestep.tasks.vlm.model import VisionLanguageModel
 from samestep.tasks.vlm.objectives.cross_entropy import Head
+from samestep.utils.errors import UserError
+
+
+class PrefixFormat(Format):
+    """Image tokens, BOS, prefix, newline; then the suffix and EOS.
+
+    The images that open a chat come before BOS, and any other where the chat has it.
+    `preprocessing` must squash and never crop: a box is measured on the whole image, and a question may be about
+    its edge.
+    """
+
+    default_prompt = "caption en"
+
+    def __init__(self, tokenizer: Any, preprocessing: Preprocessing, image_tokens: int) -> None:
+        if tokenizer.eos_token_id is None:
+            raise UserError(f"{tokenizer.name_or_path} has no end-of-text token. Name a causal language model.")
+        self.tokenizer, self.stop = tokenizer, tokenizer.eos_token_id
+        self.preprocessing, self.image_tokens = preprocessing, image_tokens
+        self.image_size = preprocessing.needed_side()
+        self._last: tuple[str, list[int]] = "", []
+        self.start: list[int] = [] if tokenizer.bos_token_id is None else [tokenizer.bos_token_id]
+
+    def prompt_lengths(self, chats: Sequence[Sequence[Message]], causal_turns: bool) -> list[int]:
+        return [len(self.ask(chat, [], causal_turns).ids) - self.image_tokens * count_images(chat) for chat in chats]
+
+    def preprocess(self, image: Image | Tensor) -> ImageInputs:
+        if isinstance(image, Tensor):
+            return ImageInputs({"features": image[None]})
+        return ImageInputs({"pixels": torch.from_numpy(self.preprocessing(image).copy())[None]})
+
+    def ask(self, messages: Sequence[Message], images: Sequence[ImageInputs], causal_turns: bool = False) -> Prompt:
+        prompt, text = Prompt([], [each.inputs for each in images]), ""
+
+        def end_text() -> None:
+            nonlocal text
+            if text and self._last[0] != text:  # captions all share one
+                self._last = text, self._ids([text])[0]
+            prompt.ids += self._last[1] if text else []
+            text = ""
+
+        def add_image() -> None:
+            end_text()
+            prompt.image_places += range(len(prompt.ids), len(prompt.ids) + self.image_tokens)
+            prompt.ids += [self.pad] * self.image_tokens
+
+        first = [message["role"] for message in messages].index("user")
+        opening = len(list(takewhile(IMAGE.__eq__, messages[first]["content"])))
+        for _ in range(opening):
+            add_image()
+        prompt.ids += self.start
+        for place, message in enumerate(messages):
+            if causal_turns and message["role"] == "assistant" and place > first:
+                end_text()
+                prompt.prefix = prompt.prefix or len(prompt.ids)
+                prompt.ids += self.answer_ids([text_of(message["content"])])[0]
+                continue
+            for part in self._parts(message)[opening if place == first else 0 :]:
+                if part == IMAGE:
+                    add_image()
+                else:
+                    text += part["text"]
+            text += "\n"
+        end_text()
+        prompt.prefix = prompt.prefix or len(prompt.ids)
+        return prompt
 
 
 class PrefixModel(VisionLanguageModel):
@@ -32,8 +100,8 @@ class PrefixModel(VisionLanguageModel):
         """The image side's output for `batch["pixels"]`, [images, image tokens, width]."""
         raise NotImplementedError
 
-    def embed(self, pictures: Sequence[Image], device: torch.device) -> Tensor:
-        pixels = torch.cat([self.format.show(picture).inputs["pixels"] for picture in pictures])
+    def embed(self, images: Sequence[Image], device: torch.device) -> Tensor:
+        pixels = torch.cat([self.format.preprocess(image).inputs["pixels"] for image in images])
         return self.image_features({"pixels": pixels.to(device)})
 
     def project(self, features: Tensor) -> Tensor:

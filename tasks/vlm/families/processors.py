@@ -1,5 +1,7 @@
-"""Loading a model's processor, with or without torchvision."""
+"""A chat model's processor: loading it with or without torchvision, and a default system prompt in its template."""
 
+import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,13 @@ from samestep.tasks.common.pretrained import load_pretrained, name_and_revision
 from samestep.utils.errors import UserError
 
 _VIDEO = "video_processor"
+_START = (
+    "{#- The system prompt of this model's training, for a chat that has none. -#}"
+    "{%- if messages[0]['role'] != 'system' -%}"
+    "{%- set messages = [{'role': 'system', 'content': [{'type': 'text', 'text': "
+)
+_END = "}]}] + messages | list -%}{%- endif -%}{{- '' }}"
+_DEFAULT = re.compile(rf'{re.escape(_START)}("(?:[^"\\]|\\.)*"){re.escape(_END)}')
 
 
 def load_processor(name: str | Path, config: Any) -> Any:
@@ -40,3 +49,13 @@ def without_videos(kind: Any) -> Any:
 
 def _empty_without_videos(kind: Any) -> Any:
     return object.__new__(without_videos(kind))
+
+
+def with_default_system(template: str, system: str) -> str:
+    return f"{_START}{json.dumps(system, ensure_ascii=False)}{_END}{template}" if system else template
+
+
+def without_default_system(template: str) -> tuple[str, str]:
+    """The template and the system prompt that `with_default_system` was given."""
+    match = _DEFAULT.match(template)
+    return (template[match.end() :], json.loads(match[1])) if match else (template, "")

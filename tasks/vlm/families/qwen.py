@@ -9,67 +9,72 @@ import torch
 from PIL.Image import Image
 from torch import Tensor, nn
 from transformers import vision_utils
-from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.models.qwen3_vl.modeling_qwen3_vl import BaseModelOutputWithDeepstackFeatures
 
 from samestep.engine import dropout_keys
 from samestep.engine.toolkit import internals, to_device
 from samestep.readers.image_text.schema.chats import Message
 from samestep.tasks.common.attention import PRETRAINED_TOWER, sequence_bounds
-from samestep.tasks.vlm.data.batches import Batch, Question, with_images
-from samestep.tasks.vlm.data.formats import ChatFormat, Shown
-from samestep.tasks.vlm.families.chat import ChatModel, in_groups
-from samestep.tasks.vlm.model import image_keys
+from samestep.tasks.vlm.data.batches import Batch, Prompt, image_keys, with_images
+from samestep.tasks.vlm.data.formats import ImageInputs
+from samestep.tasks.vlm.families.chat import ChatFormat, ChatModel, in_groups
+from samestep.tasks.vlm.options import BoxFormat
 
-QWEN = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl")
 _SHIFTS = ("time_shift", "row_shift", "column_shift")
 _WIDEST = 200  # the aspect ratio beyond which the processor refuses an image
 _PATCHES_AT_ONCE = 1 << 15  # while the embedding cache is filled
 
 
 class QwenFormat(ChatFormat):
-    def show(self, image: Image | Tensor, **settings: Any) -> Shown:
+    def preprocess(self, image: Image | Tensor, **settings: Any) -> ImageInputs:
         if isinstance(image, Tensor):
             inputs = {"features": image[1:], "image_grid_thw": image[:1, :3].long()}
-            shown = Shown(inputs, self.image_token * len(inputs["features"]), ("mm_token_type_ids",))
+            preprocessed = ImageInputs(inputs, self.image_token * len(inputs["features"]), ("mm_token_type_ids",))
         else:
-            shown = super().show(image.resize(_not_too_wide(*image.size)), **settings)
-        return replace(shown, grid=tuple(shown.inputs["image_grid_thw"][0].tolist()))
+            preprocessed = super().preprocess(image.resize(_not_too_wide(*image.size)), **settings)
+        return replace(preprocessed, grid=tuple(preprocessed.inputs["image_grid_thw"][0].tolist()))
 
     def tokens_of(self, width: int, height: int) -> int:
-        pictures = self.processor.image_processor
+        sizing = self.processor.image_processor
         width, height = _not_too_wide(width, height)
-        return int(pictures.get_number_of_image_patches(height, width, {}) // pictures.merge_size**2)
+        return int(sizing.get_number_of_image_patches(height, width, {}) // sizing.merge_size**2)
 
-    def ask(self, messages: Sequence[Message], shown: Sequence[Shown], causal_turns: bool = False) -> Question:
+    def ask(
+        self, messages: Sequence[Message], preprocessed: Sequence[ImageInputs], causal_turns: bool = False
+    ) -> Prompt:
         """With how far each token's three rotary positions are from its place in the sequence.
 
         transformers works them out on the device, with several host synchronisations for each image.
         """
-        question = super().ask(messages, shown, causal_turns)
-        shifts = np.zeros((3, len(question.ids)), int)
+        prompt = super().ask(messages, preprocessed, causal_turns)
+        shifts = np.zeros((3, len(prompt.ids)), int)
         end = 0
-        for image in shown:
+        for image in preprocessed:
             rows, columns = (side // self.processor.image_processor.merge_size for side in image.grid[1:])
-            start = question.ids.index(self.processor.image_token_id, end)
+            start = prompt.ids.index(self.processor.image_token_id, end)
             end = start + rows * columns
             shifts[:, start:end] += np.indices((1, rows, columns)).reshape(3, -1) - np.arange(rows * columns)
             shifts[:, end:] += max(rows, columns) - rows * columns  # the text goes on after the largest position
-        question.per_token |= dict(zip(_SHIFTS, shifts.tolist(), strict=True))
-        return question
+        prompt.per_token |= dict(zip(_SHIFTS, shifts.tolist(), strict=True))
+        return prompt
 
 
 def _not_too_wide(width: int, height: int) -> tuple[int, int]:
     return min(width, _WIDEST * height), min(height, _WIDEST * width)
 
 
-class QwenModel(ChatModel):
+class Qwen2VL(ChatModel):
     format_class = QwenFormat
     merges_images = True
+    box_format: BoxFormat = "qwen2_vl"
 
     def __init__(self, network: Any, processor: Any) -> None:
         super().__init__(network, processor)
         internals.set_attention(self.image_tower.config, PRETRAINED_TOWER)
+
+    @property
+    def shares_rows(self) -> bool:
+        return True
 
     def image_features(self, batch: Batch) -> Tensor:
         """The tower's first axis is the patches of all images, so its dropout needs a key for each token."""
@@ -98,8 +103,6 @@ class QwenModel(ChatModel):
         counts = self._token_counts(torch.tensor(batch["image_grids"]))
         parts = batch["features"].split(self.decoder.config.hidden_size, 1)
         first, *deeper = (part.split(counts) for part in parts)
-        if self.network.config.model_type != "qwen3_vl":
-            return BaseModelOutputWithPooling(pooler_output=first)
         return BaseModelOutputWithDeepstackFeatures(pooler_output=first, deepstack_features=deeper)
 
     def tower_without_projector(self) -> list[nn.Module]:
@@ -114,14 +117,14 @@ class QwenModel(ChatModel):
 
     @property
     def cached_tokens(self) -> int:
-        pictures = self.processor.image_processor
-        return int(pictures.size["longest_edge"] // (pictures.patch_size * pictures.merge_size) ** 2)
+        sizing = self.processor.image_processor
+        return int(sizing.size["longest_edge"] // (sizing.patch_size * sizing.merge_size) ** 2)
 
-    def embed(self, pictures: Sequence[Image], device: torch.device) -> list[Tensor]:
+    def embed(self, images: Sequence[Image], device: torch.device) -> list[Tensor]:
         """Each image's own number of tokens, after one row that holds its grid."""
         rows = []
-        shown = map(self.format.show, pictures)
-        for group in in_groups(shown, lambda image: len(image.inputs["pixel_values"]), _PATCHES_AT_ONCE):
+        preprocessed = map(self.format.preprocess, images)
+        for group in in_groups(preprocessed, lambda image: len(image.inputs["pixel_values"]), _PATCHES_AT_ONCE):
             grids = torch.tensor([image.grid for image in group])
             patches = torch.cat([image.inputs["pixel_values"] for image in group])
             features = self._encode(patches.to(device), grids).float().cpu()
@@ -139,6 +142,14 @@ class QwenModel(ChatModel):
     def _token_counts(self, grids: Tensor) -> list[int]:
         counts: list[int] = (grids.prod(1) // self.processor.image_processor.merge_size**2).tolist()
         return counts
+
+
+class Qwen25VL(Qwen2VL):
+    box_format = "json_pixels"
+
+
+class Qwen3VL(Qwen2VL):
+    box_format = "json_1000"
 
 
 def _tower_layout(tower: Any, grids: Tensor, device: torch.device) -> dict[str, Any]:

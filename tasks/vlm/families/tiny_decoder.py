@@ -8,8 +8,8 @@ from typing import Any
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from samestep.tasks.vlm.boxes import LOCATION_TOKENS, without_locations
-from samestep.tasks.vlm.options import HEAD_WIDTH
+from samestep.tasks.vlm.detection.boxes import LOCATION_TOKENS, without_locations
+from samestep.tasks.vlm.options import HEAD_WIDTH, TinyDecoderOptions
 from samestep.utils.files import read_json
 
 
@@ -49,17 +49,17 @@ def _wrapped(core: Tokenizer) -> Any:
     return PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>", eos_token="<eos>")
 
 
-def small_decoder(tokenizer: Any, width: int, layers: int, mlp_ratio: float, positions: int) -> Any:
+def small_decoder(tokenizer: Any, args: TinyDecoderOptions, positions: int) -> Any:
     """Qwen3's layers, for their rotary positions and normalised queries and keys: both speed up the first steps."""
     config = AutoConfig.for_model(
         "qwen3",
         vocab_size=len(tokenizer),
         max_position_embeddings=positions,
-        hidden_size=width,
-        intermediate_size=max(1, round(mlp_ratio * width)),
-        num_hidden_layers=layers,
-        num_attention_heads=width // HEAD_WIDTH,
-        num_key_value_heads=width // HEAD_WIDTH,
+        hidden_size=args.width,
+        intermediate_size=max(1, round(args.mlp_ratio * args.width)),
+        num_hidden_layers=args.layers,
+        num_attention_heads=args.width // HEAD_WIDTH,
+        num_key_value_heads=args.width // HEAD_WIDTH,
         head_dim=HEAD_WIDTH,
         tie_word_embeddings=True,
         bos_token_id=None,

@@ -4,10 +4,11 @@ import json
 import sys
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import pyarrow as pa
 import xxhash
+from torch import nn
 from tqdm import tqdm
 
 from samestep.readers.image_text.detection.records import Box
@@ -17,13 +18,12 @@ from samestep.readers.tables.table import plain_name
 from samestep.readers.tables.writing import write_table
 from samestep.tasks.common.inference import batches
 from samestep.tasks.common.pretrained import model_digest
-from samestep.tasks.vlm.boxes import as_json
-from samestep.tasks.vlm.data.batches import Question
+from samestep.tasks.vlm.data.batches import Prompt
 from samestep.tasks.vlm.data.formats import UnfitChat
 from samestep.tasks.vlm.detection.boxes import find_boxes
+from samestep.tasks.vlm.detection.display import as_json
 from samestep.tasks.vlm.generation.confidence import confident_boxes
-from samestep.tasks.vlm.generation.sampling import Sampling
-from samestep.tasks.vlm.model import VisionLanguageModel
+from samestep.tasks.vlm.generation.decoding import Generates, Sampling, generate_answers, prompt_for
 from samestep.utils.errors import BadExample, UserError
 from samestep.utils.journal import Journal
 
@@ -35,7 +35,7 @@ _MOST_WARNINGS = 20
 class Answering:
     """An answer is kept under a digest of what was asked, so a row that is edited is answered again, and no other."""
 
-    model: VisionLanguageModel
+    model: Generates
     batch_size: int
     journal: Journal
     keys: list[str] = field(default_factory=list)  # of each row
@@ -53,8 +53,8 @@ class Answering:
             for rows in batches(enumerate(questions), self.batch_size * _BATCHES_SORTED_TOGETHER):
                 window = self._readable(rows)
                 for group in batches(self._unanswered(window), self.batch_size):
-                    answers = self.model.answer_all(group, self.batch_size)
-                    done = ((question.number, answer) for question, answer in zip(group, answers, strict=True))
+                    answers = generate_answers(self.model, group, self.batch_size)
+                    done = ((prompt.number, answer) for prompt, answer in zip(group, answers, strict=True))
                     self.journal.add({self.keys[row]: self._cells(window[row], answer) for row, answer in done})
                     progress.update(len(group))
                 progress.update(len(self.keys) - progress.n)
@@ -79,11 +79,11 @@ class Answering:
     def _settings(self) -> dict[str, Any]:
         """All that decides an answer, besides its row."""
         processor = self.model.processor
-        shown = processor and f"{processor.to_json_string()} {processor.chat_template}"
+        processing = processor and f"{processor.to_json_string()} {processor.chat_template}"
         flags = asdict(self.model.prompting) | asdict(self.model.sampling or Sampling(0.0))
         return {
-            "the model": model_digest(self.model),
-            "the image size or the chat template": xxhash.xxh3_128_hexdigest(f"{shown}".encode()),
+            "the model": model_digest(cast(nn.Module, self.model)),
+            "the image size or the chat template": xxhash.xxh3_128_hexdigest(f"{processing}".encode()),
             **{f"--{name}": value for name, value in flags.items()},
         }
 
@@ -101,18 +101,18 @@ class Answering:
                 self._leave_out(position, bad)
         return readable
 
-    def _unanswered(self, window: dict[int, Example]) -> Iterator[Question]:
+    def _unanswered(self, window: dict[int, Example]) -> Iterator[Prompt]:
         asked: set[str] = set()
         for position, example in sorted(window.items(), key=lambda row: (len(row[1].images), len(row[1].context))):
             if self.keys[position] in self.journal.results or self.keys[position] in asked:
                 continue
             try:
-                question = self._question(position, example)
+                prompt = self._prompt(position, example)
             except BadExample as bad:
                 self._leave_out(position, bad)
             else:
                 asked.add(self.keys[position])
-                yield question
+                yield prompt
 
     def _key(self, position: int, example: Example) -> str:
         """Equal rows share a greedy answer, and each gets a sample of its own."""
@@ -121,16 +121,16 @@ class Answering:
         asked = [example.messages[:-1], images, position if self.model.sampling else None]
         return xxhash.xxh3_128_hexdigest(json.dumps(asked).encode())
 
-    def _question(self, position: int, example: Example) -> Question:
+    def _prompt(self, position: int, example: Example) -> Prompt:
         try:
-            question = _ask(self.model, example)
+            prompt = _ask(self.model, example)
         except UnfitChat as error:
             raise BadExample(example.file, str(error), example.row) from None
-        if len(question.ids) >= self.model.max_positions:
-            reason = f"its {len(question.ids):,} tokens fill the model's {self.model.max_positions:,} positions"
+        if len(prompt.ids) >= self.model.max_positions:
+            reason = f"its {len(prompt.ids):,} tokens fill the model's {self.model.max_positions:,} positions"
             raise BadExample(example.file, reason, example.row)
-        question.number = position
-        return question
+        prompt.number = position
+        return prompt
 
     def _cells(self, example: Example, answer: str) -> dict[str, Any]:
         if not (boxes := boxes_in(self.model, example, answer)):
@@ -156,16 +156,15 @@ class Answering:
         return pa.table({f"model_{name}" if name in taken else name: each for name, each in columns.items()})
 
 
-def boxes_in(model: VisionLanguageModel, example: Example, answer: str) -> list[Box]:
+def boxes_in(model: Generates, example: Example, answer: str) -> list[Box]:
     """In the model's own convention, and on the example's last image."""
     if not example.images or next(find_boxes(answer, model.prompting.box_format), None) is None:
         return []
     return next(confident_boxes(model, [(_ask(model, example), answer, _last_size(example))], 1))
 
 
-def _ask(model: VisionLanguageModel, example: Example) -> Question:
-    pictures = [example.open(model.format.image_size, number) for number in range(len(example.images))]
-    return model.ask(example.messages[:-1], pictures)
+def _ask(model: Generates, example: Example) -> Prompt:
+    return prompt_for(model, example.messages[:-1], model.format.open_images(example))
 
 
 def _last_size(example: Example) -> tuple[int, int]:

@@ -1,4 +1,4 @@
-"""COCO's average precision, computed by pycocotools."""
+"""Scores of boxes: the IoU of the best matching, and COCO's average precision from pycocotools."""
 
 import io
 from collections.abc import Sequence
@@ -8,10 +8,27 @@ from statistics import fmean
 from typing import Any
 
 from samestep.readers.image_text.detection.records import Box
-from samestep.tasks.vlm.boxes import matched_iou
 from samestep.utils.errors import require
 
 MAX_BOXES = 100  # of one class in one image, as in COCO
+
+
+def overlap(a: Box, b: Box) -> float:
+    """Intersection over union."""
+    shared = Box(max(a.top, b.top), max(a.left, b.left), min(a.bottom, b.bottom), min(a.right, b.right), "").area
+    return shared / (a.area + b.area - shared) if shared else 0.0
+
+
+def matched_iou(predicted: Sequence[Box], true: Sequence[Box]) -> float:
+    """The mean IoU of the best one-to-one matching of boxes with equal labels. A missed or extra box counts as 0."""
+    if not predicted or not true:
+        return float(not predicted and not true)
+    from scipy.optimize import linear_sum_assignment
+
+    scores = [[overlap(a, b) * (a.label.casefold() == b.label.casefold()) for b in true] for a in predicted]
+    rows, columns = linear_sum_assignment(scores, maximize=True)
+    matched: float = sum(scores[row][column] for row, column in zip(rows, columns, strict=True))
+    return matched / max(len(predicted), len(true))
 
 
 def require_pycocotools() -> tuple[Any, Any]:

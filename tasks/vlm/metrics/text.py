@@ -9,7 +9,8 @@ from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean
 
-from samestep.tasks.vlm.boxes import matched_iou, parse_boxes
+from samestep.tasks.vlm.detection.boxes import parse_boxes
+from samestep.tasks.vlm.metrics.boxes import matched_iou
 
 Words = Sequence[str]
 _ORDERS = (1, 2, 3, 4)

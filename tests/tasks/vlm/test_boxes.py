@@ -12,8 +12,7 @@ from pycocotools.cocoeval import COCOeval
 from samestep.readers.image_text.detection.records import BOXES, Box
 from samestep.readers.image_text.schema.rows import Example
 from samestep.readers.images.files import ImageRef
-from samestep.tasks.vlm.boxes import parse_boxes
-from samestep.tasks.vlm.detection.boxes import find_boxes, write_boxes
+from samestep.tasks.vlm.detection.boxes import find_boxes, parse_boxes, write_boxes
 from samestep.tasks.vlm.detection.examples import BoxWriter, true_boxes
 from samestep.tasks.vlm.metrics.boxes import average_precision
 

@@ -10,8 +10,8 @@ import torch
 import transformers as hf
 
 from samestep.cli import main
-from samestep.tasks.vlm.generation.sampling import Sampling
-from samestep.tasks.vlm.model import VisionLanguageModel
+from samestep.tasks.vlm.generation import decoding
+from samestep.tasks.vlm.generation.decoding import Sampling
 from samestep.utils.journal import Journal
 from tests.cases.vlm_families import save_qwen2_5_vl, save_qwen3_vl
 from tests.cases.vlm_models import picture
@@ -37,7 +37,7 @@ def asked(monkeypatch):
     class Sizes(list):
         stop_at = None
 
-    sizes, generate = Sizes(), VisionLanguageModel._answer
+    sizes, generate = Sizes(), decoding._answer
 
     def counted(model, questions, *more):
         if len(sizes) == sizes.stop_at:
@@ -45,7 +45,7 @@ def asked(monkeypatch):
         sizes.append(len(questions))
         return generate(model, questions, *more)
 
-    monkeypatch.setattr(VisionLanguageModel, "_answer", counted)
+    monkeypatch.setattr(decoding, "_answer", counted)
     return sizes
 
 
@@ -257,7 +257,7 @@ def test_equal_rows_get_samples_of_their_own_and_the_seed_changes_them(capsys):
 def test_boxes_come_in_the_photos_pixels_from_each_familys_numbers(monkeypatch, capsys, save, expected):
     # Qwen3-VL counts thousandths. Qwen2.5-VL counts pixels of the image that it sees, which is 40 x 16 here.
     answer = '[{"bbox_2d": [0, 4, 32, 16], "label": "cat"}]'
-    monkeypatch.setattr(VisionLanguageModel, "_answer", lambda _, questions, *more: [answer] * len(questions))
+    monkeypatch.setattr(decoding, "_answer", lambda _, questions, *more: [answer] * len(questions))
     save(Path("qwen"))
     picture(0, (250, 100)).save("0.png")
     write("a.jsonl", [ROWS[0], {"question": "No image?"}])

@@ -12,7 +12,8 @@ from samestep.readers.image_text.reader import load_splits
 from samestep.readers.image_text.schema.chats import text_message
 from samestep.tasks.vlm.building import build_model
 from samestep.tasks.vlm.data.batches import pack
-from samestep.tasks.vlm.data.datasets import AnswerDataset, Encoder
+from samestep.tasks.vlm.data.datasets import AnswerDataset, ChatEncoder
+from samestep.tasks.vlm.generation.decoding import generate_answers
 from samestep.tasks.vlm.options import VlmOptions
 from tests.cases import vlm_models as tiny
 from tests.cases.vlm import write_chats
@@ -39,7 +40,7 @@ def opened(folder, data, max_length=512, **settings):
     model = build_model(options)
     model.prompting.causal_turns = True
     return model, AnswerDataset(
-        load_splits(options).train, Encoder(model.format, model.prompting, max_length, **settings)
+        load_splits(options).train, ChatEncoder(model.format, model.prompting, max_length, **settings)
     )
 
 
@@ -96,7 +97,7 @@ def test_packed_chats_have_transformers_loss_and_gradient(folders, data, tmp_pat
     expected = torch.cat([each for example in dataset.examples for each in losses(theirs, processor, example)])
     ours = model(batch)["loss"]
     (ours + expected.mean()).backward()
-    assert model.count(batch) == len(expected)
+    assert model.count(batch) == {"loss": len(expected)}
     torch.testing.assert_close(ours, expected.mean())
     grads = [{key: each.grad for key, each in network.named_parameters()} for network in (model.network, theirs)]
     torch.testing.assert_close(*grads, atol=2e-5, rtol=1e-3)
@@ -109,16 +110,16 @@ def test_generation_sees_each_turn_as_training_did(folders, data, monkeypatch, n
     model.eval().prompting.max_new_tokens = 4
     monkeypatch.setattr(model.format, "decode", lambda ids: ids)
     answers, _ = dataset.by_answer
-    questions = [answers.question(index, index) for index in range(15, 24)]
+    questions = [answers.prompt(index, index) for index in range(15, 24)]
     assert {len(question.images) for question in questions} == {0, 1, 2}
-    for question, ids in zip(questions, model.answer_all(questions, 9), strict=True):
+    for question, ids in zip(questions, generate_answers(model, questions, 9), strict=True):
         ids = ids[: ids.index(model.format.stop) + 1] if model.format.stop in ids else ids
         batch = dataset.collate([(0, [(question, ids)])])
         hidden, head = model.hidden_and_head(batch)
         assert head.logits(hidden[0, batch["answer_positions"]]).argmax(1).tolist() == ids
     model.prompting.num_beams = 2
-    assert list(model.answer_all(questions, 9)) == [
-        each + [model.format.pad] * (4 - len(each)) for each in model.answer_all(questions, 1)
+    assert list(generate_answers(model, questions, 9)) == [
+        each + [model.format.pad] * (4 - len(each)) for each in generate_answers(model, questions, 1)
     ]
 
 
@@ -136,7 +137,7 @@ def test_a_long_chat_loses_its_last_answers_and_the_images_that_only_they_need(f
 def test_a_model_saved_without_causal_turns_has_all_earlier_turns_in_its_prefix(folders, data):
     model, dataset = opened(folders["paligemma"], data)
     model.prompting.causal_turns = False
-    batch = pack([dataset.question(1, image_of=1)], None, model.format.pad)
+    batch = pack([dataset.prompt(1, image_of=1)], None, model.format.pad)
     prefix = model.format.tokenizer.decode(batch["input_ids"][batch["in_prompt"]])
     assert prefix == f"{'<pad>' * 4}<bos>Say.\n1?\nno\nis it 1?\n"
 
@@ -232,8 +233,8 @@ def test_the_system_prompt_is_saved_and_used_by_the_command_and_by_transformers(
 def test_rows_keep_their_own_system_prompts(
     folders, tmp_path, capsys, monkeypatch, systems, more, learned, saved, said
 ):
-    seen, collate = [], Encoder.collate
-    monkeypatch.setattr(Encoder, "collate", lambda self, items: seen.extend(items) or collate(self, items))
+    seen, collate = [], ChatEncoder.collate
+    monkeypatch.setattr(ChatEncoder, "collate", lambda self, items: seen.extend(items) or collate(self, items))
     more = ("--model", folders["paligemma"], "--val_fraction", 0, "--max_steps", 1, "--num_workers", 0, *more)
     train(with_systems(tmp_path, *systems), tmp_path / "run", *more, "--prompt_template", "{}")
     model = samestep.load(tmp_path / "run")
@@ -255,13 +256,13 @@ def test_a_chat_that_the_template_cannot_write_is_left_out(folders, data, tmp_pa
     assert message in opened(folder, data)[1].bad[-1].reason
 
 
-def test_the_filler_changes_no_loss_and_no_batch_norm(data, tmp_path):
+def test_the_dummy_image_changes_no_loss_and_no_batch_norm(data, tmp_path):
     options = VlmOptions(image_model=str(save_image_tower("resnet", tmp_path)), image_size=64, train_data=(str(data),))
     examples = load_splits(options).as_read["train"]
     model = build_model(options, data=examples).train()
-    dataset = AnswerDataset(examples, Encoder(model.format, model.prompting, 512))
+    dataset = AnswerDataset(examples, ChatEncoder(model.format, model.prompting, 512))
     plain, buffers = model(dataset.collate([dataset[0]]))["loss"], [each.clone() for each in model.buffers()]
-    dataset.encoder.filler = model.format.blank()
+    dataset.encoder.dummy_image = model.format.blank()
     filled = model(dataset.collate([dataset[0]]))["loss"]
     filled.backward()
     torch.testing.assert_close(filled, plain)

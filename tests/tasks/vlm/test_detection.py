@@ -17,6 +17,7 @@ from samestep.readers.image_text.schema.chats import text_message
 from samestep.tasks.vlm.data.batches import pack
 from samestep.tasks.vlm.families.pointer import Mixture
 from samestep.tasks.vlm.generation.confidence import confident_boxes
+from samestep.tasks.vlm.generation.decoding import generate_answers, prompt_for
 from samestep.tasks.vlm.objectives.cross_entropy import Head
 from samestep.tasks.vlm.saving import open_model
 from tests.cases import detection, vlm_families
@@ -100,10 +101,10 @@ def test_generation_points_with_the_probabilities_that_training_maximises(folder
 
     generate = model.generate
     model.generate = lambda batch, config, *_: generate(batch, config, [record])
-    question = model.ask([text_message("user", "", images=1)], [Image.open(folder / "boxes/test/1.png")])
-    (ids,) = model.format.answer_ids(list(model.answer_all([question], 1)))
+    question = prompt_for(model, [text_message("user", "", images=1)], [Image.open(folder / "boxes/test/1.png")])
+    (ids,) = model.format.answer_ids(list(generate_answers(model, [question], 1)))
     with torch.no_grad():
-        taught = model.answer_log_probabilities(pack([question], [ids], model.format.pad))
+        taught = model.outputs(pack([question], [ids], model.format.pad)).log_probabilities()
     assert len(ids) > 6
     generated = [seen[(*question.ids, *ids[:place])][token].item() for place, token in enumerate(ids)]
     assert generated == pytest.approx(taught.tolist(), abs=2e-3)
@@ -207,7 +208,7 @@ def test_a_confidence_is_the_geometric_mean_of_the_probabilities_that_transforme
         "paligemma": ("<loc0001><loc0002><loc0003><loc0004> a", " ; <loc0005><loc0006><loc0007><loc0008> cat"),
         "smolvlm": ('[{"bbox_2d": [1, 2, 3, 4], "label": "a"}', ', {"bbox_2d": [5, 6, 7, 8], "label": "cat"}'),
     }[family]
-    question = model.ask([text_message("user", "detect", images=1)], [picture])
+    question = prompt_for(model, [text_message("user", "detect", images=1)], [picture])
     (boxes,) = confident_boxes(model, [(question, first + second, picture.size)], 1)
     start, ids = (each[:-1] for each in model.format.answer_ids([first, first + second]))
     if family == "paligemma":

@@ -10,12 +10,13 @@ import transformers as hf
 
 from samestep.readers.image_text.schema.chats import count_images
 from samestep.tasks.vlm.building import build_model
-from samestep.tasks.vlm.conversations import sequences
 from samestep.tasks.vlm.data.batches import pack
+from samestep.tasks.vlm.data.datasets import sequences
+from samestep.tasks.vlm.generation.decoding import generate_answers
 from samestep.tasks.vlm.options import VlmOptions
 from samestep.utils.errors import UserError
 from tests.cases.vlm_families import FAMILIES, plain_processor, save_qwen2_vl
-from tests.cases.vlm_models import picture
+from tests.cases.vlm_models import about_one_image, picture
 from tests.engine.test_launches import FSDP
 from tests.engine.test_weights import stopped_copy
 from tests.support import pretend_device
@@ -114,7 +115,7 @@ def shown(model, pictures, cached):
     if cached and pictures:
         with torch.no_grad():
             pictures = model.embed(pictures, torch.device("cpu"))
-    return [model.format.show(each) for each in pictures]
+    return [model.format.preprocess(each) for each in pictures]
 
 
 def our_batch(model, share_rows=True, cached=False):
@@ -168,7 +169,7 @@ def test_a_mixed_batch_is_answered_as_transformers_answers_each_chat(families, n
     for cached in (False, True):
         pairs = zip(CHATS, PICTURES, strict=True)
         questions = [model.format.ask(chat[:-1], shown(model, pictures, cached)) for chat, pictures in pairs]
-        assert list(model.answer_all(questions, 4)) == expected  # the second batch has no image
+        assert list(generate_answers(model, questions, 4)) == expected  # the second batch has no image
 
 
 @slow_but("qwen3_vl")
@@ -208,7 +209,7 @@ def test_lora_on_cached_images_saves_what_transformers_and_peft_load(families, c
 @pytest.mark.parametrize(("name", "pixels_in_a_token"), [("qwen2_5_vl", 64), ("smolvlm", 64)])
 def test_max_pixels_bounds_an_images_tokens(families, folders, name, pixels_in_a_token, size):
     model = build_model(VlmOptions(model=str((families | folders)[name]), max_pixels=300))
-    tokens = model.format.question(picture(0, size), "").ids.count(model.network.config.image_token_id)
+    tokens = about_one_image(model.format, picture(0, size), "").ids.count(model.network.config.image_token_id)
     # However thin an image is, it is one token high.
     assert 0 < tokens <= (300 / pixels_in_a_token if size[0] < 3000 else 32)
 
@@ -245,7 +246,7 @@ def test_with_both_sides_frozen_only_the_projector_trains(families, name):
 def test_qwens_processor_reaches_a_worker_and_keeps_its_video_settings(families, tmp_path):
     model = build_model(VlmOptions(model=str(families["qwen3_vl"])))
     copy = pickle.loads(pickle.dumps(model.format))
-    assert copy.question(picture(0), "Who?").ids == model.format.question(picture(0), "Who?").ids
+    assert about_one_image(copy, picture(0), "Who?").ids == about_one_image(model.format, picture(0), "Who?").ids
     model.export(tmp_path)
     saved = json.loads((tmp_path / "processor_config.json").read_text())
     assert (saved["processor_class"], saved["video_processor"]["patch_size"]) == ("Qwen3VLProcessor", 4)

@@ -2,8 +2,8 @@
 
 import pytest
 
+from samestep.tasks.vlm.generation import decoding
 from samestep.tasks.vlm.metrics.json_answers import json_scores
-from samestep.tasks.vlm.model import VisionLanguageModel
 from tests.tasks.vlm.test_training import NEW, train, write_rows
 
 ROOM = '{"room": "Office", "size": {"width": 3, "lit": true}}'
@@ -43,9 +43,7 @@ def test_lists_have_no_fields_and_plain_text_no_json_scores():
 
 
 def test_a_run_reports_them_and_picks_its_best_model_by_them(tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        VisionLanguageModel, "answer_all", lambda _, asked, *more: ['{"room": "office"}' for _ in asked]
-    )
+    monkeypatch.setattr(decoding, "_answer", lambda _, asked, *more: ['{"room": "office"}' for _ in asked])
     data = write_rows(tmp_path, [{"question": "where?", "answer": ROOM} for _ in range(4)])
     more = ("--criterion", "json_fields", "--test_data", data, "--max_steps", 1)
     results = train(data, tmp_path / "run", *NEW, *more)

@@ -1,7 +1,10 @@
 import pytest
 from PIL import Image
 
-from samestep.tasks.vlm.boxes import Box, box_problem, draw_boxes, matched_iou, parse_boxes
+from samestep.readers.image_text.detection.records import Box
+from samestep.tasks.vlm.detection.boxes import box_problem, parse_boxes
+from samestep.tasks.vlm.detection.display import draw_boxes
+from samestep.tasks.vlm.metrics.boxes import matched_iou
 from samestep.tasks.vlm.metrics.text import score, words
 
 

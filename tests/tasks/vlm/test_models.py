@@ -6,9 +6,11 @@ import transformers as hf
 
 from samestep.tasks.vlm.building import build_model
 from samestep.tasks.vlm.data.batches import pack
+from samestep.tasks.vlm.generation.decoding import generate_answers
 from samestep.tasks.vlm.objectives.cross_entropy import Head
 from samestep.tasks.vlm.options import VlmOptions
 from tests.cases import vlm_models as tiny
+from tests.cases.vlm_models import about_one_image
 
 IMAGES = [tiny.picture(0), tiny.picture(1, (40, 10)), tiny.picture(2, (20, 30))]
 PROMPTS = ["caption en", "answer en who?", "detect cat"]
@@ -34,7 +36,7 @@ every_model = pytest.mark.parametrize("model", [*PRETRAINED, *SETTINGS], indirec
 
 
 def our_batch(model, count=3, answers=ANSWERS):
-    questions = [model.format.question(*pair) for pair in zip(IMAGES, PROMPTS, strict=True)]
+    questions = [about_one_image(model.format, *pair) for pair in zip(IMAGES, PROMPTS, strict=True)]
     return pack(questions[:count], model.format.answer_ids(answers[:count]), model.format.pad)
 
 
@@ -112,14 +114,14 @@ def test_cached_generation_writes_the_tokens_that_training_scores_highest(model,
     monkeypatch.setattr(model.format, "decode", lambda ids: ids)
     for image, prompt, ids in zip(IMAGES, PROMPTS, model.answer(IMAGES, PROMPTS), strict=True):
         ids = ids[: ids.index(model.format.stop) + 1] if model.format.stop in ids else ids
-        batch = pack([model.format.question(image, prompt)], [ids], model.format.pad)
+        batch = pack([about_one_image(model.format, image, prompt)], [ids], model.format.pad)
         assert logits(model, batch).argmax(1).tolist() == ids
 
 
 def test_a_conversation_keeps_its_earlier_turns_out_of_the_loss(folders):
     format = build_model(VlmOptions(model=str(folders["smolvlm"]), image_size=8)).format
     history = [("system", "Be brief."), ("user", "Who?"), ("assistant", "Me.")]
-    batch = pack([format.question(IMAGES[0], "Where?", history)], format.answer_ids(["Here."]), format.pad)
+    batch = pack([about_one_image(format, IMAGES[0], "Where?", history)], format.answer_ids(["Here."]), format.pad)
     assert format.tokenizer.decode(batch["input_ids"][0]) == (
         "<bos>system: Be brief.<end>\nuser:<fake_token_around_image><global-img><image><fake_token_around_image>"
         " Who?<end>\nassistant: Me.<end>\nuser: Where?<end>\nassistant: Here."
@@ -142,8 +144,8 @@ def test_compiling_has_no_graph_break_and_a_new_length_costs_nothing(folders, na
 def test_cached_features_give_the_answers_of_the_pictures_whatever_their_tiles(model):
     model.prompting.num_beams = 2
     rows = model.embed(IMAGES, torch.device("cpu"))
-    questions = [model.format.question(row, prompt) for row, prompt in zip(rows, PROMPTS, strict=True)]
-    assert list(model.answer_all(questions, 3)) == model.answer(IMAGES, PROMPTS)
+    questions = [about_one_image(model.format, row, prompt) for row, prompt in zip(rows, PROMPTS, strict=True)]
+    assert list(generate_answers(model, questions, 3)) == model.answer(IMAGES, PROMPTS)
 
 
 @pytest.mark.parametrize("model", ["paligemma", "smolvlm"], indirect=True)
