@@ -14,6 +14,7 @@ from samestep.utils.csv_output import csv_text
 from samestep.utils.errors import BadExample
 from samestep.utils.files import replacing_file, sync, write_if_changed
 from samestep.utils.outputs import RUN_FILES, claim_run_files
+from samestep.utils.overlaps import Overlap
 
 if TYPE_CHECKING:
     from accelerate import Accelerator
@@ -35,6 +36,7 @@ class Logger:
         self.step = 0
         self.with_step_metric: set[str] = set()  # the trackers that get the step as one more value
         self.skipped: dict[tuple[str, int | None, str], None] = {}  # a set that keeps its order
+        self.overlaps: list[Overlap] = []  # for results.json and the model card
         # Writes that must wait until the run is accepted as the folder's own.
         self.once_accepted: list[Callable[[], None]] = []
         self._warnings: set[str] = set()

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence, Sized
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +21,7 @@ from samestep.utils.errors import BadExample, UserError
 from samestep.utils.logger import Logger
 from samestep.utils.named_sets import by_name, role_of
 from samestep.utils.options import TrainOptions
+from samestep.utils.overlaps import Overlap
 
 T = TypeVar("T")  # a reader's set of examples
 SplitLabel = str | None  # the split that the data itself gives a record, by a folder, a file's name or a column
@@ -49,6 +50,7 @@ class Reader(Generic[T]):
         self.args, self.limit = args, limit
         self.notes: list[str] = []  # how the data was understood
         self.warnings: list[str] = []
+        self.overlaps: list[Overlap] = []
         self.resumes = args.resumes and not args.test_only
         self.stored = StoredHoldOuts(Path(args.checkpoint_dir).expanduser(), args.resumes)
 
@@ -71,6 +73,11 @@ class Reader(Generic[T]):
 
     def name(self, examples: T, index: int) -> str:
         raise NotImplementedError
+
+    def comparable(self, seen: T, scored: T) -> dict[str, tuple[NDArray[Any], NDArray[Any]]]:
+        """The `identities` that both have. A reader that knows near copies gives those equal values here."""
+        before = self.identities(seen)
+        return {noun: (before[noun], ids) for noun, ids in self.identities(scored).items() if noun in before}
 
     def content_ids(self, examples: T) -> NDArray[Any]:
         """A 64-bit hash of each example's content. A run folder knows its held-out examples by these."""
@@ -193,6 +200,7 @@ class Splits(Generic[T]):
     def report(self, logger: Logger, args: TrainOptions) -> None:
         """Say what was read and what was left out, and stop if that is too much. Call it on every process."""
         logger.once_accepted.append(self.reader.stored.save)
+        logger.overlaps += self.reader.overlaps
         for note in self.notes:
             logger.log_messages(note)
         for warning in self.warnings:
@@ -227,7 +235,7 @@ def load(reader: Reader[T], demo: object = "") -> Splits[T]:
         splits.train, splits.val, splits.val_is_held_out = train, val or None, bool(val)
         if reader.args.val_fraction and not val:
             reader.warnings.append("Too few distinct examples or groups to hold any out, so nothing is validated.")
-    _warn_of_leaks(splits)
+    _count_overlaps(splits)
     try:
         if not splits.fault:
             reader.review(splits)
@@ -253,7 +261,9 @@ def needed(splits: Any, test_only: bool) -> dict[str, Any]:
     return {key: None if role_of(key) in unused else examples for key, examples in parts.items()}
 
 
-def assign(source: str, labels: set[SplitLabel], splits: list[str], warnings: list[str]) -> dict[SplitLabel, str]:
+def assign(
+    source: str, labels: set[SplitLabel], splits: list[str], warnings: list[str], resumes: bool = False
+) -> dict[SplitLabel, str]:
     """The split that the records of each split label go to, for a source that is named for the first of `splits`."""
     role = splits[0]
     if len(labels) <= 1:
@@ -263,6 +273,11 @@ def assign(source: str, labels: set[SplitLabel], splits: list[str], warnings: li
     stand_ins = [] if role == "train" else [None, "val", "test"]
     for label in [role, *stand_ins]:
         if label in labels:
+            if (role, label) == ("val", "test") and not resumes:
+                raise UserError(
+                    f"--val_data {source} has training and test data, but no validation data, and test data must not "
+                    "pick the best model. Leave out --val_data, and a part of the training data is held out."
+                )
             if label != role:
                 own = SPLIT_WORDS[label] if label else "unmarked"
                 warnings.append(f"{source} has no {SPLIT_WORDS[role]} data, so its {own} data is used as that.")
@@ -281,7 +296,7 @@ def _list_splits(found: Splits[T], named: dict[str, tuple[str, ...]]) -> dict[st
         pooled = _split_labels(chain(*listings)) if role == "train" and reader.pools_sources else None
         for source, listed in zip(sources, listings, strict=True):
             try:
-                targets = assign(source, pooled or _split_labels(listed), splits, reader.warnings)
+                targets = assign(source, pooled or _split_labels(listed), splits, reader.warnings, reader.args.resumes)
             except UserError as error:
                 found.fault, targets = error, {name: name for name in splits}
             room = reader.limit or len(listed)
@@ -328,18 +343,22 @@ def _read_splits(splits: Splits[T], named: dict[str, tuple[str, ...]], chosen: d
             splits.filtered += filtered
 
 
-def _warn_of_leaks(splits: Splits[T]) -> None:
-    reader = splits.reader
-    others = {name: examples for name, examples in splits.as_read.items() if name != "train"}
-    if splits.train is None or not others:
-        return
-    seen = reader.identities(splits.train)
-    least = "" if isinstance(splits.train, Sized) else "At least "  # a stream shows only a sample
-    for name, examples in others.items():
-        for noun, ids in reader.identities(examples).items():
-            if noun in seen and (shared := np.isin(ids, seen[noun])).any():
-                reader.warnings.append(
-                    f"{least}{len(np.unique(ids[shared])):,} of {len(np.unique(ids)):,} {split_word(name)} {noun} "
-                    "also occur in the training data, so the scores will be too optimistic. "
-                    f"The first is {reader.name(examples, int(shared.argmax()))}."
-                )
+def _count_overlaps(splits: Splits[T]) -> None:
+    """What the user's own splits share with the training data, and the test data with the validation data."""
+    given = {name: examples for name, examples in splits.as_read.items() if name != "train"}
+    validation = splits.as_read.get("val")
+    for name, examples in given.items():
+        if splits.train is not None:
+            _count_overlap(splits.reader, name, examples, splits.train, "training")
+        if validation is not None and role_of(name) == "test":
+            _count_overlap(splits.reader, name, examples, validation, "validation")
+
+
+def _count_overlap(reader: Reader[T], name: str, scored: T, seen: T, role: Literal["training", "validation"]) -> None:
+    least = "" if isinstance(seen, Sized) else "At least "  # a stream shows only a sample
+    for noun, (before, ids) in reader.comparable(seen, scored).items():
+        if (shared := np.isin(ids, before)).any():
+            overlap = Overlap(name, noun, len(np.unique(ids[shared])), len(np.unique(ids)), role)
+            first = reader.name(scored, int(shared.argmax()))
+            reader.overlaps.append(overlap)
+            reader.warnings.append(f"{least}{overlap}, so the scores will be too optimistic. The first is {first}.")
