@@ -71,7 +71,8 @@ def make_loaders(
     if any(each.bad for each in measured.values()):
         splits.report_bad(logger, args)
     # The limit is saved as part of the model, so the test's answers play no part in it.
-    if args.max_new_tokens is None and (known := measured.get("train") or measured.get("val")) and not args.test_only:
+    known = measured.get("train") or measured.get("val")
+    if args.max_new_tokens is None and known and not args.test_only:
         model.prompting.max_new_tokens = max(int(known.answer_lengths.max()), _FEWEST_NEW_TOKENS)
     if model.prompting.prompt_template != "{}":
         logger.log_messages(f"Prompts are put into '{model.prompting.prompt_template}' (--prompt_template).")

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+TASK, DROPOUT = "vlm", ["--image_dropout", "0.2", "--max_new_tokens", "7"]
 COLOURS = ("red", "blue")
 
 

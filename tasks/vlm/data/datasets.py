@@ -122,7 +122,8 @@ class ChatEncoder:
         known: dict[Any, list[int]] = {}
         found: list[Sizes | BadExample] = []
         for example, chat, own in zip(examples, chats, texts, strict=True):
-            lengths, key = list(map(len, islice(answers, len(own)))), (example.context, len(example.images))
+            lengths = [len(ids) for ids in islice(answers, len(own))]
+            key = example.context, len(example.images)
             try:
                 known[key] = known.get(key) or self._prompt_lengths(chat)
                 reason = self._lack_of_room(example, known[key][0]) or next(filter(None, map(box_problem, own)), None)

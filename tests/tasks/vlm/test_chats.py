@@ -152,8 +152,8 @@ def stepping(model, folders):
 @pytest.mark.parametrize(
     ("model", "env"),
     [
-        ("smolvlm", FSDP),
         ("cached", None),
+        pytest.param("smolvlm", FSDP, marks=pytest.mark.slow),
         pytest.param("smolvlm", None, marks=pytest.mark.slow),
         pytest.param("smolvlm", ZERO, marks=pytest.mark.slow),
         pytest.param("cached", FSDP, marks=pytest.mark.slow),

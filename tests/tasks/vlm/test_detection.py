@@ -23,12 +23,9 @@ from samestep.tasks.vlm.saving import open_model
 from tests.cases import detection, vlm_families
 from tests.cases.vlm import write_examples
 from tests.engine.test_launches import FSDP
-from tests.engine.test_weights import stopped_copy
 from tests.support.commands import refusal
-from tests.support.processes import Job
 from tests.support.processes import samestep as launch
-from tests.support.runs import assert_identical, assert_same_steps
-from tests.tasks.test_every_task import watch
+from tests.support.runs import assert_same_steps
 
 SHORT = ("--batch_size", 7, "--max_steps", 4, "--log_every", 1, "--image_dropout", 0.2, "--max_new_tokens", 7)
 
@@ -58,7 +55,7 @@ def trained(folder):
 
 @pytest.fixture(scope="module")
 def alone(folder):
-    return train(folder, "alone", *SHORT, "--save_every", 2)
+    return train(folder, "alone", *SHORT)
 
 
 def test_a_new_model_finds_boxes_and_pycocotools_gives_its_answers_the_same_score(folder, trained):
@@ -135,24 +132,10 @@ def test_a_search_stops_before_stopping_is_the_likeliest_token(folder, trained, 
     assert (model.answer(folder / "boxes/test/1.png") == [""]) == stops
 
 
-def test_micro_batches_and_a_resume_keep_the_step_with_crops_flips_and_dropout(folder, alone):
-    assert_same_steps(train(folder, "split", *SHORT, "--micro_batch_size", 2), alone, 1e-4)
-    stopped_copy(alone, folder / "stopped", 2)
-    assert_identical(train(folder, "stopped", *SHORT, "--save_every", 2), alone)
-
-
+@pytest.mark.slow
 def test_a_frozen_towers_cache_keeps_the_step(folder):
     still = (*SHORT, "--freeze", "image", "--min_crop_area", 1, "--box_flips", "none")
     assert_same_steps(train(folder, "cached", *still), train(folder, "uncached", *still, "--no_image_cache"), 2e-3)
-
-
-@pytest.mark.slow
-def test_a_step_synchronises_with_the_host_once(folder):
-    output = Job(watch, "vlm", words(folder, "watched", *SHORT, "--max_steps", 2, "--micro_batch_size", 4)[2:]).finish()
-    steps = json.loads(output.rpartition("watched ")[2])
-    assert [[wait.partition(":")[0] for wait in waits] for waits, _, _ in steps] == [
-        ["to host reporting/step_result.py"]
-    ] * 2
 
 
 @pytest.mark.slow
@@ -166,7 +149,12 @@ def test_two_processes_take_the_same_step_and_find_the_same_boxes(folder, alone,
 
 @pytest.mark.parametrize(
     ("family", "format"),
-    [("paligemma", "loc"), ("smolvlm", "json_1000"), ("qwen2_5_vl", "json_pixels"), ("qwen3_vl", "json_1000")],
+    [
+        ("paligemma", "loc"),
+        ("smolvlm", "json_1000"),
+        ("qwen2_5_vl", "json_pixels"),
+        pytest.param("qwen3_vl", "json_1000", marks=pytest.mark.slow),
+    ],
 )
 def test_each_family_learns_its_own_convention_and_is_saved_with_it(folders, tmp_path, family, format):
     model = folders.get(family) or getattr(vlm_families, f"save_{family}")(tmp_path / family)

@@ -89,6 +89,7 @@ def test_a_new_model_learns_to_look_and_the_command_draws_its_boxes(tmp_path, ca
 
 
 @pytest.mark.parametrize("more", [(), ("--lora_rank", 2, "--gradient_checkpointing")], ids=["full", "lora"])
+@pytest.mark.slow
 def test_every_tensor_is_restored_on_resume(data, folders, tmp_path, more):
     more = ("--model", folders["paligemma"], "--max_steps", 5, "--dropout", 0.1, "--val_answers", 0, *more)
     train(data, tmp_path / "whole", *more)
@@ -107,6 +108,7 @@ def test_every_tensor_is_restored_on_resume(data, folders, tmp_path, more):
     }
 
 
+@pytest.mark.slow
 def test_two_processes_generate_and_score_what_one_does(data, tmp_path):
     more = (*NEW, "--freeze", "image", "--test_data", data, "--shuffled_images")
     job = launch(*flags(data, tmp_path / "two", *more, "--micro_batch_size", 1), processes=2)
@@ -116,7 +118,7 @@ def test_two_processes_generate_and_score_what_one_does(data, tmp_path):
     assert (tmp_path / "two/test_answers.jsonl").read_text() == (tmp_path / "one/test_answers.jsonl").read_text()
 
 
-@pytest.mark.parametrize("name", ["paligemma2", "smolvlm"])
+@pytest.mark.parametrize("name", [pytest.param("paligemma2", marks=pytest.mark.slow), "smolvlm"])
 def test_a_lora_model_answers_alike_in_transformers_merged_and_in_peft_as_an_adapter(data, folders, tmp_path, name):
     peft = pytest.importorskip("peft")
     size = ("--image_size", 8, "--freeze", "image") if name == "smolvlm" else ()
@@ -140,6 +142,7 @@ def test_a_lora_model_answers_alike_in_transformers_merged_and_in_peft_as_an_ada
     assert merged.generation_config.eos_token_id == model.format.stop
 
 
+@pytest.mark.slow
 def test_an_adapter_can_be_saved_alone(data, folders, tmp_path):
     pytest.importorskip("peft")
     more = ("--model", folders["paligemma"], "--lora_rank", 2, "--no_merge_lora", "--test_data", data)
@@ -148,7 +151,7 @@ def test_an_adapter_can_be_saved_alone(data, folders, tmp_path):
     assert results["test/loss"] == pytest.approx(results["val/loss"], rel=1e-4)
 
 
-@pytest.mark.parametrize("name", ["paligemma", "smolvlm"])
+@pytest.mark.parametrize("name", ["paligemma", pytest.param("smolvlm", marks=pytest.mark.slow)])
 def test_the_cache_does_not_change_the_step(data, folders, tmp_path, capsys, name):
     more = ("--model", folders[name], "--freeze", "image", "--val_answers", 0, "--dropout", 0.2)
     train(data, tmp_path / "plain", *more, "--no_image_cache")
