@@ -115,8 +115,12 @@ def _open_model(args: Options) -> "VisionLanguageModel":
 
 def _table_output(table: Path, out: Path) -> Path:
     """By default beside the table, where its relative paths still hold."""
-    suffix = ".parquet" if table.is_dir() or table.suffix.lower() == ".arrow" else table.suffix
-    name = f"{table.resolve().name if table.is_dir() else table.stem}_answers{suffix}"
+    from samestep.readers.tables.workbooks import is_workbook
+    from samestep.utils.compression import inner_suffix
+
+    is_arrow = table.is_dir() or table.suffix.lower() == ".arrow"
+    suffix = ".parquet" if is_arrow else ".csv" if is_workbook(table) else inner_suffix(table)
+    name = f"{table.resolve().name if table.is_dir() else table.stem.removesuffix(suffix)}_answers{suffix}"
     if out == Options.out:
         return (table.resolve() if table.is_dir() else table).with_name(name)
     return out / name if out.is_dir() or not out.suffix else out

@@ -29,7 +29,7 @@ class Options(OptionGroup):
     model: Positional[Path]
     """A run folder trained with --condition points, or its model/ or best/."""
     files: Positional[tuple[Path, ...]]
-    """Point clouds (PLY, XYZ, NPY), meshes of any size (OBJ, PLY, STL, OFF, GLB, glTF), or folders of them."""
+    """Point clouds (PLY, XYZ, NPY, PCD, LAS), meshes of any size (OBJ, PLY, STL, OFF, GLB, glTF), or their folders."""
     out: Path
     """The folder for each file's STEM.obj and STEM.png."""
     faces: int | None = option(None, least=4, most=_MOST_FACES)
@@ -58,7 +58,10 @@ def main(args: Options) -> None:
     from samestep.readers.mesh.sources import list_shapes
 
     out = args.out.expanduser()
-    paths = list_shapes([path.expanduser() for path in args.files])
+    warnings: list[str] = []
+    paths = list_shapes([path.expanduser() for path in args.files], warnings)
+    for warning in warnings:
+        print(f"warning: {warning}", file=sys.stderr)
     stems = _stems(paths)
     names = [stem + suffix for stem in stems for suffix in _SUFFIXES]
     check_outputs("--out", [out / name for name in names], [*paths, *(b for p in paths for b in buffer_files(p))])

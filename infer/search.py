@@ -47,13 +47,13 @@ class Options(TextOptions):
 
 def main(args: Options) -> None:
     from samestep.readers.images.files import find_images
-    from samestep.readers.tables.table import PARQUET_SUFFIXES, TABLE_SUFFIXES
+    from samestep.readers.tables import table as tables
 
     queries = _queries(args)
     if args.sheet and (args.sheet.suffix.lower() not in (".png", ".jpg", ".jpeg") or not args.sheet.parent.is_dir()):
         raise UserError(f"--sheet {args.sheet} must be a .png or .jpg file in a folder that exists.")
-    is_table = args.folder.suffix.lower() in TABLE_SUFFIXES and not args.folder.is_dir()
-    if is_table and args.folder.suffix.lower() not in PARQUET_SUFFIXES:
+    is_table = tables.is_table(args.folder) and not args.folder.is_dir()
+    if is_table and args.folder.suffix.lower() not in tables.PARQUET_SUFFIXES:
         raise UserError(f"Embed the table first: samestep embed {args.model} {args.folder} --out index.parquet")
     paths = [] if is_table else find_images([args.folder])
     if args.sheet:

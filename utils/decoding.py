@@ -9,15 +9,15 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
 
+from samestep.utils.compression import open_unpacked
 from samestep.utils.errors import BadExample, UserError
 
 MAX_LINE = 1 << 24  # characters
 _NOT_TEXT = {
-    b"PK\x03\x04": "is a workbook or a zip archive, not text. Save it as CSV, or unpack it",
-    b"\xd0\xcf\x11\xe0": "is an Excel workbook, not text. Save it as CSV",
-    b"\x1f\x8b": "is compressed. Unpack it with gunzip",
+    b"PK\x03\x04": "is a workbook or a zip archive, not text. Let its name end in .xlsx or .zip",
+    b"\xd0\xcf\x11\xe0": "is an Excel workbook, not text. Save it as .xlsx or CSV",
+    b"\x1f\x8b": "is compressed. Let its name end in .gz, or unpack it with gunzip",
     b"version https://git-lfs": "is a Git LFS pointer, not the file itself. Run: git lfs pull",
 }
 
@@ -29,19 +29,22 @@ class Undecodable(BadExample):
 def read_text(path: Path, encoding: str | None = "utf-8") -> str:
     """A small file's text, with `\\n` line ends."""
     try:
-        return decode(path.read_bytes(), str(path), encoding)
+        with open_unpacked(path) as file:
+            return decode(file.read(), str(path), encoding)
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror}.") from None
 
 
 def decode(data: bytes, name: str, encoding: str | None = "utf-8") -> str:
-    return "".join(_pieces(io.BytesIO(data), name, encoding, limit=-1)).lstrip("\ufeff").rstrip("\x1a")
+    return (
+        "".join(_pieces(io.BufferedReader(io.BytesIO(data)), name, encoding, limit=-1)).lstrip("\ufeff").rstrip("\x1a")
+    )
 
 
 def read_lines(path: Path, encoding: str | None = "utf-8") -> Iterator[str]:
     """The lines of a file of any size, without their ends."""
     try:
-        with path.open("rb") as file:
+        with open_unpacked(path) as file:
             for number, line in enumerate(_pieces(file, str(path), encoding, MAX_LINE + 1), 1):
                 if len(line) > MAX_LINE:
                     raise UserError(f"{path}, line {number} is over the limit of {MAX_LINE:,} characters. Remove it.")
@@ -51,11 +54,10 @@ def read_lines(path: Path, encoding: str | None = "utf-8") -> Iterator[str]:
         raise UserError(f"{path} cannot be read: {error.strerror}.") from None
 
 
-def _pieces(file: BinaryIO, name: str, encoding: str | None, limit: int) -> Iterator[str]:
+def _pieces(file: io.BufferedReader, name: str, encoding: str | None, limit: int) -> Iterator[str]:
     """Lines with their ends, each cut at `limit` characters."""
     codec = encoding or "utf-8"
-    head = file.read(256)
-    file.seek(0)
+    head = file.peek(256)[:256]
     for start, reason in _NOT_TEXT.items():
         if head.startswith(start):
             raise BadExample(name, f"{reason}.")
@@ -91,5 +93,5 @@ def ascii_head(path: Path, size: int = 4096) -> str:
     """The ASCII characters at a file's start, whatever its encoding: enough to tell what kind of file it is."""
     if not path.is_file() or not os.access(path, os.R_OK):
         return ""
-    with path.open("rb") as file:
+    with open_unpacked(path) as file:
         return file.read(size).replace(b"\0", b"").decode("ascii", "ignore")

@@ -12,7 +12,7 @@ from PIL import Image
 from samestep.readers.exif.options import SpliceSetOptions
 from samestep.readers.images.files import as_shown, find_images, open_raw, orientation
 from samestep.readers.io.paths import list_folder, resolve_path
-from samestep.readers.tables.table import METADATA_NAMES, TABLE_SUFFIXES, find_column, open_table, plain_name
+from samestep.readers.tables.table import METADATA_NAMES, find_column, is_table, open_table, plain_name
 from samestep.utils.errors import BadExample, UserError
 
 Marking = Literal["bright", "black", "green"]
@@ -35,7 +35,7 @@ def find_cases(paths: Sequence[str], args: SpliceSetOptions, ignore: Path | None
     """Each photo once. In a folder, everything under `ignore` (an earlier run's output) is skipped."""
     cases: dict[Path, Case] = {}
     for path in (Path(each).expanduser() for each in paths):
-        if path.suffix.lower() in TABLE_SUFFIXES and not path.is_dir():
+        if is_table(path) and not path.is_dir():
             found = _from_table(path, args, required=True)
         else:
             tables = [name for name in list_folder(path)[0] if name.lower() in METADATA_NAMES] if path.is_dir() else []

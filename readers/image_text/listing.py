@@ -26,11 +26,9 @@ from samestep.readers.image_text.sources import find_parts
 from samestep.readers.images.files import ImageRef, find_images, is_image_name
 from samestep.readers.io.paths import printable
 from samestep.readers.splits.names import split_in, split_name
-from samestep.readers.tables.table import TABLE_SUFFIXES, Cells, OpenTable, find_column
+from samestep.readers.tables.table import Cells, OpenTable, find_column, is_table
 from samestep.utils.decoding import Undecodable, read_lines
 from samestep.utils.errors import BadExample, UserError
-
-_TABLES = (*TABLE_SUFFIXES, ".arrow")
 
 
 class Entry(NamedTuple):
@@ -70,13 +68,13 @@ def joined(listings: Sequence[Listing], rows: Iterator[Cells]) -> OpenTable:
 
 def _of_source(source: str, options: SourceOptions, images_suffice: bool) -> list[Listing]:
     path = Path(source).expanduser()
-    if path.is_file() and path.suffix.lower() in _TABLES:
+    if _is_table(path):
         return [_of_table(path, options, split_in(path.name))]
     if path.is_file() and path.suffix.lower() == ".txt":
         return [_of_lines(path, options.encoding)]
     try:
         parts = find_parts(source, options) if path.is_dir() else []
-        if parts and all(Path(part.name).suffix.lower() in _TABLES and Path(part.name).is_file() for part in parts):
+        if parts and all(_is_table(Path(part.name)) for part in parts):
             return [_of_table(Path(part.name), options, part.split) for part in parts]
     except Undecodable:
         raise
@@ -86,6 +84,10 @@ def _of_source(source: str, options: SourceOptions, images_suffice: bool) -> lis
         if images_suffice and (path.is_dir() or is_image_name(source)):
             return [_of_images(source, find_images([path]))]
     return [_of_examples(source, options)]
+
+
+def _is_table(path: Path) -> bool:
+    return path.is_file() and (is_table(path) or path.suffix.lower() == ".arrow")
 
 
 def _of_table(path: Path, options: SourceOptions, split: str | None) -> Listing:

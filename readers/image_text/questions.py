@@ -16,8 +16,9 @@ from samestep.readers.image_text.schema.columns import Columns, choose_columns
 from samestep.readers.image_text.schema.rows import Example
 from samestep.readers.io.cache import file_stamp
 from samestep.readers.io.paths import printable
+from samestep.readers.tables import table as tables
 from samestep.readers.tables.json_files import parse_json
-from samestep.readers.tables.table import TABLE_SUFFIXES, Cells, NumberedRows, OpenTable, plain_name
+from samestep.readers.tables.table import Cells, NumberedRows, OpenTable, plain_name
 from samestep.utils.errors import BadExample, UserError
 
 _ANSWER, _STAND_IN = "suffix", "?"  # of the names for an answer's column, the one that is looked for first
@@ -42,7 +43,7 @@ class Questions:
 
 
 def is_table(path: Path) -> bool:
-    return is_saved_dataset(path) if path.is_dir() else path.suffix.lower() in (*TABLE_SUFFIXES, ".arrow")
+    return is_saved_dataset(path) if path.is_dir() else tables.is_table(path) or path.suffix.lower() == ".arrow"
 
 
 def open_questions(path: Path, options: PromptSourceOptions) -> Questions:

@@ -22,7 +22,8 @@ from samestep.readers.images.files import IMAGE_SUFFIXES, is_image_name
 from samestep.readers.io.paths import expand_braces, list_folder, matching, walk
 from samestep.readers.io.urls import is_url
 from samestep.readers.splits.names import SPLITS, split_in, split_name
-from samestep.readers.tables.table import METADATA_NAMES, PARQUET_SUFFIXES, TABLE_SUFFIXES
+from samestep.readers.tables.table import METADATA_NAMES, PARQUET_SUFFIXES, TABLE_ENDINGS
+from samestep.utils.compression import without_packed_copies
 from samestep.utils.decoding import Undecodable, ascii_head
 from samestep.utils.errors import UserError
 
@@ -51,7 +52,7 @@ def find_parts(source: str, options: SourceOptions, streaming: bool = False) -> 
 def _is_hub_name(source: str) -> bool:
     """`data/flikr` is a mistyped path if there is a folder `data`, and the Hub is not asked about it."""
     looks_local = os.path.lexists(source.partition("/")[0]) or source.partition("@")[0].lower().endswith(
-        (*TABLE_SUFFIXES, *SHARD_SUFFIXES, ".txt", ".arrow")
+        (*TABLE_ENDINGS, *SHARD_SUFFIXES, ".txt", ".arrow")
     )
     return HUB_NAME.fullmatch(source) is not None and not looks_local
 
@@ -89,6 +90,7 @@ def _file_parts(path: Path, options: SourceOptions) -> list[Part]:
 
 def _folder_parts(folder: Path, options: SourceOptions, is_split: bool = False) -> list[Part]:
     files, folders = list_folder(folder)
+    files = without_packed_copies(files)
     if is_saved_dataset(folder):
         return saved_parts(folder, options)
     splits = [] if is_split else _split_folders(folder, folders)
@@ -203,7 +205,7 @@ def _caption_tables(folder: Path, files: list[str], options: SourceOptions, faul
         else:
             return _files_parts(folder, columnar, options)
     images = {stem for name in files if is_image_name(name) for stem in (name, name.rpartition(".")[0])}
-    names = [name for name in files if name.lower().endswith((*TABLE_SUFFIXES, ".txt")) and name not in columnar]
+    names = [name for name in files if name.lower().endswith((*TABLE_ENDINGS, ".txt")) and name not in columnar]
     names = [name for name in names if name.rpartition(".")[0] not in images]
     if reads_boxes(options) and len(names) <= _MAX_TABLES_TRIED:
         names = [name for name in names if not is_coco(folder / name)]

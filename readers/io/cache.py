@@ -30,7 +30,9 @@ Make = Callable[[Path], bool | None]
 _MOST_AHEAD = 1024  # entries, and so the most processes that can share one list of them
 _QUIET_SECONDS = 60
 _CHECKSUMS = ".checksums.json"  # written last, so it marks a complete entry
-_LIBRARIES = "numpy pillow pillow-heif pyarrow scipy trimesh edfio mne matplotlib torch torchvision transformers timm"
+_LIBRARIES = (
+    "numpy pillow pillow-heif pyarrow openpyxl scipy trimesh edfio mne matplotlib torch torchvision transformers timm"
+)
 
 
 def cache_root() -> Path:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from samestep.readers.mesh.gltf import glb_bytes, gltf_bytes
-from samestep.readers.mesh.point_files import read_npy, read_xyz
+from samestep.readers.mesh.point_files import read_las, read_npy, read_pcd, read_xyz
 from samestep.readers.mesh.polygon_files import Polygons, read_obj, read_off, read_ply, unread_properties
 from samestep.readers.mesh.triangulation import triangulate
 from samestep.utils.errors import BadExample, UserError, require
@@ -19,7 +19,9 @@ from samestep.utils.files import replacing_file
 
 Triangles = NDArray[np.float64]
 SUFFIXES = (".obj", ".ply", ".stl", ".off", ".glb", ".gltf")
-CLOUD_SUFFIXES = (".xyz", ".xyzn", ".xyzrgb", ".pts", ".asc", ".txt", ".csv", ".npy")
+_CLOUD_READERS = {".npy": read_npy, ".pcd": read_pcd, ".las": read_las, ".laz": read_las}
+CLOUD_SUFFIXES = (".xyz", ".xyzn", ".xyzrgb", ".pts", ".asc", ".txt", ".csv", *_CLOUD_READERS)
+SHAPE_FORMATS = "PLY, XYZ, NPY, PCD, LAS, LAZ, OBJ, STL, OFF, GLB or glTF"
 
 
 class TooManyFaces(BadExample):
@@ -36,9 +38,9 @@ def read_mesh(path: Path, max_faces: int | None = None) -> Triangles:
 def read_shape(path: Path) -> tuple[NDArray[np.float64], list[str]]:
     """A mesh's triangles, or the [points, 3] of a file without faces. Then the names of what else it holds."""
     with _reading(str(path)):
-        _check_file(path, SUFFIXES + CLOUD_SUFFIXES, "a PLY, XYZ, NPY, OBJ, STL, OFF, GLB or glTF file")
+        _check_file(path, SUFFIXES + CLOUD_SUFFIXES, f"a {SHAPE_FORMATS} file")
         if path.suffix.lower() in CLOUD_SUFFIXES:
-            return read_npy(path) if path.suffix.lower() == ".npy" else read_xyz(path)
+            return _CLOUD_READERS.get(path.suffix.lower(), read_xyz)(path)
         vertices, polygons = _read_polygons(path, True)
         return _surface(str(path), vertices, polygons, None) if polygons else vertices, unread_properties(path)
 

@@ -1,4 +1,4 @@
-"""Point clouds as text, one point a line, and as NumPy arrays. Each gives its points and what else it holds."""
+"""Point clouds as text, NumPy arrays, PCD and LAS. Each gives its points and what else it holds."""
 
 import re
 from collections.abc import Iterator
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from samestep.readers.mesh.polygon_files import read_ascii
 from samestep.readers.tables.delimited import DELIMITERS, split_rows
+from samestep.utils.errors import require
 
 Points = tuple[NDArray[np.float64], list[str]]
 _MOST_TITLE_LINES = 20
@@ -32,6 +33,31 @@ def read_npy(path: Path) -> Points:
         raise ValueError(f"it holds {array.dtype} of shape {array.shape}; save numbers of shape (points, 3)")
     array = array.T if len(array) < array.shape[1] else array  # PointNet keeps the axes first
     return array[:, :3].astype(np.float64), _further_columns(array.shape[1])
+
+
+def read_pcd(path: Path) -> Points:
+    cloud = require("pypcd4", "pypcd4", "The PCD format").PointCloud.from_path(path)
+    names = [name for name in cloud.fields if name.isidentifier()]  # the others are padding
+    if not {"x", "y", "z"} <= set(names):
+        raise ValueError(f"it has the fields {', '.join(names)}, and not x, y and z")
+    points = np.stack([cloud.pc_data[axis].ravel() for axis in "xyz"], axis=1, dtype=np.float64)
+    return _complete(points, cloud.metadata.points), [name for name in names if name not in ("x", "y", "z")]
+
+
+def read_las(path: Path) -> Points:
+    if path.suffix.lower() == ".laz":
+        require("lazrs", "lazrs", "The LAZ format")
+    with require("laspy", "laspy", "The LAS format").open(path) as file:
+        stated = file.header.point_count
+        # In pieces, so that a damaged header cannot ask for all of the memory.
+        pieces = [np.stack([each.x, each.y, each.z], axis=1) for each in file.chunk_iterator(1 << 20)]
+    return _complete(np.concatenate([np.empty((0, 3)), *pieces]), stated), ["all but the coordinates"]
+
+
+def _complete(points: NDArray[np.float64], stated: int) -> NDArray[np.float64]:
+    if len(points) < stated:
+        raise ValueError(f"it is cut short, with {len(points):,} of its {stated:,} points")
+    return points
 
 
 def read_xyz(path: Path) -> Points:

@@ -5,14 +5,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from samestep.readers.images.files import IMAGE_SUFFIXES
+from samestep.readers.io.leftovers import by_kind, is_paperwork
 from samestep.readers.io.paths import resolve_path, walk
-from samestep.readers.mesh.files import CLOUD_SUFFIXES, SUFFIXES, Triangles, read_archive, read_mesh
+from samestep.readers.mesh.files import CLOUD_SUFFIXES, SHAPE_FORMATS, SUFFIXES, Triangles, read_archive, read_mesh
 from samestep.readers.splits.names import split_in, split_name
-from samestep.readers.tables.table import METADATA_NAMES, TABLE_SUFFIXES, find_column, open_table
+from samestep.readers.tables.table import METADATA_NAMES, find_column, is_table, open_table
 from samestep.utils.errors import BadExample, UserError
 
 _READABLE = (*SUFFIXES, ".npz")
-_OTHER_3D = (".fbx", ".dae", ".blend", ".3ds", ".3mf", ".usd", ".usdz", ".step", ".stp", ".max", ".skp")
+_COMPANIONS = (".mtl", ".bin", ".tga", ".dds", ".ktx2", ".exr", ".hdr", *IMAGE_SUFFIXES)  # materials, buffers, textures
 _FILE_COLUMNS = ("file_name", "file", "path", "file_path", "mesh", "mesh_path", "model")
 _TEXT_COLUMNS = ("text", "caption", "prompt", "description")
 
@@ -42,6 +44,7 @@ class Listing:
     bad: list[tuple[str | None, BadExample]] = field(default_factory=list)  # unusable rows, each with its split
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    unused_columns: list[str] = field(default_factory=list)
 
 
 def list_meshes(path: Path, encoding: str, text_column: str | None = None) -> Listing:
@@ -51,7 +54,7 @@ def list_meshes(path: Path, encoding: str, text_column: str | None = None) -> Li
         _list_folder(path, encoding, text_column, listing)
     elif not path.exists():
         raise UserError(f"{path} does not exist. Name a folder of 3D models, a table that lists them, or one model.")
-    elif path.suffix.lower() in TABLE_SUFFIXES:
+    elif is_table(path):
         listing.files += _rows(path, None, encoding, text_column, listing)
     else:
         listing.files.append(MeshFile(path, path.name))
@@ -61,21 +64,35 @@ def list_meshes(path: Path, encoding: str, text_column: str | None = None) -> Li
     return listing
 
 
-def list_shapes(paths: Sequence[Path]) -> list[Path]:
+def list_shapes(paths: Sequence[Path], warnings: list[str]) -> list[Path]:
     """Each file once. A folder means the meshes and point clouds under it, but not .txt and .csv files."""
     wanted = {*SUFFIXES, *CLOUD_SUFFIXES} - {".txt", ".csv"}
     found: dict[str, Path] = {}
     for path in paths:
-        under = [path / name for name in walk(path) if Path(name).suffix.lower() in wanted] if path.is_dir() else [path]
-        if not under:
-            raise UserError(f"{path} holds no PLY, XYZ, NPY, OBJ, STL, OFF, GLB or glTF file.")
+        under = [path]
+        if path.is_dir():
+            names = list(walk(path))
+            under = [path / name for name in names if Path(name).suffix.lower() in wanted]
+            advice = "Name a .txt or .csv file of points by itself, and convert other formats to PLY."
+            unread = _unread(path, names, {*under, *paths}, advice)
+            if not under:
+                raise UserError(" ".join([f"{path} holds no {SHAPE_FORMATS} file.", *unread]))
+            warnings += unread
         for file in under:
             found.setdefault(os.path.realpath(file), file)
     return list(found.values())
 
 
+def _unread(folder: Path, names: list[str], read: set[Path], advice: str) -> list[str]:
+    """A warning, if any file is neither read nor one that comes with a mesh."""
+    left = [name for name in names if folder / name not in read and not name.lower().endswith(_COMPANIONS)]
+    left = [name for name in left if not is_paperwork(name) and Path(name).name.lower() not in METADATA_NAMES]
+    return [f"These files in {folder} are not read: {by_kind(left)}. {advice}"] if left else []
+
+
 def _list_folder(folder: Path, encoding: str, text_column: str | None, listing: Listing) -> None:
-    paths = [folder / name for name in walk(folder)]
+    names = list(walk(folder))
+    paths = [folder / name for name in names]
     tables = [path for path in paths if path.name.lower() in METADATA_NAMES]
     if text_column and not tables:
         raise UserError(f"{folder} has no metadata.csv to take --text_column {text_column} from.")
@@ -87,8 +104,8 @@ def _list_folder(folder: Path, encoding: str, text_column: str | None, listing: 
             f"{len(rest):,} meshes, such as {rest[0]}, are not in {tables[0].name}; they are used without a text. "
             "To use only the listed ones, name that file in place of its folder."
         )
-    if others := [path for path in paths if path.suffix.lower() in _OTHER_3D]:
-        listing.warnings.append(f"{len(others):,} files, such as {others[0]}, are not read. Convert them to GLB.")
+    advice = "Convert other 3D formats to GLB. Texts and splits are read from a metadata.csv."
+    listing.warnings += _unread(folder, names, {path for path in paths if path.suffix.lower() in _READABLE}, advice)
     for file in described + [MeshFile(path, path.relative_to(folder).as_posix()) for path in rest]:
         archive = split_in(file.path.stem) if file.path.suffix.lower() == ".npz" else None  # MeshXL's 03001627_train
         listing.files.append(replace(file, split=file.split or _folder_split(file.name) or archive))
@@ -105,6 +122,7 @@ def _rows(
     """`folder` is the one that the user named, if not the table itself."""
     root = folder or path.parent
     table = open_table(path, expect=(*_FILE_COLUMNS, *_TEXT_COLUMNS, "split"), encoding=encoding)
+    listing.warnings += table.warnings
     file_key = find_column(table.columns, _FILE_COLUMNS, file=path, what="file", flag="", required=False)
     if file_key is None:
         raise UserError(f"{path} needs a column file_name with each mesh's path (found: {', '.join(table.columns)}).")
@@ -114,6 +132,7 @@ def _rows(
     split_key = find_column(table.columns, ("split",), file=path, what="split", flag="", required=False)
     if unused := [name for name in table.columns if name not in (file_key, text_key, split_key)]:
         listing.notes.append(f"{path}: columns ignored: {', '.join(unused)}.")
+        listing.unused_columns += unused
     for row, cells in table.rows:
         if isinstance(cells, BadExample):
             listing.bad.append((None, cells))

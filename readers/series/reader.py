@@ -37,6 +37,8 @@ from samestep.readers.series.targets import set_targets_apart
 from samestep.readers.splits.names import SPLIT_WORDS, split_in, split_name
 from samestep.readers.splits.policy import assign
 from samestep.readers.tables.table import TABLE_SUFFIXES
+from samestep.readers.tables.workbooks import WORKBOOK_SUFFIXES
+from samestep.utils.compression import is_compressed, without_packed_copies
 from samestep.utils.errors import BadExample, EmptyFile, UserError
 
 # In a folder, the first family that is present holds the recordings; other files are notes on them.
@@ -45,8 +47,9 @@ _FAMILIES = (
     (".ts",),
     (".npy", ".npz", ".csv", ".tsv", ".tab", ".parquet", ".pq"),
     (".txt", ".dat"),
+    WORKBOOK_SUFFIXES,
 )
-_KINDS = ".ts, .tsv, .csv, .parquet, .npy, .npz, .edf, .bdf, .fif, .vhdr, .set or .gdf"
+_KINDS = ".ts, .tsv, .csv, .xlsx, .parquet, .npy, .npz, .edf, .bdf, .fif, .vhdr, .set or .gdf"
 _NOT_RAW = ("derivatives/", "sourcedata/", "code/", "stimuli/")  # folders of a BIDS data set
 _SIDECAR = re.compile(r"\.json$|_(events|channels|electrodes|scans)\.tsv$|^participants\.tsv$")
 _AFTER_PARSING = ("rate", "event_window", "event_classes")
@@ -181,6 +184,7 @@ def _matching_recordings(pattern: str, events: Events) -> list[Path]:
 
 def _list_folder(folder: Path, options: RecordingOptions, warnings: list[str]) -> list[RecordingFile]:
     names = [each for each in walk(folder) if not re.match(r"readme|licen[cs]e", Path(each).name.lower())]
+    names = without_packed_copies(names)
     events, skipped = Events.of(options), _NOT_RAW if "dataset_description.json" in names else ()
     if aside := sorted({each.partition("/")[0] for each in names if each.startswith(skipped)}):
         warnings.append(f"{folder} is a BIDS data set, so these folders are not read: {', '.join(aside)}.")
@@ -207,12 +211,13 @@ def _list_folder(folder: Path, options: RecordingOptions, warnings: list[str]) -
 
 
 def _holds_labels(file: Path) -> bool:
-    words = [word for word in re.findall(r"[a-z]+", file.stem.lower()) if not split_name(word)]
+    stem = Path(file.stem).stem if is_compressed(file) else file.stem
+    words = [word for word in re.findall(r"[a-z]+", stem.lower()) if not split_name(word)]
     return (
-        file.suffix.lower() in TABLE_SUFFIXES[:3]
+        suffix_of(file) in (*TABLE_SUFFIXES[:3], *WORKBOOK_SUFFIXES)
         and len(words) == 1
         and words[0] in LABEL_TABLES
-        and not re.search(r"\d", file.stem)
+        and not re.search(r"\d", stem)
     )
 
 
@@ -238,7 +243,7 @@ def _read_file(path: Path, options: RecordingOptions, alone: bool, channels: int
             return read_mne(path, options)
         if suffix in (".eeg", ".vmrk", ".fdt"):
             raise BadExample(str(path), "is read through the .vhdr or .set file of the same name, which is missing")
-        if suffix in (".mat", ".h5", ".hdf5", ".pt", ".pkl", ".wav", ".arff", ".xdf"):
+        if suffix in (".mat", ".h5", ".hdf5", ".pt", ".pkl", ".wav", ".arff", ".xdf", ".gz", ".bz2", ".xz", ".zst"):
             raise BadExample(str(path), f"is of a kind that is not read. Save it as {_KINDS}.")
         return read_ts(path, options.encoding) if suffix == ".ts" else read_samples(path, options, alone)
 

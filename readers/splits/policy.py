@@ -50,6 +50,7 @@ class Reader(Generic[T]):
         self.args, self.limit = args, limit
         self.notes: list[str] = []  # how the data was understood
         self.warnings: list[str] = []
+        self.unused: list[str] = []  # the columns and files that it was given and did not use, a phrase for each
         self.overlaps: list[Overlap] = []
         self.resumes = args.resumes and not args.test_only
         self.stored = StoredHoldOuts(Path(args.checkpoint_dir).expanduser(), args.resumes)

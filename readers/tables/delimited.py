@@ -85,10 +85,12 @@ def filled_width(cells: list[str]) -> int:
     return next((len(cells) - back for back, cell in enumerate(reversed(cells)) if cell), 0)
 
 
-def find_layout(lines: list[str], is_expected: Callable[[str], bool], header: bool = True) -> Layout | None:
+def find_layout(
+    lines: list[str], is_expected: Callable[[str], bool], header: bool = True, delimiters: Iterable[str] = DELIMITERS
+) -> Layout | None:
     """Take the reading with most expected names in its header, then the one that most rows agree with."""
     best: tuple[tuple[float, ...], Layout] | None = None
-    for delimiter in DELIMITERS:
+    for delimiter in delimiters:
         rows = [(number, cells) for number, cells in split_rows(lines, delimiter) if cells]
         if not rows:
             continue

@@ -7,6 +7,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
+from samestep.utils.compression import inner_suffix
 from samestep.utils.decoding import ascii_head, read_lines, read_text
 from samestep.utils.errors import BadExample, EmptyFile, UserError
 
@@ -42,7 +43,7 @@ def read_json(path: Path, encoding: str | None = "utf-8") -> Any:
 def is_json_lines(path: Path) -> bool:
     """By content, since either kind is often saved under the other's suffix."""
     head = ascii_head(path, 1 << 20).lstrip()
-    if path.suffix.lower() == ".json":
+    if inner_suffix(path) == ".json":
         return re.match(r"\{[^\r\n]*\}[ \t]*[\r\n]\s*\{", head) is not None
     return re.match(r"\[\s*[{\]]|\{[ \t]*[\r\n]", head) is None
 

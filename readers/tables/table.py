@@ -1,10 +1,10 @@
-"""CSV, TSV, JSON Lines, JSON and Parquet tables, as people save them."""
+"""CSV, TSV, JSON Lines, JSON, Parquet and Excel tables, as people save them."""
 
 import difflib
 import json
 import re
 import shlex
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import chain, count, islice
@@ -14,16 +14,20 @@ from typing import Any
 import pyarrow as pa
 
 from samestep.readers.io.urls import RemoteFile
-from samestep.readers.tables.delimited import SAMPLE_LINES, Layout, filled_width, find_layout, split_rows
+from samestep.readers.tables.delimited import DELIMITERS, SAMPLE_LINES, Layout, filled_width, find_layout, split_rows
 from samestep.readers.tables.json_files import is_json_lines, json_lines, read_json
+from samestep.readers.tables.workbooks import OTHER_WORKBOOK_SUFFIXES, WORKBOOK_SUFFIXES, is_workbook, sheet_lines
+from samestep.utils.compression import COMPRESSION_SUFFIXES, inner_suffix, is_compressed
 from samestep.utils.decoding import read_lines
 from samestep.utils.errors import BadExample, EmptyFile, UserError
 
 ROW = "__row__"
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 PARQUET_SUFFIXES = (".parquet", ".pq")
-TABLE_SUFFIXES = (".csv", ".tsv", ".tab", *JSON_SUFFIXES, *PARQUET_SUFFIXES)
-METADATA_NAMES = tuple(f"metadata{suffix}" for suffix in TABLE_SUFFIXES)
+TABLE_SUFFIXES = (".csv", ".tsv", ".tab", *JSON_SUFFIXES, *PARQUET_SUFFIXES)  # which can also be written
+_PACKED = [text + packed for text in TABLE_SUFFIXES if text not in PARQUET_SUFFIXES for packed in COMPRESSION_SUFFIXES]
+TABLE_ENDINGS = (*TABLE_SUFFIXES, *WORKBOOK_SUFFIXES, *_PACKED)
+METADATA_NAMES = tuple(f"metadata{ending}" for ending in TABLE_ENDINGS)
 
 Cells = dict[str, Any]
 NumberedRows = Iterator[tuple[int, Cells | BadExample]]
@@ -38,6 +42,12 @@ class OpenTable:
     delimiter: str = ""
     short_rows: list[int] = field(default_factory=list)  # those read so far that were padded with empty cells
     schema: pa.Schema | None = None  # where the file states its types
+    warnings: list[str] = field(default_factory=list)  # of what else the file holds
+
+
+def is_table(path: Path) -> bool:
+    """By its name. Reading a workbook in another format says what to save it as."""
+    return inner_suffix(path) in (*TABLE_SUFFIXES, *WORKBOOK_SUFFIXES, *OTHER_WORKBOOK_SUFFIXES)
 
 
 def read_table(
@@ -81,21 +91,35 @@ def open_table(path: Path, expect: Iterable[str] = (), header: bool = True, *, e
     """Like `read_table`, a row at a time, with a BadExample in the place of each malformed row."""
     if not path.is_file():
         raise UserError(f"{path} {'is not a file' if path.exists() else 'does not exist'}. Check the path.")
-    suffix = path.suffix.lower()
+    suffix = inner_suffix(path)
     if suffix in PARQUET_SUFFIXES:
+        if is_compressed(path):
+            raise UserError(f"{path} is Parquet inside a {path.suffix} file. Unpack it.")
         rows = (row for batch in parquet_batches(path) for row in batch.to_pylist())
         schema = parquet_file(path).schema_arrow
         return OpenTable(schema.names, enumerate(rows, 1), schema=schema)
     if suffix in JSON_SUFFIXES:
         values = json_lines(path, encoding) if is_json_lines(path) else json_records(path, read_json(path, encoding))
         return json_table(path, values)
-    return delimited_table(path, read_lines(path, encoding), expect, header)
+    expect, warnings = list(expect), list[str]()
+    table = delimited_table(path, table_lines(path, encoding, expect, warnings), expect, header)
+    table.warnings = warnings
+    return table
+
+
+def table_lines(path: Path, encoding: str, expect: Iterable[str], warnings: list[str]) -> Iterator[str]:
+    """Those of a text file, or the rows of a workbook as CSV."""
+    return sheet_lines(path, _is_among(expect), warnings) if is_workbook(path) else read_lines(path, encoding)
+
+
+def _is_among(names: Iterable[str]) -> Callable[[str], bool]:
+    wanted = set(map(plain_name, names))
+    return lambda cell: len(cell) < 100 and plain_name(cell) in wanted
 
 
 def delimited_table(path: Path, lines: Iterator[str], expect: Iterable[str], header: bool) -> OpenTable:
     sample = list(islice(lines, SAMPLE_LINES))
-    wanted = set(map(plain_name, expect))
-    layout = find_layout(sample, lambda cell: len(cell) < 100 and plain_name(cell) in wanted, header)
+    layout = find_layout(sample, _is_among(expect), header, "," if is_workbook(path) else DELIMITERS)
     if layout is None:
         raise EmptyFile(f"{path} is empty. Check the path.")
     if header:

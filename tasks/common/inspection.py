@@ -102,7 +102,11 @@ def inspect(
         return
     if not args.jsonl:
         sample = f" in the first {total:,} {splits.reader.noun}" if args.limit else ""
-        troubled = bad or splits.filtered or splits.warnings
+        unused = list(dict.fromkeys(splits.reader.unused))
+        if unused:
+            more = f"; and {len(unused) - _PROBLEMS_SHOWN:,} more" if len(unused) > _PROBLEMS_SHOWN else ""
+            say(f"Not used: {'; '.join(unused[:_PROBLEMS_SHOWN])}{more}.")
+        troubled = bad or splits.filtered or splits.warnings or unused
         say(f"Nothing{sample} would stop training." if troubled else f"No problems{sample}.")
 
 

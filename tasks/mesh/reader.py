@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from samestep.readers.mesh.files import TooManyFaces
 from samestep.readers.mesh.sources import MeshFile, list_meshes
 from samestep.readers.splits.policy import Listed, Reader, Records, Splits, load
-from samestep.readers.tables.table import TABLE_SUFFIXES
+from samestep.readers.tables.table import is_table
 from samestep.tasks.mesh.options import MeshOptions
 from samestep.tasks.mesh.primitives import demo_folder
 from samestep.tasks.mesh.store import Meshes, prepare
@@ -33,11 +33,12 @@ class MeshReader(Reader[Meshes]):
     def list_source(self, source: str, splits: list[str]) -> Listed:
         args, path = self.args, Path(source).expanduser()
         listing = list_meshes(path, args.encoding, args.text_column)
-        is_one_mesh = path.is_file() and path.suffix.lower() not in TABLE_SUFFIXES
+        is_one_mesh = path.is_file() and not is_table(path)
         if args.text_column and is_one_mesh and not args.resumes:
             raise UserError(f"--text_column applies only to tables, not to {path}. Remove it.")
         self.warnings += listing.warnings
         self.notes += listing.notes
+        self.unused += [f"the column '{name}'" for name in listing.unused_columns]
         several = len([*args.train_data, *args.val_data, *args.test_data]) > 1
         files = [replace(file, name=str(file.path)) if several else file for file in listing.files]
         return [*((file.split, file) for file in files), *listing.bad]

@@ -27,6 +27,8 @@ from samestep.readers.tables.table import (
     open_table,
     plain_name,
 )
+from samestep.readers.tables.workbooks import is_workbook
+from samestep.utils.compression import inner_suffix
 from samestep.utils.decoding import read_lines
 from samestep.utils.errors import BadExample, UserError
 
@@ -42,19 +44,20 @@ def table_part(path: Path, options: SourceOptions, split_by_path: bool = False) 
 
 
 def open_rows(path: Path, options: SourceOptions) -> OpenTable:
-    if path.suffix.lower() == ".json" and path.is_file() and not is_json_lines(path):
+    if inner_suffix(path) == ".json" and path.is_file() and not is_json_lines(path):
         return json_table(path, _records(path, read_json(path, options.encoding)))
     return open_table(path, expected_names(options), encoding=options.encoding)
 
 
 def open_captions(path: Path, options: SourceOptions) -> tuple[OpenTable, Columns]:
     table = open_rows(path, options)
-    if table.delimiter and _FLICKR_TOKEN.match(next(filter(None, read_lines(path, options.encoding)))):
+    is_text = bool(table.delimiter) and not is_workbook(path)
+    if is_text and _FLICKR_TOKEN.match(next(filter(None, read_lines(path, options.encoding)))):
         table = OpenTable(["file_name", "text"], _flickr_tokens(path, options.encoding))
     elif table.delimiter and not options.text_column:
         table = _with_one_hot_classes(table, options.image_column)
     columns = choose_columns(printable(path), table.columns, options)
-    columns.delimited = bool(table.delimiter)
+    columns.delimited = is_text and bool(table.delimiter)
     return table, columns
 
 
@@ -82,12 +85,13 @@ def _with_one_hot_classes(table: OpenTable, image_column: str | None) -> OpenTab
         return cells
 
     columns = [*(name for name in table.columns if name not in classes), "class"]
-    return OpenTable(columns, ((number, with_class(cells)) for number, cells in table.rows))
+    return OpenTable(columns, ((number, with_class(cells)) for number, cells in table.rows), warnings=table.warnings)
 
 
 def _table_rows(path: Path, options: SourceOptions, split_by_path: bool, notes: Notes) -> Iterator[Row]:
     table, columns = open_captions(path, options)
     folder, notes.witness, remark = locate_images(path, table, columns, options)
+    notes.warning = " ".join(table.warnings)
     if not notes.witness:
         notes.reusable = False
     for split, row in columns.read(table.rows, str(folder), notes, remark):

@@ -16,7 +16,7 @@ from samestep.readers.images.files import ImageRef
 from samestep.readers.io.downloads import download_each
 from samestep.readers.io.urls import REQUESTS, NotFound, RemoteFile, find_files, is_url, read_whole, shown
 from samestep.readers.splits.names import split_in
-from samestep.readers.tables.table import METADATA_NAMES, PARQUET_SUFFIXES, TABLE_SUFFIXES
+from samestep.readers.tables.table import METADATA_NAMES, PARQUET_SUFFIXES, TABLE_ENDINGS
 from samestep.utils.cores import map_ahead
 from samestep.utils.errors import BadExample, UserError
 
@@ -42,9 +42,9 @@ def remote_parts(pattern: str, options: SourceOptions, streaming: bool, local_pa
 def _data_files(names: list[str]) -> list[str]:
     """Of a folder: its metadata tables, or else its shards, its Parquet and Arrow files, or its other tables."""
     metadata = tuple(f"/{name}" for name in METADATA_NAMES)
-    for endings in (metadata, SHARD_SUFFIXES, (*PARQUET_SUFFIXES, ".arrow"), TABLE_SUFFIXES):
+    for endings in (metadata, SHARD_SUFFIXES, (*PARQUET_SUFFIXES, ".arrow"), TABLE_ENDINGS):
         if found := [name for name in names if f"/{name.lower()}".endswith(endings)]:
-            if endings is TABLE_SUFFIXES and found[1:] and not all(map(split_in, found)):
+            if endings is TABLE_ENDINGS and found[1:] and not all(map(split_in, found)):
                 raise UserError(f"That URL's folder has several tables ({', '.join(found[:5])}). Name those to read.")
             return found
     return []

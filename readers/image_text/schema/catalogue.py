@@ -47,9 +47,11 @@ class CatalogueColumns:
     def completed(self, example: Example, cells: Cells) -> Example:
         if self.possible_ids and self._watched < _ROWS_WATCHED:
             self._watched += 1
+            # Not by its path, since the first rows are tried in several folders.
+            image = hash((example.image.name, example.image.offset, example.image.data))
             for name in self.possible_ids:
                 if isinstance(value := cells.get(name), str | int) and value != "":
-                    self._images.setdefault(name, defaultdict(set))[str(value)].add(hash(example.image))
+                    self._images.setdefault(name, defaultdict(set))[str(value)].add(image)
         return example._replace(group=text_in(cells.get(self.group))) if self.group else example
 
     def negatives_of(self, cells: Cells, file: str, number: int, folder: str | None) -> Iterator[Example]:

@@ -12,6 +12,7 @@ from samestep.readers.series.signal.recording import Found, Recording, label_tex
 from samestep.readers.series.tables.columns import FILES, LABELS
 from samestep.readers.series.tables.numbers import read_numbers
 from samestep.readers.tables.table import ROW, column_names, find_column, read_table
+from samestep.utils.compression import inner_suffix
 from samestep.utils.errors import BadExample, UserError
 
 BAD_CHANNELS = "Channels that are marked as bad are read as missing values."
@@ -27,7 +28,10 @@ _NO_RECORDING = re.compile(
 
 
 def suffix_of(path: Path) -> str:
-    return ".fif" if path.name.lower().endswith(".fif.gz") else path.suffix.lower()
+    """Of a compressed table or FIF file, that of what it holds."""
+    inner = inner_suffix(path)
+    is_read = inner in (".csv", ".tsv", ".tab", ".txt", ".dat", ".ts") or path.name.lower().endswith(".fif.gz")
+    return inner if is_read else path.suffix.lower()
 
 
 def header_of(path: Path) -> Path:

@@ -22,7 +22,7 @@ from samestep.readers.series.signal.recording import (
     listed,
     tally,
 )
-from samestep.readers.tables.table import TABLE_SUFFIXES
+from samestep.readers.tables.table import TABLE_ENDINGS
 from samestep.utils.errors import UserError
 
 ANNOTATIONS = "annotations"
@@ -70,7 +70,7 @@ class Events:
 
     @property
     def is_table(self) -> bool:
-        return Path(self.source or "").suffix.lower() in (*TABLE_SUFFIXES, ".txt")
+        return (self.source or "").lower().endswith((*TABLE_ENDINGS, ".txt"))
 
     @property
     def column(self) -> str | None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from samestep.readers.series.signal.recording import MISSING, Array, Found, Recording, Signal, label_text, positions
 from samestep.readers.series.tables.columns import counts
-from samestep.utils.decoding import read_lines
+from samestep.readers.tables.table import table_lines
 from samestep.utils.errors import BadExample
 
 _STAMPED = re.compile(r"\([^()]*,([^(),]*)\)")  # (time,value), where the time may hold colons
@@ -74,7 +74,7 @@ def without_padding(values: Array) -> Array:
 
 
 def _lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
-    numbered = ((number, line.strip()) for number, line in enumerate(read_lines(path, encoding), 1))
+    numbered = ((number, line.strip()) for number, line in enumerate(table_lines(path, encoding, (), []), 1))
     return ((number, line) for number, line in numbered if line.strip("\t;,") and not line.startswith(("#", "%")))
 
 

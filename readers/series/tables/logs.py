@@ -16,8 +16,15 @@ from samestep.readers.series.signal.recording import MISSING, Array, counted, po
 from samestep.readers.series.tables.columns import EXPECTED
 from samestep.readers.series.tables.numbers import NUMBER, Numbers
 from samestep.readers.tables.delimited import SAMPLE_LINES
-from samestep.readers.tables.table import ROW, OpenTable, column_names, delimited_table, plain_name, to_arrow
-from samestep.utils.decoding import read_lines
+from samestep.readers.tables.table import (
+    ROW,
+    OpenTable,
+    column_names,
+    delimited_table,
+    plain_name,
+    table_lines,
+    to_arrow,
+)
 from samestep.utils.errors import BadExample
 
 _LARGE = 1 << 18  # bytes
@@ -116,8 +123,10 @@ def _next_cells(table: OpenTable) -> list[str]:
 
 def _table_lines(path: Path, encoding: str, notes: list[str]) -> Iterator[str]:
     """The lines as plain delimited text. Comments become blank lines, so that rows keep their numbers."""
-    lines = read_lines(path, encoding)
+    warnings: list[str] = []
+    lines = table_lines(path, encoding, EXPECTED, warnings)
     top = list(islice(lines, SAMPLE_LINES))
+    notes += [note for warning in warnings if (note := f"warning: {warning}") not in notes]
     # A comma in `cue (on,off)` is no delimiter.
     top = [_WORDS_IN_BRACKETS.sub(lambda words: words[0].replace(",", " "), line) for line in top]
     body = [line.strip() for line in top if line.strip() and not _COMMENT.match(line)]

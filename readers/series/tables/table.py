@@ -50,6 +50,7 @@ from samestep.readers.tables.table import (
     plain_name,
     read_table,
 )
+from samestep.utils.compression import inner_suffix
 from samestep.utils.errors import BadExample, UserError
 
 _KIND_COLUMNS = ("channel", "variable", "sensor", "sensortype", "sensorname")
@@ -59,7 +60,7 @@ def read_samples(path: Path, options: RecordingOptions, alone: bool) -> Found:
     """`alone` says that the file is a data set by itself, and not one of a folder of recordings."""
     expected = [*EXPECTED, *options.channels, *options.id_column, options.label_column or "label"]
     found, ragged = Found(), list[BadExample]()
-    if path.suffix.lower() in (*JSON_SUFFIXES, *PARQUET_SUFFIXES):
+    if inner_suffix(path) in (*JSON_SUFFIXES, *PARQUET_SUFFIXES):
         log, header, table = OpenTable([], iter(())), True, read_table(path, bad=ragged, encoding=options.encoding)
     else:
         log, header = open_log(path, options.encoding, expected, found.notes)
