@@ -2,6 +2,7 @@
 
 import gc
 import json
+import shlex
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -27,11 +28,12 @@ from samestep.engine.reporting.progress import format_metrics
 from samestep.engine.weights.deferred import Deferred
 from samestep.engine.weights.placement import deferring_weights, off_device
 from samestep.utils.errors import UserError
-from samestep.utils.files import read_json, write_if_changed
+from samestep.utils.files import read_json
 from samestep.utils.logger import Logger, json_numbers
 from samestep.utils.named_sets import check_names
 from samestep.utils.options import EvaluationOptions, TrainOptions
-from samestep.utils.outputs import claim_run_files
+from samestep.utils.outputs import check_run_files, write_run_file
+from samestep.utils.redaction import redacted_options
 from samestep.utils.saved import any_model, find_model
 
 Sets = dict[str, LoaderSpec]  # by name, which is empty where there is none
@@ -128,10 +130,11 @@ def _test_only(
     check_names(f"--{split}_data", data, sets)
     record = _describe_test(args, data or args.train_data, sets, _tested_checkpoint(args) or starting_model(args))
     holds_run = "best_step" in results or any((folder / name).exists() for name in _SIGNS_OF_A_RUN)
+    logger.spares_scored_files = holds_run
     is_own_test = split == "test" and not args.test_ckpt and (folder / "checkpoints").exists()
     completes_run = is_own_test and bool(results) and not _has_test(results)
     record["file"] = RESULTS if completes_run or not holds_run else "test_only.json"
-    on_main(logger.accelerator, lambda: claim_run_files(folder, [record["file"], _HISTORY]), f"claim {folder}")
+    on_main(logger.accelerator, lambda: check_run_files(folder, [record["file"], _HISTORY]), f"claim {folder}")
 
     scores = _score(args, _with_tested_weights(args, model), sets, logger, split)
     # results.json holds numbers only, as the programs that read it expect.
@@ -148,7 +151,7 @@ def _describe_test(args: TrainOptions, data: Sequence[str], sets: Sets, model: P
     contents = [part for each in sets.values() for part in (describe_data(each), describe_examples(each, args.seed))]
     fingerprint = describe_values([*contents, *filter(None, sets)])
     name = str(model or getattr(args, "model", None))
-    return {"data": list(data), "fingerprint": fingerprint, "model": name, "step": step or 0}
+    return {"data": redacted_options(data), "fingerprint": fingerprint, "model": name, "step": step or 0}
 
 
 def _has_test(results: dict[str, Any]) -> bool:
@@ -204,8 +207,8 @@ def _write(record: dict[str, Any], scores: dict[str, float], results: dict[str, 
         if _has_test(replaced) and not any(each.get("file") == name for each in history):
             history.append({"data": None, "file": name, **replaced})
         history.append(record | json_numbers(scores))
-        write_if_changed(folder / name, json.dumps(results, indent=1) + "\n")
-        write_if_changed(folder / _HISTORY, "".join(json.dumps(each) + "\n" for each in history))
+        write_run_file(folder, name, json.dumps(results, indent=1) + "\n")
+        write_run_file(folder, _HISTORY, "".join(json.dumps(redacted_options(each)) + "\n" for each in history))
 
     on_main(logger.accelerator, write, f"write {folder / name}")
 
@@ -233,5 +236,5 @@ def _summarise(results: dict[str, Any], path: Path, logger: Logger, trained: boo
     places = {"Best model": "best", "Final model": "model", "Pictures": "pictures"} if trained else {}
     lines += [f"{label}: {folder / name}" for label, name in places.items() if (folder / name).exists()]
     if trained:
-        lines.append(f"Curves: tensorboard --logdir {folder / 'tensorboard'}")
+        lines.append(f"Curves: tensorboard --logdir {shlex.quote(str(folder / 'tensorboard'))}")
     logger.log_messages("\n".join(lines))

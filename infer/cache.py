@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from samestep.readers.io.paths import CACHE_SUFFIX
 from samestep.utils.errors import UserError
 from samestep.utils.options import OptionGroup
+from samestep.utils.outputs.ledger import LEDGER
 from samestep.utils.script import run_script
+from samestep.utils.terminal import say
 
 # SAMESTEP_CACHE may name a folder that holds other files too.
-_OWN = (f"*/{'[0-9a-f]' * 32}*{CACHE_SUFFIX}", "inspect/sheet.png")
+_OWN = (f"*/{'[0-9a-f]' * 32}*{CACHE_SUFFIX}", "inspect/sheet.png", f"inspect/{LEDGER}")
 
 
 @dataclass
@@ -35,9 +37,9 @@ def main(args: Options) -> None:
                 path.unlink()
     except OSError as error:
         raise UserError(f"The cache cannot be {'cleared' if args.clear else 'measured'}: {error}.") from None
-    print(f"{'Cleared' if args.clear else 'The cache holds'} {sizes.total() / 1e6:,.1f} MB in {root}")
+    say(f"{'Cleared' if args.clear else 'The cache holds'} {sizes.total() / 1e6:,.1f} MB in {root}")
     for kind, size in sizes.items():
-        print(f"  {kind:<12}{size / 1e6:>10,.1f} MB")
+        say(f"  {kind:<12}{size / 1e6:>10,.1f} MB")
 
 
 if __name__ == "__main__":

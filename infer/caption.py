@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import sys
 from dataclasses import dataclass
 from itertools import count
@@ -11,8 +12,11 @@ from typing import TYPE_CHECKING
 from tyro.conf import Positional
 
 from samestep.utils.errors import UserError
+from samestep.utils.files import replacing_file
 from samestep.utils.options import TextOptions, option
+from samestep.utils.outputs import explaining_writes
 from samestep.utils.script import run_script
+from samestep.utils.terminal import one_line, say
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -104,7 +108,7 @@ def _open_model(args: Options) -> "VisionLanguageModel":
     device = pick_device(args.device)
     model = open_model(args.model, args.image_size).to(device).eval()
     if args.max_pixels and (warning := model.limit_pixels(args.max_pixels)):
-        print(f"warning: {warning}", file=sys.stderr)
+        say(f"warning: {warning}", file=sys.stderr)
     model.prompting.max_new_tokens = args.max_new_tokens or model.prompting.max_new_tokens
     model.prompting.num_beams = args.num_beams or model.prompting.num_beams
     model.prompting.system = model.prompting.system if args.system is None else args.system
@@ -128,12 +132,12 @@ def _table_output(table: Path, out: Path) -> Path:
 
 def _answer_table(args: Options, questions: "Questions", out: Path) -> None:
     from samestep.readers.image_text.schema.cells import text_in
-    from samestep.readers.tables.writing import claim_table
+    from samestep.readers.tables.writing import check_table
     from samestep.utils.journal import open_journal
 
-    claim_table("--out", out, "caption", questions.files)
+    check_table("--out", out, "caption", questions.files)
     if questions.layout:
-        print(f"{questions.columns.file}: {questions.layout}", file=sys.stderr)
+        say(f"{questions.columns.file}: {questions.layout}", file=sys.stderr)
     with open_journal(out) as journal:
         from samestep.tasks.vlm.generation.tables import Answering
 
@@ -141,7 +145,7 @@ def _answer_table(args: Options, questions: "Questions", out: Path) -> None:
         model.prompting.prompt = model.prompting(text_in(args.prompt))
         rows = Answering(model, args.batch_size, journal).run(questions)
     for cells in rows if args.jsonl else ():
-        print(json.dumps(cells))
+        say(json.dumps(cells))
 
 
 def _answer_images(args: Options, paths: list[Path]) -> None:
@@ -162,25 +166,18 @@ def _answer_images(args: Options, paths: list[Path]) -> None:
                 drawn = _save(draw_boxes(image, boxes), args.out, path.stem)
                 found = [{"label": box.label, "box": box.pixels(image.size)} for box in boxes]
                 line |= {"boxes": found, "confidences": [box.confidence for box in boxes], "picture": str(drawn)}
-                print(f"Boxes: {drawn}", file=sys.stderr)
-            print(json.dumps(line) if args.jsonl else f"{_one_line(str(path))}\t{_one_line(answer)}", flush=True)
+                say(f"Boxes: {drawn}", file=sys.stderr)
+            say(json.dumps(line) if args.jsonl else f"{one_line(path)}\t{one_line(answer)}", flush=True)
 
 
 def _save(image: "Image", folder: Path, stem: str) -> Path:
     names = (folder.expanduser() / f"{stem}{f'-{number}' if number > 1 else ''}.png" for number in count(1))
-    try:
-        target = next(name for name in names if not name.exists())
+    with explaining_writes("--out", folder):
+        target = next(name for name in names if not os.path.lexists(name))
         target.parent.mkdir(parents=True, exist_ok=True)
-        image.save(target)
-    except OSError as error:
-        raise UserError(f"The boxes cannot be drawn in {folder}: {error}. Name another folder with --out.") from None
+        with replacing_file(target) as temporary:
+            image.save(temporary)
     return target
-
-
-def _one_line(text: str) -> str:
-    encoding = sys.stdout.encoding or "utf-8"
-    shown = "".join(each if each.isprintable() else " " for each in text)
-    return shown.encode(encoding, "backslashreplace").decode(encoding)
 
 
 if __name__ == "__main__":

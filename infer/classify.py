@@ -8,6 +8,7 @@ from tyro.conf import Positional
 from samestep.utils.errors import UserError
 from samestep.utils.options import OptionGroup, option
 from samestep.utils.script import run_script
+from samestep.utils.terminal import one_line, say
 
 
 @dataclass
@@ -49,7 +50,8 @@ def main(args: Options) -> None:
     texts = model.encode_texts([args.template.replace("{}", label) for label in labels])
     best = model.logits(images, texts).softmax(1).topk(min(args.top, len(labels)))
     for path, chances, indices in zip(paths, best.values.tolist(), best.indices.tolist(), strict=True):
-        print(path, *(f"{labels[i]}\t{chance:.4f}" for i, chance in zip(indices, chances, strict=True)), sep="\t")
+        cells = [f"{one_line(labels[i])}\t{chance:.4f}" for i, chance in zip(indices, chances, strict=True)]
+        say(one_line(path), *cells, sep="\t")
 
 
 if __name__ == "__main__":

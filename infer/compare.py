@@ -1,7 +1,7 @@
 """Compare runs: the options that differ, the scores, and the curves."""
 
-import glob
 import json
+import warnings
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,10 +11,14 @@ import yaml
 from tyro.conf import Positional
 
 from samestep.utils.errors import UserError
-from samestep.utils.files import read_json, replacing_file
+from samestep.utils.files import read_json
 from samestep.utils.options import OptionGroup
-from samestep.utils.outputs import check_outputs, claim_folder
+from samestep.utils.outputs import check_replaceable, replacing_output
+from samestep.utils.redaction import redacted_options
 from samestep.utils.script import run_script
+from samestep.utils.sheets import literal
+from samestep.utils.terminal import say
+from samestep.utils.yaml_files import load_yaml
 
 _MOST_PANELS, _PANELS_IN_A_ROW = 12, 3
 _DETAILS = ("cv/fold_", "cv/pooled/")  # of a cross-validation, whose means and deviations are shown
@@ -44,7 +48,7 @@ class Run:
     def read(cls, folder: Path) -> "Run":
         place = folder.expanduser()
         try:
-            options = dict(yaml.safe_load((place / "config.yaml").read_bytes()))
+            options = redacted_options(dict(load_yaml((place / "config.yaml").read_bytes(), place / "config.yaml")))
         except (OSError, TypeError, ValueError, yaml.YAMLError):
             raise UserError(f"{folder} has no readable config.yaml. Name a run's --checkpoint_dir.") from None
         options.pop("checkpoint_dir", None)
@@ -102,7 +106,7 @@ def draw(runs: list[Run], metrics: list[str], path: Path) -> None:
         {"color": f"C{index % 10}", "linestyle": ("-", "--", ":")[index // 10 % 3]} for index in range(len(runs))
     ]
     for place, metric in enumerate(metrics, 1):
-        panel = figure.add_subplot(rows, columns, place, title=metric, xlabel="step")
+        panel = figure.add_subplot(rows, columns, place, title=literal(metric), xlabel="step")
         panel.grid(alpha=0.3)
         panel.locator_params("x", integer=True)
         for run, style in zip(runs, styles, strict=True):
@@ -112,9 +116,10 @@ def draw(runs: list[Run], metrics: list[str], path: Path) -> None:
         drawn = [each for run in runs for each in run.curves.get(metric, {}).values() if each is not None]
         if metric.endswith(("loss", "grad_norm", "perplexity")) and 0 < 100 * min(drawn, default=0) < max(drawn):
             panel.set_yscale("log")  # or one run's spike would flatten all other curves
-    names = [f" {run.name}".replace("$", r"\$") for run in runs]  # matplotlib gives $ and a leading _ a meaning
+    names = [f" {literal(run.name)}" for run in runs]  # matplotlib leaves out a label that starts with _
     figure.legend([Line2D([], [], **style) for style in styles], names, loc="outside lower center", ncols=columns)
-    with replacing_file(path) as temporary:
+    # It warns of each letter that the font lacks.
+    with replacing_output("--out", "compare", path) as temporary, warnings.catch_warnings(action="ignore"):
         figure.savefig(temporary, format=path.suffix[1:].lower())
 
 
@@ -126,12 +131,11 @@ def main(args: Options) -> None:
         raise UserError(f"--out {args.out} must end in .png, .svg or .pdf.")
     runs = [Run.read(folder) for folder in args.runs]
     metrics = chosen_metrics(runs, args.metrics)
-    print(table(runs))
+    say(table(runs))
     if metrics:
-        check_outputs("--out", [out], args.runs)
-        claim_folder("--out", out.parent, "compare", [glob.escape(out.name)])
+        check_replaceable("--out", "compare", [out], args.runs)
         draw(runs, metrics, out)
-        print(f"\nCurves: {args.out}")
+        say(f"\nCurves: {args.out}")
 
 
 if __name__ == "__main__":

@@ -11,7 +11,9 @@ from samestep.readers.image_text.options import SourceOptions
 from samestep.readers.series.options import NewDataOptions
 from samestep.utils.errors import UserError
 from samestep.utils.options import OptionGroup, option, rules_of
+from samestep.utils.outputs import replacing_output
 from samestep.utils.script import run_script
+from samestep.utils.terminal import say
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -50,7 +52,7 @@ class Options(NewDataOptions, _ImageTextOptions, _Arguments):
 
 
 def main(args: Options) -> None:
-    from samestep.readers.tables.writing import claim_table, write_table
+    from samestep.readers.tables.writing import check_table, write_table
     from samestep.utils.saved import read_model_config, saved_model
 
     folder = saved_model(args.model)
@@ -62,7 +64,7 @@ def main(args: Options) -> None:
     if args.out is None:
         raise UserError("Name the table to write, such as --out embeddings.parquet.")
     out = args.out.expanduser()
-    claim_table("--out", out, "embed", [*args.data, *args.labels])
+    check_table("--out", out, "embed", [*args.data, *args.labels])
 
     source = None
     if folder and task == "series":
@@ -73,9 +75,10 @@ def main(args: Options) -> None:
 
         model = open_model(args.model, args.device)
         source, table = embed_rows(model, args.data, args, args.of, args.dim, args.batch_size)
-    write_table(out, table, source)
+    with replacing_output("--out", "embed", out) as temporary:
+        write_table(temporary, table, source)
     width = table["embedding"].type.list_size
-    print(f"Wrote {out}: {len(table):,} rows, with embeddings of {width:,} numbers.", file=sys.stderr)
+    say(f"Wrote {out}: {len(table):,} rows, with embeddings of {width:,} numbers.", file=sys.stderr)
 
 
 def _embed_recordings(folder: Path, args: Options) -> "pa.Table":

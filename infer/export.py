@@ -9,7 +9,9 @@ from tyro.conf import Positional
 from samestep.utils.errors import UserError
 from samestep.utils.files import replacing_folder
 from samestep.utils.options import OptionGroup, option
+from samestep.utils.outputs import explaining_writes
 from samestep.utils.script import run_script
+from samestep.utils.terminal import say
 
 
 @dataclass
@@ -48,16 +50,16 @@ def main(args: Options) -> None:
     model = open_model(args.model, "cpu")
     if args.interpolate < 1:
         original = blend(model, saved_model(args.model), args.interpolate, args.original)
-        print(f"Blended: {args.interpolate:g} of the tuned model, and {1 - args.interpolate:g} of {original}.")
+        say(f"Blended: {args.interpolate:g} of the tuned model, and {1 - args.interpolate:g} of {original}.")
     expected = check.Expected.of(model)
-    with replacing_folder(out) as folder:
+    with explaining_writes("--out", args.out), replacing_folder(out) as folder:
         if args.format == "samestep":
             model.export(folder)
             encode = check.encoder_of(load(folder).eval())
         else:
             encode = (to_onnx if args.format == "onnx" else to_sentence_transformers).write(model, folder)
         cosine = expected.least_cosine(encode, args.format)
-    print(f"Wrote {args.out}. On test images and texts, its least cosine with the model's vectors is {cosine:.6f}.")
+    say(f"Wrote {args.out}. On test images and texts, its least cosine with the model's vectors is {cosine:.6f}.")
 
 
 if __name__ == "__main__":

@@ -12,7 +12,9 @@ from tyro.conf import Positional
 from samestep.readers.image_text.options import GroupOptions
 from samestep.utils.errors import UserError
 from samestep.utils.options import OptionGroup, option
+from samestep.utils.outputs import replacing_output
 from samestep.utils.script import run_script
+from samestep.utils.terminal import say
 
 if TYPE_CHECKING:
     from samestep.readers.images.files import ImageRef
@@ -47,15 +49,15 @@ def main(args: Options) -> None:
     import torch
 
     from samestep.readers.image_text.listing import joined, list_rows
-    from samestep.readers.tables.writing import claim_table, write_table
+    from samestep.readers.tables.writing import check_table, write_table
 
     if args.out is None or not args.data:
         raise UserError("Name the data after the model, and the table to write, such as --out mined.csv.")
     out = args.out.expanduser()
-    claim_table("--out", out, "mine", args.data)
+    check_table("--out", out, "mine", args.data)
     listings = list_rows(args.data, args, images_suffice=False)
     for each in listings:
-        print(each.layout, file=sys.stderr)
+        say(each.layout, file=sys.stderr)
         if not (each.image_column and each.has_texts):
             raise UserError(f"Mining needs images and texts ({each.layout}). Add --image_column or --text_column.")
     if len({each.image_column for each in listings}) > 1:
@@ -92,10 +94,11 @@ def main(args: Options) -> None:
     added = {"negative": pa.array(negatives)}
     if len(set(splits)) > 1 and not all(each.split_column for each in listings):
         added = {"split": pa.array(splits)} | added
-    name = write_table(out, pa.table(added), joined(listings, own))[-1]
+    with replacing_output("--out", "mine", out) as temporary:
+        name = write_table(temporary, pa.table(added), joined(listings, own))[-1]
     with_some = sum(map(bool, negatives))
-    print(f"Wrote {out}: {with_some:,} of {len(entries):,} rows have a negative within --margin {args.margin}.")
-    print(f"Train with: --train_data {shlex.quote(str(out))} --negative_column {shlex.quote(name)}")
+    say(f"Wrote {out}: {with_some:,} of {len(entries):,} rows have a negative within --margin {args.margin}.")
+    say(f"Train with: --train_data {shlex.quote(str(out))} --negative_column {shlex.quote(name)}")
 
 
 def _cell(image: "ImageRef", table: Path) -> str | bytes:

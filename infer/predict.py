@@ -1,9 +1,7 @@
 """Classify recordings with a fine-tuned model, or predict their targets."""
 
-import glob
+import shlex
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -12,10 +10,10 @@ from tyro.conf import Positional
 
 from samestep.readers.series.options import NewDataOptions
 from samestep.utils.errors import UserError
-from samestep.utils.files import replacing_file, write_if_changed
 from samestep.utils.options import OptionGroup, option
-from samestep.utils.outputs import check_outputs, claim_folder
+from samestep.utils.outputs import check_replaceable, replacing_output, write_output
 from samestep.utils.script import run_script
+from samestep.utils.terminal import say
 
 
 @dataclass
@@ -65,44 +63,34 @@ def main(args: Options) -> None:
     if not config.outputs:
         raise UserError(
             f"{args.model} is pre-trained and knows no classes. "
-            f"Train a classifier first: samestep train finetune --pretrained_weights {args.model} --train_data LABELLED"
+            "Train a classifier first: samestep train finetune "
+            f"--pretrained_weights {shlex.quote(str(args.model))} --train_data LABELLED"
         )
     out, plot = (each and each.expanduser() for each in (args.out, args.plot))
     if out:
-        check_outputs("--out", [out], [*args.files, *args.labels])
-        claim_folder("--out", out.parent, "predict", [glob.escape(out.name)])
+        check_replaceable("--out", "predict", [out], [*args.files, *args.labels])
     if plot:
-        check_outputs("--plot", [plot], [*args.files, *args.labels])
-        claim_folder("--plot", plot.parent, "predict", [glob.escape(plot.name)])
+        check_replaceable("--plot", "predict", [plot], [*args.files, *args.labels])
 
     windows = read_windows(config, args.files, args)
     if config.stretch and args.per == "recording" and len(windows) > len(windows.recordings):
-        print("The class changed within training recordings. To follow it over time: --per window", file=sys.stderr)
+        say("The class changed within training recordings. To follow it over time: --per window", file=sys.stderr)
     model = load(folder).to(pick_device(args.device)).eval()
     assert isinstance(model, Classifier)
     outputs = over_windows(model.predictions, config, windows, args.batch_size).astype(float)
     columns = prediction_columns(windows, outputs, config.classes, args.per == "window")
     text = csv_text(list(columns), zip(*columns.values(), strict=True))
     if out:
-        with _writing("--out", out):
-            write_if_changed(out, text)
-        print(f"Wrote {out}: {len(windows.recordings):,} recordings.", file=sys.stderr)
+        write_output("--out", "predict", out, text)
+        say(f"Wrote {out}: {len(windows.recordings):,} recordings.", file=sys.stderr)
     else:
-        sys.stdout.write(text)
+        say(text, end="")
     if plot:
-        with _writing("--plot", plot), replacing_file(plot) as temporary:
+        with replacing_output("--plot", "predict", plot) as temporary:
             timeline_image(windows, outputs, config.classes).save(temporary)
         count = len(whole_recordings(windows))
         which = f": the first {MOST_DRAWN} of {count:,} recordings" if count > MOST_DRAWN else ""
-        print(f"Drew {plot}{which}.", file=sys.stderr)
-
-
-@contextmanager
-def _writing(flag: str, path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UserError(f"{flag} {path} cannot be written: {error.strerror}. Name another file.") from None
+        say(f"Drew {plot}{which}.", file=sys.stderr)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """Turn point clouds, scans and dense meshes into low-poly meshes."""
 
-import glob
 import math
 import sys
 from collections.abc import Sequence
@@ -13,8 +12,9 @@ from tyro.conf import Positional
 from samestep.tasks.mesh.options import FEWEST_POINTS, TEMPERATURE
 from samestep.utils.errors import BadExample, UserError
 from samestep.utils.options import OptionGroup, option
-from samestep.utils.outputs import check_outputs, claim_folder
+from samestep.utils.outputs import check_replaceable, replacing_output
 from samestep.utils.script import run_script
+from samestep.utils.terminal import say
 
 _SUFFIXES = (".obj", ".png")
 _MOST_FACES = 5000
@@ -64,7 +64,8 @@ def main(args: Options) -> None:
         print(f"warning: {warning}", file=sys.stderr)
     stems = _stems(paths)
     names = [stem + suffix for stem in stems for suffix in _SUFFIXES]
-    check_outputs("--out", [out / name for name in names], [*paths, *(b for p in paths for b in buffer_files(p))])
+    inputs = [*paths, *(buffer for path in paths for buffer in buffer_files(path))]
+    check_replaceable("--out", "remesh", [out / name for name in names], inputs)
 
     from samestep.readers.io.paths import printable
     from samestep.readers.mesh.files import write_mesh
@@ -74,13 +75,11 @@ def main(args: Options) -> None:
     from samestep.tasks.mesh.points.remeshing import remesh
     from samestep.tasks.mesh.render import comparison_sheet
     from samestep.tasks.mesh.saving import open_points_model
-    from samestep.utils.files import replacing_file
 
     model = open_points_model(args.model.expanduser()).to(pick_device(args.device))
-    claim_folder("--out", out, "remesh", list(map(glob.escape, names)))
     faces = args.faces or model.max_faces
     if faces > model.max_faces:
-        print(f"note: {args.model} was trained on at most {model.max_faces:,} faces.", file=sys.stderr)
+        say(f"note: {args.model} was trained on at most {model.max_faces:,} faces.", file=sys.stderr)
     sampling = Sampling(faces, temperature=args.temperature, seed=args.seed, watertight=args.watertight)
     written = 0
     for path, stem in zip(paths, stems, strict=True):
@@ -89,23 +88,21 @@ def main(args: Options) -> None:
         except BadExample as bad:
             if len(paths) == 1:
                 raise
-            print(f"warning: left out {bad}", file=sys.stderr)
+            say(f"warning: left out {bad}", file=sys.stderr)
             continue
         for note in notes:
-            print(f"note: {path}: {note}.", file=sys.stderr)
+            say(f"note: {path}: {note}.", file=sys.stderr)
         result = remesh(model, points, sampling, args.tries)
-        try:
-            write_mesh(out / f"{stem}.obj", result.vertices, result.faces)
-            with replacing_file(out / f"{stem}.png") as temporary:
-                comparison_sheet([(points, result.triangles, printable(path.name))], size=400).save(temporary)
-        except OSError as error:
-            raise UserError(f"--out {out} cannot be written to: {error.strerror}. Name another folder.") from None
-        print(f"{out / stem}.obj: {result.label}, Chamfer distance {result.chamfer:.5f}", flush=True)
+        with replacing_output("--out", "remesh", out / f"{stem}.obj") as temporary:
+            write_mesh(temporary, result.vertices, result.faces)
+        with replacing_output("--out", "remesh", out / f"{stem}.png") as temporary:
+            comparison_sheet([(points, result.triangles, printable(path.name))], size=400).save(temporary)
+        say(f"{out / stem}.obj: {result.label}, Chamfer distance {result.chamfer:.5f}", flush=True)
         written += 1
     if not written:
         raise UserError(f"None of the {len(paths):,} files can be used; the warnings above say why.")
     left_out = f" {len(paths) - written:,} files were left out." if written < len(paths) else ""
-    print(f"Wrote {written:,} meshes to {out}, each with an image beside it.{left_out}")
+    say(f"Wrote {written:,} meshes to {out}, each with an image beside it.{left_out}")
 
 
 def _stems(paths: Sequence[Path]) -> list[str]:
@@ -117,7 +114,7 @@ def _stems(paths: Sequence[Path]) -> list[str]:
             number += 1
             stem = f"{path.stem}-{number}"
         if number > 1:
-            print(f"note: {path} is written as {stem}.obj, because an earlier file has its name.", file=sys.stderr)
+            say(f"note: {path} is written as {stem}.obj, because an earlier file has its name.", file=sys.stderr)
         given[stem.casefold()] = stem
     return list(given.values())
 

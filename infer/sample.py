@@ -10,8 +10,11 @@ from typing import ClassVar, Literal
 from tyro.conf import Positional
 
 from samestep.utils.errors import UserError
+from samestep.utils.files import replacing_file
 from samestep.utils.options import OptionGroup, option
+from samestep.utils.outputs import explaining_writes
 from samestep.utils.script import run_script
+from samestep.utils.terminal import say
 
 _MOST_SHOWN = 100
 
@@ -102,25 +105,25 @@ def main(args: Options) -> None:
             for number, sample in zip(batch, samples, strict=True):
                 vertices, faces = indexed(sample.faces)
                 path = out / f"sample-{number:04}.{args.format}"
-                write_mesh(path, part.restore(vertices) if part else vertices, faces)
+                with explaining_writes("--out", path):
+                    write_mesh(path, part.restore(vertices) if part else vertices, faces)
                 cut += not sample.finished
                 if len(shown) < _MOST_SHOWN:
                     shown.append(sample.faces)
                     labels.append(f"{number:04}: {sample.label}")
             bar.update(len(batch))
     sheet = out / (f"sheet-{first:04}.png" if first else "sheet.png")
-    mesh_sheet(shown, labels).save(sheet)
-    print(f"Wrote {args.count:,} meshes to {out}. {sheet} shows {'them' if len(shown) == args.count else len(shown)}.")
+    with explaining_writes("--out", sheet), replacing_file(sheet) as temporary:
+        mesh_sheet(shown, labels).save(temporary)
+    say(f"Wrote {args.count:,} meshes to {out}. {sheet} shows {'them' if len(shown) == args.count else len(shown)}.")
     if cut:
-        print(f"{cut:,} of them were cut off at {sampling.max_faces:,} faces (--max_faces).")
+        say(f"{cut:,} of them were cut off at {sampling.max_faces:,} faces (--max_faces).")
 
 
 def _first_free_number(out: Path) -> int:
-    try:
+    with explaining_writes("--out", out):
         out.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=out).close()
-    except OSError as error:
-        raise UserError(f"--out {out} cannot be written to: {error.strerror}. Name another folder.") from None
     taken = (re.fullmatch(r"(?:sample|sheet)(?:-(\d+))?", path.stem) for path in out.iterdir())
     return max((int(match[1] or 0) + 1 for match in taken if match), default=0)
 

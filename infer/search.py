@@ -1,7 +1,7 @@
 """Find the images in a folder, or the rows of a table of embeddings, that best match a text or an image."""
 
-import glob
 import json
+import shlex
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,10 +11,10 @@ from typing import Any
 from tyro.conf import Positional
 
 from samestep.utils.errors import BadExample, UserError
-from samestep.utils.files import replacing_file
 from samestep.utils.options import TextOptions, option
-from samestep.utils.outputs import check_outputs, claim_folder, own_paths
+from samestep.utils.outputs import check_replaceable, own_paths, replacing_output
 from samestep.utils.script import run_script
+from samestep.utils.terminal import one_line, say
 
 Found = list[tuple[float, dict[str, Any]]]  # for one query: each score, and its row
 
@@ -54,13 +54,14 @@ def main(args: Options) -> None:
         raise UserError(f"--sheet {args.sheet} must be a .png or .jpg file in a folder that exists.")
     is_table = tables.is_table(args.folder) and not args.folder.is_dir()
     if is_table and args.folder.suffix.lower() not in tables.PARQUET_SUFFIXES:
-        raise UserError(f"Embed the table first: samestep embed {args.model} {args.folder} --out index.parquet")
+        command = shlex.join(["samestep", "embed", args.model, str(args.folder), "--out", "index.parquet"])
+        raise UserError(f"Embed the table first: {command}")
     paths = [] if is_table else find_images([args.folder])
     if args.sheet:
         is_ours = args.sheet in own_paths(args.sheet.parent)
         paths = [path for path in paths if not (is_ours and path.resolve() == args.sheet.resolve())]
-        check_outputs("--sheet", [args.sheet], [*paths, *(each for each in queries if isinstance(each, Path))])
-        claim_folder("--sheet", args.sheet.parent, "search", [glob.escape(args.sheet.name)])
+        inputs = [*paths, *(each for each in queries if isinstance(each, Path))]
+        check_replaceable("--sheet", "search", [args.sheet], inputs)
 
     import pyarrow as pa
     import torch
@@ -96,7 +97,7 @@ def _queries(args: Options) -> list[str | Path]:
         return [args.image]
     if args.queries is None:
         if is_image_name(args.text) and Path(args.text).is_file():
-            print(f"{args.text} is an image file, so the search is for what it shows.", file=sys.stderr)
+            say(f"{args.text} is an image file, so the search is for what it shows.", file=sys.stderr)
             return [Path(args.text)]
         return [args.text]
     lines = read_lines(args.queries, args.encoding) if args.queries.is_file() else ()
@@ -110,9 +111,7 @@ def _print(args: Options, queries: list[str | Path], results: list[Found], has_h
     from samestep.readers.tables.writing import json_value
 
     def line(*cells: object) -> None:
-        print(
-            *("" if each is None else " ".join(str(each).replace("\t", " ").splitlines()) for each in cells), sep="\t"
-        )
+        say(*("" if each is None else one_line(each) for each in cells), sep="\t")
 
     shown = [name for name in results[0][0][1] if name != hidden]
     if has_header and not args.jsonl:
@@ -120,7 +119,7 @@ def _print(args: Options, queries: list[str | Path], results: list[Found], has_h
     for query, found in zip(queries, results, strict=True):
         for rank, (score, row) in enumerate(found, 1):
             if args.jsonl:
-                print(json.dumps({"query": str(query), "rank": rank, "score": round(score, 6), "row": json_value(row)}))
+                say(json.dumps({"query": str(query), "rank": rank, "score": round(score, 6), "row": json_value(row)}))
             else:
                 line(*([query] if args.queries else []), f"{score:.4f}", *(row[name] for name in shown))
 
@@ -144,7 +143,7 @@ def _draw(target: Path, queries: list[str | Path], results: list[Found], column:
             each for query, found in zip(asked, results, strict=False) for each in (query, *(cell(*x) for x in found))
         ]
         columns = len(results[0]) + 1
-    with replacing_file(target) as sheet:
+    with replacing_output("--sheet", "search", target) as sheet:
         contact_sheet(cells, columns).save(sheet)
 
 

@@ -1,5 +1,6 @@
 """Teach an image tower and a text tower to put matching pictures and captions in the same place."""
 
+import shlex
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -57,13 +58,14 @@ def main(args: Options) -> None:
         do_train(args, model, accelerator, optimizer, {"train": train, "test": [val]}, {}, logger)
     do_test(args, model, accelerator, test, logger, load=load, val=val)
 
+    search = f"samestep search {shlex.quote(str(logger.folder))}"
     if args.is_demo:
         logger.log_messages(
-            f'Try next:\n  samestep search {logger.folder} {glyph_folder()} "latin small letter e with breve"\n'
+            f'Try next:\n  {search} {shlex.quote(str(glyph_folder()))} "latin small letter e with breve"\n'
             "  samestep train contrastive --config recipes/contrastive_frozen.yaml --train_data YOUR_FOLDER"
         )
     elif not args.test_only:
-        logger.log_messages(f'Try next: samestep search {logger.folder} FOLDER "a dog on a beach"')
+        logger.log_messages(f'Try next: {search} FOLDER "a dog on a beach"')
 
 
 if __name__ == "__main__":

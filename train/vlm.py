@@ -23,10 +23,12 @@ def main(args: Options) -> None:
     from samestep.tasks.vlm.building import build_model, lr_scales
     from samestep.tasks.vlm.data.datasets import sample
     from samestep.tasks.vlm.data.prompting import caption_command
+    from samestep.tasks.vlm.evaluation import check_answer_files
     from samestep.tasks.vlm.loaders import make_loaders
     from samestep.tasks.vlm.model import VisionLanguageModel
     from samestep.tasks.vlm.saving import load
 
+    check_answer_files(args, logger)
     data = splits.train or splits.test or splits.val or next(iter(splits.named.values()), None)
     model = build_model(args, starting_model(args), data, logger)
     train, val, test = make_loaders(args, splits, model, accelerator, logger)

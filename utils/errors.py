@@ -1,7 +1,16 @@
 """The errors that end a command with one message and no traceback."""
 
+import errno
 from importlib import import_module
 from typing import Any
+
+from samestep.utils.redaction import redacted
+
+# As the system, torch.save, safetensors, tokenizers, SQLite and tempfile say it.
+_FULL_DISK = (
+    *("No space left", "File too large", "quota exceeded", "file write failed", "unexpected pos", "iostream error"),
+    *("disk is full", "No usable temporary directory"),
+)
 
 
 class UserError(Exception):
@@ -24,11 +33,22 @@ class BadExample(UserError):
     """One example cannot be used. Training leaves it out and lists it; a command given only that file stops."""
 
     def __init__(self, file: str, reason: str, row: int | None = None) -> None:
+        file, reason = redacted(str(file)), redacted(reason)
         super().__init__(file, reason, row)
         self.file, self.reason, self.row = file, reason, row
 
     def __str__(self) -> str:
         return f"{self.file}{'' if self.row is None else f' (row {self.row})'}: {self.reason}"
+
+
+def is_disk_full(error: BaseException) -> bool:
+    """Or a quota or a limit on a file's size was reached. Libraries wrap the system's error in ones of their own."""
+    if isinstance(error, UserError | RunError):
+        return False
+    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return True
+    first_line = str(error).partition("\n")[0]
+    return any(sign in first_line for sign in _FULL_DISK)
 
 
 def require(module: str, package: str, purpose: str) -> Any:

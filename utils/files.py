@@ -43,9 +43,19 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def link_or_copy(source: str | Path, target: str | Path) -> None:
+    """A hard link where the file system has them. A symbolic link stays one."""
+    Path(target).parent.mkdir(parents=True, exist_ok=True)
+    try:
+        os.link(source, target, follow_symlinks=False)
+    except (OSError, NotImplementedError):
+        shutil.copy(source, target, follow_symlinks=False)
+
+
 def sync_tree(folder: Path) -> None:
     for path in [*folder.rglob("*"), folder]:
-        sync(path)
+        if not path.is_symlink():  # which may lead nowhere
+            sync(path)
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from samestep.utils.errors import RunError, UserError
-from samestep.utils.files import checksum, sync
+from samestep.utils.outputs import explaining_writes, replacing_output
 
 # The exclusive lock lasts until the connection is closed or its process dies.
 _OPENING = """
@@ -21,7 +21,7 @@ COMMIT;
 
 
 class Journal:
-    """A hidden SQLite file beside the output, with the settings of the work, its results, and what was written."""
+    """A hidden SQLite file beside the output, with the settings of the work and its results."""
 
     def __init__(self, output: Path, path: Path, database: sqlite3.Connection) -> None:
         self.output, self.path, self._database = output, path, database
@@ -29,7 +29,6 @@ class Journal:
 
     def begin(self, settings: Mapping[str, Any]) -> list[str]:
         """Earlier results are kept if the settings are theirs. Returns how the settings of replaced results differ."""
-        self._check_output()
         before, now = self._read("setting"), json.loads(json.dumps(settings))
         changes = [_change(name, before.get(name), value) for name, value in now.items() if before.get(name) != value]
         if changes and self._read("unfinished"):
@@ -49,23 +48,15 @@ class Journal:
             self.results.update(results)
 
     @contextmanager
-    def finishing(self) -> Iterator[Path]:
-        """Yield a name to write to. It is recorded before it becomes the output, so a kill never disowns that."""
-        staged = self.output.with_name(f".{self.output.name}.new{self.output.suffix}")
-        for leftover in self.output.parent.glob(f"..{glob.escape(self.output.name)}.new.*"):
-            leftover.unlink()
-        yield staged
-        self._check_output()
-        self._write(clear=("unfinished",), wrote={checksum(staged): True})
-        staged.replace(self.output)
-        sync(self.output.parent)
-
-    def _check_output(self) -> None:
-        if self.output.exists() and checksum(self.output) not in self._read("wrote"):
-            raise UserError(
-                f"--out {self.output} has been edited, or was not written by this command, and would be replaced. "
-                "Name another file, or move that away."
-            )
+    def finishing(self, command: str) -> Iterator[Path]:
+        """Yield a name to write the output to."""
+        # Left by a kill. The lock says that nothing else is writing them.
+        for leftover in self.output.parent.glob(f".{glob.escape(self.output.stem)}.*.tmp{self.output.suffix}"):
+            if leftover.name.count(".") == self.output.name.count(".") + 3:
+                leftover.unlink()
+        with replacing_output("--out", command, self.output) as staged:
+            yield staged
+        self._write(clear=("unfinished",))
 
     def _read(self, kind: str) -> dict[str, Any]:
         rows = self._database.execute("SELECT key, value FROM entries WHERE kind = ?", [kind])
@@ -84,6 +75,8 @@ class Journal:
 @contextmanager
 def open_journal(output: Path) -> Iterator[Journal]:
     path = output.with_name(f".{output.name}.progress.db")
+    with explaining_writes("--out", output):
+        output.parent.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         try:
             database = stack.enter_context(closing(sqlite3.connect(path, timeout=0)))

@@ -1,20 +1,24 @@
 """Messages, metrics, images and skipped examples of a run. Only the main process writes or prints."""
 
+import glob
 import json
 import math
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from fnmatch import fnmatch
-from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from samestep.utils.csv_output import csv_text
 from samestep.utils.errors import BadExample
-from samestep.utils.files import replacing_file, sync, write_if_changed
-from samestep.utils.outputs import RUN_FILES, claim_run_files
+from samestep.utils.files import sync
+from samestep.utils.outputs import RUN_FILES, claim_run_files, replacing_run_file, write_run_file
+from samestep.utils.outputs.board import Board
 from samestep.utils.overlaps import Overlap
+from samestep.utils.redaction import redacted
+from samestep.utils.terminal import harmless
 
 if TYPE_CHECKING:
     from accelerate import Accelerator
@@ -39,17 +43,18 @@ class Logger:
         self.overlaps: list[Overlap] = []  # for results.json and the model card
         # Writes that must wait until the run is accepted as the folder's own.
         self.once_accepted: list[Callable[[], None]] = []
+        self.spares_scored_files = False  # under --test_only in a run's folder
         self._warnings: set[str] = set()
         self._unwritten: list[str] = []
-        self._board: Any = None
+        self._board: Board | None = None
 
     def log_messages(self, *messages: object) -> None:
         if not self.is_main:
             return
         from tqdm import tqdm
 
-        text = " ".join(map(str, messages))
-        tqdm.write(text)
+        text = harmless(redacted(" ".join(map(str, messages))))
+        tqdm.write(harmless(text, sys.stdout))
         sys.stdout.flush()
         self._unwritten.append(text + "\n")
         if self._board is not None:
@@ -77,8 +82,8 @@ class Logger:
         """For the trackers alone: timings stay out of metrics.jsonl, so that equal runs give equal files."""
         if self.is_main:
             self.open()
-            for name, value in values.items():
-                self._board.add_scalar(name, value, step)
+            assert self._board is not None
+            self._board.add_scalars(values, step)
             for tracker in self.accelerator.trackers:
                 if tracker.name in self.with_step_metric:
                     tracker.log({**values, "step": step})
@@ -89,21 +94,23 @@ class Logger:
         """Write `pictures/NAME.png`, replacing the last one. TensorBoard keeps them all, by step."""
         if not self.is_main:
             return
-        claim_run_files(self.folder, [each for each in RUN_FILES if fnmatch(f"pictures/{name}.png", each)])
-        (path := self.folder / "pictures" / f"{name}.png").parent.mkdir(parents=True, exist_ok=True)
-        with replacing_file(path) as temporary:
+        file = self._spared(f"pictures/{name}.png")
+        claim_run_files(self.folder, [each for each in RUN_FILES if fnmatch(file, each)])
+        with replacing_run_file(self.folder, file) as temporary:
             image.save(temporary, compress_level=1)
-        if self._board is not None:
-            summary: Any = import_module("tensorboard.compat.proto.summary_pb2").Summary
-            # The file's own bytes, where `add_image` would compress the image again.
-            encoded = summary.Image(height=image.height, width=image.width, encoded_image_string=path.read_bytes())
-            self._board.file_writer.add_summary(summary(value=[summary.Value(tag=name, image=encoded)]), self.step)
+            if self._board is not None:
+                self._board.add_png(name, temporary.read_bytes(), image.size, self.step)
 
     def log_table(self, name: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         """Write `NAME.csv`, replacing the last one."""
         if self.is_main:
-            claim_run_files(self.folder, [f"{name}.csv"])
-            write_if_changed(self.folder / f"{name}.csv", csv_text(header, rows))
+            file = self._spared(f"{name}.csv")
+            claim_run_files(self.folder, [glob.escape(file)])
+            write_run_file(self.folder, file, csv_text(header, rows))
+
+    def log_file(self, name: str, text: str) -> None:
+        if self.is_main:
+            write_run_file(self.folder, self._spared(name), text)
 
     def note_skipped(self, skipped: Iterable[BadExample]) -> None:
         """For skipped.csv."""
@@ -120,19 +127,16 @@ class Logger:
         """Start writing. TensorBoard forgets what an earlier attempt logged after `resumed_step`."""
         if not self.is_main or (self._board is not None and resumed_step is None):
             return
-        from torch.utils.tensorboard import SummaryWriter
-
         self.close()
         claim_run_files(self.folder, ["metrics.jsonl"])
         purge_step = None if resumed_step is None else resumed_step + 1
-        self._board = SummaryWriter(str(self.folder / "tensorboard"), purge_step=purge_step, flush_secs=30)
+        self._board = Board(self.folder / "tensorboard", purge_step)
         self._write_messages()
 
     def flush(self) -> int:
         """Put everything logged so far on the disk, and return the length of metrics.jsonl."""
         metrics = self.folder / "metrics.jsonl"
         if self._board is not None:
-            self._board.flush()
             self.write_skipped()
         if not metrics.exists():
             return 0
@@ -143,6 +147,12 @@ class Logger:
         if self._board is not None:
             self._board.close()
             self._board = None
+
+    def _spared(self, file: str) -> str:
+        """Such as test_only_ranks.csv, where test_ranks.csv is the run's own."""
+        if self.spares_scored_files and "_only_" not in file and (self.folder / file).exists():
+            return re.sub(r"\b(val|test)_", r"\1_only_", file, count=1)
+        return file
 
     def _write_messages(self) -> None:
         with (self.folder / "train.log").open("a", encoding="utf-8", errors="backslashreplace") as file:

@@ -10,9 +10,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
-from samestep.utils.errors import RunError, UserError
+from samestep.utils.errors import RunError, UserError, is_disk_full
 from samestep.utils.memory import explain_out_of_memory, is_out_of_memory
 from samestep.utils.options.parsing import parse_options
+from samestep.utils.redaction import redacted
+from samestep.utils.terminal import say
 
 T = TypeVar("T")
 # Read when torch is imported. Huge pages make a large tensor's first touch several times cheaper.
@@ -37,20 +39,22 @@ def run_script(
             args = parse_options(options, sys.argv[1:] if argv is None else argv, prog)
         with explaining_errors(args):
             main(args)
+            sys.stdout.flush()
     except (UserError, RunError) as error:
-        _speak(str(error))
+        _speak(redacted(str(error)))
+        _drop_unwritable_output()
         raise SystemExit(error.status) from None
     except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
+        say("Interrupted.", file=sys.stderr)
         raise SystemExit(130) from None
     except BrokenPipeError:
         # The reader, such as `head`, has all that it wants. Python would otherwise complain as it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _drop_output()
         raise SystemExit(141) from None
     except RuntimeError as error:
         if "RANK" not in os.environ or not any(sign in str(error) for sign in _PEER_GONE):
             raise
-        print(f"Process {os.environ['RANK']} stops because another one ended; see that one's error.", file=sys.stderr)
+        say(f"Process {os.environ['RANK']} stops because another one ended; see that one's error.", file=sys.stderr)
         raise SystemExit(1) from None
 
 
@@ -59,7 +63,15 @@ def explaining_errors(args: Any) -> Iterator[None]:
     """Raises known errors as `UserError` or `RunError`. `args` are the command's options, or their class."""
     try:
         yield
-    except (MemoryError, OSError, RuntimeError, ValueError) as error:
+    except (UserError, RunError):
+        raise
+    except Exception as error:
+        if is_disk_full(error):
+            place = getattr(error, "filename", None) or "A file"
+            raise RunError(
+                f"{place} could not be written: the disk is full or a size limit was reached. Free some space, then "
+                "run the same command."
+            ) from None
         if message := _explained(error, args):
             raise UserError(message) from None
         if "RANK" in os.environ and any(sign in str(error) for sign in _TIMED_OUT):
@@ -90,6 +102,18 @@ def _explained(error: Exception, args: Any) -> str | None:
     return None
 
 
+def _drop_output() -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _drop_unwritable_output() -> None:
+    """Standard output may be a file on the full disk, and Python would complain of it as it exits."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        _drop_output()
+
+
 def _speak(message: str) -> None:
     """When several processes of a machine fail, one says why, and the launcher ends the others while they pause."""
     is_first = int(os.environ.get("LOCAL_RANK", "0")) == 0
@@ -105,4 +129,4 @@ def _speak(message: str) -> None:
             pass
     if not is_first:
         time.sleep(3)
-    print(f"error: {message}", file=sys.stderr, flush=True)
+    say(f"error: {message}", file=sys.stderr, flush=True)

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
+from samestep.utils.terminal import harmless
+
 _GAP, _LINE = 6, 14
 
 
@@ -20,6 +22,11 @@ def font_folder() -> Path:
 @cache
 def label_font(size: int = 11) -> ImageFont.FreeTypeFont:
     return ImageFont.truetype(font_folder() / "DejaVuSans.ttf", size)
+
+
+def literal(text: str) -> str:
+    """For a label in matplotlib, which reads what lies between dollar signs as a formula."""
+    return harmless(text).replace("$", r"\$")
 
 
 def wrap(text: str, width: int, max_lines: int) -> list[str]:

@@ -19,8 +19,8 @@ from samestep.engine.protocols import Exports, implements, stays_sharded
 from samestep.engine.weights.deferred import Deferred, replace_values
 from samestep.engine.weights.files import write_tensors
 from samestep.engine.weights.precision import exported_state
-from samestep.utils.files import replacing_folder
 from samestep.utils.logger import json_numbers
+from samestep.utils.outputs.models import replacing_model
 
 
 def export_model(backend: Backend, folder: Path, step: int, metrics: dict[str, float], run: State) -> None:
@@ -31,7 +31,7 @@ def export_model(backend: Backend, folder: Path, step: int, metrics: dict[str, f
         state = {name: unsharded(each) for name, each in module.state_dict().items()} if is_sharded(module) else None
 
         def write() -> None:
-            with replacing_folder(folder) as temporary:
+            with replacing_model(folder) as temporary:
                 if state is None and implements(module, Exports):
                     _load_unless_it_stays_sharded(cast(nn.Module, module))
                     module.export(temporary)

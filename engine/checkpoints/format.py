@@ -17,6 +17,7 @@ from samestep.engine.checkpoints.shards import join_shards, read_shards
 from samestep.engine.checkpoints.state import State
 from samestep.utils.errors import UserError
 from samestep.utils.files import checksum
+from samestep.utils.yaml_files import load_yaml
 
 FORMAT = 3
 CONFIG = "config.yaml"
@@ -38,7 +39,7 @@ def stored_options(run_folder: Path) -> dict[str, Any]:
     """What config.yaml holds, or nothing if it has been deleted."""
     path = run_folder / CONFIG
     try:
-        return dict(yaml.safe_load(path.read_bytes())) if path.exists() else {}
+        return dict(load_yaml(path.read_bytes(), path)) if path.exists() else {}
     except (yaml.YAMLError, TypeError, ValueError):
         raise UserError(f"{path} is damaged. Restore it, or delete it and give all of the run's options.") from None
 

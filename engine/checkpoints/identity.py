@@ -13,6 +13,7 @@ from samestep.engine.digests import describe_values
 from samestep.utils.errors import UserError
 from samestep.utils.files import checksum
 from samestep.utils.options import ModelOptions, TrainOptions, rules_of
+from samestep.utils.redaction import redacted_options
 from samestep.utils.saved import any_model
 
 _WEIGHT_FILES = (".safetensors", ".bin", ".pt", ".pth")
@@ -20,7 +21,7 @@ _WEIGHT_FILES = (".safetensors", ".bin", ".pt", ".pth")
 
 def describe_run(args: TrainOptions, train: LoaderSpec, validation: Sequence[LoaderSpec]) -> dict[str, Any]:
     """The checkpointer adds what only it knows: the frozen weights, the optimizers and the schedulers."""
-    options, rules = asdict(args), rules_of(args)
+    options, rules = redacted_options(asdict(args)), rules_of(args)
     sources = {"training": train} | {f"validation{f' {n}' * (n > 1)}": each for n, each in enumerate(validation, 1)}
     identity = {
         "fixed": {name: value for name, value in options.items() if rules[name].resume == "fixed"},
@@ -72,7 +73,8 @@ def accept_other_examples(state: State, now: dict[str, Any], args: TrainOptions)
     has_our_readers = bool(args.train_data or args.demo)
     if stored is None or not has_our_readers:
         return False
-    if any(stored.get(name) != list(getattr(args, name)) for name in ("train_data", "val_data")):
+    sources = {"train_data": args.train_data, "val_data": args.val_data}
+    if any(redacted_options(stored.get(name)) != redacted_options(each) for name, each in sources.items()):
         return False
     if stored.get("val_fraction") not in (None, args.val_fraction):
         return False
@@ -92,6 +94,7 @@ def _differing(saved: dict[str, Any], now: dict[str, Any], *names: str) -> list[
 
 
 def _changed_options(saved: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    saved = redacted_options(saved)  # a stored run may hold a URL in full
     return [f"--{name} was {saved[name]} and is now {now[name]}" for name in _differing(saved, now, *now)]
 
 

@@ -12,22 +12,40 @@ from samestep.utils.errors import UserError
 from samestep.utils.logger import Logger
 from samestep.utils.options import TrainOptions, rules_of
 from samestep.utils.options.values import from_python
+from samestep.utils.redaction import is_redacted, redacted_options
 
 # The options of each pair say one thing in two ways, so whoever gives one replaces both.
 _ALTERNATIVES = (("max_epoch", "max_steps"), ("warm_lr_iters", "warm_lr_epochs"), ("criterion", "criterion_direction"))
 
 
 def plain_options(args: TrainOptions) -> dict[str, Any]:
-    """As config.yaml holds them."""
-    return dict(json.loads(json.dumps(asdict(args), default=str)))
+    """As config.yaml holds them, without the secrets of URLs."""
+    return dict(redacted_options(_as_json(args)))
 
 
 def keep_stored_options(args: TrainOptions) -> list[str]:
     """Give each option that the command leaves out its stored value. Returns the flags that this has changed."""
-    if not args.resumes or args.test_only:
-        return []
+    flags = _keep(args) if args.resumes and not args.test_only else []
+    _check_urls(args)
+    return flags
+
+
+def _as_json(args: TrainOptions) -> dict[str, Any]:
+    return dict(json.loads(json.dumps(asdict(args), default=str)))
+
+
+def _check_urls(args: TrainOptions) -> None:
+    for name, value in _as_json(args).items():
+        if url := next(filter(is_redacted, value if isinstance(value, list) else [value]), None):
+            raise UserError(
+                f"--{name} {url} is not the whole URL: a run does not store its password or signature. "
+                f"Give --{name} again on the command line. A renewed signature continues the same run."
+            )
+
+
+def _keep(args: TrainOptions) -> list[str]:
     folder = Path(args.checkpoint_dir).expanduser()
-    stored, before = stored_options(folder), plain_options(args)
+    stored, before = stored_options(folder), _as_json(args)
     if not stored:
         return []
     checkpoint = max(folder.glob("checkpoints/step-*"), default=folder)
@@ -47,7 +65,7 @@ def keep_stored_options(args: TrainOptions) -> list[str]:
         args.resolve_with(kept, given)
     except UserError as error:
         raise UserError(f"{error} (The run in {folder} keeps the options in its {CONFIG}.)") from None
-    return [f"--{name} {value}" for name, value in plain_options(args).items() if value != before[name]]
+    return [f"--{name} {redacted_options(value)}" for name, value in _as_json(args).items() if value != before[name]]
 
 
 def report_kept_options(flags: list[str], logger: Logger) -> None:

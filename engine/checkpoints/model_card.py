@@ -6,6 +6,7 @@ path or a URL it has only the last part.
 
 import json
 import re
+import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
@@ -15,7 +16,7 @@ import yaml
 
 from samestep.engine.checkpoints.state import State
 from samestep.utils.errors import UserError
-from samestep.utils.files import read_json
+from samestep.utils.files import link_or_copy, read_json
 from samestep.utils.named_sets import name_and_source
 from samestep.utils.options import LoggingOptions, TrainOptions
 from samestep.utils.saved import MODEL_CONFIG
@@ -24,6 +25,7 @@ _BASES = ("pretrained_weights", "model", "image_model", "text_model")
 # An extended run has had several lengths, and the launcher may set the precision in the option's place.
 _UNSHOWN = (*_BASES, "max_epoch", "max_steps", "mixed_precision")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w-]*(\.\d[\w.-]*)?(@[\w./-]+)?")
+_LOCAL_PATH = re.compile(r"[/~]|\.\.?/|\w:\\|\w+://")
 _PATH_OPTION = re.compile(r"(^|_)(model|weights|labels|data|root|dir|folder|file|path|tokenizer)$")
 
 
@@ -96,8 +98,41 @@ def upload(args: LoggingOptions, model: Path) -> str:
     name, api = create_repository(args), HfApi()
     with _explained(args, f"The model is saved in {model}, and the same command tries the upload again."):
         message = "Upload a model trained with samestep"
-        api.upload_folder(repo_id=name, folder_path=model, commit_message=message, delete_patterns=_OF_A_MODEL)
+        with _without_local_paths(model) as folder:
+            api.upload_folder(repo_id=name, folder_path=folder, commit_message=message, delete_patterns=_OF_A_MODEL)
     return f"{api.endpoint}/{name}"
+
+
+@contextmanager
+def _without_local_paths(model: Path) -> Iterator[Path]:
+    """`model`, or a stand-in for it. An adapter finds a local base model by its path, which only this machine needs."""
+    files = [path for path in model.rglob("*") if path.is_file()]
+    changed = {path: text for path in files if path.name.endswith("config.json") and (text := _public_config(path))}
+    if not changed:
+        yield model
+        return
+    with tempfile.TemporaryDirectory(prefix=".upload-", dir=model.parent) as name:
+        for path in files:
+            target = name / path.relative_to(model)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            if path in changed:
+                target.write_text(changed[path], encoding="utf-8")
+            else:
+                link_or_copy(path.resolve(), target)
+        yield Path(name)
+
+
+def _public_config(path: Path) -> str | None:
+    """The file with only the last part of each local path, or None if it has none."""
+
+    def public(value: Any, key: str = "") -> Any:
+        if isinstance(value, dict):
+            return {name: public(each, name) for name, each in value.items()}
+        is_local = isinstance(value, str) and _PATH_OPTION.search(key) and _LOCAL_PATH.match(value)
+        return _last_part(value) if is_local else value
+
+    config = read_json(path)
+    return None if public(config) == config else json.dumps(public(config), indent=2) + "\n"
 
 
 @contextmanager
@@ -128,7 +163,7 @@ def _public_source(word: str) -> str:
 def _shown(name: str, value: Any) -> str:
     if isinstance(value, list):
         return " ".join(_shown(name, each) for each in value)
-    if isinstance(value, str) and (_PATH_OPTION.search(name) or re.match(r"[/~]|\.\.?/|\w:\\|\w+://", value)):
+    if isinstance(value, str) and (_PATH_OPTION.search(name) or _LOCAL_PATH.match(value)):
         return _last_part(value)
     return json.dumps(value, ensure_ascii=False).strip('"')
 

@@ -15,11 +15,11 @@ from samestep.engine.checkpoints.migrations import read_state
 from samestep.engine.checkpoints.shards import shards_of
 from samestep.engine.checkpoints.state import State
 from samestep.utils.errors import UserError
-from samestep.utils.files import read_json, recover_folder, replacing_folder, sync
+from samestep.utils.files import link_or_copy, read_json, recover_folder, replacing_folder, sync
 from samestep.utils.logger import Logger
 from samestep.utils.named_sets import without_names
 from samestep.utils.options import TrainOptions
-from samestep.utils.outputs import HELD_OUT, RUN_FILES, check_outputs, claim_run_files
+from samestep.utils.outputs import HELD_OUT, RUN_FILES, check_outputs, check_run_files, delete_run_file, free_place
 
 SCORES, RESULTS, BEST_HISTORY = "scores.json", "results.json", "best_history"
 _MODEL_FILES = (WEIGHTS, EXTRA_STATE, AVERAGE, *(shards_of(Path(name)).name for name in (WEIGHTS, AVERAGE)))
@@ -28,11 +28,11 @@ _LOCK_SECONDS = 1  # a killed run's loader workers may hold its lock for a momen
 
 
 def claim(folder: Path, args: TrainOptions) -> bool:
-    """Mark and lock the folder, unless an input or a foreign file is in the way. Says if this call locked it."""
+    """Lock the folder, unless an input or a foreign file is in the way. Says if this call locked it."""
     scored = without_names(*args.val_data, *args.test_data)
     inputs: list[Any] = [*args.train_data, *scored, *filter(None, [pretrained_path(args)])]
     check_outputs("--checkpoint_dir", [path for pattern in RUN_FILES for path in folder.glob(pattern)], inputs)
-    claim_run_files(folder, RUN_FILES)
+    check_run_files(folder, RUN_FILES)
     return lock(folder)
 
 
@@ -167,7 +167,7 @@ def rewind(logger: Logger, state: State, is_asked: bool) -> None:
     has_later_best = (model_step(folder / "best") or 0) > state.step
     keeps_best = has_later_best and not is_asked and state.best_step and not best_weights(folder, state.best_step)
     set_aside(logger, state.step, models=not keeps_best)
-    (logger.folder / RESULTS).unlink(missing_ok=True)
+    delete_run_file(folder, RESULTS)
     metrics = logger.folder / "metrics.jsonl"
     if metrics.exists() and metrics.stat().st_size > state.log_bytes:
         os.truncate(metrics, state.log_bytes)
@@ -179,16 +179,9 @@ def keep_best_weights(folder: Path, step: int) -> None:
     with replacing_folder(checkpoint_path(folder, step, BEST_HISTORY)) as kept:
         for path in filter(Path.exists, (checkpoint / name for name in (*_MODEL_FILES, MANIFEST))):
             if path.is_dir():
-                shutil.copytree(path, kept / path.name, copy_function=_link_or_copy)
+                shutil.copytree(path, kept / path.name, copy_function=link_or_copy)
             else:
-                _link_or_copy(path, kept / path.name)
-
-
-def _link_or_copy(source: str | Path, target: str | Path) -> None:
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copy(source, target)
+                link_or_copy(path, kept / path.name)
 
 
 def best_weights(folder: Path, step: int) -> Path | None:
@@ -207,6 +200,17 @@ def prune(folder: Path, keep: int, state: State) -> bool:
     unwanted = [path for step, path in checkpoints.items() if step not in (*wanted, *sound)]
     unwanted += [path for step, path in list_checkpoints(folder, BEST_HISTORY).items() if step not in bests]
     for path in unwanted:
+        _set_aside_additions(folder, path)
         # Renamed first, so that a kill cannot leave half a checkpoint under an intact one's name.
         shutil.rmtree(path.rename(path.with_name(f".{path.name}.tmp")))
     return not wanted.issuperset(sound)
+
+
+def _set_aside_additions(folder: Path, checkpoint: Path) -> None:
+    """What a user has put in a checkpoint outlives it."""
+    sealed = {name.partition("/")[0] for name in read_json(checkpoint / MANIFEST).get("files", ())}
+    if added := [path for path in checkpoint.iterdir() if sealed and path.name not in (*sealed, MANIFEST)]:
+        aside = free_place(folder, checkpoint.name)
+        aside.mkdir(parents=True)
+        for path in added:
+            path.rename(aside / path.name)

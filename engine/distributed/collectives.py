@@ -1,6 +1,5 @@
 """What the processes tell each other."""
 
-import errno
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
@@ -9,11 +8,10 @@ import torch
 import torch.distributed as dist
 from accelerate import Accelerator
 from accelerate.utils import gather_object
-from safetensors import SafetensorError
 from torch import Tensor
 
 from samestep.engine.devices import has_float64
-from samestep.utils.errors import RunError, UserError
+from samestep.utils.errors import RunError, UserError, is_disk_full
 
 T = TypeVar("T")
 
@@ -57,7 +55,7 @@ def failing_together(accelerator: Accelerator, doing: str) -> Iterator[None]:
         yield
     except (UserError, RunError) as error:
         failure = error
-    except (OSError, SafetensorError, RuntimeError) as error:
+    except Exception as error:
         failure = disk_failure(error, doing)
         if failure is None:
             raise
@@ -81,15 +79,7 @@ def on_main(accelerator: Accelerator, action: Callable[[], T], doing: str) -> T:
 def disk_failure(error: Exception, doing: str) -> RunError | None:
     """safetensors and torch.save each wrap the system's error in one of their own."""
     text = str(error).partition("\n")[0]
-    signs = (
-        "No space left",
-        "File too large",
-        "quota exceeded",
-        "file write failed",
-        "unexpected pos",
-        "iostream error",
-    )
-    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or any(sign in text for sign in signs):
+    if is_disk_full(error):
         cause, fix = f"the disk is full or a size limit was reached ({text})", "Free some space"
     elif isinstance(error, OSError):
         cause, fix = text, "Fix that"

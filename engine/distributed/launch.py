@@ -13,7 +13,6 @@ from weakref import WeakSet
 import psutil
 import torch
 import torch.distributed as dist
-import yaml
 from accelerate import Accelerator, DistributedDataParallelKwargs, DistributedType, InitProcessGroupKwargs, PartialState
 from accelerate.commands.config.config_args import default_config_file
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
@@ -25,6 +24,7 @@ from samestep.engine.distributed.collectives import all_gather_objects
 from samestep.utils.cores import usable_cores
 from samestep.utils.errors import UserError, require
 from samestep.utils.options import LoggingOptions, SpeedOptions, TrainOptions
+from samestep.utils.yaml_files import load_yaml
 
 # The others wait while the first process checks a large data set. `limit_waiting` then shortens this.
 _PATIENCE = InitProcessGroupKwargs(timeout=timedelta(hours=6))
@@ -162,7 +162,7 @@ def _launcher_precision() -> str | None:
     if passed != "no" or not launcher_command() or _launcher_flag("mixed_precision"):
         return passed
     file = Path(_launcher_flag("config_file") or default_config_file)
-    settings = yaml.safe_load(file.read_bytes()) if file.is_file() else {}
+    settings = load_yaml(file.read_bytes(), file) if file.is_file() else {}
     return None if settings.get("mixed_precision") is None else passed
 
 

@@ -1,13 +1,15 @@
 """What a run says and writes about itself as it starts, at each step, and as it ends."""
 
 import json
+import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from samestep.engine.checkpoints.format import CONFIG
+from samestep.engine.checkpoints.format import CONFIG, stored_options
 from samestep.engine.checkpoints.kept_options import plain_options
 from samestep.engine.checkpoints.run_folder import RESULTS
 from samestep.engine.checkpoints.state import State
@@ -18,17 +20,28 @@ from samestep.engine.distributed.launch import precision_in_use
 from samestep.engine.modules import batch_norms
 from samestep.engine.randomness.seeding import derive_seed
 from samestep.engine.weights.precision import count_parameters
-from samestep.utils.files import write_if_changed
+from samestep.utils.errors import UserError
 from samestep.utils.logger import Logger, json_numbers
 from samestep.utils.options import TrainOptions
+from samestep.utils.outputs import RUN_FILES, claim_run_files, write_run_file
+from samestep.utils.redaction import redacted
 
 
 def write_config(args: TrainOptions, folder: Path) -> dict[str, Any]:
     """Returns the options as config.yaml has them."""
     options = plain_options(args) | {"start_epoch": None}
     del options["config"]
-    write_if_changed(folder / CONFIG, yaml.safe_dump(options, sort_keys=False, allow_unicode=True))
+    claim_run_files(folder, RUN_FILES)
+    # To change a value there is to change the option, so only a file with comments or the like is worth setting aside.
+    with suppress(UserError, OSError, UnicodeError):
+        if (before := (folder / CONFIG).read_text(encoding="utf-8")) == _as_yaml(stored_options(folder)):
+            write_run_file(folder, CONFIG, before)
+    write_run_file(folder, CONFIG, _as_yaml(options))
     return options
+
+
+def _as_yaml(options: dict[str, Any]) -> str:
+    return yaml.safe_dump(options, sort_keys=False, allow_unicode=True)
 
 
 def start_logs(args: TrainOptions, state: State, logger: Logger) -> None:
@@ -40,7 +53,9 @@ def start_logs(args: TrainOptions, state: State, logger: Logger) -> None:
     logger.write_skipped()
     if accelerator.log_with and not accelerator.trackers:
         name = f"{derive_seed(str(folder.resolve()), json.dumps(state.identity['fixed'])):x}"
-        wandb = {"id": name, "resume": "allow", "name": folder.name, "dir": str(folder)}
+        wandb: dict[str, Any] = {"id": name, "resume": "allow", "name": folder.name, "dir": str(folder)}
+        if any(redacted(word) != word for word in sys.argv):  # W&B's metadata has the command line
+            wandb["settings"] = {"x_disable_meta": True}
         accelerator.init_trackers("samestep", options, {"wandb": wandb})
         for tracker in accelerator.trackers:
             if tracker.name == "wandb":  # whose own step cannot go back, as a resumed run's does
@@ -78,4 +93,4 @@ def write_results(state: State, best: Mapping[str, Any], logger: Logger) -> None
     results |= {f"val/{name}": value for name, value in best.get("metrics", {}).items()}
     results |= {f"start/{name}": value for name, value in json_numbers(state.start_metrics).items()}
     path, text = logger.folder / RESULTS, json.dumps(results, indent=1) + "\n"
-    on_main(logger.accelerator, lambda: write_if_changed(path, text), f"write {path}")
+    on_main(logger.accelerator, lambda: write_run_file(logger.folder, RESULTS, text), f"write {path}")

@@ -24,6 +24,7 @@ from numpy.typing import NDArray
 from samestep.readers.io.paths import CACHE_SUFFIX, walk
 from samestep.utils.errors import UserError
 from samestep.utils.files import checksum, read_json
+from samestep.utils.terminal import say
 
 Make = Callable[[Path], bool | None]
 
@@ -200,4 +201,4 @@ def _temporary_root() -> Path:
 
 @cache
 def _warn_once(message: str) -> None:
-    print(f"warning: {message}", file=sys.stderr)
+    say(f"warning: {message}", file=sys.stderr)

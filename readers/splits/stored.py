@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from samestep.utils.files import replacing_file
-from samestep.utils.outputs import HELD_OUT, claim_run_files
+from samestep.utils.outputs import HELD_OUT, claim_run_files, delete_run_file, write_run_file
 
 Mask = NDArray[np.bool_]
 
@@ -39,13 +38,11 @@ class StoredHoldOuts:
         """For the main process, once the run has been accepted as the folder's own."""
         claim_run_files(self._path.parent, [HELD_OUT])
         if not self._chosen:
-            self._path.unlink(missing_ok=True)
+            delete_run_file(self._path.parent, HELD_OUT)
             return
         content = io.BytesIO()
         np.savez(content, **self._chosen)
-        if not self._path.exists() or self._path.read_bytes() != content.getvalue():
-            with replacing_file(self._path) as temporary:
-                temporary.write_bytes(content.getvalue())
+        write_run_file(self._path.parent, HELD_OUT, content.getvalue())
 
     def _recall(self, name: str, ids: NDArray[np.uint64]) -> Mask | None:
         if name not in self._stored:

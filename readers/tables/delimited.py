@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
+from samestep.utils.csv_output import unguarded
 from samestep.utils.decoding import MAX_LINE
 
 DELIMITERS = ("\t", ";", ",", "|")  # on a tie, the one that is rarer in text wins
@@ -37,7 +38,8 @@ def split_rows(lines: Iterable[str], delimiter: str) -> Iterator[tuple[int, list
         if cells is None:
             yield number, None
         elif any(cells := [cell.strip() for cell in cells]):
-            yield number, cells
+            may_be_guarded = "'" in line or '"' in line  # a quoted cell may go on in other lines
+            yield number, list(map(unguarded, cells)) if may_be_guarded else cells
 
 
 def _split_quoted(

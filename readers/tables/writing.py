@@ -3,7 +3,6 @@
 import base64
 import csv
 import datetime
-import glob
 import json
 import math
 import re
@@ -23,25 +22,23 @@ from samestep.readers.tables.table import (
     distinct_names,
     json_column,
 )
-from samestep.utils.csv_output import safe_cell
+from samestep.utils.csv_output import as_it_was, safe_cell
 from samestep.utils.errors import UserError
-from samestep.utils.files import replacing_file
-from samestep.utils.outputs import AnyPath, check_outputs, claim_folder
+from samestep.utils.outputs import AnyPath, check_replaceable
 
 _ROWS_IN_A_GROUP = 1024  # a row may hold an image
 _SIGNED_NUMBER = re.compile(r"[+-][\d.,]+(?:[eE][+-]?\d+)?%?")
 
 
-def claim_table(flag: str, path: Path, command: str, inputs: Iterable[AnyPath]) -> None:
+def check_table(flag: str, path: Path, command: str, inputs: Iterable[AnyPath]) -> None:
     """Call it before the work. It refuses an unknown format, an input, and a file that `command` did not write."""
     if path.suffix.lower() not in TABLE_SUFFIXES or path.is_dir():
         raise UserError(f"{flag} {path} does not name a table. Name a file that ends in .csv, .jsonl or .parquet.")
-    check_outputs(flag, [path], inputs)
-    claim_folder(flag, path.parent, command, [glob.escape(path.name)])
+    check_replaceable(flag, command, [path], inputs)
 
 
 def write_table(path: Path, added: pa.Table, source: OpenTable | None = None) -> list[str]:
-    """Write each row of `source` with the same row of `added`, in the format that the suffix names, or nothing at all.
+    """Write each row of `source` with the same row of `added`, in the format that the suffix names.
 
     A malformed row of `source` keeps its place, with empty cells. Its columns are never replaced: a new one of the
     same name is numbered, as in `answer (2)`. Returns the new columns' names.
@@ -55,16 +52,12 @@ def write_table(path: Path, added: pa.Table, source: OpenTable | None = None) ->
     new = (cells for batch in added.to_batches(_ROWS_IN_A_GROUP) for cells in batch.to_pylist())
     pairs = zip(own, new, strict=True)
     suffix = path.suffix.lower()
-    try:
-        with replacing_file(path) as temporary:
-            if suffix in PARQUET_SUFFIXES:
-                _write_parquet(temporary, source, own, added)
-            elif suffix in JSON_SUFFIXES:
-                _write_json(temporary, (old | more for old, more in pairs), as_list=suffix == ".json")
-            else:
-                _write_delimited(temporary, source.columns, names, pairs, "," if suffix == ".csv" else "\t")
-    except OSError as error:
-        raise UserError(f"{path} cannot be written: {error.strerror or error}. Name another file.") from None
+    if suffix in PARQUET_SUFFIXES:
+        _write_parquet(path, source, own, added)
+    elif suffix in JSON_SUFFIXES:
+        _write_json(path, (old | more for old, more in pairs), as_list=suffix == ".json")
+    else:
+        _write_delimited(path, source, names, pairs, "," if suffix == ".csv" else "\t")
     return names
 
 
@@ -105,18 +98,19 @@ def _write_json(path: Path, rows: Iterator[Cells], as_list: bool) -> None:
 
 
 def _write_delimited(
-    path: Path, own_names: list[str], new_names: list[str], pairs: Iterable[tuple[Cells, Cells]], delimiter: str
+    path: Path, source: OpenTable, new_names: list[str], pairs: Iterable[tuple[Cells, Cells]], delimiter: str
 ) -> None:
-    """The source's cells stay as they are. New text is kept from running as a spreadsheet's formula."""
+    """Text is kept from running as a spreadsheet's formula. A delimited source's cells stay as that file has them."""
 
     def guarded(value: Any) -> Any:
         return value if isinstance(value, str) and _SIGNED_NUMBER.fullmatch(value) else safe_cell(value)
 
+    kept = as_it_was if source.delimiter else guarded
     with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
         writer = csv.writer(file, delimiter=delimiter)
-        writer.writerow([*own_names, *map(guarded, new_names)])
+        writer.writerow([*map(guarded, source.columns), *map(guarded, new_names)])
         for own, new in pairs:
-            cells = map(json_value, [*map(own.get, own_names), *map(guarded, new.values())])
+            cells = map(json_value, [*(kept(own.get(name)) for name in source.columns), *map(guarded, new.values())])
             writer.writerow(
                 json.dumps(cell, ensure_ascii=False) if isinstance(cell, dict | list) else cell for cell in cells
             )

@@ -8,6 +8,7 @@ from importlib import import_module
 from samestep import __version__
 from samestep.utils.errors import UserError
 from samestep.utils.script import run_script
+from samestep.utils.terminal import say
 
 # Each training script, and the folder under tasks/ that inspects its data.
 TASKS = {
@@ -52,10 +53,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     command, *rest = list(sys.argv[1:] if argv is None else argv) or ["--help"]
     needs_task = command in ("train", "inspect")
     if command == "--version":
-        print(f"samestep {__version__}")
+        say(f"samestep {__version__}")
         return
     if command in ("-h", "--help") or (needs_task and rest[:1] in (["-h"], ["--help"])):
-        print(usage())
+        say(usage())
         return
     try:
         check_choice("command", command, list(COMMANDS))
@@ -68,7 +69,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             module = f"samestep.train.{task}" if command == "train" else f"samestep.tasks.{TASKS[task]}.inspection"
             prog = f"{prog} {task}"
     except UserError as error:
-        print(f"error: {error}", file=sys.stderr)
+        say(f"error: {error}", file=sys.stderr)
         raise SystemExit(2) from None
     script = import_module(module)
     # pretrain and finetune share a module, and differ in whether the recordings need classes.

@@ -16,6 +16,7 @@ from samestep.readers.image_text.schema.cells import text_in
 from samestep.readers.images.checks import check_images
 from samestep.readers.images.files import ImageRef, as_shown, open_image
 from samestep.utils.errors import BadExample, UserError
+from samestep.utils.terminal import say
 
 Picture = Image | ImageRef | str | os.PathLike[str]
 T = TypeVar("T")
@@ -45,7 +46,7 @@ def readable_images(paths: Sequence[Path]) -> tuple[list[Path], list[int]]:
     if not usable:
         raise bad[0] if bad else UserError("There are no images there. Name image files, or a folder of them.")
     for each in bad:
-        print(f"warning: left out {each}", file=sys.stderr)
+        say(f"warning: left out {each}", file=sys.stderr)
     return usable, ids
 
 

@@ -3,7 +3,6 @@
 Nothing here imports torch, so it answers at once.
 """
 
-import glob
 import json
 import os
 import sys
@@ -24,12 +23,12 @@ from samestep.readers.image_text.reader import load_splits
 from samestep.readers.image_text.schema.rows import Example
 from samestep.readers.io.cache import cache_root
 from samestep.readers.splits.policy import Splits, T
-from samestep.utils.errors import BadExample, UserError
-from samestep.utils.files import replacing_file
-from samestep.utils.named_sets import without_names
+from samestep.utils.errors import BadExample, RunError, UserError
 from samestep.utils.options import TextOptions, TrainOptions, option
-from samestep.utils.outputs import check_outputs, claim_folder
+from samestep.utils.outputs import check_outputs, check_replaceable, replacing_output
+from samestep.utils.redaction import redacted
 from samestep.utils.sheets import contact_sheet
+from samestep.utils.terminal import harmless
 
 Training = TypeVar("Training", bound=TrainOptions)
 Cell = tuple[Image | None, str]
@@ -145,8 +144,7 @@ def printed(text: str) -> str:
 
 def say(text: str, to_stderr: bool = False) -> None:
     stream = sys.stderr if to_stderr else sys.stdout
-    encoding = stream.encoding or "utf-8"
-    print(printed(text).encode(encoding, "backslashreplace").decode(encoding), file=stream)
+    stream.write(harmless(printed(redacted(text)), stream) + "\n")
 
 
 def spread(values: Iterable[float]) -> str:
@@ -173,27 +171,23 @@ def _sheet_path(args: InspectOptions, images: Iterable[str]) -> Path:
     target = Path(args.sheet).expanduser() if args.sheet else cache_root() / "inspect" / "sheet.png"
     if target.suffix.lower() not in (".png", ".jpg", ".jpeg"):
         raise UserError(f"--sheet {target} must end in .png or .jpg.")
-    if args.sheet or not args.jsonl:
+    if args.sheet:
+        check_replaceable("--sheet", "inspect", [target], images)
+    elif not args.jsonl:
         check_outputs("--sheet", [target], images)
-        # Among the data, the sheet is marked, so that it is never read as an example and replaces no photo left out.
-        sources = [
-            Path(each).expanduser().resolve() for each in (*args.path, *without_names(*args.val_data, *args.test_data))
-        ]
-        if any(target.resolve().is_relative_to(each.parent if each.is_file() else each) for each in sources):
-            claim_folder("--sheet", target.parent, "inspect", [glob.escape(target.name)])
     return target
 
 
 def _save_sheet(cells: Sequence[Cell], target: Path, required: bool) -> str:
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with replacing_file(target) as temporary:
+        if not required:
+            target.unlink(missing_ok=True)  # the cache's own
+        with replacing_output("--sheet", "inspect", target) as temporary:
             contact_sheet(cells).save(temporary, compress_level=1)
-    except OSError as error:
-        message = f"The contact sheet cannot be written: {error}. Name another place with --sheet."
+    except (OSError, UserError, RunError) as error:
         if required:
-            raise UserError(message) from None
-        return message
+            raise
+        return f"The contact sheet cannot be written: {error}"
     return f"Contact sheet: {target}"
 
 

@@ -21,6 +21,7 @@ from samestep.tasks.common.pretrained import model_digest
 from samestep.tasks.contrastive.inference import ImageEmbedder, Modality, embed_texts, usable_entries
 from samestep.tasks.contrastive.model import ContrastiveModel
 from samestep.utils.errors import UserError
+from samestep.utils.terminal import say
 
 EMBEDDING, IMAGE_FILE = "embedding", "embedded_file"
 _MODEL_KEY = b"samestep_model"
@@ -73,12 +74,12 @@ def embed_rows(
 def _announce(listings: Sequence[Listing], modality: Modality | None) -> Modality:
     chosen = modality or ("images" if all(each.image_column for each in listings) else "texts")
     for each in listings:
-        print(each.layout, file=sys.stderr)
+        say(each.layout, file=sys.stderr)
         if not (each.image_column if chosen == "images" else each.has_texts):
             raise UserError(f"There are no {chosen} in {each.layout}. Name their column with --{chosen[:-1]}_column.")
     has_both = all(each.image_column and each.has_texts for each in listings)
     other = f" --of {'texts' if chosen == 'images' else 'images'} embeds the others." if has_both else ""
-    print(f"Embedding the {chosen}.{other}", file=sys.stderr)
+    say(f"Embedding the {chosen}.{other}", file=sys.stderr)
     return chosen
 
 

@@ -20,6 +20,7 @@ from samestep.tasks.common.pretrained import model_digest
 from samestep.tasks.common.towers.embedding_cache import arithmetic
 from samestep.tasks.contrastive.model import ContrastiveModel
 from samestep.utils.errors import BadExample
+from samestep.utils.terminal import say
 
 Modality = Literal["images", "texts"]
 _IMAGES_IN_A_CHUNK = 256
@@ -84,6 +85,6 @@ def usable_entries(
             else:
                 usable.append((number, entry, image.id if image else None))
                 continue
-            print(f"warning: left out {fault}", file=sys.stderr)
+            say(f"warning: left out {fault}", file=sys.stderr)
         if usable:
             yield usable

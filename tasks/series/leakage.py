@@ -7,9 +7,9 @@ from typing import Any
 
 from samestep.readers.series.labels import group_by_path
 from samestep.readers.series.signal.recording import Recording
-from samestep.utils.files import read_json, write_if_changed
+from samestep.utils.files import read_json
 from samestep.utils.logger import Logger
-from samestep.utils.outputs import claim_run_files
+from samestep.utils.outputs import claim_run_files, write_run_file
 
 # It names local files, so it lies in the run folder, and not in a model that may be shared.
 RECORD = "trained_on.json"
@@ -38,7 +38,7 @@ def write_record(recordings: Iterable[Recording], source: Path | None, group: st
         own = {key for each in group_keys(list(recordings)) for key in each}
         claim_run_files(logger.folder, [RECORD])
         record = {"group": group, "ties": sorted(own | _keys_in(_read(source)))}
-        write_if_changed(logger.folder / RECORD, json.dumps(record) + "\n")
+        write_run_file(logger.folder, RECORD, json.dumps(record) + "\n")
 
 
 def seen_by(source: Path, recordings: Sequence[Recording], group: str | None) -> list[str] | None:

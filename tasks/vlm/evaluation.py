@@ -4,7 +4,6 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -26,9 +25,14 @@ from samestep.tasks.vlm.metrics.boxes import box_scores
 from samestep.tasks.vlm.metrics.json_answers import json_scores
 from samestep.tasks.vlm.metrics.text import score
 from samestep.tasks.vlm.objectives.outputs import VlmObjective
-from samestep.utils.files import write_if_changed
+from samestep.utils.logger import Logger
+from samestep.utils.named_sets import by_name
+from samestep.utils.options import TrainOptions
+from samestep.utils.outputs import check_run_files
+from samestep.utils.saved import saved_model
 from samestep.utils.sheets import contact_sheet
 
+_ANSWERS = "_answers.jsonl"
 _IMAGES_ON_SHEET = 12
 _SIDE, _SIDE_WITH_BOXES = 224, 384
 
@@ -86,7 +90,7 @@ def evaluate(evaluation: Any, model: _Model) -> dict[str, float]:
     if evaluation.is_main:
         evaluation.log_image("answers", _sheet(_spread(rows, _IMAGES_ON_SHEET), dataset))
         if testing:
-            _write_answers(Path(args.checkpoint_dir).expanduser() / "test_answers.jsonl", dataset, rows)
+            evaluation.logger.log_file(f"{evaluation.split}{_ANSWERS}", _answer_lines(dataset, rows))
     return scores
 
 
@@ -170,7 +174,14 @@ def _sheet(rows: list[Scored], dataset: AnswerDataset) -> Image.Image:
     return contact_sheet(cells, 4, side, 6)
 
 
-def _write_answers(path: Path, dataset: AnswerDataset, rows: list[Scored]) -> None:
+def check_answer_files(args: TrainOptions, logger: Logger) -> None:
+    """A user's file where a test's answers will go stops a new run at its start."""
+    splits = [f"test_{name}" if name else "test" for name in by_name(args.test_data)] or ["test"]
+    if not (args.resumes or saved_model(logger.folder)):
+        check_run_files(logger.folder, [split + _ANSWERS for split in splits])
+
+
+def _answer_lines(dataset: AnswerDataset, rows: list[Scored]) -> str:
     lines = []
     for row in rows:
         example = dataset.encoder.boxes.written(row.examples[0])
@@ -181,5 +192,4 @@ def _write_answers(path: Path, dataset: AnswerDataset, rows: list[Scored]) -> No
         if row.boxes is not None:
             line["boxes"] = [as_json(box, row.size) for box in row.boxes]
         lines.append(json.dumps(line, ensure_ascii=False) + "\n")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_if_changed(path, "".join(lines))
+    return "".join(lines)

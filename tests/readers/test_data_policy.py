@@ -16,7 +16,7 @@ from samestep.readers.mesh.files import write_mesh
 from samestep.readers.splits.policy import Splits
 from samestep.tasks.mesh.primitives import primitive
 from samestep.utils.errors import UserError
-from samestep.utils.outputs import claim_folder
+from samestep.utils.outputs import write_output
 from tests.readers.formats import load
 from tests.support.runs import logged
 
@@ -228,8 +228,8 @@ def test_only_the_overall_share_of_bad_examples_stops_a_run_that_resumes(folders
 
 
 def test_a_commands_outputs_are_data_only_where_their_folder_is_named():
-    claim_folder("--out", Path("d/samples"), "sample", ["item*"])
-    write_folders("mesh", {"d": [1], "d/samples": [2]})
+    write_folders("mesh", {"d": [1]})
+    write_output("--out", "remesh", Path("d/samples/item0.obj"), Path("d/item0.obj").read_text())
     assert list(walk(Path("d"))) == list(walk(Path("d/samples"))) == ["item0.obj"]
     assert matching("d/**/*.obj") == [Path("d/item0.obj")]
     assert matching("d/samples/*.obj") == [Path("d/samples/item0.obj")]

@@ -10,8 +10,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from samestep.readers.tables.table import open_table
-from samestep.readers.tables.writing import claim_table, write_table
+from samestep.readers.tables.writing import check_table, write_table
 from samestep.utils.errors import UserError
+from samestep.utils.outputs import replacing_output
 
 READERS = {
     "csv": lambda path: list(csv.DictReader(path.read_text().splitlines(keepends=True))),
@@ -74,10 +75,11 @@ def test_only_a_free_name_or_the_commands_own_table_is_claimed(tmp_path):
         (tmp_path / name).write_text("a\n1\n")
     for name, reason in {"in.csv": "is an input", "mine.csv": "did not write", "a.xlsx": "not name a table"}.items():
         with pytest.raises(UserError, match=reason):
-            claim_table("--out", tmp_path / name, "embed", [tmp_path / "in.csv"])
+            check_table("--out", tmp_path / name, "embed", [tmp_path / "in.csv"])
     for value in (1, 2):
-        claim_table("--out", tmp_path / "new" / "out.csv", "embed", [tmp_path / "in.csv"])
-        write_table(tmp_path / "new" / "out.csv", pa.table({"a": [value]}))
+        check_table("--out", tmp_path / "new" / "out.csv", "embed", [tmp_path / "in.csv"])
+        with replacing_output("--out", "embed", tmp_path / "new" / "out.csv") as temporary:
+            write_table(temporary, pa.table({"a": [value]}))
     assert (tmp_path / "new" / "out.csv").read_text() == "a\n2\n"
 
 

@@ -16,6 +16,7 @@ from tyro.constructors import PrimitiveConstructorSpec
 
 from samestep.utils.errors import UserError
 from samestep.utils.options.values import BOOLEANS, choices_of, item_count, item_kind, read_values
+from samestep.utils.terminal import say
 
 Member = tuple[str, Any, Any]  # a field, as `make_dataclass` takes it
 ALIASES = {"lr": "base_lr", "num_epochs": "max_epoch", "batchsize_per_gpu": "micro_batch_size"}
@@ -93,7 +94,7 @@ def _check_sources(flags: list[str], values: Mapping[str, Any]) -> None:
         if not values[name]:  # an unset shell variable would otherwise start the demo
             raise UserError(f"--{name} needs at least one path.")
         if flags.count(name) > 1:
-            print(f"warning: only the last --{name} counts. To combine sources, write --{name} A B.", file=sys.stderr)
+            say(f"warning: only the last --{name} counts. To combine sources, write --{name} A B.", file=sys.stderr)
 
 
 def _read(name: str, texts: list[str], kind: Any) -> Any:

@@ -14,6 +14,8 @@ from samestep.utils.errors import UserError
 from samestep.utils.options.flags import option_name, read_flags, suggestion
 from samestep.utils.options.training import TrainOptions
 from samestep.utils.options.values import from_python, is_optional, item_kind, read_values
+from samestep.utils.terminal import say
+from samestep.utils.yaml_files import MOST_REPEATED
 
 T = TypeVar("T")
 _MAX_BYTES = 1 << 20
@@ -97,7 +99,7 @@ def _entries(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
         place = f"{path}, line {mark.line + 1}" if mark else path
         raise UserError(f"{place} is not valid YAML: {cause}.{hint}") from None
     if root is None or root.tag.endswith(":null"):
-        print(f"warning: {path} sets no option.", file=sys.stderr)
+        say(f"warning: {path} sets no option.", file=sys.stderr)
         return []
     if not isinstance(root, yaml.MappingNode):
         raise UserError(f"{path} must hold lines such as 'batch_size: 64', with a space after each colon.")
@@ -112,6 +114,8 @@ def _texts(node: yaml.Node, kind: Any) -> list[str]:
     if not all(isinstance(item, yaml.ScalarNode) for item in items):
         raise ValueError(f"takes {'a plain list' if item_kind(kind) else 'one value'}; put quotes around a text")
     texts = [item.value for item in items]
+    if sum(map(len, texts)) > _MAX_BYTES + MOST_REPEATED:
+        raise ValueError(f"has aliases (*NAME) that repeat more than {MOST_REPEATED:,} characters, which is the limit")
     # `betas: 0.9, 0.98` and `betas: (0.9, 0.98)`
     if item_kind(kind) not in (None, str, Path) and isinstance(node, yaml.ScalarNode):
         return re.findall(r"[^\s,()]+", texts[0])

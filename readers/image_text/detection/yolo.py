@@ -17,6 +17,7 @@ from samestep.readers.io.paths import list_folder, printable, resolve_path, walk
 from samestep.readers.splits.names import SPLITS, split_name
 from samestep.utils.decoding import ascii_head, read_text
 from samestep.utils.errors import BadExample, UserError
+from samestep.utils.yaml_files import load_yaml
 
 YAML_SUFFIXES = (".yaml", ".yml")
 _NAME_FILES = ("classes.txt", "obj.names", "classes.names", "_darknet.labels")
@@ -33,8 +34,8 @@ def read_config(path: Path) -> dict[str, Any] | None:
     if not path.name.lower().endswith(YAML_SUFFIXES) or not _NAMES_KEY.search(ascii_head(path, -1)):
         return None
     try:
-        config = yaml.load(path.read_bytes(), yaml.BaseLoader)  # YAML is Unicode, whatever --encoding says
-    except (yaml.YAMLError, RecursionError) as error:
+        config = load_yaml(path.read_bytes(), path, yaml.BaseLoader)  # YAML is Unicode, whatever --encoding says
+    except yaml.YAMLError as error:
         raise UserError(f"{path} is not valid YAML ({' '.join(str(error).split())}). Fix that line.") from None
     return config if isinstance(config, dict) and "names" in config else None
 

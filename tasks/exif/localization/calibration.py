@@ -23,6 +23,7 @@ from samestep.utils.errors import BadExample, UserError
 from samestep.utils.files import write_if_changed
 from samestep.utils.logger import Logger
 from samestep.utils.saved import find_model
+from samestep.utils.terminal import say
 
 _FILE = "calibration.json"
 _HELD_OUT = "held out from training"
@@ -95,7 +96,7 @@ def calibrate_on(finder: Finder, cases: Sequence[Case], source: str, rate: float
     for bad in unusable:
         warn(bad)
     replaced = f", in place of the one on {len(earlier.scores):,} photos ({earlier.source})" if earlier else ""
-    print(f"Calibrated {made.describe()}.\nSaved in {_file_of(finder)}{replaced}.")
+    say(f"Calibrated {made.describe()}.\nSaved in {_file_of(finder)}{replaced}.")
     return made
 
 
@@ -103,7 +104,7 @@ def saved_calibration(finder: Finder, name: str, rate: float | None) -> Calibrat
     """That of the model `name`, for another `rate` if one is given. Says which it is, or why there is none."""
     if found := find_calibration(finder):
         found = replace(found, false_alarm_rate=rate or found.false_alarm_rate)
-        print(f"Calibrated {found.describe()}.", file=sys.stderr)
+        say(f"Calibrated {found.describe()}.", file=sys.stderr)
         return found
     saved = [each.settings for each in _read(finder)]
     others = [
@@ -113,7 +114,7 @@ def saved_calibration(finder: Finder, name: str, rate: float | None) -> Calibrat
     advice = "Add --calibrate FOLDER, with untouched photos."
     if rate:
         raise UserError(f"{cause}, so --false_alarm_rate cannot be kept. {advice}")
-    print(f"{cause}, so a region is marked in nearly every photo. {advice}", file=sys.stderr)
+    say(f"{cause}, so a region is marked in nearly every photo. {advice}", file=sys.stderr)
     return None
 
 
@@ -122,7 +123,7 @@ def find_calibration(finder: Finder) -> Calibration | None:
 
 
 def warn(message: object) -> None:
-    print(f"warning: {message}", file=sys.stderr)
+    say(f"warning: {message}", file=sys.stderr)
 
 
 def _measure(finder: Finder, photos: Sequence[Path], rate: float, source: str) -> tuple[Calibration, list[BadExample]]:

@@ -1,6 +1,5 @@
 """What `samestep splice` writes and prints: each photo's heat map, mask and score, and the scores of the set."""
 
-import glob
 import hashlib
 import json
 from dataclasses import asdict, astuple, fields, replace
@@ -17,8 +16,8 @@ from samestep.tasks.exif.localization.overlay import overlay
 from samestep.tasks.exif.metrics import PhotoScores, score_photo, summarise
 from samestep.utils.csv_output import csv_text
 from samestep.utils.errors import BadExample, UserError
-from samestep.utils.files import replacing_file, write_if_changed
-from samestep.utils.outputs import check_outputs, claim_folder
+from samestep.utils.outputs import check_replaceable, replacing_output, write_output
+from samestep.utils.terminal import say
 
 _COLUMNS = ("photo", "stem", *(each.name for each in fields(PhotoScores)))
 _LABELS = {
@@ -43,8 +42,7 @@ def examine_all(
     stems = _stems(cases)
     names = [*(stem + suffix for stem in stems for suffix in _SUFFIXES), *_SUMMARIES]
     files = [path for case in cases for path in (case.photo, case.mask) if path]
-    check_outputs("--out", [out / name for name in names], [*inputs, *files])
-    claim_folder("--out", out, "splice", list(map(glob.escape, names)))
+    check_replaceable("--out", "splice", [out / name for name in names], [*inputs, *files])
 
     scored, rows, skipped, uncovered = [], [], [], 0
     try:
@@ -58,7 +56,7 @@ def examine_all(
                 skipped.append((bad.file, bad.row, bad.reason))
                 continue
             verdict = {None: "", True: "  region marked", False: "  nothing found"}[scores.found]
-            print(f"{scores.score:.4f}  {case.photo}{verdict}", flush=True)
+            say(f"{scores.score:.4f}  {case.photo}{verdict}", flush=True)
             scored.append(scores)
             rows.append((str(case.photo), stem, *astuple(scores)))
             uncovered += bool(calibration and not calibration.covers(longer_side))
@@ -66,9 +64,9 @@ def examine_all(
         results = {"photos": len(scored), "skipped": len(skipped), **metrics}
         if calibration:
             results |= {"found": sum(bool(each.found) for each in scored), "threshold": calibration.threshold}
-        write_if_changed(out / "scores.csv", csv_text(_COLUMNS, rows))
-        write_if_changed(out / "skipped.csv", csv_text(("file", "row", "reason"), skipped))
-        write_if_changed(out / "results.json", json.dumps(results, indent=2) + "\n")
+        write_output("--out", "splice", out / "scores.csv", csv_text(_COLUMNS, rows))
+        write_output("--out", "splice", out / "skipped.csv", csv_text(("file", "row", "reason"), skipped))
+        write_output("--out", "splice", out / "results.json", json.dumps(results, indent=2) + "\n")
     except BrokenPipeError:
         raise
     except OSError as error:
@@ -83,9 +81,9 @@ def examine_all(
         )
     for name, label in _LABELS.items():
         if name in metrics:
-            print(f"{label}: {metrics[name]:.4f}")
+            say(f"{label}: {metrics[name]:.4f}")
     left_out = f" ({len(skipped):,} more left out; see skipped.csv)" if skipped else ""
-    print(f"Results for {len(scored):,} of the photos are in {out}{left_out}. A heat map is a lead, not proof.")
+    say(f"Results for {len(scored):,} of the photos are in {out}{left_out}. A heat map is a lead, not proof.")
 
 
 def _examine(
@@ -103,15 +101,15 @@ def _examine(
     mask = np.zeros((height, width), bool) if found is False else finding.mask()
     # Only the weighted localiser's score is a heat, with a place on the colour bar.
     on_bar = calibration.threshold if calibration and finder.settings.localiser == "weighted" else None
-    with replacing_file(Path(f"{stem}.npy")) as path:
+    with replacing_output("--out", "splice", Path(f"{stem}.npy")) as path:
         np.save(path, heat_map)
-    with replacing_file(Path(f"{stem}.mask.png")) as path:
+    with replacing_output("--out", "splice", Path(f"{stem}.mask.png")) as path:
         Image.fromarray(mask).convert("L").save(path)
-    with replacing_file(Path(f"{stem}.overlay.jpg")) as path:
+    with replacing_output("--out", "splice", Path(f"{stem}.overlay.jpg")) as path:
         overlay(pixels, heat_map, mask, on_bar).save(path, quality=90)
     record = {"photo": str(case.photo), "score": score, "found": found, "samestep": version}
     record |= _provenance(case.photo, score, finder, calibration)
-    write_if_changed(Path(f"{stem}.score.json"), json.dumps(record) + "\n")
+    write_output("--out", "splice", Path(f"{stem}.score.json"), json.dumps(record) + "\n")
     del pixels
     scores = PhotoScores(score, case.spliced) if truth is None else score_photo(score, heat_map, truth, mask)
     return replace(scores, found=found), max(height, width)

@@ -30,7 +30,7 @@ from samestep.utils.files import checksum, read_json, write_if_changed
 from samestep.utils.logger import Logger
 from samestep.utils.options import rules_of
 from samestep.utils.options.parsing import parse_options
-from samestep.utils.outputs import check_outputs, claim_run_files
+from samestep.utils.outputs import check_outputs, claim_run_files, delete_run_file
 from samestep.utils.saved import WEIGHTS
 
 Options = TypeVar("Options", bound=SeriesOptions)
@@ -153,7 +153,7 @@ def _set_aside(logger: Logger) -> None:
         shutil.move(folder / FOLDS, aside)
         logger.log_messages(f"Set the folds aside in {aside}.")
     run_folder.set_aside(logger, 0)
-    (folder / run_folder.RESULTS).unlink(missing_ok=True)
+    delete_run_file(folder, run_folder.RESULTS)
 
 
 def _describe(args: FoldOptions, part: WindowSplits) -> dict[str, str]:

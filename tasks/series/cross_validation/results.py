@@ -17,8 +17,9 @@ from samestep.tasks.series.evaluation.metrics import Predictions
 from samestep.tasks.series.evaluation.scoring import OUTPUTS, draw_errors, report_groups
 from samestep.tasks.series.options import FoldOptions
 from samestep.tasks.series.splits import classes_of
-from samestep.utils.files import read_json, write_if_changed
+from samestep.utils.files import read_json
 from samestep.utils.logger import Logger, json_numbers
+from samestep.utils.outputs import write_run_file
 from samestep.utils.saved import find_model
 
 
@@ -51,7 +52,7 @@ def _report(args: FoldOptions, folds: Sequence[Fold], logger: Logger) -> None:
         if not has_model:
             write_config(args, logger.folder)
             logger.write_skipped()
-        write_if_changed(path, json.dumps(results, indent=1) + "\n")
+        write_run_file(logger.folder, RESULTS, json.dumps(results, indent=1) + "\n")
     logger.log_messages(_summary(args, found, {name: len(each) for name, each in values.items()}, logger))
     if leak:
         logger.warn(leak)

@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from samestep.readers.series.signal.recording import Array
+from samestep.utils import sheets
 
 if TYPE_CHECKING:  # matplotlib is slow to load, and only a run's last evaluation draws
     from matplotlib.axes import Axes
@@ -34,8 +35,7 @@ def as_image(figure: "Figure") -> Image.Image:
 
 
 def literal(name: str, length: int = 24) -> str:
-    """matplotlib reads what lies between dollar signs as a formula."""
-    return name[:length].replace("$", r"\$")
+    return sheets.literal(name[:length])
 
 
 def draw_signal(axes: "Axes", times: Array, lines: Sequence[Array], channels: Sequence[str]) -> None:

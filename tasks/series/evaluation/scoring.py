@@ -12,9 +12,8 @@ from samestep.tasks.series.data import WindowDataset
 from samestep.tasks.series.evaluation.metrics import CLASS_SCORES, Predictions
 from samestep.tasks.series.evaluation.plots import bars_image, confusion_image, scatter_image
 from samestep.tasks.series.options import FoldOptions
-from samestep.utils.files import replacing_file
 from samestep.utils.logger import Logger
-from samestep.utils.outputs import claim_run_files
+from samestep.utils.outputs import claim_run_files, replacing_run_file
 
 OUTPUTS = "test_outputs.npy"  # with --folds, which pools them
 _SIDES = ("encoder_accuracy", "fixed_accuracy")
@@ -87,5 +86,5 @@ def _report(predictions: Predictions, evaluation: Evaluation) -> None:
         report_groups(predictions, logger, f"{split}_only" if args.test_only else split)
     if split == "test" and isinstance(args, FoldOptions) and args.folds and not args.test_only:
         claim_run_files(logger.folder, [OUTPUTS])
-        with replacing_file(logger.folder / OUTPUTS) as temporary:
+        with replacing_run_file(logger.folder, OUTPUTS) as temporary:
             np.save(temporary, predictions.outputs)

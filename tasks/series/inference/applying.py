@@ -22,6 +22,7 @@ from samestep.tasks.series.data import WindowDataset
 from samestep.tasks.series.evaluation.metrics import by_recording
 from samestep.tasks.series.signals import moments
 from samestep.utils.errors import UserError
+from samestep.utils.terminal import say
 
 Function = Callable[[Tensor, Tensor], Tensor]  # from values and lengths to a row for each window
 Per = Literal["recording", "window"]
@@ -72,7 +73,7 @@ def read_windows(config: ModelConfig, paths: Sequence[str], options: NewDataOpti
         cause = f"a window has {longest:,} samples, and none in training had over {config.bank_length:,}"
         warnings.append(f"warning: {cause}. Set --window.")
     for line in (*found.notes, *warnings, *(f"left out: {problem}" for problem in found.skipped)):
-        print(line, file=sys.stderr)
+        say(line, file=sys.stderr)
     return windows
 
 

@@ -26,6 +26,7 @@ from samestep.tasks.vlm.generation.confidence import confident_boxes
 from samestep.tasks.vlm.generation.decoding import Generates, Sampling, generate_answers, prompt_for
 from samestep.utils.errors import BadExample, UserError
 from samestep.utils.journal import Journal
+from samestep.utils.terminal import harmless
 
 _BATCHES_SORTED_TOGETHER = 16  # so that a batch's prompts are of like length, and little is padding
 _MOST_WARNINGS = 20
@@ -64,7 +65,7 @@ class Answering:
             raise UserError(f"{questions.columns.file} has changed meanwhile. Run again: the answers so far are kept.")
         source = questions.open()
         added = self._columns(source.columns)
-        with self.journal.finishing() as staged:
+        with self.journal.finishing("caption") as staged:
             names = write_table(staged, added, source)
         if self.unasked:
             _say(f"Rows without a question: {self.unasked:,}. They were asked {self.model.prompting.prompt!r}.")
@@ -172,4 +173,4 @@ def _last_size(example: Example) -> tuple[int, int]:
 
 
 def _say(message: str) -> None:
-    tqdm.write(message, file=sys.stderr)
+    tqdm.write(harmless(message, sys.stderr), file=sys.stderr)

@@ -12,7 +12,7 @@ import transformers as hf
 from samestep.cli import main
 from samestep.tasks.vlm.generation import decoding
 from samestep.tasks.vlm.generation.decoding import Sampling
-from samestep.utils.journal import Journal
+from samestep.utils.outputs.ledger import Ledger
 from tests.cases.vlm_families import save_qwen2_5_vl, save_qwen3_vl
 from tests.cases.vlm_models import picture
 from tests.support.commands import refusal
@@ -193,23 +193,22 @@ def test_neither_the_batch_size_nor_an_interruption_changes_an_answer(asked, fla
 
 
 def test_a_kill_while_the_table_is_put_in_place_loses_nothing(monkeypatch, asked):
-    append = Journal._write
+    add = Ledger.add
 
-    def killed(journal, **entry):
-        append(journal, **entry)
-        if "wrote" in entry:
-            raise Killed
+    def killed(*arguments):
+        add(*arguments)
+        raise Killed
 
     caption("a.jsonl")
     with monkeypatch.context() as patch:
-        patch.setattr(Journal, "_write", killed)
+        patch.setattr(Ledger, "add", killed)
         with pytest.raises(Killed):
             caption("a.jsonl --temperature 2")
     greedy = read()
     caption("a.jsonl --temperature 2")
     assert read() != greedy
     assert asked == [7, 7]
-    assert not list(Path().glob(".*new*"))
+    assert not list(Path().glob(".*.tmp*"))
 
 
 def test_another_model_or_other_settings_are_noticed(asked, capsys, folders):
