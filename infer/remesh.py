@@ -61,7 +61,7 @@ def main(args: Options) -> None:
     warnings: list[str] = []
     paths = list_shapes([path.expanduser() for path in args.files], warnings)
     for warning in warnings:
-        print(f"warning: {warning}", file=sys.stderr)
+        say(f"warning: {warning}", file=sys.stderr)
     stems = _stems(paths)
     names = [stem + suffix for stem in stems for suffix in _SUFFIXES]
     inputs = [*paths, *(buffer for path in paths for buffer in buffer_files(path))]
