@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -25,6 +26,8 @@ from samestep.engine.run.callbacks import Callback
 from samestep.engine.run.namespace import resolve_options
 from samestep.engine.run.opening import open_run
 from samestep.engine.run.running import Run, close_run, remaining_steps
+from samestep.engine.scoring import ComputeMetrics, score
+from samestep.engine.traits import traits_of
 from samestep.utils.logger import Logger
 
 
@@ -38,13 +41,14 @@ def do_train(
     logger: Logger,
     scheduler: Any = None,
     callbacks: Callback | Sequence[Callback] = (),
+    compute_metrics: ComputeMetrics | None = None,
 ) -> dict[str, float]:
     """Train, or resume the run that the logger's folder holds, and return the best model's validation metrics.
 
     `dataloaders` is `{"train": loader, "test": [loader, ...]}`; the second are for validation, and a dict of them
     by name is scored as `val/NAME/...`. `optimizer` and `scheduler` may be lists, and anything may be prepared or
     not. `best_val_metrics` holds any score to beat, and is updated in place. Each of `callbacks` gets an `Event`
-    after a step, an evaluation and a checkpoint.
+    after a step, an evaluation and a checkpoint. `compute_metrics` gets all predictions and labels of a validation.
     """
     best = {} if best_val_metrics is None else best_val_metrics
     opened = open_run(args, model, accelerator, optimizer, dataloaders, best, logger, scheduler, callbacks)
@@ -59,8 +63,8 @@ def do_train(
             try:
                 with run.backend.unsharded_model(on_device=True) as module:
                     for each in run.validation.sets:
-                        split, check = each.split, run.stop_request.check
-                        found = do_eval(each.args, module, accelerator, each.source, logger, split, run.is_over, check)
+                        details = each.split, run.is_over, run.stop_request.check, compute_metrics
+                        found = do_eval(each.args, module, accelerator, each.source, logger, *details)
                         metrics |= each.labelled(found)
             except Interrupted:
                 stop(run)
@@ -206,11 +210,14 @@ def do_eval(
     split: str = "val",
     is_last: bool = True,
     between_batches: Callable[[], None] | None = None,
+    compute_metrics: ComputeMetrics | None = None,
 ) -> dict[str, float]:
     """The model's metrics over the loader's examples, each counted once. Equal on all processes."""
     source = dataloader if isinstance(dataloader, LoaderSpec) else LoaderSpec(dataloader, accelerator.num_processes)
     module = unwrap(accelerator, model)
     options = resolve_options(args, source, accelerator, logger)
+    source.keeps_size = bool(traits_of(module).mixes)
     with ready_to_evaluate(module, accelerator):
         accelerator = Alone(accelerator) if options.bitwise else accelerator
-        return Evaluation(options, source, accelerator, logger, split, is_last, between_batches).run(module)
+        evaluation = Evaluation(options, source, accelerator, logger, split, is_last, between_batches)
+        return evaluation.run(module, partial(score, evaluation, module, compute_metrics))

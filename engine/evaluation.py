@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -14,13 +14,13 @@ from torch import Tensor, nn
 from samestep.engine.data.loading import StepBatch, load_steps
 from samestep.engine.data.order import UNCUT, LoaderSpec, Position
 from samestep.engine.data.workers import asked_workers
-from samestep.engine.distributed.backends import is_sharded
 from samestep.engine.distributed.collectives import all_gather_objects, all_reduce, wide_float
 from samestep.engine.distributed.on_demand import wait_for_all_ranks
 from samestep.engine.modules import evaluation_mode
-from samestep.engine.plans import counts_of
-from samestep.engine.protocols import Evaluates, implements, losses_of
+from samestep.engine.protocols import is_verified
+from samestep.engine.randomness.generators import seed_held
 from samestep.engine.randomness.seeding import borrowed_globals, seed_globals
+from samestep.engine.randomness.step import StepRandomness
 from samestep.utils.errors import BadExample, UserError
 from samestep.utils.logger import Logger
 from samestep.utils.options import TrainOptions
@@ -45,6 +45,7 @@ class Evaluation:
     split: str = "val"
     is_last: bool = True  # the run's last evaluation, or a test: the time for costly metrics
     between_batches: Callable[[], None] | None = None
+    randomness: StepRandomness | None = field(default=None, init=False)
     _numbers: list[int] = field(default_factory=list)
     _skipped: list[BadExample] = field(default_factory=list)
 
@@ -57,7 +58,7 @@ class Evaluation:
         return bool(self.accelerator.is_main_process)
 
     def __iter__(self) -> Iterator[Any]:
-        return (batch for batch, size in self._batches() if size)
+        return (batch for batch, _, size in self.micro_batches() if size)
 
     def wait(self) -> None:
         """Before a collective of the model's own, if it `stays_sharded`. `gather` and `sum` do this themselves."""
@@ -78,11 +79,22 @@ class Evaluation:
     def log_image(self, name: str, image: "Image") -> None:
         self.logger.log_image(f"{self.split}_{name}", image)
 
-    def run(self, module: nn.Module) -> dict[str, float]:
+    def run(self, module: nn.Module, score: Callable[[], Mapping[str, float]]) -> dict[str, float]:
+        """`score` makes the metrics by iterating over this. The noise that a model draws is the same every time."""
         device = self.accelerator.device
-        with evaluation_mode(module), borrowed_globals(device), torch.no_grad(), self.accelerator.autocast():
-            seed_globals(self.args.seed, "evaluation", device=device)
-            metrics = module.evaluate(self) if implements(module, Evaluates) else self._means(module)
+        with ExitStack() as stack:
+            for context in (
+                evaluation_mode(module),
+                borrowed_globals(device),
+                torch.no_grad(),
+                self.accelerator.autocast(),
+            ):
+                stack.enter_context(context)
+            if not is_verified(module):
+                self.randomness = StepRandomness(self.args.with_values(native_dropout=False), module, self.logger)
+                stack.enter_context(self.randomness.in_place())
+            self._seed()
+            metrics = score()
         self.wait()
         skipped = all_gather_objects(self.accelerator, self._skipped)
         self.logger.note_skipped(each for part in skipped for each in part)
@@ -90,7 +102,7 @@ class Evaluation:
 
     def _load(self) -> Iterator[StepBatch]:
         args, processes = self.args, self.accelerator.num_processes
-        share = math.ceil(args.batch_size / processes)
+        share = args.batch_size if self.source.keeps_size else math.ceil(args.batch_size / processes)
         size = min(share, _UNSEARCHED if args.micro_batch_size == "auto" else int(args.micro_batch_size or share))
         per_process, size = (self.source.batch_size or 1, UNCUT) if self.source.makes_batches else (size, size)
         steps = self.source.steps(args.seed, per_process * processes, Position(), training=False)
@@ -98,37 +110,25 @@ class Evaluation:
         with closing(load_steps(self.source, steps, self.accelerator, args.seed, size, workers)) as loader:
             yield from loader
 
-    def _batches(self) -> Iterator[tuple[Any, int]]:
+    def micro_batches(self) -> Iterator[tuple[Any, Any, int]]:
+        """Each on the device and on the host, with its number of examples. That is 0 for a dummy batch."""
         self._numbers, self._skipped = [], []
         for loaded in self._load():
             self._skipped += loaded.skipped
-            for batch, numbers in zip(loaded.on_device, loaded.numbers, strict=False):
+            for index, (batch, numbers) in enumerate(zip(loaded.on_device, loaded.numbers, strict=False)):
                 if self.between_batches is not None:
                     self.between_batches()
+                if self.randomness is not None:
+                    self.randomness.begin_evaluation_batch(loaded, index)
                 self._numbers += numbers
-                yield batch, len(numbers)
+                yield batch, loaded.batches[index], len(numbers)
             self.wait()  # loading the next may take a collective
+        if self.randomness is not None:
+            self._seed()  # for what a model draws afterwards, such as samples
 
-    def _means(self, module: nn.Module) -> dict[str, float]:
-        """Losses are weighted as in training, and any other scalar that the model returns by its examples."""
-        sums: dict[str, Tensor] = {}
-        lockstep, terms = is_sharded(module), ["loss"]
-        for batch, size in self._batches():
-            if size or lockstep:
-                outputs = module(batch)
-                losses, counts = losses_of(outputs), counts_of(module, batch, size)
-                terms = list(counts)
-                for name, value in (_scalars(outputs) | losses).items():
-                    count = counts.get(name, counts[terms[0]]) if name in losses else size
-                    weight = torch.as_tensor(count, device=value.device)
-                    weight = weight.to(wide_float(value.device))
-                    weighted = torch.where(weight > 0, value * weight, 0)  # a mean over nothing is NaN
-                    sums[name] = sums.get(name, 0) + torch.stack([weighted, weight])
-        parts = all_gather_objects(self.accelerator, {name: pair.cpu() for name, pair in sums.items()})
-        totals = {name: torch.stack([p[name] for p in parts if name in p]).sum(0) for part in parts for name in part}
-        means = {name: float(total / weight) for name, (total, weight) in totals.items()}
-        terms = [name for part in all_gather_objects(self.accelerator, terms) for name in part if name != "loss"]
-        return means | ({"loss": sum(means[name] for name in dict.fromkeys(terms) if totals[name][1])} if terms else {})
+    def _seed(self) -> None:
+        seed_globals(self.args.seed, "evaluation", device=self.accelerator.device)
+        seed_held(self.randomness.generators if self.randomness else [], self.args.seed, "evaluation")
 
 
 def for_evaluation(args: TrainOptions, trained_size: int, processes: int) -> TrainOptions:
@@ -146,8 +146,3 @@ def named_loaders(given: Any) -> list[tuple[str, Any]]:
     if wrong := [name for name, _ in pairs if not re.fullmatch(r"[\w.-]*", str(name))]:
         raise UserError(f"'{wrong[0]}' cannot name a data set. Use letters, digits, '_', '-' and '.'.")
     return [(str(name), loader) for name, loader in pairs if loader is not None]
-
-
-def _scalars(outputs: Mapping[str, Any]) -> dict[str, Tensor]:
-    found = {name: torch.as_tensor(value) for name, value in outputs.items() if isinstance(value, Tensor | float)}
-    return {name: value for name, value in found.items() if value.ndim == 0 and value.is_floating_point()}

@@ -25,6 +25,9 @@ from samestep.engine.engine import do_eval
 from samestep.engine.evaluation import for_evaluation, named_loaders
 from samestep.engine.protocols import stays_sharded
 from samestep.engine.reporting.progress import format_metrics
+from samestep.engine.run.agreeing import handed_out
+from samestep.engine.scoring import ComputeMetrics
+from samestep.engine.traits import set_traits, traits_of
 from samestep.engine.weights.deferred import Deferred
 from samestep.engine.weights.placement import deferring_weights, off_device
 from samestep.utils.errors import UserError
@@ -49,6 +52,7 @@ def starting_model(args: TrainOptions) -> Path | None:
     if args.test_only and not args.test_ckpt and (trained := any_model(args.checkpoint_dir)):
         return trained
     if args.pretrained_weights:
+        handed_out.add(args.pretrained_weights)
         return _model_at(args.pretrained_weights)
     if args.test_only and not args.test_ckpt and not getattr(args, "model", None):
         raise UserError(f"--test_only found no model in {args.checkpoint_dir}. Name one with --test_ckpt.")
@@ -63,6 +67,7 @@ def do_test(
     logger: Logger,
     load: Callable[[Path], nn.Module],
     val: Any = None,
+    compute_metrics: ComputeMetrics | None = None,
 ) -> dict[str, Any]:
     """End a script: score the test data once, write results.json, and say where things are.
 
@@ -75,11 +80,11 @@ def do_test(
     check_names("--test_data", args.test_data, tests)
     path, results = folder / RESULTS, on_main(accelerator, lambda: read_json(folder / RESULTS), f"read {folder}")
     if args.test_only:
-        path, results = _test_only(args, model, tests, val, results, logger)
+        path, results = _test_only(args, model, tests, val, results, logger, compute_metrics)
     elif tests:
         if stored := on_main(accelerator, lambda: run_folder.stored_micro_batch(folder), f"read {folder}"):
             args = for_evaluation(args, *stored)
-        results = _final_test(args, model, load, tests, results, logger)
+        results = _final_test(args, model, load, tests, results, logger, compute_metrics)
     _summarise(results, path, logger, trained=not args.test_only)
     for tracker in accelerator.trackers:
         tracker.finish()
@@ -98,6 +103,7 @@ def _final_test(
     sets: Sets,
     results: dict[str, Any],
     logger: Logger,
+    compute_metrics: ComputeMetrics | None,
 ) -> dict[str, Any]:
     accelerator, folder = logger.accelerator, logger.folder
     chosen = next(each for each in (folder / "best", folder / "model") if each.exists())
@@ -108,7 +114,8 @@ def _final_test(
     with off_device(trained, accelerator.device):
         with deferring_weights(args) if stays_sharded(trained) else nullcontext():
             tested = load(chosen)
-        scores = _score(args, tested, sets, logger, "test")
+        set_traits(tested, traits_of(trained))
+        scores = _score(args, tested, sets, logger, "test", compute_metrics)
         del tested
         gc.collect()  # a model refers to itself through its hooks
     accelerator.log(scores, step=results.get("step"))
@@ -119,7 +126,13 @@ def _final_test(
 
 
 def _test_only(
-    args: TrainOptions, model: nn.Module, test: Sets, val: Any, results: dict[str, Any], logger: Logger
+    args: TrainOptions,
+    model: nn.Module,
+    test: Sets,
+    val: Any,
+    results: dict[str, Any],
+    logger: Logger,
+    compute_metrics: ComputeMetrics | None,
 ) -> tuple[Path, dict[str, Any]]:
     """No score of a run is replaced. One that was never tested gets these; else they go to test_only.json."""
     folder = logger.folder
@@ -136,7 +149,7 @@ def _test_only(
     record["file"] = RESULTS if completes_run or not holds_run else "test_only.json"
     on_main(logger.accelerator, lambda: check_run_files(folder, [record["file"], _HISTORY]), f"claim {folder}")
 
-    scores = _score(args, _with_tested_weights(args, model), sets, logger, split)
+    scores = _score(args, _with_tested_weights(args, model), sets, logger, split, compute_metrics)
     # results.json holds numbers only, as the programs that read it expect.
     named = {name: record[name] for name in (("step",) if record["file"] == RESULTS else ("step", "data", "model"))}
     results = (results if completes_run else named) | json_numbers(scores)
@@ -187,14 +200,18 @@ def _with_tested_weights(args: EvaluationOptions, model: nn.Module) -> nn.Module
     return model
 
 
-def _score(args: TrainOptions, model: nn.Module, sets: Sets, logger: Logger, split: str) -> dict[str, float]:
+def _score(
+    args: TrainOptions, model: nn.Module, sets: Sets, logger: Logger, split: str, compute_metrics: ComputeMetrics | None
+) -> dict[str, float]:
     for parameter in model.parameters():
         if isinstance(parameter, Deferred):
             parameter.requires_grad_(False)  # and so it is loaded in bf16 under bf16
     scores: dict[str, float] = {}
     for name, source in sets.items():
         place = [split, name] if name else [split]
-        metrics = do_eval(args, model, logger.accelerator, source, logger, "_".join(place))
+        metrics = do_eval(
+            args, model, logger.accelerator, source, logger, "_".join(place), compute_metrics=compute_metrics
+        )
         scores |= {"/".join([*place, metric]): value for metric, value in metrics.items()}
     return scores
 

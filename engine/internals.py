@@ -26,14 +26,36 @@ BatchNorm = _BatchNorm
 DispatchMode = TorchDispatchMode
 scoped_library = torch.library._scoped_library  # its kernels are removed again when the block ends
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+without_torch_function = torch._C.DisableTorchFunction
+GAMMA, DIRICHLET = torch._standard_gamma, torch._sample_dirichlet  # what torch.distributions draws them with
 lerp_all = torch._foreach_lerp_  # in a few kernels, however many tensors there are
 SAFETENSORS_DTYPES: dict[str, Any] = safetensors.torch._TYPES
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """With new containers."""
+    return tree_map_only(Tensor, function, value)
+
 
 # Accelerate
 
 
 def prepared_models(accelerator: Accelerator) -> list[Any]:
     return list(accelerator._models)
+
+
+@contextmanager
+def without_own_autocast(module: nn.Module) -> Iterator[None]:
+    """`prepare` wraps a model's forward in autocast, which no context around the call can turn off."""
+    attributes = vars(module)
+    wrapped = attributes.get("forward") if "_original_forward" in attributes else None
+    if wrapped is not None:
+        attributes["forward"] = attributes["_original_forward"]
+    try:
+        yield
+    finally:
+        if wrapped is not None:
+            attributes["forward"] = wrapped
 
 
 @contextmanager

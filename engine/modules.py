@@ -1,6 +1,6 @@
 """Things done to any model: finding its blocks, recomputing and compiling them, and minding BatchNorm."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -10,7 +10,13 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from samestep.engine import internals
-from samestep.engine.protocols import CheckpointsActivations, ChoosesCompileTargets, UsesHubKernels, implements
+from samestep.engine.protocols import (
+    CheckpointsActivations,
+    ChoosesCompileTargets,
+    UsesHubKernels,
+    implements,
+    is_verified,
+)
 from samestep.utils.errors import require
 from samestep.utils.options import SpeedOptions
 
@@ -126,6 +132,31 @@ def keeping_buffers_shared(module: nn.Module) -> Iterator[None]:
     for first, *others in holders.values():
         for layer, name in others:
             setattr(layer, name, getattr(*first))
+
+
+def start_training(module: nn.Module, optimized: Iterable[Tensor]) -> None:
+    """`module.train()`, but a frozen part or a BatchNorm that the user has put in evaluation mode stays in it."""
+    learning = {each for each in optimized if each.requires_grad}
+
+    def is_frozen(part: nn.Module) -> bool:
+        return learning.isdisjoint(part.parameters())
+
+    def in_evaluation_mode(parent: nn.Module) -> Iterator[nn.Module]:
+        for part in parent.children():
+            # `from_pretrained` leaves all of a model in evaluation mode, and that is nobody's choice.
+            is_chosen = parent.training and not part.training
+            has_statistics = any(isinstance(layer, internals.BatchNorm) for layer in part.modules())
+            would_change = parent is module and has_statistics and not part.training
+            is_frozen_part = is_frozen(part) and (is_chosen or would_change)
+            if is_frozen_part or (is_chosen and isinstance(part, internals.BatchNorm)):
+                yield part
+            else:
+                yield from in_evaluation_mode(part)
+
+    kept = [] if is_verified(module) else list(in_evaluation_mode(module))
+    module.train()
+    for part in kept:
+        part.eval()
 
 
 @contextmanager

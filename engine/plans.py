@@ -7,17 +7,21 @@ import itertools
 import math
 from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext
+from copy import copy
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from samestep.engine.calling import call_model
+from samestep.engine.counting import count_labels, with_global_counts
 from samestep.engine.distributed.collectives import all_gather_objects, all_reduce, gather_rows, wide_float
 from samestep.engine.memory.activations import Saved, counting_saved, saving_nothing
 from samestep.engine.modules import RunningStatistics
 from samestep.engine.protocols import Closure, CountsUnits, PlansWindow, Window, implements, losses_of
 from samestep.engine.randomness.seeding import RandomState
+from samestep.engine.traits import traits_of
 
 
 def counts_of(module: nn.Module, batch: Any, size: int) -> dict[str, Any]:
@@ -35,18 +39,33 @@ def plan_window(window: Window) -> list[Closure]:
 
 def weighted_mean(window: Window) -> list[Closure]:
     """Each term's mean over the global batch's examples, or over whatever `model.count(batch)` counts for it."""
+    module, traits = window.module, traits_of(window.module)
     counts = _counts(window)
     names = list(counts[0])
+    is_alone = len(counts) == 1 and window.accelerator.num_processes == 1 and not window.is_bitwise
+    rescales = bool(traits.counted or traits.has_inner_sums) and not is_alone
     if "count" not in window.agreed:
-        window.agreed["count"] = _global_counts(window, [[each[name] for name in names] for each in counts])
-    totals = dict(zip(names, window.agreed["count"].unbind(), strict=True))
+        labels = _label_counts(window) if rescales else [[] for _ in counts]
+        rows = [[*each.values(), *more] for each, more in zip(counts, labels, strict=True)]
+        window.agreed["count"] = _global_counts(window, rows)
+    term_totals, label_totals = window.agreed["count"].tensor_split([len(names)])
+    totals = dict(zip(names, term_totals.unbind(), strict=True))
+
+    def forward(batch: Any, own: dict[str, float]) -> dict[str, Tensor]:
+        if not rescales:
+            return losses_of(call_model(window.model, module, batch))
+        share = max(1, own["loss"]) / totals["loss"]
+        with with_global_counts(module, label_totals, share, share):
+            return losses_of(call_model(window.model, module, batch))
 
     def run(batch: Any, own: dict[str, float]) -> dict[str, Tensor]:
-        losses = losses_of(window.model(batch))
+        losses = forward(batch, own)
+        if traits.is_sum and any(own.values()):
+            return losses
         if not any(own.values()):
             # A mean over nothing is usually 0 / 0. It adds nothing, unless the global batch has no count either.
             _zero_gradients(losses["loss"])
-            has_any = window.agreed["count"].sum() > 0
+            has_any = term_totals.sum() > 0
             return {name: torch.where(has_any, 0, loss) for name, loss in losses.items()}
         shares = {}
         for name, loss in losses.items():
@@ -68,6 +87,15 @@ def _global_counts(window: Window, counts: list[list[float]]) -> Tensor:
     sums = [math.fsum(term) for term in zip(*counts, strict=True)]
     totals = torch.tensor(sums, dtype=wide_float(device)).to(device, non_blocking=True)
     return totals if window.is_bitwise else all_reduce(accelerator, totals)
+
+
+def _label_counts(window: Window) -> list[list[float]]:
+    counts = []
+    for index, (batch, size) in enumerate(zip(window.host_batches or window.batches, window.sizes, strict=True)):
+        with window.running(index):
+            found = count_labels(window.module, batch, copy(window.batches[index]))
+        counts.append([count * bool(size) for count in found])
+    return counts
 
 
 def _counts(window: Window) -> list[dict[str, float]]:

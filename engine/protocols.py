@@ -37,6 +37,11 @@ def losses_of(outputs: Any) -> dict[str, Tensor]:
     return {name: torch.as_tensor(value).mean() for name, value in numbers.items() if "loss" in name}
 
 
+def scalars_of(outputs: Mapping[str, Any]) -> dict[str, Tensor]:
+    found = {name: torch.as_tensor(value) for name, value in outputs.items() if isinstance(value, Tensor | float)}
+    return {name: value for name, value in found.items() if value.ndim == 0 and value.is_floating_point()}
+
+
 # What the engine hands to a model.
 
 
@@ -123,6 +128,19 @@ class StaysSharded(Protocol):
 
 def stays_sharded(module: nn.Module) -> bool:
     return implements(module, StaysSharded) and module.stays_sharded
+
+
+class IsVerified(Protocol):
+    """Its own tests show that its step does not depend on the micro-batches, and that it draws nothing but dropout.
+
+    The engine then skips its check, and leaves the model's modes and starting weights to its script.
+    """
+
+    is_verified: bool
+
+
+def is_verified(module: nn.Module) -> bool:
+    return implements(module, IsVerified) and module.is_verified
 
 
 class ChoosesCompileTargets(Protocol):

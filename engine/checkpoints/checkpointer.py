@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,7 @@ from samestep.engine.distributed.backends import Backend
 from samestep.engine.distributed.collectives import failing_together, on_main
 from samestep.engine.modules import state_tensors
 from samestep.engine.optim.optimizers import Optimizers
+from samestep.engine.traits import traits_of
 from samestep.utils.errors import UserError
 from samestep.utils.files import replacing_folder
 from samestep.utils.logger import Logger
@@ -99,6 +101,8 @@ class Checkpointer:
         for name in files:
             files[name], shards[name] = split_off_shards(files[name])
         state.provisional, state.trainable = provisional, _trainable(self.backend.module)
+        traits = traits_of(self.backend.module)
+        state.traits = asdict(traits) if traits.is_checked else None
         state.log_bytes = on_main(accelerator, self.logger.flush, doing)
 
         def add_tensors(models: object, to_save: list[dict[str, Tensor]], folder: str) -> None:

@@ -2,11 +2,12 @@
 
 import json
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import nn
 
+from samestep.engine.calling import is_stock
 from samestep.engine.checkpoints.format import EXTRA_STATE, WEIGHTS
 from samestep.engine.checkpoints.model_card import write_model_card
 from samestep.engine.checkpoints.model_state import split_state
@@ -35,6 +36,9 @@ def export_model(backend: Backend, folder: Path, step: int, metrics: dict[str, f
                 if state is None and implements(module, Exports):
                     _load_unless_it_stays_sharded(cast(nn.Module, module))
                     module.export(temporary)
+                elif is_stock(module):
+                    _load_unless_it_stays_sharded(module)
+                    cast(Any, module).save_pretrained(temporary, state_dict=state)
                 else:
                     weights, rest = split_state(exported_state(module, state))
                     write_tensors(weights, temporary / WEIGHTS)

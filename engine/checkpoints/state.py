@@ -16,6 +16,7 @@ class State:
     threads: int = 0
     trainable: list[str] | None = None  # the parameters that require a gradient now
     migrated_options: dict[str, Any] | None = None  # as stored, if the state was read from an earlier format
+    traits: dict[str, Any] | None = None  # what the check of a user's model has found
     provisional: bool = False  # saved only because an evaluation follows, and pruned by the next checkpoint
     log_bytes: int = 0
     stable_until: int | None = None  # the last step before the decay of --schedule wsd, whose checkpoint is kept

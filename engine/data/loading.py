@@ -29,6 +29,7 @@ from samestep.engine.data.transfer import Packed, Uploader
 from samestep.engine.data.workers import default_workers
 from samestep.engine.devices import keep_freed_memory
 from samestep.engine.protocols import FetchesAhead, Streams, implements
+from samestep.engine.randomness.generators import held_generators, seed_held
 from samestep.engine.randomness.seeding import borrowed_globals, derive_seed, host_generators, seed_globals
 from samestep.utils.errors import BadExample, RunError, UserError
 
@@ -76,7 +77,9 @@ class StepReader(Dataset[Any]):
         self.dataset, self.collate, self.worker_init_fn = source.dataset, source.collate, source.worker_init_fn
         self.seed, self.processes, self.rank, self.micro_batch_size = seed, processes, rank, micro_batch_size
         self.items_are_batches, self.bitwise = source.items_are_batches, source.bitwise
-        self.tensors = _plain_tensors(source)
+        self.keeps_size, self.tensors = source.keeps_size, _plain_tensors(source)
+        # A stream seeds its own as it is read.
+        self.generators = held_generators(self.collate, *([] if source.is_stream else [self.dataset]))
 
     def __getitem__(self, step: Any) -> StepBatch | Failure:
         if isinstance(step, Failure):
@@ -89,7 +92,9 @@ class StepReader(Dataset[Any]):
 
     def load(self, step: Step) -> StepBatch:
         loaded = StepBatch(step.epoch, step.after, 0)
-        pieces, loaded.places = micro_batches(step, self.processes, self.rank, self.micro_batch_size, self.bitwise)
+        pieces, loaded.places = micro_batches(
+            step, self.processes, self.rank, self.micro_batch_size, self.bitwise, self.keeps_size
+        )
         if implements(self.dataset, FetchesAhead):
             self.dataset.fetch_ahead([key for piece in pieces for _, key in piece])
         for piece in pieces:
@@ -100,12 +105,12 @@ class StepReader(Dataset[Any]):
                 loaded.keys.append(numbers)
                 loaded.numbers.append(numbers)
                 continue
-            examples = list(self._read(piece, step.epoch, loaded.skipped))
+            examples = list(self.read(piece, step.epoch, loaded.skipped))
             is_dummy = not examples
             if is_dummy:
                 # Every process must run forward and backward equally often, so this one runs a dummy batch of weight 0.
                 size = 1 if self.items_are_batches else min(2, self.micro_batch_size)
-                examples = list(islice(self._read(step.items, step.epoch, []), size))
+                examples = list(islice(self.read(step.items, step.epoch, []), size))
             numbers = self._add_batch(loaded, examples) if examples else []
             loaded.numbers.append([] if is_dummy else numbers)
         loaded.examples = sum(map(len, loaded.numbers)) + len(loaded.skipped)
@@ -127,9 +132,10 @@ class StepReader(Dataset[Any]):
         loaded.keys.append(keys)
         return numbers
 
-    def _read(self, items: Iterable[Item], epoch: int, skipped: list[BadExample]) -> Iterator[tuple[int, Any]]:
+    def read(self, items: Iterable[Item], epoch: int, skipped: list[BadExample]) -> Iterator[tuple[int, Any]]:
         for number, key in items:
             seed_globals(self.seed, "example", epoch, number)
+            seed_held(self.generators, self.seed, "example", epoch, number)
             try:
                 yield number, self.dataset[key]
             except BadExample as error:

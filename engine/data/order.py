@@ -14,6 +14,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from samestep.engine.data.samplers import Order
 from samestep.engine.protocols import HasLengths, SetsEpoch, Streams, implements
+from samestep.engine.randomness.generators import held_generators, seed_held
 from samestep.engine.randomness.seeding import borrowed_globals, derive_seed, seed_globals
 from samestep.utils.errors import UserError
 
@@ -55,6 +56,8 @@ class LoaderSpec:
         self.dataset: Any = IterableStream(dataset) if is_foreign_stream else dataset
         self.is_stream = implements(self.dataset, Streams)
         self.bitwise = False  # whether the micro-batches are fixed before the processes take them
+        self.keeps_size = False  # whether they also have exactly the user's size, for a model that mixes examples
+        self.label_totals: dict[str, list[float]] = {}  # what evaluation has counted in it
         self.num_workers: int = loader.num_workers
         self.worker_init_fn = loader.worker_init_fn
 
@@ -204,16 +207,18 @@ def _each_once(batches: list[list[Item]], in_key_order: bool) -> list[list[Item]
 
 
 def micro_batches(
-    step: Step, processes: int, rank: int, size: int, bitwise: bool = False
+    step: Step, processes: int, rank: int, size: int, bitwise: bool = False, keeps_size: bool = False
 ) -> tuple[list[list[Item]], range | None]:
     """One process's part of a step. Every process gets the same number of micro-batches, so some may be empty.
 
     Under `bitwise` the micro-batches are those of a single process, and each takes a run of them, at the places given.
+    With `keeps_size` they are also those of a single process, and the processes take them in turn.
     """
-    if step.batch_sizes is None and not bitwise:
+    if step.batch_sizes is None and not (bitwise or keeps_size):
         return cut(step.items, processes, rank, size), None
     bounds = itertools.pairwise([0, *itertools.accumulate(step.batch_sizes or [len(step.items)])])
-    pieces = [piece for start, end in bounds for piece in cut(step.items[start:end], 1, 0, size)]
+    batches = [step.items[start:end] for start, end in bounds]
+    pieces = [piece for each in batches for piece in (_chunks(each, size) if keeps_size else cut(each, 1, 0, size))]
     if bitwise:
         first, end = (math.ceil(len(pieces) * each / processes) for each in (rank, rank + 1))
         return pieces[first:end] or [[]], range(first, end)
@@ -229,21 +234,45 @@ def cut(items: Sequence[Item], processes: int, rank: int, micro_batch_size: int)
     return [list(share[start:end]) for start, end in itertools.pairwise(bounds)]
 
 
+def _chunks(items: list[Item], size: int) -> list[list[Item]]:
+    """As a DataLoader of that batch size would make them, but with no last one of a single example, for BatchNorm."""
+    chunks = [items[start : start + size] for start in range(0, len(items), size)]
+    if len(chunks) > 1 and len(chunks[-1]) == 1 and size > 2:
+        chunks[-1].insert(0, chunks[-2].pop())
+    return chunks
+
+
 class IterableStream:
     """Any IterableDataset as a stream. It cannot seek, so resuming reads the epoch's earlier examples again."""
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
         self.count = len(dataset) if isinstance(dataset, Sized) else None
+        self._begun: Iterator[tuple[int, Any]] | None = None
+
+    def peek(self, seed: int, count: int) -> list[Any]:
+        """The first examples. The first epoch goes on from them, since some streams hand out each only once."""
+        self._begun, own = itertools.tee(self.records(seed, 0, None))
+        return [example for _, example in itertools.islice(own, count)]
 
     def records(self, seed: int, epoch: int, cursor: int | None) -> Iterator[tuple[int, Any]]:
+        begun, self._begun = self._begun, None
+        records = begun if begun is not None and epoch == 0 else self._read(seed, epoch)
+        return itertools.islice(records, cursor or 0, None)
+
+    def _read(self, seed: int, epoch: int) -> Iterator[tuple[int, Any]]:
         if implements(self.dataset, SetsEpoch):
             self.dataset.set_epoch(epoch)
-        seed_globals(seed, "stream", epoch, 0)
-        for number, example in enumerate(self.dataset, 1):
-            if number > (cursor or 0):
-                yield number, example
+        generators = held_generators(self.dataset)
+
+        def seed_example(number: int) -> None:
             seed_globals(seed, "stream", epoch, number)
+            seed_held(generators, seed, "stream", epoch, number)
+
+        seed_example(0)
+        for number, example in enumerate(self.dataset, 1):
+            yield number, example
+            seed_example(number)
 
     def __getitem__(self, record: Any) -> Any:
         return record

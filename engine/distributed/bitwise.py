@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from samestep.engine.digests import describe_values, tensors_digest
 from samestep.engine.distributed.backends import Backend
 from samestep.engine.distributed.collectives import all_gather_objects
-from samestep.engine.modules import batch_norms, layers_with_extra_state, state_tensors
+from samestep.engine.modules import batch_norms, layers_with_extra_state, start_training, state_tensors
 from samestep.engine.protocols import Window
 from samestep.engine.weights.placement import align
 from samestep.utils.errors import UserError
@@ -24,7 +24,7 @@ Gradients = list[Tensor | None]  # for each trainable parameter
 
 class Bitwise(Backend):
     def _set_up(self) -> None:
-        self.module.train()
+        start_training(self.module, self.optimizers.parameters())
         align(self.module)
         if self.sparse or batch_norms(self.module):
             what = "an embedding with sparse=True" if self.sparse else "BatchNorm's batch statistics"

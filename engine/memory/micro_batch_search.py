@@ -20,6 +20,7 @@ from samestep.engine.distributed.collectives import all_gather_objects
 from samestep.engine.memory.activations import counting_saved, host_memory
 from samestep.engine.memory.dry_run import DryRun
 from samestep.engine.modules import batch_norms
+from samestep.engine.traits import traits_of
 from samestep.utils.errors import UserError
 from samestep.utils.logger import Logger
 from samestep.utils.memory import is_out_of_memory
@@ -32,15 +33,21 @@ _MARGIN, _MARGIN_ON_RESUME = 0.06, 0.02
 
 def choose_micro_batch(args: TrainOptions, state: State, dry_run: DryRun, logger: Logger) -> int:
     accelerator, source, asked = dry_run.backend.accelerator, dry_run.source, args.micro_batch_size
-    processes = 1 if args.bitwise else accelerator.num_processes  # then the micro-batches are those of a single process
+    traits = traits_of(dry_run.backend.module)
+    # In these cases the micro-batches are those of a single process.
+    processes = 1 if args.bitwise or traits.mixes else accelerator.num_processes
     share = math.ceil(args.batch_size / processes)
     if args.bitwise and asked == "auto":
         raise UserError("--bitwise needs one --micro_batch_size on every machine. Give a number in place of auto.")
+    if traits.mixes and asked == "auto":
+        raise UserError(f"{traits.mixes}, so the micro-batch size changes the step. Give a number in place of auto.")
     if source.items_are_batches and asked is not None and (asked == "auto" or asked < (source.batch_size or 1)):
         raise UserError(f"The loader's items are batches already, so --micro_batch_size {asked} cannot cut them.")
     # The loader's own batches stay as they are, unless there are too few for every process to get one.
     uncut = source.items_are_batches or (source.makes_batches and source.units_per_step(args.batch_size) >= processes)
-    searches_unasked = asked is None and accelerator.device.type != "cpu" and not (uncut or args.bitwise)
+    searches_unasked = (
+        asked is None and accelerator.device.type != "cpu" and traits.can_be_cut and not (uncut or args.bitwise)
+    )
     if asked == "auto" or searches_unasked:
         is_resumed = bool(state.step) and state.processes == processes
         search = Search(dry_run, share, _MARGIN_ON_RESUME if is_resumed else _MARGIN, bool(args.ema_decay))

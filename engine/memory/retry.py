@@ -8,6 +8,7 @@ from samestep.engine.data.transfer import to_device
 from samestep.engine.devices import empty_cache
 from samestep.engine.memory.dry_run import DryRun
 from samestep.engine.randomness.seeding import borrowed_globals
+from samestep.engine.traits import traits_of
 from samestep.utils.logger import Logger
 from samestep.utils.memory import is_out_of_memory
 from samestep.utils.options import SpeedOptions
@@ -24,7 +25,10 @@ class Retry:
     def is_possible(self, error: Exception, loaded: StepBatch) -> bool:
         # Whether memory runs out depends on other programs too, and other micro-batches round differently.
         wants_same_bits = self.args.bitwise or self.args.deterministic
-        can_be_cut = _largest(loaded) > 1 and not self.dry_run.source.makes_batches
+        source = self.dry_run.source
+        can_be_cut = (
+            _largest(loaded) > 1 and not source.makes_batches and traits_of(self.dry_run.backend.module).can_be_cut
+        )
         return is_out_of_memory(error) and can_be_cut and self.dry_run.backend.can_begin_again and not wants_same_bits
 
     def in_halves(self, loaded: StepBatch) -> StepBatch | None:

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from accelerate.optimizer import AcceleratedOptimizer
@@ -15,15 +16,17 @@ from samestep.engine.optim.muon import Muon, embeddings, hidden_matrices
 from samestep.engine.protocols import SwitchesWeights, implements
 from samestep.utils.errors import UserError, require
 from samestep.utils.options import OptimizationOptions
+from samestep.utils.options.namespace import read_namespace
 
 Groups = list[dict[str, Any]]
+built_from_options: WeakSet[Any] = WeakSet()
 _FUSING_DEVICES = ("cuda", "xpu", "mps")  # beside the CPU
 
 
-def build_optimizer(
-    args: OptimizationOptions, model: nn.Module, lr_scales: Mapping[str, float] | None = None
-) -> torch.optim.Optimizer:
+def build_optimizer(args: Any, model: nn.Module, lr_scales: Mapping[str, float] | None = None) -> torch.optim.Optimizer:
     """The --optimizer. `lr_scales` multiplies the learning rate of parameters whose names start with a key."""
+    if not isinstance(args, OptimizationOptions):
+        args = OptimizationOptions(**read_namespace(args, OptimizationOptions)[0])
     by_depth = layer_scales(model, args.layer_decay) if args.layer_decay != 1 else {}
     mark, find_marked = _MARKS.get(args.optimizer, ("", None))
     marked = find_marked(model) if find_marked else set()
@@ -41,7 +44,9 @@ def build_optimizer(
         | ({mark: is_marked} if mark else {})
         for (scale, decays, is_marked), parameters in groups.items()
     ]
-    return _OPTIMIZERS[args.optimizer](settings, args)
+    optimizer = _OPTIMIZERS[args.optimizer](settings, args)
+    built_from_options.add(optimizer)
+    return optimizer
 
 
 def _adam(kind: type[torch.optim.Adam], groups: Groups, args: OptimizationOptions) -> torch.optim.Optimizer:

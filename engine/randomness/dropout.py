@@ -1,6 +1,5 @@
 """torch's dropout, attention dropout and drop-path with keyed masks, put in place for the length of a step."""
 
-import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from samestep.engine.calling import StandIns
 from samestep.engine.devices import computing_dtype, has_flash_attention
 from samestep.engine.randomness.dropout_masks import keep_mask, next_offsets
 
@@ -165,29 +165,17 @@ def is_keyed(function: object) -> bool:
 
 
 class KeyedDropout:
-    """Finds once where a model looks those functions up: in `functional`, and where its code imported them by name."""
-
     def __init__(self, module: nn.Module) -> None:
-        layers = list(module.modules())
-        sources = {kind.__module__ for layer in layers for kind in type(layer).__mro__} | {functional.__name__}
-        spaces = [vars(sys.modules[name]) for name in sources if name in sys.modules]
-        spaces += [getattr(type(layer).forward, "__globals__", {}) for layer in layers]
-        spaces = list({id(space): space for space in spaces}.values())
-        keyed = {id(original): replacement for original, replacement in _KEYED.items()}
-        entries = [(space, name, value) for space in spaces for name, value in space.items()]
-        self.names = [(space, name, value, keyed[id(value)]) for space, name, value in entries if id(value) in keyed]
-        self.drop_paths = [(layer, partial(_drop_path, layer)) for layer in layers if _is_drop_path(layer)]
+        self.stand_ins = StandIns(module, _KEYED, functional)
+        self.drop_paths = [(layer, partial(_drop_path, layer)) for layer in module.modules() if _is_drop_path(layer)]
 
     @contextmanager
     def in_place(self) -> Iterator[None]:
-        for space, name, _, replacement in self.names:
-            space[name] = replacement
         for layer, forward in self.drop_paths:
             layer.forward = forward
         try:
-            yield
+            with self.stand_ins.in_place():
+                yield
         finally:
-            for space, name, original, _ in self.names:
-                space[name] = original
             for layer, _ in self.drop_paths:
                 del layer.forward

@@ -32,6 +32,8 @@ class Layout:
     keys: Tensor  # [examples]
     positions: Tensor | None = None  # [rows, tokens], within the token's own example
     owners: Tensor | None = None  # [rows, tokens], into `keys`. Default: the examples follow each other in one row
+    copies: int = 1  # a tensor may hold the rows so many times, one set after the other
+    shared_key: int = 0  # for what is drawn once for all examples
     hashes: dict[object, Tensor] = field(default_factory=dict)
     latest: dict[object, tuple[range, Tensor]] = field(default_factory=dict)  # for each shape: calls and their offsets
 
@@ -44,6 +46,29 @@ class Layout:
         """[rows, tokens]: where in its row each token's example begins."""
         assert self.positions is not None
         return torch.arange(self.positions.shape[1], device=self.positions.device) - self.positions
+
+    @cached_property
+    def stacked(self) -> "Layout":
+        """Of a tensor that holds all `copies`. Each has keys of its own."""
+        keys = torch.cat([self.keys + copy * _odd("copy") % 2**62 for copy in range(self.copies)])
+        if self.positions is None:
+            return Layout(keys)
+        owners = torch.cat([self._owners() + copy * len(self.keys) for copy in range(self.copies)])
+        return Layout(keys, self.positions.repeat(self.copies, 1), owners)
+
+    def arrange(self, shape: Sequence[int]) -> "tuple[Layout, list[int], int | None] | None":
+        """The layout of a tensor, its shape with the rows as an axis of their own, and its token axis if it is packed.
+
+        None if its first axis is not the batch.
+        """
+        if not shape or not shape[0] or shape[0] % self.rows:
+            return None
+        if self.copies > 1 and shape[0] % (self.rows * self.copies) == 0:
+            return self.stacked.arrange(shape)
+        inner = [self.rows, shape[0] // self.rows, *shape[1:]]
+        tokens = None if self.positions is None else self.positions.shape[1]
+        token_axis = next((axis for axis in range(len(inner) - 1, 0, -1) if inner[axis] == tokens), None)
+        return None if token_axis is None and self.rows != len(self.keys) else (self, inner, token_axis)
 
     def hashed(self, shape: Sequence[int], device: torch.device, token_axis: int | None) -> Tensor:
         """A 64-bit hash of the example and the coordinates, for each index of `shape`, which begins with the rows."""
@@ -150,23 +175,38 @@ def dropout_keys(
         _go_to(outer, seed, "after", scope)
 
 
-def next_offsets(shape: Sequence[int], device: torch.device) -> Tensor | None:
-    """Where in the pool each row of the next dropout call's mask begins. None if the first axis is not the batch."""
+def _next_call() -> _Place | None:
     seed, place = _here()
+    if place is not None:
+        _go_to(_Place(place.layout, place.step_seed, place.scope, place.calls + 1), seed, "next")
+    return place
+
+
+def next_hashes(shape: Sequence[int], device: torch.device, is_shared: bool) -> Tensor | None:
+    """For the next draw of noise: an int64 for each element, whose top bits are uniform. None if it cannot be keyed.
+
+    A shared draw is the same in every micro-batch.
+    """
+    place = _next_call()
     if place is None:
         return None
-    _go_to(_Place(place.layout, place.step_seed, place.scope, place.calls + 1), seed, "next")
-    layout, leading = place.layout, list(shape[:-1])
-    if not leading or leading[0] % layout.rows:
+    shared = Layout(torch.tensor([place.layout.shared_key])), [1, *shape], None
+    if (arranged := shared if is_shared else place.layout.arrange(shape)) is None:
         return None
-    inner = [layout.rows, leading[0] // layout.rows, *leading[1:]]
-    tokens = None if layout.positions is None else layout.positions.shape[1]
-    token_axis = next((axis for axis in range(len(inner) - 1, 0, -1) if inner[axis] == tokens), None)
-    if token_axis is None and layout.rows != len(layout.keys):
+    layout, inner, token_axis = arranged
+    hashes = layout.hashed(inner, device, token_axis).to(device)
+    return (hashes * _odd(place.step_seed, place.scope, place.calls)).view(tuple(shape))
+
+
+def next_offsets(shape: Sequence[int], device: torch.device) -> Tensor | None:
+    """Where in the pool each row of the next dropout call's mask begins. None if the first axis is not the batch."""
+    place, leading = _next_call(), list(shape[:-1])
+    if place is None or (arranged := place.layout.arrange(leading)) is None:
         return None
+    layout, inner, token_axis = arranged
     offsets = layout.offsets(inner, device, token_axis, place)
     # A model that computes its own attention weights drops them along the keys, which begin where the example does.
-    if token_axis is not None and len(shape) == 4 and shape[-1] == shape[-2] == tokens:
+    if token_axis is not None and len(shape) == 4 and shape[-1] == shape[-2] == inner[token_axis]:
         offsets = (offsets - _along(layout.starts, inner, token_axis)) % _POOL
     return offsets.view(leading)
 

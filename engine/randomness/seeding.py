@@ -24,12 +24,17 @@ def content_keys(inputs: Iterable[np.ndarray]) -> torch.Tensor:
 
 def seed_globals(*place: int | str, device: torch.device | None = None) -> None:
     """Seed Python's, NumPy's and torch's global generators, and the device's if one is given."""
-    seed = derive_seed(*place)
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
+    seed = seed_python_and_numpy(*place)
     torch.default_generator.manual_seed(seed)
     if device is not None and device.type != "cpu":
         torch.get_device_module(device).manual_seed(seed)
+
+
+def seed_python_and_numpy(*place: int | str) -> int:
+    seed = derive_seed(*place)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    return seed
 
 
 def host_generators() -> dict[str, object]:

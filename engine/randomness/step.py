@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, Protocol
 
@@ -11,9 +11,19 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, resolve_name
 
 from samestep.engine.distributed.collectives import all_gather_objects
+from samestep.engine.protocols import is_verified
 from samestep.engine.randomness import dropout, dropout_masks
 from samestep.engine.randomness.dropout_masks import Layout
-from samestep.engine.randomness.seeding import RandomState, derive_seed, host_generators, seed_globals
+from samestep.engine.randomness.generators import held_generators, seed_held
+from samestep.engine.randomness.noise import KeyedNoise
+from samestep.engine.randomness.seeding import (
+    RandomState,
+    derive_seed,
+    host_generators,
+    seed_globals,
+    seed_python_and_numpy,
+)
+from samestep.engine.traits import traits_of
 from samestep.utils.logger import Logger
 from samestep.utils.options import TrainOptions
 
@@ -29,30 +39,47 @@ class MicroBatches(Protocol):
 
 class StepRandomness:
     def __init__(self, args: TrainOptions, module: nn.Module, logger: Logger) -> None:
-        self.args, self.logger, self.device = args, logger, logger.accelerator.device
+        self.args, self.module, self.logger, self.device = args, module, logger, logger.accelerator.device
         self.keyed = None if args.native_dropout else dropout.KeyedDropout(module)
+        self.noise = None if args.native_dropout or is_verified(module) else KeyedNoise(module)
+        self.generators = [] if is_verified(module) else held_generators(*module.modules())
+        self.is_in_place = False
         # LayerDrop draws its number even at a rate of 0.
         self.ignored = {type(each).__name__ for each in module.modules() if getattr(each, "layerdrop", None) == 0}
 
     def seed(self, step: int) -> None:
         rank = 0 if self.args.bitwise else self.logger.accelerator.process_index
         seed_globals(self.args.seed, "step", step, rank, device=self.device)
+        seed_held(self.generators, self.args.seed, "step", step)
 
     @contextmanager
-    def of_step(self, step: int, loaded: MicroBatches) -> Iterator[Callable[[int], Any]]:
-        """Yields the context in which to run the micro-batch of a given index. The first step is also audited."""
-        is_audited = step == 1 and self.keyed is not None
+    def in_place(self) -> Iterator[None]:
+        """Dropout and noise are keyed inside this, once a micro-batch has begun."""
         dropout.unkeyed.clear()
         with ExitStack() as stack:
             stack.callback(dropout_masks.end_step)
-            if self.keyed is not None:
-                stack.enter_context(self.keyed.in_place())
-            if is_audited and self.args.compile:
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
-            yield partial(self._of_micro_batch, step, loaded, is_audited)
-        if self.keyed is not None:
-            found = [f"{what} in {layer}" for layer, what in dropout.unkeyed.items()]
-            found += ["collate_fn"] if loaded.collate_is_random else []
+            stack.callback(setattr, self, "is_in_place", self.is_in_place)
+            parts: Any = () if self.is_in_place else (self.keyed, self.noise)
+            self.is_in_place = True
+            for part in filter(None, parts):
+                stack.enter_context(part.in_place())
+            yield
+
+    @contextmanager
+    def of_step(self, step: int, loaded: MicroBatches) -> Iterator[Callable[[int], Any]]:
+        """Yields the context in which to run the micro-batch of a given index.
+
+        The first step of a model that has not been checked is also audited.
+        """
+        warns = self.keyed is not None and not traits_of(self.module).is_checked
+        is_audited = warns and step == 1
+        with (
+            self.in_place(),
+            torch.compiler.set_stance("force_eager") if is_audited and self.args.compile else nullcontext(),
+        ):
+            yield partial(self.of_micro_batch, step, loaded, is_audited)
+        if warns:
+            found = unkeyed_draws() + ["collate_fn"] * loaded.collate_is_random
             everywhere = all_gather_objects(self.logger.accelerator, found) if is_audited else [found]
             for name in itertools.chain(*everywhere):
                 self.logger.warn_once(
@@ -60,16 +87,37 @@ class StepRandomness:
                     "batch is cut into micro-batches. Resuming is exact even so."
                 )
 
-    @contextmanager
-    def _of_micro_batch(self, step: int, loaded: MicroBatches, is_audited: bool, index: int) -> Iterator[None]:
-        seed = self.args.seed
-        place = (self.logger.accelerator.process_index, index)
-        if loaded.places is not None:
-            place = (0, loaded.places.start + index)
-            seed_globals(seed, "micro-batch", step, *place, device=self.device)
+    def begin_evaluation_batch(self, loaded: MicroBatches, index: int) -> None:
+        """It is known by its first example, so every evaluation draws the same noise on any number of processes."""
+        place = (0, loaded.keys[index][0])
+        seed_globals(self.args.seed, "evaluation", *place, device=self.device)
+        self._begin("evaluation", loaded, index, place)
+
+    def _begin_micro_batch(self, step: int, loaded: MicroBatches, index: int) -> None:
+        accelerator = self.logger.accelerator
+        place = (accelerator.process_index, index)
+        if loaded.places is not None or traits_of(self.module).mixes:  # the same micro-batch on any number of processes
+            dealt = index * accelerator.num_processes + accelerator.process_index
+            place = (0, dealt if loaded.places is None else loaded.places.start + index)
+            seed_globals(self.args.seed, "micro-batch", step, *place, device=self.device)
+        self._begin(step, loaded, index, place)
+
+    def _begin(self, step: int | str, loaded: MicroBatches, index: int, place: tuple[int, int]) -> None:
+        seed, traits = self.args.seed, traits_of(self.module)
+        # What a model draws once for its batch is the same in all micro-batches, as long as they make one batch.
+        is_one_batch = traits.is_checked and not traits.mixes
+        if is_one_batch and traits.shares_host_draws:
+            seed_python_and_numpy(seed, "batch", step)
+        own = () if is_one_batch else place
+        seed_held(self.generators, seed, step, *own)
         if self.keyed is not None and index < len(loaded.keys):
             layout = _layout(loaded.keys[index], loaded.batches[index], self.device)
+            layout.copies, layout.shared_key = traits.copies, derive_seed(*own)
             dropout_masks.begin_micro_batch(layout, derive_seed(seed, "dropout", step), *place)
+
+    @contextmanager
+    def of_micro_batch(self, step: int, loaded: MicroBatches, is_audited: bool, index: int) -> Iterator[None]:
+        self._begin_micro_batch(step, loaded, index)
         if not is_audited:
             yield
             return
@@ -79,6 +127,11 @@ class StepRandomness:
         for name, state in host_generators().items():
             if name != "torch" and state != before[name]:
                 dropout.unkeyed.setdefault("the model", name)
+
+
+def unkeyed_draws() -> list[str]:
+    """What has drawn random numbers that could not be keyed, since `in_place` was entered."""
+    return [f"{what} in {layer}" for layer, what in dropout.unkeyed.items()]
 
 
 def _layout(keys: list[int], batch: Any, device: torch.device) -> Layout:

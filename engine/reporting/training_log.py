@@ -17,7 +17,6 @@ from samestep.engine.data.order import UNCUT, LoaderSpec
 from samestep.engine.distributed.backends import Backend
 from samestep.engine.distributed.collectives import on_main
 from samestep.engine.distributed.launch import precision_in_use
-from samestep.engine.modules import batch_norms
 from samestep.engine.randomness.seeding import derive_seed
 from samestep.engine.weights.precision import count_parameters
 from samestep.utils.errors import UserError
@@ -84,8 +83,6 @@ def announce(
             logger.warn("--bitwise leaves the batch as one micro-batch, so one process works. Add --micro_batch_size.")
     if args.ema_decay:
         logger.log_messages(f"What is evaluated and exported is the EMA of the weights, with decay {args.ema_decay:g}.")
-    if batch_norms(backend.module):
-        logger.warn("BatchNorm uses batch statistics, so the step depends on the micro-batch size and process count.")
 
 
 def write_results(state: State, best: Mapping[str, Any], logger: Logger) -> None:

@@ -1,29 +1,18 @@
 """Fills in the options that a plain `argparse.Namespace` leaves out."""
 
-import os
-from collections.abc import Mapping
-from dataclasses import fields
-from typing import Any, get_type_hints
+from typing import Any
 
-import numpy as np
 from accelerate import Accelerator
 
 from samestep.engine.checkpoints.kept_options import keep_stored_options, report_kept_options
 from samestep.engine.data.order import LoaderSpec
+from samestep.engine.devices import allow_tf32
 from samestep.engine.optim.optimizers import Optimizers
 from samestep.engine.optim.schedule import peak_lr
+from samestep.utils.errors import UserError
 from samestep.utils.logger import Logger
 from samestep.utils.options import TrainOptions
-from samestep.utils.options.flags import ALIASES
-from samestep.utils.options.values import from_python
-
-# Scripts in the field write 0 or -1 for "not set" in these.
-_UNSET_BELOW_ONE = ("start_epoch", "save_every", "eval_every_iteration", "start_eval_after", "early_stopping_patience")
-# A user's script reads its own data and weights and builds its own optimizer, whatever it calls those options.
-_USERS_OWN = (
-    *("config", "train_data", "val_data", "test_data", "val_fraction", "encoding", "test_ckpt", "pretrained_weights"),
-    *("optimizer", "layer_decay", "checkpoint_dir", "push_to_hub"),
-)
+from samestep.utils.options.namespace import misnamed, read_namespace
 
 
 def resolve_options(
@@ -32,7 +21,9 @@ def resolve_options(
     """What a Namespace does not say comes from its loader and optimizer. It gets no clipping or warm-up unasked."""
     if isinstance(args, TrainOptions):
         return args
-    given = _given_options(args, logger)
+    given, warnings = read_namespace(args, TrainOptions)
+    for warning in warnings:
+        logger.warn_once(warning)
     micro = given.get("micro_batch_size", source.batch_size)
     per_loader = micro if isinstance(micro, int) and not source.makes_batches else source.batch_size or 1
     processes = accelerator.num_processes
@@ -54,27 +45,25 @@ def resolve_options(
             )
     options = TrainOptions(**values | given)
     if optimizer is not None:
+        if options.test_only:
+            raise UserError("args.test_only is set, and do_train would train. Call do_eval in its place.")
+        if "tf32" in given and accelerator.device.type != "cpu":
+            allow_tf32(options.tf32)
+        _warn_of_unread(args, given, options, logger)
         report_kept_options(keep_stored_options(options), logger)
     return options
 
 
-def _given_options(args: Any, logger: Logger) -> dict[str, Any]:
-    kinds = get_type_hints(TrainOptions)
-    names = {**ALIASES, **{field.name: field.name for field in fields(TrainOptions) if field.name not in _USERS_OWN}}
-    given = {}
-    for spelling, name in names.items():
-        value = args.get(spelling) if isinstance(args, Mapping) else getattr(args, spelling, None)
-        if value is None:
-            continue
-        parts = list(value) if isinstance(value, list | tuple) else [value]
-        try:
-            if not all(isinstance(each, str | int | float | np.generic | os.PathLike) for each in parts):
-                raise ValueError(f"is a {type(value).__name__}")
-            value = from_python(value, kinds[name])
-        except ValueError as error:
-            logger.warn_once(f"args.{spelling} {error}, so the engine leaves it to your script.")
-            continue
-        is_unset = value is None or (name in _UNSET_BELOW_ONE and value <= 0) or (name == "max_steps" and value == -1)
-        if not is_unset:
-            given[name] = value
-    return given
+def _warn_of_unread(args: Any, given: dict[str, Any], options: TrainOptions, logger: Logger) -> None:
+    """Not of a value that has reached the engine through the script's optimizer, loader or Accelerator."""
+    accelerator = logger.accelerator
+    in_effect = {
+        "gradient_accumulation_steps": accelerator.gradient_accumulation_steps,
+        **{name: accelerator.mixed_precision == name for name in ("bf16", "fp16")},
+    }
+    for spelling, value, meant in misnamed(args, given):
+        if value != in_effect.get(spelling, getattr(options, meant)):
+            logger.warn_once(f"the engine does not read args.{spelling}. Its option for that is args.{meant}.")
+    trackers = {str(each) for each in accelerator.log_with} | {"tensorboard", "none"}
+    if missing := [name for name in options.report_to if name not in trackers]:
+        logger.warn_once(f'args.report_to has no effect. Pass it on: Accelerator(log_with="{missing[0]}").')

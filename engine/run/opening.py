@@ -31,21 +31,24 @@ from samestep.engine.memory.activations import graph_memory
 from samestep.engine.memory.dry_run import DryRun
 from samestep.engine.memory.micro_batch_search import choose_micro_batch
 from samestep.engine.memory.retry import Retry
-from samestep.engine.modules import compile_model, enable_checkpointing, enable_hub_kernels
+from samestep.engine.modules import compile_model, enable_checkpointing, enable_hub_kernels, start_training
 from samestep.engine.optim.optimizers import Optimizers
 from samestep.engine.optim.schedule import LearningRate, Schedule
-from samestep.engine.protocols import BeginsStep, implements
+from samestep.engine.protocols import BeginsStep, implements, is_verified
 from samestep.engine.randomness.seeding import repeatable_kernels
 from samestep.engine.randomness.step import StepRandomness
 from samestep.engine.reporting.progress import Progress
 from samestep.engine.reporting.throughput import Throughput
 from samestep.engine.reporting.training_log import announce, start_logs
+from samestep.engine.run.agreeing import check_options_agree, load_pretrained_weights
 from samestep.engine.run.callbacks import Callback
+from samestep.engine.run.checking import act_on_traits, check_model
 from samestep.engine.run.criterion import Criterion
 from samestep.engine.run.health import Health
 from samestep.engine.run.namespace import resolve_options
 from samestep.engine.run.running import Run
 from samestep.engine.run.validation import Validation, ValidationSet
+from samestep.engine.traits import traits_of
 from samestep.utils.errors import BadExample, UserError
 from samestep.utils.files import read_json
 from samestep.utils.logger import Logger
@@ -73,6 +76,9 @@ def open_run(
     check_launch(accelerator, args)
     with _holding_folder(args, logger), repeatable_kernels(accelerator.device, args.deterministic or args.bitwise):
         module, optimizers = unwrap(accelerator, model), Optimizers(optimizer)
+        if not is_verified(module):
+            check_options_agree(args, optimizers)
+            load_pretrained_weights(args, module, logger)
         criterion = Criterion.of(args, module, logger, [each.name for each in held_out]) if held_out else None
         learning_rate = LearningRate(_schedule(args, source), optimizers, scheduler, logger)
         checkpoint, state = _starting_point(args, learning_rate, logger)
@@ -88,7 +94,9 @@ def open_run(
         checkpointer = Checkpointer(args, state, backend, learning_rate.schedulers, logger)
         randomness = StepRandomness(args, module, logger)
         dry_run = DryRun(backend, randomness, source, args.seed)
+        failure = check_model(args, state, dry_run, logger)
         changes += _divide_work(args, state, dry_run, logger)
+        act_on_traits(args, state, dry_run, failure, logger)
 
         sizes = state.micro_batch_size, state.processes
         held_out = [replace(each, args=for_evaluation(each.args, *sizes)) for each in held_out]
@@ -139,6 +147,8 @@ def _divide_work(args: TrainOptions, state: State, dry_run: DryRun, logger: Logg
     state.processes = logger.accelerator.num_processes
     if args.bitwise and state.step and before != (state.micro_batch_size, state.threads):
         return [f"--bitwise no longer holds: the micro-batch size and the thread count were {before}"]
+    if traits_of(dry_run.backend.module).mixes and state.step and before[0] != state.micro_batch_size:
+        return [f"--micro_batch_size, which changes this model's step, was {before[0]}"]
     return []
 
 
@@ -230,7 +240,7 @@ def _prepare(
     backend = (kind or (Bitwise if args.bitwise else Backend))(accelerator, model, optimizers)
     if args.use_kernels and not enable_hub_kernels(backend.module):
         logger.warn("--use_kernels does nothing here: no part of the model is from transformers.")
-    backend.module.train()
+    start_training(backend.module, optimizers.parameters())
     backend.zero_grad()
     return backend
 

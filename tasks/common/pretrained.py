@@ -163,3 +163,7 @@ def model_digest(model: nn.Module) -> str:
         if not name.startswith("pooler."):
             digest.update(values_of(tensor).cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
+
+
+def save_weights(model: nn.Module, folder: Path) -> None:
+    write_tensors(exported_state(model), folder / WEIGHTS)

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from samestep.tasks.common.saving import read_foreign_weights
+from samestep.engine.toolkit import read_foreign_weights
 from samestep.utils.errors import UserError
 
 TOKENIZER = "distilbert/distilbert-base-uncased"

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from samestep.engine import Evaluation, dropout_keys
 from samestep.tasks.common.attention import PACKED, sequence_bounds
-from samestep.tasks.common.saving import save_weights
+from samestep.tasks.common.pretrained import save_weights
 from samestep.tasks.mesh.data import IGNORED
 from samestep.tasks.mesh.store import Meshes
 from samestep.utils.saved import write_model_config
@@ -19,6 +19,7 @@ from samestep.utils.saved import write_model_config
 
 class PackedDecoder(nn.Module):
     starts_trained: bool
+    is_verified = True
     stays_sharded = True
 
     def __init__(self, auto_class: Any, config: Any, max_faces: int) -> None:

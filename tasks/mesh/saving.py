@@ -5,9 +5,8 @@ from pathlib import Path
 import torch
 from transformers import AutoConfig, OPTConfig
 
-from samestep.engine.toolkit import open_tensors
+from samestep.engine.toolkit import open_tensors, read_foreign_weights
 from samestep.tasks.common.pretrained import load_pretrained
-from samestep.tasks.common.saving import read_foreign_weights
 from samestep.tasks.mesh.conditioning import described_encoder
 from samestep.tasks.mesh.model import SPECIAL_TOKENS, MeshModel
 from samestep.tasks.mesh.options import MAX_FACES

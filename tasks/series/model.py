@@ -17,7 +17,7 @@ from torch.nn.functional import pad
 from samestep.engine import Evaluation
 from samestep.readers.series.signal.recording import Array
 from samestep.tasks.common.objective import Objective, with_total
-from samestep.tasks.common.saving import save_weights
+from samestep.tasks.common.pretrained import save_weights
 from samestep.tasks.series.closed_form.filter_bank import FilterBank
 from samestep.tasks.series.closed_form.fixed_heads import FixedHeads, pretrained_features
 from samestep.tasks.series.closed_form.mix import Mix
@@ -43,6 +43,7 @@ _ENCODER_SHARE, _BANK_SHARE = 0.5, 1.5  # in a model with a filter bank
 class SeriesModel(nn.Module):
     starts_trained: bool
     objective: Objective[Any]
+    is_verified = True
     stays_sharded = True
 
     def __init__(self, config: ModelConfig, dropout: float = 0.0) -> None:

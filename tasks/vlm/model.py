@@ -56,6 +56,7 @@ class VisionLanguageModel(nn.Module):
     base_model: str | None = None  # the name that an adapter's weights go with
     merge_lora = True
     sampling: Sampling | None = None  # in place of greedy or beam search
+    is_verified = True
     stays_sharded = True
     speedups, skips_last_mlp = True, False
 

@@ -127,7 +127,8 @@ class Heavy(Hungry):
 
     def forward(self, batch):
         outputs = super().forward(batch)
-        return outputs | {"loss": outputs["loss"] + self.table(batch["mask"].long()).mean()}
+        looked_up = self.table(batch["mask"].long())[..., 0] * batch["mask"]
+        return outputs | {"loss": outputs["loss"] + looked_up.sum() / batch["mask"].sum()}
 
 
 @on_pretend_device
@@ -175,6 +176,7 @@ def test_an_evaluation_that_no_search_has_preceded_takes_few_examples_at_once_un
     args = toy.Options(checkpoint_dir=str(tmp_path), batch_size=256, micro_batch_size="auto")
     accelerator, logger = toy.start_run(args)
     model, sizes = toy.Model(args), []
+    model.is_verified = True
     model.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0]["x"])))
     do_eval(args, model, accelerator, toy.make_loader(toy.Data(20, 0)), logger)
     assert sizes == [8, 8, 4]

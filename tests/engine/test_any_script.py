@@ -1,20 +1,25 @@
-"""Seeded draws of models, samplers, optimizers, micro-batches, processes and crashes, against a plain loop."""
+"""Seeded draws of models, losses, samplers, optimizers, micro-batches, processes and crashes, against a plain loop."""
 
 import itertools
 import random
+from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
 from torch.optim import lr_scheduler
 from torch.utils import data as td
 
+from samestep.utils import UserError
+from tests.engine import losses
 from tests.engine import test_users_state as state
-from tests.engine.habits import Regression, assert_same_weights, data, fit, plain_loop
+from tests.engine.habits import Regression, assert_same_weights, fit, plain_loop
 from tests.engine.test_users_options import Masked
 from tests.support.processes import Job
 from tests.support.runs import logged
 
 MODELS = [Regression, state.WithTeacher, state.WithExtraState, state.Thawing, state.WithUnusedLayer, Masked]
+MODELS += [*losses.EXACT, *losses.STOPPED, *losses.MIXING]
 OPTIMIZERS = [
     lambda parameters: torch.optim.SGD(parameters, lr=0.05, momentum=0.9, nesterov=True),
     lambda parameters: torch.optim.AdamW(parameters, lr=0.02, amsgrad=True),
@@ -61,13 +66,15 @@ class Script:
         self.drop_last = chance.random() < 0.3
         crashes = [*sorted(chance.sample(range(1, 9), chance.randint(0, 2))), None]
         self.attempts = [(step, chance.choice([None, 1, 2, 3]), chance.choice([1, 2, 3])) for step in crashes]
+        if self.kind in (*losses.MIXING, *losses.STOPPED):  # one size for the whole run
+            self.attempts = [(step, self.attempts[0][1] or 3, processes) for step, _, processes in self.attempts]
 
     def build(self):
         model = self.kind()
         parameters = list(model.parameters())
         parts = [parameters] if len(self.optimizers) == 1 else [parameters[:2], parameters[2:]]
         optimizers = [make(part) for make, part in zip(self.optimizers, parts, strict=True)]
-        dataset = data(self.count)
+        dataset = losses.data(self.count)
         sampler = td.SequentialSampler(dataset) if self.sampler == "sequential" else ByEpoch(self.count)
         batches = (Bundles if self.sampler == "batches" else td.BatchSampler)(sampler, self.batch_size, self.drop_last)
         schedulers = [self.scheduler(each) for each in optimizers] if self.scheduler else []
@@ -79,7 +86,19 @@ class Script:
         for epoch in range(3):
             getattr(loader.batch_sampler.sampler, "set_epoch", int)(epoch)
             batches += loader
+        if self.kind in losses.MIXING:
+            model.forward = partial(accumulated, model.forward, self.attempts[0][1])
         return model, plain_loop(model, optimizers, batches, schedulers, self.clip)
+
+
+def accumulated(forward, size, batch):
+    """In micro-batches of that size, of which the last has two examples in place of one."""
+    full, rest = divmod(len(batch[0]), size)
+    sizes = (
+        [size] * (full - 1) + [size - 1, 2] if full and rest == 1 and size > 2 else [size] * full + [rest] * bool(rest)
+    )
+    pieces = zip(*(each.split(sizes) for each in batch), strict=True)
+    return {"loss": sum(forward(piece)["loss"] * len(piece[0]) for piece in pieces) / len(batch[0])}
 
 
 def attempt(folder, number, seeds):
@@ -90,20 +109,32 @@ def attempt(folder, number, seeds):
         model, optimizers, schedulers, loader = script.build()
         options = {"batch_size": script.batch_size, "micro_batch_size": micro, "clip_gradient": script.clip}
         more = {"scheduler": schedulers}
-        fit(folder / str(seed), model, optimizers, loader, crash_after=crash_after, max_epoch=3, more=more, **options)
+        with pytest.raises(UserError, match="def count") if script.kind in losses.STOPPED else nullcontext():
+            fit(
+                folder / str(seed),
+                model,
+                optimizers,
+                loader,
+                crash_after=crash_after,
+                max_epoch=3,
+                more=more,
+                **options,
+            )
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(10), pytest.param(range(10, 200), marks=pytest.mark.slow)], ids=["few", "many"]
+    "seeds", [range(12), pytest.param(range(12, 200), marks=pytest.mark.slow)], ids=["few", "many"]
 )
 def test_any_script_takes_the_steps_of_a_plain_loop(tmp_path, seeds):
     for number, processes in itertools.product(range(3), (1, 2, 3)):
         due = [seed for seed in seeds if [each[2] for each in Script(seed).attempts[number:]][:1] == [processes]]
         if due:
             Job(attempt, tmp_path, number, due, processes=processes).finish()
-    for seed in seeds:
-        expected, losses = Script(seed).plain()
-        assert list(logged(tmp_path / str(seed), "train/loss").values()) == pytest.approx(losses, rel=1e-8), seed
+    for seed in (each for each in seeds if Script(each).kind not in losses.STOPPED):
+        log = (tmp_path / str(seed) / "train.log").read_text()
+        assert ("hyperparameter" in log) == (Script(seed).kind in losses.MIXING) and "could not check" not in log, seed
+        expected, steps = Script(seed).plain()
+        assert list(logged(tmp_path / str(seed), "train/loss").values()) == pytest.approx(steps, rel=1e-8), seed
         model, optimizers, schedulers, loader = Script(seed).build()
         options = {"batch_size": Script(seed).batch_size, "max_epoch": 3, "more": {"scheduler": schedulers}}
         fit(tmp_path / str(seed), model, optimizers, loader, **options)  # a finished run only loads its last state

@@ -45,7 +45,7 @@ class Unruly(Regression):
         self.float()
 
     def count(self, batch):
-        return float(batch[0].abs().sum())
+        return len(batch[0]) / 3
 
     def forward(self, batch):
         x = batch[0].float() + random.random() * torch.randn(batch[0].shape)

@@ -244,8 +244,7 @@ class Noisy(Regression):
 @pytest.mark.parametrize(
     ("disturb", "named"),
     [
-        (lambda x: x + torch.randn_like(x), "torch.randn_like in Noisy draws"),
-        (lambda x: x * random.random(), "random in the model draws"),
+        (lambda x: x * torch.tensor([[random.random()] for _ in x]), "random in the model"),
         (lambda x: dropout(x.T, 0.5).T, "dropout on a tensor whose first axis is not the batch in Noisy"),
         (copy.copy, "collate_fn draws"),
     ],

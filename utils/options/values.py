@@ -75,7 +75,8 @@ def _read(text: str, kind: Any) -> Any:
         return BOOLEANS[word]
     if not numeric:
         raise ValueError(f"must be one of {', '.join(choices)}, not '{text}'")
-    return _number(word, float not in kinds, "".join(f" or {choice}" for choice in choices))
+    number = _number(word, float not in kinds, "".join(f" or {choice}" for choice in choices))
+    return number if int in kinds else float(word)
 
 
 def _number(text: str, integer: bool, others: str) -> int | float:

@@ -27,6 +27,7 @@ Batch = dict[str, Any]
 class DualEncoder(nn.Module):
     """`encode_images` and `encode_texts` give unit vectors, and `logits` scores them against each other."""
 
+    is_verified = True
     stays_sharded = True
 
     starts_trained: bool

@@ -1,4 +1,4 @@
-"""State dicts on disk: ours, and other projects' checkpoints."""
+"""Reading a state dict that another project has saved, without running any code from it."""
 
 import argparse
 import pickle
@@ -10,20 +10,15 @@ from typing import Any
 import numpy as np
 import torch
 from safetensors.torch import load_file
-from torch import Tensor, nn
+from torch import Tensor
 
-from samestep.engine.toolkit import exported_state, write_tensors
 from samestep.utils.errors import UserError
-from samestep.utils.saved import WEIGHT_FILES, WEIGHTS, no_model
+from samestep.utils.saved import WEIGHT_FILES, no_model
 
 # Plain containers that training scripts save beside the weights. Building them runs nothing from the file.
 _NUMPY_SCALAR = np.float64(0).__reduce__()[0]
 _HARMLESS: list[Any] = [argparse.Namespace, np.dtype, _NUMPY_SCALAR, (_NUMPY_SCALAR, "numpy.core.multiarray.scalar")]
 _HARMLESS += [type(np.dtype(kind)) for kind in ("f4", "f8", "i4", "i8")]
-
-
-def save_weights(model: nn.Module, folder: Path) -> None:
-    write_tensors(exported_state(model), folder / WEIGHTS)
 
 
 def read_foreign_weights(path: Path) -> tuple[Path, dict[str, Tensor]]:

@@ -1,0 +1,131 @@
+"""A few examples, which can be collated as one batch or in pieces."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate.utils import recursively_apply
+from torch import Tensor
+from torch.utils.data import ConcatDataset
+
+from samestep.engine import internals
+from samestep.engine.data.loading import StepBatch, StepReader
+from samestep.engine.data.order import Item, IterableStream, LoaderSpec, Position, examples_in
+from samestep.engine.data.transfer import to_device
+from samestep.engine.digests import tensors_digest
+from samestep.engine.memory.no_trace import Attributes
+from samestep.engine.randomness.generators import seed_held
+from samestep.engine.randomness.seeding import borrowed_globals, seed_globals
+
+_CANDIDATES, _SPAN = 24, 4096  # so many examples are read, from among the first so many
+Path = list[str | int]
+
+
+def tensors_in(batch: Any, path: Sequence[str | int] = ()) -> Iterator[tuple[Path, Tensor]]:
+    """Each with the keys that lead to it."""
+    if isinstance(batch, Tensor):
+        yield list(path), batch
+    elif isinstance(batch, Mapping | list | tuple):
+        for key, part in batch.items() if isinstance(batch, Mapping) else enumerate(batch):
+            yield from tensors_in(part, [*path, key])
+
+
+@dataclass
+class Sample:
+    reader: StepReader
+    examples: list[Any]
+    device: torch.device
+    size: int
+    collate_is_random: bool = False
+
+    @classmethod
+    def of(cls, source: LoaderSpec, seed: int, most: int, device: torch.device) -> "Sample":
+        """Examples that differ as much as possible in their lengths and masks, so that a wrong weight shows."""
+        reader = StepReader(source, seed, 1, 0, most)
+        with borrowed_globals(device), _unchanged(source.dataset, source.collate):
+            examples = [example for _, example in reader.read(_candidates(source, seed, max(most, _CANDIDATES)), 0, [])]
+            if source.items_are_batches:
+                ready = cls(reader, examples, device, 0)
+                return cls(reader, examples, device, min(most, examples_in(ready.collated(examples))))
+            sample = cls(reader, examples, device, min(most, len(examples)))
+            examples.sort(key=sample.extent)
+            sample.examples = [
+                examples[at] for at in np.linspace(0, len(examples) - 1, sample.size).round().astype(int)
+            ]
+            digests = {_digest(sample.collated(sample.examples, attempt)) for attempt in range(3)}
+            sample.collate_is_random = len(digests) > 1
+        return sample
+
+    def cut(self, sizes: Sequence[int]) -> StepBatch:
+        """Made anew at each call, since a model may change its batch."""
+        ranges = [slice(*bounds) for bounds in itertools.pairwise([0, *itertools.accumulate(sizes)])]
+        with borrowed_globals(self.device), _unchanged(self.reader.collate):
+            if self.collate_is_random or self.reader.items_are_batches:
+                whole = self.collated(self.examples)
+                batches = [_rows(whole, rows, examples_in(whole)) for rows in ranges]
+            else:
+                batches = [self.collated(self.examples[rows]) for rows in ranges]
+        numbers = [list(range(rows.start, rows.stop)) for rows in ranges]
+        on_device = to_device(batches, self.device)
+        return StepBatch(0, Position(), sum(sizes), batches, numbers, keys=numbers, on_device=on_device)
+
+    def collated(self, examples: list[Any], attempt: int = 0) -> Any:
+        seed_globals(self.reader.seed, "check", attempt)
+        seed_held(self.reader.generators, self.reader.seed, "check", attempt)
+        copies = internals.map_tensors(torch.clone, examples)
+        return self.reader.collate(copies[0] if self.reader.items_are_batches else copies)
+
+    def extent(self, example: Any) -> list[int]:
+        """The things that a loss is usually a mean over."""
+        try:
+            tensors = [tensor for _, tensor in tensors_in(self.collated([example])) if tensor.layout == torch.strided]
+        except Exception:  # some collate functions need two examples
+            return []
+        return [int(count) for each in tensors for count in _counts(each)]
+
+
+@contextmanager
+def _unchanged(*owners: Any) -> Iterator[None]:
+    """A data set may count or log its reads. A stream keeps what it has read for the first epoch."""
+    pending, states = [each for each in owners if not isinstance(each, IterableStream)], []
+    while pending:
+        if hasattr(owner := pending.pop(), "__dict__"):
+            states.append(Attributes(owner))
+            inner = [vars(owner).get("dataset"), *(owner.datasets if isinstance(owner, ConcatDataset) else ())]
+            pending += [each for each in inner if each is not owner]
+    try:
+        yield
+    finally:
+        for state in states:
+            state.restore()
+
+
+def _counts(tensor: Tensor) -> list[Any]:
+    is_real = tensor.is_floating_point()
+    return [tensor.numel(), tensor.count_nonzero(), tensor.isnan().sum() if is_real else (tensor.long() < 0).sum()]
+
+
+def _candidates(source: LoaderSpec, seed: int, count: int) -> list[Item]:
+    count = 1 if source.items_are_batches else count
+    if isinstance(source.dataset, IterableStream):
+        return list(enumerate(source.dataset.peek(seed, count)))
+    step = next(source.steps(seed, count if source.is_stream else _SPAN, Position(), training=False), None)
+    items = step.items if step else []
+    return items[:: max(1, len(items) // count)][:count]
+
+
+def _digest(batch: Any) -> str:
+    return tensors_digest(tensor for _, tensor in tensors_in(batch))
+
+
+def _rows(batch: Any, rows: slice, size: int) -> Any:
+    def sliced(tensor: Tensor) -> Tensor:
+        if tensor.ndim and len(tensor) != size:
+            raise ValueError("the batch's tensors do not all have a row for each example")
+        return tensor[rows].clone() if tensor.ndim else tensor
+
+    return recursively_apply(sliced, batch)
