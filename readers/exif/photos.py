@@ -96,7 +96,7 @@ def read_photos(listed: Sequence[ImageRef], args: PhotoOptions) -> Scan:
 
 
 def _why_unsuited(photo: Photo, args: PhotoOptions) -> str | None:
-    _, width, height = photo.facts
+    width, height = photo.facts.width, photo.facts.height
     if _CAMERA_TAGS.isdisjoint(photo.values):
         return "has no EXIF that describes a camera, and no JSON beside it that does"
     if min(width, height) < args.patch_side:

@@ -230,7 +230,7 @@ def _check_first_images(table: pa.Table, rows: NDArray[np.int64]) -> tuple[NDArr
     order = np.argsort(first)
     for image, result in zip(order, check_images(images(rows[first[order]]), len(first)), strict=True):
         if isinstance(result, ImageFacts):
-            facts[image] = result
+            facts[image] = result[:3]
         else:
             reasons[int(image)] = result.reason
     broken = facts[image_of, 1] == 0

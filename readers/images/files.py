@@ -12,9 +12,9 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from PIL import ExifTags, Image, ImageOps, PngImagePlugin, UnidentifiedImageError
 
+from samestep.readers.images.depth import EACH_ITS_OWN, Levels, brightened_colour, grey_to_8_bits
 from samestep.readers.io.paths import walk
 from samestep.readers.io.urls import is_url, read_range
 from samestep.utils.errors import BadExample, UserError
@@ -94,8 +94,11 @@ def find_images(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
     return list(found)
 
 
-def open_image(image: ImageRef | Path, shrink_to: int | None = None) -> Image.Image:
-    """Upright 8-bit RGB. A JPEG may come back reduced, with its shorter side no less than `shrink_to`."""
+def open_image(image: ImageRef | Path, shrink_to: int | None = None, white: Levels = EACH_ITS_OWN) -> Image.Image:
+    """Upright 8-bit RGB. A JPEG may come back reduced, with its shorter side no less than `shrink_to`.
+
+    `white` is a model's scale for images of more than 8 bits.
+    """
     with open_raw(image) as raw:
         if shrink_to:
             raw.draft(None, (shrink_to, shrink_to))
@@ -104,7 +107,7 @@ def open_image(image: ImageRef | Path, shrink_to: int | None = None) -> Image.Im
             raw.load()
             raw.info = {}
             return raw
-        return as_shown(raw)
+        return as_shown(raw, white)
 
 
 @contextmanager
@@ -127,14 +130,17 @@ def open_raw(image: ImageRef | Path) -> Iterator[Image.Image]:
         raise BadExample(ref.name, f"{cause} ({' '.join(str(error).split())})") from None
 
 
-def as_shown(raw: Image.Image) -> Image.Image:
-    # Pillow keeps only the high byte of 16-bit colour, and forgets the depth once it has decoded.
-    deep_colour = raw.mode in ("RGB", "RGBA") and re.search(r";16[BLN]", str(getattr(raw, "tile", "")))
+def has_deep_colour(raw: Image.Image) -> bool:
+    """Ask before it is decoded: Pillow keeps only the high byte of 16-bit colour, and then forgets the depth."""
+    return raw.mode in ("RGB", "RGBA") and bool(re.search(r";16[BLN]", str(getattr(raw, "tile", ""))))
+
+
+def as_shown(raw: Image.Image, white: Levels = EACH_ITS_OWN) -> Image.Image:
+    is_deep_colour = has_deep_colour(raw)
     raw.load()
-    image = _to_rgb(raw)
-    if deep_colour:
-        gain = 255 / _white_level(np.asarray(image).max() + 0.5, 255)
-        image = image.point(lambda value: round(value * gain))
+    image = _to_rgb(raw, white)
+    if is_deep_colour:
+        image = brightened_colour(image, white)
     # The orientation alone is passed on, since Pillow would write the rest of the EXIF again and may fail on it.
     image = image.copy() if image is raw else image
     image.info = {}
@@ -151,31 +157,14 @@ def orientation(raw: Image.Image) -> int:
         return 1
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
+def _to_rgb(image: Image.Image, white: Levels) -> Image.Image:
     if image.mode.startswith(("I", "F")):
-        image = _to_8_bits(image)
+        image = grey_to_8_bits(image, white)
     if image.mode == "CMYK" and (transform := _cmyk_transform(image.info.get("icc_profile"))):
         image = transform.apply(image)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
-
-
-def _to_8_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips at 255, which turns a 16-bit image white."""
-    values = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
-    peak = float(values.max())
-    scales = (1.0, 255.0, 65535.0) if image.mode == "F" else (65535.0,)
-    white = _white_level(peak, next((scale for scale in scales if peak <= scale), peak))
-    grey = np.rint(values.clip(0) * (255 / white)).astype(np.uint8)
-    if isinstance(clear := image.info.get("transparency"), int):
-        grey[values == clear] = 255
-    return Image.fromarray(grey)
-
-
-def _white_level(peak: float, full_scale: float) -> float:
-    """Scientific cameras store 10 or 12 bits in 16, which is black at full scale. Take the depth that is in use."""
-    return float(2 ** np.ceil(np.log2(peak))) if 0 < peak < full_scale / 8 else full_scale
 
 
 @lru_cache(maxsize=8)
