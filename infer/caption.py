@@ -162,7 +162,7 @@ def _answer_images(args: Options, paths: list[Path]) -> None:
         for path, answer in zip(group, answers, strict=True):
             line: dict[str, object] = {"image": str(path), "answer": answer}
             if boxes := boxes_in(model, Example(ImageRef.of(path), answer, text_in(args.prompt)), answer):
-                image = open_image(path)
+                image = open_image(path, white=model.prompting.white)
                 drawn = _save(draw_boxes(image, boxes), args.out, path.stem)
                 found = [{"label": box.label, "box": box.pixels(image.size)} for box in boxes]
                 line |= {"boxes": found, "confidences": [box.confidence for box in boxes], "picture": str(drawn)}

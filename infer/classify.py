@@ -42,10 +42,12 @@ def main(args: Options) -> None:
         raise UserError("--template needs {} where the label goes, as in 'a photo of a {}'.")
     paths = find_images(args.images)
 
+    from samestep.tasks.common.towers.unknown_text import refuse_unreadable
     from samestep.tasks.contrastive.inference import embed_files
     from samestep.tasks.contrastive.saving import open_model
 
     model = open_model(args.model, args.device)
+    refuse_unreadable(model.text_tower.tokenizing.tokenizer, labels)  # a template would hide it
     paths, images = embed_files(model, paths, args.num_workers)
     texts = model.encode_texts([args.template.replace("{}", label) for label in labels])
     best = model.logits(images, texts).softmax(1).topk(min(args.top, len(labels)))

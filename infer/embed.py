@@ -38,7 +38,7 @@ class _ImageTextOptions(SourceOptions):
     of: Literal["images", "texts"] | None = None
     """What to embed. Default: the images, unless there are none or only --text_column is given."""
     dim: int | None = option(None, least=1)
-    """Keep only so many dimensions, as one of the model's --matryoshka_dims allows."""
+    """Keep only so many dimensions. The model must have been trained with --matryoshka_dims of that many or fewer."""
 
 
 @dataclass

@@ -65,6 +65,7 @@ def main(args: Options) -> None:
 
     from samestep.readers.mesh.files import need_trimesh, read_mesh, write_mesh
     from samestep.tasks.common.inference import batches, pick_device
+    from samestep.tasks.common.towers.unknown_text import refuse_unreadable
     from samestep.tasks.mesh.generation.completion import place_part
     from samestep.tasks.mesh.generation.sampling import Sampling, sample_batch
     from samestep.tasks.mesh.generation.watertight import check_closable
@@ -81,6 +82,8 @@ def main(args: Options) -> None:
     model = open_model(args.model.expanduser()).to(device)
     if args.prompt and not model.prompter:
         raise UserError(f"{args.model} was trained without texts. Leave out --prompt, or train with --text_model.")
+    if args.prompt and model.prompter:
+        refuse_unreadable(model.prompter.tokenizing.tokenizer, [args.prompt])
     max_faces = args.max_faces or model.max_faces
     sampling = Sampling(max_faces, args.top_k, args.top_p, args.temperature, args.seed, args.watertight)
     model.check_room(sampling.max_faces)

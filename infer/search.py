@@ -84,7 +84,7 @@ def main(args: Options) -> None:
         results = [[(score, {"path": str(paths[row["number"]])}) for score, row in found] for found in results]
     _print(args, queries, results, has_header=is_table, hidden=IMAGE_FILE)
     if args.sheet:
-        _draw(args.sheet, queries, results, IMAGE_FILE if is_table else "path")
+        _draw(args.sheet, queries, results, IMAGE_FILE if is_table else "path", model.image_tower.preprocessing.white)
 
 
 def _queries(args: Options) -> list[str | Path]:
@@ -124,20 +124,23 @@ def _print(args: Options, queries: list[str | Path], results: list[Found], has_h
                 line(*([query] if args.queries else []), f"{score:.4f}", *(row[name] for name in shown))
 
 
-def _draw(target: Path, queries: list[str | Path], results: list[Found], column: str, most: int = 20) -> None:
+def _draw(
+    target: Path, queries: list[str | Path], results: list[Found], column: str, white: Any, most: int = 20
+) -> None:
     from samestep.readers.images.files import open_image
     from samestep.utils.sheets import contact_sheet
 
     def cell(score: float, row: dict[str, Any]) -> tuple[Any, str]:
         with suppress(BadExample):
             if path := row.get(column):
-                return open_image(Path(path), 160), f"{score:.2f} {Path(path).name}"
+                return open_image(Path(path), 160, white), f"{score:.2f} {Path(path).name}"
         return None, f"{score:.2f} {' '.join(map(str, row.values()))}"
 
     cells, columns = [cell(*each) for each in results[0]], 6
     if len(queries) > 1:
         asked = [
-            (open_image(each, 160), each.name) if isinstance(each, Path) else (None, each) for each in queries[:most]
+            (open_image(each, 160, white), each.name) if isinstance(each, Path) else (None, each)
+            for each in queries[:most]
         ]
         cells = [
             each for query, found in zip(asked, results, strict=False) for each in (query, *(cell(*x) for x in found))

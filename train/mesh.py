@@ -22,6 +22,7 @@ class Options(MeshOptions):
 
 def main(args: Options) -> None:
     from samestep.engine import build_optimizer, do_test, do_train, make_loader, start_run, starting_model
+    from samestep.tasks.common.towers.unknown_text import check_texts
     from samestep.tasks.mesh.building import build_model
     from samestep.tasks.mesh.data import MeshDataset
     from samestep.tasks.mesh.model import MeshModel
@@ -41,6 +42,9 @@ def main(args: Options) -> None:
         return model
 
     model = load(starting_model(args))
+    if isinstance(model, MeshModel) and model.prompter:
+        for key, meshes in {"train": train_meshes, **sets}.items():
+            check_texts(model.prompter.tokenizing.tokenizer, filter(None, meshes.column("text")), key, args, logger)
 
     def loader(meshes: Meshes, training: bool = False) -> Any:
         if isinstance(model, PointsModel):

@@ -27,6 +27,8 @@ _BEFORE_THE_OPTION: dict[str, Any] = {
     **{"events": None, "band": None, "notch": None, "resample": None, "reference": None, "folds": None},
     **{"targets": "classes", "features": []},
     **{"simplify": False, "condition": "none"},
+    # New since
+    **{"hold_out_column": "ignore", "near_copies": "ignore", "stratify": False, "white_level": "each"},
 }
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
+from samestep.readers.images.options import ImageFileOptions
 from samestep.utils.options import TextOptions, TrainOptions, option
 
 MIN_PATCH_SIZE, PAPER_PATCH_SIZE = 16, 124
@@ -40,7 +41,7 @@ class PhotoOptions(TextOptions):
 
 
 @dataclass
-class PhotoTrainOptions(PhotoOptions, TrainOptions):
+class PhotoTrainOptions(PhotoOptions, ImageFileOptions, TrainOptions):
     pass
 
 

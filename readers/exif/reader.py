@@ -12,7 +12,9 @@ from samestep.readers.exif.metadata import to_text
 from samestep.readers.exif.options import PhotoTrainOptions
 from samestep.readers.exif.photos import Photo, Photos, choose_tags, count_tags, list_photos, read_photos
 from samestep.readers.images.checks import content_id
-from samestep.readers.splits.hold_out import hold_out, select
+from samestep.readers.images.depth import Levels
+from samestep.readers.images.seen import SeenImages, copies_note
+from samestep.readers.splits.hold_out import hold_out, hold_out_groups, linked_ids, select
 from samestep.readers.splits.names import split_name
 from samestep.readers.splits.policy import Listed, Reader, Records, Splits, load
 from samestep.readers.splits.stored import Mask
@@ -29,6 +31,7 @@ class PhotoSplits:
     test: Photos | None = None
     named: dict[str, Photos] = field(default_factory=dict)
     calibration: list[Photo] = field(default_factory=list)  # the validation photos, and any held out besides
+    peaks: Levels = field(default_factory=Levels)  # of the training photos of more than 8 bits
 
 
 def load_photo_splits(args: PhotoTrainOptions, logger: Logger, usual_tags: Sequence[str] = ()) -> PhotoSplits:
@@ -38,7 +41,9 @@ def load_photo_splits(args: PhotoTrainOptions, logger: Logger, usual_tags: Seque
     splits.report(logger, args)
     parts = {key: Photos(photos, reader.tags) for key, photos in splits.parts.items()}
     named = {key: parts[key] for key in splits.named}
-    return PhotoSplits(reader.tags, parts.get("train"), parts.get("val"), parts.get("test"), named, reader.calibration)
+    peaks = SeenImages(photo.facts for photo in splits.as_read.get("train", ())).peaks
+    train, val, test = map(parts.get, ("train", "val", "test"))
+    return PhotoSplits(reader.tags, train, val, test, named, reader.calibration, peaks)
 
 
 def held_out_photos(photos: Sequence[Photo], fraction: float, by_camera: bool) -> Mask:
@@ -110,7 +115,23 @@ class PhotoReader(Reader[list[Photo]]):
         return examples[index].image.name
 
     def choose_validation(self, train: list[Photo]) -> Mask:
-        return held_out_photos(train, self.args.val_fraction, self.args.hold_out == "cameras")
+        ids, fraction, by_camera = self.content_ids(train), self.args.val_fraction, self.args.hold_out == "cameras"
+        originals = self._originals(train) if fraction else ids
+        if not (copies := len(np.unique(ids)) - len(np.unique(originals))):
+            return held_out_photos(train, fraction, by_camera)
+        self.notes.append(copies_note(copies))
+        own = np.array([content_id(photo.camera.encode()) for photo in train], np.int64) if by_camera else ids
+        return hold_out_groups(linked_ids(own, np.arange(len(train)), originals), fraction)
+
+    def comparable(self, seen: list[Photo], scored: list[Photo]) -> dict[str, tuple[NDArray[Any], NDArray[Any]]]:
+        ids, both = self.content_ids(scored), self._originals(seen + scored, len(seen))
+        return {"photos": (ids[np.isin(both[len(seen) :], both[: len(seen)])], ids)}
+
+    def _originals(self, photos: list[Photo], scored_from: int = 0) -> NDArray[np.int64]:
+        ids = self.content_ids(photos)
+        if self.args.near_copies == "ignore":
+            return ids
+        return SeenImages(photo.facts for photo in photos).originals(ids, lambda at: photos[at].image, scored_from)
 
     def details(self, examples: list[Photo]) -> str:
         return f" from {len({photo.camera for photo in examples}):,} camera models"

@@ -1,7 +1,7 @@
 """Checked examples, in memory-mapped files."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from samestep.readers.image_text.arrow_cache import BAD, EXAMPLE_COLUMNS, from_c
 from samestep.readers.image_text.schema.rows import Example
 from samestep.readers.images.checks import ImageFacts, check_images, content_id
 from samestep.readers.images.files import ImageRef
+from samestep.readers.images.seen import SeenImages
 from samestep.readers.io.cache import cached
 from samestep.readers.splits.hold_out import linked_ids
 from samestep.utils.errors import BadExample
@@ -74,13 +75,18 @@ class Examples:
         ids[later] = self._more[1, (start[positions] + numbers - 1)[later]]
         return positions, ids
 
+    def image_files(self) -> Callable[[int], ImageRef]:
+        """From a place in `all_images` to that image."""
+        positions, _ = self.all_images()
+        return lambda at: self[positions[at]].images[at - int(positions.searchsorted(positions[at]))]
+
     @property
     def text_ids(self) -> NDArray[np.int64]:
         return self._line(_TEXT)
 
     @cached_property
     def named_group_ids(self) -> NDArray[np.int64]:
-        """Equal where --group_column is. Where that is empty, the image's id."""
+        """Equal where the column of groups is. Where that is empty, the image's id."""
         named = zip(self._values(11), self.image_ids.tolist(), strict=True)
         return np.fromiter((content_id(group.encode()) if group else image for group, image in named), np.int64)
 
@@ -186,16 +192,16 @@ def values_at(column: pa.ChunkedArray, rows: NDArray[np.int64]) -> Iterator[Any]
             yield from (column[row].as_py() for row in some.tolist())
 
 
-def check_rows(files: list[Path], rows: NDArray[np.int64]) -> tuple[Examples, list[BadExample]]:
+def check_rows(files: list[Path], rows: NDArray[np.int64], seen: SeenImages) -> tuple[Examples, list[BadExample]]:
     """Divide these rows of the cached `files` into the usable and the rest. Each distinct image is checked once."""
     table = map_rows(files)
     readable = pc.not_equal(table["kind"], BAD).to_numpy()[rows].astype(bool)
     listed = rows[readable]
     has_image = pc.binary_length(table["path"]).to_numpy()[listed] > 0
     facts = np.zeros((len(listed), 3), np.int64)
-    facts[has_image], faults = _check_first_images(table, listed[has_image])
+    facts[has_image], faults = _check_first_images(table, listed[has_image], seen)
     facts[~has_image, 0] = table["context_id"].to_numpy()[listed[~has_image]]
-    more, later_faults = _check_further_images(table, listed)
+    more, later_faults = _check_further_images(table, listed, seen)
     faults = later_faults | faults
 
     intact = ~np.isin(listed, list(faults))
@@ -215,7 +221,9 @@ def check_rows(files: list[Path], rows: NDArray[np.int64]) -> tuple[Examples, li
     return Examples(files, index, more), bad
 
 
-def _check_first_images(table: pa.Table, rows: NDArray[np.int64]) -> tuple[NDArray[np.int64], _Faults]:
+def _check_first_images(
+    table: pa.Table, rows: NDArray[np.int64], seen: SeenImages
+) -> tuple[NDArray[np.int64], _Faults]:
     """[rows, 3]: each image's id, width and height."""
 
     def images(at: NDArray[np.int64]) -> Iterator[ImageRef]:
@@ -231,6 +239,7 @@ def _check_first_images(table: pa.Table, rows: NDArray[np.int64]) -> tuple[NDArr
     for image, result in zip(order, check_images(images(rows[first[order]]), len(first)), strict=True):
         if isinstance(result, ImageFacts):
             facts[image] = result[:3]
+            seen.add(result)
         else:
             reasons[int(image)] = result.reason
     broken = facts[image_of, 1] == 0
@@ -238,7 +247,9 @@ def _check_first_images(table: pa.Table, rows: NDArray[np.int64]) -> tuple[NDArr
     return facts[image_of], {row: (name, reasons[image]) for row, name, image in found}
 
 
-def _check_further_images(table: pa.Table, rows: NDArray[np.int64]) -> tuple[NDArray[np.int64], _Faults]:
+def _check_further_images(
+    table: pa.Table, rows: NDArray[np.int64], seen: SeenImages
+) -> tuple[NDArray[np.int64], _Faults]:
     rows = np.unique(rows[pc.binary_length(table["more_images"]).to_numpy()[rows] > 0])
     cells = zip(rows.tolist(), values_at(table["more_images"], rows), strict=True)
     images = [(row, image) for row, cell in cells for image in further_images(cell)]
@@ -249,6 +260,7 @@ def _check_further_images(table: pa.Table, rows: NDArray[np.int64]) -> tuple[NDA
     for row, image in images:
         if isinstance(result := results[image], ImageFacts):
             ids.append((row, result.id))
+            seen.add(result)
         else:
             faults.setdefault(row, (image.name, result.reason))
     return np.array(ids, np.int64).reshape(-1, 2).T.copy(), faults

@@ -164,6 +164,7 @@ def _of_images(source: str, paths: list[Path]) -> Listing:
 def _of_examples(source: str, options: SourceOptions) -> Listing:
     """Shards, data sets on the Hub, and folders with captions in files or classes in subfolders."""
     settings = {name: value for name, value in asdict(options).items() if name in GroupOptions.__dataclass_fields__}
+    settings |= {"hold_out_column": "ignore", "near_copies": "ignore"}  # nothing is held out
     splits = load_splits(ImagePairOptions(train_data=(source,), val_fraction=0, checkpoint_dir="-", **settings))
     names = ["file_name", "text", "split", *(["group"] if settings.get("group_column") else [])]
 

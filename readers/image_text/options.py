@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
+from samestep.readers.images.options import ImageFileOptions
 from samestep.utils.errors import UserError
 from samestep.utils.options import TextOptions, TrainOptions, option
 
@@ -30,6 +31,15 @@ class SourceOptions(TextOptions):
 
 
 @dataclass
+class HoldOutOptions(SourceOptions):
+    help_groups: ClassVar[dict[str, str]] = {"hold_out_column": _COLUMNS}
+
+    hold_out_column: str | None = None
+    """Rows with one value here stay on one side of the hold-out; that does not make them positives.
+    Default: a column that names people or products, such as patient_id or sku. 'ignore' reads no such column."""
+
+
+@dataclass
 class GroupOptions(SourceOptions):
     help_groups: ClassVar[dict[str, str]] = {"group_column": _COLUMNS}
 
@@ -38,7 +48,7 @@ class GroupOptions(SourceOptions):
 
 
 @dataclass
-class CatalogueOptions(GroupOptions):
+class CatalogueOptions(HoldOutOptions, GroupOptions):
     """With these, groups and hard negatives are read too."""
 
     negative_column: tuple[str, ...] = ()
@@ -46,7 +56,7 @@ class CatalogueOptions(GroupOptions):
 
 
 @dataclass
-class PromptSourceOptions(SourceOptions):
+class PromptSourceOptions(HoldOutOptions):
     """With these, prompts and chats are read too."""
 
     help_groups: ClassVar[dict[str, str]] = {"prompt_column": _COLUMNS}
@@ -56,9 +66,11 @@ class PromptSourceOptions(SourceOptions):
 
 
 @dataclass
-class ImageTextOptions(SourceOptions, TrainOptions):
-    help_groups: ClassVar[dict[str, str]] = {"streaming": "streaming"}
+class ImageTextOptions(HoldOutOptions, ImageFileOptions, TrainOptions):
+    help_groups: ClassVar[dict[str, str]] = {"stratify": "data", "streaming": "streaming"}
 
+    stratify: bool = True
+    """Where the texts are class names, each class gets its share of the hold-out. --no_stratify ignores classes."""
     streaming: bool = False
     """Read the training data as it is needed, with no check or copy beforehand: for data larger than the disk."""
     shuffle_buffer: int = option(2000, least=1)
@@ -74,6 +86,8 @@ class ImagePairOptions(CatalogueOptions, ImageTextOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.group_column and self.hold_out_column not in (None, "ignore", self.group_column):
+            raise UserError("--group_column already decides what is held out together. Leave out --hold_out_column.")
         weights, sources = self.data_weights, len(set(self.train_data))
         if weights and not len(weights) == sources == len(self.train_data):
             raise UserError(f"--data_weights has {len(weights)} numbers for {sources} sources. Give one for each.")

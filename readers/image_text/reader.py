@@ -16,16 +16,20 @@ from samestep.readers.image_text.arrow_cache import BAD, SPLIT_CODES, CachedRows
 from samestep.readers.image_text.examples import Examples, check_rows
 from samestep.readers.image_text.options import (
     CatalogueOptions,
+    HoldOutOptions,
     ImageTextOptions,
     PromptSourceOptions,
     SourceOptions,
 )
 from samestep.readers.image_text.schema.catalogue import NEGATIVE
-from samestep.readers.image_text.schema.rows import Notes, Part, Row, RowReader
+from samestep.readers.image_text.schema.rows import Example, Notes, Part, Row, RowReader
 from samestep.readers.image_text.sources import find_parts
-from samestep.readers.image_text.streaming.shard_index import IndexedShard, on_this_machine
+from samestep.readers.image_text.streaming.shard_index import IndexedShard, on_this_machine, row_of
 from samestep.readers.image_text.streaming.streams import Stream, cached_pieces, only_splits
-from samestep.readers.splits.hold_out import hold_out, linked_ids
+from samestep.readers.images.checks import ImageFacts, check_image, content_id
+from samestep.readers.images.depth import Levels
+from samestep.readers.images.seen import SeenImages, copies_note
+from samestep.readers.splits.hold_out import hold_out, hold_out_groups, linked_ids
 from samestep.readers.splits.names import SPLITS
 from samestep.readers.splits.policy import Listed, Reader, Records, SplitLabel, Splits, load
 from samestep.readers.splits.stored import Mask
@@ -33,6 +37,7 @@ from samestep.utils.errors import BadExample, UserError
 
 # Of a stream's first records, so many give its held-out images, and so many are searched for leaks.
 _HOLD_OUT_SAMPLE, _LEAK_SAMPLE = 10_000, 2000
+_DEPTH_SAMPLE = 256  # of a stream whose first image has more than 8 bits
 
 
 def load_splits(args: ImageTextOptions, limit: int | None = None) -> Splits[Any]:
@@ -59,6 +64,8 @@ class ImageTextReader(Reader[Any]):
         super().__init__(args, limit)
         self._options = source_options(args)
         self._sources: dict[Path, str] = {}  # of each file in the Arrow cache
+        self._seen, self._peaks = SeenImages(), Levels()
+        self._groups_are_classes = False
 
     def list_source(self, source: str, splits: list[str]) -> Listed:
         parts = find_parts(source, self._options, self.args.streaming or bool(self.limit))
@@ -96,10 +103,44 @@ class ImageTextReader(Reader[Any]):
         for source, labels in wanted.items():
             narrowed = self._cache_parts([_narrowed(part, labels) for part in shards[source]])
             selections += [(each, labels) for each in (*source.cached, *narrowed)]
-        examples, bad = check_selections(selections)
+        examples, bad = check_selections(selections, self._seen)
+        if split == "train":  # which is read first
+            self._peaks = self._seen.peaks
         if isinstance(self.args, CatalogueOptions):
             examples = self._without_negatives(examples, self.args, split == "train")
+        if split == "train" and examples and not getattr(self.args, "group_column", None):
+            self._review_hold_out_column(examples)
         return Records(examples, bad)
+
+    def _review_hold_out_column(self, train: Examples) -> None:
+        named = self.args.hold_out_column
+        if not train.has_groups:
+            if named not in (None, "ignore"):
+                self._refuse_empty("hold_out_column", str(named))
+            return
+        groups = train.named_group_ids
+        count = len(np.unique(groups))
+        are_classes = train.kinds == {"label"} and count == len(np.unique(train.text_ids))
+        self._groups_are_classes = not named and (are_classes or count == 1)
+        if self._groups_are_classes:
+            self.notes.append("The hold-out groups are not used: holding one out would leave its class untrained.")
+        elif count < len(np.unique(train.image_ids)):
+            self.notes.append(
+                f"Each of the {count:,} hold-out groups stays on one side of the hold-out. "
+                "--hold_out_column ignore turns that off."
+            )
+
+    def brightest(self, train: Examples | Stream | None) -> Levels:
+        """The brightest pixels in the training images of more than 8 bits."""
+        if not isinstance(train, Stream):
+            return self._peaks
+        sample = SeenImages()
+        for example in (each for each in train.sample(_DEPTH_SAMPLE) if each.images):
+            if isinstance(facts := check_image(example.image), ImageFacts):
+                sample.add(facts)
+                if not any(sample.peaks):
+                    break
+        return sample.peaks
 
     def _without_negatives(self, examples: Examples, args: CatalogueOptions, is_training: bool) -> Examples:
         is_negative = examples.is_of_kind(NEGATIVE)
@@ -121,13 +162,23 @@ class ImageTextReader(Reader[Any]):
 
     def identities(self, examples: Examples | Stream) -> dict[str, NDArray[Any]]:
         if isinstance(examples, Examples):
-            groups = {"groups": examples.named_group_ids} if self._has_groups(examples) else {}
-            return {"images": examples.all_images()[1]} | groups
+            positions, ids = examples.all_images()
+            groups = {"groups": examples.named_group_ids[positions]} if self._has_groups(examples) else {}
+            return {"images": ids} | groups
         return {"images": np.array([each for each, _ in examples.first_images(_LEAK_SAMPLE).values()], np.int64)}
 
+    def comparable(self, seen: Any, scored: Any) -> dict[str, tuple[NDArray[Any], NDArray[Any]]]:
+        found = super().comparable(seen, scored)
+        before, ids = found["images"]
+        if self.args.near_copies == "together" and isinstance(seen, Examples) and len(before) and len(ids):
+            files, count = (seen.image_files(), scored.image_files()), len(before)
+            both = np.concatenate([before, ids])
+            both = self._seen.originals(both, lambda at: files[0](at) if at < count else files[1](at - count), count)
+            found["images"] = ids[np.isin(both[count:], both[:count])], ids
+        return found
+
     def name(self, examples: Examples, index: int) -> str:
-        positions, _ = examples.all_images()
-        return examples[positions[index]].images[index - int(positions.searchsorted(positions[index]))].name
+        return examples.image_files()(index).name
 
     def details(self, examples: Examples | Stream) -> str:
         if not isinstance(examples, Examples):
@@ -141,7 +192,25 @@ class ImageTextReader(Reader[Any]):
         return examples.image_ids
 
     def choose_validation(self, train: Examples) -> Mask:
-        return hold_out(self._groups(train), self.args.val_fraction)
+        if not (fraction := self.args.val_fraction):
+            return np.zeros(len(train), bool)
+        groups = self._with_copies(train, self._groups(train))
+        classes = train.text_ids if self.args.stratify and train.kinds == {"label"} else None
+        is_linked = self.args.near_copies == "together" and not np.array_equal(groups, train.image_ids)
+        if classes is None and not is_linked:
+            return hold_out(groups, fraction)
+        return hold_out_groups(groups, fraction, classes)
+
+    def _with_copies(self, examples: Examples, groups: NDArray[np.int64]) -> NDArray[np.int64]:
+        positions, ids = examples.all_images()
+        if self.args.near_copies == "ignore" or not len(ids):
+            return groups
+        originals = self._seen.originals(ids, examples.image_files())
+        if not (copies := len(np.unique(ids)) - len(np.unique(originals))):
+            return groups
+        self.notes.append(copies_note(copies))
+        has_copy = np.isin(originals, originals[originals != ids])
+        return linked_ids(groups, positions[has_copy], originals[has_copy])
 
     def hold_out(self, train: Examples | Stream, name: str = "validation") -> tuple[Any, Any]:
         """A stream gives images of its first records, and training then skips those wherever they come."""
@@ -150,7 +219,11 @@ class ImageTextReader(Reader[Any]):
         stream, fraction = train, self.args.val_fraction
         found = stream.first_images(_HOLD_OUT_SAMPLE if fraction else 0)
         ids = np.array([each for each, _ in found.values()], np.int64)
-        held = self._held_out(name, ids, lambda: hold_out(ids, fraction))
+        rows = (row_of(record) for _, record in islice(stream.records(0, 0), max(found, default=-1) + 1))
+        named = {at: row.group for at, row in enumerate(rows) if isinstance(row, Example) and row.group}
+        groups = np.array([content_id(named[at].encode()) if at in named else found[at][0] for at in found], np.int64)
+        groups = linked_ids(groups, np.arange(len(ids)), ids) if named else groups
+        held = self._held_out(name, ids, lambda: hold_out(groups, fraction))
         found = {position: each for (position, each), is_held in zip(found.items(), held, strict=True) if is_held}
         if not found:
             return stream, None
@@ -160,32 +233,32 @@ class ImageTextReader(Reader[Any]):
             chosen = (record for position, (_, record) in enumerate(start) if position in found)
             return ((None, row) for row in on_this_machine(chosen))
 
-        examples, _ = check_selections([(cache_part(Part("held out", read), self._options), {None})])
+        examples, _ = check_selections([(cache_part(Part("held out", read), self._options), {None})], self._seen)
         # A damaged image stays in the stream, which lists it and counts it like any other.
         usable = set(examples.image_ids.tolist())
         for each, size in found.values():
             if each in usable:
                 stream.held_out.setdefault(size, set()).add(each)
+        stream.held_groups = {named[at] for at in found if at in named}
         return stream, examples
 
     def _groups(self, examples: Examples) -> NDArray[np.int64]:
-        """An id that is equal for examples that are linked by any of their images, or by --group_column."""
-        if self._has_groups(examples):
-            return examples.group_ids
+        """An id that is equal for examples that are linked by any of their images, or by their group."""
+        own = examples.group_ids if self._has_groups(examples) else examples.image_ids
         positions, ids = examples.all_images()
-        if len(ids) == np.count_nonzero(examples.widths) or not self.args.val_fraction:
-            return examples.image_ids
-        groups = linked_ids(examples.image_ids, positions, ids)
+        if len(ids) == np.count_nonzero(examples.widths):
+            return own
+        groups = linked_ids(own, positions, ids)
         if np.unique(groups, return_counts=True)[1].max() <= len(examples) / 2:
             return groups
         self.warnings.append(
             "Shared images link most of the examples, so those are held out by their first image, and validation "
             "shows some images of the training data. Name --val_data to avoid that."
         )
-        return examples.image_ids
+        return own
 
     def _has_groups(self, examples: Examples) -> bool:
-        return isinstance(self.args, CatalogueOptions) and bool(self.args.group_column) and examples.has_groups
+        return examples.has_groups and not self._groups_are_classes
 
     def _cache_parts(self, parts: list[Part]) -> Iterator[CachedRows]:
         options, room = self._options, self.limit
@@ -202,18 +275,21 @@ def source_options(args: SourceOptions) -> SourceOptions:
     """Only the options that decide what is read, so that no other one makes the cache stale."""
     if "{}" not in args.class_template:
         raise UserError("--class_template needs {} where the class name goes, as in 'a photo of a {}'.")
-    kind = next(each for each in (PromptSourceOptions, CatalogueOptions, SourceOptions) if isinstance(args, each))
+    kinds = (PromptSourceOptions, CatalogueOptions, HoldOutOptions, SourceOptions)
+    kind = next(each for each in kinds if isinstance(args, each))
     return kind(**{each.name: getattr(args, each.name) for each in fields(kind)})
 
 
-def check_selections(selections: Sequence[tuple[CachedRows, set[SplitLabel]]]) -> tuple[Examples, list[BadExample]]:
+def check_selections(
+    selections: Sequence[tuple[CachedRows, set[SplitLabel]]], seen: SeenImages
+) -> tuple[Examples, list[BadExample]]:
     """Check those rows of each cached part that have one of the split labels beside it."""
     positions, start = [np.empty(0, np.int64)], 0
     for each, labels in selections:
         codes = map_rows([each.path])["split"].to_numpy()
         positions.append(start + np.flatnonzero(np.isin(codes, [SPLIT_CODES.index(label) for label in labels])))
         start += len(codes)
-    return check_rows([each.path for each, _ in selections], np.concatenate(positions))
+    return check_rows([each.path for each, _ in selections], np.concatenate(positions), seen)
 
 
 def _stream(

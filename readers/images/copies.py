@@ -23,8 +23,8 @@ SIDE_FOR_LOOK = 32  # a JPEG need not be decoded any larger
 _NEAR = 5  # levels, in each byte of a look
 _NEIGHBOURS, _PAIRS_IN_A_CHUNK = 6, 4096
 _MOST_SIDE = 64
-# In levels of 255, between thumbnails. JPEG's own errors reach about half of each.
-_MOST_BRIGHTNESS, _MOST_COLOUR = 24, 10
+# In levels of 255, between thumbnails: just above what JPEG does to one at a quality of 50.
+_MOST_BRIGHTNESS, _MOST_COLOUR = 16, 10
 _MOST_CONTRAST = 0.15  # the difference as a share of the image's own contrast, so that two blank walls stay apart
 
 Pairs = NDArray[np.intp]  # [pairs, 2]

@@ -32,6 +32,13 @@ def white_levels(peaks: Levels) -> Levels:
     return Levels(65535.0 if bits == 65536 else bits, peaks.floats and _own_white(peaks.floats, _FLOAT_RANGES))
 
 
+def white_for_run(choice: int | str, saved: Levels, peaks: Levels) -> Levels:
+    """What --white_level means. A model that is trained further keeps its own, unless that would clip the new data."""
+    if isinstance(choice, int):
+        return Levels(float(choice), float(choice))
+    return Levels.highest([saved, white_levels(peaks)]) if choice == "auto" else EACH_ITS_OWN
+
+
 def peaks_of(image: Image.Image, is_deep_colour: bool) -> Levels:
     if is_deep_colour:
         return Levels(256 * (float(np.asarray(image.convert("RGB")).max()) + 0.5))

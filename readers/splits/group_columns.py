@@ -11,7 +11,7 @@ _PERSON = re.compile(f"({_PEOPLE}){_ID}?|id({_PEOPLE})|(sub|pat|user|animal|case
 _PRODUCTS = (
     re.compile("(parent|master)(sku|asin|id)|itemgroupid|style(id|no|number|code)|(url|product)?handle"),
     re.compile("(product|item|article|listing)(id|no|nr|num|number|code)|idproduct"),
-    re.compile("(product|item|variant|seller)?(sku|asin|ean|ean13|upc|gtin|isbn|mpn)(id|no|number|code)?"),
+    re.compile("(product|item|variant|seller)?(sku|asin|ean|ean13|upc|gtin|isbn|mpn)(id|no|number|code)?|product"),
 )
 
 

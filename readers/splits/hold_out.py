@@ -23,6 +23,24 @@ def hold_out(ids: NDArray[Any], fraction: float) -> NDArray[np.bool_]:
     return np.isin(ids, distinct[: max(count, 0)])
 
 
+def hold_out_groups(
+    groups: NDArray[np.int64], fraction: float, classes: NDArray[np.int64] | None = None
+) -> NDArray[np.bool_]:
+    """`hold_out` for groups of any size and, with each example's class, that share of each class's groups."""
+    distinct, first, sizes = np.unique(groups, return_index=True, return_counts=True)
+    count = int(hold_out(distinct, fraction).sum())
+    kinds = np.zeros(len(distinct), int) if classes is None else np.unique(classes[first], return_inverse=True)[1]
+    # Training keeps a group that would swamp the validation data, and the only group of a class.
+    is_open = sizes <= max(2 * fraction * len(groups), 2 * np.median(sizes))
+    has_others = is_open & (np.bincount(kinds)[kinds] > 1)
+    places = np.flatnonzero(has_others if has_others.sum() >= 2 * count else is_open)
+    if classes is not None and count:
+        # Evenly spaced through the classes in turn, which gives each its share to within one group.
+        places = places[np.argsort(kinds[places], kind="stable")]
+        places = places[(2 * np.arange(count) + 1) * len(places) // (2 * count)]
+    return np.isin(groups, distinct[places[:count]])
+
+
 def linked_ids(own: NDArray[np.int64], positions: NDArray[np.int64], shared: NDArray[np.int64]) -> NDArray[np.int64]:
     """The example at each of `positions` also has that one of the `shared` ids. Linked examples get their least id."""
     keys = [[each] for each in own.tolist()]

@@ -14,6 +14,7 @@ from PIL.ImageFile import ImageFile
 from samestep.engine.toolkit import avoid_planned_attention
 from samestep.readers.image_text.schema.cells import text_in
 from samestep.readers.images.checks import check_images
+from samestep.readers.images.depth import EACH_ITS_OWN, Levels
 from samestep.readers.images.files import ImageRef, as_shown, open_image
 from samestep.utils.errors import BadExample, UserError
 from samestep.utils.terminal import say
@@ -50,12 +51,14 @@ def readable_images(paths: Sequence[Path]) -> tuple[list[Path], list[int]]:
     return usable, ids
 
 
-def open_pictures(pictures: Picture | Iterable[Picture], shrink_to: int | None = None) -> Iterator[Image]:
+def open_pictures(
+    pictures: Picture | Iterable[Picture], shrink_to: int | None = None, white: Levels = EACH_ITS_OWN
+) -> Iterator[Image]:
     """Upright, 8-bit RGB and on white, as `open_image` gives them to training. One picture is a batch of one."""
-    return (decoded(picture, shrink_to) for picture in undecoded(pictures))
+    return (decoded(picture, shrink_to, white) for picture in undecoded(pictures, white))
 
 
-def undecoded(pictures: Picture | Iterable[Picture]) -> Iterator[Image | ImageRef]:
+def undecoded(pictures: Picture | Iterable[Picture], white: Levels) -> Iterator[Image | ImageRef]:
     """The caller's own Pillow images are touched only here, so other threads may decode what this gives."""
     for picture in [pictures] if isinstance(pictures, Image | ImageRef | str | os.PathLike) else pictures:
         if isinstance(picture, ImageRef):
@@ -63,11 +66,11 @@ def undecoded(pictures: Picture | Iterable[Picture]) -> Iterator[Image | ImageRe
         elif not isinstance(picture, Image):
             yield ImageRef.of(Path(picture).expanduser())
         else:
-            yield _undecoded_file(picture) or as_shown(picture)
+            yield _undecoded_file(picture) or as_shown(picture, white)
 
 
-def decoded(picture: Image | ImageRef, shrink_to: int | None) -> Image:
-    return open_image(picture, shrink_to) if isinstance(picture, ImageRef) else picture
+def decoded(picture: Image | ImageRef, shrink_to: int | None, white: Levels) -> Image:
+    return open_image(picture, shrink_to, white) if isinstance(picture, ImageRef) else picture
 
 
 def _undecoded_file(picture: Image) -> ImageRef | None:

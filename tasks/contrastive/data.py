@@ -10,7 +10,9 @@ from torch.utils.data import DataLoader
 from samestep.readers.image_text.examples import Examples
 from samestep.readers.splits.policy import needed
 from samestep.tasks.common.dual_encoder.data import Pairs
-from samestep.tasks.common.dual_encoder.loaders import pair_loader
+from samestep.tasks.common.dual_encoder.loaders import pair_loader, sample_texts
+from samestep.tasks.common.towers.unknown_text import check_texts
+from samestep.tasks.common.white_level import choose_white
 from samestep.tasks.contrastive.mixture import Mixture
 from samestep.tasks.contrastive.model import ContrastiveModel
 from samestep.tasks.contrastive.negatives import PairsWithNegatives, without_scored
@@ -26,10 +28,13 @@ def make_loaders(
 
     Named sets give a dict of loaders.
     """
-    preprocessing = model.image_tower.preprocessing
+    tower = model.image_tower
+    tower.set_white(choose_white(args, tower.preprocessing.white, splits.reader.brightest(splits.train), logger))
+    preprocessing = tower.preprocessing
     min_area, flip = args.min_crop_area if "crop" in args.augment else 1.0, "flip" in args.augment
 
     def loader(name: str, examples: Any) -> Any:
+        check_texts(model.text_tower.tokenizing.tokenizer, sample_texts(examples), name, args, logger)
         settings = (preprocessing, min_area, flip) if name == "train" else (preprocessing,)
         groups = examples.group_ids if args.group_column else None
         if name == "train" and args.negative_column:

@@ -62,7 +62,7 @@ def _zero_shot(model: DualEncoder, rows: dict[str, Tensor], examples: Examples, 
     ]
     classes = rows["texts"][class_first]
     for template in getattr(args, "zero_shot_templates", ()):
-        classes = classes + model.encode_texts([template.replace("{}", name) for name in names])
+        classes = classes + model.encode_texts([template.replace("{}", name) for name in names], allow_unknown=True)
     ahead = first_hits(rows["images"][image_first], functional.normalize(classes), torch.stack([image_of, class_of]))
     return {name: int((ahead < top).sum()) / len(ahead) for name, top in _TOP.items()}
 

@@ -39,6 +39,11 @@ def embed_rows(
     """The sources' usable rows, and the new columns for them. A row with several texts comes once for each."""
     if not 0 < (width or model.width) <= model.width:
         raise UserError(f"--dim {width} is not between 1 and the model's {model.width}.")
+    if width and width < (least := min(model.matryoshka_dims, default=model.width)):
+        raise UserError(
+            f"--dim {width}: this model was not trained for embeddings of fewer than {least} numbers, so cut ones would "
+            f"search worse. Leave out --dim, or train a Matryoshka model with --matryoshka_dims {width}."
+        )
     if modality is None and options.text_column and not options.image_column:
         modality = "texts"
     listings = list_rows(sources, options, images_suffice=modality != "texts")
@@ -47,7 +52,7 @@ def embed_rows(
     numbers: list[int] = []
     inputs: list[str | None] = []
     parts = []
-    for some in usable_entries(listings, [modality]):
+    for some in usable_entries(listings, [modality], model.text_tower.tokenizing.tokenizer):
         if embed_images:
             images = [entry.image for _, entry, _ in some if entry.image]
             vectors = embed_images(images, [image_id or 0 for _, _, image_id in some])

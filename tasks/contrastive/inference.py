@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from samestep.readers.io.cache import cached, chunks
 from samestep.tasks.common.inference import batches, readable_images
 from samestep.tasks.common.pretrained import model_digest
 from samestep.tasks.common.towers.embedding_cache import arithmetic
+from samestep.tasks.common.towers.unknown_text import refuse_unreadable, unreadable, why_unreadable
 from samestep.tasks.contrastive.model import ContrastiveModel
 from samestep.utils.errors import BadExample
 from samestep.utils.terminal import say
@@ -64,14 +65,16 @@ def embed_texts(model: ContrastiveModel, texts: Sequence[str], batch_size: int =
 
 
 def usable_entries(
-    listings: Iterable[Listing], needs: Sequence[Modality]
+    listings: Iterable[Listing], needs: Sequence[Modality], tokenizer: Any
 ) -> Iterator[list[tuple[int, Entry, int | None]]]:
     """Some at a time: each entry's number among all, the entry, and its image's id. The others cost a warning."""
     entries = tqdm((each for listing in listings for each in listing.entries()), unit=" rows", delay=2, disable=None)
     for some in batches(enumerate(entries), _ROWS_AT_ONCE):
         pictured = {number: each.image for number, each in some if isinstance(each, Entry) and each.image}
         facts = dict(zip(pictured, check_images(pictured.values()), strict=True)) if "images" in needs else {}
-        usable = []
+        texts = [text for _, each in some if isinstance(each, Entry) and "texts" in needs for text in each.texts]
+        refuse_unreadable(tokenizer, texts, most=0.5)
+        unknown, usable = set(unreadable(tokenizer, texts)), []
         for number, entry in some:
             image = facts.get(number)
             if isinstance(entry, BadExample):
@@ -82,6 +85,8 @@ def usable_entries(
                 fault = BadExample(entry.file, "it names no image file", entry.row)
             elif "texts" in needs and not entry.texts:
                 fault = BadExample(entry.file, "it has no text", entry.row)
+            elif lost := [text for text in entry.texts if text in unknown]:
+                fault = BadExample(entry.file, why_unreadable(lost[0]), entry.row)
             else:
                 usable.append((number, entry, image.id if image else None))
                 continue

@@ -44,6 +44,7 @@ class ContrastiveModel(DualEncoder):
         save_model(shell, folder, self._clip_weights(shell))
         self.image_processor.save_pretrained(folder)
         save_tokenizer(self.text_tower.tokenizing.tokenizer, folder)
+        settings |= {"white": white} if any(white := self.image_tower.preprocessing.white) else {}
         settings |= {"loss": self.loss, "max_logit_scale": self.max_logit_scale}
         settings |= {"max_text_length": self.text_tower.tokenizing.max_length, "logit_bias": self.logit_bias.item()}
         write_model_config(folder, "contrastive", layout="whole", **settings)

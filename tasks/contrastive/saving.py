@@ -6,6 +6,7 @@ from pathlib import Path
 import transformers
 from torch import nn
 
+from samestep.readers.images.depth import Levels
 from samestep.tasks.common.dual_encoder.saving import load_towers
 from samestep.tasks.common.inference import pick_device
 from samestep.tasks.common.pretrained import load_config, load_model, load_pretrained
@@ -24,6 +25,7 @@ def load(folder: Path) -> ContrastiveModel:
             model = load_clip(folder, card["max_text_length"], card["loss"], strict=True)
             model.logit_bias.data.fill_(card["logit_bias"])
             model.max_logit_scale = card["max_logit_scale"]
+            model.image_tower.set_white(Levels(*card.get("white", ())))
         else:
             model = load_towers(ContrastiveModel, folder, card)
         model.matryoshka_dims = tuple(card.get("matryoshka_dims", ()))

@@ -45,7 +45,7 @@ def build_model(args: ExifOptions, source: Path | None, splits: PhotoSplits) -> 
             model = _new_model(args, splits.train)
         elif saved_model(source):
             model = load(source)
-            model.image_tower = patch_tower(model.image_tower.model, args.patch_side, model.image_tower.pooling)
+            model.image_tower = with_patch_size(model.image_tower, args.patch_side)
         else:
             model = _official_model(args, source)
         model.tags = splits.tags
@@ -84,6 +84,12 @@ def _official_model(args: TowerOptions, path: Path) -> ExifModel:
         raise UserError(f"{path}: model.visual.fc and model.transformer differ in width, so they cannot be compared.")
     text = TextTower(distilbert, tokenizer, args.max_text_length, args.text_pooling)
     return ExifModel(patch_tower(resnet, args.patch_side), text, head, nn.Identity(), scale=official_checkpoint.SCALE)
+
+
+def with_patch_size(tower: ImageTower, side: int) -> ImageTower:
+    resized = patch_tower(tower.model, side, tower.pooling)
+    resized.set_white(tower.preprocessing.white)
+    return resized
 
 
 def patch_tower(network: Any, side: int, pooling: ImagePooling = "own") -> ImageTower:

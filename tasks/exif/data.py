@@ -11,6 +11,8 @@ from samestep.readers.splits.policy import needed
 from samestep.tasks.common.dual_encoder.data import Pair, Pairs
 from samestep.tasks.common.dual_encoder.loaders import pair_loader
 from samestep.tasks.common.towers.pixels import Preprocessing
+from samestep.tasks.common.towers.unknown_text import check_texts
+from samestep.tasks.common.white_level import choose_white
 from samestep.tasks.exif.cropping import Cropping
 from samestep.tasks.exif.model import ExifModel
 from samestep.tasks.exif.options import ExifOptions
@@ -33,7 +35,7 @@ class Patches(Pairs):
         photos, side = self.examples, self.preprocessing.height
         file, text = photos[index]
         text_id = int(photos.text_ids[index])
-        image = open_image(file)
+        image = open_image(file, white=self.preprocessing.white)
         if min(image.size) < side:
             raise BadExample(file.name, "has changed since the run began, and is now smaller than a patch")
         patches = self.cropping(image, side, self.count)
@@ -48,9 +50,11 @@ def make_loaders(
 
     Named sets give a dict of loaders.
     """
+    model.image_tower.set_white(choose_white(args, model.image_tower.preprocessing.white, splits.peaks, logger))
     preprocessing, aligned = model.image_tower.preprocessing, bool(model.agreement)
 
     def loader(name: str, photos: Photos) -> Any:
+        check_texts(model.text_tower.tokenizing.tokenizer, photos.texts(), name, args, logger)
         if name == "train":
             cropping = Cropping(aligned, args.resave_share, args.resize_share, args.flip)
             patches = Patches(photos, preprocessing, args.patches_per_photo, cropping)

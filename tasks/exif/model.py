@@ -61,9 +61,10 @@ class ExifModel(DualEncoder):
         self, pictures: Picture | Iterable[Picture], batch_size: int = 32, num_workers: int | None = None
     ) -> Tensor:
         """The mean direction of the patches that tile each photo. Resizing it would erase its camera's traces."""
-        side, vectors = self.image_tower.preprocessing.height, []
+        side, white, vectors = self.image_tower.preprocessing.height, self.image_tower.preprocessing.white, []
         threads = choose_workers(num_workers, self.logit_scale.device.type)
-        for picture in map_ahead(partial(decoded, shrink_to=None), undecoded(pictures), threads, ahead=threads):
+        read = partial(decoded, shrink_to=None, white=white)
+        for picture in map_ahead(read, undecoded(pictures, white), threads, ahead=threads):
             if min(picture.size) < side:
                 raise UserError(f"A photo of {picture.width}x{picture.height} is smaller than a {side}-pixel patch.")
             corners = product(*(range(0, length - side + 1, side) for length in picture.size))

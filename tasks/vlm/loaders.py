@@ -16,6 +16,7 @@ from samestep.readers.image_text.streaming.streams import Stream
 from samestep.readers.splits.names import split_word
 from samestep.readers.splits.policy import Splits, needed
 from samestep.tasks.common.towers.embedding_cache import fill_cache
+from samestep.tasks.common.white_level import choose_white
 from samestep.tasks.vlm.data.datasets import AnswerDataset, AnswerStream, ChatEncoder, sample
 from samestep.tasks.vlm.data.formats import NO_SYSTEM
 from samestep.tasks.vlm.data.prompting import count_systems, quoted
@@ -47,6 +48,7 @@ def make_loaders(
     is_new = "train" in wanted and resumed_model(args) is None
     if is_new:
         model.prompting.causal_turns = True
+    model.prompting.white = choose_white(args, model.prompting.white, splits.reader.brightest(splits.train), logger)
     systems = _choose_systems(args, wanted, model, logger, is_new)
     _check_boxes(model, args, wanted, logger)
     datasets: dict[str, AnswerDataset | AnswerStream] = {}
@@ -82,7 +84,15 @@ def make_loaders(
             is_augmented = dataset.encoder.min_crop < 1 or dataset.encoder.boxes.flips != "none"
             if not is_augmented and dataset.examples.widths.any():
                 what = f"{split_word(name)} images"
-                _use_cache(dataset, f"{key} {args.speedups}", what, model, accelerator, logger, args.num_workers)
+                _use_cache(
+                    dataset,
+                    f"{key} {args.speedups} {model.prompting.white}",
+                    what,
+                    model,
+                    accelerator,
+                    logger,
+                    args.num_workers,
+                )
     if "train" in datasets:
         _choose_dummy_image(datasets["train"], model, accelerator)
     return by_split({name: make_loader(dataset, dataset.collate) for name, dataset in datasets.items()})
@@ -193,7 +203,7 @@ def _use_cache(
 
     def read(index: int) -> Image:
         number = index - int(positions.searchsorted(positions[index]))
-        return dataset.examples[positions[index]].open(model.format.image_size, number)
+        return dataset.examples[positions[index]].open(model.format.image_size, number, model.prompting.white)
 
     def embed(images: list[Image]) -> Tensor | list[Tensor]:
         return model.embed(images, accelerator.device)

@@ -213,7 +213,7 @@ class VisionLanguageModel(nn.Module):
     def _asked(
         self, images: Picture | Iterable[Picture], prompts: str | Sequence[str], first: int
     ) -> Iterator[tuple[Prompt, Size]]:
-        opened, texts = open_pictures(images, self.format.image_size), clean_texts(prompts)
+        opened, texts = open_pictures(images, self.format.image_size, self.prompting.white), clean_texts(prompts)
         pairs = zip(opened, cycle(texts)) if isinstance(prompts, str) else zip(opened, texts, strict=True)
         for number, (image, text) in enumerate(pairs, first):
             prompt = prompt_for(self, [text_message("user", text, images=1)], [image])

@@ -6,10 +6,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from samestep.readers.image_text.options import CatalogueOptions
+from samestep.readers.image_text.options import CatalogueOptions, HoldOutOptions
 from samestep.readers.image_text.schema.cells import image_cells, image_in, text_in, texts_in
 from samestep.readers.image_text.schema.rows import NO_IMAGE, Example
 from samestep.readers.images.files import is_image_name
+from samestep.readers.splits.group_columns import group_column
 from samestep.readers.tables.table import Cells, find_column, plain_name
 
 NEGATIVE = "negative"  # the kind of an example that has only a text or only an image, and belongs to its row
@@ -25,24 +26,36 @@ class CatalogueColumns:
     group: str | None = None
     negatives: Sequence[str] = ()
     possible_ids: Sequence[str] = ()  # unused columns whose name suggests one
+    only_holds_out: bool = False  # the group's rows are no positives of one another
     _images: dict[str, dict[str, set[int]]] = field(default_factory=dict, repr=False)  # by column and value
     _watched: int = 0
 
     @classmethod
-    def choose(cls, file: str, unused: Sequence[str], options: CatalogueOptions) -> "CatalogueColumns":
+    def choose(cls, file: str, unused: Sequence[str], options: HoldOutOptions) -> "CatalogueColumns":
         def find(name: str, flag: str) -> str | None:
             if name in unused:
                 return name
             return find_column(unused, [name], file=file, what="", flag=flag, required=False)
 
-        negatives = [found for name in options.negative_column if (found := find(name, "negative_column"))]
-        if options.group_column:
-            return cls(find(options.group_column, "group_column"), negatives)
+        catalogue = options if isinstance(options, CatalogueOptions) else CatalogueOptions()
+        negatives = [found for name in catalogue.negative_column if (found := find(name, "negative_column"))]
+        if catalogue.group_column:
+            return cls(find(catalogue.group_column, "group_column"), negatives)
+        if (named := options.hold_out_column) == "ignore":
+            return cls(None, negatives)
+        if held := find(named, "hold_out_column") if named else group_column(unused):
+            return cls(held, negatives, only_holds_out=True)
+        if catalogue is not options:
+            return cls()
         return cls(None, negatives, [name for name in unused if _NAMES_AN_ID.fullmatch(plain_name(name))])
 
     @property
     def used(self) -> list[str]:
         return [*filter(None, [self.group]), *self.negatives, *self.possible_ids]
+
+    @property
+    def group_role(self) -> str:
+        return "hold-out groups" if self.only_holds_out else "group"
 
     def completed(self, example: Example, cells: Cells) -> Example:
         if self.possible_ids and self._watched < _ROWS_WATCHED:

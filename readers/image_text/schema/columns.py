@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from samestep.readers.image_text.options import CatalogueOptions, PromptSourceOptions, SourceOptions
+from samestep.readers.image_text.options import HoldOutOptions, PromptSourceOptions, SourceOptions
 from samestep.readers.image_text.schema import chats
 from samestep.readers.image_text.schema.catalogue import CatalogueColumns
 from samestep.readers.image_text.schema.cells import MAX_TEXT, image_cells, image_in, text_in, texts_in
@@ -72,7 +72,7 @@ class Columns:
 
     def __str__(self) -> str:
         chosen = {"image": self.image, "text": " or ".join(self.texts), "prompt": self.prompt}
-        chosen |= {"chat": self.chat, "split": self.split, "group": self.catalogue.group}
+        chosen |= {"chat": self.chat, "split": self.split, self.catalogue.group_role: self.catalogue.group}
         chosen |= {"negatives": "', '".join(self.catalogue.negatives)}
         chosen |= {role: name for role, name in self.context.items() if name in self.names}
         roles = ", ".join(f"{role} from '{name}'" for role, name in chosen.items() if name)
@@ -316,7 +316,7 @@ def choose_columns(
     applies = {"input": alpaca, "system": alpaca or prompt or chat, "history": alpaca}
     context = {role: find_text([role, f"{role}_prompt"]) or role for role in applies if applies[role]}
     columns.context = {role: name for role, name in context.items() if name not in columns.used}
-    if isinstance(options, CatalogueOptions):
+    if isinstance(options, HoldOutOptions):
         columns.catalogue = CatalogueColumns.choose(file, [name for name in names if name not in columns.used], options)
     return columns
 

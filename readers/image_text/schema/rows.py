@@ -12,6 +12,7 @@ from PIL.Image import Image
 from PIL.Image import new as new_image
 
 from samestep.readers.image_text.schema.chats import Message, as_context, count_images, last_exchange, text_message
+from samestep.readers.images.depth import EACH_ITS_OWN, Levels
 from samestep.readers.images.files import ImageRef, open_image
 from samestep.readers.io.cache import file_stamp
 from samestep.readers.io.urls import RemoteFile
@@ -29,7 +30,7 @@ class Example(NamedTuple):
     row: int | None = None
     chat: str = ""  # a chat's messages as JSON
     more_images: tuple[ImageRef, ...] = ()
-    group: str = ""  # the value of --group_column
+    group: str = ""  # the value of --group_column, or else of --hold_out_column
 
     @property
     def images(self) -> tuple[ImageRef, ...]:
@@ -48,10 +49,10 @@ class Example(NamedTuple):
         """Examples with the same bytes here are held out together."""
         return self.image if self.images else ImageRef("", "", data=self.context)
 
-    def open(self, shrink_to: int | None = None, number: int = 0) -> Image:
+    def open(self, shrink_to: int | None = None, number: int = 0, white: Levels = EACH_ITS_OWN) -> Image:
         """`open_image` for the image of that number, with a fault traced to the example's row."""
         with self.traced():
-            return open_image(self.images[number], shrink_to)
+            return open_image(self.images[number], shrink_to, white)
 
     def preview(self, side: int) -> Image:
         """The images side by side, within a square of that size. It is blank without any."""

@@ -4,7 +4,7 @@ import random
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from itertools import islice
+from itertools import filterfalse, islice
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +43,7 @@ class Stream:
     content: str
     countable: bool  # True if a pass over the records reads no image
     held_out: dict[int, set[int]] = field(default_factory=dict)  # images to skip: their ids by their size
+    held_groups: set[str] = field(default_factory=set)  # rows to skip, by --hold_out_column
     options: SourceOptions = field(default_factory=SourceOptions)  # that the indices are made with
     _fetched: dict[Record, Example | BadExample] = field(default_factory=dict)
 
@@ -111,9 +112,13 @@ class Stream:
         indices = cache_parts([piece.part for piece in pieces if isinstance(piece, IndexedShard)], self.options)
         for piece in pieces:
             if isinstance(piece, IndexedShard):
-                yield indexed_rows(next(indices).path, piece.splits, self.held_out)
+                records = indexed_rows(next(indices).path, piece.splits, self.held_out)
             else:
-                yield (row for _, row in piece(Notes()) if not (self.held_out and self._is_held_out(row)))
+                records = (row for _, row in piece(Notes()) if not (self.held_out and self._is_held_out(row)))
+            yield filterfalse(self._is_in_held_group, records) if self.held_groups else records
+
+    def _is_in_held_group(self, record: Record) -> bool:
+        return isinstance(row := row_of(record), Example) and row.group in self.held_groups
 
     def _is_held_out(self, record: Record) -> bool:
         """Only an image of the very size of a held-out one needs reading."""

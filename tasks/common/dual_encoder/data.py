@@ -161,8 +161,8 @@ class Pairs:
         return self.preprocessing.augmented(self._decoded(image), self.min_area, self.flip)
 
     def _decoded(self, image: Any) -> Image:
-        return open_image(image, self.preprocessing.needed_side(self.min_area))
+        return open_image(image, self.preprocessing.needed_side(self.min_area), self.preprocessing.white)
 
     def show(self, index: int) -> tuple[Image, str]:
         example = self.examples[index]
-        return open_image(example.image, 160), example.text
+        return open_image(example.image, 160, self.preprocessing.white), example.text

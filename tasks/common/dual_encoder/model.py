@@ -19,6 +19,7 @@ from samestep.tasks.common.inference import Picture, batches, clean_texts, decod
 from samestep.tasks.common.objective import with_total
 from samestep.tasks.common.towers.image import ImageTower
 from samestep.tasks.common.towers.text import TextTower
+from samestep.tasks.common.towers.unknown_text import refuse_unreadable
 from samestep.utils.cores import choose_workers, map_ahead
 
 Batch = dict[str, Any]
@@ -129,10 +130,10 @@ class DualEncoder(nn.Module):
         preprocessing = self.image_tower.preprocessing
 
         def read(picture: Image | ImageRef) -> NDArray[np.uint8]:
-            return preprocessing(decoded(picture, preprocessing.needed_side()))
+            return preprocessing(decoded(picture, preprocessing.needed_side(), preprocessing.white))
 
         threads = choose_workers(num_workers, self.logit_scale.device.type)
-        pixels = map_ahead(read, undecoded(pictures), threads, 2 * batch_size)
+        pixels = map_ahead(read, undecoded(pictures, preprocessing.white), threads, 2 * batch_size)
         return torch.cat([self.encode_pixels(np.stack(batch)) for batch in batches(pixels, batch_size)])
 
     @torch.no_grad()
@@ -141,9 +142,12 @@ class DualEncoder(nn.Module):
         return unit(self.image_head(self.image_tower(torch.tensor(pixels, device=self.logit_scale.device))))
 
     @torch.no_grad()
-    def encode_texts(self, texts: str | Iterable[str], batch_size: int = 256) -> Tensor:
-        """[texts, width]"""
-        tokens = map(self.text_tower.tokenizing, batches(clean_texts(texts), batch_size))
+    def encode_texts(self, texts: str | Iterable[str], batch_size: int = 256, allow_unknown: bool = False) -> Tensor:
+        """[texts, width]. A text that the tokenizer cannot read is refused, unless `allow_unknown` is set."""
+        cleaned = clean_texts(texts)
+        if not allow_unknown:
+            refuse_unreadable(self.text_tower.tokenizing.tokenizer, cleaned)
+        tokens = map(self.text_tower.tokenizing, batches(cleaned, batch_size))
         features = [self.text_tower(to_device(batch, self.logit_scale.device)) for batch in tokens]
         return unit(self.text_head(torch.cat(features)))
 

@@ -12,6 +12,7 @@ import transformers
 from torch import Tensor, nn
 
 from samestep.engine.toolkit import internals
+from samestep.readers.images.depth import Levels
 from samestep.tasks.common.adapters.lora import weights_to_export
 from samestep.tasks.common.pretrained import load_config, load_model, load_pretrained, model_digest, save_model
 from samestep.tasks.common.speedups.onednn_linear import speed_up_linear_layers
@@ -124,6 +125,9 @@ class ImageTower(nn.Module):
         if self.frozen_blocks is not None:
             stop_frozen_dropout(self.model, self.frozen_blocks)
         return self
+
+    def set_white(self, white: Levels) -> None:
+        self.preprocessing = replace(self.preprocessing, white=white)
 
     def cache_key(self) -> str:
         return f"{model_digest(self.model)} {self.preprocessing} {self.pooling}"

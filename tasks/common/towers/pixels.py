@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from samestep.readers.images.depth import EACH_ITS_OWN, Levels
+
 IMAGENET = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 
 
@@ -20,6 +22,7 @@ class Preprocessing:
     resample: int = Image.Resampling.BICUBIC.value
     mean: tuple[float, ...] = IMAGENET[0]
     std: tuple[float, ...] = IMAGENET[1]
+    white: Levels = EACH_ITS_OWN  # for decoding images of more than 8 bits
 
     @classmethod
     def of(cls, processor: Any) -> "Preprocessing":
@@ -39,7 +42,8 @@ class Preprocessing:
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Preprocessing":
-        return replace(cls(**values), mean=tuple(values["mean"]), std=tuple(values["std"]))
+        white = Levels(*values.get("white", ()))
+        return replace(cls(**values), mean=tuple(values["mean"]), std=tuple(values["std"]), white=white)
 
     def resized(self, size: int | None) -> "Preprocessing":
         if size is None:

@@ -14,7 +14,7 @@ from samestep.readers.exif.options import PAPER_PATCH_SIZE
 from samestep.readers.images.files import open_image
 from samestep.tasks.common.inference import pick_device
 from samestep.tasks.common.towers.image import ImageTower
-from samestep.tasks.exif.building import patch_tower
+from samestep.tasks.exif.building import patch_tower, with_patch_size
 from samestep.tasks.exif.localization.paper import Finding, localise
 from samestep.tasks.exif.localization.weighted import WeightedFinding, localise_weighted
 from samestep.tasks.exif.official_checkpoint import read_checkpoint
@@ -50,7 +50,7 @@ class Finder:
     batch_size: int
 
     def read(self, photo: Path) -> Pixels:
-        image, side = open_image(photo), self.settings.patch_size
+        image, side = open_image(photo, white=self.tower.preprocessing.white), self.settings.patch_size
         if min(image.size) < side:
             reason = f"is {image.width}x{image.height}, smaller than a patch of {side} pixels; lower --patch_size"
             raise BadExample(str(photo), reason)
@@ -77,7 +77,7 @@ def load_finder(name: str | Path, args: FinderOptions) -> Finder:
         model = load(path)
         tower, head = model.image_tower, model.image_head
         if args.patch_size:
-            tower = patch_tower(tower.model, args.patch_size, tower.pooling)
+            tower = with_patch_size(tower, args.patch_size)
         localiser = args.localiser or ("weighted" if model.agreement else "paper")
     else:
         path = Path(name).expanduser()

@@ -147,7 +147,7 @@ class ChatEncoder:
             return example, [image]
         # A crop would move the locations. There is no flip either, which would make "left" wrong.
         if self.min_crop == 1 or "<loc" in example.text + example.prompt + example.chat:
-            return example, self.format.open_images(example)
+            return example, self.format.open_images(example, self.prompting.white)
         return example, [
             random_crop(*self._opened_to_crop(example, number))[0] for number in range(len(example.images))
         ]
@@ -156,7 +156,7 @@ class ChatEncoder:
         """An image, and the fraction of each side that its crop keeps."""
         size = self.format.image_size
         side = random.uniform(self.min_crop, 1) ** 0.5 if self.min_crop < 1 else 1.0
-        return example.open(size and round(size / side), number), side
+        return example.open(size and round(size / side), number, self.prompting.white), side
 
     def _prompt_lengths(self, chat: list[Message]) -> list[int]:
         if system_of(chat) and not self.format.has_system:
@@ -219,7 +219,7 @@ class AnswerDataset:
         """An example's images without augmentation, or their cached features."""
         if self.cache is not None:
             return [torch.from_numpy(self.cache[each].copy()) for each in self.examples.ids_of(index)]
-        return self.encoder.format.open_images(self.examples[index])
+        return self.encoder.format.open_images(self.examples[index], self.encoder.prompting.white)
 
     def prompt(self, index: int, image_of: int) -> Prompt:
         """What comes before one example's last answer, with the images of that or another example."""

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from samestep.readers.image_text.schema.chats import Message, text_of
 from samestep.readers.image_text.schema.rows import Example
+from samestep.readers.images.depth import Levels
 from samestep.tasks.vlm.data.batches import Prompt
 from samestep.utils.errors import UserError
 
@@ -51,8 +52,8 @@ class Format:
         """`messages` end where the answer begins, and have an image part for each of `images`."""
         raise NotImplementedError
 
-    def open_images(self, example: Example) -> list[Image.Image]:
-        return [example.open(self.image_size, number) for number in range(len(example.images))]
+    def open_images(self, example: Example, white: Levels) -> list[Image.Image]:
+        return [example.open(self.image_size, number, white) for number in range(len(example.images))]
 
     def tokens_of(self, width: int, height: int) -> int:
         """How many tokens an image of this size becomes."""

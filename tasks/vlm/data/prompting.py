@@ -18,6 +18,7 @@ from samestep.readers.image_text.schema.chats import (
     text_of,
 )
 from samestep.readers.image_text.schema.rows import Example
+from samestep.readers.images.depth import EACH_ITS_OWN, Levels
 from samestep.tasks.vlm.options import BoxFormat, GenerationOptions, PromptOptions
 
 
@@ -35,6 +36,10 @@ class Prompting:
     causal_turns: bool = False
     box_format: BoxFormat = "loc"
     box_prompt: str = ""  # for the images of a detection data set
+    white: Levels = EACH_ITS_OWN  # the scale of images of more than 8 bits
+
+    def __post_init__(self) -> None:
+        self.white = Levels(*self.white)  # JSON has it as a list
 
     def __call__(self, prompt: str) -> str:
         if not prompt or prompt == self.prompt:

@@ -165,7 +165,7 @@ def boxes_in(model: Generates, example: Example, answer: str) -> list[Box]:
 
 
 def _ask(model: Generates, example: Example) -> Prompt:
-    return prompt_for(model, example.messages[:-1], model.format.open_images(example))
+    return prompt_for(model, example.messages[:-1], model.format.open_images(example, model.prompting.white))
 
 
 def _last_size(example: Example) -> tuple[int, int]:

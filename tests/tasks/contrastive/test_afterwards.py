@@ -36,6 +36,7 @@ def shop(files, tmp_path_factory):
     folder = tmp_path_factory.mktemp("shop")
     table = write_catalogue(shutil.copytree(files / "pictures", folder / "pictures"))
     flags = ["--image_model", files / "vit", "--text_model", files / "bert", "--embed_dim", 8, "--head", "mlp"]
+    flags += ["--matryoshka_dims", 4]
     flags += ["--image_pooling", "own_and_mean", "--max_steps", 2, "--base_lr", 0.01, "--num_workers", 0]
     run("train", "contrastive", "--train_data", table, *flags, "--checkpoint_dir", folder / "run")
     return folder / "run", table, list(csv.DictReader(table.read_text().splitlines()))
@@ -63,6 +64,7 @@ def test_embed_keeps_the_columns_and_search_finds_rows_by_text_image_or_file(sho
         run("search", folder, table.parent, *query, "--top", 1)
         assert capsys.readouterr().out == f"1.0000\t{paths[7]}\n"
 
+    assert "--matryoshka_dims 2" in refusal(capsys, "embed", folder, table, "--dim", 2, "--out", tmp_path / "2.parquet")
     run("embed", folder, table, "--of", "texts", "--dim", 4, "--out", tmp_path / "texts.parquet")
     assert len(pq.read_table(tmp_path / "texts.parquet")["embedding"][0]) == 4
     run("search", folder, tmp_path / "texts.parquet", rows[11]["text"], "--top", 1, "--jsonl")

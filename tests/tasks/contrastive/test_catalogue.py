@@ -31,7 +31,7 @@ def rows_of(table):
     return list(csv.DictReader(table.read_text().splitlines()))
 
 
-def test_a_group_stays_on_one_side_of_the_hold_out_and_an_unused_id_is_named(catalogue):
+def test_a_group_stays_on_one_side_of_the_hold_out(catalogue):
     sku = {row["file_name"]: row["sku"] for row in rows_of(catalogue)}
 
     def shared(**options):
@@ -40,9 +40,8 @@ def test_a_group_stays_on_one_side_of_the_hold_out_and_an_unused_id_is_named(cat
         return len(train & val), " ".join(splits.warnings)
 
     assert shared(group_column="SKU") == (0, "")
-    count, warning = shared()
-    assert count > 0
-    assert "--group_column 'sku'" in warning
+    assert shared() == (0, "")
+    assert shared(hold_out_column="ignore")[0] > 0
 
 
 @pytest.mark.parametrize("option", [{"group_column": "skew"}, {"negative_column": ("skew",)}])
