@@ -25,6 +25,7 @@ class MeshFile:
     name: str  # relative to the folder or table that the user named, if it lies there
     text: str = ""
     split: str | None = None
+    cells: tuple[tuple[str, str], ...] = field(default=(), repr=False)  # of its table's other columns, by their names
 
     def read(self, max_faces: int | None, allow_pickle: bool) -> Iterator[tuple[str, Triangles | BadExample]]:
         """The name and triangles of each mesh in the file, or why it cannot be used."""
@@ -148,4 +149,5 @@ def _rows(
             bad = BadExample(str(path), f"has the split '{split}'; use train, validation or test", row)
             listing.bad.append((None, bad))
         else:
-            yield MeshFile(mesh, shown, text, split_name(split))
+            others = tuple((key, str(cells[key]).strip()) for key in unused if cells.get(key) is not None)
+            yield MeshFile(mesh, shown, text, split_name(split), others)

@@ -41,7 +41,7 @@ def embed_rows(
         raise UserError(f"--dim {width} is not between 1 and the model's {model.width}.")
     if width and width < (least := min(model.matryoshka_dims, default=model.width)):
         raise UserError(
-            f"--dim {width}: this model was not trained for embeddings of fewer than {least} numbers, so cut ones would "
+            f"--dim {width}: this model was not trained for embeddings of under {least} numbers, so cut ones would "
             f"search worse. Leave out --dim, or train a Matryoshka model with --matryoshka_dims {width}."
         )
     if modality is None and options.text_column and not options.image_column:

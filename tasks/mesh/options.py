@@ -27,6 +27,9 @@ class MeshDataOptions(TextOptions):
     """Load MeshXL's pickled .npz files. That can run any code, so use it only for files that you trust."""
     text_column: str | None = None
     """The metadata column with the texts. Default: text, caption, prompt or description."""
+    hold_out_column: str | None = None
+    """Meshes with one value in this metadata column stay on one side of the hold-out.
+    Default: a column that names people or products, such as patient_id or sku. 'ignore' reads no such column."""
 
     def __post_init__(self) -> None:
         if self.encoding in get_args(Tokenization):

@@ -5,12 +5,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
+from samestep.readers.images.checks import content_id
 from samestep.readers.mesh.files import TooManyFaces
 from samestep.readers.mesh.sources import MeshFile, list_meshes
+from samestep.readers.splits.group_columns import group_column
+from samestep.readers.splits.hold_out import hold_out_groups, linked_ids
 from samestep.readers.splits.policy import Listed, Reader, Records, Splits, load
-from samestep.readers.tables.table import is_table
+from samestep.readers.splits.stored import Mask
+from samestep.readers.tables.table import find_column, is_table
 from samestep.tasks.mesh.options import MeshOptions
 from samestep.tasks.mesh.primitives import demo_folder
 from samestep.tasks.mesh.store import Meshes, prepare
@@ -30,6 +35,10 @@ class MeshReader(Reader[Meshes]):
     args: MeshOptions
     noun, why_filtered, pools_sources = "meshes", "are over --max_faces", True
 
+    def __init__(self, args: MeshOptions, limit: int | None = None) -> None:
+        super().__init__(args, limit)
+        self._group_of: dict[str, str] = {}  # by a mesh's name
+
     def list_source(self, source: str, splits: list[str]) -> Listed:
         args, path = self.args, Path(source).expanduser()
         listing = list_meshes(path, args.encoding, args.text_column)
@@ -41,7 +50,34 @@ class MeshReader(Reader[Meshes]):
         self.unused += [f"the column '{name}'" for name in listing.unused_columns]
         several = len([*args.train_data, *args.val_data, *args.test_data]) > 1
         files = [replace(file, name=str(file.path)) if several else file for file in listing.files]
+        self._note_groups(files, listing.unused_columns, splits[0] == "train")
         return [*((file.split, file) for file in files), *listing.bad]
+
+    def _note_groups(self, files: list[MeshFile], columns: list[str], is_training: bool) -> None:
+        if (named := self.args.hold_out_column) == "ignore":
+            return
+        flag, file = "hold_out_column", "The training data's table"
+        column = find_column(columns, (), named, file=file, what="group", flag=flag) if named and is_training else named
+        if column := column or group_column(columns):
+            self._group_of |= {file.name: value for file in files if (value := dict(file.cells).get(column))}
+            self.notes.append(
+                f"Meshes with one '{column}' stay on one side of the hold-out. --hold_out_column ignore turns that off."
+            )
+
+    def _group_ids(self, meshes: Meshes) -> NDArray[np.int64]:
+        """A mesh without a group has its own id."""
+        groups = zip(map(self._group_of.get, meshes.column("name")), self.content_ids(meshes).tolist(), strict=True)
+        return np.array([content_id(group.encode()) if group else own >> 1 for group, own in groups], np.int64)
+
+    def choose_validation(self, train: Meshes) -> Mask:
+        if len(set(self._group_of.values())) < 2:
+            return super().choose_validation(train)
+        own = (self.content_ids(train) >> 1).astype(np.int64)
+        groups = linked_ids(self._group_ids(train), np.arange(len(train)), own)
+        return hold_out_groups(groups, self.args.val_fraction)
+
+    def content_ids(self, examples: Meshes) -> NDArray[Any]:
+        return examples.column("id")
 
     def read(self, listed: Listed, split: str) -> Records:
         files = [each for _, each in listed if isinstance(each, MeshFile)]
@@ -52,7 +88,8 @@ class MeshReader(Reader[Meshes]):
         return Records(meshes, [each for each in problems if not isinstance(each, TooManyFaces)], large)
 
     def identities(self, examples: Meshes) -> dict[str, NDArray[Any]]:
-        return {"meshes": examples.column("id")}
+        groups = {"groups": self._group_ids(examples)} if self._group_of else {}
+        return {"meshes": self.content_ids(examples)} | groups
 
     def name(self, examples: Meshes, index: int) -> str:
         return str(examples.column("name")[index])

@@ -44,7 +44,7 @@ def test_a_photo_is_upright_whichever_way_it_was_stored(format):
         exif = Image.Exif()
         exif[0x0112] = orientation
         image = saved(Image.fromarray(stored), format, exif=exif.tobytes())
-        assert check_image(image)[1:] == (64, 32)
+        assert check_image(image)[1:3] == (64, 32)
         assert np.abs(shown(image) - UPRIGHT)[8::16, 16::32].max() < 20, orientation
 
 
@@ -80,7 +80,7 @@ def test_a_large_jpeg_is_decoded_no_larger_than_needed():
     assert [open_image(image, side).size for side in (None, 150, 151, 601)] == [
         *((1600, 1200), (200, 150), (400, 300), (1600, 1200))
     ]
-    assert check_image(image)[1:] == (1600, 1200)
+    assert check_image(image)[1:3] == (1600, 1200)
 
 
 def test_heic_without_its_package_says_what_to_install(monkeypatch):

@@ -10,6 +10,9 @@ from PIL import Image, ImageDraw, ImageFont
 from samestep.readers.image_text.options import ImagePairOptions, ImagePromptOptions
 from samestep.readers.image_text.reader import load_splits
 from samestep.readers.splits.group_columns import group_column, person_column
+from samestep.readers.splits.policy import load
+from samestep.tasks.mesh.options import MeshOptions
+from samestep.tasks.mesh.reader import MeshReader
 from samestep.utils.csv_output import csv_text
 from samestep.utils.errors import UserError
 from samestep.utils.overlaps import Overlap
@@ -103,3 +106,17 @@ def test_each_class_has_its_share_of_the_hold_out(tmp_path):
         scene(seed).save(tmp_path / name / f"{seed}.jpg")
     held = Counter(read(str(tmp_path), val_fraction=0.2).val.texts())
     assert held == {name: size // 5 for name, size in sizes.items()}
+
+
+def test_the_meshes_of_a_product_stay_on_one_side(tmp_path):
+    rows = [(f"{number % 4}_{number}.obj", number % 4) for number in range(16)]
+    for number, (name, _) in enumerate(rows):
+        (tmp_path / name).write_text(f"v 0 0 0\nv 1 0 0\nv {number / 16} 1 0.5\nf 1 2 3\n")
+    (tmp_path / "metadata.csv").write_text(csv_text(["file_name", "SKU"], rows))
+
+    def shared(**options):
+        splits = load(MeshReader(MeshOptions(train_data=(str(tmp_path),), val_fraction=0.25, **options)))
+        train, val = ({name[0] for name in side.column("name")} for side in (splits.train, splits.val))
+        return train & val
+
+    assert not shared() and shared(hold_out_column="ignore")

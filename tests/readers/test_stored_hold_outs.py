@@ -30,6 +30,9 @@ def change_the_algorithms(monkeypatch):
     }
     for module, name in ALGORITHMS.items():
         monkeypatch.setattr(f"{module}.{name}", others[name])
+    monkeypatch.setattr(
+        "samestep.readers.image_text.reader.hold_out_groups", lambda *given: others["hold_out"](*given[:2])
+    )
     monkeypatch.setattr("samestep.readers.exif.reader.rarest_cameras", lambda photos, count: {photos[0].camera})
 
 
