@@ -5,20 +5,30 @@ python benchmarks/copies.py FOLDER...
 
 import io
 import os
-import sys
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
+from tyro.conf import Positional
 
 from samestep.readers.images.checks import ImageFacts, check_image
 from samestep.readers.images.copies import find_copies
 from samestep.readers.images.files import ImageRef, find_images, open_image
+from samestep.utils.options import OptionGroup
+from samestep.utils.script import run_script
 
 _TREATED = 60
+
+
+@dataclass
+class Options(OptionGroup):
+    """Search folders of distinct images for copies, and then make copies and look for those."""
+
+    folders: Positional[tuple[str, ...]]
 
 
 def saved(image: Image.Image, format: str = "JPEG", **settings: int) -> ImageRef:
@@ -62,8 +72,8 @@ def copies_among(images: list[ImageRef]) -> tuple[list[list[ImageRef]], float, f
     return [[distinct[place] for place in pair] for pair in pairs], middle - start, time.process_time() - middle
 
 
-def main(folders: list[str]) -> None:
-    for folder in folders:
+def main(args: Options) -> None:
+    for folder in args.folders:
         images = [ImageRef.of(path) for path in find_images([Path(folder)])]
         pairs, check, search = copies_among(images)
         print(f"{folder}: {len(images):,} images, {len(pairs)} pairs; check {check:.2f} s, search {search:.2f} s")
@@ -77,4 +87,4 @@ def main(folders: list[str]) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as os.environ["SAMESTEP_CACHE"]:
-        main(sys.argv[1:])
+        run_script(main, Options)

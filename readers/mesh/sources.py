@@ -9,6 +9,7 @@ from samestep.readers.images.files import IMAGE_SUFFIXES
 from samestep.readers.io.leftovers import by_kind, is_paperwork
 from samestep.readers.io.paths import resolve_path, walk
 from samestep.readers.mesh.files import CLOUD_SUFFIXES, SHAPE_FORMATS, SUFFIXES, Triangles, read_archive, read_mesh
+from samestep.readers.splits.group_columns import group_column
 from samestep.readers.splits.names import split_in, split_name
 from samestep.readers.tables.table import METADATA_NAMES, find_column, is_table, open_table
 from samestep.utils.errors import BadExample, UserError
@@ -25,7 +26,7 @@ class MeshFile:
     name: str  # relative to the folder or table that the user named, if it lies there
     text: str = ""
     split: str | None = None
-    cells: tuple[tuple[str, str], ...] = field(default=(), repr=False)  # of its table's other columns, by their names
+    group: str = ""  # the value of --hold_out_column
 
     def read(self, max_faces: int | None, allow_pickle: bool) -> Iterator[tuple[str, Triangles | BadExample]]:
         """The name and triangles of each mesh in the file, or why it cannot be used."""
@@ -41,6 +42,7 @@ class MeshFile:
 
 @dataclass
 class Listing:
+    hold_out_column: str | None = "ignore"
     files: list[MeshFile] = field(default_factory=list)
     bad: list[tuple[str | None, BadExample]] = field(default_factory=list)  # unusable rows, each with its split
     warnings: list[str] = field(default_factory=list)
@@ -48,9 +50,11 @@ class Listing:
     unused_columns: list[str] = field(default_factory=list)
 
 
-def list_meshes(path: Path, encoding: str, text_column: str | None = None) -> Listing:
+def list_meshes(
+    path: Path, encoding: str, text_column: str | None = None, hold_out_column: str | None = "ignore"
+) -> Listing:
     """A folder means every mesh under it, and its metadata files describe them. A table means only its own rows."""
-    listing = Listing()
+    listing = Listing(hold_out_column)
     if path.is_dir():
         _list_folder(path, encoding, text_column, listing)
     elif not path.exists():
@@ -117,6 +121,18 @@ def _folder_split(name: str) -> str | None:
     return next(filter(None, map(split_name, name.split("/")[:-1])), None)
 
 
+def _group_key(path: Path, columns: Sequence[str], listing: Listing) -> str | None:
+    if (named := listing.hold_out_column) == "ignore":
+        return None
+    if named:
+        return find_column(columns, (named,), file=path, what="group", flag="hold_out_column", required=False)
+    if found := group_column(columns):
+        listing.notes.append(
+            f"Meshes with one '{found}' stay on one side of the hold-out. --hold_out_column ignore turns that off."
+        )
+    return found
+
+
 def _rows(
     path: Path, folder: Path | None, encoding: str, text_column: str | None, listing: Listing
 ) -> Iterator[MeshFile]:
@@ -131,15 +147,16 @@ def _rows(
         table.columns, _TEXT_COLUMNS, text_column, file=path, what="text", flag="text_column", required=False
     )
     split_key = find_column(table.columns, ("split",), file=path, what="split", flag="", required=False)
-    if unused := [name for name in table.columns if name not in (file_key, text_key, split_key)]:
+    group_key = _group_key(path, table.columns, listing)
+    if unused := [name for name in table.columns if name not in (file_key, text_key, split_key, group_key)]:
         listing.notes.append(f"{path}: columns ignored: {', '.join(unused)}.")
         listing.unused_columns += unused
     for row, cells in table.rows:
         if isinstance(cells, BadExample):
             listing.bad.append((None, cells))
             continue
-        values = (cells.get(key or "") for key in (file_key, text_key, split_key))
-        name, text, split = ("" if value is None else " ".join(str(value).split()) for value in values)
+        values = (cells.get(key or "") for key in (file_key, text_key, split_key, group_key))
+        name, text, split, group = ("" if value is None else " ".join(str(value).split()) for value in values)
         mesh = resolve_path(path.parent, str(cells.get(file_key) or ""))
         shown = (mesh.relative_to(root) if mesh.is_relative_to(root) else mesh).as_posix()
         if not (name and os.path.isfile(mesh)):  # noqa: PTH113  (Path.is_file raises on a name that is too long)
@@ -149,5 +166,4 @@ def _rows(
             bad = BadExample(str(path), f"has the split '{split}'; use train, validation or test", row)
             listing.bad.append((None, bad))
         else:
-            others = tuple((key, str(cells[key]).strip()) for key in unused if cells.get(key) is not None)
-            yield MeshFile(mesh, shown, text, split_name(split), others)
+            yield MeshFile(mesh, shown, text, split_name(split), group)

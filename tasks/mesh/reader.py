@@ -11,11 +11,10 @@ from numpy.typing import NDArray
 from samestep.readers.images.checks import content_id
 from samestep.readers.mesh.files import TooManyFaces
 from samestep.readers.mesh.sources import MeshFile, list_meshes
-from samestep.readers.splits.group_columns import group_column
 from samestep.readers.splits.hold_out import hold_out_groups, linked_ids
 from samestep.readers.splits.policy import Listed, Reader, Records, Splits, load
 from samestep.readers.splits.stored import Mask
-from samestep.readers.tables.table import find_column, is_table
+from samestep.readers.tables.table import is_table
 from samestep.tasks.mesh.options import MeshOptions
 from samestep.tasks.mesh.primitives import demo_folder
 from samestep.tasks.mesh.store import Meshes, prepare
@@ -41,7 +40,7 @@ class MeshReader(Reader[Meshes]):
 
     def list_source(self, source: str, splits: list[str]) -> Listed:
         args, path = self.args, Path(source).expanduser()
-        listing = list_meshes(path, args.encoding, args.text_column)
+        listing = list_meshes(path, args.encoding, args.text_column, args.hold_out_column)
         is_one_mesh = path.is_file() and not is_table(path)
         if args.text_column and is_one_mesh and not args.resumes:
             raise UserError(f"--text_column applies only to tables, not to {path}. Remove it.")
@@ -50,19 +49,8 @@ class MeshReader(Reader[Meshes]):
         self.unused += [f"the column '{name}'" for name in listing.unused_columns]
         several = len([*args.train_data, *args.val_data, *args.test_data]) > 1
         files = [replace(file, name=str(file.path)) if several else file for file in listing.files]
-        self._note_groups(files, listing.unused_columns, splits[0] == "train")
+        self._group_of |= {file.name: file.group for file in files if file.group}
         return [*((file.split, file) for file in files), *listing.bad]
-
-    def _note_groups(self, files: list[MeshFile], columns: list[str], is_training: bool) -> None:
-        if (named := self.args.hold_out_column) == "ignore":
-            return
-        flag, file = "hold_out_column", "The training data's table"
-        column = find_column(columns, (), named, file=file, what="group", flag=flag) if named and is_training else named
-        if column := column or group_column(columns):
-            self._group_of |= {file.name: value for file in files if (value := dict(file.cells).get(column))}
-            self.notes.append(
-                f"Meshes with one '{column}' stay on one side of the hold-out. --hold_out_column ignore turns that off."
-            )
 
     def _group_ids(self, meshes: Meshes) -> NDArray[np.int64]:
         """A mesh without a group has its own id."""
@@ -95,6 +83,8 @@ class MeshReader(Reader[Meshes]):
         return str(examples.column("name")[index])
 
     def review(self, splits: Splits[Meshes]) -> None:
+        if splits.train and (named := self.args.hold_out_column) not in (None, "ignore") and not self._group_of:
+            raise UserError(f"--hold_out_column {named}: the data has no table with such a column, or it is empty.")
         if self.args.text_model and not self.args.test_only and splits.train and not any(splits.train.column("text")):
             raise UserError("--text_model needs texts. Add a metadata.csv with the columns file_name and text.")
 
