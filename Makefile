@@ -90,6 +90,7 @@ bench: install peers
 	run $(BIN)/python -m benchmarks.mesh; \
 	run $(BIN)/python -m benchmarks.engine_costs; \
 	run $(BIN)/python -m benchmarks.same_step_costs --data $(DATA)/flickr8k/train; \
+	$(PEERS)/python -m benchmarks.split_drift || failed=1; \
 	$(BIN)/python -m benchmarks.launches || failed=1; \
 	$(BIN)/python -m benchmarks.search || failed=1; \
 	$(BIN)/python -m benchmarks.memory || failed=1; \

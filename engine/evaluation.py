@@ -100,10 +100,14 @@ class Evaluation:
         self.logger.note_skipped(each for part in skipped for each in part)
         return {name: float(value) for name, value in metrics.items()}
 
+    @property
+    def micro_batch_size(self) -> int:
+        asked, processes = self.args.micro_batch_size, 1 if self.source.keeps_size else self.accelerator.num_processes
+        share: int = math.ceil(self.args.batch_size / processes)
+        return min(share, _UNSEARCHED if asked == "auto" else int(asked or share))
+
     def _load(self) -> Iterator[StepBatch]:
-        args, processes = self.args, self.accelerator.num_processes
-        share = args.batch_size if self.source.keeps_size else math.ceil(args.batch_size / processes)
-        size = min(share, _UNSEARCHED if args.micro_batch_size == "auto" else int(args.micro_batch_size or share))
+        args, processes, size = self.args, self.accelerator.num_processes, self.micro_batch_size
         per_process, size = (self.source.batch_size or 1, UNCUT) if self.source.makes_batches else (size, size)
         steps = self.source.steps(args.seed, per_process * processes, Position(), training=False)
         workers = asked_workers(args, self.source)

@@ -138,7 +138,7 @@ class _Scoring:
         kinds = dict.fromkeys(open_names, "examples")
         if open_names and (passes := self.passes(metrics.SAMPLE_SIZE)):
             with suppress(Exception):  # a model that takes only batches of one size
-                kinds = metrics.weightings(passes, open_names)
+                kinds = metrics.weightings(passes, open_names, self.evaluation.micro_batch_size)
             kinds = all_gather_objects(self.evaluation.accelerator, kinds)[0]
         dropped = [name for name in names if name not in kinds]
         set_traits(self.module, replace(traits, not_means=dropped))

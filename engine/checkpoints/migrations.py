@@ -45,6 +45,7 @@ def migrate_options(options: Mapping[str, Any], checkpoint: Path) -> dict[str, A
     migrated = _renamed({**_BEFORE_THE_OPTION, **options})
     if _began_in_format_1(checkpoint):
         migrated["native_dropout"] = True
+        migrated["continue_adapter"] = not migrated.get("merge_lora")
         if migrated["targets"] == "auto":  # release 0.2 stored its default, and took the labels as classes even so
             migrated["targets"] = "classes"
     return migrated

@@ -11,15 +11,15 @@ from samestep.engine.protocols import scalars_of
 from samestep.engine.traits import traits_of
 
 SAMPLE_SIZE = 36
-_PIECE = 6
+_LARGEST_PIECE = 6
 # Such a score is the same in every piece while a model predicts only one class, and then the sample shows nothing.
 _NEVER_MEANS = re.compile(r"(?i)(^|[_/])(f1|f_?score|auc|auroc|precision|mcc|r2|rmse|kappa|pearson|spearman)($|[_/])")
 
 
-def weightings(passes: Passes, names: Collection[str]) -> dict[str, str]:
+def weightings(passes: Passes, names: Collection[str], micro_batch_size: int) -> dict[str, str]:
     """For each metric that is a mean, what it is one over: "examples", or "count" for what the loss counts."""
-    size = passes.sample.size
-    coarse = _averages(passes, [min(_PIECE, size - start) for start in range(0, size, _PIECE)])
+    size, piece = passes.sample.size, min(max(2, micro_batch_size), _LARGEST_PIECE)
+    coarse = _averages(passes, [min(piece, size - start) for start in range(0, size, piece)])
     try:
         fine = _averages(passes, [1] * size)
     except Exception:  # many a model cannot take one example

@@ -1,4 +1,4 @@
-"""The contrastive model, with patches for pictures and EXIF for captions."""
+"""The contrastive model, with patches for images and EXIF for captions."""
 
 from collections.abc import Iterable, Mapping
 from functools import partial

@@ -133,9 +133,8 @@ def _continues_adapter(name: str | Path, args: VlmOptions, logger: Logger | None
     if not is_adapter(folder) or (args.test_only and not args.lora_rank):
         return False
     obstacle = obstacle_to_training(folder, args.lora_rank, args.lora_alpha)
-    resumed = resumed_model(args)
-    if resumed and not is_adapter(resumed) and not is_adapter(resumed / "adapter"):
-        obstacle = obstacle or "the run began that way"
+    if not args.continue_adapter:
+        obstacle = obstacle or "--no_continue_adapter is set"
     if obstacle and not args.merge_lora and not args.test_only:
         raise UserError(f"--no_merge_lora cannot continue the adapter in {folder}: {obstacle}.")
     if logger is None or args.test_only:

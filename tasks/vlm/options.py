@@ -66,6 +66,8 @@ class TuningOptions(LoraOptions):
     """Keep a frozen image tower's output on disk, so that each image is embedded once."""
     merge_lora: bool = option(True, resume="free")
     """Save --model with LoRA merged, and the adapter in a subfolder. Turn it off to save the adapter alone."""
+    continue_adapter: bool = option(True, resume="free")
+    """Go on training a --model that is a LoRA adapter. --no_continue_adapter merges it, and starts a new one."""
     tower_lr: float | None = option(None, least=0, resume="free")
     """The peak learning rate of a new model's pretrained parts. Default: --base_lr / 10, or --base_lr for LoRA."""
     projector_lr: float | None = option(None, least=0, resume="free")

@@ -5,11 +5,9 @@ import shutil
 from dataclasses import asdict
 from pathlib import Path
 
-import pytest
 import torch
 
 import samestep
-from samestep.tasks.vlm import building
 from tests.cases.vlm import write_examples
 from tests.engine.test_weights import stopped_copy
 from tests.support.paths import RELEASED
@@ -40,8 +38,7 @@ def test_a_stored_run_keeps_its_vocabulary_and_prompting_when_its_rows_become_ch
 def test_a_run_that_merged_its_adapter_resumes_with_it_merged(folders, tmp_path):
     data = write_examples(tmp_path / "examples", 8)
     more = ("--model", pefts_adapter(folders, tmp_path / "adapter"), *LORA, "--save_every", 1)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(building, "obstacle_to_training", lambda *_: "no adapter can go on")
-        train(data, tmp_path / "run", *more)
+    train(data, tmp_path / "run", *more, "--no_continue_adapter")
+    assert not (tmp_path / "run/model/adapter").exists()
     train(data, stopped_copy(tmp_path / "run", tmp_path / "resumed", 1), *more)
     assert_identical(tmp_path / "resumed", tmp_path / "run")
