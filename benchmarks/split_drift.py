@@ -203,6 +203,7 @@ def main(options: Options) -> None:
     import numpy as np
     import transformers
 
+    transformers.logging.set_verbosity_error()
     _ = transformers.Trainer, transformers.GPT2LMHeadModel  # imported once, for all of the processes
     print(f"{'|g(4 x 4) - g(16)| / |g(16)|':38}{'dropout off':>14}{'dropout 0.1':>14}")
     for name in (each for each in SIDES if options.only in each):

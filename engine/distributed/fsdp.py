@@ -21,6 +21,7 @@ from samestep.engine.distributed.backends import Backend, copy_into, is_sharded,
 from samestep.engine.distributed.collectives import all_gather_objects, all_reduce
 from samestep.engine.modules import blocks, keeping_buffers_shared, layers_with_extra_state, state_tensors
 from samestep.engine.protocols import Evaluates, implements, stays_sharded
+from samestep.engine.traits import set_traits, traits_of
 from samestep.engine.weights.deferred import Deferred, replace_values, values_of
 from samestep.engine.weights.placement import choose_precision, place
 
@@ -103,6 +104,7 @@ class Fsdp(Backend):
             return
         skeleton, device = self.skeleton, self.accelerator.device if on_device else torch.device("cpu")
         self._copy_state_to(skeleton)
+        set_traits(skeleton, traits_of(self.module))
         tensors = state_tensors(self.module)
         parameters = {
             name: tensors[internals.uncompiled_name(name)].detach() for name, _ in skeleton.named_parameters()
@@ -118,6 +120,7 @@ class Fsdp(Backend):
             on_demand.gathering_on_demand(skeleton, shards, device, self.accelerator.device),
         ):
             yield _with_buffers_on(skeleton, device)
+        set_traits(self.module, traits_of(skeleton))  # evaluation adds to them
 
     def _copy_state_to(self, skeleton: nn.Module) -> None:
         tensors, layers = state_tensors(self.module), layers_with_extra_state(self.module)
