@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from samestep.utils.errors import UserError
+from samestep.utils.errors import Truncated, UserError
 
 COMPRESSION_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zip")
 _ALWAYS_ALLOWED, _MOST_GROWTH = 1 << 26, 200  # bytes, and times the packed size. Real tables grow 3 to 30 times
@@ -58,7 +58,7 @@ def check_growth(path: Path, unpacked: int) -> None:
 
 @contextmanager
 def open_unpacked(path: Path) -> Iterator[io.BufferedReader]:
-    """Damage is a UserError and no bad example, since nobody knows how many rows it cost."""
+    """Damage is no bad example, since nobody knows how many rows it cost."""
     with path.open("rb") as file:
         if not is_compressed(path):
             yield file
@@ -67,7 +67,7 @@ def open_unpacked(path: Path) -> Iterator[io.BufferedReader]:
             with _unpacker(path, file) as unpacker, io.BufferedReader(_Limited(path, unpacker), 1 << 16) as limited:
                 yield limited
         except _DAMAGE as error:
-            raise UserError(f"{path} is cut off or damaged ({error}). Copy or download it again.") from None
+            raise Truncated(f"{path} is cut off or damaged ({error}). Copy or download it again.") from None
 
 
 def _unpacker(path: Path, file: io.BufferedReader) -> Any:

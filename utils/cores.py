@@ -1,9 +1,10 @@
 """How many CPU cores there are for loading data, and a map that uses them."""
 
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -11,6 +12,7 @@ R = TypeVar("R")
 _MOST_WORKERS = 16
 # On a CPU the model's own threads use every core, so only a large machine can spare some.
 _CORES_FOR_A_CPU_WORKER = 8
+_thread = threading.local()  # in those of `map_ahead`, `abandoned` is set once nobody wants their results
 
 
 def usable_cores(physical: bool = False) -> int:
@@ -37,7 +39,8 @@ def map_ahead(function: Callable[[T], R], items: Iterable[T], threads: int, ahea
     if not threads:
         yield from map(function, items)
         return
-    pool, pending = ThreadPoolExecutor(threads), deque[Future[R]]()
+    abandoned, pending = threading.Event(), deque[Future[R]]()
+    pool = ThreadPoolExecutor(threads, initializer=lambda: setattr(_thread, "abandoned", abandoned))
     try:
         for item in items:
             pending.append(pool.submit(function, item))
@@ -46,4 +49,11 @@ def map_ahead(function: Callable[[T], R], items: Iterable[T], threads: int, ahea
         while pending:
             yield pending.popleft().result()
     finally:
+        abandoned.set()
         pool.shutdown(cancel_futures=True)
+
+
+def pause(seconds: float) -> None:
+    """`time.sleep`, which ends a thread of `map_ahead` at once after Ctrl-C or another item's error."""
+    if getattr(_thread, "abandoned", threading.Event()).wait(seconds):
+        raise CancelledError

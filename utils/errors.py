@@ -29,6 +29,10 @@ class EmptyFile(UserError):
     """A table without a line."""
 
 
+class Truncated(UserError):
+    """A source has lost its end. Nobody knows how many examples that held, so it cannot count as a bad one."""
+
+
 class BadExample(UserError):
     """One example cannot be used. Training leaves it out and lists it; a command given only that file stops."""
 

@@ -29,6 +29,7 @@ _BEFORE_THE_OPTION: dict[str, Any] = {
     **{"simplify": False, "condition": "none"},
     # New since
     **{"hold_out_column": "ignore", "near_copies": "ignore", "stratify": False, "white_level": "each"},
+    "allow_truncated": True,
 }
 
 

@@ -62,7 +62,7 @@ def _strike(values: dict[str, str], identities: set[str]) -> None:
 def _embedded(photo: ImageRef) -> list[tuple[str, Any]]:
     if photo.path.lower().endswith((".jpg", ".jpeg")):
         # A JPEG's EXIF comes before its pixels, so there is seldom need to read them.
-        with suppress(BadExample), open_raw(replace(photo, size=_JPEG_HEADER_BYTES)) as raw:
+        with suppress(BadExample), open_raw(replace(photo, size=_JPEG_HEADER_BYTES, checked_id=0)) as raw:
             if raw.format in ("JPEG", "MPO"):
                 return list(_entries(raw))
     with open_raw(photo) as raw:

@@ -3,6 +3,7 @@
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -60,7 +61,8 @@ class Photos:
 
     def __getitem__(self, index: int) -> PhotoText:
         path = self._paths[index].as_py().decode(errors="surrogateescape")
-        return PhotoText(ImageRef.of(path), self._texts[index].as_py())
+        image = ImageRef(path, path, checked_id=int(self.image_ids[index]))
+        return PhotoText(image, self._texts[index].as_py())
 
     def texts(self) -> Iterator[str]:
         return (text.as_py() for text in self._texts)
@@ -81,6 +83,7 @@ def read_photos(listed: Sequence[ImageRef], args: PhotoOptions) -> Scan:
         if isinstance(facts, BadExample):
             scan.broken.append(BadExample(image.path, facts.reason))
             continue
+        image = replace(image, checked_id=facts.id)
         try:
             # Most values recur in thousands of photos.
             values = {name: sys.intern(value) for name, value in read_tags(image, args.encoding).items()}

@@ -17,6 +17,7 @@ from samestep.readers.image_text.schema.rows import Example, Notes, Part, Row
 from samestep.readers.images.checks import content_id
 from samestep.readers.images.files import ImageRef
 from samestep.readers.io.cache import cached_each
+from samestep.readers.io.mapping import map_table
 from samestep.readers.io.paths import printable
 from samestep.readers.splits.names import SPLITS
 from samestep.utils.errors import BadExample
@@ -49,10 +50,7 @@ class CachedRows:
 
 
 def map_rows(paths: list[Path]) -> pa.Table:
-    tables = []
-    for path in paths:
-        with pa.memory_map(str(path)) as file:
-            tables.append(pa.ipc.open_file(file).read_all())
+    tables = [map_table(path) for path in paths]
     return pa.concat_tables(tables) if tables else SCHEMA.empty_table()
 
 

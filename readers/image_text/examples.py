@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -40,7 +41,9 @@ class Examples:
     def __getitem__(self, position: int) -> Example:
         example = row_at(self._columns, int(self._index[_ROW, position]))
         assert isinstance(example, Example)
-        return example
+        ids = self.ids_of(position) if example.more_images else [int(self._index[_IMAGE, position])]
+        checked = [replace(image, checked_id=each) for image, each in zip(example.images, ids, strict=False)]
+        return example.with_images(checked)
 
     def __iter__(self) -> Iterator[Example]:
         return map(from_cells, *map(self._values, range(EXAMPLE_COLUMNS)))  # type: ignore[arg-type]

@@ -28,6 +28,8 @@ class SourceOptions(TextOptions):
     """Makes a caption from a class name, such as 'a photo of a {}'."""
     whole_txt: bool = False
     """Read a .txt file as one caption, and not as one caption a line."""
+    allow_truncated: bool = option(False, resume="reported")
+    """Use what is left of a shard or table that is cut short, where the run would stop."""
 
 
 @dataclass

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from samestep.readers.image_text.arrow_cache import BAD, SPLIT_CODES, CachedRows, cache_part, cache_parts, map_rows
 from samestep.readers.image_text.examples import Examples, check_rows
+from samestep.readers.image_text.formats.webdataset import check_ends
 from samestep.readers.image_text.options import (
     CatalogueOptions,
     HoldOutOptions,
@@ -24,11 +25,13 @@ from samestep.readers.image_text.options import (
 from samestep.readers.image_text.schema.catalogue import NEGATIVE
 from samestep.readers.image_text.schema.rows import Example, Notes, Part, Row, RowReader
 from samestep.readers.image_text.sources import find_parts
+from samestep.readers.image_text.streaming.loose_images import LooseImages
 from samestep.readers.image_text.streaming.shard_index import IndexedShard, on_this_machine, row_of
 from samestep.readers.image_text.streaming.streams import Stream, cached_pieces, only_splits
 from samestep.readers.images.checks import ImageFacts, check_image, content_id
 from samestep.readers.images.depth import Levels
 from samestep.readers.images.seen import SeenImages, copies_note
+from samestep.readers.io.versions import version_of
 from samestep.readers.splits.hold_out import hold_out, hold_out_groups, linked_ids
 from samestep.readers.splits.names import SPLITS
 from samestep.readers.splits.policy import Listed, Reader, Records, SplitLabel, Splits, load
@@ -154,6 +157,11 @@ class ImageTextReader(Reader[Any]):
 
     def _refuse_empty(self, flag: str, column: str) -> None:
         raise UserError(f"--{flag} {column}: the training data has no such column, or it is empty ({self.notes[0]}).")
+
+    def tally(self, records: Records) -> tuple[int, int]:
+        if isinstance(stream := records.examples, Stream):
+            return stream.loose.present, stream.loose.missing
+        return super().tally(records)
 
     def sources_of(self, train: Examples) -> NDArray[np.intp]:
         """For each training example, its source's place in --train_data."""
@@ -300,7 +308,8 @@ def _stream(
     for source, labels in wanted.items():
         for part in shards[source]:
             if part.in_place:
-                pieces.append(IndexedShard(replace(part.in_place, split=part.split), labels))
+                version = version_of(part.file) if isinstance(part.file, Path) else 0
+                pieces.append(IndexedShard(replace(part.in_place, split=part.split), labels, version))
             else:
                 pieces += [partial(only_splits, read, part.split, labels) for read in part.pieces]
         pieces += [partial(only_splits, read, None, labels) for each in source.cached for read in cached_pieces(each)]
@@ -310,7 +319,9 @@ def _stream(
     readers = (_narrowed(each.part, each.splits).read if isinstance(each, IndexedShard) else each for each in pieces)
     if all(next(read(Notes()), None) is None for read in readers):
         return []
-    return Stream(pieces, block_size, "\n".join(contents), countable=not any(shards.values()), options=options)
+    check_ends([part for parts in shards.values() for part in parts], options)
+    loose = LooseImages([each for source in wanted for each in source.cached])
+    return Stream(pieces, block_size, "\n".join(contents), not any(shards.values()), options=options, loose=loose)
 
 
 def _split_labels_in(cached: Sequence[CachedRows]) -> set[SplitLabel]:

@@ -25,7 +25,7 @@ from samestep.readers.splits.names import SPLITS, split_in, split_name
 from samestep.readers.tables.table import METADATA_NAMES, PARQUET_SUFFIXES, TABLE_ENDINGS
 from samestep.utils.compression import without_packed_copies
 from samestep.utils.decoding import Undecodable, ascii_head
-from samestep.utils.errors import UserError
+from samestep.utils.errors import Truncated, UserError
 
 _MAX_TABLES_TRIED = 100
 
@@ -200,6 +200,8 @@ def _caption_tables(folder: Path, files: list[str], options: SourceOptions, faul
     if columnar := [name for name in files if name.lower().endswith((*PARQUET_SUFFIXES, ".arrow"))]:
         try:
             _file_parts(folder / columnar[0], options)
+        except Truncated:
+            raise
         except UserError as error:
             faults.append(error)
         else:
@@ -215,7 +217,9 @@ def _caption_tables(folder: Path, files: list[str], options: SourceOptions, faul
             open_captions(folder / name, options)
             usable.append(name)
         except UserError as error:
-            if isinstance(error, Undecodable) and _names_images(folder / name):
+            if isinstance(error, Truncated) and split_in(name):
+                raise
+            if isinstance(error, Truncated) or (isinstance(error, Undecodable) and _names_images(folder / name)):
                 undecodable.append(error)
             elif not name.lower().endswith(".txt"):
                 faults.append(error)

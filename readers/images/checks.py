@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
@@ -10,14 +9,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import xxhash
 
 from samestep.readers.images.copies import LOOK_BYTES, SIDE_FOR_LOOK, look_of
 from samestep.readers.images.depth import peaks_of
 from samestep.readers.images.files import ImageRef, as_shown, has_deep_colour, open_raw, orientation
+from samestep.readers.images.files import content_id as content_id
 from samestep.readers.io.cache import cached_each, chunks, file_stamp
-from samestep.utils.cores import usable_cores
+from samestep.readers.io.urls import is_url
+from samestep.utils.cores import map_ahead, usable_cores
 from samestep.utils.errors import BadExample
+from samestep.utils.outages import patiently
 
 _CHUNK, _TASK = 1024, 16
 _FACTS = np.dtype(f"i8, i8, i8, V{LOOK_BYTES}, f8, f8")
@@ -31,11 +32,6 @@ class ImageFacts(NamedTuple):
     look: bytes = b""  # its perceptual hash
     integer_peak: float = 0.0  # the brightest pixel of an image of more than 8 bits
     float_peak: float = 0.0
-
-
-def content_id(data: bytes) -> int:
-    """A hash that fits int64."""
-    return xxhash.xxh3_64_intdigest(data) >> 1
 
 
 def check_image(image: ImageRef) -> ImageFacts | BadExample:
@@ -60,21 +56,41 @@ def check_images(images: Iterable[ImageRef], total: int | None = None) -> Iterat
 
     remaining = iter(images)
     progress = tqdm(desc="Checking images", total=total, unit=" images", delay=2, leave=False, disable=None)
-    with ThreadPoolExecutor(min(usable_cores(), 16)) as pool, progress:
+    witness = None  # a good image from nearby
+    with progress:
         while block := list(islice(remaining, 64 * _CHUNK)):
             places = (f"{file_stamp(image.path)} {image.offset} {image.size} {image.data!r}" for image in block)
             keys = np.array([content_id(os.fsencode(place)) for place in places])
             groups = [(keys[chunk].tolist(), [block[position] for position in chunk]) for chunk in chunks(keys, _CHUNK)]
-            folders = cached_each("images", ((key, partial(_write_facts, some, pool)) for key, some in groups))
+            folders = cached_each("images", ((key, partial(_write_facts, some)) for key, some in groups))
             for (_, some), folder in zip(groups, folders, strict=True):
-                # A fault is checked again, since its fix (a permission, a mount) may leave the file untouched.
-                for image, facts in zip(some, np.load(folder / "facts.npy").tolist(), strict=True):
-                    yield ImageFacts(*facts) if facts != _NO_FACTS else check_image(image)
+                found = np.load(folder / "facts.npy").tolist()
+                witness = next((image for image, facts in zip(some, found, strict=True) if facts != _NO_FACTS), witness)
+                for image, facts in zip(some, found, strict=True):
+                    yield ImageFacts(*facts) if facts != _NO_FACTS else _check_again(image, witness)
                 progress.update(len(some))
 
 
-def _write_facts(images: list[ImageRef], pool: ThreadPoolExecutor, folder: Path) -> None:
+def _check_again(image: ImageRef, witness: ImageRef | None) -> ImageFacts | BadExample:
+    """A fault is never remembered, since its fix (a permission, a mount) may leave the file untouched.
+
+    It counts only at a time when a good image is there, or else the whole folder has gone for the moment.
+    """
+    if witness is None or witness.data is not None or is_url(witness.path):
+        return check_image(image)
+
+    def attempt() -> ImageFacts | BadExample:
+        Path(witness.path).stat()
+        result = check_image(image)
+        Path(witness.path).stat()
+        return result
+
+    return patiently(attempt, witness.path)
+
+
+def _write_facts(images: list[ImageRef], folder: Path) -> None:
     tasks = [images[start : start + _TASK] for start in range(0, len(images), _TASK)]
-    results = chain.from_iterable(pool.map(lambda task: list(map(check_image, task)), tasks))
+    checked = map_ahead(lambda task: list(map(check_image, task)), tasks, min(usable_cores(), 16), len(tasks))
+    results = chain.from_iterable(checked)
     rows = [tuple(each) if isinstance(each, ImageFacts) else _NO_FACTS for each in results]
     np.save(folder / "facts.npy", np.array(rows, _FACTS))

@@ -12,12 +12,15 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
+import xxhash
 from PIL import ExifTags, Image, ImageOps, PngImagePlugin, UnidentifiedImageError
 
 from samestep.readers.images.depth import EACH_ITS_OWN, Levels, brightened_colour, grey_to_8_bits
 from samestep.readers.io.paths import walk
 from samestep.readers.io.urls import is_url, read_range
+from samestep.readers.io.versions import may_pass, read_version
 from samestep.utils.errors import BadExample, UserError
+from samestep.utils.outages import Unavailable, patiently
 
 MAX_PIXELS = 210_000_000
 MAX_IMAGE_BYTES = 1 << 30
@@ -42,6 +45,9 @@ class ImageRef:
     offset: int = 0
     size: int = -1
     data: bytes | None = field(default=None, repr=False)
+    # With either of these the image is known to be there, and a failure to read it is an outage and no bad example.
+    checked_id: int = field(default=0, repr=False, compare=False)  # its `content_id` at the opening check
+    version: int = field(default=0, repr=False, compare=False)  # of its file, in a stream that had no such check
 
     @classmethod
     def of(cls, path: str | os.PathLike[str], name: str | None = None) -> "ImageRef":
@@ -53,19 +59,36 @@ class ImageRef:
         except (FileNotFoundError, NotADirectoryError, ValueError):
             raise BadExample(self.name, f"is missing (looked for {self.path})") from None
         except OSError as error:
-            raise BadExample(self.name, f"cannot be read: {error.strerror}") from None
+            raise self._unreadable(error) from None
         # Reading a pipe or a device would never end.
         if not stat.S_ISREG(status.st_mode):
             raise BadExample(self.name, "is not a regular file")
         return status
 
     def byte_count(self) -> int:
-        return len(self.data) if self.data is not None else self.size if self.size >= 0 else self.stat().st_size
+        if self.data is not None:
+            return len(self.data)
+        return self.size if self.size >= 0 else read_version(self.path, self.version, self.stat).st_size
 
     def read_bytes(self) -> bytes:
         if self.data is not None:
             return self.data
-        if (size := self.byte_count()) > MAX_IMAGE_BYTES:
+        if self.version:
+            return read_version(self.path, self.version, self._read)
+        return patiently(self._read_as_checked if self.checked_id else self._read, self.path)
+
+    def _read_as_checked(self) -> bytes:
+        try:
+            data = self._read()
+        except BadExample as bad:
+            raise Unavailable(self.path, f"it passed the opening check, and now {bad.reason}") from None
+        if content_id(data) != self.checked_id:
+            raise Unavailable(self.path, "it has changed since the opening check")
+        return data
+
+    def _read(self) -> bytes:
+        size = self.size if self.size >= 0 else self.stat().st_size
+        if size > MAX_IMAGE_BYTES:
             raise BadExample(self.name, f"is over the limit of {MAX_IMAGE_BYTES:,} bytes")
         if is_url(self.path):
             return read_range(self.path, self.offset, size)
@@ -74,7 +97,24 @@ class ImageRef:
                 file.seek(self.offset)
                 return file.read(size)
         except OSError as error:
-            raise BadExample(self.name, f"cannot be read: {error.strerror}") from None
+            raise self._unreadable(error) from None
+
+    def _unreadable(self, error: OSError) -> Exception:
+        # A place within a file is known only because that file has been read.
+        if may_pass(error) or self.offset:
+            return error
+        return BadExample(self.name, f"cannot be read: {error.strerror}")
+
+
+def content_id(data: bytes) -> int:
+    """A hash that fits int64."""
+    return xxhash.xxh3_64_intdigest(data) >> 1
+
+
+def starts_as_image(data: bytes) -> bool:
+    return (
+        data.startswith((b"\xff\xd8\xff", b"\x89PNG", b"RIFF", b"GIF8", b"II*", b"MM\0", b"BM")) or data[4:8] == b"ftyp"
+    )
 
 
 def is_image_name(name: str) -> bool:

@@ -77,6 +77,13 @@ def _outputs(folder: Path) -> set[Path]:
     return own
 
 
+def ends_a_line(path: Path) -> bool:
+    """In any encoding, and with the Ctrl-Z that DOS tools add. An empty file does too."""
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - 8))
+        return file.read().rstrip(b"\0\x1a")[-1:] in (b"\n", b"\r", b"")
+
+
 def printable(name: str | os.PathLike[str]) -> str:
     """File names and JSON may hold what UTF-8 cannot."""
     text = os.fspath(name)

@@ -6,16 +6,20 @@ A failure here is never a BadExample: the data is not at fault, and leaving it o
 import os
 import re
 from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, BinaryIO, TypeVar, cast
 from urllib.parse import unquote
 
-from samestep.readers.io.paths import expand_braces, is_hidden
+from samestep.readers.io.paths import ends_a_line, expand_braces, is_hidden
+from samestep.readers.io.stalls import silent_seconds, unless_stalled
 from samestep.utils.cores import map_ahead
-from samestep.utils.errors import RunError, UserError, require
+from samestep.utils.errors import Truncated, UserError, require
+from samestep.utils.files import checksum
+from samestep.utils.outages import Unavailable, patiently
 
 T = TypeVar("T")
 REQUESTS = 32  # in flight at once
@@ -26,15 +30,13 @@ _PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "http":
 _VERSIONS = ("ETag", "etag", "Last-Modified", "LastModified", "generation", "blob_id", "mtime", "modify", "created")
 _BLOCK = 4 << 20
 _DEEPEST = 16
-_RETRY_SECONDS, _FIRST_PAUSE, _LONGEST_PAUSE = 30.0, 0.25, 15.0
+_A_PAGE = "the server answers with a web page"
+_PAGE_START = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype html|!--|html|head|body|title|meta|h1|\?xml)", re.IGNORECASE)
+_TEXT_TABLES = (".csv", ".tsv", ".tab", ".txt")  # formats that have no mark of their end
 
 
 class NotFound(UserError):
     """The server answered, and has no such file."""
-
-
-class _MayPass(Exception):
-    """A failure that another attempt may not meet."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ class RemoteFile:
 
     @property
     def stamp(self) -> str | None:
-        return f"{self.url} {self.size} {self.version}" if self.version else None
+        return f"{self.url} {self.size} {self.version}" if self.version and self.size is not None else None
 
     @property
     def suits_small_reads(self) -> bool:
@@ -64,7 +66,24 @@ class RemoteFile:
         """A web server may ignore the request for a part, and send all of the file."""
         if not self.size or _protocol(self.url) not in _WEB:
             return self.size is not None
-        return len(_retrying(self.url, lambda system: system.cat_file(self.url, start=0, end=1))) == 1
+
+        def ask(system: Any) -> bool:
+            data = system.cat_file(self.url, start=0, end=1)
+            if len(data) not in (1, self.size):
+                raise ConnectionError(_wrong_answer(data, 1))
+            return len(data) == 1
+
+        return _retrying(self.url, ask, self.size, was_there=True)
+
+    def wait_until_unchanged(self) -> None:
+        """Raises unless the server, now or soon, has the file at the size that it was listed with."""
+
+        def compare(system: Any) -> None:
+            # A page that is made on request, such as a sheet's export, has a new date each time.
+            if _described(system, self.url, self.below).size != self.size:
+                raise ConnectionError("it has changed since the command began")
+
+        _retrying(self.url, compare, was_there=True)
 
     def open(self, mode: str = "rb", buffering: int = _BLOCK) -> BinaryIO:
         """As `Path.open`, for reading bytes. It needs `serves_ranges`.
@@ -78,13 +97,60 @@ class RemoteFile:
         return cast(BinaryIO, AbstractBufferedFile(system, self.url, mode, buffering, cache_type=cache_type, size=size))
 
     def save(self, path: Path) -> None:
-        def fetch(system: Any) -> None:
-            system.get_file(self.url, str(path))
-            if self.size is not None and path.stat().st_size != self.size:
-                raise ConnectionError(f"it gave {path.stat().st_size:,} of {self.size:,} bytes")
-
         path.parent.mkdir(parents=True, exist_ok=True)
-        _retrying(self.url, fetch)
+        if self.size is not None:
+            self._download(path)
+            return
+        # Without a length or chunks, a dropped connection looks like the file's end. It seldom drops twice alike.
+        seen: set[object] = set()
+
+        def until_two_agree() -> bool:
+            for _ in range(1 if seen else 2):
+                if self._download(path):
+                    return True
+                if (digest := checksum(path)) in seen:
+                    return False
+                seen.add(digest)
+            raise Unavailable(str(self), "its server states no length, and each download differs")
+
+        is_framed = patiently(until_two_agree, passing=())
+        if not is_framed and self.name.lower().endswith(_TEXT_TABLES) and not ends_a_line(path):
+            raise Truncated(
+                f"{self} seems cut short: it stops within a line, and its server states no length. Try again, or "
+                "download it, check its end, and name the copy."
+            )
+
+    def _download(self, path: Path) -> bool:
+        """Says whether the answer marked its own end."""
+        is_framed = _protocol(self.url) not in _WEB
+
+        async def note_framing(response: Any) -> None:
+            nonlocal is_framed
+            is_framed = "Content-Length" in response.headers or "Transfer-Encoding" in response.headers
+
+        def attempt() -> None:
+            # A request that was given up may still write, so each has a file of its own.
+            own = path.with_name(f".{os.urandom(4).hex()}")
+            own.touch()
+            settings = {"raise_for_status": note_framing} if _protocol(self.url) in _WEB else {}
+
+            def fetch(system: Any) -> None:
+                system.get_file(self.url, str(own), **settings)
+                with own.open("rb") as file:
+                    head = file.read(256)
+                if self.size not in (None, size := own.stat().st_size):
+                    raise ConnectionError(_wrong_answer(head, self.size or 0, size))
+                if self.size is None and _is_page(head, self.url):
+                    raise ConnectionError(_A_PAGE)
+
+            try:
+                _attempt(self.url, fetch, self.size or _BLOCK, True, lambda: own.stat().st_size)
+                own.replace(path)
+            finally:
+                own.unlink(missing_ok=True)
+
+        patiently(attempt, passing=())
+        return is_framed
 
 
 def is_url(name: str) -> bool:
@@ -105,19 +171,39 @@ def find_files(pattern: str, choose: Callable[[list[str]], list[str]] = list) ->
 
 
 def read_range(url: str, start: int, size: int) -> bytes:
+    """Of a file that has been listed."""
+
     def fetch(system: Any) -> bytes:
         # The Hub's file system would read megabytes ahead, and drop them.
         settings = {"cache_type": "none"} if _protocol(url) == "hf" else {}
         data = system.cat_file(url, start=start, end=start + size, **settings)
         if len(data) != size:
-            raise ConnectionError(f"it gave {len(data):,} bytes where {size:,} were asked for")
+            raise ConnectionError(_wrong_answer(data, size))
         return bytes(data)
 
-    return _retrying(url, fetch) if size else b""
+    return _retrying(url, fetch, size, was_there=True) if size else b""
 
 
 def read_whole(url: str) -> bytes:
-    return bytes(_retrying(url, lambda system: system.cat_file(url)))
+    def fetch(system: Any) -> bytes:
+        data = system.cat_file(url)
+        if _is_page(data, url):
+            # Scrapers save error pages as images. The server then calls them images, and they stay as they are.
+            if system.info(url).get("mimetype") == "text/html":
+                raise ConnectionError(_A_PAGE)
+            data = system.cat_file(url)
+        return bytes(data)
+
+    return _retrying(url, fetch, _BLOCK)
+
+
+def _is_page(data: bytes, url: str = "") -> bool:
+    is_meant = url.partition("?")[0].lower().endswith((".html", ".htm", ".xml", ".svg"))
+    return not is_meant and _PAGE_START.match(data[:256]) is not None
+
+
+def _wrong_answer(data: bytes, wanted: int, given: int | None = None) -> str:
+    return _A_PAGE if _is_page(data) else f"it gave {given or len(data):,} bytes where {wanted:,} were asked for"
 
 
 def _named(url: str, choose: Callable[[list[str]], list[str]]) -> list[tuple[str, str]]:
@@ -165,46 +251,47 @@ def _walk(folder: str, depth: int) -> Iterator[str]:
 def _describe(url: str, below: str) -> RemoteFile:
     if below.startswith("/") or {"", ".", ".."} & set(re.split(r"[/\\]", below)):
         raise UserError(f"{shown(url)} has a name that no file can have here. Rename it, or name the files to read.")
-    info = _retrying(url, lambda system: system.info(url))
+    return _retrying(url, lambda system: _described(system, url, below))
+
+
+def _described(system: Any, url: str, below: str) -> RemoteFile:
+    info = system.info(url)
+    # Some servers call every file a page, so its start decides.
+    if info.get("mimetype") == "text/html" and _is_page(system.cat_file(url, start=0, end=256), url):
+        raise ConnectionError(_A_PAGE)
     return RemoteFile(url, info.get("size"), " ".join(str(info[name]) for name in _VERSIONS if info.get(name)), below)
 
 
-def _retrying(url: str, action: Callable[[Any], T]) -> T:
-    from tenacity import RetryError, Retrying, retry_if_exception_type, wait_exponential
-    from tenacity.stop import stop_after_attempt, stop_after_delay
+def _retrying(url: str, action: Callable[[Any], T], size: int = 0, was_there: bool = False) -> T:
+    """`action` asks for about `size` bytes. If the file `was_there`, even "not found" and "forbidden" may pass."""
+    return patiently(partial(_attempt, url, action, size, was_there), passing=())
 
-    def attempt() -> T:
-        try:
-            return action(_file_system(url))
-        except (UserError, MemoryError):
-            raise
-        except Exception as error:  # The file systems' errors share no base class.
-            raise _MayPass(_cause(url, error)) from None
 
-    patience = _patience()
-    # A first attempt that timed out has used up the time, and still deserves another.
-    stop = stop_after_delay(patience) & stop_after_attempt(2 if patience else 1)
-    pauses = wait_exponential(_FIRST_PAUSE, max=min(_LONGEST_PAUSE, patience))
+def _attempt(url: str, action: Callable[[Any], T], size: int, was_there: bool, progress: Callable[[], int] = int) -> T:
     try:
-        return Retrying(stop=stop, wait=pauses, retry=retry_if_exception_type(_MayPass))(attempt)
-    except RetryError as error:
-        cause = error.last_attempt.exception()
-        raise RunError(
-            f"{shown(url)} could not be read in {patience:g} seconds of retries ({cause}). Run the same command "
-            "again when it can be reached; SAMESTEP_RETRY_SECONDS sets how long to keep trying."
-        ) from None
+        return unless_stalled(partial(action, _file_system(url)), size, progress)
+    except (UserError, MemoryError, CancelledError):
+        raise
+    except Exception as error:  # The file systems' errors share no base class.
+        raise Unavailable(shown(url), _cause(url, error, was_there)) from None
 
 
-def _cause(url: str, error: BaseException) -> str:
+def _cause(url: str, error: BaseException, was_there: bool) -> str:
     """Raises what another attempt would not change."""
     if isinstance(error, OSError) and error.filename and not is_url(str(error.filename)) and error.errno != 2:
         raise error  # of the local disk
     # fsspec's HTTP file system reports every failure to describe a file as FileNotFoundError.
     if _protocol(url) in _WEB and isinstance(error, FileNotFoundError) and error.__cause__:
         error = error.__cause__
+    if type(error) is ConnectionError and error.args:
+        return str(error)
     status = getattr(error, "status", None) or getattr(getattr(error, "response", None), "status_code", None)
     text = f"HTTP {status}" if status else f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
     text = re.sub(r"\?\S+", "", text.replace(url, shown(url))).removesuffix(": ")
+    if isinstance(error, TimeoutError):
+        return "the server does not answer"
+    if was_there:
+        return "it has disappeared" if isinstance(error, FileNotFoundError) else text
     if isinstance(error, FileNotFoundError) or status in (404, 410):
         raise NotFound(f"{shown(url)} does not exist. Check the URL.") from None
     if isinstance(error, PermissionError) or status in (401, 403) or "Credentials" in type(error).__name__:
@@ -214,13 +301,6 @@ def _cause(url: str, error: BaseException) -> str:
     return text
 
 
-def _patience() -> float:
-    seconds = os.environ.get("SAMESTEP_RETRY_SECONDS") or str(_RETRY_SECONDS)
-    if not re.fullmatch(r"\d+(\.\d*)?", seconds):
-        raise UserError(f"SAMESTEP_RETRY_SECONDS must be a number of seconds, not '{seconds}'.")
-    return float(seconds)
-
-
 def _protocol(url: str) -> str:
     return url.partition("://")[0]
 
@@ -228,11 +308,11 @@ def _protocol(url: str) -> str:
 def _file_system(url: str) -> Any:
     match = _URL.match(url)
     assert match is not None
-    return _connected(match[1], match[2], os.getpid())
+    return _connected(match[1], match[2], os.getpid(), silent_seconds())
 
 
 @cache
-def _connected(protocol: str, host: str, process: int) -> Any:
+def _connected(protocol: str, host: str, process: int, timeout: float) -> Any:
     """One for each process. A forked worker must neither use its parent's nor close it, so all are kept for good."""
     import fsspec
 
@@ -243,7 +323,7 @@ def _connected(protocol: str, host: str, process: int) -> Any:
     settings = {}
     if protocol in _WEB:
         # aiohttp's own default ignores proxy settings, and ends any download after five minutes.
-        client = {"trust_env": True, "timeout": module.ClientTimeout(sock_connect=15, sock_read=60)}
+        client = {"trust_env": True, "timeout": module.ClientTimeout(sock_connect=timeout, sock_read=timeout)}
         settings["client_kwargs"] = client | fsspec.config.conf.get(protocol, {}).get("client_kwargs", {})
     try:
         fsspec.get_filesystem_class(protocol)

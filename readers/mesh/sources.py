@@ -12,6 +12,7 @@ from samestep.readers.mesh.files import CLOUD_SUFFIXES, SHAPE_FORMATS, SUFFIXES,
 from samestep.readers.splits.group_columns import group_column
 from samestep.readers.splits.names import split_in, split_name
 from samestep.readers.tables.table import METADATA_NAMES, find_column, is_table, open_table
+from samestep.readers.tables.truncation import refusing_truncation
 from samestep.utils.errors import BadExample, UserError
 
 _READABLE = (*SUFFIXES, ".npz")
@@ -139,6 +140,7 @@ def _rows(
     """`folder` is the one that the user named, if not the table itself."""
     root = folder or path.parent
     table = open_table(path, expect=(*_FILE_COLUMNS, *_TEXT_COLUMNS, "split"), encoding=encoding)
+    table = refusing_truncation(path, table)
     listing.warnings += table.warnings
     file_key = find_column(table.columns, _FILE_COLUMNS, file=path, what="file", flag="", required=False)
     if file_key is None:

@@ -13,14 +13,16 @@ from typing import Any, Generic, Literal, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from samestep.readers.splits.counts import StoredCounts
 from samestep.readers.splits.hold_out import hold_out, select
 from samestep.readers.splits.names import SPLIT_WORDS, SPLITS, split_word
 from samestep.readers.splits.stored import Mask, StoredHoldOuts
 from samestep.utils.bad_examples import check_bad_fraction
-from samestep.utils.errors import BadExample, UserError
+from samestep.utils.errors import BadExample, Truncated, UserError
 from samestep.utils.logger import Logger
 from samestep.utils.named_sets import by_name, role_of
 from samestep.utils.options import TrainOptions
+from samestep.utils.outages import Unavailable, patiently
 from samestep.utils.overlaps import Overlap
 
 T = TypeVar("T")  # a reader's set of examples
@@ -54,6 +56,7 @@ class Reader(Generic[T]):
         self.overlaps: list[Overlap] = []
         self.resumes = args.resumes and not args.test_only
         self.stored = StoredHoldOuts(Path(args.checkpoint_dir).expanduser(), args.resumes)
+        self.counts = StoredCounts(Path(args.checkpoint_dir).expanduser(), self.resumes)
 
     def refuse_new_run(self, message: str) -> None:
         """For a check that only protects a new run. One that has trained is warned, and its fingerprints guard it."""
@@ -67,6 +70,10 @@ class Reader(Generic[T]):
 
     def read(self, listed: Listed, split: str) -> Records:
         raise NotImplementedError
+
+    def tally(self, records: Records) -> tuple[int, int]:
+        """How many of them are usable, and how many are bad."""
+        return len(records.examples or ()), len(records.bad)
 
     def identities(self, examples: T) -> dict[str, NDArray[Any]]:
         """What two splits must not share: by its name, a value for each example. The first is a hash of the content."""
@@ -200,7 +207,7 @@ class Splits(Generic[T]):
 
     def report(self, logger: Logger, args: TrainOptions) -> None:
         """Say what was read and what was left out, and stop if that is too much. Call it on every process."""
-        logger.once_accepted.append(self.reader.stored.save)
+        logger.once_accepted += [self.reader.stored.save, self.reader.counts.save]
         logger.overlaps += self.reader.overlaps
         for note in self.notes:
             logger.log_messages(note)
@@ -320,9 +327,9 @@ def _read_splits(splits: Splits[T], named: dict[str, tuple[str, ...]], chosen: d
         room += (reader.limit or 0) * len(named[name])
         try:
             wanted = listed and (room or not reader.limit)
-            examples, bad, filtered = reader.read(listed, role_of(name)) if wanted else Records([])
+            examples, bad, filtered = _read_all(reader, listed, name, named) if wanted else Records([])
         except UserError as error:
-            if name != "test" or named[name]:
+            if name != "test" or named[name] or isinstance(error, Truncated):
                 raise
             # Nobody asked for it by name, and competitions ship theirs without labels.
             reader.warnings.append(f"The test split of the training data is not used. {error}")
@@ -363,3 +370,16 @@ def _count_overlap(reader: Reader[T], name: str, scored: T, seen: T, role: Liter
             first = reader.name(scored, int(shared.argmax()))
             reader.overlaps.append(overlap)
             reader.warnings.append(f"{least}{overlap}, so the scores will be too optimistic. The first is {first}.")
+
+
+def _read_all(reader: Reader[T], listed: Listed, key: str, named: dict[str, tuple[str, ...]]) -> Records:
+    """Examples that a resumed run could read before, and cannot now, are an outage and not newly bad ones."""
+
+    def attempt() -> Records:
+        records = reader.read(listed, role_of(key))
+        if loss := reader.counts.loss(key, named[key] or named["train"], *reader.tally(records)):
+            first = f"; the first bad one is {records.bad[0]}" if records.bad else ""
+            raise Unavailable(f"Some of the {split_word(key)} {reader.noun}", loss + first)
+        return records
+
+    return patiently(attempt, passing=())

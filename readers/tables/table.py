@@ -19,7 +19,7 @@ from samestep.readers.tables.json_files import is_json_lines, json_lines, read_j
 from samestep.readers.tables.workbooks import OTHER_WORKBOOK_SUFFIXES, WORKBOOK_SUFFIXES, is_workbook, sheet_lines
 from samestep.utils.compression import COMPRESSION_SUFFIXES, inner_suffix, is_compressed
 from samestep.utils.decoding import read_lines
-from samestep.utils.errors import BadExample, EmptyFile, UserError
+from samestep.utils.errors import BadExample, EmptyFile, Truncated, UserError
 
 ROW = "__row__"
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
@@ -182,7 +182,7 @@ def parquet_file(path: Path | RemoteFile) -> Any:
         source = path if isinstance(path, Path) else path.open("rb", buffering=0)
         return pq.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
     except (pa.ArrowException, OSError) as error:
-        raise UserError(f"{path} is not an intact Parquet file ({error}). Copy or write it again.") from None
+        raise Truncated(f"{path} is not an intact Parquet file ({error}). Copy or write it again.") from None
 
 
 def parquet_batches(path: Path | RemoteFile, size: int = 256, **selection: Any) -> Iterator[pa.RecordBatch]:
@@ -190,7 +190,7 @@ def parquet_batches(path: Path | RemoteFile, size: int = 256, **selection: Any) 
         with parquet_file(path) as file:
             yield from file.iter_batches(size, use_threads=False, **selection)
     except (pa.ArrowException, OSError) as error:
-        raise UserError(f"{path} is damaged ({' '.join(str(error).split())}). Copy or write it again.") from None
+        raise Truncated(f"{path} is damaged ({' '.join(str(error).split())}). Copy or write it again.") from None
 
 
 def json_records(path: Path, document: Any) -> Iterator[tuple[int, Any]]:

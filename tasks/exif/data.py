@@ -16,7 +16,6 @@ from samestep.tasks.common.white_level import choose_white
 from samestep.tasks.exif.cropping import Cropping
 from samestep.tasks.exif.model import ExifModel
 from samestep.tasks.exif.options import ExifOptions
-from samestep.utils.errors import BadExample
 from samestep.utils.logger import Logger
 from samestep.utils.named_sets import by_split
 
@@ -36,8 +35,6 @@ class Patches(Pairs):
         file, text = photos[index]
         text_id = int(photos.text_ids[index])
         image = open_image(file, white=self.preprocessing.white)
-        if min(image.size) < side:
-            raise BadExample(file.name, "has changed since the run began, and is now smaller than a patch")
         patches = self.cropping(image, side, self.count)
         text = text if self.text_cache is None else self.text_cache[text_id]
         return Pair(patches.transpose(0, 3, 1, 2), text, int(photos.image_ids[index]), text_id, varies=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,9 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from samestep.readers.io.cache import cached, file_stamp
+from samestep.readers.io.mapping import map_table
 from samestep.readers.io.paths import printable
+from samestep.readers.io.versions import read_version, version_of
 from samestep.readers.mesh.files import TooManyFaces
 from samestep.readers.mesh.gltf import buffer_files
 from samestep.readers.mesh.polygon_files import unread_properties
@@ -83,11 +85,12 @@ def prepare(files: Sequence[MeshFile], args: MeshDataOptions) -> tuple[Meshes, l
     """The usable meshes of these files, and why each of the others is not."""
 
     def write(folder: Path) -> None:
-        rows = _rows(files, args)
+        rows = _rows(files, versions, args)
         with pa.ipc.new_file(str(folder / "meshes.arrow"), _SCHEMA) as writer:
             while batch := list(islice(rows, 1024)):
                 writer.write_batch(pa.RecordBatch.from_pylist(batch, _SCHEMA))
 
+    versions = [version_of(file.path) for file in files]
     stamps = [(file, *map(file_stamp, [file.path, *buffer_files(file.path)])) for file in files]
     key = stamps, args.max_faces, args.allow_pickle, args.simplify
     path = cached("meshes", key, write) / "meshes.arrow"
@@ -100,12 +103,17 @@ def prepare(files: Sequence[MeshFile], args: MeshDataOptions) -> tuple[Meshes, l
 
 @lru_cache(maxsize=8)
 def _table(path: Path) -> pa.Table:
-    return pa.ipc.open_file(pa.memory_map(str(path))).read_all()
+    return map_table(path)
 
 
-def _rows(files: Sequence[MeshFile], args: MeshDataOptions) -> Iterator[dict[str, Any]]:
-    for file in tqdm(files, "Reading meshes", unit="file", delay=2, leave=False, disable=None):
-        for name, read in file.read(None if args.simplify else args.max_faces, args.allow_pickle):
+def _rows(files: Sequence[MeshFile], versions: Sequence[int], args: MeshDataOptions) -> Iterator[dict[str, Any]]:
+    def meshes_in(file: MeshFile) -> list[tuple[str, Floats | BadExample]]:
+        return list(file.read(None if args.simplify else args.max_faces, args.allow_pickle))
+
+    shown = tqdm(files, "Reading meshes", unit="file", delay=2, leave=False, disable=None)
+    for file, version in zip(shown, versions, strict=True):
+        # The cache keeps faults too, so none may come from a moment when the file was away.
+        for name, read in read_version(file.path, version, partial(meshes_in, file)):
             mesh = _simplified(name, read, args.max_faces)  # without --simplify, none is over the limit
             row = {"name": printable(name), "text": printable(file.text), "split": file.split or ""}
             if isinstance(mesh, BadExample):

@@ -37,7 +37,7 @@ def test_each_bad_row_has_its_line_and_reason(tmp_path):
         "[1]": "not a JSON object",
         '{"image": "000.jpg", "te': "not valid JSON",
     }
-    splits = load(write(tmp_path / "t.jsonl", "\n".join(['{"image": "000.jpg", "text": "fine"}', *lines])))
+    splits = load(write(tmp_path / "t.jsonl", "\n".join(['{"image": "000.jpg", "text": "fine"}', *lines, ""])))
     assert list(splits.train.texts()) == ["fine"]
     assert [each.row for each in splits.bad["train"]] == list(range(2, 14))
     for each, reason in zip(splits.bad["train"], lines.values(), strict=True):
@@ -45,10 +45,10 @@ def test_each_bad_row_has_its_line_and_reason(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["a.tar", "a.tar.gz"])
-def test_a_cut_off_shard_keeps_its_whole_samples_and_says_so(tmp_path, name):
+def test_allow_truncated_keeps_a_cut_off_shards_whole_samples_and_says_so(tmp_path, name):
     some = pairs(40)
     whole = write_tar(tmp_path / name, members(some)).read_bytes()
-    splits = load(write(tmp_path / name, whole[: len(whole) * 2 // 3]))
+    splits = load(write(tmp_path / name, whole[: len(whole) * 2 // 3]), allow_truncated=True)
     assert len(splits.train) > 10
     assert contents(splits.train) == expected(some[: len(splits.train)])
     assert "the shard is cut off" in splits.bad["train"][-1].reason

@@ -2,20 +2,23 @@
 
 import itertools
 import os
+import signal
 import socket
 import sys
+import time
 
 import fsspec
 import pytest
 
-from samestep.readers.io import urls
+from samestep.readers.io import stalls
 from samestep.readers.series.options import RecordingOptions
 from samestep.readers.series.reader import read_recordings
-from samestep.utils.errors import BadExample, RunError, UserError
+from samestep.utils import outages
+from samestep.utils.errors import RunError, UserError
 from tests.cases.contrastive import write_towers
 from tests.readers import formats
 from tests.readers.formats import contents, expected, load, pairs, write
-from tests.readers.web_mock import serving
+from tests.readers.web_mock import PAGE, serving
 from tests.support.processes import samestep
 from tests.support.runs import assert_identical, logged
 
@@ -32,7 +35,7 @@ def web(tmp_path, monkeypatch):
         monkeypatch.setenv(name, "127.0.0.1")
     monkeypatch.setenv("NETRC", str(tmp_path / "no-netrc"))
     monkeypatch.setenv("SAMESTEP_RETRY_SECONDS", "0.2")
-    monkeypatch.setattr(urls, "_FIRST_PAUSE", 0.01)
+    monkeypatch.setattr(outages, "_FIRST_PAUSE", 0.01)
     (tmp_path / "web").mkdir()
     with serving(tmp_path / "web") as server:
         server.url_of = lambda local: str(local).replace(str(server.root), server.url)
@@ -142,9 +145,59 @@ def test_a_shard_that_vanishes_during_a_run_is_no_bad_example(web):
     stream = load(web.url_of(formats.shards(web.root, PAIRS)), streaming=True).train
     (_, record), *_ = stream.records(0, 0)
     web.fault = lambda *_: 404
-    with pytest.raises(UserError, match="does not exist") as raised:
+    with pytest.raises(RunError, match="it has disappeared"):
         stream[record]
-    assert not isinstance(raised.value, BadExample)
+
+
+@pytest.mark.parametrize("format", [formats.shards, formats.metadata_csv])
+def test_a_web_page_in_place_of_the_data_is_an_outage_and_is_not_remembered(web, format):
+    url = web.url_of(format(web.root, PAIRS))
+    for is_hit in (lambda path, span: True, lambda path, span: path.endswith(".jpg") or span not in ("", "bytes=0-0")):
+        web.fault = lambda _, path, span, is_hit=is_hit: "page" if "." in path and is_hit(path, span) else None
+        with pytest.raises(RunError, match="answers with a web page"):
+            load(url)
+    web.fault = lambda *_: None
+    assert contents(load(url).train) == expected(PAIRS)
+
+
+def test_an_error_page_that_was_saved_as_an_image_is_a_bad_example(web):
+    url = web.url_of(formats.metadata_csv(web.root, PAIRS))
+    write(web.root / PAIRS[3].name, PAGE)
+    assert [each.reason for each in load(url).bad["train"]] == ["003.jpg is a web page, not an image"]
+
+
+def test_a_table_that_arrives_cut_short_is_never_taken_for_all_of_it(web):
+    url = f"{web.url_of(formats.metadata_csv(web.root, PAIRS))}/metadata.csv"
+    web.fault = lambda _, path, span: (lambda data: data[:-5]) if path.endswith(".csv") else None
+    with pytest.raises(UserError, match=r"metadata\.csv seems cut short"):
+        load(url)
+    # At a line's end, only a second download can tell.
+    lines = itertools.chain([3] * 3, itertools.repeat(None))
+    first_lines = lambda data: b"".join(data.splitlines(keepends=True)[: next(lines)])  # noqa: E731
+    web.fault = lambda _, path, span: first_lines if path.endswith(".csv") else None
+    assert contents(load(url).train) == expected(PAIRS)
+
+
+@pytest.mark.parametrize("stage", ["listing", "download", "stream"])
+def test_a_stalled_server_does_not_outlast_the_retries(web, monkeypatch, stage):
+    url = web.url_of((formats.shards if stage == "stream" else formats.metadata_csv)(web.root, PAIRS))
+    stream = load(url, streaming=True).train if stage == "stream" else None
+    monkeypatch.setattr(stalls, "_LEAST_SECONDS", 0.3)
+    web.fault = lambda _, path, span: "stall" if stage != "download" or path.endswith(".jpg") else None
+    start = time.monotonic()
+    with pytest.raises(RunError, match="the server does not answer"):
+        stream.fetch_ahead([record for _, record in stream.records(0, 0)]) if stream else load(url)
+    assert time.monotonic() - start < 10
+
+
+def test_ctrl_c_does_not_wait_for_a_stalled_server(web):
+    url = web.url_of(formats.metadata_csv(web.root, PAIRS))
+    web.fault = lambda _, path, span: "stall" if path.endswith(".jpg") else None
+    job = samestep("inspect", "contrastive", url, env={"SAMESTEP_RETRY_SECONDS": "600"})
+    while job.running and not any(path.endswith(".jpg") for _, path, _ in web.requests):
+        time.sleep(0.01)
+    job.send(signal.SIGINT)
+    assert job.wait(20) == [130], job.output
 
 
 def test_recordings_may_be_behind_a_url(web):

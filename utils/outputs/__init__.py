@@ -10,6 +10,7 @@ from samestep.utils.outputs.commands import (
 )
 from samestep.utils.outputs.listing import own_paths
 from samestep.utils.outputs.runs import (
+    DATA_COUNTS,
     HELD_OUT,
     RUN_FILES,
     check_run_files,
@@ -21,6 +22,7 @@ from samestep.utils.outputs.runs import (
 )
 
 __all__ = [
+    "DATA_COUNTS",
     "HELD_OUT",
     "RUN_FILES",
     "AnyPath",

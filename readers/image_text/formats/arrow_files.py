@@ -14,7 +14,7 @@ import pyarrow as pa
 from samestep.readers.image_text.formats.captions import image_folder, table_part
 from samestep.readers.image_text.options import SourceOptions
 from samestep.readers.image_text.schema.columns import IMAGE_COLUMNS, Columns, choose_columns
-from samestep.readers.image_text.schema.rows import Notes, Part, Row, shard_content, stamp_of
+from samestep.readers.image_text.schema.rows import Notes, Part, Row, shard_content, stamp_of, steady
 from samestep.readers.images.files import ImageRef
 from samestep.readers.io.cache import file_stamp
 from samestep.readers.io.paths import printable
@@ -22,7 +22,7 @@ from samestep.readers.io.urls import RemoteFile
 from samestep.readers.splits.names import split_in
 from samestep.readers.tables.json_files import read_json
 from samestep.readers.tables.table import OpenTable, parquet_batches, parquet_file, plain_name
-from samestep.utils.errors import UserError
+from samestep.utils.errors import Truncated, UserError
 
 _BYTES_NAMES = {"bytes", "data", "content", "imagebytes", "imagedata", "imgbytes", "jpeg"}
 
@@ -68,7 +68,8 @@ def embedding_parquet_part(path: Path | RemoteFile, options: SourceOptions, fold
     if columns.image not in embedded_columns(schema) and not columns.classes:
         return None
     read = partial(_parquet_rows, path, columns, folder)
-    pieces = tuple(partial(read, [group], before) for group, before in enumerate([0, *accumulate(sizes)][:-1]))
+    starts = enumerate([0, *accumulate(sizes)][:-1])
+    pieces = tuple(steady(path, partial(read, [group], before)) for group, before in starts)
     return Part(str(path), partial(read, None, 0), split_in(path.name), stamp_of(path), pieces, shard_content(path))
 
 
@@ -119,7 +120,7 @@ def _open_arrow(path: Path) -> Iterator[tuple[pa.Schema, Iterable[pa.RecordBatch
             batches = reader = pa.ipc.open_stream(mapped)
         yield reader.schema, batches, mapped
     except (pa.ArrowException, OSError) as error:
-        raise UserError(f"{path} is not an intact Arrow file ({error}). Copy or write it again.") from None
+        raise Truncated(f"{path} is not an intact Arrow file ({error}). Copy or write it again.") from None
 
 
 def _arrow_cells(batch: pa.RecordBatch, columns: Columns, mapped: pa.Buffer, path: str) -> Iterator[dict[str, Any]]:

@@ -27,6 +27,7 @@ from samestep.readers.tables.table import (
     open_table,
     plain_name,
 )
+from samestep.readers.tables.truncation import refusing_truncation
 from samestep.readers.tables.workbooks import is_workbook
 from samestep.utils.compression import inner_suffix
 from samestep.utils.decoding import read_lines
@@ -46,7 +47,8 @@ def table_part(path: Path, options: SourceOptions, split_by_path: bool = False) 
 def open_rows(path: Path, options: SourceOptions) -> OpenTable:
     if inner_suffix(path) == ".json" and path.is_file() and not is_json_lines(path):
         return json_table(path, _records(path, read_json(path, options.encoding)))
-    return open_table(path, expected_names(options), encoding=options.encoding)
+    table = open_table(path, expected_names(options), encoding=options.encoding)
+    return table if options.allow_truncated else refusing_truncation(path, table)
 
 
 def open_captions(path: Path, options: SourceOptions) -> tuple[OpenTable, Columns]:

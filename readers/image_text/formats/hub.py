@@ -16,7 +16,8 @@ from samestep.readers.image_text.options import SourceOptions
 from samestep.readers.image_text.schema.rows import Notes, Part, Row
 from samestep.readers.io.urls import NotFound, read_whole
 from samestep.readers.splits.names import split_in
-from samestep.utils.errors import RunError, UserError
+from samestep.utils.errors import UserError
+from samestep.utils.outages import Unavailable, patient_items
 
 # After hf://, a slash ends the revision and starts a path, as HfFileSystem reads it.
 _REVISION = r"refs/(?:convert|pr)/\w+|(?(url)[\w.%-]+|[\w.%/-]+)"
@@ -61,7 +62,7 @@ def _all_rows(pieces: tuple[Any, ...], notes: Notes) -> Iterator[Row]:
 
 
 def _shard_rows(dataset: Any, index: int, name: str, file: str, options: SourceOptions, notes: Notes) -> Iterator[Row]:
-    records = _records(dataset.shard(dataset.num_shards, index), file)
+    records = patient_items(partial(_records, dataset.shard(dataset.num_shards, index), file))
     first = list(islice(records, 1))
     if not first:
         return
@@ -83,7 +84,7 @@ def _records(shard: Any, file: str) -> Iterator[dict[str, Any]]:
     try:
         yield from shard
     except Exception as error:
-        raise RunError(f"{file} failed during reading ({error}). Run the same command again to continue.") from None
+        raise Unavailable(file, " ".join(str(error).split())[:400]) from None
 
 
 def _own_file(path: str, name: str) -> bytes | None:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,13 +13,13 @@ from samestep.readers.image_text.formats.captions import image_folder
 from samestep.readers.image_text.formats.webdataset import SHARD_SUFFIXES, shard_part
 from samestep.readers.image_text.options import SourceOptions
 from samestep.readers.image_text.schema.rows import Notes, Part, Row, RowReader
-from samestep.readers.images.files import ImageRef
+from samestep.readers.images.files import ImageRef, starts_as_image
 from samestep.readers.io.downloads import download_each
 from samestep.readers.io.urls import REQUESTS, NotFound, RemoteFile, find_files, is_url, read_whole, shown
 from samestep.readers.splits.names import split_in
 from samestep.readers.tables.table import METADATA_NAMES, PARQUET_SUFFIXES, TABLE_ENDINGS
 from samestep.utils.cores import map_ahead
-from samestep.utils.errors import BadExample, UserError
+from samestep.utils.errors import BadExample, Truncated, UserError
 
 LocalParts = Callable[[Path, SourceOptions], list[Part]]
 
@@ -83,7 +84,7 @@ def _table_rows(read: RowReader, file: RemoteFile, path: Path, root: str | None,
             return split, row
         try:
             with row.traced():
-                return split, row.with_images([_fetched_image(image, root) for image in row.images])
+                return split, row.with_images([_fetched_image(image, root, file) for image in row.images])
         except BadExample as bad:
             notes.reusable = False  # it may be there next time
             return split, bad
@@ -95,7 +96,7 @@ def _table_rows(read: RowReader, file: RemoteFile, path: Path, root: str | None,
     notes.layout, notes.warning, notes.ignored = own.layout, own.warning.replace(str(path), str(file)), own.ignored
 
 
-def _fetched_image(image: ImageRef, root: str) -> ImageRef:
+def _fetched_image(image: ImageRef, root: str, table: RemoteFile) -> ImageRef:
     """A table from elsewhere may name only what lies under its own folder."""
     if image.data is not None or image.size >= 0:
         return image
@@ -103,6 +104,11 @@ def _fetched_image(image: ImageRef, root: str) -> ImageRef:
     if re.match(r"[/~]|\w+:", name) or ".." in name.split("/"):
         raise BadExample(image.name, f"is not under {shown(root)}; name a folder on this machine with --image_root")
     url = f"{root.rstrip('/')}/{quote(name) if root.startswith('http') else name}"
+    with suppress(NotFound):
+        if starts_as_image(data := read_whole(url)):
+            return ImageRef(image.name, "", data=data)
+    # The fault is the image's only if it comes again while the server is seen to have the table.
+    table.wait_until_unchanged()
     try:
         return ImageRef(image.name, "", data=read_whole(url))
     except NotFound:
@@ -110,4 +116,5 @@ def _fetched_image(image: ImageRef, root: str) -> ImageRef:
 
 
 def _renamed(error: UserError, path: Path, file: RemoteFile) -> UserError:
-    return UserError(str(error).replace(str(path), str(file)))
+    kind = Truncated if isinstance(error, Truncated) else UserError
+    return kind(str(error).replace(str(path), str(file)))

@@ -3,30 +3,36 @@
 import lzma
 import tarfile
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 from samestep.readers.image_text.formats.folders import caption_lines
 from samestep.readers.image_text.options import SourceOptions
 from samestep.readers.image_text.schema.columns import Columns, choose_columns
-from samestep.readers.image_text.schema.rows import Notes, Part, Row, shard_content, stamp_of
+from samestep.readers.image_text.schema.rows import Notes, Part, Row, shard_content, stamp_of, steady
 from samestep.readers.images.files import MAX_IMAGE_BYTES, ImageRef, is_image_name
 from samestep.readers.io.paths import is_hidden, printable
-from samestep.readers.io.urls import RemoteFile
+from samestep.readers.io.urls import REQUESTS, RemoteFile
+from samestep.readers.io.versions import may_pass
 from samestep.readers.splits.names import split_in
 from samestep.readers.tables.json_files import parse_json
+from samestep.utils.cores import map_ahead
 from samestep.utils.decoding import MAX_LINE, decode
-from samestep.utils.errors import BadExample, UserError
+from samestep.utils.errors import BadExample, Truncated, UserError
 
 SHARD_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 _TEXT_SUFFIXES = (".txt", ".text", ".caption", ".cls", ".json")
 _FIELD_WORDS = ("image", "img", "input", "output", "caption", "text", "meta", "metadata", "info", "jpg", "png")
 _MAX_WAITING_BYTES = 1 << 30
 _IMAGE = "image"
+_END = bytes(2 * tarfile.BLOCKSIZE)
+_MOST_READ = 64 << 20  # bytes of compressed shards, before a stream starts
 
 # The members of one sample by field: "image" is an ImageRef, a text is its bytes, and a fault is its reason.
 Sample = dict[str, Any]
@@ -47,19 +53,50 @@ class _Header(tarfile.TarInfo):
 def shard_part(path: Path | RemoteFile, options: SourceOptions) -> Part:
     """A local shard's images are left where they lie. A remote one's come with its rows, except in `in_place`."""
     is_local = isinstance(path, Path)
-    read = partial(_shard_rows, path, options, is_local)
-    part = Part(str(path), read, split_in(path.name), stamp_of(path), (read,), shard_content(path))
+    read = steady(path, partial(_shard_rows, path, options, is_local))
+    part = Part(str(path), read, split_in(path.name), stamp_of(path), (read,), shard_content(path), file=path)
     # The name decides, because opening each of 100,000 shards would take minutes.
     if not (path.name.lower().endswith(".tar") and part.stamp and (isinstance(path, Path) or path.suits_small_reads)):
         return part
-    in_place = part if is_local else replace(part, read=partial(_shard_rows, path, options, True), subset="in place")
-    return replace(part, in_place=in_place)
+    places = steady(path, partial(_shard_rows, path, options, True))
+    return replace(part, in_place=part if is_local else replace(part, read=places, subset="in place"))
+
+
+def check_ends(parts: Sequence[Part], options: SourceOptions) -> None:
+    """Before streaming: a shard that is found cut short later can no longer be replaced without changing the run.
+
+    A plain one ends in two blocks of zeros. A compressed one must be read to tell, so only the smallest are.
+    """
+    shards = [part for part in parts if part.file and part.file.name.lower().endswith(SHARD_SUFFIXES)]
+    if options.allow_truncated:
+        return
+    plain = [part for part in shards if part.in_place]
+    has_end = map_ahead(_ends_in_zeros, plain, REQUESTS, 4 * REQUESTS)
+    doubtful = [part for part, is_whole in zip(plain, has_end, strict=True) if not is_whole]
+    others = sorted((part for part in shards if not part.in_place), key=_size)
+    small = [part for part, total in zip(others, accumulate(map(_size, others)), strict=True) if total < _MOST_READ]
+    for part in (*doubtful, *small):
+        deque(part.read(Notes()), maxlen=0)
+
+
+def _size(part: Part) -> int:
+    return (part.file.stat().st_size if isinstance(part.file, Path) else part.file and part.file.size) or 0
+
+
+def _ends_in_zeros(part: Part) -> bool:
+    if part.file is None or (size := _size(part)) % tarfile.BLOCKSIZE or size < len(_END):
+        return False
+    with suppress(OSError), part.file.open("rb", buffering=0) as file:
+        file.seek(size - len(_END))
+        return file.read(len(_END)) == _END
+    return False
 
 
 def _shard_rows(path: Path | RemoteFile, options: SourceOptions, in_place: bool, notes: Notes) -> Iterator[Row]:
     file, number = printable(str(path)), 0
     known: dict[tuple[str, ...], Columns] = {}
-    for number, (key, sample) in enumerate(_samples(path, _members(path, options, in_place, notes), notes), 1):
+    samples = _samples(path, _members(path, options, in_place, notes), options.allow_truncated)
+    for number, (key, sample) in enumerate(samples, 1):
         try:
             cells = _cells(printable(key), sample, options, notes)
             if (columns := known.get(names := tuple(cells))) is None:
@@ -99,7 +136,7 @@ def _cells(key: str, sample: Sample, options: SourceOptions, notes: Notes) -> di
     return cells | {_IMAGE: sample[_IMAGE]}
 
 
-def _samples(path: object, members: Iterator[tuple[str, str, Any]], notes: Notes) -> Iterator[tuple[str, Sample]]:
+def _samples(path: object, members: Iterator[tuple[str, str, Any]], may_be_cut: bool) -> Iterator[tuple[str, Sample]]:
     """A sample's members are adjacent by the format's rule. Plain `tar` breaks it, so half a sample may wait."""
     waiting: dict[str, Sample] = {}
     last, held, fault = None, 0, None
@@ -114,10 +151,16 @@ def _samples(path: object, members: Iterator[tuple[str, str, Any]], notes: Notes
             if (held := held + _bytes_held(sample)) > _MAX_WAITING_BYTES:
                 raise UserError(f"{path} keeps images far from their captions. Pack it with: tar --sort=name")
     except (tarfile.TarError, EOFError, OSError, zlib.error, lzma.LZMAError, RecursionError) as error:
+        if may_pass(error):
+            raise
         if last is None:
-            raise UserError(f"{path} is not a readable tar file ({error}). Copy it again, or leave it out.") from None
+            raise Truncated(f"{path} is not a readable tar file ({error}). Copy it again, or leave it out.") from None
+        if not may_be_cut:
+            raise Truncated(
+                f"{path} is cut off or damaged at its sample {printable(last)} ({error}). Copy it again, or pass "
+                "--allow_truncated to use the samples before that."
+            ) from None
         fault = f"the shard is cut off or damaged from here on ({error})"
-        notes.reusable = getattr(error, "errno", None) is None  # a disk's error may pass
     yield from waiting.items()
     if fault:
         yield "", {"fault": fault}

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import accumulate, islice
 from pathlib import Path
 from typing import NamedTuple
@@ -16,7 +17,9 @@ from samestep.readers.images.depth import EACH_ITS_OWN, Levels
 from samestep.readers.images.files import ImageRef, open_image
 from samestep.readers.io.cache import file_stamp
 from samestep.readers.io.urls import RemoteFile
-from samestep.utils.errors import BadExample
+from samestep.readers.io.versions import check_version, version_of
+from samestep.utils.errors import BadExample, UserError
+from samestep.utils.outages import patient_items
 
 NO_IMAGE = ImageRef("", "")
 
@@ -126,9 +129,37 @@ class Part:
     warning: str = ""  # of what lies beside it and is not read
     # For a plain shard: the same rows, with each image as a place in the file. Its cached rows are the shard's index.
     in_place: "Part | None" = field(default=None, repr=False)
+    file: Path | RemoteFile | None = field(default=None, repr=False)  # of a shard
 
     def first(self, count: int) -> "Part":
         return replace(self, read=lambda notes: islice(self.read(notes), count), pieces=(), subset=f"first {count}")
+
+
+def steady(path: Path | RemoteFile, read: RowReader) -> RowReader:
+    """A stream opens a file long after it was listed. What goes wrong while that is away or changed is an outage."""
+    return partial(_steady_rows, path, version_of(path) if isinstance(path, Path) else 0, read)
+
+
+def _steady_rows(path: Path | RemoteFile, version: int, read: RowReader, notes: Notes) -> Iterator[Row]:
+    def confirm_fault() -> None:
+        if isinstance(path, Path):
+            check_version(path, version)
+        else:
+            path.wait_until_unchanged()
+
+    def rows() -> Iterator[Row]:
+        check_version(str(path), version)
+        try:
+            for split, row in read(notes):
+                if isinstance(row, BadExample):
+                    confirm_fault()
+                yield split, row
+        except UserError:
+            confirm_fault()
+            raise
+        check_version(str(path), version)
+
+    return patient_items(rows, path)
 
 
 def stamp_of(path: Path | RemoteFile) -> str | None:

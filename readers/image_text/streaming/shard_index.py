@@ -4,6 +4,7 @@ Every process makes the whole stream's order, but from row numbers alone. Only t
 """
 
 import json
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
@@ -17,9 +18,9 @@ import pyarrow as pa
 from samestep.readers.image_text.arrow_cache import SPLIT_CODES, map_rows, row_at
 from samestep.readers.image_text.schema.rows import Example, Part
 from samestep.readers.images.checks import content_id
-from samestep.readers.images.files import ImageRef
+from samestep.readers.images.files import ImageRef, starts_as_image
 from samestep.readers.io.cache import cached, cached_each
-from samestep.readers.io.urls import REQUESTS, is_url
+from samestep.readers.io.urls import REQUESTS, RemoteFile
 from samestep.utils.cores import map_ahead
 from samestep.utils.errors import BadExample
 
@@ -30,11 +31,13 @@ _CHUNK = 128  # images in a cache entry of content ids
 class IndexedShard:
     part: Part
     splits: set[str | None]  # those of its rows that the stream has
+    version: int = 0  # of a local file, when it was listed
 
 
 class IndexedRow(NamedTuple):
     file: str  # of the index
     at: int
+    source: int | RemoteFile = 0  # a local shard's version, or a remote one as it was listed
 
     @property
     def text(self) -> str:
@@ -53,10 +56,11 @@ class IndexedRow(NamedTuple):
 Record = Example | BadExample | IndexedRow
 
 
-def indexed_rows(index: Path, splits: Set[str | None], held_out: Mapping[int, Set[int]]) -> Iterator[IndexedRow]:
-    """The rows in `splits`, without those of held-out images. `held_out` has their content ids by their size."""
-    table, row = map_rows([index]), partial(IndexedRow, str(index))
-    rows = np.flatnonzero(np.isin(table["split"].to_numpy(), [SPLIT_CODES.index(each) for each in splits]))
+def indexed_rows(index: Path, shard: IndexedShard, held_out: Mapping[int, Set[int]]) -> Iterator[IndexedRow]:
+    """The shard's rows, without those of held-out images. `held_out` has their content ids by their size."""
+    source = shard.part.file if isinstance(shard.part.file, RemoteFile) else shard.version
+    table, row = map_rows([index]), partial(IndexedRow, str(index), source=source)
+    rows = np.flatnonzero(np.isin(table["split"].to_numpy(), [SPLIT_CODES.index(each) for each in shard.splits]))
     # Only an image of the very size of a held-out one needs reading.
     suspects = rows[np.isin(table["size"].to_numpy()[rows], list(held_out))].tolist()
     if suspects:
@@ -67,11 +71,22 @@ def indexed_rows(index: Path, splits: Set[str | None], held_out: Mapping[int, Se
 
 
 def row_of(record: Record) -> Example | BadExample:
-    return row_at(_columns(record.file), record.at) if isinstance(record, IndexedRow) else record
+    if not isinstance(record, IndexedRow):
+        return record
+    row = row_at(_columns(record.file), record.at)
+    if isinstance(row, BadExample) or not isinstance(record.source, int):
+        return row
+    # Where a file named .tar is compressed after all, its images are in the cache.
+    images = [replace(each, version=record.source) if not _is_copy(each, record) else each for each in row.images]
+    return row.with_images(images)
+
+
+def _is_copy(image: ImageRef, record: IndexedRow) -> bool:
+    return image.path.startswith(record.file.rpartition(os.sep)[0])
 
 
 def is_remote(record: Record) -> bool:
-    return isinstance(record, IndexedRow) and _is_remote(record.file)
+    return isinstance(record, IndexedRow) and isinstance(record.source, RemoteFile)
 
 
 def with_bytes(record: Record) -> Example | BadExample:
@@ -79,9 +94,18 @@ def with_bytes(record: Record) -> Example | BadExample:
         return row
     try:
         with row.traced():
-            return row.with_images([replace(image, data=image.read_bytes()) for image in row.images])
+            return row.with_images([replace(image, data=_bytes_of(image, record)) for image in row.images])
     except BadExample as bad:
         return bad
+
+
+def _bytes_of(image: ImageRef, record: Record) -> bytes:
+    data = image.read_bytes()
+    if isinstance(record, IndexedRow) and isinstance(record.source, RemoteFile) and not starts_as_image(data):
+        # It is a bad example only if the server still has the shard that was indexed, and sends the same again.
+        record.source.wait_until_unchanged()
+        return image.read_bytes()
+    return data
 
 
 def all_with_bytes(records: Sequence[Record]) -> Iterator[Example | BadExample]:
@@ -131,9 +155,3 @@ def _in_chunks(records: Iterable[Record]) -> Iterator[list[Record]]:
 @lru_cache(maxsize=256)
 def _columns(index: str) -> list[pa.ChunkedArray]:
     return list(map_rows([Path(index)]).columns)
-
-
-@lru_cache(maxsize=256)
-def _is_remote(index: str) -> bool:
-    paths = map_rows([Path(index)])["path"].unique().to_pylist()
-    return any(is_url(path.decode(errors="replace")) for path in paths)

@@ -13,6 +13,7 @@ import xxhash
 from samestep.readers.image_text.arrow_cache import SPLIT_CODES, CachedRows, cache_parts, map_rows, row_at
 from samestep.readers.image_text.options import SourceOptions
 from samestep.readers.image_text.schema.rows import Example, Notes, Row, RowReader
+from samestep.readers.image_text.streaming.loose_images import LooseImages
 from samestep.readers.image_text.streaming.shard_index import (
     IndexedRow,
     IndexedShard,
@@ -45,6 +46,7 @@ class Stream:
     held_out: dict[int, set[int]] = field(default_factory=dict)  # images to skip: their ids by their size
     held_groups: set[str] = field(default_factory=set)  # rows to skip, by --hold_out_column
     options: SourceOptions = field(default_factory=SourceOptions)  # that the indices are made with
+    loose: LooseImages = field(default_factory=LooseImages)  # those that its tables name
     _fetched: dict[Record, Example | BadExample] = field(default_factory=dict)
 
     def __getitem__(self, record: Record) -> Example:
@@ -112,9 +114,10 @@ class Stream:
         indices = cache_parts([piece.part for piece in pieces if isinstance(piece, IndexedShard)], self.options)
         for piece in pieces:
             if isinstance(piece, IndexedShard):
-                records = indexed_rows(next(indices).path, piece.splits, self.held_out)
+                records = indexed_rows(next(indices).path, piece, self.held_out)
             else:
-                records = (row for _, row in piece(Notes()) if not (self.held_out and self._is_held_out(row)))
+                rows = (self.loose.with_versions(row) for _, row in piece(Notes()))
+                records = (row for row in rows if not (self.held_out and self._is_held_out(row)))
             yield filterfalse(self._is_in_held_group, records) if self.held_groups else records
 
     def _is_in_held_group(self, record: Record) -> bool:

@@ -7,7 +7,7 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,8 +15,11 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from samestep.readers.io.mapping import map_array
+from samestep.readers.io.versions import check_version, version_of
 from samestep.readers.series.signal.preprocessing import SignalProcessing
 from samestep.utils.errors import BadExample
+from samestep.utils.outages import patiently
 
 Array = NDArray[Any]
 _DASHES = ("-", "--", "\N{EN DASH}", "\N{EM DASH}")
@@ -34,10 +37,17 @@ class Signal:
     start: int = 0
     stop: int | None = None
     columns: tuple[int, ...] | None = None
+    version: int = field(default=0, repr=False, compare=False)  # of the file. A map would show any later change to it
+
+    def __post_init__(self) -> None:
+        if isinstance(self.source, Path) and not self.version:
+            object.__setattr__(self, "version", version_of(self.source))
 
     def view(self) -> Array:
         """[channels, time], before `columns` is applied. Nothing is copied."""
-        array = _mapped(self.source, self.source.stat().st_mtime_ns) if isinstance(self.source, Path) else self.source
+        if isinstance(array := self.source, Path):
+            patiently(partial(check_version, array, self.version))
+            array = _mapped(array, self.version)
         array = array[self.item] if self.axes[0] == "n" else array
         array = array.T if self.axes.endswith("tc") else np.atleast_2d(array)
         return array[:, self.start : self.stop]
@@ -59,7 +69,7 @@ class Signal:
 
 @lru_cache(maxsize=64)  # each map holds a file open
 def _mapped(path: Path, _version: int) -> Array:
-    return np.asarray(np.load(path, mmap_mode="r"))
+    return map_array(path)
 
 
 class Gap(NamedTuple):

@@ -14,9 +14,11 @@ from torch import Tensor
 
 from samestep.engine.toolkit import all_gather_objects, on_all_ranks, precision_in_use
 from samestep.readers.io.cache import cache_root, cached_each, chunks, free_bytes, is_cached
+from samestep.readers.io.mapping import map_array
 from samestep.tasks.common.inference import batches
 from samestep.utils.cores import choose_workers, map_ahead
 from samestep.utils.logger import Logger
+from samestep.utils.outages import patiently
 
 _BATCH = 32
 _BOUNDS = "bounds.npy"
@@ -42,16 +44,14 @@ class EmbeddingCache:
         return np.asarray(rows[row] if bounds is None else rows[bounds[row] : bounds[row + 1]])
 
 
-@lru_cache(maxsize=512)  # each map holds a file open
-def _mapped(path: Path) -> np.ndarray:
-    return np.asarray(np.load(path, mmap_mode="r"))
+_mapped = lru_cache(maxsize=512)(map_array)  # each map holds a file open
 
 
 @lru_cache(maxsize=4096)
 def _bounds(rows: Path) -> np.ndarray | None:
     """Where embeddings of different lengths begin and end."""
-    path = rows.with_name(_BOUNDS)
-    return np.asarray(np.load(path)) if path.exists() else None
+    names = patiently(lambda: [each.name for each in rows.parent.iterdir()], rows.parent)
+    return np.array(map_array(rows.with_name(_BOUNDS))) if _BOUNDS in names else None
 
 
 def fill_cache(

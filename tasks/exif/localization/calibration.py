@@ -17,6 +17,7 @@ from tqdm import tqdm
 
 from samestep.readers.exif.photos import Photo
 from samestep.readers.exif.splice_sets import Case
+from samestep.readers.images.files import ImageRef
 from samestep.tasks.exif.localization.finder import Finder, Settings, load_finder, sha256
 from samestep.tasks.exif.options import CalibrationOptions, FinderOptions
 from samestep.utils.errors import BadExample, UserError
@@ -70,7 +71,7 @@ def calibrate_run(args: CalibrationOptions, photos: Sequence[Photo], logger: Log
         return
     rate = args.false_alarm_rate
     count = max(args.calibration_photos, _AMPLE * _photos_needed(rate))
-    paths = [Path(photo.image.path) for photo in sorted(photos, key=lambda photo: photo.facts.id)[:count]]
+    paths = [photo.image for photo in sorted(photos, key=lambda photo: photo.facts.id)[:count]]
     try:
         _check_enough(len(paths), rate)
         finder = load_finder(find_model(logger.folder), FinderOptions(device=str(logger.accelerator.device)))
@@ -126,7 +127,9 @@ def warn(message: object) -> None:
     say(f"warning: {message}", file=sys.stderr)
 
 
-def _measure(finder: Finder, photos: Sequence[Path], rate: float, source: str) -> tuple[Calibration, list[BadExample]]:
+def _measure(
+    finder: Finder, photos: Sequence[Path | ImageRef], rate: float, source: str
+) -> tuple[Calibration, list[BadExample]]:
     """Score untouched photos. Also returns those that could not be used."""
     _check_enough(len(photos), rate)
     scores, sides, unusable = {}, [], []

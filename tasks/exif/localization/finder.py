@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 from samestep.readers.exif.options import PAPER_PATCH_SIZE
-from samestep.readers.images.files import open_image
+from samestep.readers.images.files import ImageRef, open_image
 from samestep.tasks.common.inference import pick_device
 from samestep.tasks.common.towers.image import ImageTower
 from samestep.tasks.exif.building import patch_tower, with_patch_size
@@ -49,11 +49,11 @@ class Finder:
     settings: Settings
     batch_size: int
 
-    def read(self, photo: Path) -> Pixels:
+    def read(self, photo: Path | ImageRef) -> Pixels:
         image, side = open_image(photo, white=self.tower.preprocessing.white), self.settings.patch_size
         if min(image.size) < side:
             reason = f"is {image.width}x{image.height}, smaller than a patch of {side} pixels; lower --patch_size"
-            raise BadExample(str(photo), reason)
+            raise BadExample(photo.path if isinstance(photo, ImageRef) else str(photo), reason)
         return np.asarray(image)
 
     def examine(self, pixels: Pixels) -> Finding | WeightedFinding:
