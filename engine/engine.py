@@ -1,8 +1,8 @@
 """The training loop, its step, and evaluation."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NoReturn
 
@@ -14,6 +14,7 @@ from samestep.engine.data.loading import StepBatch
 from samestep.engine.data.order import LoaderSpec
 from samestep.engine.distributed.backends import unwrap
 from samestep.engine.distributed.bitwise import Alone
+from samestep.engine.distributed.collectives import failing_together
 from samestep.engine.distributed.fsdp import ready_to_evaluate
 from samestep.engine.distributed.stopping import Interrupted
 from samestep.engine.evaluation import Evaluation
@@ -29,6 +30,7 @@ from samestep.engine.run.running import Run, close_run, remaining_steps
 from samestep.engine.scoring import ComputeMetrics, score
 from samestep.engine.traits import traits_of
 from samestep.utils.logger import Logger
+from samestep.utils.outages import Outage
 
 
 def do_train(
@@ -52,7 +54,7 @@ def do_train(
     """
     best = {} if best_val_metrics is None else best_val_metrics
     opened = open_run(args, model, accelerator, optimizer, dataloaders, best, logger, scheduler, callbacks)
-    with opened as run, closing(remaining_steps(run)) as steps:
+    with opened as run, stopping_cleanly(run), closing(remaining_steps(run)) as steps:
         state = run.state
 
         def validate_if_due() -> None:
@@ -60,14 +62,11 @@ def do_train(
                 return
             save(run, provisional=not run.is_over)  # so that a crash in validation costs no step
             metrics: dict[str, float] = {}
-            try:
-                with run.backend.unsharded_model(on_device=True) as module:
-                    for each in run.validation.sets:
-                        details = each.split, run.is_over, run.stop_request.check, compute_metrics
-                        found = do_eval(each.args, module, accelerator, each.source, logger, *details)
-                        metrics |= each.labelled(found)
-            except Interrupted:
-                stop(run)
+            with run.backend.unsharded_model(on_device=True) as module:
+                for each in run.validation.sets:
+                    details = each.split, run.is_over, run.stop_request.check, compute_metrics
+                    found = do_eval(each.args, module, accelerator, each.source, logger, *details)
+                    metrics |= each.labelled(found)
             run.validation.record(run.backend, metrics)
             if state.step:
                 run.learning_rate.after_evaluation(run.validation.criterion.value(metrics))
@@ -201,6 +200,19 @@ def stop(run: Run) -> NoReturn:
     run.stop_request.leave(run.logger, run.state.step)
 
 
+@contextmanager
+def stopping_cleanly(run: Run) -> Iterator[None]:
+    """For a signal or an outage between two steps, as in a validation."""
+    try:
+        yield
+    except Interrupted:
+        stop(run)
+    except Outage:
+        if run.checkpointer.is_current:
+            run.stop_request.say_how_to_continue(run.logger, run.state.step)
+        raise
+
+
 def do_eval(
     args: Any,
     model: nn.Module,
@@ -217,7 +229,9 @@ def do_eval(
     module = unwrap(accelerator, model)
     options = resolve_options(args, source, accelerator, logger)
     source.keeps_size = bool(traits_of(module).mixes)
-    with ready_to_evaluate(module, accelerator):
+    # Under --bitwise each process evaluates by itself, and hears of another's failure only at the end.
+    together = failing_together(accelerator, "evaluate") if options.bitwise else nullcontext()
+    with together, ready_to_evaluate(module, accelerator):
         accelerator = Alone(accelerator) if options.bitwise else accelerator
         evaluation = Evaluation(options, source, accelerator, logger, split, is_last, between_batches)
         return evaluation.run(module, partial(score, evaluation, module, compute_metrics))

@@ -11,17 +11,19 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from samestep.engine.data.loading import StepBatch, load_steps
+from samestep.engine.data.loading import Failure, StepBatch, load_steps
 from samestep.engine.data.order import UNCUT, LoaderSpec, Position
 from samestep.engine.data.workers import asked_workers
-from samestep.engine.distributed.collectives import all_gather_objects, all_reduce, wide_float
-from samestep.engine.distributed.on_demand import wait_for_all_ranks
+from samestep.engine.distributed.backends import is_sharded
+from samestep.engine.distributed.collectives import all_gather_objects, all_reduce, failing_together, wide_float
+from samestep.engine.distributed.on_demand import is_on_demand, wait_for_all_ranks
+from samestep.engine.distributed.stopping import unless_stopped
 from samestep.engine.modules import evaluation_mode
 from samestep.engine.protocols import is_verified
 from samestep.engine.randomness.generators import seed_held
 from samestep.engine.randomness.seeding import borrowed_globals, seed_globals
 from samestep.engine.randomness.step import StepRandomness
-from samestep.utils.errors import BadExample, UserError
+from samestep.utils.errors import BadExample, RunError, UserError
 from samestep.utils.logger import Logger
 from samestep.utils.options import TrainOptions
 
@@ -48,6 +50,8 @@ class Evaluation:
     randomness: StepRandomness | None = field(default=None, init=False)
     _numbers: list[int] = field(default_factory=list)
     _skipped: list[BadExample] = field(default_factory=list)
+    _in_lockstep: bool = False  # whether each micro-batch takes collectives
+    _failure: Failure | None = None  # of this process's loading. The others learn of it at the next collective
 
     @property
     def dataset(self) -> Any:
@@ -66,14 +70,14 @@ class Evaluation:
 
     def gather(self, records: Sequence[T]) -> list[T]:
         """From one record per example that this process saw, in that order, to all ranks' in the dataset's order."""
-        self.wait()
+        self._stop_if_any_failed()
         parts = all_gather_objects(self.accelerator, list(zip(self._numbers, records, strict=True)))
         return [record for _, record in sorted((pair for part in parts for pair in part), key=lambda pair: pair[0])]
 
     def sum(self, values: Sequence[float | Tensor]) -> list[float]:
         device = self.accelerator.device
         stacked = torch.stack([torch.as_tensor(value, dtype=wide_float(device), device=device) for value in values])
-        self.wait()
+        self._stop_if_any_failed()
         return list(all_reduce(self.accelerator, stacked).tolist())
 
     def log_image(self, name: str, image: "Image") -> None:
@@ -82,6 +86,7 @@ class Evaluation:
     def run(self, module: nn.Module, score: Callable[[], Mapping[str, float]]) -> dict[str, float]:
         """`score` makes the metrics by iterating over this. The noise that a model draws is the same every time."""
         device = self.accelerator.device
+        self._in_lockstep = is_sharded(module) or is_on_demand()
         with ExitStack() as stack:
             for context in (
                 evaluation_mode(module),
@@ -95,7 +100,7 @@ class Evaluation:
                 stack.enter_context(self.randomness.in_place())
             self._seed()
             metrics = score()
-        self.wait()
+        self._stop_if_any_failed()
         skipped = all_gather_objects(self.accelerator, self._skipped)
         self.logger.note_skipped(each for part in skipped for each in part)
         return {name: float(value) for name, value in metrics.items()}
@@ -112,7 +117,31 @@ class Evaluation:
         steps = self.source.steps(args.seed, per_process * processes, Position(), training=False)
         workers = asked_workers(args, self.source)
         with closing(load_steps(self.source, steps, self.accelerator, args.seed, size, workers)) as loader:
-            yield from loader
+            while (loaded := self._next(loader)) is not None:
+                yield loaded
+
+    def read_together(self, read: Callable[[], T]) -> T:
+        """For reading examples outside the loader, on all processes. An outage or a signal on one stops them all."""
+        self.wait()
+        with failing_together(self.accelerator, "read the data"):
+            if isinstance(result := self._failure or unless_stopped(read), Failure):
+                raise result
+        return result
+
+    def _next(self, loader: Iterator[StepBatch]) -> StepBatch | None:
+        try:
+            loaded = next(loader, None)
+        except (UserError, RunError) as error:
+            loaded, self._failure = None, error
+        if self._in_lockstep or self.accelerator.num_processes == 1:
+            self._stop_if_any_failed()
+        return loaded
+
+    def _stop_if_any_failed(self) -> None:
+        """No score is made from a part of the data."""
+        self.wait()
+        for failure in filter(None, all_gather_objects(self.accelerator, self._failure)):
+            raise failure
 
     def micro_batches(self) -> Iterator[tuple[Any, Any, int]]:
         """Each on the device and on the host, with its number of examples. That is 0 for a dummy batch."""

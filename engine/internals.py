@@ -6,6 +6,7 @@ pyproject.toml bounds the versions that these are known in. Check this module wh
 import json
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
-from torch.utils.data._utils import worker
+from torch.utils.data._utils import signal_handling, worker
 
 BatchNorm = _BatchNorm
 DispatchMode = TorchDispatchMode
@@ -173,8 +174,37 @@ def as_main_process() -> Iterator[None]:
         worker._worker_info = info
 
 
-def shut_down_workers(loader_iterator: Any) -> None:
-    loader_iterator._shutdown_workers()
+def start_workers(loader: Any) -> tuple[Any, list[BaseProcess]]:
+    """The loader's iterator and its workers. torch would report a worker's death by raising anywhere."""
+    watch = signal_handling._set_worker_pids
+    signal_handling._set_worker_pids = lambda *_: None
+    try:
+        iterator = iter(loader)
+    finally:
+        signal_handling._set_worker_pids = watch
+    iterator._worker_pids_set = False
+    if pinning := getattr(iterator, "_pin_memory_thread", None):
+        pinning._invoke_excepthook = lambda thread: None  # It ends at a dead worker's half-written message.
+    return iterator, list(iterator._workers)
+
+
+def shut_down_workers(iterator: Any) -> None:
+    iterator._shutdown_workers()
+
+
+def kill_workers(iterator: Any) -> None:
+    """torch's own shutdown waits for a worker that is stuck, and for locks that a dead one held."""
+    iterator._shutdown = True
+    for each in iterator._workers:
+        each.kill()
+    for each in iterator._workers:
+        each.join(5)
+    for queue in iterator._index_queues:
+        queue.cancel_join_thread()
+        queue.close()
+    if hasattr(iterator, "_pin_memory_thread"):
+        iterator._pin_memory_thread_done_event.set()
+    iterator._worker_result_queue._writer.close()
 
 
 def written_tensors(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:

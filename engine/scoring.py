@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
 from copy import copy
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -65,7 +66,8 @@ class _Scoring:
         evaluation = self.evaluation
         if evaluation.randomness is None:
             return None
-        sample = Sample.of(evaluation.source, evaluation.args.seed, size, evaluation.accelerator.device)
+        read = partial(Sample.of, evaluation.source, evaluation.args.seed, size, evaluation.accelerator.device)
+        sample = evaluation.read_together(read)
         autocasts = evaluation.accelerator.mixed_precision != "no"
         return Passes(sample, evaluation.randomness, None, autocasts) if sample.size > 1 else None
 

@@ -20,6 +20,7 @@ from samestep.engine.digests import tensors_digest
 from samestep.engine.memory.no_trace import Attributes
 from samestep.engine.randomness.generators import seed_held
 from samestep.engine.randomness.seeding import borrowed_globals, seed_globals
+from samestep.utils.outages import Outage, patiently
 
 _CANDIDATES, _SPAN = 24, 4096  # so many examples are read, from among the first so many
 Path = list[str | int]
@@ -77,12 +78,14 @@ class Sample:
         seed_globals(self.reader.seed, "check", attempt)
         seed_held(self.reader.generators, self.reader.seed, "check", attempt)
         copies = internals.map_tensors(torch.clone, examples)
-        return self.reader.collate(copies[0] if self.reader.items_are_batches else copies)
+        return patiently(lambda: self.reader.collate(copies[0] if self.reader.items_are_batches else copies))
 
     def extent(self, example: Any) -> list[int]:
         """The things that a loss is usually a mean over."""
         try:
             tensors = [tensor for _, tensor in tensors_in(self.collated([example])) if tensor.layout == torch.strided]
+        except Outage:
+            raise
         except Exception:  # some collate functions need two examples
             return []
         return [int(count) for each in tensors for count in _counts(each)]

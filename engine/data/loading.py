@@ -7,7 +7,8 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
-from itertools import chain, islice
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -17,7 +18,6 @@ from torch.utils.data import (
     DataLoader,
     Dataset,
     IterableDataset,
-    Sampler,
     TensorDataset,
     default_collate,
     get_worker_info,
@@ -25,17 +25,19 @@ from torch.utils.data import (
 
 from samestep.engine import internals
 from samestep.engine.data.order import Item, LoaderSpec, Position, Step, examples_in, micro_batches
+from samestep.engine.data.pool import Feed, in_workers
 from samestep.engine.data.transfer import Packed, Uploader
 from samestep.engine.data.workers import default_workers
 from samestep.engine.devices import keep_freed_memory
+from samestep.engine.distributed.stopping import unless_stopped
 from samestep.engine.protocols import FetchesAhead, Streams, implements
 from samestep.engine.randomness.generators import held_generators, seed_held
 from samestep.engine.randomness.seeding import borrowed_globals, derive_seed, host_generators, seed_globals
 from samestep.utils.errors import BadExample, RunError, UserError
+from samestep.utils.outages import Outage, patiently
 
 Failure = UserError | RunError
 _PR_SET_PDEATHSIG = 1
-_KNOWN_ERRORS = (UserError, RunError, ConnectionError, TimeoutError)
 
 
 def make_loader(dataset: Any, collate: Callable[[list[Any]], Any] | None = None) -> "DataLoader[Any] | None":
@@ -86,11 +88,15 @@ class StepReader(Dataset[Any]):
             return step
         try:
             return self.load(step)
-        except _KNOWN_ERRORS as error:
+        except (UserError, RunError) as error:
             # Raised in a worker, it would reach the user with a traceback folded into its message.
-            return _as_failure(error)
+            return error
 
     def load(self, step: Step) -> StepBatch:
+        """Some data sets leave the reading of files to their collate function."""
+        return patiently(partial(self._load, step))
+
+    def _load(self, step: Step) -> StepBatch:
         loaded = StepBatch(step.epoch, step.after, 0)
         pieces, loaded.places = micro_batches(
             step, self.processes, self.rank, self.micro_batch_size, self.bitwise, self.keeps_size
@@ -134,12 +140,16 @@ class StepReader(Dataset[Any]):
 
     def read(self, items: Iterable[Item], epoch: int, skipped: list[BadExample]) -> Iterator[tuple[int, Any]]:
         for number, key in items:
-            seed_globals(self.seed, "example", epoch, number)
-            seed_held(self.generators, self.seed, "example", epoch, number)
             try:
-                yield number, self.dataset[key]
+                yield number, patiently(partial(self._example, epoch, number, key), f"Example {number} of the data")
             except BadExample as error:
                 skipped.append(error)
+
+    def _example(self, epoch: int, number: int, key: Any) -> Any:
+        """Each attempt draws the same random numbers."""
+        seed_globals(self.seed, "example", epoch, number)
+        seed_held(self.generators, self.seed, "example", epoch, number)
+        return self.dataset[key]
 
     def start_worker(self, worker: int) -> None:
         # A signal to the whole process group must leave the workers alive while the step ends and is saved.
@@ -158,14 +168,6 @@ def _plain_tensors(source: LoaderSpec) -> tuple[torch.Tensor, ...]:
         return ()
     tensors = source.dataset.tensors
     return tensors if not source.items_are_batches and all(each.layout == torch.strided for each in tensors) else ()
-
-
-class _Steps(Sampler[Step | Failure]):
-    def __init__(self, steps: Iterator[Step | Failure]) -> None:
-        self.steps = steps
-
-    def __iter__(self) -> Iterator[Step | Failure]:
-        return self.steps
 
 
 def load_steps(
@@ -193,7 +195,7 @@ def load_steps(
     def fetch() -> StepBatch | Failure | None:
         # Loading here seeds the generators, and loading in a worker does not. The caller must see no difference.
         with borrowed_globals(torch.device("cpu")):
-            loaded = next(results, None)
+            loaded = unless_stopped(partial(next, results, None))
         if isinstance(loaded, StepBatch):
             loaded.step, loaded.on_device = asked_for.popleft(), uploader.start(loaded.batches)
         return loaded
@@ -220,25 +222,26 @@ def _results(
         first = [reader[step] for step in islice(steps, 1)]
         workers = default_workers(device, first)
         yield from first
-    soon = list(islice(steps, workers))  # so that a short evaluation starts no worker that would have nothing to do
-    loader = DataLoader(
-        reader,
-        batch_size=None,
-        sampler=_Steps(chain(soon, steps)),
-        collate_fn=_packed_in_worker,
-        num_workers=len(soon),
-        multiprocessing_context=start_method if soon else None,
-        worker_init_fn=reader.start_worker,
-        pin_memory=device.type == "cuda",
-        generator=torch.Generator(),
-    )
-    iterator: Any = iter(loader)
-    try:
-        for result in iterator:
+
+    def loader(count: int, feed: Feed) -> "DataLoader[Any]":
+        return DataLoader(
+            reader,
+            batch_size=None,
+            sampler=feed,
+            collate_fn=_packed_in_worker,
+            num_workers=count,
+            multiprocessing_context=start_method if count else None,
+            worker_init_fn=reader.start_worker,
+            pin_memory=device.type == "cuda",
+            generator=torch.Generator(),
+        )
+
+    if not workers:
+        yield from loader(0, Feed(steps))
+        return
+    with closing(in_workers(loader, steps, workers)) as results:
+        for result in results:
             yield result.unpack() if isinstance(result, Packed) else result
-    finally:
-        if soon:
-            internals.shut_down_workers(iterator)
 
 
 def _packed_in_worker(loaded: Any) -> Any:
@@ -249,11 +252,7 @@ def _until_failure(steps: Iterator[Step]) -> Iterator[Step | Failure]:
     """A stream is read far ahead of training. Its error waits in line, so that the steps before it are still taken."""
     try:
         yield from steps
-    except _KNOWN_ERRORS as error:
-        yield _as_failure(error)
-
-
-def _as_failure(error: Exception) -> Failure:
-    if isinstance(error, Failure):
-        return error
-    return RunError(f"The data could not be read ({error!r}). Run the same command again to continue.")
+    except (UserError, RunError) as error:
+        yield error
+    except OSError as error:
+        yield Outage(f"The data could not be read ({error!r}). Run the same command again to continue.")

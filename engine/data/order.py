@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from samestep.engine.protocols import HasLengths, SetsEpoch, Streams, implements
 from samestep.engine.randomness.generators import held_generators, seed_held
 from samestep.engine.randomness.seeding import borrowed_globals, derive_seed, seed_globals
 from samestep.utils.errors import UserError
+from samestep.utils.outages import patient_items, patiently
 
 # An example's number, which seeds its augmentation, and the key that the dataset is asked for.
 Item = tuple[int, Any]
@@ -156,7 +158,7 @@ class LoaderSpec:
             return max(map(len, self.order.first_epoch(0)), default=1)
         with borrowed_globals(torch.device("cpu")):
             step = next(self.steps(0, 1, Position(), training=False), None)
-            return examples_in(self.collate(self.dataset[step.items[0][1]])) if step else 1
+            return examples_in(patiently(lambda: self.collate(self.dataset[step.items[0][1]]))) if step else 1
 
 
 def _take(records: Iterator[tuple[Any, Any]], count: int) -> tuple[list[Any], Any]:
@@ -257,7 +259,7 @@ class IterableStream:
 
     def records(self, seed: int, epoch: int, cursor: int | None) -> Iterator[tuple[int, Any]]:
         begun, self._begun = self._begun, None
-        records = begun if begun is not None and epoch == 0 else self._read(seed, epoch)
+        records = begun if begun is not None and epoch == 0 else patient_items(partial(self._read, seed, epoch))
         return itertools.islice(records, cursor or 0, None)
 
     def _read(self, seed: int, epoch: int) -> Iterator[tuple[int, Any]]:

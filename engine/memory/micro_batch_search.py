@@ -25,6 +25,7 @@ from samestep.utils.errors import UserError
 from samestep.utils.logger import Logger
 from samestep.utils.memory import is_out_of_memory
 from samestep.utils.options import TrainOptions
+from samestep.utils.outages import Outage
 
 # The part of a device's memory that is left for fragmentation. A resumed run asks for less, so that a little more
 # use by other programs does not change its size, and with it the order of its sums.
@@ -65,7 +66,7 @@ def _default(search: "Search", most: int, logger: Logger) -> int:
     try:
         size = search.run(most, bisect=False)
     except Exception as error:
-        if is_sharded(search.backend.module):  # the others are inside a collective
+        if isinstance(error, Outage) or is_sharded(search.backend.module):  # the others are inside a collective
             raise
         size, search.fault = 0, repr(error)
     if not size and search.fault is not None:
@@ -147,7 +148,7 @@ class Search:
                 self.dry_run.run(loaded, keeps_gradients=not accumulates)
             return True
         except Exception as error:
-            if not (self.forgives or is_out_of_memory(error)):
+            if isinstance(error, Outage) or not (self.forgives or is_out_of_memory(error)):
                 raise
             self.fault = None if is_out_of_memory(error) else repr(error)
         gc.collect()  # only now has the error let go of the activations

@@ -20,6 +20,7 @@ from samestep.engine.distributed.collectives import all_gather_objects
 from samestep.engine.memory.dry_run import DryRun
 from samestep.engine.protocols import CountsWork, implements
 from samestep.utils.options import BatchOptions
+from samestep.utils.outages import Outage
 
 # Dense bf16 TFLOPs a second, as the makers state them. The first pattern that the device's name has counts.
 _PEAKS = {
@@ -66,8 +67,8 @@ class Throughput:
                     dry_run.run(loaded)
             units = next(iter(cls(module).work(loaded, loaded.examples).values()))
             return cls(module, peak * accelerator.num_processes, counter.flops / units)
-        except Exception:  # a figure for the curious must not end a run, and the first step shows any real fault
-            if is_sharded(module):
+        except Exception as error:  # A figure for the curious must not end a run, and the first step shows any fault.
+            if isinstance(error, Outage) or is_sharded(module):
                 raise
             return cls(module)
 

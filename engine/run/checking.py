@@ -1,5 +1,7 @@
 """Before the first step: check a user's model, and act on what was found."""
 
+from contextlib import nullcontext
+
 from torch import nn
 
 from samestep.engine.checkpoints.state import State
@@ -9,7 +11,7 @@ from samestep.engine.checks.sample import Sample
 from samestep.engine.data.order import UNCUT
 from samestep.engine.devices import empty_cache
 from samestep.engine.distributed.backends import is_sharded
-from samestep.engine.distributed.collectives import all_gather_objects
+from samestep.engine.distributed.collectives import all_gather_objects, failing_together
 from samestep.engine.distributed.launch import precision_in_use
 from samestep.engine.memory.dry_run import DryRun
 from samestep.engine.modules import batch_norms
@@ -20,6 +22,7 @@ from samestep.utils.errors import UserError
 from samestep.utils.logger import Logger
 from samestep.utils.memory import is_out_of_memory
 from samestep.utils.options import TrainOptions
+from samestep.utils.outages import Outage
 
 _LARGE = 2 * 10**8  # parameters
 
@@ -36,7 +39,10 @@ def check_model(args: TrainOptions, state: State, dry_run: DryRun, logger: Logge
     elif stored and not stored.miscounts and stored.has_count == implements(module, CountsUnits):
         traits = stored
     else:
-        traits, failure = all_gather_objects(logger.accelerator, _examined(args, dry_run, logger))[0]
+        # A sharded model's passes take collectives, so there the other processes cannot be told of an outage.
+        with nullcontext() if is_sharded(module) else failing_together(logger.accelerator, "read the data"):
+            found = _examined(args, dry_run, logger)
+        traits, failure = all_gather_objects(logger.accelerator, found)[0]
     set_traits(module, traits)
     dry_run.source.keeps_size = bool(traits.mixes)
     return failure
@@ -52,6 +58,8 @@ def _examined(args: TrainOptions, dry_run: DryRun, logger: Logger) -> tuple[Trai
         try:
             sample = Sample.of(dry_run.source, args.seed, size, accelerator.device)
             return examine(Passes(sample, randomness, dry_run, autocasts)) if sample.size > 1 else Traits(), ""
+        except Outage:  # or the run would go on without what the check finds
+            raise
         except Exception as error:  # a real fault shows again in the first step, with its traceback
             failure, is_too_large = " ".join(repr(error).split())[:200], is_out_of_memory(error)
         empty_cache(accelerator.device)

@@ -13,7 +13,7 @@ from samestep.engine.checkpoints.state import State
 from samestep.engine.data.loading import StepBatch, load_steps
 from samestep.engine.data.order import LoaderSpec, Position
 from samestep.engine.distributed.backends import Backend
-from samestep.engine.distributed.collectives import all_gather_objects, on_main
+from samestep.engine.distributed.collectives import all_gather_objects, failing_together, on_main
 from samestep.engine.modules import evaluation_mode
 from samestep.engine.protocols import losses_of
 from samestep.engine.reporting.step_result import StepResult
@@ -96,8 +96,9 @@ class Health:
         args, backend, accelerator = self.args, self.backend, self.backend.accelerator
         steps = itertools.islice(self.source.steps(args.seed, args.batch_size, Position(), True), _PROBED_STEPS)
         loader = load_steps(self.source, steps, accelerator, args.seed, self.state.micro_batch_size, workers=0)
-        with closing(loader), evaluation_mode(backend.module), torch.no_grad(), accelerator.autocast():
-            batches = (batch for loaded in loader for batch in loaded.on_device[:1])
+        with closing(loader), failing_together(accelerator, "read the data"):
+            batches = [batch for loaded in loader for batch in loaded.on_device[:1]]
+        with evaluation_mode(backend.module), torch.no_grad(), accelerator.autocast():
             finite = [bool(losses_of(backend.module(batch))["loss"].isfinite()) for batch in batches]
         return any(all_gather_objects(accelerator, any(finite)))
 

@@ -132,10 +132,11 @@ def test_a_run_that_mostly_waits_for_data_says_what_to_change(monkeypatch, tmp_p
 
 
 class Unreachable(toy.Data):
-    """From its `lost_after`-th read on, on the last rank."""
+    """From its `lost_after`-th read on, in the last rank's worker."""
 
     def __getitem__(self, index):
-        if toy.rank() == 1 and len(self.reads) >= int(os.environ.get("LOST_AFTER", 10**9)):
+        in_worker = torch.utils.data.get_worker_info() is not None
+        if in_worker and toy.rank() == 1 and len(self.reads) >= int(os.environ.get("LOST_AFTER", 10**9)):
             raise ConnectionResetError("the server has gone")
         return super().__getitem__(index)
 
@@ -152,7 +153,7 @@ def test_an_error_of_one_ranks_data_saves_the_last_step_on_all_and_the_run_goes_
         flags = toy.flags(tmp_path / name, max_epoch=1, num_workers=1)
         return Job(run_script, train_on_unreachable_data, toy.Options, flags, processes=2, env=env)
 
-    stopped = start("run", LOST_AFTER="17")  # 5 examples a step
+    stopped = start("run", LOST_AFTER="17", SAMESTEP_RETRY_SECONDS="0.1")  # 5 examples a step
     assert stopped.wait(90) == [1, 1]
     assert "Stopped at step 3 and saved" in stopped.output and "the server has gone" in stopped.output
     assert "Traceback" not in stopped.output
