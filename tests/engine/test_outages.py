@@ -63,7 +63,7 @@ def assert_resumes_identically(stopped, folder, **settings):
     assert_identical(folder / "run", folder / "calm")
 
 
-@pytest.mark.parametrize("stream", ["", "yes"])
+@pytest.mark.parametrize("stream", ["", pytest.param("yes", marks=pytest.mark.slow)])
 def test_a_passing_os_error_changes_nothing(tmp_path, stream):
     start(tmp_path / "run", FAULT="passing", STREAM=stream).finish()
     start(tmp_path / "calm", STREAM=stream).finish()

@@ -126,6 +126,14 @@ def test_a_shard_that_is_cut_short_stops_the_run_before_it_begins(tmp_path, cut,
         load(tmp_path, streaming=streaming)
 
 
+def test_a_shard_whose_second_half_is_zeros_stops_the_run(tmp_path):
+    shard = write_tar(tmp_path / "a.tar", members(pairs(40)))
+    whole = shard.read_bytes()
+    write(shard, whole[: len(whole) // 2].ljust(len(whole), b"\0"))
+    with pytest.raises(Truncated, match="its members end after"):
+        load(shard)
+
+
 def test_a_test_split_that_is_cut_short_is_not_passed_over(tmp_path):
     write_tar(tmp_path / "train.tar", members(PAIRS))
     shard = write_tar(tmp_path / "test.tar", members(pairs(12, 12)))

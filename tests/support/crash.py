@@ -3,6 +3,7 @@
 import itertools
 import os
 import random
+import shutil
 import signal
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -144,6 +145,7 @@ def _away(folder: Path) -> Iterator[None]:
     try:
         yield
     finally:
+        shutil.rmtree(folder, ignore_errors=True)  # The run may have made a new, empty cache there.
         away.rename(folder)
 
 

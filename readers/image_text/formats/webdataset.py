@@ -1,6 +1,7 @@
 """WebDataset shards: tar files in which the members of one sample share a name. Nothing is ever extracted."""
 
 import lzma
+import os
 import tarfile
 import zlib
 from collections import deque
@@ -179,6 +180,15 @@ def _open(path: Path | RemoteFile) -> Iterator[tuple[tarfile.TarFile, bool]]:
         file.seek(0)
         with tarfile.open(fileobj=file, mode="r|*" if packed else "r:", tarinfo=_Header) as archive:
             yield archive, not packed
+            if not packed:
+                _check_padding(archive.offset, file.seek(0, os.SEEK_END))
+
+
+def _check_padding(end: int, size: int) -> None:
+    """An archive is padded to a whole record. A download that stopped in a file of its full size leaves more zeros."""
+    record = max(tarfile.RECORDSIZE, size & -size)
+    if size - end > record + len(_END):
+        raise tarfile.ReadError(f"its members end after {end:,} of its {size:,} bytes")
 
 
 def _members(
