@@ -6,7 +6,7 @@ The manual does not show these, so they may change between releases.
 from samestep.engine import internals
 from samestep.engine.checkpoints import run_folder
 from samestep.engine.checkpoints.format import MANIFEST, find_damage, stored_options
-from samestep.engine.checkpoints.identity import different_run
+from samestep.engine.checkpoints.identity import began_with, different_run
 from samestep.engine.checkpoints.kept_options import plain_options
 from samestep.engine.checkpoints.run_folder import RESULTS
 from samestep.engine.checkpoints.shards import read_shards
@@ -48,6 +48,7 @@ __all__ = [
     "all_gather_objects",
     "all_reduce",
     "avoid_planned_attention",
+    "began_with",
     "blocks",
     "borrowed_globals",
     "computed",

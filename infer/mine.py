@@ -64,7 +64,7 @@ def main(args: Options) -> None:
         raise UserError("These tables name their image columns differently. Mine one at a time.")
 
     from samestep.tasks.contrastive.inference import ImageEmbedder, embed_texts, usable_entries
-    from samestep.tasks.contrastive.mining import mine
+    from samestep.tasks.contrastive.mining import mine, pair_up
     from samestep.tasks.contrastive.saving import open_model
 
     model = open_model(args.model, args.device)
@@ -75,14 +75,15 @@ def main(args: Options) -> None:
     entries, image_ids = [entry for _, entry, _ in usable], [image_id or 0 for _, _, image_id in usable]
     images, texts = [entry.image for entry in entries if entry.image], [entry.texts[0] for entry in entries]
     vectors = ImageEmbedder(model)(images, image_ids), embed_texts(model, texts)
-    ids = np.array(image_ids), np.unique(np.array(texts, object), return_inverse=True)[1]
+    content_ids = np.array(image_ids)
     groups = np.array([entry.group or f"\0{image}" for entry, image in zip(entries, image_ids, strict=True)], object)
     query, answer = (0, 1) if args.of == "texts" else (1, 0)
     splits = np.array([entry.split or "train" for entry in entries])
     negatives: list[Any] = [None] * len(entries)
     for rows in (np.flatnonzero(splits == split) for split in np.unique(splits)):
-        chosen, links = torch.from_numpy(rows), [ids[0][rows], ids[1][rows], groups[rows]]
-        found = mine(vectors[query][chosen], vectors[answer][chosen], ids[answer][rows], links, args.count, args.margin)
+        chosen, captions = torch.from_numpy(rows), [entries[row].texts for row in rows]
+        answer_ids, right = pair_up(captions, content_ids[rows], groups[rows], args.of == "texts")
+        found = mine(vectors[query][chosen], vectors[answer][chosen], answer_ids, right, args.count, args.margin)
         for row, others in zip(rows, found, strict=True):
             cells = [texts[each] if args.of == "texts" else _cell(images[each], out) for each in rows[others]]
             negatives[row] = cells if args.count > 1 else next(iter(cells), None)

@@ -51,7 +51,7 @@ def main(args: Options) -> None:
     from samestep.tasks.contrastive.data import make_loaders
     from samestep.tasks.contrastive.saving import load
 
-    model = build_model(args, starting_model(args), sample_texts(splits.train))
+    model = build_model(args, starting_model(args), sample_texts(splits.train), logger)
     train, val, test = make_loaders(args, splits, model, accelerator, logger)
     if not args.test_only:
         optimizer = build_optimizer(args, model, lr_scales(args))

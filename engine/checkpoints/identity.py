@@ -6,12 +6,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from samestep.engine.checkpoints.format import STATE
 from samestep.engine.checkpoints.state import State
 from samestep.engine.data.fingerprints import describe_data, describe_examples
 from samestep.engine.data.order import LoaderSpec
 from samestep.engine.digests import describe_values
 from samestep.utils.errors import UserError
-from samestep.utils.files import checksum
+from samestep.utils.files import checksum, read_json
 from samestep.utils.options import ModelOptions, TrainOptions, rules_of
 from samestep.utils.redaction import redacted_options
 from samestep.utils.saved import any_model
@@ -41,6 +42,13 @@ def describe_run(args: TrainOptions, train: LoaderSpec, validation: Sequence[Loa
 def pretrained_path(args: ModelOptions) -> Path | None:
     name = args.pretrained_weights
     return any_model(name) if name else None
+
+
+def began_with(run: Path, pretrained_weights: str) -> bool | None:
+    """Whether that is still the model which the run's checkpoints name. None if they name none."""
+    states = (read_json(path) for path in run.glob(f"checkpoints/step-*/{STATE}"))
+    saved = next(filter(None, (state.get("identity", {}).get("pretrained weights") for state in states)), None)
+    return None if saved is None else bool(saved == _describe_weights(any_model(pretrained_weights)))
 
 
 def compare_runs(saved: dict[str, Any], now: dict[str, Any], folder: object) -> list[str]:

@@ -159,10 +159,21 @@ def model_digest(model: nn.Module) -> str:
     digest.update(
         json.dumps({k: v for k, v in settings.items() if k not in incidental}, sort_keys=True, default=str).encode()
     )
+    _add_weights(digest, model)
+    return digest.hexdigest()
+
+
+def weights_digest(model: nn.Module) -> str:
+    """Unlike `model_digest`, it stays the same when a new transformers adds settings to the configuration."""
+    digest = xxhash.xxh3_128()
+    _add_weights(digest, model)
+    return digest.hexdigest()
+
+
+def _add_weights(digest: xxhash.xxh3_128, model: nn.Module) -> None:
     for name, tensor in float32_state(model).items():
         if not name.startswith("pooler."):
             digest.update(values_of(tensor).cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()
 
 
 def save_weights(model: nn.Module, folder: Path) -> None:

@@ -12,15 +12,22 @@ from samestep.tasks.common.towers.patch_dropout import drop_patches
 from samestep.tasks.common.towers.text import build_text_tower
 from samestep.tasks.contrastive.model import ContrastiveModel
 from samestep.tasks.contrastive.options import ContrastiveOptions
+from samestep.tasks.contrastive.origin import record_origin
 from samestep.tasks.contrastive.saving import load, load_clip
 from samestep.utils.errors import UserError
+from samestep.utils.logger import Logger
 from samestep.utils.saved import resumed_model, saved_model
 
 IMAGE_MODEL, TEXT_MODEL = "facebook/dinov2-small", "sentence-transformers/all-MiniLM-L6-v2"
 
 
-def build_model(args: ContrastiveOptions, source: Path | None, texts: Iterable[str] = ()) -> ContrastiveModel:
-    """`source` is a saved model to start from. A tiny text tower takes its vocabulary from `texts`."""
+def build_model(
+    args: ContrastiveOptions, source: Path | None, texts: Iterable[str] = (), logger: Logger | None = None
+) -> ContrastiveModel:
+    """`source` is a saved model to start from. A tiny text tower takes its vocabulary from `texts`.
+
+    With a `logger`, a new run records which weights it began with.
+    """
     with deferring_weights(args):
         name = source or args.model
         if name:
@@ -41,6 +48,9 @@ def build_model(args: ContrastiveOptions, source: Path | None, texts: Iterable[s
         if args.image_size not in (None, side) and not args.test_only:
             raise UserError(f"{name} takes images of {side} pixels. Leave out --image_size.")
         model.starts_trained = bool(name)  # two pretrained towers still need new heads
+        if logger and not (args.resumes or args.test_only):
+            towers = {"image_model": model.image_tower.model, "text_model": model.text_tower.model}
+            record_origin({"model": model} if name else towers, logger)
         if not args.test_only:
             _choose_what_learns(model, args)
         prepare_for_training(model, args)

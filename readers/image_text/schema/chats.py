@@ -15,6 +15,7 @@ from samestep.readers.io.paths import printable
 Message = dict[str, Any]
 IMAGE = {"type": "image"}
 MARKER = re.compile(r"<image>|<\|image\|>")
+_OUTER_MARKER = re.compile(rf"\A\s*(?:{MARKER.pattern})|(?:{MARKER.pattern})\s*\Z")
 _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "model", "bot"), "assistant"),
@@ -192,7 +193,7 @@ def _kind(piece: Message) -> str | None:
 
 def _parts(pieces: list[Any], marked: bool, unread: set[str]) -> Iterator[tuple[bool, Any]]:
     """(True, what `Chat.images` holds) and (False, text)."""
-    has_image = any(isinstance(piece, dict) and _kind(piece) in _IMAGE_KINDS for piece in pieces)
+    image_parts = sum(isinstance(piece, dict) and _kind(piece) in _IMAGE_KINDS for piece in pieces)
     for piece in pieces:
         if isinstance(piece, dict):
             kind = _kind(piece)
@@ -208,8 +209,11 @@ def _parts(pieces: list[Any], marked: bool, unread: set[str]) -> Iterator[tuple[
         if isinstance(piece, dict | list):
             raise ValueError("a message's content is neither text nor a list of parts")
         text = "" if piece is None else printable(piece) if isinstance(piece, str) else json_text(piece)
-        for position, words in enumerate(MARKER.split(text) if marked else [text]):
-            if position and not has_image:
+        # Converted data often marks each image part in the text too. Any other marker within a sentence is a word.
+        is_repeat = image_parts > 1 and len(MARKER.findall(text)) == image_parts
+        marker = _OUTER_MARKER if image_parts and not is_repeat else MARKER
+        for position, words in enumerate(marker.split(text) if marked else [text]):
+            if position and not image_parts:
                 yield True, None
             if words.strip():
                 yield False, words

@@ -12,6 +12,7 @@ from samestep.readers.image_text.schema.chats import Message, text_of
 from samestep.readers.image_text.schema.rows import Example
 from samestep.readers.images.depth import Levels
 from samestep.tasks.vlm.data.batches import Prompt
+from samestep.tasks.vlm.data.typed_tokens import TypedTokens
 from samestep.utils.errors import UserError
 
 _BOX_TOKENS = ("<loc", "<seg", "<|box_", "<|object_ref_")
@@ -64,7 +65,10 @@ class Format:
         raise NotImplementedError
 
     def answer_ids(self, answers: Sequence[str]) -> list[list[int]]:
-        return [[*ids, self.stop] for ids in self._ids([self.lead + self._clean(answer) for answer in answers])]
+        return [
+            [*ids, self.stop]
+            for ids in self._ids([self.lead + self._typed.marked(answer.strip()) for answer in answers])
+        ]
 
     def blank(self) -> ImageInputs:
         """An image that costs the tower little."""
@@ -83,22 +87,31 @@ class Format:
         kept = [token for token in ids if token not in dropped]
         return str(self.tokenizer.decode(kept, clean_up_tokenization_spaces=False)).strip()
 
-    def _clean(self, text: str) -> str:
-        """People write the image's marker into prompts. The format places the image itself."""
-        return text.replace(self.image_token, "").strip()
+    @cached_property
+    def _typed(self) -> TypedTokens:
+        """Boxes are written with special tokens, so those stay tokens."""
+        special = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
+        names = {*special, self.image_token}
+        return TypedTokens(self.tokenizer, [name for name in names if not name.startswith(_BOX_TOKENS)])
 
     def _parts(self, message: Message) -> list[Message]:
         """Only a user's turn keeps its parts. Any other is one text, as an answer is learned."""
         if message["role"] != "user" or not message["content"]:
-            return [{"type": "text", "text": self._clean(text_of(message["content"]))}]
+            return [{"type": "text", "text": self._typed.marked(text_of(message["content"]).strip())}]
         parts = [dict(part) for part in message["content"]]
-        for part in parts:
-            if self.image_token in part.get("text", ""):
-                part["text"] = self._clean(part["text"])
+        for part in (part for part in parts if "text" in part):
+            part["text"] = self._typed.marked(self._without_marker(part["text"]))
         return parts
 
-    def _ids(self, texts: Sequence[str]) -> list[list[int]]:
-        return list(self.tokenizer(list(texts), add_special_tokens=False, verbose=False)["input_ids"])
+    def _without_marker(self, text: str) -> str:
+        """People begin or end a prompt with the image's marker. The format places the image itself."""
+        bare = text.strip()
+        for marker in {self.image_token, Format.image_token}:
+            bare = bare.removeprefix(marker).removesuffix(marker)
+        return text if bare == text.strip() else bare.strip()
+
+    def _ids(self, texts: Sequence[str], add_special_tokens: bool = False) -> list[list[int]]:
+        return self._typed.ids(texts, add_special_tokens)
 
 
 def blank_image() -> Image.Image:

@@ -74,7 +74,7 @@ class ChatFormat(Format):
     def ask(self, messages: Sequence[Message], images: Sequence[ImageInputs], causal_turns: bool = False) -> Prompt:
         start, *rest = self._render(messages).split(self.image_token)
         text = start + "".join(image.text + after for image, after in zip(images, rest, strict=True))
-        ids = self.tokenizer(text, add_special_tokens=self.add_bos, verbose=False)["input_ids"]
+        ids = self._ids([text], self.add_bos)[0]
         names = images[0].token_types if images else ()
         per_token = {name: self.processor.create_mm_token_type_ids([ids])[0] for name in names}
         places = [place for place, token in enumerate(ids) if token == self.feature_id]
