@@ -4,6 +4,7 @@ import difflib
 import json
 import re
 import shlex
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -16,6 +17,7 @@ import pyarrow as pa
 from samestep.readers.io.urls import RemoteFile
 from samestep.readers.tables.delimited import DELIMITERS, SAMPLE_LINES, Layout, filled_width, find_layout, split_rows
 from samestep.readers.tables.json_files import is_json_lines, json_lines, read_json
+from samestep.readers.tables.limits import check_padding, check_width
 from samestep.readers.tables.workbooks import OTHER_WORKBOOK_SUFFIXES, WORKBOOK_SUFFIXES, is_workbook, sheet_lines
 from samestep.utils.compression import COMPRESSION_SUFFIXES, inner_suffix, is_compressed
 from samestep.utils.decoding import read_lines
@@ -122,6 +124,7 @@ def delimited_table(path: Path, lines: Iterator[str], expect: Iterable[str], hea
     layout = find_layout(sample, _is_among(expect), header, "," if is_workbook(path) else DELIMITERS)
     if layout is None:
         raise EmptyFile(f"{path} is empty. Check the path.")
+    check_width(path, filled_width(layout.names))
     if header:
         columns = distinct_names(layout.names[: filled_width(layout.names)])
     else:
@@ -180,7 +183,9 @@ def parquet_file(path: Path | RemoteFile) -> Any:
 
     try:
         source = path if isinstance(path, Path) else path.open("rb", buffering=0)
-        return pq.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
+        file = pq.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
+        check_width(path, file.metadata.num_columns)
+        return file
     except (pa.ArrowException, OSError) as error:
         raise Truncated(f"{path} is not an intact Parquet file ({error}). Copy or write it again.") from None
 
@@ -209,8 +214,10 @@ def json_table(path: Path, values: Iterator[tuple[int, Any]]) -> OpenTable:
     spelling: dict[str, str] = {}
     settled: set[str] = set()
     columns: list[str] = []
+    objects = cells_so_far = 0
 
     def row(number: int, value: Any) -> tuple[int, Cells | BadExample]:
+        nonlocal objects, cells_so_far
         if not isinstance(value, dict | BadExample):
             return number, BadExample(str(path), "is not a JSON object", number)
         if isinstance(value, dict) and not settled.issuperset(value):
@@ -218,6 +225,10 @@ def json_table(path: Path, values: Iterator[tuple[int, Any]]) -> OpenTable:
             value = dict(zip(names if len(set(names)) == len(names) else value, value.values(), strict=True))
             columns.extend(name for name in value if name not in settled)
             settled.update(value)
+            check_width(path, len(columns))
+        if isinstance(value, dict):
+            objects, cells_so_far = objects + 1, cells_so_far + len(value)
+            check_padding(path, len(columns), objects, cells_so_far)
         return number, value
 
     rows = (row(number, value) for number, value in values)
@@ -231,11 +242,12 @@ def json_table(path: Path, values: Iterator[tuple[int, Any]]) -> OpenTable:
 def _delimited_rows(
     file: str, lines: Iterator[str], layout: Layout, columns: list[str], short: list[int]
 ) -> NumberedRows:
-    width = len(columns)
+    width, cells_so_far = len(columns), 0
     # The lines above the header are dropped unread, so that a quote in a title opens nothing.
     above = layout.line - 1 if layout.names else layout.line
-    for number, cells in split_rows(islice(lines, above, None), layout.delimiter):
+    for rows, (number, cells) in enumerate(split_rows(islice(lines, above, None), layout.delimiter), 1):
         number += above
+        cells_so_far += len(cells or ())
         if cells is None:
             yield number, BadExample(file, 'opens a quote (") that is never closed', number)
         elif cells == layout.names:  # the header, which comes again where files were joined
@@ -248,6 +260,7 @@ def _delimited_rows(
             reason = f"has {filled} cells under {width} column names; put quotes around a cell that holds"
             yield number, BadExample(file, f"{reason} {layout.delimiter!r}", number)
         else:
+            check_padding(file, width, rows, cells_so_far)
             short += [number] if len(cells) < width else []
             yield number, dict(zip(columns, cells + [""] * width, strict=False))
 
@@ -255,9 +268,10 @@ def _delimited_rows(
 def distinct_names(names: Iterable[str]) -> list[str]:
     """Number the repeats: a, a (2). A blank name becomes its position."""
     distinct: dict[str, None] = {}
+    repeats: defaultdict[str, Iterator[int]] = defaultdict(lambda: count(2))
     for position, name in enumerate(names, 1):
         name = name.strip() or f"column {position}"
-        spellings = chain([name], (f"{name} ({repeat})" for repeat in count(2)))
+        spellings = chain([name], (f"{name} ({repeat})" for repeat in repeats[name]))
         distinct[next(each for each in spellings if each not in distinct)] = None
     return list(distinct)
 

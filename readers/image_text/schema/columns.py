@@ -68,7 +68,8 @@ class Columns:
     @property
     def used(self) -> list[str]:
         roles = (self.image, *self.texts, self.prompt, self.chat, self.split, self.name, *self.context.values())
-        return [name for name in self.names if name in (*roles, *self.catalogue.used, "status")]
+        read = {*roles, *self.catalogue.used, "status"}
+        return [name for name in self.names if name in read]
 
     def __str__(self) -> str:
         chosen = {"image": self.image, "text": " or ".join(self.texts), "prompt": self.prompt}

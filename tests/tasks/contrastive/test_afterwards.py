@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from PIL import Image
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import samestep
 from samestep.cli import main
@@ -178,3 +178,31 @@ def test_an_export_that_differs_is_not_kept(files, tmp_path, monkeypatch, capsys
     error = refusal(capsys, "export", base, "--format", "sentence-transformers", "--out", tmp_path / "out")
     assert "vectors of texts have a cosine of" in error
     assert [path.name for path in tmp_path.iterdir()] == ["base"]
+
+
+@pytest.mark.parametrize("kind", ["texts", "images"])
+def test_no_caption_of_an_image_is_its_negative(kind, shop, tmp_path):
+    folder, table, rows = shop
+    images = [str(table.parent / name) for name in dict.fromkeys(row["file_name"] for row in rows)][:3]
+    lines = [(0, ["- red"]), (0, ["round", "- Blue"]), (1, ["- blue"]), (2, ["green"])]
+    text = "".join(json.dumps({"file_name": images[image], "text": texts}) + "\n" for image, texts in lines)
+    (tmp_path / "a.jsonl").write_text(text)
+    run("mine", folder, tmp_path / "a.jsonl", "--of", kind, "--margin", -2, "--count", 9, "--out", tmp_path / "b.jsonl")
+    mined = list(map(json.loads, (tmp_path / "b.jsonl").read_text().splitlines()))
+    if kind == "texts":
+        assert mined[0]["negative"] == mined[1]["negative"] == ["green"]
+    else:
+        assert mined[2]["negative"] == [mined[3]["file_name"]]
+
+
+@pytest.mark.parametrize("option", ["--image_model", "--model", "--pretrained_weights"])
+def test_a_blend_refuses_a_starting_model_that_has_changed(option, files, train, shop, tmp_path, capsys):
+    start = tmp_path / "start"
+    shutil.copytree(files / "vit" if option == "--image_model" else shop[0] / "model", start)
+    more = ("--text_model", files / "bert") if option == "--image_model" else ()
+    folder = train(option, start, *more, "--max_steps", 1)
+    run("export", folder, "--interpolate", 0.5, "--out", tmp_path / "blend")
+    assert not capsys.readouterr().err
+    file = min(start.rglob("model.safetensors"))
+    save_file({name: each + 0.01 for name, each in load_file(file).items()}, file, {"format": "pt"})
+    assert "has changed since" in refusal(capsys, "export", folder, "--interpolate", 0.5, "--out", tmp_path / "other")
