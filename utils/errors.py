@@ -6,10 +6,10 @@ from typing import Any
 
 from samestep.utils.redaction import redacted
 
-# As the system, torch.save, safetensors, tokenizers, SQLite and tempfile say it.
+# As the system, torch.save, safetensors, tokenizers, SQLite, tempfile and NumPy say it.
 _FULL_DISK = (
     *("No space left", "File too large", "quota exceeded", "file write failed", "unexpected pos", "iostream error"),
-    *("disk is full", "No usable temporary directory"),
+    *("disk is full", "No usable temporary directory", " requested and "),
 )
 
 

@@ -84,6 +84,8 @@ def open_journal(output: Path) -> Iterator[Journal]:
         except sqlite3.Error as error:
             if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
                 raise UserError(f"Another command is writing {output}. Wait for it, or name another --out.") from None
+            if error.sqlite_errorcode & 0xFF in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
+                raise RunError(f"{path} cannot be written: {error}. Free some space, then run again.") from None
             raise UserError(f"--out {output} cannot be written: {path}: {error}. Name another file.") from None
         yield Journal(output, path, database)
 

@@ -4,6 +4,7 @@ import copy
 import difflib
 import json
 import re
+import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -27,6 +28,7 @@ from samestep.engine.toolkit import (
     write_tensors,
 )
 from samestep.utils.errors import UserError
+from samestep.utils.memory import is_out_of_memory
 from samestep.utils.saved import WEIGHTS, no_model
 
 _DROPOUT_ATTRIBUTES = ("dropout", "dropout_prob", "attention_dropout", "attention_probs_dropout_prob", "attn_pdrop")
@@ -65,7 +67,13 @@ def load_pretrained(kind: Any, name: str | Path, **settings: Any) -> Any:
     try:
         with quiet_transformers():
             return kind.from_pretrained(str(path) if path.exists() else name, trust_remote_code=False, **settings)
-    except (OSError, ValueError, ImportError, SafetensorError) as error:
+    except Exception as error:
+        if _is_from_reading_weights(error):
+            raise UserError(
+                f"The weights in {name} are cut off, or are not a state dict of tensors. Download or save them again."
+            ) from None
+        if not isinstance(error, OSError | ValueError | ImportError | SafetensorError):
+            raise
         cause = " ".join(str(error).split())[:300]
         if path.exists() or isinstance(error, ImportError):
             raise UserError(f"{name} could not be loaded: {cause}") from None
@@ -74,6 +82,15 @@ def load_pretrained(kind: Any, name: str | Path, **settings: Any) -> Any:
             f"{name} is not a folder, and could not be loaded from the Hugging Face Hub. Check {spelling} and the "
             f"network. For a gated or private model, accept its licence and run `hf auth login`. ({cause})"
         ) from None
+
+
+def _is_from_reading_weights(error: Exception) -> bool:
+    """A pytorch_model.bin may unpickle to anything, or to nothing, so where it failed says more than the error does."""
+    if isinstance(error, OSError | SafetensorError) or is_out_of_memory(error):
+        return False
+    functions = [frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)]
+    is_misshapen = isinstance(error, TypeError | AttributeError | ValueError) and "_load_pretrained_model" in functions
+    return is_misshapen or "load_state_dict" in functions
 
 
 def load_config(name: str | Path) -> Any:

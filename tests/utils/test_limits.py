@@ -1,6 +1,7 @@
 """Input past a limit is refused quickly, and a full disk gives one message. Each runs under caps on time and memory."""
 
 import json
+import os
 import resource
 import signal
 import sys
@@ -19,8 +20,6 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux enfo
 
 
 def _capped(folder, commands, file_bytes):
-    import os
-
     os.chdir(folder)
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     memory = psutil.Process().memory_info().data + (1 << 30)
@@ -45,7 +44,7 @@ def capped(folder, *commands, file_bytes=1 << 30):
     return output
 
 
-@pytest.mark.parametrize("level", ["[{}]", "{{<<: [{}]}}"], ids=["lists", "merges"])
+@pytest.mark.parametrize("level", mostly_slow(["[{}]", "{{<<: [{}]}}"], "[{}]"), ids=["lists", "merges"])
 def test_nested_anchors_are_refused(level, tmp_path, monkeypatch):
     enter_copy("contrastive", tmp_path, monkeypatch)
     anchors = "".join(f"a{n + 1}: &a{n + 1} {level.format(','.join([f'*a{n}'] * 9))}\n" for n in range(12))
@@ -86,7 +85,7 @@ WRITERS = {
 }
 
 
-@pytest.mark.parametrize("task", mostly_slow(WRITERS, "contrastive", "mesh"))
+@pytest.mark.parametrize("task", mostly_slow(WRITERS, "contrastive"))
 def test_a_full_disk_gives_one_message(task, tmp_path, monkeypatch):
     enter_copy(task, tmp_path, monkeypatch)
     output = capped(".", *WRITERS[task], file_bytes=3000)
@@ -118,7 +117,7 @@ def test_a_full_disk_under_tensorboard_gives_one_message(tmp_path):
     assert "Traceback" not in job.output
 
 
-@pytest.mark.parametrize("content", [{}, {"a": 1}, [1, 2], None, "text", b"not a pickle", b""], ids=repr)
+@pytest.mark.parametrize("content", [{}, {"a": 1}, {"layernorm.bias": 1}, {1: 2}, [1, 2], None, b"text", b""], ids=repr)
 def test_weights_without_tensors_get_one_message(content, tmp_path, monkeypatch, capsys):
     enter_copy("contrastive", tmp_path, monkeypatch)
     Path("data/vit/model.safetensors").unlink()

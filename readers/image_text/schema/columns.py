@@ -68,8 +68,7 @@ class Columns:
     @property
     def used(self) -> list[str]:
         roles = (self.image, *self.texts, self.prompt, self.chat, self.split, self.name, *self.context.values())
-        read = {*roles, *self.catalogue.used, "status"}
-        return [name for name in self.names if name in read]
+        return [name for name in self.names if name in (*roles, *self.catalogue.used, "status")]
 
     def __str__(self) -> str:
         chosen = {"image": self.image, "text": " or ".join(self.texts), "prompt": self.prompt}
@@ -174,9 +173,10 @@ class Columns:
 
     def _check_text_only(self, cells: Cells) -> None:
         """A row whose image lies in a column that was not found must not be learned without it."""
+        used = set(self.used)
         for name, cell in cells.items():
             first = cell[0] if isinstance(cell, list) and cell else cell
-            if name in self.used or plain_name(name) == "id" or not first:
+            if name in used or plain_name(name) == "id" or not first:
                 continue
             if plain_name(name) in _OTHER_MEDIA:
                 raise ValueError(f"it has {name}, and only text and images are read")
@@ -318,7 +318,8 @@ def choose_columns(
     context = {role: find_text([role, f"{role}_prompt"]) or role for role in applies if applies[role]}
     columns.context = {role: name for role, name in context.items() if name not in columns.used}
     if isinstance(options, HoldOutOptions):
-        columns.catalogue = CatalogueColumns.choose(file, [name for name in names if name not in columns.used], options)
+        used = set(columns.used)
+        columns.catalogue = CatalogueColumns.choose(file, [name for name in names if name not in used], options)
     return columns
 
 

@@ -83,7 +83,9 @@ def line_up(recording: Recording, wanted: Sequence[str], owner: str) -> Recordin
         if len(own) == len(wanted):
             return replace(recording, channels=tuple(wanted))
     else:
-        columns = [column for name in wanted if (column := find_channel(name, own)) is not None]
+        exact = {name: column for column, name in reversed(list(enumerate(own)))}  # a table may have thousands
+        found = (exact[name] if name in exact else find_channel(name, own) for name in wanted)
+        columns = [column for column in found if column is not None]
         if len(set(columns)) == len(set(wanted)) and len(columns) == len(wanted):
             return replace(_take(recording, columns), channels=tuple(wanted))
     fix = "Choose with --channels" if len(own) > len(wanted) else "Use data with the same channels on both sides"

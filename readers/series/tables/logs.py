@@ -111,7 +111,8 @@ def event_rows(numbers: dict[str, Numbers], channels: list[str], time: str | Non
     """Mark the rows that log an event, such as a blink or a lost connection, and are no gap in the signal."""
     filled = np.stack([np.isfinite(numbers[name].values) for name in channels])
     garbled = np.all([numbers[name].unreadable for name in channels], 0)
-    entries = [each.unreadable | (np.isfinite(each.values) & (name not in channels)) for name, each in numbers.items()]
+    signals = set(channels)
+    entries = [each.unreadable | (np.isfinite(each.values) & (name not in signals)) for name, each in numbers.items()]
     has_rare_entry = np.any([np.zeros_like(garbled), *(each for each in entries if each.mean() < 0.5)], 0)
     worded_time = numbers[time].unreadable if time in numbers and not numbers[time].is_text else False
     return np.asarray((has_rare_entry & ~filled.any(0) & ~garbled) | (worded_time & ~filled.all(0)))

@@ -221,7 +221,8 @@ class _SampleTable:
     def _note_unused(self, channels: list[str], roles: dict[str, str]) -> None:
         roles = dict.fromkeys(self.roles.ids, " (id)") | {self.roles.label or "": " (label)"} | roles
         roles[self.roles.marker or ""] = " (events)"
-        if unused := [name + roles.get(name, "") for name in column_names(self.table) if name not in set(channels)]:
+        used = set(channels)
+        if unused := [name + roles.get(name, "") for name in column_names(self.table) if name not in used]:
             self.found.notes.append(f"Columns ignored as inputs: {listed(unused, 200)}.")
 
     def _kinds(self, names: list[str]) -> Array | None:

@@ -47,7 +47,8 @@ def train(folders, tmp_path, monkeypatch):
     for number, name in enumerate("abc"):
         picture(number).save(f"{name}.png")
         Path(f"{name}.csv").write_text(f"file_name,text\n{name}.png,{name}\n")
-    return f"train vlm --model {folders['paligemma']} --train_data a.csv --max_steps 1 --max_new_tokens 2 --checkpoint_dir run"
+    flags = "--train_data a.csv --max_steps 1 --max_new_tokens 2 --checkpoint_dir run"
+    return f"train vlm --model {folders['paligemma']} {flags}"
 
 
 def test_each_test_set_has_its_own_answers(train, capsys):
