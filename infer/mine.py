@@ -68,8 +68,8 @@ def main(args: Options) -> None:
     from samestep.tasks.contrastive.saving import open_model
 
     model = open_model(args.model, args.device)
-    entries = usable_entries(listings, ["images", "texts"], model.text_tower.tokenizing.tokenizer)
-    usable = [each for some in entries for each in some]
+    found_usable = usable_entries(listings, ["images", "texts"], model.text_tower.tokenizing.tokenizer)
+    usable = [each for some in found_usable for each in some]
     if not usable:
         raise UserError(f"{', '.join(args.data)} has no usable row.")
     entries, image_ids = [entry for _, entry, _ in usable], [image_id or 0 for _, _, image_id in usable]

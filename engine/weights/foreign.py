@@ -41,5 +41,9 @@ def read_foreign_weights(path: Path) -> tuple[Path, dict[str, Tensor]]:
     state = saved.get("model", saved) if isinstance(saved, dict) else None
     if not isinstance(state, dict):
         raise UserError(f"{file} is cut off, or no PyTorch checkpoint. Download it again, or name a run folder.")
+    if not any(isinstance(each, Tensor) for each in state.values()):
+        raise UserError(
+            f"{file} holds no tensors by name. Name a file of weights: torch.save(model.state_dict(), FILE)."
+        )
     # DistributedDataParallel adds `module.` to each name.
     return file, {re.sub(r"^(module\.)+", "", str(k)): v for k, v in state.items() if isinstance(v, Tensor)}

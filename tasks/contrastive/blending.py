@@ -35,12 +35,12 @@ def blend(model: ContrastiveModel, folder: Path | None, share: float, original: 
     if not options or TINY in (image, text):
         raise UserError("--interpolate cannot tell which pretrained model this one began as. Name it with --original.")
     towers = [
-        ("image_model", image, model.image_tower, build_image_tower(image)),
-        ("text_model", text, model.text_tower, build_text_tower(text)),
+        ("image_model", image, model.image_tower.model, build_image_tower(image).model),
+        ("text_model", text, model.text_tower.model, build_text_tower(text).model),
     ]
     for option, name, tuned, before in towers:
-        _check(is_origin(run, option, before.model), name)
-        _move_towards(tuned.model, before.model, share, name)
+        _check(is_origin(run, option, before), name)
+        _move_towards(tuned, before, share, name)
     return f"{image} and {text}; the heads were new, and stay as tuned"
 
 
