@@ -37,6 +37,8 @@ def inner_suffix(path: Path) -> str:
 
 def without_packed_copies(names: Sequence[str]) -> list[str]:
     """An archive that lies beside what was unpacked from it is the same data again."""
+    if not any(name.lower().endswith(COMPRESSION_SUFFIXES) for name in names):
+        return list(names)
     plain = {
         spelling
         for name in names
@@ -57,7 +59,7 @@ def check_growth(path: Path, unpacked: int) -> None:
 
 
 @contextmanager
-def open_unpacked(path: Path) -> Iterator[io.BufferedReader]:
+def open_unpacked(path: Path) -> Iterator["io.BufferedReader[Any]"]:
     """Damage is no bad example, since nobody knows how many rows it cost."""
     with path.open("rb") as file:
         if not is_compressed(path):

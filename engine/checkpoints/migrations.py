@@ -27,6 +27,7 @@ _BEFORE_THE_OPTION: dict[str, Any] = {
     **{"events": None, "band": None, "notch": None, "resample": None, "reference": None, "folds": None},
     **{"targets": "classes", "features": []},
     **{"simplify": False, "condition": "none"},
+    **{"folder_classes": False, "bare_labels": True, "literal_rows": True},
     # New since
     **{"hold_out_column": "ignore", "near_copies": "ignore", "stratify": False, "white_level": "each"},
     "allow_truncated": True,

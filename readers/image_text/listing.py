@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -11,17 +11,13 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from samestep.readers.image_text.formats.arrow_files import arrow_table, embedded_columns, schema_columns
-from samestep.readers.image_text.formats.captions import locate_images, open_rows
+from samestep.readers.image_text.formats.captions import column_of_images, image_search, locate_images, open_rows
+from samestep.readers.image_text.formats.headerless import may_lack_header, without_header
 from samestep.readers.image_text.options import GroupOptions, ImagePairOptions, SourceOptions
 from samestep.readers.image_text.reader import load_splits
 from samestep.readers.image_text.schema.cells import image_in, text_in, texts_in
-from samestep.readers.image_text.schema.columns import (
-    CAPTION_COLUMNS,
-    IMAGE_COLUMNS,
-    Columns,
-    choose_columns,
-    class_caption,
-)
+from samestep.readers.image_text.schema.choosing import choose_columns
+from samestep.readers.image_text.schema.columns import CAPTION_COLUMNS, IMAGE_COLUMNS, Columns, class_caption
 from samestep.readers.image_text.sources import find_parts
 from samestep.readers.images.files import ImageRef, find_images, is_image_name
 from samestep.readers.io.paths import printable
@@ -91,13 +87,17 @@ def _is_table(path: Path) -> bool:
 
 
 def _of_table(path: Path, options: SourceOptions, split: str | None) -> Listing:
-    reopen = partial(arrow_table, [path]) if path.suffix.lower() == ".arrow" else partial(open_rows, path, options)
+    reopen = partial(arrow_table, [path]) if path.suffix.lower() == ".arrow" else partial(_open, path, options)
     table, file = reopen(), printable(path)
+    if not options.image_column and table.schema is None:
+        options = replace(options, image_column=column_of_images(table, image_search(path, options)))
     columns = _choose(file, table, options)
     folder, remark = path.parent, ""
     if columns.image and not (table.schema is not None and columns.image in embedded_columns(table.schema)):
         # Any text will do for finding where the images are.
-        folder, _, remark = locate_images(path, table, Columns(file, columns.image, [columns.image]), options)
+        probe = Columns(file, columns.image, [columns.image])
+        folder, _, remark = locate_images(path, table, probe, options)
+        columns.search = probe.search
     group = options.group_column if isinstance(options, GroupOptions) else None
     group = group and find_column(table.columns, (), group, file=file, what="group", flag="group_column")
     names = table.columns
@@ -105,7 +105,7 @@ def _of_table(path: Path, options: SourceOptions, split: str | None) -> Listing:
     def entry(number: int, cells: Cells) -> Entry:
         image = None
         with suppress(ValueError):  # the row may still have a text
-            image = image_in(cells.get(columns.image or ""), str(folder), f"{file}#{number}")
+            image = image_in(cells.get(columns.image or ""), str(folder), f"{file}#{number}", columns.search)
         marked = split_name(text_in(cells.get(columns.split or "")))
         return Entry(
             cells, image, _texts(cells, columns), text_in(cells.get(group or "")), marked or split, file, number
@@ -124,11 +124,19 @@ def _of_table(path: Path, options: SourceOptions, split: str | None) -> Listing:
     return Listing(layout, lambda: names, entries, columns.image, bool(columns.texts), table.schema, columns.split)
 
 
+def _open(path: Path, options: SourceOptions) -> OpenTable:
+    """With all of its own columns, and the usual names for those of a list that has no header."""
+    table = open_rows(path, options)
+    if may_lack_header(table, options):
+        return without_header(path, table.columns, options, image_search(path, options)) or table
+    return table
+
+
 def _choose(file: str, table: OpenTable, options: SourceOptions) -> Columns:
     """As training would or, for a table of only images or only texts, that one column."""
     with suppress(UserError):
         if table.schema is None:
-            return choose_columns(file, table.columns, options)
+            return choose_columns(file, table.columns, options, has_answers=False)
         return schema_columns(file, table.schema, options)
     find = partial(find_column, table.columns, file=file, required=False)
     embedded = [] if table.schema is None else embedded_columns(table.schema)

@@ -30,6 +30,12 @@ class SourceOptions(TextOptions):
     """Read a .txt file as one caption, and not as one caption a line."""
     allow_truncated: bool = option(False, resume="reported")
     """Use what is left of a shard or table that is cut short, where the run would stop."""
+    folder_classes: bool = option(False, resume="free")
+    """Take the texts from the names of a folder's subfolders, whatever annotation files it holds."""
+    bare_labels: bool = option(False, resume="free")
+    """Learn class numbers and file names as texts. Default: numbers get their names from classnames.txt, or stop."""
+    literal_rows: bool = option(False, resume="free")
+    """Learn each row as it is written: ignore ratings, choices and a product's other rows, and fill no placeholder."""
 
 
 @dataclass

@@ -12,7 +12,8 @@ from samestep.readers.image_text.formats.arrow_files import arrow_table, embedde
 from samestep.readers.image_text.formats.captions import locate_images, open_rows
 from samestep.readers.image_text.options import PromptSourceOptions
 from samestep.readers.image_text.schema.chats import with_last_answer
-from samestep.readers.image_text.schema.columns import Columns, choose_columns
+from samestep.readers.image_text.schema.choosing import choose_columns
+from samestep.readers.image_text.schema.columns import Columns
 from samestep.readers.image_text.schema.rows import Example
 from samestep.readers.io.cache import file_stamp
 from samestep.readers.io.paths import printable
@@ -57,7 +58,7 @@ def open_questions(path: Path, options: PromptSourceOptions) -> Questions:
     names = [*(name for name in table.columns if plain_name(name) != _ANSWER), _ANSWER]
     options = replace(options, split_column="ignore", text_column=_ANSWER if options.prompt_column else None)
     embedded = embedded_columns(table.schema) if table.schema is not None else ()
-    columns = choose_columns(printable(path), names, options, embedded)
+    columns = choose_columns(printable(path), names, options, embedded, has_answers=False)
     columns.texts = [_ANSWER]
     table.rows = _with_answers(table.rows, columns)
     folder, _, remark = locate_images(files[0], table, columns, options)

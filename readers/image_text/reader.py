@@ -12,7 +12,17 @@ import pyarrow.compute as pc
 import xxhash
 from numpy.typing import NDArray
 
-from samestep.readers.image_text.arrow_cache import BAD, SPLIT_CODES, CachedRows, cache_part, cache_parts, map_rows
+from samestep.readers.image_text.accounting import Account
+from samestep.readers.image_text.arrow_cache import (
+    BAD,
+    SPLIT_CODES,
+    CachedRows,
+    cache_part,
+    cache_parts,
+    map_rows,
+    row_at,
+)
+from samestep.readers.image_text.class_names import refuse_class_numbers
 from samestep.readers.image_text.examples import Examples, check_rows
 from samestep.readers.image_text.formats.webdataset import check_ends
 from samestep.readers.image_text.options import (
@@ -31,6 +41,7 @@ from samestep.readers.image_text.streaming.streams import Stream, cached_pieces,
 from samestep.readers.images.checks import ImageFacts, check_image, content_id
 from samestep.readers.images.depth import Levels
 from samestep.readers.images.seen import SeenImages, copies_note
+from samestep.readers.io.leftovers import by_kind
 from samestep.readers.io.versions import version_of
 from samestep.readers.splits.hold_out import hold_out, hold_out_groups, linked_ids
 from samestep.readers.splits.names import SPLITS
@@ -40,6 +51,7 @@ from samestep.utils.errors import BadExample, UserError
 
 # Of a stream's first records, so many give its held-out images, and so many are searched for leaks.
 _HOLD_OUT_SAMPLE, _LEAK_SAMPLE = 10_000, 2000
+_TEXT_SAMPLE = 100
 _DEPTH_SAMPLE = 256  # of a stream whose first image has more than 8 bits
 
 
@@ -67,20 +79,28 @@ class ImageTextReader(Reader[Any]):
         super().__init__(args, limit)
         self._options = source_options(args)
         self._sources: dict[Path, str] = {}  # of each file in the Arrow cache
+        self._account = Account()
         self._seen, self._peaks = SeenImages(), Levels()
         self._groups_are_classes = False
 
     def list_source(self, source: str, splits: list[str]) -> Listed:
         parts = find_parts(source, self._options, self.args.streaming or bool(self.limit))
+        set_aside: set[str] = set()
         if any(part.split == splits[0] for part in parts):
-            parts = [part for part in parts if part.split in (None, *splits)]
+            set_aside = set(SPLITS) - set(splits)
+            parts = [part for part in parts if part.split not in set_aside]
+        for refusal in dict.fromkeys(part.refusal for part in parts if part.refusal):
+            self.refuse_new_run(refusal)
         streams = self.args.streaming and splits[0] == "train"
         shards = [part for part in parts if streams and part.pieces]
         cached = list(self._cache_parts([part for part in parts if not (streams and part.pieces)]))
+        self._account.add(source, parts, cached, set_aside)
+        refuse_class_numbers(source, _sample(cached, shards), self._options)
         self._sources |= {each.path: source for each in cached if splits[0] == "train"}
         for names in [*(each.notes.ignored for each in cached), *([] for _ in shards)]:
             self._ignored = frozenset(names) if self._ignored is None else self._ignored.intersection(names)
         self.notes += [f"{each.name}: {each.notes.layout}" for each in cached if each.notes.layout]
+        self.notes += [f"Class names from {each.notes.class_names}" for each in cached if each.notes.class_names]
         self.warnings += [text for each in cached for text in (each.beside, each.notes.warning) if text]
         self.warnings += [part.warning for part in shards if part.warning]
         rows_name_splits = bool(shards) and _rows_name_splits(shards[0])
@@ -144,6 +164,16 @@ class ImageTextReader(Reader[Any]):
                 if not any(sample.peaks):
                     break
         return sample.peaks
+
+    def review(self, splits: Splits[Any]) -> None:
+        self.unused += [f"the column '{name}'" for name in self._account.unused_columns()]
+        for folder, names, is_data in [] if self.limit else self._account.unused_files():
+            listed = by_kind(names)
+            self.unused.append(f"in {folder}, {listed}")
+            if is_data:
+                self.warnings.append(f"{folder} has more images and annotations, which are not read: {listed}.")
+            else:
+                self.notes.insert(1, f"{folder}: files that are not used: {listed}")
 
     def _without_negatives(self, examples: Examples, args: CatalogueOptions, is_training: bool) -> Examples:
         is_negative = examples.is_of_kind(NEGATIVE)
@@ -322,6 +352,16 @@ def _stream(
     check_ends([part for parts in shards.values() for part in parts], options)
     loose = LooseImages([each for source in wanted for each in source.cached])
     return Stream(pieces, block_size, "\n".join(contents), not any(shards.values()), options=options, loose=loose)
+
+
+def _sample(cached: Sequence[CachedRows], shards: Sequence[Part]) -> list[Example]:
+    """Examples from all over a source, or from the start of a streamed one. None if a file named their classes."""
+    notes, table = Notes(), map_rows([each.path for each in cached])
+    places = np.linspace(0, len(table) - 1, min(len(table), _TEXT_SAMPLE), dtype=int).tolist()
+    rows = [row_at(table.columns, place) for place in places]
+    rows += [row for part in shards[:1] for _, row in islice((part.in_place or part).read(notes), _TEXT_SAMPLE)]
+    are_named = any(each.class_names for each in (notes, *(each.notes for each in cached)))
+    return [] if are_named else [row for row in rows if isinstance(row, Example) and row.kind != NEGATIVE]
 
 
 def _split_labels_in(cached: Sequence[CachedRows]) -> set[SplitLabel]:

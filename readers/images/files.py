@@ -189,6 +189,14 @@ def as_shown(raw: Image.Image, white: Levels = EACH_ITS_OWN) -> Image.Image:
     return image
 
 
+def stored_and_upright_size(image: ImageRef) -> tuple[tuple[int, int], tuple[int, int], int]:
+    """The two sizes, without decoding the image, and the EXIF orientation that leads from one to the other."""
+    with open_raw(image) as raw:
+        turn, (width, height), is_tiff = orientation(raw), raw.size, raw.format == "TIFF"
+    size, turned = (width, height), (height, width) if turn >= 5 else (width, height)
+    return (turned, size, turn) if is_tiff else (size, turned, turn)  # Pillow gives a TIFF's size as it is shown
+
+
 def orientation(raw: Image.Image) -> int:
     """The EXIF orientation that a loaded image still needs. Pillow has already applied a TIFF's."""
     try:

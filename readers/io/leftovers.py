@@ -11,6 +11,7 @@ _PAPERWORK = re.compile(
     r"(.*[-_. ])?(readme|read_me|licen[cs]e|copying|copyright|citation|changelog)([-_. ].*)?"
     r"|(notice|authors|credits|attributions?|sources?|info|about|version|terms|requirements|nshards)(\.txt)?"
     r"|(sha|md)\d+(sums?)?(\.txt)?|checksums?\.\w+|makefile|thumbs\.db|desktop\.ini|dataset[-_](metadata|infos?)\.json"
+    r"|(state|dataset_dict)\.json|sample_?submission.*"
     r"|~\$.*|.*\.(md|rst|pdf|html?|url|bib|py|pyc|ipynb|sh|bat|log|lock|cache|md5|sha256)",
     re.IGNORECASE,
 )

@@ -7,9 +7,9 @@ from typing import Any
 from torch import nn
 
 from samestep.engine.toolkit import deferring_weights
-from samestep.readers.image_text.detection.records import BOXES
 from samestep.readers.image_text.examples import Examples
 from samestep.readers.image_text.schema.chats import text_of
+from samestep.readers.image_text.schema.rows import BOXES, GROUNDED
 from samestep.readers.image_text.streaming.streams import Stream
 from samestep.tasks.common.adapters.lora import add_lora, has_lora
 from samestep.tasks.common.adapters.options import LoraOptions
@@ -112,7 +112,7 @@ def _choose_prompting(
         if example.kind == BOXES:
             box_prompts.add(example.prompt)
         else:
-            has_locations |= "<loc" in example.text + example.chat
+            has_locations |= example.kind != GROUNDED and "<loc" in example.text + example.chat
     if not is_saved and "question" in kinds and "prefix" not in kinds:
         model.prompting.prompt_template = model.question_template
     if not is_saved and has_locations and not box_prompts:

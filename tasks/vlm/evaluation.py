@@ -11,8 +11,8 @@ from PIL import Image
 from torch import Tensor
 
 from samestep.engine.toolkit import all_gather_objects, wide_float
-from samestep.readers.image_text.detection.records import BOXES, Box
-from samestep.readers.image_text.schema.rows import Example
+from samestep.readers.image_text.detection.records import Box
+from samestep.readers.image_text.schema.rows import BOXES, Example
 from samestep.tasks.common.inference import batches
 from samestep.tasks.vlm.data.batches import Batch
 from samestep.tasks.vlm.data.datasets import AnswerDataset

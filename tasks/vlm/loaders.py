@@ -10,8 +10,8 @@ from torch import Tensor
 
 from samestep.engine import make_loader
 from samestep.engine.toolkit import place
-from samestep.readers.image_text.detection.records import BOXES
 from samestep.readers.image_text.examples import Examples
+from samestep.readers.image_text.schema.rows import BOXES
 from samestep.readers.image_text.streaming.streams import Stream
 from samestep.readers.splits.names import split_word
 from samestep.readers.splits.policy import Splits, needed

@@ -135,7 +135,7 @@ def test_a_row_that_cannot_be_read_whole_is_left_out_with_the_reason(read, row, 
 
 def test_questions_beside_an_unknown_image_column_are_not_learned_as_text_alone(read):
     with pytest.raises(UserError, match="--image_column"):
-        read({"image_id": 7, "question": "q", "answer": "a"})
+        read({"image_id": 70, "question": "q", "answer": "a"})
 
 
 def test_whatever_else_a_chat_holds_is_named(read):

@@ -158,7 +158,8 @@ def test_class_names_do_not_replace_a_misread_table_in_silence(tmp_path):
     write_images(tmp_path / "a", PAIRS[:2])
     write_images(tmp_path / "b", PAIRS[2:4])
     write_csv(tmp_path / "captions.csv", [("file", "note"), ("a/000.jpg", "words")])
-    assert "--text_column note" in load(tmp_path).warnings[0]
+    with pytest.raises(UserError, match="--text_column note"):
+        load(tmp_path)
     assert list(load(tmp_path, text_column="note").train.texts()) == ["words"]
 
 
@@ -245,7 +246,7 @@ def test_braces_expand_as_in_a_shell():
         ({}, ".", "holds no images, tables or shards"),
         ({"t.csv": "file,note\na.jpg,x"}, "t.csv", r"\(found: file, note\). Name it with --text_column note"),
         ({"t.csv": "url,text\nx,y"}, "t.csv", "no image column .* --image_column url"),
-        ({"t.csv": "a.jpg,x\nb.jpg,y"}, "t.csv", "starts with 'a.jpg', not with column names"),
+        ({"t.csv": "a.jpg\nb.jpg"}, "t.csv", "starts with 'a.jpg', not with column names"),
         ({"t.csv": "image,text,text\na,b,c"}, "t.csv", "has 2 columns named text"),
         ({"t.csv": "image,text\n"}, "t.csv", "holds no training examples"),
         ({"t.csv": 'image,text\na.jpg,"x\nb.jpg,y\nc.jpg,5"\n'}, "t.csv", "line 2: a stray quote"),

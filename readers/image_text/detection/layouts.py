@@ -1,9 +1,10 @@
-"""Which of the three layouts a file or a folder is in, if any."""
+"""Which layout of boxes a file or a folder is in, if any."""
 
 from pathlib import Path
 
 from samestep.readers.image_text.detection.coco import coco_part, is_coco
 from samestep.readers.image_text.detection.files import folder_split
+from samestep.readers.image_text.detection.tools import tool_parts
 from samestep.readers.image_text.detection.voc import voc_parts
 from samestep.readers.image_text.detection.yolo import config_part, read_config, yolo_parts
 from samestep.readers.image_text.options import PromptSourceOptions, SourceOptions
@@ -20,27 +21,25 @@ def reads_boxes(options: SourceOptions) -> bool:
 
 
 def box_file_parts(path: Path, options: SourceOptions) -> list[Part]:
-    """A COCO file, a data.yaml, or one list of ImageSets/Main."""
+    """A COCO file, a data.yaml, one list of ImageSets/Main, or a labelling tool's export."""
     if not reads_boxes(options):
         return []
     if is_coco(path):
         return [coco_part(path, split_in(path.name), options)]
     if config := read_config(path):
-        return [config_part(path, config, options.encoding)]
+        return [config_part(path, config, options)]
     if path.resolve().match("ImageSets/Main/*.txt"):
         folder = path.resolve().parents[2]
-        return voc_parts(folder, list(walk(folder)), options.encoding, path)
-    return []
+        return voc_parts(folder, list(walk(folder)), options, path)
+    return tool_parts(path.parent, [path.name], options)
 
 
 def box_folder_parts(folder: Path, options: SourceOptions) -> list[Part]:
     if not reads_boxes(options):
         return []
     files = list(walk(folder))
-    encoding = options.encoding
-    return (
-        _coco_parts(folder, files, options) or voc_parts(folder, files, encoding) or yolo_parts(folder, files, encoding)
-    )
+    layouts = (_coco_parts, voc_parts, yolo_parts, tool_parts)
+    return next(filter(None, (parts(folder, files, options) for parts in layouts)), [])
 
 
 def _coco_parts(folder: Path, files: list[str], options: SourceOptions) -> list[Part]:

@@ -8,10 +8,21 @@ from typing import NamedTuple
 from xml.etree import ElementTree
 
 from samestep.readers.image_text.detection.files import folder_split, probes, stamp_of_files, without_suffix
-from samestep.readers.image_text.detection.records import Annotations, Box, bounds, class_name, numbers
+from samestep.readers.image_text.detection.records import (
+    POLYGONS,
+    Annotations,
+    Box,
+    Labelled,
+    bounds,
+    class_name,
+    numbers,
+)
+from samestep.readers.image_text.formats.captions import image_folder
+from samestep.readers.image_text.options import SourceOptions
+from samestep.readers.image_text.schema.image_search import IMAGE_FOLDERS, best_image, is_derived, is_drawn_on
 from samestep.readers.image_text.schema.rows import Notes, Part, Row
 from samestep.readers.images.files import ImageRef, is_image_name
-from samestep.readers.io.paths import printable
+from samestep.readers.io.paths import printable, walk
 from samestep.readers.splits.names import SPLITS, split_name
 from samestep.utils.decoding import ascii_head, read_text
 from samestep.utils.errors import BadExample
@@ -24,19 +35,20 @@ class _File(NamedTuple):
     size: tuple[float, float]
     boxes: list[Box]  # in pixels, as they are written
     polygons: int
+    folders: set[str]  # in which it says that the image lies
 
 
-def voc_parts(folder: Path, files: list[str], encoding: str, only_list: Path | None = None) -> list[Part]:
+def voc_parts(folder: Path, files: list[str], options: SourceOptions, only_list: Path | None = None) -> list[Part]:
     """`files` are all those under the folder. `only_list` is a file that names the images to read."""
     names = [name for name in files if name.lower().endswith(".xml")]
     if not any(_OBJECT.search(ascii_head(folder / name)) for name in probes(names)):
         return []
-    read = partial(_rows, folder, files, names, only_list, encoding)
-    return [Part(str(only_list or folder), read, stamp=stamp_of_files(folder, files))]
+    read = partial(_rows, folder, files, names, only_list, options)
+    return [Part(str(only_list or folder), read, stamp=None if options.image_root else stamp_of_files(folder, files))]
 
 
 def _rows(
-    folder: Path, files: list[str], names: list[str], only_list: Path | None, encoding: str, notes: Notes
+    folder: Path, files: list[str], names: list[str], only_list: Path | None, options: SourceOptions, notes: Notes
 ) -> Iterator[Row]:
     parsed = {name: _parse(folder / name) for name in names}
     boxes = [box for each in parsed.values() if isinstance(each, _File) for box in each.boxes]
@@ -44,24 +56,26 @@ def _rows(
     first = 0 if any(min(box.top, box.left) < 1 for box in boxes) else 1
     layout = f"Pascal VOC boxes, with pixels counted from {first}"
     annotations = Annotations(str(folder), layout, (box.label for box in boxes), notes)
-    notes.ignored.append("image_root")
+    notes.files = [str(folder / name) for name in files if name in parsed or "imagesets/" in name.lower()]
 
-    images = _Images(files)
-    for split, name in _listed(folder, files, names, only_list, encoding, annotations):
+    root = image_folder(folder / "-", options)
+    images = _Images(root, list(walk(root)) if options.image_root else files)
+
+    def labelled(name: str) -> Labelled | BadExample:
         file, found = printable(folder / name), parsed.get(name, "is listed in ImageSets, and has no XML file")
         try:
             if isinstance(found, str):
                 raise ValueError(found)
-            image_name = images.of(name, found.image)
-            image = ImageRef(printable(image_name), str(folder.absolute() / image_name))
-            for _ in range(found.polygons):
-                annotations.note("polygons, which are read as the box around them")
-            own = annotations.from_pixels(image, [_from_zero(box, first) for box in found.boxes], found.size)
-            yield split, annotations.example(image, own, file)
+            image_name = images.of(name, found)
         except ValueError as error:
-            yield split, BadExample(file, str(error))
-        except BadExample as bad:
-            yield split, BadExample(file, f"{bad.file} {bad.reason}")
+            return BadExample(file, str(error))
+        for _ in range(found.polygons):
+            annotations.note(POLYGONS)
+        image = ImageRef(printable(image_name), str(root / image_name))
+        return Labelled(image, [_from_zero(box, first) for box in found.boxes], found.size, file)
+
+    listed = _listed(folder, files, names, only_list, options.encoding, annotations)
+    yield from annotations.rows([(split, labelled(name)) for split, name in listed])
     for image_name in images.without_annotation(names):
         annotations.warn("images without an XML file, which are not read", image_name)
 
@@ -98,7 +112,9 @@ def _parse(path: Path) -> _File | str:
         return f"cannot be read: {error.strerror}"
     except ValueError as error:
         return str(error)
-    return _File((root.findtext("filename") or "").strip(), (width, height), boxes, polygons)
+    image, folder, place = ((root.findtext(tag) or "").strip() for tag in ("filename", "folder", "path"))
+    folders = {folder, *(part for each in (image, place) for part in re.split(r"[\\/]", each)[-2:-1])}
+    return _File(image, (width, height), boxes, polygons, folders)
 
 
 def _listed(
@@ -139,21 +155,30 @@ def _members(path: Path, root: str, names: list[str], encoding: str) -> Iterator
 class _Images:
     """An XML file's own name is trusted before the one inside it, which is often that of before a renaming."""
 
-    def __init__(self, files: list[str]) -> None:
+    def __init__(self, root: Path, files: list[str]) -> None:
+        self._root = root
         self._by_stem: dict[str, list[str]] = {}
         self._used: set[str] = set()
         for name in filter(is_image_name, files):
-            if not any(part.lower().startswith("segmentation") for part in name.split("/")[:-1]):
+            if not is_drawn_on(name):
                 self._by_stem.setdefault(PurePosixPath(name).stem, []).append(name)
 
-    def of(self, annotation: str, named: str) -> str:
-        inside = PurePosixPath(named.replace("\\", "/"))
+    def of(self, annotation: str, content: _File) -> str:
+        inside = PurePosixPath(content.image.replace("\\", "/"))
         found = self._by_stem.get(PurePosixPath(annotation).stem) or self._by_stem.get(inside.stem)
         if not found:
-            raise ValueError(f"has no image of its own name, and none named {named or 'in it'}")
+            raise ValueError(f"has no image of its own name, and none named {content.image or 'in it'}")
         self._used.add(PurePosixPath(found[0]).stem)
-        folders = set(annotation.split("/")[:-1])
-        return max(found, key=lambda name: (len(folders.intersection(name.split("/"))), name.endswith(inside.name)))
+        own_folders = set(annotation.split("/")[:-1])
+
+        def fit(name: str) -> tuple[int, ...]:
+            *folders, file = name.split("/")
+            is_usual = any(each.lower() in ("jpegimages", *IMAGE_FOLDERS) for each in folders)
+            shared = len(own_folders.intersection(each for each in folders if not is_derived(f"{each}/")))
+            is_said = len(content.folders.intersection(folders))
+            return shared, not is_derived(name), file == inside.name, is_said, is_usual
+
+        return best_image(self._root, found, fit)
 
     def without_annotation(self, annotations: list[str]) -> list[str]:
         stems = self._used | {PurePosixPath(name).stem for name in annotations}

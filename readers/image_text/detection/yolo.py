@@ -10,7 +10,9 @@ from typing import Any
 import yaml
 
 from samestep.readers.image_text.detection.files import folder_split, probes, without_suffix
-from samestep.readers.image_text.detection.records import Annotations, Box, bounds, class_name, numbers
+from samestep.readers.image_text.detection.records import POLYGONS, Annotations, Box, bounds, class_name, numbers
+from samestep.readers.image_text.options import SourceOptions
+from samestep.readers.image_text.schema.image_search import is_drawn_on
 from samestep.readers.image_text.schema.rows import Notes, Part, Row
 from samestep.readers.images.files import ImageRef, is_image_name
 from samestep.readers.io.paths import list_folder, printable, resolve_path, walk
@@ -20,7 +22,7 @@ from samestep.utils.errors import BadExample, UserError
 from samestep.utils.yaml_files import load_yaml
 
 YAML_SUFFIXES = (".yaml", ".yml")
-_NAME_FILES = ("classes.txt", "obj.names", "classes.names", "_darknet.labels")
+_NAME_FILES = ("classes.txt", "obj.names", "classes.names", "_darknet.labels", "class_names.txt", "classnames.txt")
 _LINE = re.compile(r"^\s*\d+(\.0*)?([ \t]+-?(\d+\.?\d*|\.\d+)(e-?\d+)?){4,}\s*$", re.MULTILINE | re.IGNORECASE)
 _NAMES_KEY = re.compile(r"""\bnames["']?\s*:""")
 _LEVELS_UP = 2  # from images/train to the folder of data.yaml
@@ -40,24 +42,25 @@ def read_config(path: Path) -> dict[str, Any] | None:
     return config if isinstance(config, dict) and "names" in config else None
 
 
-def config_part(path: Path, config: dict[str, Any], encoding: str) -> Part:
-    return Part(str(path), partial(_rows, path, partial(_configured, path, config, encoding), path, config, encoding))
+def config_part(path: Path, config: dict[str, Any], options: SourceOptions) -> Part:
+    list_images = partial(_configured, path, config, options.encoding)
+    return Part(str(path), partial(_rows, path, list_images, path, config, options))
 
 
-def yolo_parts(folder: Path, files: list[str], encoding: str) -> list[Part]:
+def yolo_parts(folder: Path, files: list[str], options: SourceOptions) -> list[Part]:
     """`files` are all those under the folder."""
     configs = {name: config for name in files if "/" not in name and (config := read_config(folder / name))}
     if len(configs) > 1:
         raise UserError(f"{folder} has several YOLO data sets ({', '.join(configs)}). Name the YAML file to read.")
     for name, config in configs.items():
         if any(map(split_name, config)):
-            return [config_part(folder / name, config, encoding)]
+            return [config_part(folder / name, config, options)]
     images = list(filter(is_image_name, files))
     if not any(_LINE.match(ascii_head(_label_file(folder.absolute() / name))) for name in probes(images)):
         return []
-    list_images = partial(_found, folder, files, encoding)
-    names_file, config = _find_names(folder, files, encoding)
-    return [Part(str(folder), partial(_rows, folder, list_images, names_file, config, encoding))]
+    list_images = partial(_found, folder, files, options.encoding)
+    names_file, config = _find_names(folder, files, options.encoding)
+    return [Part(str(folder), partial(_rows, folder, list_images, names_file, config, options))]
 
 
 def _rows(
@@ -65,7 +68,7 @@ def _rows(
     list_images: Callable[[Annotations], Listing],
     names_file: Path | None,
     config: dict[str, Any],
-    encoding: str,
+    options: SourceOptions,
     notes: Notes,
 ) -> Iterator[Row]:
     listed = config.get("names")
@@ -74,11 +77,16 @@ def _rows(
     layout = f"YOLO boxes, with the classes of {printable(names_file)}" if names_file and names else "YOLO boxes"
     annotations = Annotations(str(source), layout, names.values(), notes)
     notes.ignored.append("image_root")
-    if not names:
-        annotations.warn("folders without class names in a data.yaml or classes.txt, so numbers serve", str(source))
+    notes.files += [str(names_file)] if names_file else []
+    if not names and not options.bare_labels:
+        raise UserError(
+            f"{source} has YOLO's labels, whose classes are bare numbers. Put a classes.txt beside them, with a name "
+            "on each line from class 0 on, or add --bare_labels to learn the numbers."
+        )
     listing = list_images(annotations)
     for split in sorted(listing, key=lambda split: SPLITS.index(split or "train")):
         labels = [_label_file(path) for path in listing[split]]
+        notes.files += map(str, labels)
         if labels and not any(map(os.path.exists, labels)):
             if split == "train":
                 raise UserError(f"{source}: no training image has a label file. Looked for {labels[0]}.")
@@ -87,7 +95,7 @@ def _rows(
         for path, label in zip(listing[split], labels, strict=True):
             name = os.path.relpath(path, source if source.is_dir() else source.parent)
             try:
-                boxes = _boxes(label, encoding, names, "kpt_shape" in config, annotations)
+                boxes = _boxes(label, options.encoding, names, "kpt_shape" in config, annotations)
                 yield split, annotations.example(ImageRef(printable(name), str(path)), boxes, str(path))
             except BadExample as bad:
                 yield split, bad
@@ -132,7 +140,7 @@ def _box(values: list[float], names: dict[str, str], has_keypoints: bool, annota
     if max(values) > _LARGEST_FRACTION:
         raise ValueError(f"has {max(values):g} where a fraction of the image, from 0 to 1, belongs")
     if is_polygon:
-        annotations.note("polygons, which are read as the box around them")
+        annotations.note(POLYGONS)
         return Box(*bounds(values), names.get(number, number))
     x, y, width, height = values
     return Box(y - height / 2, x - width / 2, y + height / 2, x + width / 2, names.get(number, number))
@@ -148,6 +156,7 @@ def _configured(path: Path, config: dict[str, Any], encoding: str, annotations: 
             if entry in ("", "null", "~"):
                 continue
             if found := _locate(str(entry), roots):
+                annotations.notes.files.append(str(found))
                 listing.setdefault(split, []).extend(_images_in(found, folder, encoding))
             elif split == "test":
                 annotations.warn("test folders that do not exist", str(entry))
@@ -161,11 +170,18 @@ def _found(folder: Path, files: list[str], encoding: str, annotations: Annotatio
     root = folder.absolute()
     lists = [name for name in files if name.lower().endswith(".txt") and split_name(without_suffix(name))]
     lists = [name for name in lists if is_image_name(ascii_head(root / name).strip().partition("\n")[0].strip())]
+    annotations.notes.files += [str(root / name) for name in lists]
     if lists:
         return {split_name(without_suffix(name)): _images_in(root / name, root, encoding) for name in lists}
     listing: Listing = {}
-    for name in filter(is_image_name, files):
-        listing.setdefault(folder_split(name), []).append(root / name)
+    images = list(filter(is_image_name, files))
+    labelled = {name for name in images if _label_file(root / name).is_file()}
+    folders, stems = {Path(name).parent for name in labelled}, {Path(name).stem for name in labelled}
+    for name in images:
+        # A preview or a mask has no label file, and would teach that its objects are none.
+        is_copy = is_drawn_on(name) or (Path(name).stem in stems and not folder_split(name))
+        if Path(name).parent in folders or not is_copy:
+            listing.setdefault(folder_split(name), []).append(root / name)
     return listing
 
 

@@ -13,7 +13,8 @@ import pyarrow as pa
 
 from samestep.readers.image_text.formats.captions import image_folder, table_part
 from samestep.readers.image_text.options import SourceOptions
-from samestep.readers.image_text.schema.columns import IMAGE_COLUMNS, Columns, choose_columns
+from samestep.readers.image_text.schema.choosing import choose_columns
+from samestep.readers.image_text.schema.columns import IMAGE_COLUMNS, Columns
 from samestep.readers.image_text.schema.rows import Notes, Part, Row, shard_content, stamp_of, steady
 from samestep.readers.images.files import ImageRef
 from samestep.readers.io.cache import file_stamp

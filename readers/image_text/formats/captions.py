@@ -2,16 +2,20 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from samestep.readers.image_text.formats.folders import IMAGE_FOLDERS
+from samestep.readers.image_text.formats.headerless import may_lack_header, without_header
 from samestep.readers.image_text.options import SourceOptions
-from samestep.readers.image_text.schema.columns import IMAGE_COLUMNS, Columns, choose_columns, expected_names
+from samestep.readers.image_text.schema.cells import image_cells
+from samestep.readers.image_text.schema.choosing import choose_columns
+from samestep.readers.image_text.schema.columns import IMAGE_COLUMNS, Columns, expected_names
+from samestep.readers.image_text.schema.image_search import IMAGE_FOLDERS, ImageSearch
 from samestep.readers.image_text.schema.rows import Example, Notes, Part, Row
 from samestep.readers.images.files import is_image_name
 from samestep.readers.io.cache import file_stamp
@@ -36,6 +40,7 @@ from samestep.utils.errors import BadExample, UserError
 _PROBES, _MOST_PROBES = 50, 10_000
 _FLICKR_TOKEN = re.compile(r"\s*([^\t,]+\.[\w.]+)#\d+\s(.*)")  # photo.jpg#0, a tab, and a caption that is never quoted
 _ONE = ("1", "1.0")
+_USUAL_IMAGE_NAMES = set(map(plain_name, IMAGE_COLUMNS))
 
 
 def table_part(path: Path, options: SourceOptions, split_by_path: bool = False) -> Part:
@@ -51,16 +56,43 @@ def open_rows(path: Path, options: SourceOptions) -> OpenTable:
     return table if options.allow_truncated else refusing_truncation(path, table)
 
 
-def open_captions(path: Path, options: SourceOptions) -> tuple[OpenTable, Columns]:
+def open_captions(path: Path, options: SourceOptions, search: ImageSearch | None) -> tuple[OpenTable, Columns]:
+    """With `search`, a table needs no header, and its image column may have any name."""
     table = open_rows(path, options)
     is_text = bool(table.delimiter) and not is_workbook(path)
     if is_text and _FLICKR_TOKEN.match(next(filter(None, read_lines(path, options.encoding)))):
         table = OpenTable(["file_name", "text"], _flickr_tokens(path, options.encoding))
+    elif search and may_lack_header(table, options) and (bare := without_header(path, table.columns, options, search)):
+        table = bare
     elif table.delimiter and not options.text_column:
         table = _with_one_hot_classes(table, options.image_column)
-    columns = choose_columns(printable(path), table.columns, options)
+    try:
+        columns = choose_columns(printable(path), table.columns, options)
+    except UserError:
+        if not search or options.image_column or not (image := column_of_images(table, search)):
+            raise
+        columns = choose_columns(printable(path), table.columns, replace(options, image_column=image))
     columns.delimited = is_text and bool(table.delimiter)
     return table, columns
+
+
+def column_of_images(table: OpenTable, search: ImageSearch) -> str | None:
+    """In a table that has none under a usual name, the one whose first cells name the most images."""
+    if not _USUAL_IMAGE_NAMES.isdisjoint(map(plain_name, table.columns)):
+        return None
+    first = list(islice(table.rows, _PROBES))
+    table.rows = chain(first, table.rows)
+    counts: dict[str, int] = {}
+    for name in table.columns:
+        cells = [each for _, row in first if isinstance(row, dict) for each in image_cells(row.get(name))[:1]]
+        found = [cell for cell in cells if search.has(cell) or search.has(re.split("[,;|]", str(cell))[0])]
+        # Class numbers repeat, and name the images 0.jpg and 1.jpg only by chance.
+        is_repeated = all(str(cell).isdecimal() for cell in found) and len(set(found)) < min(len(found), 10)
+        counts[name] = len(found) if len(found) > len(cells) / 2 and not is_repeated else 0
+    best = [name for name, count in counts.items() if count and count == max(counts.values())]
+    named = [name for name in best if re.search("image|img|photo|picture|file", name, re.IGNORECASE)]
+    is_row_number = len(best) == 1 and plain_name(best[0]) in ("index", "column1", "unnamed0")
+    return named[0] if named else best[0] if len(best) == 1 and not is_row_number else None
 
 
 def _flickr_tokens(path: Path, encoding: str) -> NumberedRows:
@@ -91,7 +123,7 @@ def _with_one_hot_classes(table: OpenTable, image_column: str | None) -> OpenTab
 
 
 def _table_rows(path: Path, options: SourceOptions, split_by_path: bool, notes: Notes) -> Iterator[Row]:
-    table, columns = open_captions(path, options)
+    table, columns = open_captions(path, options, image_search(path, options))
     folder, notes.witness, remark = locate_images(path, table, columns, options)
     notes.warning = " ".join(table.warnings)
     if not notes.witness:
@@ -104,15 +136,17 @@ def _table_rows(path: Path, options: SourceOptions, split_by_path: bool, notes: 
 
 
 def locate_images(path: Path, table: OpenTable, columns: Columns, options: SourceOptions) -> tuple[Path, str, str]:
-    """The images' folder, one of them if they are where they were expected, and a remark if they are elsewhere."""
+    """The images' folder, one of them if they are where they were expected, and a remark if they are elsewhere.
+
+    Where no single folder holds them, `columns` gets a search.
+    """
     first = list(islice(table.rows, _PROBES))
 
     def named_in(folder: Path, numbered: list[Any]) -> list[str]:
-        rows = (row for number, cells in numbered for _, row in columns.rows(number, cells, str(folder)))
-        return [row.image.path for row in rows if isinstance(row, Example)]
+        return [image.path for number, cells in numbered for image in columns.images_of(number, cells, str(folder))]
 
     def found_in(folder: Path) -> list[str]:
-        return list(filter(os.path.exists, named_in(folder, probes)))
+        return list(filter(os.path.isfile, named_in(folder, probes)))
 
     probes = first.copy()
     # Rows without an image say nothing of where the images are.
@@ -122,10 +156,35 @@ def locate_images(path: Path, table: OpenTable, columns: Columns, options: Sourc
     folder = image_folder(path, options)
     if found := found_in(folder):
         return folder, found[0], ""
-    nearby = max(nearby_folders(folder, path), key=lambda each: len(found_in(each)))
-    if not options.image_root and found_in(nearby):
+    nearby = None if options.image_root else likeliest_folder(nearby_folders(folder, path), folder, found_in)
+    if nearby is None or (nearby.parent == folder and not _is_usual(nearby)):
+        columns.search = image_search(path, options)
+    if nearby:
         return nearby, "", f"; images in {nearby}"
+    if found_in(folder):
+        return folder, "", "; images found by their names"
     return folder, "", ""
+
+
+def likeliest_folder(nearby: list[Path], folder: Path, found_in: Callable[[Path], list[str]]) -> Path | None:
+    """None if none has the images, or if several of `folder`'s have, and their names do not say which is meant."""
+    counts = {each: count for each in nearby if (count := len(found_in(each)))}
+    best = max(counts, key=counts.__getitem__, default=None)
+    is_unclear = best and best.parent == folder and not _is_usual(best) and len(counts) > 1
+    return None if is_unclear else best
+
+
+def _is_usual(folder: Path) -> bool:
+    return folder.name.lower() in IMAGE_FOLDERS or bool(split_name(folder.name))
+
+
+def image_search(table: Path, options: SourceOptions) -> ImageSearch:
+    """Under the table's folder. For one such as `annotations`, under the folder of images beside it."""
+    folder = image_folder(table, options)
+    split = split_in(table.name) or split_name(folder.name)
+    if not options.image_root and folder.name.lower() in ("annotations", "labels", "captions", "meta", "metadata"):
+        folder = next(filter(Path.is_dir, (folder.parent / name for name in IMAGE_FOLDERS)), folder)
+    return ImageSearch(folder, split)
 
 
 def image_folder(table: Path, options: SourceOptions) -> Path:

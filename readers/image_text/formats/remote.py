@@ -94,6 +94,7 @@ def _table_rows(read: RowReader, file: RemoteFile, path: Path, root: str | None,
     except UserError as error:
         raise _renamed(error, path, file) from None
     notes.layout, notes.warning, notes.ignored = own.layout, own.warning.replace(str(path), str(file)), own.ignored
+    notes.unused_columns = own.unused_columns
 
 
 def _fetched_image(image: ImageRef, root: str, table: RemoteFile) -> ImageRef:

@@ -14,8 +14,11 @@ from pathlib import Path
 from typing import Any
 
 from samestep.readers.image_text.formats.folders import caption_lines
+from samestep.readers.image_text.formats.shard_samples import IMAGE, Sample, SampleGatherer
 from samestep.readers.image_text.options import SourceOptions
-from samestep.readers.image_text.schema.columns import Columns, choose_columns
+from samestep.readers.image_text.schema.choosing import choose_columns
+from samestep.readers.image_text.schema.columns import Columns
+from samestep.readers.image_text.schema.ratings import PreferenceData
 from samestep.readers.image_text.schema.rows import Notes, Part, Row, shard_content, stamp_of, steady
 from samestep.readers.images.files import MAX_IMAGE_BYTES, ImageRef, is_image_name
 from samestep.readers.io.paths import is_hidden, printable
@@ -30,13 +33,8 @@ from samestep.utils.errors import BadExample, Truncated, UserError
 SHARD_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 _TEXT_SUFFIXES = (".txt", ".text", ".caption", ".cls", ".json")
 _FIELD_WORDS = ("image", "img", "input", "output", "caption", "text", "meta", "metadata", "info", "jpg", "png")
-_MAX_WAITING_BYTES = 1 << 30
-_IMAGE = "image"
 _END = bytes(2 * tarfile.BLOCKSIZE)
 _MOST_READ = 64 << 20  # bytes of compressed shards, before a stream starts
-
-# The members of one sample by field: "image" is an ImageRef, a text is its bytes, and a fault is its reason.
-Sample = dict[str, Any]
 
 
 class _Header(tarfile.TarInfo):
@@ -96,28 +94,38 @@ def _ends_in_zeros(part: Part) -> bool:
 def _shard_rows(path: Path | RemoteFile, options: SourceOptions, in_place: bool, notes: Notes) -> Iterator[Row]:
     file, number = printable(str(path)), 0
     known: dict[tuple[str, ...], Columns] = {}
+    read: set[str] = set()
     samples = _samples(path, _members(path, options, in_place, notes), options.allow_truncated)
     for number, (key, sample) in enumerate(samples, 1):
+        if key in read and IMAGE not in sample:
+            notes.warning = f"{file}: members far from their sample are ignored, such as those of {printable(key)}."
+            continue
+        read.add(key)
         try:
             cells = _cells(printable(key), sample, options, notes)
             if (columns := known.get(names := tuple(cells))) is None:
                 columns = known[names] = _columns(file, printable(key), names, options)
                 notes.layout = notes.layout or f"WebDataset, {columns}"
+                notes.unused_columns += [name for name in columns.unused if name not in notes.unused_columns]
                 notes.ignored = ["image_root", *(["class_template"] if columns.template is None else [])]
         except BadExample as bad:
             yield None, BadExample(file, f"{bad.file} {bad.reason}".strip(), number)
         else:
             yield from columns.rows(number, cells, None)
             notes.warning = columns.warning or notes.warning
+    for ratings in filter(None, (columns.ratings for columns in known.values())):
+        ratings.finish()
     if not number:
         yield None, BadExample(file, "holds no images or captions")
 
 
 def _columns(file: str, key: str, names: tuple[str, ...], options: SourceOptions) -> Columns:
     try:
-        return choose_columns(file, names, replace(options, image_column=_IMAGE))
+        return choose_columns(file, names, replace(options, image_column=IMAGE))
+    except PreferenceData:
+        raise
     except UserError:
-        found = ", ".join(name for name in names if name != _IMAGE) or "only the image"
+        found = ", ".join(name for name in names if name != IMAGE) or "only the image"
         raise BadExample(key, f"has no caption (found: {found[:200]}); name it with --text_column") from None
 
 
@@ -130,31 +138,22 @@ def _cells(key: str, sample: Sample, options: SourceOptions, notes: Notes) -> di
         if field.endswith("json"):
             record = parse_json(decode(value, name, encoding=None), name)
             cells |= record if isinstance(record, dict) else {"captions": record}
-        elif field != _IMAGE:
+        elif field != IMAGE:
             cells[field] = caption_lines(decode(value, name, options.encoding), options, notes)
-    if _IMAGE not in sample:
+    if IMAGE not in sample:
         raise BadExample(key, "has no image")
-    return cells | {_IMAGE: sample[_IMAGE]}
+    return cells | {IMAGE: sample[IMAGE]}
 
 
 def _samples(path: object, members: Iterator[tuple[str, str, Any]], may_be_cut: bool) -> Iterator[tuple[str, Sample]]:
-    """A sample's members are adjacent by the format's rule. Plain `tar` breaks it, so half a sample may wait."""
-    waiting: dict[str, Sample] = {}
-    last, held, fault = None, 0, None
+    gatherer, fault = SampleGatherer(path), None
     try:
-        for key, field, value in members:
-            if key != last and last is not None and _IMAGE in waiting[last] and len(waiting[last]) > 1:
-                held -= _bytes_held(waiting[last])
-                yield last, waiting.pop(last)
-            sample, last = waiting.setdefault(key, {}), key
-            held -= _bytes_held(sample)
-            sample[field] = f"has more than one {field}" if field in sample else value
-            if (held := held + _bytes_held(sample)) > _MAX_WAITING_BYTES:
-                raise UserError(f"{path} keeps images far from their captions. Pack it with: tar --sort=name")
+        for member in members:
+            yield from gatherer.add(*member)
     except (tarfile.TarError, EOFError, OSError, zlib.error, lzma.LZMAError, RecursionError) as error:
         if may_pass(error):
             raise
-        if last is None:
+        if (last := gatherer.last) is None:
             raise Truncated(f"{path} is not a readable tar file ({error}). Copy it again, or leave it out.") from None
         if not may_be_cut:
             raise Truncated(
@@ -162,14 +161,9 @@ def _samples(path: object, members: Iterator[tuple[str, str, Any]], may_be_cut: 
                 "--allow_truncated to use the samples before that."
             ) from None
         fault = f"the shard is cut off or damaged from here on ({error})"
-    yield from waiting.items()
+    yield from gatherer.rest()
     if fault:
         yield "", {"fault": fault}
-
-
-def _bytes_held(sample: Sample) -> int:
-    values = (value.data if isinstance(value, ImageRef) else value for value in sample.values())
-    return sum(len(value) for value in values if value)
 
 
 @contextmanager
@@ -209,9 +203,9 @@ def _members(
             named = next((each for each in chosen if each in (field, word, f"{word}.{field}")), None)
             key = key if key and (word in _FIELD_WORDS or named not in (None, field)) else stem
             if is_image_name(name):
-                if options.image_column and not named and options.image_column.lower() != _IMAGE:
+                if options.image_column and not named and options.image_column.lower() != IMAGE:
                     continue
-                field, limit = _IMAGE, MAX_IMAGE_BYTES
+                field, limit = IMAGE, MAX_IMAGE_BYTES
             elif named or f".{field}" in _TEXT_SUFFIXES:
                 field, limit = named if named and field != "json" else field, MAX_LINE
             else:
@@ -220,8 +214,8 @@ def _members(
                 continue
             if member.size > limit:
                 yield key, field, f"is over the limit of {limit:,} bytes"
-            elif field == _IMAGE and in_place and is_plain:
+            elif field == IMAGE and in_place and is_plain:
                 yield key, field, ImageRef(printable(name), location, member.offset_data, member.size)
             else:
                 data = archive.extractfile(member).read()  # type: ignore[union-attr]
-                yield key, field, ImageRef(printable(name), "", data=data) if field == _IMAGE else data
+                yield key, field, ImageRef(printable(name), "", data=data) if field == IMAGE else data

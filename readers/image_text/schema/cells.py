@@ -4,17 +4,20 @@ import ast
 import base64
 import json
 import math
+import os
 import re
 import warnings
 from typing import Any
 
-from samestep.readers.images.files import ImageRef
+from samestep.readers.image_text.schema.image_search import ImageSearch
+from samestep.readers.images.files import ImageRef, is_image_name
 from samestep.readers.io.paths import join_path, printable
 
 MAX_TEXT = 100_000  # characters
 _STRING = r"""(?:"(?:[^"\\]++|\\.)*+"|'(?:[^'\\]++|\\.)*+')"""
 # As json.dumps, pandas (single quotes) and NumPy (no commas) write a list into a CSV cell.
 _WRITTEN_LIST = re.compile(rf"\[\s*+(?:{_STRING}\s*+,?\s*+)*+\]", re.DOTALL)
+_CAMERA_NAME = re.compile(r"_?(img|dsc[fn]?|pxl|dji|gopr|pic|pict|image|photo|p)[-_ ]?\d{3,}[\d_-]*", re.IGNORECASE)
 _URL = re.compile(r"(?!file:)[a-z][a-z0-9+.-]{1,20}://|pipe:", re.IGNORECASE)
 
 
@@ -64,8 +67,19 @@ def image_cells(cell: Any) -> list[Any]:
     return [] if cell is None or is_empty or (isinstance(cell, float) and math.isnan(cell)) else [cell]
 
 
-def image_in(cell: Any, folder: str | None, name: str) -> ImageRef:
-    """`folder` is where relative paths start; with None, no path is followed. `name` is for a nameless image."""
+def is_file_name(text: str, image: str) -> bool:
+    """Whether a caption is only what a camera or an upload form called the file. `cat` for cat.jpg is a caption."""
+    file = image.replace("\\", "/").rpartition("/")[2].lower()
+    if is_image_name(text):
+        return " " not in text or text.lower() == file
+    return _CAMERA_NAME.fullmatch(text) is not None and (text.lower() == file.rpartition(".")[0] or "_" in text)
+
+
+def image_in(cell: Any, folder: str | None, name: str, search: ImageSearch | None = None) -> ImageRef:
+    """`folder` is where relative paths start; with None, no path is followed. `name` is for a nameless image.
+
+    `search` is asked for an image that is not where the cell says.
+    """
     if isinstance(cell, list):
         if len(cell) > 1:
             raise ValueError(f"it has {len(cell)} images, and an example takes one")
@@ -78,13 +92,18 @@ def image_in(cell: Any, folder: str | None, name: str) -> ImageRef:
         return cell if cell.name else ImageRef(name, cell.path, cell.offset, cell.size)
     if isinstance(cell, bytes):
         return ImageRef(name, "", data=cell)
+    if search and isinstance(cell, int | float) and math.isfinite(cell):
+        cell = str(cell)
     if not isinstance(cell, str) or not (cell := cell.strip()):
         raise ValueError("it names no image")
     if ":" in cell:
         if cell.startswith("data:") and ";base64," in cell[:100]:
             return ImageRef(name, "", data=base64.b64decode(cell.partition(",")[2]))
         if _URL.match(cell):
+            if search and (found := search.find(cell)):
+                return found
             raise ValueError(f"{cell[:200]} is a URL, and none is fetched; download the images, as img2dataset does")
     if folder is None or len(cell) > 4096:
         raise ValueError(f"{cell[:200]} is not an image that this source holds")
-    return ImageRef(printable(cell), join_path(folder, cell))
+    image = ImageRef(printable(cell), join_path(folder, cell))
+    return (search.find(cell) or image) if search and not os.path.isfile(image.path) else image  # noqa: PTH113

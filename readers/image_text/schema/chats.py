@@ -10,21 +10,25 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from samestep.readers.image_text.schema.markers import MARKER, PLAIN_MARKER, split_at_images
 from samestep.readers.io.paths import printable
 
 Message = dict[str, Any]
 IMAGE = {"type": "image"}
-MARKER = re.compile(r"<image>|<\|image\|>")
-_OUTER_MARKER = re.compile(rf"\A\s*(?:{MARKER.pattern})|(?:{MARKER.pattern})\s*\Z")
+_OUTER_MARKER = re.compile(rf"\A\s*(?:{PLAIN_MARKER.pattern})|(?:{PLAIN_MARKER.pattern})\s*\Z")
 _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "model", "bot"), "assistant"),
     **dict.fromkeys(("system", "developer"), "system"),
 }
-_WEIGHT_KEYS = ("weight", "loss", "train")  # OpenAI's, ms-swift's and Axolotl's
+_WEIGHT_KEYS = ("weight", "loss", "train", "training", "loss_weight", "loss_scale", "loss_mask")  # as trainers call it
 _MESSAGE_KEYS = {"role", "from", "content", "value", "user", "assistant", *_WEIGHT_KEYS}
-_IMAGE_KINDS, _IMAGE_KEYS = ("image", "image_url", "input_image"), ("image", "path", "url", "image_url")
+_IMAGE_KINDS, _IMAGE_KEYS = (
+    ("image", "image_url", "input_image"),
+    ("image", "path", "url", "image_url", "image_path", "value", "content"),
+)
 _TEXT_KINDS = ("text", "input_text", "output_text")
+_TEXT_KEYS = ("text", "value", "content")
 _OTHER_KINDS = ("tool_use", "tool_call", "tool_result", "thinking", "refusal", "video", "audio", "input_audio", "file")
 
 
@@ -34,6 +38,7 @@ class Chat:
     # For each image part: the cell that it names, its index among the row's images, or None for the row's next.
     images: list[Any] = field(default_factory=list)
     unread: set[str] = field(default_factory=set)  # what the row held besides
+    marker: re.Pattern[str] = MARKER
 
     def place(self, cells: Sequence[Any]) -> list[Any]:
         """The cell of each image part, given the row's images. With no part for them, they open the user's turn."""
@@ -41,8 +46,10 @@ class Chat:
             first = next(message for message in self.messages if message["role"] == "user")
             first["content"][:0] = [dict(IMAGE) for _ in cells]
             self.images = [None] * len(cells)
-        if all(isinstance(each, int) for each in self.images) and set(self.images) == set(range(len(cells))):
-            return [cells[index] for index in self.images]
+        if all(isinstance(each, int) for each in self.images):
+            for first_index in (0, 1):
+                if set(self.images) == set(range(first_index, first_index + len(cells))):
+                    return [cells[index - first_index] for index in self.images]
         if len(cells) == len(self.images):
             return list(cells)
         is_open = [each is None or isinstance(each, int) for each in self.images]
@@ -52,11 +59,11 @@ class Chat:
         return [next(remaining) if unnamed else each for each, unnamed in zip(self.images, is_open, strict=True)]
 
 
-def read_chat(turns: Any, system: str = "") -> Chat:
+def read_chat(turns: Any, system: str = "", marker: re.Pattern[str] = MARKER) -> Chat:
     """It has a user's turn, and need not have an answer."""
     if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
         raise ValueError("its messages are not a list of objects with a role and content")
-    chat = Chat()
+    chat = Chat(marker=marker)
     for turn in turns:
         turn = {key.strip().lower(): value for key, value in turn.items() if value not in (None, [])}
         if turn.get("tool_calls") or turn.get("function_call"):
@@ -164,7 +171,7 @@ def _content(role: str, content: Any, chat: Chat) -> list[Message]:
     if role == "assistant" and objects and not any(map(_kind, objects)):
         pieces = [json_text(content)]
     parts: list[Message] = []
-    for is_image, value in _parts(pieces, role == "user", chat.unread):
+    for is_image, value in _parts(pieces, chat.marker if role == "user" else None, chat.unread):
         if is_image and role != "user":
             raise ValueError("an image is not in a user's turn")
         if is_image:
@@ -191,7 +198,7 @@ def _kind(piece: Message) -> str | None:
     return filled.pop() if filled in ({"image"}, {"text"}) else None
 
 
-def _parts(pieces: list[Any], marked: bool, unread: set[str]) -> Iterator[tuple[bool, Any]]:
+def _parts(pieces: list[Any], marker: re.Pattern[str] | None, unread: set[str]) -> Iterator[tuple[bool, Any]]:
     """(True, what `Chat.images` holds) and (False, text)."""
     image_parts = sum(isinstance(piece, dict) and _kind(piece) in _IMAGE_KINDS for piece in pieces)
     for piece in pieces:
@@ -199,21 +206,20 @@ def _parts(pieces: list[Any], marked: bool, unread: set[str]) -> Iterator[tuple[
             kind = _kind(piece)
             if kind not in (*_TEXT_KINDS, *_IMAGE_KINDS):
                 raise ValueError(f"a message holds {piece.get('type') or 'JSON'}, and only text and images are read")
-            read = ("type", "index", *(_IMAGE_KEYS if kind in _IMAGE_KINDS else ["text"]))
+            read = ("type", "index", *(_IMAGE_KEYS if kind in _IMAGE_KINDS else _TEXT_KEYS))
             unread |= {f"the key '{key[:40]}'" for key, value in piece.items() if key not in read and value}
             if kind in _IMAGE_KINDS:
                 named = next(filter(None, map(piece.get, _IMAGE_KEYS)), piece.get("index"))
                 yield True, named.get("url", named) if isinstance(named, dict) else named
                 continue
-            piece = piece.get("text")
+            piece = next((piece[key] for key in _TEXT_KEYS if piece.get(key) is not None), None)
         if isinstance(piece, dict | list):
             raise ValueError("a message's content is neither text nor a list of parts")
         text = "" if piece is None else printable(piece) if isinstance(piece, str) else json_text(piece)
         # Converted data often marks each image part in the text too. Any other marker within a sentence is a word.
-        is_repeat = image_parts > 1 and len(MARKER.findall(text)) == image_parts
-        marker = _OUTER_MARKER if image_parts and not is_repeat else MARKER
-        for position, words in enumerate(marker.split(text) if marked else [text]):
-            if position and not image_parts:
-                yield True, None
-            if words.strip():
-                yield False, words
+        is_repeat = marker and image_parts > 1 and len(marker.findall(text)) == image_parts
+        own_marker = _OUTER_MARKER if marker and image_parts and not is_repeat else marker
+        for is_image, value in split_at_images(text, own_marker) if own_marker else [(False, text)]:
+            is_kept = not image_parts if is_image else str(value).strip()
+            if is_kept:
+                yield is_image, value

@@ -1,21 +1,28 @@
-"""Which columns hold the image, the text, the prompt and the split, and a row's examples from them."""
+"""A table's columns in their roles, and a row's examples from them."""
 
 import re
-import shlex
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain, islice
 from typing import Any
 
-from samestep.readers.image_text.options import HoldOutOptions, PromptSourceOptions, SourceOptions
+from samestep.readers.image_text.options import SourceOptions
 from samestep.readers.image_text.schema import chats
 from samestep.readers.image_text.schema.catalogue import CatalogueColumns
-from samestep.readers.image_text.schema.cells import MAX_TEXT, image_cells, image_in, text_in, texts_in
+from samestep.readers.image_text.schema.cells import MAX_TEXT, image_cells, image_in, is_file_name, text_in, texts_in
+from samestep.readers.image_text.schema.choices import choices_in, chosen_answer, with_choices
+from samestep.readers.image_text.schema.grounding import OBJECTS, grounded
+from samestep.readers.image_text.schema.image_search import ImageSearch
+from samestep.readers.image_text.schema.markers import MARKER, PLAIN_MARKER
+from samestep.readers.image_text.schema.ratings import Ratings
 from samestep.readers.image_text.schema.rows import NO_IMAGE, Example, Notes, Row
-from samestep.readers.images.files import IMAGE_SUFFIXES, is_image_name
+from samestep.readers.image_text.schema.shops import Shop
+from samestep.readers.images.files import IMAGE_SUFFIXES, ImageRef, is_image_name
 from samestep.readers.splits.names import split_name
 from samestep.readers.tables.json_files import parse_json
-from samestep.readers.tables.table import Cells, NumberedRows, find_column, plain_name
+from samestep.readers.tables.table import Cells, NumberedRows, plain_name
 from samestep.utils.errors import BadExample, UserError
 
 IMAGE_COLUMNS = (
@@ -27,11 +34,12 @@ LABEL_COLUMNS = ("label", "class", "class_name", "category", "cls")
 PROMPT_COLUMNS = ("prefix", "question", "prompt", "instruction", "query")
 ANSWER_COLUMNS = ("suffix", "answer", "multiple_choice_answer", "answers", "response", "completion", "output")
 CHAT_COLUMNS = ("messages", "conversations", "conversation", "texts")
-_IMAGE_WORD = re.compile("image|img|photo|picture|file", re.IGNORECASE)
 _NAMES_AN_IMAGE = ("image", "images", "imageid", "imageurl", "imagepath", "imagename", "img", "imgid", "photo")
+_ROWS_JUDGED = 50
 _OTHER_MEDIA = ("video", "videos", "audio", "audios")
-_BOX_COLUMNS = {"bbox", "bboxes", "boxes", "objects", "xmin", "segmentation"}
-NO_BOXES = "holds detection boxes, which only `train vlm` reads, and only as a COCO, YOLO or Pascal VOC export"
+_QUESTION = re.compile(
+    r".*[?\uff1f]|(please )?(describe|explain|what|which|how|tell me|answer|identify)\b.*", re.I | re.S
+)
 # What a stray pair of quotes leaves inside one cell: a line that starts, or ends, with an image's name.
 _SUFFIX = "(?:" + "|".join(map(re.escape, IMAGE_SUFFIXES)) + ")"
 _SWALLOWED_ROW = re.compile(rf"\n[^\n,;\t]*{_SUFFIX}[,;\t](?! )|[,;\t][^\s,;]*{_SUFFIX}\n", re.IGNORECASE)
@@ -41,6 +49,10 @@ def expected_names(options: SourceOptions) -> list[str]:
     chosen = (options.image_column, options.text_column, getattr(options, "prompt_column", None))
     usual = (*IMAGE_COLUMNS, *CAPTION_COLUMNS, *LABEL_COLUMNS, *PROMPT_COLUMNS, *ANSWER_COLUMNS, "split")
     return [*filter(None, chosen), *usual]
+
+
+def file_name_fault(text: str) -> str:
+    return f"has the file name '{text[:100]}' for a caption; name another text, or add --bare_labels"
 
 
 def class_caption(name: str, template: str) -> str:
@@ -64,21 +76,48 @@ class Columns:
     reads_prompts: bool = False  # and chats, with any number of images. Not for contrastive data
     unread: set[str] = field(default_factory=set)  # what the chats so far held besides
     catalogue: CatalogueColumns = field(default_factory=CatalogueColumns)
+    search: ImageSearch | None = None  # for images that are not where their cells say
+    refuses_file_names: bool = False  # as captions
+    # What else changes a row's meaning. Under --literal_rows, none of it applies.
+    fills_placeholders: bool = False
+    has_answers: bool = True  # False in a table of questions, where a stand-in takes their place
+    choices: Sequence[str] = ()
+    ratings: Ratings | None = None
+    shop: Shop | None = None
+    prompt_is_caption: bool = False
+    _filled: bool = field(default=False, repr=False)  # whether any row so far had a placeholder
 
     @property
     def used(self) -> list[str]:
         roles = (self.image, *self.texts, self.prompt, self.chat, self.split, self.name, *self.context.values())
-        return [name for name in self.names if name in (*roles, *self.catalogue.used, "status")]
+        consulted = (*self.catalogue.used, *(self.ratings.used if self.ratings else ()), "status")
+        used = {*roles, *self._modifiers, *consulted}
+        return [name for name in self.names if name in used]
+
+    @property
+    def _modifiers(self) -> list[str]:
+        objects = [OBJECTS] if self.fills_placeholders else []
+        return [*self.choices, *objects, *([self.shop.key, *self.shop.photos] if self.shop else [])]
+
+    @property
+    def unused(self) -> list[str]:
+        roles = (self.image, *self.texts, self.prompt, self.chat, self.split, self.name, *self.context.values())
+        idle = {None if self._filled else OBJECTS, self.shop.key if self.shop and not self.shop.has_joined else None}
+        taken = {*roles, self.catalogue.group, *self.catalogue.negatives, *(set(self._modifiers) - idle)}
+        return [name for name in self.names if name not in taken]
 
     def __str__(self) -> str:
         chosen = {"image": self.image, "text": " or ".join(self.texts), "prompt": self.prompt}
         chosen |= {"chat": self.chat, "split": self.split, self.catalogue.group_role: self.catalogue.group}
-        chosen |= {"negatives": "', '".join(self.catalogue.negatives)}
+        chosen |= {"negatives": "', '".join(self.catalogue.negatives), "choices": "', '".join(self.choices)}
+        chosen |= {
+            "more images": "', '".join(self.shop.photos[1:] if self.shop else ()),
+            "boxes": OBJECTS * self._filled,
+        }
+        chosen |= {"products": self.shop.key} if self.shop and self.shop.has_joined else {}
         chosen |= {role: name for role, name in self.context.items() if name in self.names}
         roles = ", ".join(f"{role} from '{name}'" for role, name in chosen.items() if name)
-        unused = [name for name in self.names if name not in (*chosen.values(), *self.texts, self.name)]
-        unused = [name for name in unused if name not in self.catalogue.negatives]
-        return f"{roles}; ignored: {', '.join(unused)}" if unused else roles
+        return f"{roles}; ignored: {', '.join(self.unused)}" if self.unused else roles
 
     @property
     def warning(self) -> str:
@@ -90,8 +129,10 @@ class Columns:
         """The examples of these rows. What was chosen and ignored goes to `notes`."""
         notes.layout = f"{self}{remark}"
         notes.ignored = ["whole_txt", *(["class_template"] if self.template is None else [])]
+        notes.unused_columns = self.unused
         failed = 0
-        for number, cells in rows:
+        rows = self._without_questions(rows) if self.prompt_is_caption else rows
+        for number, cells in self.shop.rows(rows) if self.shop else rows:
             # img2dataset keeps a row for each address that it tried.
             if isinstance(cells, dict) and str(cells.get("status")).startswith("failed_to_"):
                 failed += 1
@@ -99,7 +140,31 @@ class Columns:
             else:
                 yield from self.rows(number, cells, folder)
         notes.warning = f"{notes.warning} {self.warning}".strip()
-        notes.layout = f"{self}{remark}"  # JSON may bring new keys on any row
+        if self.ratings:
+            self.ratings.finish()
+        if self.shop and self.shop.without_photo:
+            remark += f"; rows of variants without a photo of their own: {self.shop.without_photo:,}"
+        notes.layout, notes.unused_columns = f"{self}{remark}", self.unused  # JSON may bring new keys on any row
+
+    def _without_questions(self, rows: NumberedRows) -> NumberedRows:
+        """A prompt is the caption of a generated image, but not if it asks for an answer in some other column."""
+        first = list(islice(rows, _ROWS_JUDGED))
+        prompts = [str(cells.get(self.texts[0])).strip() for _, cells in first if isinstance(cells, dict)]
+        if sum(bool(_QUESTION.fullmatch(prompt)) for prompt in prompts) > len(prompts) / 2:
+            raise UserError(
+                f"{self.file} has questions in '{self.texts[0]}', and no column of answers (found: "
+                f"{', '.join(self.names)}). Name it with --text_column, or name '{self.texts[0]}' to learn those."
+            )
+        return chain(first, rows)
+
+    def images_of(self, number: int, cells: Cells | BadExample, folder: str) -> list[ImageRef]:
+        """The first image of each of a row's examples, for finding where the images lie."""
+        found: list[ImageRef] = []
+        with suppress(ValueError):
+            for _, own in replace(self.shop).rows(iter([(number, cells)])) if self.shop else [(number, cells)]:
+                examples = self._examples(number, own, folder) if isinstance(own, dict) else []
+                found += [each.image for each in examples if isinstance(each, Example)]
+        return found
 
     def rows(self, number: int, cells: Cells | BadExample, folder: str | None) -> Iterator[Row]:
         """One for each caption, answer or chat."""
@@ -110,42 +175,59 @@ class Columns:
         try:
             if self.split and (word := text_in(cells.get(self.split))) and (split := split_name(word)) is None:
                 raise ValueError(f"its split '{word[:40]}' is not train, validation or test (see --split_column)")
-            for example in self._examples(number, cells, folder):
+            if self.ratings:
+                self.ratings.check(cells, number)
+            for example in map(partial(self._meant, cells), self._examples(number, cells, folder)):
                 yield split, self.catalogue.completed(example, cells) if isinstance(example, Example) else example
             for negative in self.catalogue.negatives_of(cells, self.file, number, folder):
                 yield split, negative
         except ValueError as error:
             yield split, BadExample(self.file, str(error), number)
 
+    def _meant(self, cells: Cells, example: Example | BadExample) -> Example | BadExample:
+        if isinstance(example, BadExample):
+            return example
+        if self.refuses_file_names and example.kind == "caption" and is_file_name(example.text, example.image.name):
+            return BadExample(self.file, f"{example.image.name} {file_name_fault(example.text)}", example.row)
+        if not self.fills_placeholders or not (example.prompt or example.chat):
+            return example
+        filled = grounded(example, cells.get(OBJECTS), self.has_answers)
+        self._filled |= filled is not example
+        return filled
+
     def _examples(self, number: int, cells: Cells, folder: str | None) -> Iterator[Example | BadExample]:
         name = (self.name and text_in(cells.get(self.name))) or f"{self.file}#{number}"
         system = text_in(cells.get(self.context["system"])) if "system" in self.context else ""
         history = "history" in self.context and cells.get(self.context["history"])
-        named = self._image_cells(cells)
+        named, marker = self._image_cells(cells), MARKER if self.fills_placeholders else PLAIN_MARKER
+        choices = choices_in(cells, self.choices)
 
         def example(shown: list[Any], text: str, prompt: str, kind: str) -> Example:
             if not shown and self.reads_prompts and (prompt or kind == "chat"):
                 self._check_text_only(cells)
                 return Example(NO_IMAGE, text, prompt, kind, self.file, number)
             each_image = shown if self.reads_prompts and shown else [shown]
-            first, *more = (image_in(cell, folder, name) for cell in each_image)
+            first, *more = (image_in(cell, folder, name, self.search) for cell in each_image)
             return Example(first, text, prompt, kind, self.file, number, more_images=tuple(more))
 
         def conversation(turns: Any, kind: str = "chat") -> Example:
-            chat = chats.read_chat(turns, system)
+            chat = chats.read_chat(turns, system, marker)
             return self._with_chat(chat, example(chat.place(named), "", "", "chat")._replace(kind=kind))
 
         if turns := self._turns(cells):
+            if self.ratings:
+                self.ratings.check_messages(turns, number)
             yield conversation(turns)
             return
         asked, prompt, kind = "", "", "caption" if self.template is None else "label"
         if self.prompt or "input" in self.context:
-            asked = self._asked(cells)
+            asked = with_choices(self._asked(cells), choices)
             prompt = asked.replace("<image>", "").strip()
             kind = "prefix" if plain_name(self.prompt or "") == "prefix" else "question" if prompt else "caption"
         texts = [""]
         for column in self.texts:
             if any(texts := self._texts(cells, column, prompt)):
+                texts = [chosen_answer(cells.get(column), text, choices, self.choices) for text in texts]
                 break
         for text in texts:
             if not text:
@@ -156,7 +238,7 @@ class Columns:
                 raise UserError(f'{self.file}, line {number}: a stray quote (") takes in the rows below. Remove it.')
             elif system or history:
                 yield conversation(chats.pairs_as_turns([*self._pairs(history), [asked, text]]))
-            elif self.reads_prompts and _places_images(asked, len(named)):
+            elif self.reads_prompts and _places_images(asked, len(named), marker):
                 yield conversation(chats.pairs_as_turns([[asked, text]]), kind)
             else:
                 text = text if self.template is None else class_caption(text, self.template)
@@ -246,84 +328,9 @@ class Columns:
             raise ValueError(f"its chat {bad.reason}") from None
 
 
-def _places_images(prompt: str, images: int) -> bool:
+def _places_images(prompt: str, images: int, marker: re.Pattern[str]) -> bool:
     """Whether a prompt's markers say anything but that all of the images come first."""
-    *before, _ = chats.MARKER.split(prompt)
+    *before, _ = PLAIN_MARKER.split(prompt)
+    if len(marker.findall(prompt)) != len(before):
+        return True
     return bool(before) and (len(before) != images or any(map(str.strip, before)))
-
-
-def choose_columns(
-    file: str,
-    names: Sequence[str],
-    options: SourceOptions,
-    embedded: Sequence[str] = (),
-    classes: Mapping[str, Sequence[str]] | None = None,
-) -> Columns:
-    """`embedded` are the columns that hold image bytes, and `classes` the names behind numbered labels."""
-    if headless := next(filter(is_image_name, names), None):
-        raise UserError(f"{file} starts with '{headless}', not with column names. Add a line such as: file_name,text")
-    find = partial(find_column, names, file=file, required=False)
-    find_text = partial(find, what="text", flag="text_column")
-    classes = classes or {}
-    reads_prompts = isinstance(options, PromptSourceOptions)
-    prompt = chat = None
-    answer = []
-    if isinstance(options, PromptSourceOptions):
-        prompt = find(PROMPT_COLUMNS, options.prompt_column, what="prompt", flag="prompt_column")
-        answer = [find_text(ANSWER_COLUMNS)]
-        chat = None if options.text_column or options.prompt_column else find_text(CHAT_COLUMNS)
-    label = None
-    if options.text_column:
-        texts = [name for name in [find_text((), options.text_column)] if name]
-        if plain_name(texts[0]) in CHAT_COLUMNS and reads_prompts:
-            chat, texts = texts[0], []
-    else:
-        texts = [name for name in [*answer, find_text(CAPTION_COLUMNS)] if name]
-    if not texts and not chat:
-        label = find_text(LABEL_COLUMNS) or next(iter(classes), None)
-        if _BOX_COLUMNS & set(map(plain_name, names)) and (reads_prompts or not label):
-            raise UserError(f"{file} {NO_BOXES}" + (f"; --text_column {label} learns only classes." if label else "."))
-        likely = _only_other(names, (*IMAGE_COLUMNS, *embedded, options.image_column, prompt))
-        if prompt and not label and not likely and plain_name(prompt) != "prompt":
-            raise UserError(
-                f"{file} has questions but no answers to train on (found: {', '.join(names)}). "
-                f"To have them answered, run: samestep caption MODEL {shlex.quote(file)}"
-            )
-        # Tables of generated images call their caption the prompt.
-        alone = label or (None if find_text(ANSWER_COLUMNS) else find_text(["prompt"]))
-        texts = [name for name in [alone or find_text((), what="caption", required=True, likely=likely)] if name]
-    if prompt in texts:
-        prompt = None
-    is_label = not prompt and bool(texts) and (label or texts[0] in classes or plain_name(texts[0]) in LABEL_COLUMNS)
-
-    find_image = partial(find_column, file=file, what="image", flag="image_column")
-    name = None
-    if embedded and not options.image_column:
-        image: str | None = find_image(embedded, IMAGE_COLUMNS, required=False) or embedded[0]
-        name = find_image([each for each in names if each not in embedded], IMAGE_COLUMNS, required=False)
-    else:
-        likely = _only_other(names, (*texts, prompt))
-        is_text_only = prompt and any(answer) and not any(map(_IMAGE_WORD.search, names))
-        required = not (chat or is_text_only)
-        image = find_image(names, IMAGE_COLUMNS, options.image_column, required=required, likely=likely)
-    ignored = options.split_column == "ignore"
-    split = None if ignored else find(["split"], options.split_column, what="split", flag="split_column")
-    template = options.class_template if is_label else None
-    known = classes.get(texts[0], ()) if texts else ()
-    columns = Columns(file, image, texts, prompt, chat, split, name, template, known, names=names)
-    columns.reads_prompts = reads_prompts
-    # As LLaMA-Factory reads them. Beside other prompts, a column named input or history may mean anything.
-    alpaca = any(answer) and plain_name(prompt or "instruction") in ("instruction", "query")
-    applies = {"input": alpaca, "system": alpaca or prompt or chat, "history": alpaca}
-    context = {role: find_text([role, f"{role}_prompt"]) or role for role in applies if applies[role]}
-    columns.context = {role: name for role, name in context.items() if name not in columns.used}
-    if isinstance(options, HoldOutOptions):
-        used = set(columns.used)
-        columns.catalogue = CatalogueColumns.choose(file, [name for name in names if name not in used], options)
-    return columns
-
-
-def _only_other(names: Sequence[str], taken: Sequence[str | None]) -> str | None:
-    known = {plain_name(name) for name in (*taken, "split", "id") if name}
-    others = [name for name in names if plain_name(name) not in known and not name.lower().endswith("_id")]
-    return others[0] if len(others) == 1 else None

@@ -22,6 +22,8 @@ from samestep.utils.errors import BadExample, UserError
 from samestep.utils.outages import patient_items
 
 NO_IMAGE = ImageRef("", "")
+BOXES = "boxes"  # the kind of an example whose text is its boxes as JSON
+GROUNDED = "grounded"  # of a chat whose boxes are location tokens until they are written in the model's format
 
 
 class Example(NamedTuple):
@@ -110,6 +112,9 @@ class Notes:
     reusable: bool = True  # False if the rows depend on more than the file that `Part.stamp` describes
     witness: str = ""  # a file without which the rows would differ
     ignored: list[str] = field(default_factory=list)  # the options that cannot apply to this part
+    files: list[str] = field(default_factory=list)  # those that it read, besides the part's own and the images
+    unused_columns: list[str] = field(default_factory=list)
+    class_names: str = ""  # the file that gave numbered classes their names
 
 
 RowReader = Callable[[Notes], Iterator[Row]]
@@ -127,6 +132,8 @@ class Part:
     content: str = ""  # tells a part with pieces from another, wherever it lies
     subset: str = ""  # says which rows, if not all
     warning: str = ""  # of what lies beside it and is not read
+    is_guessed: bool = False  # whether its texts are the names of folders
+    refusal: str = ""  # why a new run must not learn it
     # For a plain shard: the same rows, with each image as a place in the file. Its cached rows are the shard's index.
     in_place: "Part | None" = field(default=None, repr=False)
     file: Path | RemoteFile | None = field(default=None, repr=False)  # of a shard

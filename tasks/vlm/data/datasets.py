@@ -20,7 +20,7 @@ from samestep.readers.image_text.schema.chats import (
     text_message,
     text_of,
 )
-from samestep.readers.image_text.schema.rows import Example
+from samestep.readers.image_text.schema.rows import GROUNDED, Example
 from samestep.readers.image_text.streaming.streams import Stream
 from samestep.readers.images.checks import ImageFacts, check_images
 from samestep.tasks.common.inference import batches
@@ -147,7 +147,8 @@ class ChatEncoder:
             return example, [image]
         # A crop would move the locations. There is no flip either, which would make "left" wrong.
         if self.min_crop == 1 or "<loc" in example.text + example.prompt + example.chat:
-            return example, self.format.open_images(example, self.prompting.white)
+            images = self.format.open_images(example, self.prompting.white)
+            return self.boxes.written(example, images[0].size) if example.kind == GROUNDED else example, images
         return example, [
             random_crop(*self._opened_to_crop(example, number))[0] for number in range(len(example.images))
         ]
@@ -223,7 +224,9 @@ class AnswerDataset:
 
     def prompt(self, index: int, image_of: int) -> Prompt:
         """What comes before one example's last answer, with the images of that or another example."""
-        messages, format = self.encoder.messages(self.examples[index])[:-1], self.encoder.format
+        example = self.examples[index]
+        example = self.encoder.boxes.written(example, self.size(index)) if example.kind == GROUNDED else example
+        messages, format = self.encoder.messages(example)[:-1], self.encoder.format
         count = count_images(messages)
         images = self.images(image_of) if count else []
         preprocessed = [format.preprocess(images[number % len(images)]) for number in range(count)]

@@ -7,7 +7,6 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
-from samestep.readers.image_text.detection.records import BOXES
 from samestep.readers.image_text.schema.chats import (
     IMAGE,
     Message,
@@ -17,7 +16,7 @@ from samestep.readers.image_text.schema.chats import (
     text_message,
     text_of,
 )
-from samestep.readers.image_text.schema.rows import Example
+from samestep.readers.image_text.schema.rows import BOXES, Example
 from samestep.readers.images.depth import EACH_ITS_OWN, Levels
 from samestep.tasks.vlm.options import BoxFormat, GenerationOptions, PromptOptions
 

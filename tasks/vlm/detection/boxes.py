@@ -57,6 +57,18 @@ def write_boxes(boxes: Sequence[Box], format: BoxFormat, seen: Size = _THOUSAND)
     return json.dumps([{"bbox_2d": edges, "label": label} for label, edges in corners], ensure_ascii=False)
 
 
+def rewrite_locations(text: str, format: BoxFormat, seen: Size = _THOUSAND) -> str:
+    """Each box of four location tokens as that format writes one within a sentence, without a label."""
+
+    def rewritten(match: re.Match[str]) -> str:
+        left, top, right, bottom = edges = next(find_boxes(match[0], "loc"))[0].pixels(seen)
+        return (
+            f"<|box_start|>({left},{top}),({right},{bottom})<|box_end|>" if format == "qwen2_vl" else str(list(edges))
+        )
+
+    return text if format == "loc" else re.sub(r"(?:<loc\d{4}>){4}", rewritten, text)
+
+
 def find_boxes(text: str, format: BoxFormat, seen: Size = _THOUSAND) -> Iterator[tuple[Box, int]]:
     """Each complete box of an answer, and the place in the text where it ends."""
     if format == "loc":

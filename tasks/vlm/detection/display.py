@@ -7,9 +7,9 @@ from typing import Any
 from PIL import ImageDraw
 from PIL.Image import Image
 
-from samestep.readers.image_text.detection.records import BOXES, Box, boxes_of
+from samestep.readers.image_text.detection.records import Box, boxes_of
 from samestep.readers.image_text.examples import Examples
-from samestep.readers.image_text.schema.rows import Example
+from samestep.readers.image_text.schema.rows import BOXES, Example
 from samestep.tasks.common.inspection import Cell, describe_texts, spread, text_cell
 from samestep.tasks.vlm.detection.boxes import parse_boxes, write_boxes
 from samestep.utils.sheets import label_font

@@ -1,14 +1,15 @@
 """From an image's boxes to the answer that a model learns, with the crops and flips that move them."""
 
+import json
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from PIL import Image
 
-from samestep.readers.image_text.detection.records import BOXES, Box, boxes_of
-from samestep.readers.image_text.schema.rows import Example
-from samestep.tasks.vlm.detection.boxes import Size, box_problem, parse_boxes, resizing, write_boxes
+from samestep.readers.image_text.detection.records import Box, boxes_of
+from samestep.readers.image_text.schema.rows import BOXES, GROUNDED, Example
+from samestep.tasks.vlm.detection.boxes import Size, box_problem, parse_boxes, resizing, rewrite_locations, write_boxes
 from samestep.tasks.vlm.options import BoxFormat, Flips
 
 _LEAST_VISIBLE = 0.4  # of a box's area, for it to stay in a crop's answer
@@ -40,6 +41,9 @@ class BoxWriter:
 
     def written(self, example: Example, size: Size = _USUAL_SIZE) -> Example:
         """With the answer for an image of that size. Any other example, or one that is written, stays as it is."""
+        if example.kind == GROUNDED:
+            chat = rewrite_locations(example.chat, self.format, self.resized(size))
+            return example.with_chat(json.loads(chat))._replace(kind=_WRITTEN)
         boxes = None if example.kind != BOXES and self.format == "loc" else true_boxes(example)
         return example if boxes is None else self._answered(example, boxes, size)
 

@@ -13,15 +13,16 @@ from tqdm import tqdm
 
 from samestep.readers.image_text.detection.records import Box
 from samestep.readers.image_text.questions import Questions
-from samestep.readers.image_text.schema.rows import Example
+from samestep.readers.image_text.schema.rows import GROUNDED, Example
 from samestep.readers.tables.table import plain_name
 from samestep.readers.tables.writing import write_table
 from samestep.tasks.common.inference import batches
 from samestep.tasks.common.pretrained import model_digest
 from samestep.tasks.vlm.data.batches import Prompt
 from samestep.tasks.vlm.data.formats import UnfitChat
-from samestep.tasks.vlm.detection.boxes import find_boxes
+from samestep.tasks.vlm.detection.boxes import find_boxes, resizing
 from samestep.tasks.vlm.detection.display import as_json
+from samestep.tasks.vlm.detection.examples import BoxWriter
 from samestep.tasks.vlm.generation.confidence import confident_boxes
 from samestep.tasks.vlm.generation.decoding import Generates, Sampling, generate_answers, prompt_for
 from samestep.utils.errors import BadExample, UserError
@@ -165,6 +166,9 @@ def boxes_in(model: Generates, example: Example, answer: str) -> list[Box]:
 
 
 def _ask(model: Generates, example: Example) -> Prompt:
+    if example.kind == GROUNDED:
+        format = model.prompting.box_format
+        example = BoxWriter(format, resizing(format, model.processor)).written(example, _last_size(example))
     return prompt_for(model, example.messages[:-1], model.format.open_images(example, model.prompting.white))
 
 

@@ -9,8 +9,8 @@ from PIL import Image
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from samestep.readers.image_text.detection.records import BOXES, Box
-from samestep.readers.image_text.schema.rows import Example
+from samestep.readers.image_text.detection.records import Box
+from samestep.readers.image_text.schema.rows import BOXES, Example
 from samestep.readers.images.files import ImageRef
 from samestep.tasks.vlm.detection.boxes import find_boxes, parse_boxes, write_boxes
 from samestep.tasks.vlm.detection.examples import BoxWriter, true_boxes
