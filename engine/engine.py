@@ -18,6 +18,7 @@ from samestep.engine.distributed.collectives import failing_together
 from samestep.engine.distributed.fsdp import ready_to_evaluate
 from samestep.engine.distributed.stopping import Interrupted
 from samestep.engine.evaluation import Evaluation
+from samestep.engine.findings import Findings
 from samestep.engine.internals import accumulation_steps
 from samestep.engine.modules import RunningStatistics
 from samestep.engine.plans import plan_window
@@ -62,12 +63,13 @@ def do_train(
                 return
             save(run, provisional=not run.is_over)  # so that a crash in validation costs no step
             metrics: dict[str, float] = {}
+            findings = [run.validation.findings(each, run.is_over) for each in run.validation.sets]
             with run.backend.unsharded_model(on_device=True) as module:
-                for each in run.validation.sets:
-                    details = each.split, run.is_over, run.stop_request.check, compute_metrics
+                for each, own in zip(run.validation.sets, findings, strict=True):
+                    details = each.split, run.is_over, run.stop_request.check, compute_metrics, own
                     found = do_eval(each.args, module, accelerator, each.source, logger, *details)
                     metrics |= each.labelled(found)
-            run.validation.record(run.backend, metrics)
+            run.validation.record(run.backend, metrics, findings, run.is_over)
             if state.step:
                 run.learning_rate.after_evaluation(run.validation.criterion.value(metrics))
             run.notify("evaluation", metrics=metrics)
@@ -223,6 +225,7 @@ def do_eval(
     is_last: bool = True,
     between_batches: Callable[[], None] | None = None,
     compute_metrics: ComputeMetrics | None = None,
+    findings: Findings | None = None,
 ) -> dict[str, float]:
     """The model's metrics over the loader's examples, each counted once. Equal on all processes."""
     source = dataloader if isinstance(dataloader, LoaderSpec) else LoaderSpec(dataloader, accelerator.num_processes)
@@ -233,5 +236,5 @@ def do_eval(
     together = failing_together(accelerator, "evaluate") if options.bitwise else nullcontext()
     with together, ready_to_evaluate(module, accelerator):
         accelerator = Alone(accelerator) if options.bitwise else accelerator
-        evaluation = Evaluation(options, source, accelerator, logger, split, is_last, between_batches)
+        evaluation = Evaluation(options, source, accelerator, logger, split, is_last, between_batches, findings)
         return evaluation.run(module, partial(score, evaluation, module, compute_metrics))

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -18,6 +19,7 @@ from samestep.engine.distributed.backends import is_sharded
 from samestep.engine.distributed.collectives import all_gather_objects, all_reduce, failing_together, wide_float
 from samestep.engine.distributed.on_demand import is_on_demand, wait_for_all_ranks
 from samestep.engine.distributed.stopping import unless_stopped
+from samestep.engine.findings import Findings
 from samestep.engine.modules import evaluation_mode
 from samestep.engine.protocols import is_verified
 from samestep.engine.randomness.generators import seed_held
@@ -26,6 +28,7 @@ from samestep.engine.randomness.step import StepRandomness
 from samestep.utils.errors import BadExample, RunError, UserError
 from samestep.utils.logger import Logger
 from samestep.utils.options import TrainOptions
+from samestep.utils.uncertainty import Uncertainty
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -47,6 +50,7 @@ class Evaluation:
     split: str = "val"
     is_last: bool = True  # the run's last evaluation, or a test: the time for costly metrics
     between_batches: Callable[[], None] | None = None
+    findings: Findings | None = None  # without, images and tables are written at once
     randomness: StepRandomness | None = field(default=None, init=False)
     _numbers: list[int] = field(default_factory=list)
     _skipped: list[BadExample] = field(default_factory=list)
@@ -81,7 +85,21 @@ class Evaluation:
         return list(all_reduce(self.accelerator, stacked).tolist())
 
     def log_image(self, name: str, image: "Image") -> None:
-        self.logger.log_image(f"{self.split}_{name}", image)
+        """TensorBoard gets every evaluation's, and pictures/ that of best/."""
+        self.logger.track_image(f"{self.split}_{name}", image)
+        self.report(partial(self.logger.save_image, f"{self.split}_{name}", image))
+
+    def report(self, write: Callable[[], None]) -> None:
+        """Call `write` on the main process, unless this is a validation that does not pick best/. It has no model."""
+        if self.is_main and self.findings is None:
+            write()
+        elif self.is_main and self.findings is not None:
+            self.findings.reports.append(write)
+
+    @cached_property
+    def uncertainty(self) -> Uncertainty:
+        """Tell it what each score was computed from, and a final score gets its 95% interval."""
+        return self.findings.uncertainty if self.findings and self.args.intervals else Uncertainty()
 
     def run(self, module: nn.Module, score: Callable[[], Mapping[str, float]]) -> dict[str, float]:
         """`score` makes the metrics by iterating over this. The noise that a model draws is the same every time."""

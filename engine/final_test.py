@@ -23,6 +23,7 @@ from samestep.engine.distributed.collectives import on_main
 from samestep.engine.distributed.launch import limit_waiting
 from samestep.engine.engine import do_eval
 from samestep.engine.evaluation import for_evaluation, named_loaders
+from samestep.engine.findings import Findings, intervals_of, write_findings
 from samestep.engine.protocols import stays_sharded
 from samestep.engine.reporting.progress import format_metrics
 from samestep.engine.run.agreeing import handed_out
@@ -36,8 +37,10 @@ from samestep.utils.logger import Logger, json_numbers
 from samestep.utils.named_sets import check_names
 from samestep.utils.options import EvaluationOptions, TrainOptions
 from samestep.utils.outputs import check_run_files, write_run_file
+from samestep.utils.overlaps import overlap_numbers
 from samestep.utils.redaction import redacted_options
 from samestep.utils.saved import any_model, find_model
+from samestep.utils.uncertainty import describe_scores, split_of
 
 Sets = dict[str, LoaderSpec]  # by name, which is empty where there is none
 
@@ -115,12 +118,13 @@ def _final_test(
         with deferring_weights(args) if stays_sharded(trained) else nullcontext():
             tested = load(chosen)
         set_traits(tested, traits_of(trained))
-        scores = _score(args, tested, sets, logger, "test", compute_metrics)
+        scores, remarks = _score(args, tested, sets, logger, "test", compute_metrics)
         del tested
         gc.collect()  # a model refers to itself through its hooks
     accelerator.log(scores, step=results.get("step"))
-    results = {name: value for name, value in results.items() if not name.startswith("test/")} | json_numbers(scores)
-    _write(record, scores, results, logger)
+    results = {name: value for name, value in results.items() if split_of(name) != "test"}
+    results |= json_numbers(scores) | remarks
+    _write(record, scores | remarks, results, logger)
     logger.write_skipped()
     return results
 
@@ -149,11 +153,12 @@ def _test_only(
     record["file"] = RESULTS if completes_run or not holds_run else "test_only.json"
     on_main(logger.accelerator, lambda: check_run_files(folder, [record["file"], _HISTORY]), f"claim {folder}")
 
-    scores = _score(args, _with_tested_weights(args, model), sets, logger, split, compute_metrics)
+    tested, is_result = _with_tested_weights(args, model), record["file"] == RESULTS
+    scores, remarks = _score(args, tested, sets, logger, split, compute_metrics, is_result)
     # results.json holds numbers only, as the programs that read it expect.
     named = {name: record[name] for name in (("step",) if record["file"] == RESULTS else ("step", "data", "model"))}
-    results = (results if completes_run else named) | json_numbers(scores)
-    _write(record, scores, results, logger)
+    results = (results if completes_run else named) | json_numbers(scores) | remarks
+    _write(record, scores | remarks, results, logger)
     if logger.skipped and not holds_run:
         logger.write_skipped()
     return folder / record["file"], results
@@ -201,19 +206,33 @@ def _with_tested_weights(args: EvaluationOptions, model: nn.Module) -> nn.Module
 
 
 def _score(
-    args: TrainOptions, model: nn.Module, sets: Sets, logger: Logger, split: str, compute_metrics: ComputeMetrics | None
-) -> dict[str, float]:
+    args: TrainOptions,
+    model: nn.Module,
+    sets: Sets,
+    logger: Logger,
+    split: str,
+    compute_metrics: ComputeMetrics | None,
+    is_result: bool = True,
+) -> tuple[dict[str, float], dict[str, float]]:
+    """The scores, and the numbers that go beside them. `is_result` says that they will be those of results.json."""
     for parameter in model.parameters():
         if isinstance(parameter, Deferred):
             parameter.requires_grad_(False)  # and so it is loaded in bf16 under bf16
     scores: dict[str, float] = {}
+    findings = []
     for name, source in sets.items():
         place = [split, name] if name else [split]
-        metrics = do_eval(
-            args, model, logger.accelerator, source, logger, "_".join(place), compute_metrics=compute_metrics
-        )
+        findings.append(Findings(source, "/".join([*place, ""])))
+        details = "_".join(place), True, None, compute_metrics, findings[-1]
+        metrics = do_eval(args, model, logger.accelerator, source, logger, *details)
         scores |= {"/".join([*place, metric]): value for metric, value in metrics.items()}
-    return scores
+    remarks = intervals_of(findings) | overlap_numbers(logger.overlaps, split)
+    on_main(
+        logger.accelerator,
+        lambda: write_findings(findings, logger, split if is_result else None),
+        f"write to {logger.folder}",
+    )
+    return scores, remarks
 
 
 def _write(record: dict[str, Any], scores: dict[str, float], results: dict[str, Any], logger: Logger) -> None:
@@ -244,8 +263,11 @@ def _summarise(results: dict[str, Any], path: Path, logger: Logger, trained: boo
         before = {f"val/{name}": value for name, value in start.items() if value is not None}
         lines.append(f"  {format_metrics(before)}  (before training)")
     for split in ("val/", "test/"):
-        if scores := {name: value for name, value in results.items() if name.startswith(split) and value is not None}:
-            lines.append(f"  {format_metrics(scores)}")
+        if scores := describe_scores(results, split):
+            overlaps = [each for each in logger.overlaps if f"{each.split}/".startswith(split)]
+            lines += [
+                f"  {line}" for line in (*scores, *(f"{each}, so these are too optimistic." for each in overlaps))
+            ]
     if trained and results.get("best_step") == 0:
         lines.append("  Training did not improve on the start, so best/ is the start. Try a lower --base_lr.")
     if logger.skipped:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from samestep.engine.calling import call_model
-from samestep.engine.checks import metrics
+from samestep.engine.checks import metrics, spread
 from samestep.engine.checks.passes import Passes
 from samestep.engine.checks.same_step import examine
 from samestep.engine.checks.sample import Sample
@@ -60,6 +60,7 @@ class _Scoring:
     # By name and by what it is weighted with: the weighted sum and the weight.
     sums: dict[tuple[str, str], Tensor] = field(default_factory=dict)
     terms: list[str] = field(default_factory=list)
+    kinds: dict[str, str] = field(default_factory=dict)  # of the metrics that are means
     records: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)
 
     def passes(self, size: int) -> Passes | None:
@@ -88,7 +89,20 @@ class _Scoring:
             self._add(outputs, counts, size)
             if self.compute_metrics is not None and size:
                 self.records += _records(outputs, labels, size)
-        return self._means() | self._computed()
+        means = self._means()
+        scores = means | self._computed()
+        if evaluation.findings and evaluation.args.intervals and evaluation.findings.may_be_final(scores):
+            self._add_spread({name: mean for name, mean in means.items() if scores[name] is mean})
+        return scores
+
+    def _add_spread(self, means: dict[str, float]) -> None:
+        traits = traits_of(self.module)
+        kinds = {name: kind for name, kind in self.kinds.items() if name in means}
+        is_plain = not (self.terms or traits.is_sum or traits.has_inner_sums or traits.counted)
+        kinds |= {"loss": "count"} if is_plain and "loss" in means else {}
+        if kinds and traits.can_be_cut and not implements(self.module, PlansWindow) and (passes := self.passes(2)):
+            with suppress(Exception):  # many a model cannot take one example
+                spread.add_means(self.evaluation, passes, means, kinds)
 
     def _label_totals(self) -> Tensor:
         """Those of `count_labels` over all examples, and last the examples. They are the same at every evaluation."""
@@ -123,7 +137,8 @@ class _Scoring:
         for sums, names in all_gather_objects(self.evaluation.accelerator, (own, self.terms)):
             totals |= {key: totals.get(key, 0) + pair for key, pair in sums.items()}
             terms = terms or names
-        kinds = self._weightings([name for name, kind in totals if kind == "examples"])
+        self.terms = terms
+        kinds = self.kinds = self._weightings([name for name, kind in totals if kind == "examples"])
         means = {
             name: float(total / weight)
             for (name, kind), (total, weight) in totals.items()
@@ -160,9 +175,16 @@ class _Scoring:
         both = Predictions(*(_stacked(list(column)) for column in zip(*records, strict=True)))
         parameters = inspect.signature(self.compute_metrics).parameters.values()
         takes_one = sum(each.default is each.empty and each.kind is not each.VAR_KEYWORD for each in parameters) == 1
-        found = self.compute_metrics(both) if takes_one else self.compute_metrics(*both)
+        given = self.compute_metrics
+
+        def compute(kept: Any) -> Any:
+            some = Predictions(both.predictions[kept], both.label_ids[kept])
+            return given(some) if takes_one else given(*some)
+
+        found = compute(slice(None))
         if not isinstance(found, Mapping):
             raise UserError(f'compute_metrics must return a dict, such as {{"f1": 0.9}}, not a {type(found).__name__}.')
+        spread.add_computed(self.evaluation, compute, both.label_ids, found)
         return dict(found)
 
 

@@ -18,10 +18,12 @@ from samestep.utils.redaction import redacted_options
 from samestep.utils.script import run_script
 from samestep.utils.sheets import literal
 from samestep.utils.terminal import say
+from samestep.utils.uncertainty import CHANCE, HIGH, LOW, Estimate, difference, jackknife_file
 from samestep.utils.yaml_files import load_yaml
 
 _MOST_PANELS, _PANELS_IN_A_ROW = 12, 3
 _DETAILS = ("cv/fold_", "cv/pooled/")  # of a cross-validation, whose means and deviations are shown
+_NOISE = "Noise here is the choice of the scored examples. Another --seed changes a score besides."
 _LEFT_OUT = ("train/lr_group_", "train/skipped_steps")
 
 
@@ -43,6 +45,7 @@ class Run:
     options: dict[str, Any]
     results: dict[str, Any]
     curves: dict[str, dict[int, float | None]]  # each metric by step
+    jackknives: dict[str, Any]  # by score
 
     @classmethod
     def read(cls, folder: Path) -> "Run":
@@ -59,7 +62,16 @@ class Run:
                 line = json.loads(text)
                 for name in (name for name in line if "/" in name):
                     curves.setdefault(name, {})[line["step"]] = line[name]
-        return cls(str(folder), options, read_json(place / "results.json") or _latest(curves), curves)
+        jackknives = {key: each for path in place.glob(jackknife_file("*")) for key, each in read_json(path).items()}
+        return cls(str(folder), options, read_json(place / "results.json") or _latest(curves), curves, jackknives)
+
+    def estimate(self, score: str) -> Estimate | None:
+        value, low, high = (self.results.get(prefix + score) for prefix in ("", LOW, HIGH))
+        if value is None or low is None or high is None:
+            return None
+        own = self.jackknives.get(score, {})
+        is_of_this_score = (own.get("low"), own.get("high")) == (low, high)
+        return Estimate(value, low, high, *((own["left_out"], own["parts"]) if is_of_this_score else ([], "")))
 
 
 def _latest(curves: dict[str, dict[int, float | None]]) -> dict[str, Any]:
@@ -72,10 +84,33 @@ def _latest(curves: dict[str, dict[int, float | None]]) -> dict[str, Any]:
 def table(runs: list[Run]) -> str:
     options = dict.fromkeys(name for run in runs for name in run.options)
     differing = [name for name in options if any(run.options.get(name) != runs[0].options.get(name) for run in runs)]
-    scores = dict.fromkeys(name for run in runs for name in run.results if not name.startswith(_DETAILS))
+    scores = dict.fromkeys(
+        name for run in runs for name in run.results if not name.startswith((*_DETAILS, LOW, HIGH, CHANCE))
+    )
     rows = [["", *(run.name for run in runs)]]
     rows += [[f"--{name}", *(_cell(run.options.get(name), "") for run in runs)] for name in differing]
     rows += [[name, *(_cell(run.results.get(name), ".4g") for run in runs)] for name in scores]
+    return _aligned(rows)
+
+
+def differences(runs: list[Run]) -> str:
+    """Each later run against the first, for the scores that have intervals."""
+    first, parts = runs[0], []
+    for run in runs[1:]:
+        rows = []
+        for score in (name for name in first.results if not name.startswith(_DETAILS)):
+            if (one := first.estimate(score)) and (other := run.estimate(score)):
+                found = difference(one, other)
+                verdict = "more than noise" if found.is_more_than_noise else "within noise"
+                interval = f"{found.low:+.3g} to {found.high:+.3g}"
+                rows.append([score, f"{found.value:+.3g}", interval, "yes" if found.is_paired else "no", verdict])
+        title = f"{run.name} less {first.name}"
+        header = [title, "difference", "95% interval", "paired", ""]
+        parts.append(_aligned([header, *rows]) if rows else f"{title}: no score has an interval in both runs.")
+    return "\n\n".join([*parts, _NOISE]) if parts else ""
+
+
+def _aligned(rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
@@ -131,7 +166,7 @@ def main(args: Options) -> None:
         raise UserError(f"--out {args.out} must end in .png, .svg or .pdf.")
     runs = [Run.read(folder) for folder in args.runs]
     metrics = chosen_metrics(runs, args.metrics)
-    say(table(runs))
+    say("\n\n".join(filter(None, [table(runs), differences(runs)])))
     if metrics:
         check_replaceable("--out", "compare", [out], args.runs)
         draw(runs, metrics, out)

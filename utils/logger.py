@@ -1,6 +1,7 @@
 """Messages, metrics, images and skipped examples of a run. Only the main process writes or prints."""
 
 import glob
+import io
 import json
 import math
 import os
@@ -92,14 +93,22 @@ class Logger:
 
     def log_image(self, name: str, image: "Image") -> None:
         """Write `pictures/NAME.png`, replacing the last one. TensorBoard keeps them all, by step."""
+        self.track_image(name, image)
+        self.save_image(name, image)
+
+    def save_image(self, name: str, image: "Image") -> None:
         if not self.is_main:
             return
         file = self._spared(f"pictures/{name}.png")
         claim_run_files(self.folder, [each for each in RUN_FILES if fnmatch(file, each)])
         with replacing_run_file(self.folder, file) as temporary:
             image.save(temporary, compress_level=1)
-            if self._board is not None:
-                self._board.add_png(name, temporary.read_bytes(), image.size, self.step)
+
+    def track_image(self, name: str, image: "Image") -> None:
+        """For TensorBoard alone."""
+        if self.is_main and self._board is not None:
+            image.save(file := io.BytesIO(), "PNG", compress_level=1)
+            self._board.add_png(name, file.getvalue(), image.size, self.step)
 
     def log_table(self, name: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         """Write `NAME.csv`, replacing the last one."""

@@ -6,6 +6,7 @@ A task's `evaluate` says what each score was computed from, with the same arrays
     evaluation.uncertainty.add_mean("accuracy", right, groups=subjects, limits=SHARE, chance=1 / classes)
     evaluation.uncertainty.add_statistics(lambda kept: scores(truth[kept], outputs[kept]), subjects, {"auc": SHARE})
 
+Images and tables go through `evaluation.log_image` and `evaluation.report`, so that they describe best/.
 Nothing is computed until a score turns out to be final. The engine then writes the summary, results.json and the
 model card. Outside an evaluation, as for pooled folds, make an `Uncertainty`, add its `numbers("cv/")` to the results
 and print them with `describe_scores`.
@@ -28,6 +29,7 @@ Limits = tuple[float, float]  # the least and the greatest value that a score ca
 SHARE, POSITIVE, UNLIMITED = (0.0, 1.0), (0.0, math.inf), (-math.inf, math.inf)
 # In results.json, each of these goes before a score's key, as in ci95_low/test/accuracy.
 LOW, HIGH, CHANCE = "ci95_low/", "ci95_high/", "chance/"
+BESIDE_A_SCORE = (LOW, HIGH, CHANCE, "overlap/")
 # Beyond so many groups, several are left out together. The standard error is then known to about 5%.
 MOST_PARTS = 200
 
@@ -35,12 +37,17 @@ Floats = NDArray[np.float64]
 Statistics = Callable[[NDArray[np.bool_]], Mapping[str, float]]
 
 
+def jackknife_file(split: str) -> str:
+    """In a run folder: the `Estimate` of each of that split's scores."""
+    return f"{split}_jackknife.json"
+
+
 class Estimate(NamedTuple):
     value: float
     low: float
     high: float
     left_out: list[float]  # the score without each part of the examples
-    parts: str  # equal where the same examples were divided in the same way
+    parts: str  # equal where the same examples were divided in the same way. Empty if they cannot be paired
 
 
 @dataclass
@@ -66,6 +73,36 @@ class Uncertainty:
         self._pending.append(lambda: self._of_mean(name, numbers, counts, owners, limits))
         if chance is not None:
             self.chance[name] = float(chance)
+
+    def add_sampled_mean(
+        self, name: str, mean: float, count: int, values: ArrayLike, weights: ArrayLike | None, limits: Limits
+    ) -> None:
+        """For the `mean` of `count` independent examples, where only some, drawn at random, have known `values`."""
+        numbers = np.asarray(values, float)
+        counts = np.ones(len(numbers)) if weights is None else np.asarray(weights, float)
+        found = self._of_mean(name, numbers, counts, np.arange(len(numbers)), limits).get(name)
+        if found is None or not math.isfinite(mean):
+            return
+        if len(numbers) == count:
+            if math.isclose(found.value, mean, rel_tol=0.03, abs_tol=1e-4):  # or it is no mean of the examples
+                self.add_mean(name, numbers + (mean - found.value) * (limits != SHARE), weights, limits=limits)
+            return
+        if limits == SHARE and np.isin(numbers, (0, 1)).all() and np.ptp(counts) == 0:
+            bounds = wilson(mean, count)
+        else:
+            bounds = _bounds(mean, np.multiply(found.left_out, math.sqrt(len(numbers) / count)), limits, count)
+        self._estimates[name] = Estimate(mean, *bounds, [], "")
+
+    def add_function(self, name: str, of: str, rising: Callable[[float], float]) -> None:
+        """For a score that rises with an earlier one, as the perplexity does with the loss."""
+
+        def estimate() -> dict[str, Estimate]:
+            if (found := self._estimates.get(of)) is None:
+                return {}
+            value, low, high = map(rising, found[:3])
+            return {name: Estimate(value, low, high, list(map(rising, found.left_out)), found.parts)}
+
+        self._pending.append(estimate)
 
     def add_statistics(
         self, compute: Statistics, groups: ArrayLike, limits: Mapping[str, Limits] | None = None, parts: int = 40
@@ -195,6 +232,11 @@ def remark(numbers: Mapping[str, Any], key: str) -> str:
 
 def interval_text(numbers: Mapping[str, Any], key: str) -> str:
     return f"{numbers[LOW + key]:.4g} to {numbers[HIGH + key]:.4g}" if LOW + key in numbers else ""
+
+
+def split_of(key: str) -> str:
+    """`test` for test/loss, and for what goes with a test score, such as ci95_low/test/loss and overlap/test/images."""
+    return key.split("/")[1 if key.startswith(BESIDE_A_SCORE) else 0]
 
 
 def describe_scores(numbers: Mapping[str, Any], prefix: str) -> list[str]:

@@ -44,8 +44,11 @@ def export_model(backend: Backend, folder: Path, step: int, metrics: dict[str, f
                     write_tensors(weights, temporary / WEIGHTS)
                     if rest:
                         torch.save(rest, temporary / EXTRA_STATE)
-                write_model_card(temporary, run, step, metrics or run.last_metrics)
-                (temporary / SCORES).write_text(json.dumps({"step": step, "metrics": json_numbers(metrics)}, indent=1))
+                intervals = run.best_intervals if metrics else run.last_intervals
+                write_model_card(temporary, run, step, metrics or run.last_metrics, intervals)
+                scores = {"step": step, "metrics": json_numbers(metrics)}
+                scores |= {"intervals": intervals} if metrics and intervals else {}
+                (temporary / SCORES).write_text(json.dumps(scores, indent=1))
 
         with failing_together(accelerator, f"save {folder}"):
             try:

@@ -20,6 +20,7 @@ from samestep.utils.files import link_or_copy, read_json
 from samestep.utils.named_sets import name_and_source
 from samestep.utils.options import LoggingOptions, TrainOptions
 from samestep.utils.saved import MODEL_CONFIG
+from samestep.utils.uncertainty import CHANCE, interval_text
 
 _BASES = ("pretrained_weights", "model", "image_model", "text_model")
 # An extended run has had several lengths, and the launcher may set the precision in the option's place.
@@ -32,14 +33,21 @@ _PATH_OPTION = re.compile(r"(^|_)(model|weights|labels|data|root|dir|folder|file
 def describe_origin(args: TrainOptions) -> dict[str, Any]:
     """Kept from the run's start, since its files may move before it resumes."""
     bases = {name: str(value) for name in _BASES if (value := getattr(args, name, None))}
+    # A model that is trained further has its own shape, whatever the options for a new one say.
+    is_continued = "pretrained_weights" in bases or "model" in bases
+    unused = list(getattr(args, "new_model_options", ())) if is_continued else []
+    unused += ["model"] if "pretrained_weights" in bases else []
     data = {"Training": args.train_data, "Validation": args.val_data, "Test": args.test_data}
     return {
-        "bases": {name: _public(value) for name, value in bases.items()},
+        "bases": {name: _public(value) for name, value in bases.items() if name not in unused},
+        "unused": unused,
         "data": {role: [_public_source(word) for word in words] for role, words in data.items() if words},
     }
 
 
-def write_model_card(folder: Path, state: State, step: int, metrics: Mapping[str, float | None]) -> None:
+def write_model_card(
+    folder: Path, state: State, step: int, metrics: Mapping[str, float | None], intervals: Mapping[str, float]
+) -> None:
     origin, task = state.identity["origin"], read_json(folder / MODEL_CONFIG).get("task")
     on_hub = [name.partition("@")[0] for name in origin["bases"].values() if "/" in name]
     header = {"library_name": "samestep", "tags": ["samestep", *filter(None, [task])]}
@@ -53,10 +61,19 @@ def write_model_card(folder: Path, state: State, step: int, metrics: Mapping[str
     start = state.start_metrics if step else {}
     columns = {"before training": start, "this model": metrics} if start else {"this model": metrics}
     rows = [[name, *(_number(column.get(name)) for column in columns.values())] for name in metrics]
-    lines += _table(["metric", *columns], rows) if rows else ["This model was not evaluated."]
+    remarks = {
+        "95% interval": [interval_text(intervals, f"val/{name}") for name in metrics],
+        "chance": [_number(intervals[key]) if (key := f"{CHANCE}val/{name}") in intervals else "" for name in metrics],
+    }
+    remarks = {title: cells for title, cells in remarks.items() if any(cells)}
+    rows = [[*row, *cells] for row, *cells in zip(rows, *remarks.values(), strict=True)]
+    lines += _table(["metric", *columns, *remarks], rows) if rows else ["This model was not evaluated."]
+    if state.overlaps:
+        lines += ["", f"**Scores on this data are too optimistic.** {' '.join(state.overlaps)}"]
 
     options = state.identity["fixed"] | state.identity["reported"]
-    shown = {name: each for name, each in options.items() if each not in (None, []) and name not in _UNSHOWN}
+    unshown = (*_UNSHOWN, *origin.get("unused", ()))
+    shown = {name: each for name, each in options.items() if each not in (None, []) and name not in unshown}
     lines += ["", "## Options", ""]
     lines += _table(["option", "value"], [[name, f"`{_shown(name, value)}`"] for name, value in shown.items()])
 

@@ -26,6 +26,10 @@ class State:
     last_metrics: dict[str, float] = field(default_factory=dict)
     best_step: int = 0  # of the model in best/
     best_metrics: dict[str, float] = field(default_factory=dict)
+    # Intervals and chance levels, as results.json has them.
+    last_intervals: dict[str, float] = field(default_factory=dict)
+    best_intervals: dict[str, float] = field(default_factory=dict)
+    overlaps: list[str] = field(default_factory=list)  # for the model card
     stale_evaluations: int = 0
 
     skipped_steps: int = 0

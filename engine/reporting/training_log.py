@@ -23,6 +23,7 @@ from samestep.utils.errors import UserError
 from samestep.utils.logger import Logger, json_numbers
 from samestep.utils.options import TrainOptions
 from samestep.utils.outputs import RUN_FILES, claim_run_files, write_run_file
+from samestep.utils.overlaps import overlap_numbers
 from samestep.utils.redaction import redacted
 
 
@@ -89,5 +90,6 @@ def write_results(state: State, best: Mapping[str, Any], logger: Logger) -> None
     results = {"step": state.step, **({"best_step": best["step"]} if best else {})}
     results |= {f"val/{name}": value for name, value in best.get("metrics", {}).items()}
     results |= {f"start/{name}": value for name, value in json_numbers(state.start_metrics).items()}
+    results |= best.get("intervals", {}) | overlap_numbers(logger.overlaps, "val")
     path, text = logger.folder / RESULTS, json.dumps(results, indent=1) + "\n"
     on_main(logger.accelerator, lambda: write_run_file(logger.folder, RESULTS, text), f"write {path}")

@@ -100,6 +100,7 @@ def open_run(
 
         sizes = state.micro_batch_size, state.processes
         held_out = [replace(each, args=for_evaluation(each.args, *sizes)) for each in held_out]
+        state.overlaps = [f"{each}." for each in logger.overlaps]
         validation = Validation(args, state, held_out, criterion or Criterion("loss", "min"), logger)
         if checkpoint is None:
             state.best_metrics = {name.removeprefix("val/"): float(score) for name, score in score_to_beat.items()}

@@ -16,6 +16,7 @@ from samestep.engine.checkpoints.state import State
 from samestep.engine.data.order import LoaderSpec
 from samestep.engine.distributed.backends import Backend
 from samestep.engine.distributed.collectives import on_main
+from samestep.engine.findings import Findings, intervals_of, write_findings
 from samestep.engine.protocols import KnowsItsStart, implements
 from samestep.engine.reporting.progress import format_metrics
 from samestep.engine.run.criterion import Criterion
@@ -71,8 +72,19 @@ class Validation:
         wanted = is_last or (regular and state.step >= self.args.start_eval_after)
         return bool(self.sets) and wanted and state.step > state.evaluated_at
 
-    def record(self, backend: Backend, metrics: dict[str, float]) -> None:
-        """Log the scores, and export the model if it is the best so far."""
+    def findings(self, of: ValidationSet, is_last: bool) -> Findings:
+        saved = self.best_scores()
+
+        def may_be_final(metrics: Mapping[str, float]) -> bool:
+            own = of.labelled(metrics)
+            if is_last or self.args.early_stopping_patience or self.criterion.name not in own:
+                return True
+            return saved.get("step") == self.state.step or self.criterion.beats(own, saved.get("metrics", {}))
+
+        return Findings(of.source, f"val/{of.name}/" if of.name else "val/", of.suffix, may_be_final)
+
+    def record(self, backend: Backend, metrics: dict[str, float], findings: list[Findings], is_last: bool) -> None:
+        """Log the scores. If the model is the best so far, export it and write what was found about it."""
         state, logger = self.state, self.logger
         improved = self.criterion.beats(metrics, state.best_metrics)
         state.evaluated_at, state.last_metrics = state.step, metrics
@@ -90,8 +102,15 @@ class Validation:
         # best/ answers for itself: the caller's score to beat is not its score, and it may be from this very step.
         saved = self.best_scores()
         state.best_step = saved.get("step", 0)
-        if self.criterion.beats(metrics, saved.get("metrics", {})):
+        is_best = self.criterion.beats(metrics, saved.get("metrics", {}))
+        describes_best = is_best or saved.get("step") == state.step
+        state.last_intervals = intervals_of(findings) if describes_best or is_last or self.has_stalled else {}
+        if describes_best:
+            state.best_intervals = state.last_intervals
+        if is_best:
             folder = logger.folder
+            # Before the export, which a resumed run does not repeat.
+            on_main(backend.accelerator, lambda: write_findings(findings, logger, "val"), f"write to {folder}")
             on_main(backend.accelerator, lambda: run_folder.keep_best_weights(folder, state.step), f"write to {folder}")
             export_model(backend, self.best, state.step, metrics, state)
             state.best_step = state.step

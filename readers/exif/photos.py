@@ -54,6 +54,7 @@ class Photos:
         self._texts = pa.array((to_text(photo.values, tags) for photo in photos), "large_string", size=len(photos))
         self.image_ids: NDArray[np.int64] = np.array([photo.facts.id for photo in photos], np.int64)
         self.text_ids: NDArray[np.int64] = np.array([content_id(text.encode()) for text in self.texts()], np.int64)
+        self.camera_ids: NDArray[np.int64] = np.array([content_id(each.camera.encode()) for each in photos], np.int64)
         self.fingerprint: str = xxhash.xxh3_128_hexdigest(self.image_ids.tobytes() + self.text_ids.tobytes())
 
     def __len__(self) -> int:

@@ -99,6 +99,11 @@ class Examples:
         return linked_ids(self.named_group_ids, np.arange(len(self)), self.image_ids)
 
     @property
+    def draws(self) -> NDArray[np.int64]:
+        """For an interval: equal for the examples of one group or, without groups, of one image."""
+        return self.group_ids if self.has_groups else self.image_ids
+
+    @property
     def has_groups(self) -> bool:
         return any(self._values(11))
 

@@ -20,6 +20,8 @@ from samestep.utils.errors import UserError
 from samestep.utils.logger import Logger
 from samestep.utils.named_sets import by_split
 
+_CLASS_SAMPLE = 10_000  # of a stream
+
 
 def make_loaders(
     args: Any, splits: Any, model: ContrastiveModel, accelerator: Accelerator, logger: Logger
@@ -44,6 +46,8 @@ def make_loaders(
             )
         else:
             pairs = Pairs(examples, *settings)
+        if name != "train" and examples.kinds == {"label"}:
+            pairs.other_classes = _other_classes(examples, splits.as_read.get("train") or splits.train)
         if groups is not None:
             pairs.group_ids = groups
             pairs.fingerprint += f" {xxhash.xxh3_64_hexdigest(groups.data)}"
@@ -54,6 +58,17 @@ def make_loaders(
     return by_split(
         {name: examples and loader(name, examples) for name, examples in needed(splits, args.test_only).items()}
     )
+
+
+def _other_classes(scored: Examples, train: Any) -> list[str]:
+    """The training data's classes that a scored set lacks. A set that shares none with it is another task."""
+    if isinstance(train, Examples):
+        labels = train.select(train.is_of_kind("label"))
+        known = set(labels.select(np.unique(labels.text_ids, return_index=True)[1]).texts())
+    else:
+        known = {each.text for each in (train.sample(_CLASS_SAMPLE) if train else ()) if each.kind == "label"}
+    own = set(scored.texts())
+    return sorted(known - own) if known & own else []
 
 
 def _usable_negatives(splits: Any, logger: Logger) -> Examples:

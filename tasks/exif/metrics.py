@@ -1,13 +1,12 @@
 """Scores of splice heat maps against true masks. Exact, and lean enough for photos of tens of megapixels."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from math import sqrt
+from math import nan, sqrt
 from statistics import fmean
 
 import numpy as np
 from numpy.typing import NDArray
-from sklearn.metrics import roc_auc_score
 
 Values = NDArray[np.floating]
 Mask = NDArray[np.bool_]
@@ -69,13 +68,23 @@ def same_photo_auc(patches: Values) -> float:
 
     `patches` is unit vectors, [photos, patches, width]. Chance is 0.5, and that is all that a single photo can show.
     """
+    return same_photo_auc_of(patches)(np.ones(len(patches), bool))
+
+
+def same_photo_auc_of(patches: Values) -> Callable[[Mask], float]:
+    """The same for some of the photos, from the same pairs of patches."""
     photos, count = patches.shape[:2]
     if photos < 2 or not np.isfinite(patches).all():
-        return 0.5
-    same = (patches @ patches.transpose(0, 2, 1))[:, *np.triu_indices(count, 1)].ravel()
+        return lambda kept: 0.5
+    same = (patches @ patches.transpose(0, 2, 1))[:, *np.triu_indices(count, 1)]
     shifts = np.unique(np.linspace(1, photos - 1, _OTHER_PHOTOS, dtype=int))
-    other = np.concatenate([(patches * np.roll(patches, shift, 0)).sum(2).ravel() for shift in shifts])
-    return float(roc_auc_score(np.arange(len(same) + len(other)) < len(same), np.concatenate([same, other])))
+    other = np.stack([(patches * np.roll(patches, shift, 0)).sum(2) for shift in shifts])  # [shifts, photos, patches]
+
+    def auc(kept: Mask) -> float:
+        both_kept = np.stack([kept & np.roll(kept, shift) for shift in shifts])
+        return _auroc(np.sort(same[kept], None), np.sort(other[both_kept], None)) if both_kept.any() else nan
+
+    return auc
 
 
 def _sweep(positives: Values, negatives: Values) -> tuple[float, float]:

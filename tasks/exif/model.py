@@ -14,16 +14,17 @@ from torch import Tensor
 from torch.nn import functional
 
 from samestep.engine import Evaluation
-from samestep.tasks.common.dual_encoder.evaluation import RECALLS, embed_split, recalls
+from samestep.tasks.common.dual_encoder.evaluation import RECALLS, Ranking, embed_split
 from samestep.tasks.common.dual_encoder.loss import Tiles
 from samestep.tasks.common.dual_encoder.model import DualEncoder
 from samestep.tasks.common.dual_encoder.objectives import Rows, pairs_info_nce
 from samestep.tasks.common.dual_encoder.saving import save_towers
 from samestep.tasks.common.inference import Picture, batches, decoded, undecoded
 from samestep.tasks.exif import trace_net  # noqa: F401 (registers the small tower with AutoModel)
-from samestep.tasks.exif.metrics import same_photo_auc
+from samestep.tasks.exif.metrics import same_photo_auc, same_photo_auc_of
 from samestep.utils.cores import choose_workers, map_ahead
 from samestep.utils.errors import UserError
+from samestep.utils.uncertainty import SHARE
 
 _AGREEMENT_SCALE = 10.0
 
@@ -77,8 +78,18 @@ class ExifModel(DualEncoder):
         """Each patch is a query and a candidate of its own."""
         rows, loss = embed_split(self, evaluation)
         by_photo = rows["images"].unflatten(0, (-1, evaluation.dataset.count)).cpu().numpy()
+        photos, count = evaluation.dataset.examples, evaluation.dataset.count
+        groups = rows["image_ids"].cpu().numpy()[::count]
+        if getattr(evaluation.args, "hold_out", None) == "cameras":  # the scores then speak of new cameras
+            order = np.argsort(photos.image_ids)
+            groups = photos.camera_ids[order[photos.image_ids[order].searchsorted(groups)]]
         rows["image_ids"] = torch.arange(len(rows["images"]), device=rows["images"].device)
-        return {"loss": loss, "same_photo_auc": same_photo_auc(by_photo), **recalls(**rows)}
+        ranking, uncertainty = Ranking.of(**rows), evaluation.uncertainty
+        auc_of = same_photo_auc_of(by_photo)
+        uncertainty.add_statistics(lambda kept: {"same_photo_auc": auc_of(kept)}, groups, {"same_photo_auc": SHARE})
+        uncertainty.chance["same_photo_auc"] = 0.5
+        ranking.add_intervals(uncertainty, np.repeat(groups, count))
+        return {"loss": loss, "same_photo_auc": same_photo_auc(by_photo), **ranking.recalls()}
 
     def export(self, folder: Path) -> None:
         settings = {"tags": self.tags, "patch_size": self.image_tower.preprocessing.height}

@@ -5,12 +5,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from samestep.engine import Evaluation, dropout_keys
 from samestep.tasks.common.attention import PACKED, sequence_bounds
+from samestep.tasks.common.likelihood import add_token_loss, perplexity
 from samestep.tasks.common.pretrained import save_weights
 from samestep.tasks.mesh.data import IGNORED
 from samestep.tasks.mesh.store import Meshes
@@ -34,10 +36,11 @@ class PackedDecoder(nn.Module):
         """[the packed row's positions, choices]"""
         raise NotImplementedError
 
-    def forward(self, batch: dict[str, Any]) -> dict[str, Tensor]:
+    def forward(self, batch: dict[str, Any], by_position: bool = False) -> dict[str, Tensor]:
         logits = self.logits(batch)
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        return {"loss": functional.cross_entropy(logits, batch["targets"], ignore_index=IGNORED)}
+        reduction = "none" if by_position else "mean"
+        return {"loss": functional.cross_entropy(logits, batch["targets"], ignore_index=IGNORED, reduction=reduction)}
 
     def count(self, batch: dict[str, Any]) -> int:
         return int(batch["token_count"])
@@ -64,18 +67,23 @@ class PackedDecoder(nn.Module):
         with dropout_keys("mesh", positions=positions):
             return self.decoder(inputs_embeds=inputs[None], position_ids=positions, use_cache=False, **bounds)
 
-    def _likelihood(self, evaluation: Evaluation) -> tuple[dict[str, float], float]:
-        """The loss and the perplexity, and then the bits for each face."""
-        nats, tokens, faces = torch.zeros((), device=self.decoder.device), 0, 0
-        for batch in evaluation:
-            loss = self(batch)["loss"]
-            if batch["token_count"]:  # the mean over no targets is NaN
-                nats = nats + loss * batch["token_count"]
-            tokens += batch["token_count"]
-            faces += batch["face_count"]
-        all_nats, all_tokens, all_faces = evaluation.sum([nats, tokens, faces])
-        mean = all_nats / all_tokens
-        return {"loss": mean, "perplexity": math.exp(min(mean, 700))}, all_nats / math.log(2) / max(all_faces, 1)
+    def _likelihood(self, evaluation: Evaluation) -> tuple[dict[str, float], np.ndarray, float]:
+        """The loss and the perplexity, and then each mesh's bits, and the faces of all."""
+        parts, sizes, faces = [], [], 0
+        for batch, _, size in evaluation.micro_batches():
+            if size:
+                parts.append(torch.stack([self(batch, by_position=True)["loss"], batch["targets"] != IGNORED]))
+                sizes.append((batch["lengths"], size))  # after the meshes comes any padding
+                faces += batch["face_count"]
+        records = [
+            mesh.double().sum(1).tolist()
+            for part, (lengths, size) in zip(parts, sizes, strict=True)
+            for mesh in part.cpu().split(lengths, dim=1)[:size]
+        ]
+        nats, tokens = np.array(evaluation.gather(records)).T
+        add_token_loss(evaluation.uncertainty, nats, tokens)
+        mean, (all_faces,) = float(nats.sum() / tokens.sum()), evaluation.sum([faces])
+        return {"loss": mean, "perplexity": perplexity(mean)}, nats / math.log(2), all_faces
 
     def _save(self, folder: Path, **settings: Any) -> None:
         save_weights(self, folder)

@@ -19,6 +19,7 @@ from samestep.tasks.mesh.options import Tokenization
 from samestep.tasks.mesh.tokenization.context import ContextEmbedding
 from samestep.tasks.mesh.tokenization.walks import BOS, EOS, PAD, WALKS
 from samestep.utils.errors import UserError
+from samestep.utils.uncertainty import POSITIVE
 
 SPECIAL_TOKENS = {"bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": PAD}
 
@@ -80,8 +81,10 @@ class MeshModel(PackedDecoder):
         return inputs + self.context(context) if self.context else inputs
 
     def evaluate(self, evaluation: Evaluation) -> dict[str, float]:
-        scores, bits_per_face = self._likelihood(evaluation)
-        scores["bits_per_face"] = bits_per_face
+        scores, bits, all_faces = self._likelihood(evaluation)
+        scores["bits_per_face"] = float(bits.sum()) / max(all_faces, 1)
+        if len(faces := evaluation.dataset.meshes.face_counts) == len(bits):
+            evaluation.uncertainty.add_mean("bits_per_face", bits / faces, faces, limits=POSITIVE)
         if math.isfinite(scores["loss"]):
             scores |= score_samples(self, evaluation, self.prompter is not None, self.training_meshes)
         return scores

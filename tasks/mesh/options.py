@@ -50,6 +50,9 @@ class AugmentationOptions(OptionGroup):
 @dataclass(kw_only=True)
 class DecoderOptions(MeshDataOptions):
     help_groups: ClassVar[dict[str, str]] = {"architecture": "model"}
+    new_model_options: ClassVar[tuple[str, ...]] = (
+        *("architecture", "width", "layers", "heads", "mlp_ratio", "tokenization", "text_queries"),
+    )
 
     architecture: Literal["llama", "opt"] = "llama"
     """llama has rotary positions; opt is MeshXL's. --pretrained_weights brings its own decoder and tokenization."""

@@ -122,13 +122,14 @@ class MaskedAutoencoder(SeriesModel):
             reconstructed, _ = self.reconstruct(window)
             errors = [self.squared_error(each, batch) for each in (reconstructed, window.values)]
             sums.append(torch.stack([*errors, batch["masks"].sum()]))
-            if evaluation.is_main and evaluation.is_last and len(shown) < _SHOWN:
+            if evaluation.is_main and len(shown) < _SHOWN:
                 parts = (batch["values"], self.scaling.undo(reconstructed), batch["masks"])
                 for row, length in enumerate(batch["lengths"][: _SHOWN - len(shown)].tolist()):
                     shown.append([each[row, :, :length].float().cpu().numpy() for each in parts])
         error, plain, count = evaluation.sum(list(torch.stack(sums).sum(0)) if sums else [0.0] * 3)
         if shown:
-            evaluation.log_image("rebuilt", reconstruction_image(shown, self.card.channels))
+            name, channels = f"{evaluation.split}_rebuilt", self.card.channels
+            evaluation.report(lambda: evaluation.logger.log_image(name, reconstruction_image(shown, channels)))
         return {"loss": error / max(count, 1), "interpolation_loss": plain / max(count, 1)}
 
 

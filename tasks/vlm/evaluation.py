@@ -14,6 +14,7 @@ from samestep.engine.toolkit import all_gather_objects, wide_float
 from samestep.readers.image_text.detection.records import Box
 from samestep.readers.image_text.schema.rows import BOXES, Example
 from samestep.tasks.common.inference import batches
+from samestep.tasks.common.likelihood import add_token_loss
 from samestep.tasks.vlm.data.batches import Batch
 from samestep.tasks.vlm.data.datasets import AnswerDataset
 from samestep.tasks.vlm.detection.boxes import Size, parse_boxes, without_locations
@@ -22,6 +23,7 @@ from samestep.tasks.vlm.detection.examples import true_boxes
 from samestep.tasks.vlm.generation.confidence import confident_boxes
 from samestep.tasks.vlm.generation.decoding import Generates, generate_answers
 from samestep.tasks.vlm.metrics.boxes import box_scores
+from samestep.tasks.vlm.metrics.intervals import Draws
 from samestep.tasks.vlm.metrics.json_answers import json_scores
 from samestep.tasks.vlm.metrics.text import score
 from samestep.tasks.vlm.objectives.outputs import VlmObjective
@@ -47,7 +49,7 @@ class Scored(NamedTuple):
 class _Model(Generates, Protocol):
     objective: VlmObjective
 
-    def __call__(self, batch: Batch) -> dict[str, Tensor]: ...
+    def __call__(self, batch: Batch, by_token: bool = False) -> dict[str, Tensor]: ...
 
 
 def evaluate(evaluation: Any, model: _Model) -> dict[str, float]:
@@ -83,10 +85,11 @@ def evaluate(evaluation: Any, model: _Model) -> dict[str, float]:
         ]
 
     rows = answer(range(len(dataset)))
-    scores |= _scores(rows, dataset)
+    scores |= _scores(rows, dataset, Draws(evaluation.uncertainty, dataset.examples.draws[asked]))
     if testing and getattr(args, "shuffled_images", False):
         guesses = answer(other_images(dataset.examples.image_ids, dataset.examples.widths > 0))
-        scores |= {f"shuffled_{name}": value for name, value in _scores(guesses, dataset).items()}
+        shuffled = _scores(guesses, dataset, Draws.unused(len(guesses)))
+        scores |= {f"shuffled_{name}": value for name, value in shuffled.items()}
     if evaluation.is_main:
         evaluation.log_image("answers", _sheet(_spread(rows, _IMAGES_ON_SHEET), dataset))
         if testing:
@@ -99,9 +102,10 @@ def _losses(evaluation: Any, model: _Model) -> tuple[dict[str, float], list[list
     wide = wide_float(evaluation.accelerator.device)
     sums: dict[str, Any] = defaultdict(float)
     counts: dict[str, float] = defaultdict(float)
-    batch_indices = []
+    batch_indices, by_token = [], []
     for batch in evaluation:
-        terms = model(batch)
+        terms = model(batch, by_token=evaluation.args.intervals)
+        by_token += [(_answer_examples(batch), terms["by_token"])] if "by_token" in terms else []
         for name, count in model.objective.count(batch).items():
             sums[name] += terms[name].to(wide) * count
             counts[name] += count
@@ -114,22 +118,45 @@ def _losses(evaluation: Any, model: _Model) -> tuple[dict[str, float], list[list
         counts[name] += count
     means = {name: sums[name] / counts[name] for name in sums if counts[name]}
     losses = {"loss": sum(means.values()) if means else math.nan, **means}
+    if evaluation.args.intervals:
+        _add_loss_interval(evaluation, losses["loss"], by_token)
     return losses | model.objective.scores(losses), batch_indices
+
+
+def _answer_examples(batch: Batch) -> tuple[Tensor, list[int]]:
+    """Each answer token's sequence, and each sequence's example in the data set."""
+    places = batch["answer_positions"]
+    sequences = batch["owners"].flatten()[places] if "owners" in batch else places // batch["input_ids"].shape[1]
+    return sequences, [batch["index"][example] for example, _ in batch["examples"]]
+
+
+def _add_loss_interval(evaluation: Any, loss: float, by_token: list[tuple[tuple[Tensor, list[int]], Tensor]]) -> None:
+    examples = evaluation.dataset.examples
+    sums = np.zeros((2, len(examples)))
+    for (sequences, indices), losses in by_token:
+        owners = np.array(indices)[sequences.cpu().numpy()]
+        np.add.at(sums[0], owners, losses.cpu().double().numpy())
+        np.add.at(sums[1], owners, 1)
+    nats, tokens = np.sum(_gather(evaluation, [sums]), axis=0)
+    if math.isclose(nats.sum(), loss * tokens.sum(), rel_tol=0.01):  # another objective's loss is no mean of these
+        add_token_loss(evaluation.uncertainty, nats, tokens, examples.draws)
 
 
 def _references(row: Scored, dataset: AnswerDataset) -> list[str]:
     return [dataset.encoder.boxes.written(example, row.size).text for example in row.examples]
 
 
-def _scores(rows: list[Scored], dataset: AnswerDataset) -> dict[str, float]:
+def _scores(rows: list[Scored], dataset: AnswerDataset, draws: Draws) -> dict[str, float]:
     scores: dict[str, float] = {}
-    pairs = [(row.boxes, true_boxes(example)) for row in rows for example in row.examples]
-    if found := [(ours, true) for ours, true in pairs if ours is not None and true is not None]:
-        scores |= box_scores(*zip(*found, strict=True))
-    if texts := [row for row in rows if row.examples[0].kind != BOXES]:
-        answers, references = [row.answer for row in texts], [_references(row, dataset) for row in texts]
+    pairs = [(at, row.boxes, true_boxes(example)) for at, row in enumerate(rows) for example in row.examples]
+    if found := [(at, ours, true) for at, ours, true in pairs if ours is not None and true is not None]:
+        places, predicted, wanted = zip(*found, strict=True)
+        scores |= box_scores(predicted, wanted, draws.of(places))
+    if texts := [at for at, row in enumerate(rows) if row.examples[0].kind != BOXES]:
+        answers, references = [rows[at].answer for at in texts], [_references(rows[at], dataset) for at in texts]
         has_boxes = any("<loc" in text for own in references for text in own)
-        scores |= score(answers, references, has_boxes) | json_scores(answers, references)
+        scores |= score(answers, references, has_boxes, draws.of(texts))
+        scores |= json_scores(answers, references, draws.of(texts))
     return scores
 
 

@@ -32,7 +32,7 @@ from samestep.tasks.vlm.generation.confidence import confident_boxes
 from samestep.tasks.vlm.generation.decoding import Sampling, generate_answers, prompt_for
 from samestep.tasks.vlm.objectives.cross_entropy import Head
 from samestep.tasks.vlm.objectives.next_token import NextToken
-from samestep.tasks.vlm.objectives.outputs import AnswerOutputs, VlmObjective
+from samestep.tasks.vlm.objectives.outputs import AnswerOutputs, KnownOutputs, VlmObjective
 from samestep.tasks.vlm.options import SCORES, BoxFormat
 from samestep.utils.errors import UserError
 from samestep.utils.saved import write_model_config
@@ -136,8 +136,12 @@ class VisionLanguageModel(nn.Module):
         """Whether `hidden` takes a batch with sequence packing."""
         return False
 
-    def forward(self, batch: Batch) -> dict[str, Tensor]:
-        return with_total(self.objective.terms(self, batch))
+    def forward(self, batch: Batch, by_token: bool = False) -> dict[str, Tensor]:
+        """`by_token` adds each answer token's own loss, under that name."""
+        if not by_token:
+            return with_total(self.objective.terms(self, batch))
+        once = KnownOutputs(self, batch, self.outputs(batch), self.speedups)
+        return with_total(self.objective.terms(once, batch)) | {"by_token": -once.known.log_probabilities()}
 
     def count(self, batch: Batch) -> Mapping[str, float]:
         return self.objective.count(batch)

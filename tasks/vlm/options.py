@@ -19,6 +19,10 @@ Flips = Literal["none", "horizontal", "both"]
 @dataclass(kw_only=True)
 class VlmModelOptions(OptionGroup):
     help_groups: ClassVar[dict[str, str]] = {"model": "model"}
+    new_model_options: ClassVar[tuple[str, ...]] = (
+        *("image_model", "text_model", "image_grid", "image_layers", "box_pointer"),
+        *("width", "layers", "mlp_ratio", "vocab_size"),
+    )
 
     model: str | None = None
     """A pretrained model (Hub name or folder): PaliGemma 1 or 2, or one with a chat template, such as SmolVLM."""

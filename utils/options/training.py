@@ -180,6 +180,8 @@ class EvaluationOptions(OptionGroup):
     """Whether the lowest or the highest --criterion is best. Default: as the task declares, or as is usual."""
     early_stopping_patience: int | None = option(None, least=1, resume="free")
     """Early stopping: end the run after this many evaluations without a better --criterion."""
+    intervals: bool = option(True, resume="free")
+    """Give final scores their 95% intervals and chance levels. --no_intervals saves the time that this takes."""
     test_only: bool = option(False, resume="once")
     """Evaluate a model without training: --test_ckpt, or else the run folder's best."""
     test_ckpt: str | None = option(None, resume="once")

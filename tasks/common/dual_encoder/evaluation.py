@@ -1,7 +1,9 @@
 """Recall@k in both directions, in bounded memory, and a picture of some queries."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
+from statistics import fmean
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +15,7 @@ from samestep.engine import Evaluation
 from samestep.tasks.common.dual_encoder.model import DualEncoder
 from samestep.tasks.common.speedups import use_speedups
 from samestep.utils.sheets import contact_sheet
+from samestep.utils.uncertainty import MOST_PARTS, SHARE, Uncertainty
 
 CUTOFFS = (1, 5, 10)
 RECALLS = (*(f"{way}_r{k}" for way in ("text_to_image", "image_to_text") for k in CUTOFFS), "mean_recall")
@@ -38,15 +41,22 @@ def first_hits(queries: Tensor, candidates: Tensor, pairs: Tensor, groups: Tenso
     With `groups`, [n], a pair's query is also right for the candidates of all pairs in its group.
     A tie counts against the query, or a model that maps everything to one point would be perfect.
     """
-    return _ranked(queries, candidates, pairs, groups)[0]
+    return ranked(queries, candidates, pairs, groups).ahead
 
 
-def _ranked(queries: Tensor, candidates: Tensor, pairs: Tensor, groups: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Also each query's best wrong candidate, or -1."""
+class Ranked(NamedTuple):
+    """For each query."""
+
+    ahead: Tensor  # wrong candidates before its best right one
+    nearest_wrong: Tensor  # a candidate, or -1
+    chances: Tensor  # [queries, the greatest cutoff]: that a random order has a right one among its first so many
+
+
+def ranked(queries: Tensor, candidates: Tensor, pairs: Tensor, groups: Tensor | None = None) -> Ranked:
     query_of, candidate_of = pairs.cpu().numpy()
     group_of = np.arange(len(query_of)) if groups is None else groups.cpu().numpy()
     right = RightAnswers(len(queries), query_of, candidate_of, group_of)
-    ranks, wrong = [], []
+    ranks, wrong, right_counts = [], [], []
     size = max(1, _BLOCK // len(candidates))
     for start in range(0, len(queries), size):
         with torch.autocast(queries.device.type, enabled=False):
@@ -57,7 +67,10 @@ def _ranked(queries: Tensor, candidates: Tensor, pairs: Tensor, groups: Tensor |
         ahead, nearest = (scores >= best[:, None]).sum(1), scores.max(1)
         ranks.append(torch.where(best.isfinite(), ahead, max(len(candidates), *CUTOFFS)))
         wrong.append(torch.where(nearest.values.isfinite(), nearest.indices, -1))
-    return torch.cat(ranks), torch.cat(wrong)
+        right_counts.append(torch.bincount(rows.cpu(), minlength=len(scores)))
+    left = (len(candidates) - torch.arange(max(CUTOFFS), dtype=torch.float64)).clamp(min=1)
+    misses = (1 - torch.cat(right_counts)[:, None] / left).clamp(min=0).cumprod(1)
+    return Ranked(torch.cat(ranks), torch.cat(wrong), 1 - misses)
 
 
 @dataclass
@@ -67,7 +80,9 @@ class Ranking:
     text_to_image: Tensor
     image_to_text: Tensor
     nearest_wrong: Tensor  # for its text: a row with that image, or -1
+    nearest_wrong_text: Tensor  # for its image: a row with that text, or -1
     image_first: Tensor  # the first row of each distinct image
+    chance: dict[str, float]  # of each recall
 
     @classmethod
     def of(
@@ -75,15 +90,44 @@ class Ranking:
     ) -> "Ranking":
         (image_first, image_of), (text_first, text_of) = distinct_rows(image_ids), distinct_rows(text_ids)
         images, texts = images[image_first], texts[text_first]
-        for_texts, wrong = _ranked(texts, images, torch.stack([text_of, image_of]), group_ids)
-        for_images = first_hits(images, texts, torch.stack([image_of, text_of]), group_ids)
-        wrong_rows = torch.where(wrong < 0, -1, image_first[wrong])
-        return cls(for_texts[text_of], for_images[image_of], wrong_rows[text_of], image_first)
+        for_texts = ranked(texts, images, torch.stack([text_of, image_of]), group_ids)
+        for_images = ranked(images, texts, torch.stack([image_of, text_of]), group_ids)
+        wrong_images = torch.where(for_texts.nearest_wrong < 0, -1, image_first[for_texts.nearest_wrong])
+        wrong_texts = torch.where(for_images.nearest_wrong < 0, -1, text_first[for_images.nearest_wrong])
+        chances = {"text_to_image": for_texts.chances[text_of.cpu()], "image_to_text": for_images.chances}
+        chance = {f"{way}_r{k}": float(chances[way][:, k - 1].mean()) for way in chances for k in CUTOFFS}
+        ranks = for_texts.ahead[text_of], for_images.ahead[image_of]
+        return cls(*ranks, wrong_images[text_of], wrong_texts[image_of], image_first, _with_mean(chance))
 
     def recalls(self) -> dict[str, float]:
-        ranks = {"text_to_image": self.text_to_image, "image_to_text": self.image_to_text[self.image_first]}
-        scores = {f"{way}_r{k}": int((ranks[way] < k).sum()) / len(ranks[way]) for way in ranks for k in CUTOFFS}
-        return scores | {"mean_recall": sum(scores.values()) / len(scores)}
+        return _with_mean({name: int(hits.sum()) / len(hits) for name, (hits, _) in self._hits().items()})
+
+    def add_intervals(
+        self, uncertainty: Uncertainty, groups: np.ndarray, suffix: str = "", names: Collection[str] = RECALLS
+    ) -> None:
+        """Over the queries, with `groups` for each row. The candidates are taken as given."""
+        found = self._hits()
+        for name in (name for name in found if name in names):
+            hits, rows = found[name]
+            uncertainty.add_mean(name + suffix, hits, groups=groups[rows], limits=SHARE, chance=self.chance[name])
+
+        def mean_recall(kept: np.ndarray) -> dict[str, float]:
+            return {f"mean_recall{suffix}": fmean(hits[kept[rows]].mean() for hits, rows in found.values())}
+
+        uncertainty.add_statistics(mean_recall, groups, {f"mean_recall{suffix}": SHARE}, MOST_PARTS)
+        uncertainty.chance[f"mean_recall{suffix}"] = self.chance["mean_recall"]
+
+    def _hits(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+        """For each recall: whether each of its queries is a hit, and their rows."""
+        texts, images, first = (
+            each.cpu().numpy() for each in (self.text_to_image, self.image_to_text, self.image_first)
+        )
+        ranks = {"text_to_image": (texts, np.arange(len(texts))), "image_to_text": (images[first], first)}
+        return {f"{way}_r{k}": (own < k, rows) for way, (own, rows) in ranks.items() for k in CUTOFFS}
+
+
+def _with_mean(recalls: dict[str, float]) -> dict[str, float]:
+    return recalls | {"mean_recall": sum(recalls.values()) / len(recalls)}
 
 
 def recalls(

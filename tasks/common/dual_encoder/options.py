@@ -1,7 +1,7 @@
 """The options that every dual encoder has."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 from samestep.tasks.common.adapters.options import LoraOptions
 from samestep.utils.options import TrainOptions, option
@@ -10,6 +10,11 @@ from samestep.utils.options import TrainOptions, option
 @dataclass
 class DualEncoderOptions(LoraOptions, TrainOptions):
     """Two towers, their heads and the loss."""
+
+    new_model_options: ClassVar[tuple[str, ...]] = (
+        *("image_model", "text_model", "image_pooling", "text_pooling", "max_text_length", "whole_picture"),
+        *("embed_dim", "head", "head_dropout", "text_head_dropout"),
+    )
 
     image_model: str | None = None
     """A transformers vision model (Hub name or folder), or tiny. Default: facebook/dinov2-small."""

@@ -16,6 +16,7 @@ from samestep.tasks.mesh.options import SampleOptions
 from samestep.tasks.mesh.render import mesh_sheet
 from samestep.tasks.mesh.store import Meshes
 from samestep.tasks.mesh.tokenization.grid import Floats, Ints, dequantise, to_grid
+from samestep.utils.uncertainty import SHARE
 
 T = TypeVar("T")
 _SAMPLES_AT_ONCE = 16
@@ -42,6 +43,9 @@ def score_samples(
     scores = quality(drawn, references, args.quality_points, args.seed, evaluation.accelerator.device)
     if training_meshes:
         scores["copy_share"] = copy_share(drawn, training_meshes)
+        evaluation.uncertainty.add_mean(
+            "copy_share", np.arange(scored) < round(scores["copy_share"] * scored), limits=SHARE
+        )
     return scores
 
 

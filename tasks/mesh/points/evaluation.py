@@ -16,6 +16,7 @@ from samestep.tasks.mesh.points.remeshing import Pointer, remesh
 from samestep.tasks.mesh.render import comparison_sheet
 from samestep.tasks.mesh.store import Meshes
 from samestep.tasks.mesh.tokenization.grid import Floats
+from samestep.utils.uncertainty import POSITIVE
 
 # On each surface. With fewer, the gaps between the points would outweigh a good reconstruction's error.
 SCORED_POINTS = 16_384
@@ -44,7 +45,10 @@ def score_reconstructions(model: Pointer, evaluation: Any, training_meshes: Mesh
         evaluation.log_image("samples", comparison_sheet(pairs))
     table = list(from_all_ranks(evaluation, rows).values())
     means = np.mean(table, axis=0).tolist() if table else []
-    return dict(zip(("chamfer", "hausdorff", "nearest_chamfer"), means, strict=False))
+    names = ("chamfer", "hausdorff", "nearest_chamfer")
+    for name, values in zip(names, np.transpose(table), strict=False):
+        evaluation.uncertainty.add_mean(name, values, limits=POSITIVE)
+    return dict(zip(names, means, strict=False))
 
 
 def mesh_distances(mesh: Floats, truth: Floats, points: int = SCORED_POINTS) -> tuple[float, float]:

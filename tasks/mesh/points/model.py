@@ -59,7 +59,7 @@ class PointsModel(PackedDecoder):
         return logits.to(torch.promote_types(logits.dtype, torch.float32)).masked_fill(~allowed, -1e9)
 
     def evaluate(self, evaluation: Evaluation) -> dict[str, float]:
-        scores, _ = self._likelihood(evaluation)
+        scores, _, _ = self._likelihood(evaluation)
         if math.isfinite(scores["loss"]):
             scores |= score_reconstructions(self, evaluation, self.training_meshes)
         return scores

@@ -78,9 +78,11 @@ def _gather(parts: list[torch.Tensor], evaluation: Evaluation) -> Array:
 
 
 def _report(predictions: Predictions, evaluation: Evaluation) -> None:
+    evaluation.report(lambda: _write_report(predictions, evaluation))
+
+
+def _write_report(predictions: Predictions, evaluation: Evaluation) -> None:
     args, logger, split = evaluation.args, evaluation.logger, evaluation.split
-    if not (evaluation.is_main and evaluation.is_last):
-        return
     draw_errors(predictions, logger, split)
     if split.startswith("test"):  # --test_only replaces no score of a run
         report_groups(predictions, logger, f"{split}_only" if args.test_only else split)

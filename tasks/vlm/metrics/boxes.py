@@ -4,12 +4,16 @@ import io
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from importlib.util import find_spec
-from statistics import fmean
 from typing import Any
 
-from samestep.readers.image_text.detection.records import Box
-from samestep.utils.errors import require
+import numpy as np
 
+from samestep.readers.image_text.detection.records import Box
+from samestep.tasks.vlm.metrics.intervals import Draws
+from samestep.utils.errors import require
+from samestep.utils.uncertainty import SHARE
+
+_PARTS = 20  # of the images, for the intervals. Each takes another pass over all boxes
 MAX_BOXES = 100  # of one class in one image, as in COCO
 
 
@@ -36,14 +40,20 @@ def require_pycocotools() -> tuple[Any, Any]:
     return coco.COCO, evaluation.COCOeval
 
 
-def box_scores(predicted: Sequence[Sequence[Box]], true: Sequence[Sequence[Box]]) -> dict[str, float]:
+def box_scores(
+    predicted: Sequence[Sequence[Box]], true: Sequence[Sequence[Box]], draws: Draws | None = None
+) -> dict[str, float]:
     """`iou`, and `average_precision` where pycocotools is installed. Both arguments have a list for each image."""
-    counted = ([box for box in boxes if not box.mark] for boxes in true)
-    ious = [matched_iou(ours, theirs) for ours, theirs in zip(predicted, counted, strict=True) if ours or theirs]
-    return {"iou": fmean(ious or [0.0])} | (average_precision(predicted, true) if find_spec("pycocotools") else {})
+    draws = draws or Draws.unused(len(true))
+    counted = [[box for box in boxes if not box.mark] for boxes in true]
+    boxed = [index for index in range(len(true)) if predicted[index] or counted[index]]
+    scores = draws.of(boxed).mean("iou", [matched_iou(predicted[index], counted[index]) for index in boxed])
+    return scores | (average_precision(predicted, true, draws) if find_spec("pycocotools") else {})
 
 
-def average_precision(predicted: Sequence[Sequence[Box]], true: Sequence[Sequence[Box]]) -> dict[str, float]:
+def average_precision(
+    predicted: Sequence[Sequence[Box]], true: Sequence[Sequence[Box]], draws: Draws | None = None
+) -> dict[str, float]:
     """`map50`, `map`, and `ap50_CLASS` and `ap_CLASS` for each class with a true box.
 
     Edges stay fractions of the image, since IoU does not change with the scale of either axis.
@@ -72,13 +82,24 @@ def average_precision(predicted: Sequence[Sequence[Box]], true: Sequence[Sequenc
         evaluation = coco_evaluation(indexed(true), indexed(predicted), "bbox")
         evaluation.params.areaRng, evaluation.params.maxDets = [[0, 2]], [MAX_BOXES]
         evaluation.evaluate()
-        evaluation.accumulate()
-    precision = evaluation.eval["precision"][..., 0, 0].mean(1)  # [IoU thresholds from 0.5 to 0.95, classes]
-    scores = {"map50": precision[0].mean(), "map": precision.mean()}
-    for name, number in numbers.items():
-        word = classes[name].replace("/", "_")  # in a metric's key, a slash ends the name of a set
-        scores |= {f"ap50_{word}": precision[0, number], f"ap_{word}": precision[:, number].mean()}
-    return {name: float(value) for name, value in scores.items()}
+    matches = evaluation.evalImgs  # [classes x images]
+
+    def of_images(kept: np.ndarray) -> dict[str, float]:
+        evaluation.evalImgs = [each if each and kept[each["image_id"]] else None for each in matches]
+        with redirect_stdout(io.StringIO()):
+            evaluation.accumulate()
+        precision = evaluation.eval["precision"][..., 0, 0].mean(1)  # [IoU thresholds from 0.5 to 0.95, classes]
+        present = precision[0] >= 0  # pycocotools gives -1 for a class without a true box
+        scores = {"map50": precision[0, present].mean(), "map": precision[:, present].mean()} if present.any() else {}
+        for name in (name for name, number in numbers.items() if present[number]):
+            word, own = classes[name].replace("/", "_"), precision[:, numbers[name]]  # a slash would end a set's name
+            scores |= {f"ap50_{word}": own[0], f"ap_{word}": own.mean()}
+        return {name: float(value) for name, value in scores.items()}
+
+    scores = of_images(np.ones(len(true), bool))
+    if draws:
+        draws.uncertainty.add_statistics(of_images, draws.groups, dict.fromkeys(scores, SHARE), _PARTS)
+    return scores
 
 
 def _fields(box: Box) -> dict[str, Any]:

@@ -7,21 +7,25 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import Any
 
+from samestep.tasks.vlm.metrics.intervals import Draws
 from samestep.tasks.vlm.metrics.text import normalised
 
 _MOST_FIELDS = 50  # an object whose keys are data, such as a count for each word, has any number
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
 
 
-def json_scores(answers: Sequence[str], references: Sequence[Sequence[str]]) -> dict[str, float]:
+def json_scores(
+    answers: Sequence[str], references: Sequence[Sequence[str]], draws: Draws | None = None
+) -> dict[str, float]:
     """Over the answers with a JSON object or list among their references. Without any, there are no scores."""
-    valid, equal = [], []
-    right: dict[str, list[bool]] = defaultdict(list)
-    for text, texts in zip(answers, references, strict=True):
+    scored, valid, equal = [], [], []
+    right: dict[str, list[tuple[int, bool]]] = defaultdict(list)  # by field: each answer's number, and its mark
+    for index, (text, texts) in enumerate(zip(answers, references, strict=True)):
         wanted = [value for value in map(_parse, texts) if value is not None]
         if not wanted:
             continue
         answer = _parse(text)
+        scored.append(index)
         valid.append(answer is not None)
         equal.append(answer in wanted)
         given = dict(_fields(answer))
@@ -29,14 +33,20 @@ def json_scores(answers: Sequence[str], references: Sequence[Sequence[str]]) -> 
             {path: path in given and given[path] == value for path, value in _fields(reference)} for reference in wanted
         ]
         for path, is_right in max(marks, key=lambda each: fmean(each.values() or [0])).items():
-            right[re.sub(r"[^\w.-]+", "_", ".".join(path))].append(is_right)
+            right[re.sub(r"[^\w.-]+", "_", ".".join(path))].append((index, is_right))
     if not valid:
         return {}
-    scores = {"json_valid": fmean(valid), "json_match": fmean(equal)}
+    all_draws = draws or Draws.unused(len(answers))
+
+    def share(name: str, marks: list[tuple[int, bool]]) -> dict[str, float]:
+        return all_draws.of([index for index, _ in marks]).mean(name, [mark for _, mark in marks])
+
+    scores = all_draws.of(scored).mean("json_valid", valid) | all_draws.of(scored).mean("json_match", equal)
     if right:
-        scores["json_fields"] = fmean(mark for marks in right.values() for mark in marks)
-    commonest = sorted(right, key=lambda name: -len(right[name]))[:_MOST_FIELDS]
-    return scores | {f"field_{name}": fmean(right[name]) for name in commonest}
+        scores |= share("json_fields", [mark for marks in right.values() for mark in marks])
+    for name in sorted(right, key=lambda name: -len(right[name]))[:_MOST_FIELDS]:
+        scores |= share(f"field_{name}", right[name])
+    return scores
 
 
 def _parse(text: str) -> Any:

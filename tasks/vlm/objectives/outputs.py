@@ -34,6 +34,19 @@ class Predicts(Protocol):
     def outputs(self, batch: Batch) -> AnswerOutputs: ...
 
 
+@dataclass
+class KnownOutputs:
+    """Stands in for a model that has already run `batch`."""
+
+    model: Predicts
+    batch: Batch
+    known: AnswerOutputs
+    speedups: bool
+
+    def outputs(self, batch: Batch) -> AnswerOutputs:
+        return self.known if batch is self.batch else self.model.outputs(batch)
+
+
 class VlmObjective(Objective[Predicts], Protocol):
     def scores(self, losses: Mapping[str, float]) -> dict[str, float]:
         """What an evaluation reports beside the terms' means over its data, `losses`."""
