@@ -98,7 +98,8 @@ class _Scoring:
     def _add_spread(self, means: dict[str, float]) -> None:
         traits = traits_of(self.module)
         kinds = {name: kind for name, kind in self.kinds.items() if name in means}
-        is_plain = not (self.terms or traits.is_sum or traits.has_inner_sums or traits.counted)
+        has_other_weights = len(traits.counted) > 1 or any(each.classes for each in traits.counted.values())
+        is_plain = not (self.terms or traits.is_sum or traits.has_inner_sums or has_other_weights)
         kinds |= {"loss": "count"} if is_plain and "loss" in means else {}
         if kinds and traits.can_be_cut and not implements(self.module, PlansWindow) and (passes := self.passes(2)):
             with suppress(Exception):  # many a model cannot take one example

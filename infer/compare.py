@@ -23,7 +23,7 @@ from samestep.utils.yaml_files import load_yaml
 
 _MOST_PANELS, _PANELS_IN_A_ROW = 12, 3
 _DETAILS = ("cv/fold_", "cv/pooled/")  # of a cross-validation, whose means and deviations are shown
-_NOISE = "Noise here is the choice of the scored examples. Another --seed changes a score besides."
+_NOISE = "Noise here is the choice of the scored examples. Another seed changes a score besides."
 _LEFT_OUT = ("train/lr_group_", "train/skipped_steps")
 
 

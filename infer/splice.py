@@ -27,6 +27,8 @@ class Options(FinderOptions, SpliceSetOptions):
     """A folder of untouched photos, like those to examine. Their scores are saved with the model, as its threshold."""
     false_alarm_rate: float | None = option(None, least=1e-6, most=0.5)
     """The share of untouched photos that may be marked. Default: the calibration's own, or 0.05 for a new one."""
+    always_judge: bool = False
+    """Mark a region even without a calibration, or in a photo unlike the calibration's. No false alarm rate holds."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -59,7 +61,7 @@ def main(args: Options) -> None:
         else saved_calibration(finder, args.model, args.false_alarm_rate)
     )
     if out:
-        examine_all(cases, finder, calibration, out, inputs, __version__)
+        examine_all(cases, finder, calibration, out, inputs, __version__, args.always_judge)
 
 
 if __name__ == "__main__":

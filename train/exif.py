@@ -29,6 +29,7 @@ class Options(ExifOptions):
 def main(args: Options) -> None:
     from samestep.engine import build_optimizer, do_test, do_train, start_run, starting_model
     from samestep.readers.exif.reader import load_photo_splits
+    from samestep.readers.images.files import ImageRef
     from samestep.tasks.common.dual_encoder.building import lr_scales
     from samestep.tasks.exif.building import build_model, saved_settings
     from samestep.tasks.exif.data import make_loaders
@@ -43,9 +44,12 @@ def main(args: Options) -> None:
     data, to_examine = args, "PHOTO..."
     if args.is_demo:
         logger.log_messages("No --train_data, so this is the demo. Its cameras are simulated, not real.")
-        photos, splices = demo_folders()
+        photos, splices, untouched = demo_folders()
         data, to_examine = replace(args, train_data=(str(photos),)), shlex.quote(str(splices))
     splits = load_photo_splits(data, logger, saved_tags)
+
+    held_out = [photo.image for photo in sorted(splits.calibration, key=lambda photo: photo.facts.id)]
+    calibration = list(map(ImageRef.of, sorted(untouched.glob("*.jpg")))) if args.is_demo else held_out
 
     model = build_model(args, source, splits)
     train, val, test = make_loaders(args, splits, model, accelerator, logger)
@@ -54,7 +58,7 @@ def main(args: Options) -> None:
         do_train(args, model, accelerator, optimizer, {"train": train, "test": [val]}, {}, logger)
     do_test(args, model, accelerator, test, logger, load=load, val=val)
     if not args.test_only:
-        calibrate_run(args, splits.calibration, logger)
+        calibrate_run(args, calibration, logger)
 
     if args.is_demo:
         logger.log_messages("These scores are for simulated cameras, and say nothing about real photos.")

@@ -10,8 +10,10 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
+from torch import nn
 
 from samestep.engine.checks.passes import Passes
+from samestep.engine.counting import count_labels
 from samestep.engine.data.order import Position
 from samestep.engine.evaluation import Evaluation
 from samestep.engine.plans import counts_of
@@ -41,7 +43,8 @@ def add_means(evaluation: Evaluation, passes: Passes, means: Mapping[str, float]
             examples = [example for _, example in read]
         sample, ones = replace(passes.sample, examples=examples, size=len(examples)), [1] * len(examples)
         rows += replace(passes, sample=sample).plainly(ones, traits_of(module), measure=_scalars)
-        counts += [float(next(iter(counts_of(module, batch, 1).values()))) for batch in sample.cut(ones).batches]
+        cut = sample.cut(ones)
+        counts += [_count(module, *batches) for batches in zip(cut.batches, cut.on_device, strict=True)]
     for name in (name for name in kinds if all(name in row for row in rows)):
         values, weights = [row[name] for row in rows], counts if kinds[name] == "count" else None
         limits = _limits(name, means[name])
@@ -64,6 +67,12 @@ def add_computed(evaluation: Evaluation, compute: Callable[[Any], Any], labels: 
     evaluation.uncertainty.add_statistics(quietly, range(len(labels)), limits, _PARTS)
     if labels.ndim == 1 and limits.get("accuracy") == SHARE:
         evaluation.uncertainty.chance["accuracy"] = np.unique(labels, return_counts=True)[1].max() / len(labels)
+
+
+def _count(module: nn.Module, on_host: Any, on_device: Any) -> float:
+    if traits_of(module).counted:
+        return float(count_labels(module, on_host, on_device)[0])
+    return float(next(iter(counts_of(module, on_device, 1).values())))
 
 
 def _scalars(outputs: Any) -> dict[str, float]:

@@ -119,14 +119,15 @@ def write_splice_set(
     (folder / "metadata.csv").write_text("\n".join(rows) + "\n", encoding="utf-8")
 
 
-def demo_folders() -> tuple[Path, Path]:
-    """The demo's photos, and splices between other photos from the same simulated cameras."""
+def demo_folders() -> tuple[Path, Path, Path]:
+    """The demo's photos, splices between larger ones from the same cameras, and such larger ones to calibrate on."""
 
     def write(root: Path) -> None:
         simulate_photos(root / "photos", per_camera=30, size=128)
         photos = [np.asarray(Image.open(path)) for path in simulate_photos(root / "sources", 1, size=320, seed=1)]
+        simulate_photos(root / "untouched", 3, size=320, seed=2)
         pairs = list(zip(photos, photos[1:] + photos[:1], strict=True))
         write_splice_set(root / "splices", pairs, np.random.default_rng(0))
 
     root = cached("demo", "simulated cameras", write)
-    return root / "photos", root / "splices"
+    return root / "photos", root / "splices", root / "untouched"

@@ -10,26 +10,24 @@ import sys
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from fractions import Fraction
-from math import ceil, floor
+from math import ceil, floor, inf
 from pathlib import Path
 
 from tqdm import tqdm
 
-from samestep.readers.exif.photos import Photo
 from samestep.readers.exif.splice_sets import Case
 from samestep.readers.images.files import ImageRef
 from samestep.tasks.exif.localization.finder import Finder, Settings, load_finder, sha256
+from samestep.tasks.exif.localization.likeness import Appearance, Likeness
 from samestep.tasks.exif.options import CalibrationOptions, FinderOptions
 from samestep.utils.errors import BadExample, UserError
 from samestep.utils.files import write_if_changed
 from samestep.utils.logger import Logger
-from samestep.utils.saved import find_model
+from samestep.utils.saved import saved_model
 from samestep.utils.terminal import say
 
 _FILE = "calibration.json"
 _HELD_OUT = "held out from training"
-# Scores depend on a photo's size, because the grid of patches does.
-_SIZE_FACTOR = 1.5
 # With ten times the photos that a rate needs, more change the threshold little, and each costs a thousand patches.
 _AMPLE = 10
 
@@ -39,7 +37,7 @@ class Calibration:
     settings: Settings
     false_alarm_rate: float
     scores: tuple[float, ...]  # all are kept, so that any other rate has its threshold too
-    longer_sides: tuple[int, int]  # the least and the greatest
+    likeness: Likeness
     source: str
 
     def __post_init__(self) -> None:
@@ -55,9 +53,6 @@ class Calibration:
         """The lowest false alarm rate at which this score would be marked."""
         return (1 + sum(each >= score for each in self.scores)) / (len(self.scores) + 1)
 
-    def covers(self, longer_side: int) -> bool:
-        return self.longer_sides[0] / _SIZE_FACTOR <= longer_side <= self.longer_sides[1] * _SIZE_FACTOR
-
     def describe(self) -> str:
         return (
             f"on {len(self.scores):,} untouched photos ({self.source}): a score above {self.threshold:.4f} is marked, "
@@ -65,21 +60,23 @@ class Calibration:
         )
 
 
-def calibrate_run(args: CalibrationOptions, photos: Sequence[Photo], logger: Logger) -> None:
-    """Calibrate the model that `samestep splice RUN` uses. One that has a calibration keeps it."""
+def calibrate_run(args: CalibrationOptions, photos: Sequence[ImageRef], logger: Logger) -> None:
+    """Calibrate best/ and model/. One that has a calibration keeps it."""
     if not logger.accelerator.is_main_process:
         return
     rate = args.false_alarm_rate
-    count = max(args.calibration_photos, _AMPLE * _photos_needed(rate))
-    paths = [photo.image for photo in sorted(photos, key=lambda photo: photo.facts.id)[:count]]
+    paths = photos[: max(args.calibration_photos, _AMPLE * _photos_needed(rate))]
+    measured: dict[Settings, Calibration] = {}  # the two are often one model
     try:
         _check_enough(len(paths), rate)
-        finder = load_finder(find_model(logger.folder), FinderOptions(device=str(logger.accelerator.device)))
-        made = find_calibration(finder) or _measure(finder, paths, rate, _HELD_OUT)[0]
-        if made.source == _HELD_OUT:
-            made = replace(made, false_alarm_rate=rate)
-            _save(finder, made)
-        logger.log_messages(f"Calibrated {made.describe()}.")
+        for folder in filter(saved_model, (logger.folder / "best", logger.folder / "model")):
+            finder = load_finder(folder, FinderOptions(device=str(logger.accelerator.device)))
+            made = find_calibration(finder) or measured.get(finder.settings)
+            made = made or _measure(finder, paths, rate, _HELD_OUT)[0]
+            if made.source == _HELD_OUT:
+                made = measured[finder.settings] = replace(made, false_alarm_rate=rate)
+                _save(finder, made)
+            logger.log_messages(f"{folder.name}/: Calibrated {made.describe()}.")
     except UserError as error:
         logger.log_messages(f"Not calibrated: {error} `samestep splice RUN --calibrate FOLDER` does it later.")
 
@@ -115,7 +112,7 @@ def saved_calibration(finder: Finder, name: str, rate: float | None) -> Calibrat
     advice = "Add --calibrate FOLDER, with untouched photos."
     if rate:
         raise UserError(f"{cause}, so --false_alarm_rate cannot be kept. {advice}")
-    say(f"{cause}, so a region is marked in nearly every photo. {advice}", file=sys.stderr)
+    say(f"{cause}, so it gives heat maps and no verdict. {advice}", file=sys.stderr)
     return None
 
 
@@ -132,7 +129,7 @@ def _measure(
 ) -> tuple[Calibration, list[BadExample]]:
     """Score untouched photos. Also returns those that could not be used."""
     _check_enough(len(photos), rate)
-    scores, sides, unusable = {}, [], []
+    scores, appearances, unusable = {}, [], []
     for photo in tqdm(photos, desc="Calibrating", unit=" photos", delay=2, leave=False, disable=None):
         try:
             pixels = finder.read(photo)
@@ -142,9 +139,9 @@ def _measure(
         # A copy is no further evidence, and would make the threshold look better founded than it is.
         if (digest := sha256([pixels])) not in scores:
             scores[digest] = finder.examine(pixels).score
-            sides.append(max(pixels.shape[:2]))
+            appearances.append(Appearance.of(photo, pixels))
     _check_enough(len(scores), rate, " Copies count once." + (f" Left out: {unusable[0]}" if unusable else ""))
-    made = Calibration(finder.settings, rate, tuple(sorted(scores.values())), (min(sides), max(sides)), source)
+    made = Calibration(finder.settings, rate, tuple(sorted(scores.values())), Likeness.of(appearances), source)
     return made, unusable
 
 
@@ -177,7 +174,11 @@ def _read(finder: Finder) -> list[Calibration]:
                 Settings(**each["settings"]),
                 float(each["false_alarm_rate"]),
                 tuple(map(float, each["scores"])),
-                (int(each["longer_sides"][0]), int(each["longer_sides"][1])),
+                Likeness(
+                    (int(each["longer_sides"][0]), int(each["longer_sides"][1])),
+                    float(each.get("coarsest", Likeness.coarsest)),
+                    tuple(each.get("usual_signs", Likeness.usual_signs)),
+                ),
                 each["source"],
             )
             for each in json.loads(path.read_bytes())["calibrations"]
@@ -191,6 +192,8 @@ def _save(finder: Finder, calibration: Calibration) -> None:
     path = _file_of(finder)
     others = [each for each in _read(finder) if each.settings != calibration.settings]
     entries = [asdict(each) for each in (*others, calibration)]
+    for entry in entries:
+        entry |= {name: value for name, value in entry.pop("likeness").items() if value != inf}
     try:
         write_if_changed(path, json.dumps({"calibrations": entries}, indent=1) + "\n")
     except OSError as error:

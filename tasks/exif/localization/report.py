@@ -12,6 +12,7 @@ from PIL import Image
 from samestep.readers.exif.splice_sets import Case, read_mask
 from samestep.tasks.exif.localization.calibration import Calibration, warn
 from samestep.tasks.exif.localization.finder import Finder
+from samestep.tasks.exif.localization.likeness import Appearance
 from samestep.tasks.exif.localization.overlay import overlay
 from samestep.tasks.exif.metrics import PhotoScores, score_photo, summarise
 from samestep.utils.csv_output import csv_text
@@ -19,7 +20,7 @@ from samestep.utils.errors import BadExample, UserError
 from samestep.utils.outputs import check_replaceable, replacing_output, write_output
 from samestep.utils.terminal import say
 
-_COLUMNS = ("photo", "stem", *(each.name for each in fields(PhotoScores)))
+_COLUMNS = ("photo", "stem", *(each.name for each in fields(PhotoScores)), "cannot_judge")
 _LABELS = {
     "p_map": "p-mAP",
     "ciou": "cIoU",
@@ -36,7 +37,13 @@ _SUFFIXES = (".npy", ".mask.png", ".overlay.jpg", ".score.json")
 
 
 def examine_all(
-    cases: list[Case], finder: Finder, calibration: Calibration | None, out: Path, inputs: list[str], version: str
+    cases: list[Case],
+    finder: Finder,
+    calibration: Calibration | None,
+    out: Path,
+    inputs: list[str],
+    version: str,
+    always_judge: bool = False,
 ) -> None:
     """No output may replace one of the `inputs`. samestep's `version` is recorded with each score."""
     stems = _stems(cases)
@@ -44,26 +51,31 @@ def examine_all(
     files = [path for case in cases for path in (case.photo, case.mask) if path]
     check_replaceable("--out", "splice", [out / name for name in names], [*inputs, *files])
 
-    scored, rows, skipped, uncovered = [], [], [], 0
+    scored, rows, skipped, unlike = [], [], [], 0
     try:
         for case, stem in zip(cases, stems, strict=True):
             try:
-                scores, longer_side = _examine(case, finder, calibration, out / stem, version)
+                scores, why_not = _examine(case, finder, calibration, out / stem, version, always_judge)
             except BadExample as bad:
                 if len(cases) == 1:
                     raise
                 warn(bad)
                 skipped.append((bad.file, bad.row, bad.reason))
                 continue
-            verdict = {None: "", True: "  region marked", False: "  nothing found"}[scores.found]
+            verdict = {
+                None: why_not and f"  cannot judge: {why_not}",
+                True: "  region marked",
+                False: "  nothing found",
+            }[scores.found]
             say(f"{scores.score:.4f}  {case.photo}{verdict}", flush=True)
             scored.append(scores)
-            rows.append((str(case.photo), stem, *astuple(scores)))
-            uncovered += bool(calibration and not calibration.covers(longer_side))
+            rows.append((str(case.photo), stem, *astuple(scores), why_not))
+            unlike += bool(why_not)
         metrics = summarise(scored)
         results = {"photos": len(scored), "skipped": len(skipped), **metrics}
         if calibration:
             results |= {"found": sum(bool(each.found) for each in scored), "threshold": calibration.threshold}
+            results["cannot_judge"] = unlike
         write_output("--out", "splice", out / "scores.csv", csv_text(_COLUMNS, rows))
         write_output("--out", "splice", out / "skipped.csv", csv_text(("file", "row", "reason"), skipped))
         write_output("--out", "splice", out / "results.json", json.dumps(results, indent=2) + "\n")
@@ -73,11 +85,10 @@ def examine_all(
         raise UserError(f"{out} cannot be written: {error.strerror}. Check --out.") from None
     if not scored:
         raise UserError(f"None of the {len(cases):,} photos can be used; {out / 'skipped.csv'} says why.")
-    if calibration and uncovered:
-        warn(
-            f"{uncovered:,} of the photos are much larger or smaller than the calibration's, whose longer sides are "
-            f"{calibration.longer_sides[0]:,} to {calibration.longer_sides[1]:,} pixels. The false alarm rate may "
-            "not hold for them: --calibrate on photos of their size."
+    if unlike:
+        say(
+            f"{unlike:,} of the photos cannot be judged, and have only a heat map. For a verdict, use the camera's own "
+            "file, or --calibrate on untouched photos that were treated like these."
         )
     for name, label in _LABELS.items():
         if name in metrics:
@@ -87,9 +98,9 @@ def examine_all(
 
 
 def _examine(
-    case: Case, finder: Finder, calibration: Calibration | None, stem: Path, version: str
-) -> tuple[PhotoScores, int]:
-    """Write a photo's files. Returns its scores and its longer side."""
+    case: Case, finder: Finder, calibration: Calibration | None, stem: Path, version: str, always_judge: bool
+) -> tuple[PhotoScores, str]:
+    """Write a photo's files. Returns its scores and why the calibration cannot judge it, if so."""
     pixels = finder.read(case.photo)
     height, width = pixels.shape[:2]
     truth = read_mask(case, height, width) if case.mask else None
@@ -97,22 +108,34 @@ def _examine(
         warn(f"{case.photo} has no mask, so it counts for detection only.")
     finding = finder.examine(pixels)
     score, heat_map = finding.score, finding.heat_map()
-    found = score > calibration.threshold if calibration else None
-    mask = np.zeros((height, width), bool) if found is False else finding.mask()
+    why_not = (
+        calibration.likeness.why_unlike(Appearance.of(case.photo, pixels)) if calibration and not always_judge else ""
+    )
+    found = score > calibration.threshold if calibration and not why_not else None
+    is_judged = found is not None or always_judge
+    mask = finding.mask() if is_judged and found is not False else np.zeros((height, width), bool)
     # Only the weighted localiser's score is a heat, with a place on the colour bar.
-    on_bar = calibration.threshold if calibration and finder.settings.localiser == "weighted" else None
+    on_bar = calibration.threshold if calibration and is_judged and finder.settings.localiser == "weighted" else None
     with replacing_output("--out", "splice", Path(f"{stem}.npy")) as path:
         np.save(path, heat_map)
     with replacing_output("--out", "splice", Path(f"{stem}.mask.png")) as path:
         Image.fromarray(mask).convert("L").save(path)
     with replacing_output("--out", "splice", Path(f"{stem}.overlay.jpg")) as path:
         overlay(pixels, heat_map, mask, on_bar).save(path, quality=90)
-    record = {"photo": str(case.photo), "score": score, "found": found, "samestep": version}
+    record = {
+        "photo": str(case.photo),
+        "score": score,
+        "found": found,
+        "cannot_judge": why_not or None,
+        "samestep": version,
+    }
     record |= _provenance(case.photo, score, finder, calibration)
     write_output("--out", "splice", Path(f"{stem}.score.json"), json.dumps(record) + "\n")
     del pixels
-    scores = PhotoScores(score, case.spliced) if truth is None else score_photo(score, heat_map, truth, mask)
-    return replace(scores, found=found), max(height, width)
+    scores = PhotoScores(score, case.spliced)
+    if truth is not None:
+        scores = score_photo(score, heat_map, truth, mask if is_judged else None)
+    return replace(scores, found=found), why_not
 
 
 def _provenance(photo: Path, score: float, finder: Finder, calibration: Calibration | None) -> dict[str, Any]:

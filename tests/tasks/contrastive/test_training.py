@@ -146,7 +146,7 @@ def test_a_small_set_is_decoded_once_and_takes_the_steps_of_one_that_does_not_fi
         "1",
     ]
     opened, open_image = [], data.open_image
-    monkeypatch.setattr(data, "open_image", lambda image, side: opened.append(image.name) or open_image(image, side))
+    monkeypatch.setattr(data, "open_image", lambda image, *how: opened.append(image.name) or open_image(image, *how))
     main(["train", "contrastive", *flags, "--checkpoint_dir", str(tmp_path / "kept")])
     assert len(opened) == len(set(opened)) == 30
     monkeypatch.setattr(data, "_REMEMBERED_BYTES", 4000 * (1 + 10 * bool(augment)))

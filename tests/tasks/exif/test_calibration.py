@@ -13,6 +13,7 @@ from samestep.readers.exif.reader import PhotoReader
 from samestep.readers.splits.policy import load
 from samestep.tasks.exif.localization.calibration import Calibration
 from samestep.tasks.exif.localization.finder import Settings
+from samestep.tasks.exif.localization.likeness import Appearance, Likeness
 from samestep.tasks.exif.simulated import simulate_photos
 from samestep.utils.errors import UserError
 from tests.support.commands import refusal
@@ -23,7 +24,7 @@ SETTINGS = Settings("0", "paper", 16, 30, "no")
 
 
 def calibration_of(scores, rate):
-    return Calibration(SETTINGS, rate, tuple(scores), (100, 100), "a test")
+    return Calibration(SETTINGS, rate, tuple(scores), Likeness((100, 100)), "a test")
 
 
 def said(capsys, command):
@@ -64,12 +65,15 @@ def test_too_few_photos_for_a_rate_are_refused_with_a_rate_that_they_allow():
     assert calibration_of(range(18), 0.053).threshold == 17
 
 
-def test_a_model_without_calibration_marks_a_region_and_says_why(old_model, capsys):
+def test_a_model_without_calibration_gives_a_heat_map_and_no_verdict(old_model, capsys):
     photo = "photos/simulated_elm_000.jpg"
     out, err = said(capsys, f"splice run {photo} --strides 3 --out maps")
     found = record("maps/simulated_elm_000")
     assert "not calibrated" in err and out.splitlines()[0] == f"{found['score']:.4f}  {photo}"
-    assert np.asarray(Image.open("maps/simulated_elm_000.mask.png")).any()
+    assert np.load("maps/simulated_elm_000.npy").any()
+    assert not np.asarray(Image.open("maps/simulated_elm_000.mask.png")).any()
+    said(capsys, f"splice run {photo} --strides 3 --always_judge --out guessed")
+    assert np.asarray(Image.open("guessed/simulated_elm_000.mask.png")).any()
     assert (found["found"], found["calibration"], found["model"]) == (None, None, "run/best")
     assert found["sha256"] == hashlib.sha256(Path(photo).read_bytes()).hexdigest()
     assert (found["settings"]["localiser"], found["settings"]["strides"]) == ("paper", 3)
@@ -78,19 +82,43 @@ def test_a_model_without_calibration_marks_a_region_and_says_why(old_model, caps
 
 def test_below_the_threshold_the_mask_is_empty_and_nothing_is_found(old_model, capsys):
     assert "on 24 untouched photos" in said(capsys, "splice run --calibrate photos --strides 3").out
-    out, err = said(capsys, "splice run photos odd.png --strides 3 --out maps")
+    out = said(capsys, "splice run photos odd.png --strides 3 --out maps").out
+    assert out.count("nothing found") == 24 and "odd.png  cannot judge: unlike" in out and "much larger (96" in out
+    assert record("maps/odd")["found"] is None and not np.asarray(Image.open("maps/odd.mask.png")).any()
+    out = said(capsys, "splice run photos odd.png --strides 3 --always_judge --out maps").out
 
     records = {path.stem: record(f"maps/{path.stem}") for path in [*Path("photos").iterdir(), Path("odd.png")]}
     marked = {stem for stem in records if np.asarray(Image.open(f"maps/{stem}.mask.png")).any()}
     assert marked == {stem for stem, each in records.items() if each["found"]} == {"odd"}
     assert out.count("nothing found") == 24 and "odd.png  region marked" in out
-    assert "1 of the photos are much larger or smaller" in err
     odd = records.pop("odd")["calibration"]
     assert (odd["threshold"], odd["p_value"]) == (max(each["score"] for each in records.values()), 1 / 25)
 
     # At 0.2, a new photo is marked in the top 5 of 25 ranks: above the fifth highest of these.
     assert said(capsys, "splice run photos --strides 3 --false_alarm_rate 0.2 --out maps").out.count("region") == 4
     assert "at least 99" in refusal(capsys, "splice run photos --strides 3 --false_alarm_rate 0.01 --out maps")
+
+
+def test_a_resized_or_resaved_photo_is_unlike_a_cameras_own(tmp_path):
+    def appearance(path):
+        return Appearance.of(path, np.asarray(Image.open(path).convert("RGB")))
+
+    own, *others = [path for path in simulate_photos(tmp_path, 3, size=128) if "cedar" in path.name]
+    likeness, photo = Likeness.of(list(map(appearance, others))), Image.open(own)
+    photo.save(tmp_path / "lossless.png")
+    photo.save(tmp_path / "resaved.jpg", quality=92)
+    photo.save(tmp_path / "coarse.jpg", quality=60, exif=photo.getexif())
+    photo.resize((110, 110)).save(tmp_path / "resized.png")
+    photo.crop((0, 0, 64, 64)).save(tmp_path / "small.png")
+    assert not likeness.why_unlike(appearance(own)) and not likeness.why_unlike(appearance(tmp_path / "lossless.png"))
+    reasons = {
+        "resaved.jpg": "saved again",
+        "coarse.jpg": "compressed",
+        "resized.png": "resized",
+        "small.png": "smaller",
+    }
+    for name, reason in reasons.items():
+        assert reason in likeness.why_unlike(appearance(tmp_path / name))
 
 
 def test_a_calibration_holds_only_for_its_own_settings_and_weights(old_model, capsys):
@@ -145,6 +173,7 @@ def test_training_calibrates_its_model_and_keeps_a_users_own_calibration(tmp_pat
     train = "train exif --train_data photos --patch_size 16 --max_steps 1 --val_fraction 0.25 --checkpoint_dir run"
     assert "Not calibrated: --false_alarm_rate 0.05 needs at least 19" in said(capsys, train).out
     assert "Calibrated on 4 untouched photos" in said(capsys, f"{train} --false_alarm_rate 0.2").out
-    assert "at most 0.2 " in said(capsys, "splice run photos/simulated_elm_000.jpg --out maps").err
+    for model in ("run", "run/model"):
+        assert "at most 0.2 " in said(capsys, f"splice {model} photos/simulated_elm_000.jpg --out maps").err
     assert "in place of the one on 4" in said(capsys, "splice run --calibrate photos --false_alarm_rate 0.1").out
     assert "Calibrated on 16 untouched" in said(capsys, f"{train} --false_alarm_rate 0.2").out

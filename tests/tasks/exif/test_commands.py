@@ -96,7 +96,7 @@ def test_patches_are_the_photos_own_pixels_from_one_decode(tmp_path, monkeypatch
     Image.fromarray(pixels).save(tmp_path / "a.png")
     (tmp_path / "a.json").write_text('{"exif": {"Make": "Acme"}}')
     opened, open_image = [], data.open_image
-    monkeypatch.setattr(data, "open_image", lambda image: opened.append(image) or open_image(image))
+    monkeypatch.setattr(data, "open_image", lambda image, white: opened.append(image) or open_image(image))
     found = read_photos(list_photos(str(tmp_path)), PhotoOptions(patch_size=16)).photos
 
     np.random.seed(0)
@@ -187,7 +187,7 @@ def test_a_folder_without_exif_gets_one_message(tmp_path, capsys):
 
 
 def test_the_demo_says_that_its_cameras_are_simulated(photos, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(simulated, "demo_folders", lambda: (photos, tmp_path))
+    monkeypatch.setattr(simulated, "demo_folders", lambda: (photos, tmp_path, tmp_path))
     run("train exif --max_steps 1 --checkpoint_dir", tmp_path)
     assert "cameras are simulated" in capsys.readouterr().out
 
