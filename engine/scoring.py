@@ -101,9 +101,10 @@ class _Scoring:
         has_other_weights = len(traits.counted) > 1 or any(each.classes for each in traits.counted.values())
         is_plain = not (self.terms or traits.is_sum or traits.has_inner_sums or has_other_weights)
         kinds |= {"loss": "count"} if is_plain and "loss" in means else {}
-        if kinds and traits.can_be_cut and not implements(self.module, PlansWindow) and (passes := self.passes(2)):
+        if kinds and traits.can_be_cut and not implements(self.module, PlansWindow):
             with suppress(Exception):  # many a model cannot take one example
-                spread.add_means(self.evaluation, passes, means, kinds)
+                if passes := self.passes(2):
+                    spread.add_means(self.evaluation, passes, means, kinds)
 
     def _label_totals(self) -> Tensor:
         """Those of `count_labels` over all examples, and last the examples. They are the same at every evaluation."""
