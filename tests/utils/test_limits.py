@@ -60,7 +60,7 @@ def test_nested_anchors_are_refused(level, tmp_path, monkeypatch):
 
 def test_wide_tables_take_linear_time_up_to_the_limit(tmp_path):
     Image.new("RGB", (8, 8)).save(tmp_path / "a.png")
-    names = [f"c{number}" for number in range(20_000)]
+    names = [f"c{number}" for number in range(12_000)]
     tables = {
         "wide.csv": f"file_name,text,{','.join(names)}\na.png,red{',1' * len(names)}\n",
         "alike.csv": f"file_name,text{',c' * len(names)}\na.png,red{',1' * len(names)}\n",

@@ -264,7 +264,9 @@ class Columns:
                 raise ValueError(f"it has {name}, and only text and images are read")
             is_file = isinstance(first, str) and is_image_name(first)
             if is_file or plain_name(name) in _NAMES_AN_IMAGE:
-                raise ValueError(f"it names no image; if '{name}' holds its file, add --image_column {name}")
+                raise ValueError(
+                    f"it names no image; if '{name}' holds its file, add --image_column {shlex.quote(name)}"
+                )
 
     def _turns(self, cells: Cells) -> Any:
         """A row's messages, if it has some. Of TRL's prompt and completion, only the completion is learned."""
