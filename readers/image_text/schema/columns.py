@@ -1,6 +1,7 @@
 """A table's columns in their roles, and a row's examples from them."""
 
 import re
+import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
