@@ -41,7 +41,7 @@ from samestep.readers.image_text.streaming.streams import Stream, cached_pieces,
 from samestep.readers.images.checks import ImageFacts, check_image, content_id
 from samestep.readers.images.depth import Levels
 from samestep.readers.images.seen import SeenImages, copies_note
-from samestep.readers.io.leftovers import by_kind
+from samestep.readers.io.leftovers import by_kind, columns_phrase
 from samestep.readers.io.versions import version_of
 from samestep.readers.splits.hold_out import hold_out, hold_out_groups, linked_ids
 from samestep.readers.splits.names import SPLITS
@@ -166,7 +166,7 @@ class ImageTextReader(Reader[Any]):
         return sample.peaks
 
     def review(self, splits: Splits[Any]) -> None:
-        self.unused += [f"the column '{name}'" for name in self._account.unused_columns()]
+        self.unused += columns_phrase(self._account.unused_columns())
         for folder, names, is_data in [] if self.limit else self._account.unused_files():
             listed = by_kind(names)
             self.unused.append(f"in {folder}, {listed}")

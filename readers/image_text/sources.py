@@ -10,7 +10,7 @@ from itertools import groupby
 from pathlib import Path
 
 from samestep.readers.image_text.accounting import IGNORED, annotation_files, nothing_to_read, refusing_guesses
-from samestep.readers.image_text.class_names import is_names_file, with_class_names
+from samestep.readers.image_text.class_names import with_class_names
 from samestep.readers.image_text.detection.coco import is_coco
 from samestep.readers.image_text.detection.files import folder_split
 from samestep.readers.image_text.detection.layouts import box_file_parts, box_folder_parts, reads_boxes
@@ -26,7 +26,6 @@ from samestep.readers.image_text.schema.image_search import IMAGE_FOLDERS
 from samestep.readers.image_text.schema.ratings import PreferenceData
 from samestep.readers.image_text.schema.rows import Part
 from samestep.readers.images.files import IMAGE_SUFFIXES, is_image_name
-from samestep.readers.io.leftovers import is_paperwork
 from samestep.readers.io.paths import expand_braces, list_folder, matching, walk
 from samestep.readers.io.urls import is_url
 from samestep.readers.splits.names import SPLITS, split_in, split_name
@@ -272,7 +271,8 @@ def _caption_tables(
         for name in files
         if name.lower().endswith((*TABLE_ENDINGS, *OTHER_WORKBOOK_SUFFIXES, ".txt")) and name not in columnar
     ]
-    names = [name for name in names if not is_paperwork(name) and not (by_content and is_names_file(folder / name))]
+    names = [name for name in names if not name.startswith("~$")]  # Excel's mark of a workbook that is open
+    names = annotation_files(folder, names) if by_content else names
     search = image_search(folder / "-", options) if by_content and names else None
     beside = {name for name in names if name.rpartition(".")[0] in images}
     # One table may share its name with a picture by chance, as products.csv does with products.png.

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from samestep.readers.images.checks import content_id
+from samestep.readers.io.leftovers import columns_phrase
 from samestep.readers.mesh.files import TooManyFaces
 from samestep.readers.mesh.sources import MeshFile, list_meshes
 from samestep.readers.splits.hold_out import hold_out_groups, linked_ids
@@ -46,7 +47,7 @@ class MeshReader(Reader[Meshes]):
             raise UserError(f"--text_column applies only to tables, not to {path}. Remove it.")
         self.warnings += listing.warnings
         self.notes += listing.notes
-        self.unused += [f"the column '{name}'" for name in listing.unused_columns]
+        self.unused += columns_phrase(list(dict.fromkeys(listing.unused_columns)))
         several = len([*args.train_data, *args.val_data, *args.test_data]) > 1
         files = [replace(file, name=str(file.path)) if several else file for file in listing.files]
         self._group_of |= {file.name: file.group for file in files if file.group}

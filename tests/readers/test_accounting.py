@@ -87,11 +87,11 @@ def test_the_advice_for_a_list_with_several_texts_works():
         ("via.json", {"1": {"regions": [{"shape_attributes": {}}]}}, "VGG's Image Annotator"),
         ("ann/labels.mat", b"MATLAB", r"labels\.mat \(MATLAB's format\)"),
         ("notes.ods", b"PK", r"Save it as \.xlsx or CSV"),
-        ("items.csv", "item,words\n9,x", r"items\.csv has no caption column .* add --folder_classes"),
+        ("license_plates.csv", "item,words\n9,x", r"plates\.csv has no caption column .* add --folder_classes"),
     ],
 )
 def test_folder_names_become_texts_only_if_no_annotation_is_left_unread(name, content, named):
-    folder({f"train/{each}": data for each, data in CLASSES.items()} | {"README.txt": "x", "LICENSE": "x"})
+    folder({f"train/{each}": data for each, data in CLASSES.items()} | {"README.txt": "x", "licenses/a.txt": "x"})
     assert read("data") == [("cat", A), ("dog", B)]
     folder({f"train/{name}" if name.startswith("cat") else name: content})
     with pytest.raises(UserError, match=named):
@@ -168,7 +168,7 @@ def test_inspect_says_no_problems_only_if_nothing_was_left(capsys):
     assert inspected(clean).endswith("No problems.\n")
     assert "Not used: in data, more/2.jpg.\nNothing would stop" in inspected({"more/2.jpg": B})
     assert "warning: data has more images and annotations, which are not read" in inspected({"more/t.xml": "<a/>"})
-    assert "Not used: the column 'colour'; in data" in inspected({"metadata.csv": "file,text,colour\n1.jpg,a mug,red"})
+    assert "Not used: the column colour; in data" in inspected({"metadata.csv": "file,text,colour\n1.jpg,a mug,red"})
 
 
 @pytest.mark.parametrize("order", ["shuffled", "by type", "sorted"])

@@ -28,7 +28,7 @@ def write(path, text):
 
 def image(path, size=SIZE):
     path.parent.mkdir(parents=True, exist_ok=True)
-    Image.new("RGB", size, (ord(path.stem[0]), 0, 0)).save(path)
+    Image.new("RGB", size, (ord(path.stem[0]) * 50 % 256, 0, 0)).save(path)
 
 
 def coco(images, size=SIZE):

@@ -15,6 +15,7 @@ import samestep
 from samestep.cli import main
 from samestep.readers.image_text.schema.chats import text_message
 from samestep.tasks.vlm.data.batches import pack
+from samestep.tasks.vlm.data.datasets import ChatEncoder
 from samestep.tasks.vlm.families.pointer import Mixture
 from samestep.tasks.vlm.generation.confidence import confident_boxes
 from samestep.tasks.vlm.generation.decoding import generate_answers, prompt_for
@@ -221,3 +222,33 @@ def test_what_cannot_work_is_refused_before_the_first_step(folder, tmp_path, cap
     assert "more than the tower's 3" in refusal(capsys, f"{plain} --image_layers 4")
     monkeypatch.setitem(sys.modules, "pycocotools.coco", None)
     assert "pip install pycocotools" in refusal(capsys, " ".join(words(folder, "refused")))
+
+
+def test_boxes_within_a_chat_are_trained_and_asked_in_the_model_s_format(tmp_path, monkeypatch):
+    rows = []
+    for number in range(6):
+        Image.new("RGB", (40, 20), (40 * number, 0, 0)).save(tmp_path / f"{number}.png")
+        row = {"image": f"{number}.png", "question": "What is at <bbox>?", "answer": "A <ref-object>."}
+        rows.append(json.dumps(row | {"objects": {"ref": ["mug"], "bbox": [[4, 5, 30, 10]]}}))
+    (data := tmp_path / "chats.jsonl").write_text("\n".join(rows))
+    asked, encode = set(), ChatEncoder.encode
+    monkeypatch.setattr(
+        ChatEncoder, "encode", lambda self, each, *more: asked.add(each.prompt) or encode(self, each, *more)
+    )
+    more = (
+        "--train_data",
+        data,
+        "--val_data",
+        data,
+        "--test_data",
+        data,
+        "--box_format",
+        "json_1000",
+        "--no_box_pointer",
+        "--box_flips",
+        "none",
+    )
+    run = train(tmp_path, "run", *SHORT, "--max_steps", 1, *more)
+    assert asked == {"What is at [100, 250, 750, 500]?"}
+    main(["caption", str(run), str(data), "--max_new_tokens", "2"])
+    assert len((tmp_path / "chats_answers.jsonl").read_text().splitlines()) == 6
