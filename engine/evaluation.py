@@ -18,7 +18,7 @@ from samestep.engine.data.workers import asked_workers
 from samestep.engine.distributed.backends import is_sharded
 from samestep.engine.distributed.collectives import all_gather_objects, all_reduce, failing_together, wide_float
 from samestep.engine.distributed.on_demand import is_on_demand, wait_for_all_ranks
-from samestep.engine.distributed.stopping import unless_stopped
+from samestep.engine.distributed.stopping import Interrupted, unless_stopped
 from samestep.engine.findings import Findings
 from samestep.engine.modules import evaluation_mode
 from samestep.engine.protocols import is_verified
@@ -142,7 +142,9 @@ class Evaluation:
         """For reading examples outside the loader, on all processes. An outage or a signal on one stops them all."""
         self.wait()
         with failing_together(self.accelerator, "read the data"):
-            if isinstance(result := self._failure or unless_stopped(read), Failure):
+            if self._failure:
+                raise self._failure
+            if isinstance(result := unless_stopped(read), Interrupted):
                 raise result
         return result
 

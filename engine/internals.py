@@ -176,12 +176,12 @@ def as_main_process() -> Iterator[None]:
 
 def start_workers(loader: Any) -> tuple[Any, list[BaseProcess]]:
     """The loader's iterator and its workers. torch would report a worker's death by raising anywhere."""
-    watch = signal_handling._set_worker_pids
-    signal_handling._set_worker_pids = lambda *_: None
+    handling: Any = signal_handling
+    watch, handling._set_worker_pids = handling._set_worker_pids, lambda *_: None
     try:
         iterator = iter(loader)
     finally:
-        signal_handling._set_worker_pids = watch
+        handling._set_worker_pids = watch
     iterator._worker_pids_set = False
     if pinning := getattr(iterator, "_pin_memory_thread", None):
         pinning._invoke_excepthook = lambda thread: None  # It ends at a dead worker's half-written message.

@@ -46,10 +46,10 @@ def patiently(
     action: Callable[[], T], what: object = "The data", passing: tuple[type[Exception], ...] = (OSError,)
 ) -> T:
     """Tries `action` again while it raises `Unavailable` or one of the `passing` errors."""
-    start = time.monotonic()
+    start, passing = time.monotonic(), (Unavailable, *passing)
     try:
         return action()  # outside tenacity, which would take longer than reading a small example
-    except (Unavailable, *passing) as error:
+    except passing as error:
         failure = _described(error, what)
     return _again(action, what, passing, failure, start)
 
@@ -70,7 +70,7 @@ def _again(
         _say_why(failure, patience - left(), patience)
         try:
             return action()
-        except (Unavailable, *passing) as error:
+        except passing as error:
             failure = _described(error, what)
         raise failure
 

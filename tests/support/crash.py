@@ -145,8 +145,10 @@ def _away(folder: Path) -> Iterator[None]:
     try:
         yield
     finally:
-        shutil.rmtree(folder, ignore_errors=True)  # The run may have made a new, empty cache there.
-        away.rename(folder)
+        while away.exists():  # The run may make a new, empty cache in its place.
+            shutil.rmtree(folder, ignore_errors=True)
+            with suppress(OSError):
+                away.rename(folder)
 
 
 def _kill_a_worker(rank: psutil.Process, chance: random.Random) -> None:

@@ -112,6 +112,7 @@ class Stream:
         """The records of each of these pieces. A plain shard is indexed when a process first comes to it."""
         pieces = [self.pieces[number] for number in numbers]
         indices = cache_parts([piece.part for piece in pieces if isinstance(piece, IndexedShard)], self.options)
+        records: Iterator[Record]
         for piece in pieces:
             if isinstance(piece, IndexedShard):
                 records = indexed_rows(next(indices).path, piece, self.held_out)
