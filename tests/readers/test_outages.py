@@ -4,13 +4,16 @@ import errno
 import gzip
 import json
 import tarfile
+import threading
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from samestep.readers.image_text.formats import hub
 from samestep.readers.images import checks
 from samestep.readers.images.files import ImageRef
+from samestep.readers.io import stalls
 from samestep.readers.series.signal.recording import Signal
 from samestep.utils import outages
 from samestep.utils.errors import BadExample, Truncated, UserError
@@ -161,3 +164,13 @@ def test_a_table_that_is_cut_short_stops_the_run(tmp_path, name):
     write(tmp_path / name, whole[:-14])
     with pytest.raises(Truncated, match=f"{name} is cut off"):
         load(tmp_path)
+
+
+def test_a_hub_stream_that_stalls_is_given_up(monkeypatch):
+    over = threading.Event()
+    monkeypatch.setattr(stalls, "_LEAST_SECONDS", 0.05)
+    monkeypatch.setattr(hub, "_ROW_GROUP", 0)
+    monkeypatch.setattr(hub, "_SIGN_OF_LIFE", 1 << 60)
+    with pytest.raises(Outage, match=r"me/photos .*the server does not answer"):
+        list(outages.patient_items(lambda: hub._records(iter(over.wait, True), "me/photos")))
+    over.set()

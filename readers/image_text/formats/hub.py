@@ -9,16 +9,19 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+import psutil
 import pyarrow as pa
 
 from samestep.readers.image_text.formats.arrow_files import arrow_part, schema_columns
 from samestep.readers.image_text.options import SourceOptions
 from samestep.readers.image_text.schema.rows import Notes, Part, Row
+from samestep.readers.io.stalls import unless_stalled
 from samestep.readers.io.urls import NotFound, read_whole
 from samestep.readers.splits.names import split_in
 from samestep.utils.errors import UserError
 from samestep.utils.outages import Unavailable, patient_items
 
+_RECORDS_AT_ONCE, _ROW_GROUP, _SIGN_OF_LIFE = 32, 100 << 20, 4 << 20  # the last two in bytes
 # After hf://, a slash ends the revision and starts a path, as HfFileSystem reads it.
 _REVISION = r"refs/(?:convert|pr)/\w+|(?(url)[\w.%-]+|[\w.%/-]+)"
 HUB_NAME = re.compile(
@@ -81,10 +84,17 @@ def _shard_rows(dataset: Any, index: int, name: str, file: str, options: SourceO
 
 
 def _records(shard: Any, file: str) -> Iterator[dict[str, Any]]:
+    """`datasets` would retry a stalled server for minutes. It shows no progress, so all traffic counts as that."""
+    records = iter(shard)
+
+    def received() -> int:
+        return int(psutil.net_io_counters().bytes_recv // _SIGN_OF_LIFE)
+
     try:
-        yield from shard
+        while some := unless_stalled(lambda: list(islice(records, _RECORDS_AT_ONCE)), _ROW_GROUP, received):
+            yield from some
     except Exception as error:
-        raise Unavailable(file, " ".join(str(error).split())[:400]) from None
+        raise Unavailable(file, " ".join(str(error).split())[:400] or "the server does not answer") from None
 
 
 def _own_file(path: str, name: str) -> bytes | None:
