@@ -24,7 +24,7 @@ from samestep.engine.evaluation import Evaluation
 from samestep.engine.plans import counts_of
 from samestep.engine.protocols import Evaluates, PlansWindow, implements, losses_of, scalars_of
 from samestep.engine.traits import set_traits, traits_of
-from samestep.utils.errors import UserError
+from samestep.utils.errors import RunError, UserError
 
 ComputeMetrics = Callable[..., Mapping[str, float]]
 _PADDING = -100
@@ -102,9 +102,17 @@ class _Scoring:
         is_plain = not (self.terms or traits.is_sum or traits.has_inner_sums or has_other_weights)
         kinds |= {"loss": "count"} if is_plain and "loss" in means else {}
         if kinds and traits.can_be_cut and not implements(self.module, PlansWindow):
-            with suppress(Exception):  # many a model cannot take one example
-                if passes := self.passes(2):
-                    spread.add_means(self.evaluation, passes, means, kinds)
+            self.evaluation.read_together(partial(self._run_singly, means, kinds))
+
+    def _run_singly(self, means: dict[str, float], kinds: dict[str, str]) -> None:
+        evaluation = self.evaluation
+        try:
+            if passes := self.passes(2):
+                spread.add_means(evaluation.uncertainty, evaluation.source, passes, means, kinds)
+        except RunError:
+            raise
+        except Exception:  # many a model cannot take one example
+            return
 
     def _label_totals(self) -> Tensor:
         """Those of `count_labels` over all examples, and last the examples. They are the same at every evaluation."""
@@ -186,7 +194,7 @@ class _Scoring:
         found = compute(slice(None))
         if not isinstance(found, Mapping):
             raise UserError(f'compute_metrics must return a dict, such as {{"f1": 0.9}}, not a {type(found).__name__}.')
-        spread.add_computed(self.evaluation, compute, both.label_ids, found)
+        spread.add_computed(self.evaluation.uncertainty, compute, both.label_ids, found)
         return dict(found)
 
 

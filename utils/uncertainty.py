@@ -152,7 +152,8 @@ class Uncertainty:
         group_of, count = _numbered(groups)
         if count < 2:
             return {}
-        part_of, found = group_of % parts, {}
+        part_of = group_of % parts
+        found: dict[str, Estimate] = {}
         without = [compute(part_of != part) for part in range(min(parts, count))]
         for name, value in compute(np.ones(len(groups), bool)).items():
             left_out = np.array([each.get(name, math.nan) for each in without], float)

@@ -14,25 +14,26 @@ from torch import nn
 
 from samestep.engine.checks.passes import Passes
 from samestep.engine.counting import count_labels
-from samestep.engine.data.order import Position
-from samestep.engine.evaluation import Evaluation
+from samestep.engine.data.order import LoaderSpec, Position
 from samestep.engine.plans import counts_of
 from samestep.engine.protocols import scalars_of
 from samestep.engine.randomness.seeding import borrowed_globals
 from samestep.engine.traits import traits_of
-from samestep.utils.uncertainty import SHARE, UNLIMITED, Limits
+from samestep.utils.uncertainty import SHARE, UNLIMITED, Limits, Uncertainty
 
 _MOST_EXAMPLES, _AT_ONCE = 256, 32
 _PARTS = 20  # so many times more is compute_metrics called
 _SHARES = re.compile(r"(?i)(^|[_/])(acc|accuracy|top\d+|f1|precision|recall|auc|auroc|iou|dice|match)($|[_/])")
 
 
-def add_means(evaluation: Evaluation, passes: Passes, means: Mapping[str, float], kinds: Mapping[str, str]) -> None:
+def add_means(
+    uncertainty: Uncertainty, source: LoaderSpec, passes: Passes, means: Mapping[str, float], kinds: Mapping[str, str]
+) -> None:
     """`kinds` says what each of the `means` is one over: "examples", or "count" for what the loss counts."""
-    source, module = evaluation.source, passes.randomness.module
+    module = passes.randomness.module
     if source.is_stream or source.makes_batches or source.items_are_batches:
         return  # no example can be drawn from all of the data by itself
-    steps = source.steps(evaluation.args.seed, 4096, Position(), training=False)
+    steps = source.steps(passes.sample.reader.seed, 4096, Position(), training=False)
     items = [item for step in islice(steps, len(source.dataset) // 4096 + 1) for item in step.items]
     drawn = np.sort(np.random.default_rng(0).permutation(len(items))[:_MOST_EXAMPLES])
     rows: list[dict[str, float]] = []
@@ -48,10 +49,10 @@ def add_means(evaluation: Evaluation, passes: Passes, means: Mapping[str, float]
     for name in (name for name in kinds if all(name in row for row in rows)):
         values, weights = [row[name] for row in rows], counts if kinds[name] == "count" else None
         limits = _limits(name, means[name])
-        evaluation.uncertainty.add_sampled_mean(name, means[name], len(items), values, weights, limits)
+        uncertainty.add_sampled_mean(name, means[name], len(items), values, weights, limits)
 
 
-def add_computed(evaluation: Evaluation, compute: Callable[[Any], Any], labels: np.ndarray, found: Any) -> None:
+def add_computed(uncertainty: Uncertainty, compute: Callable[[Any], Any], labels: np.ndarray, found: Any) -> None:
     """`compute` gives the metrics of the examples in a mask, and `found` are those of all."""
 
     def quietly(kept: np.ndarray) -> Mapping[str, float]:
@@ -64,9 +65,9 @@ def add_computed(evaluation: Evaluation, compute: Callable[[Any], Any], labels: 
             return {}
 
     limits = {name: _limits(name, value) for name, value in found.items()}
-    evaluation.uncertainty.add_statistics(quietly, range(len(labels)), limits, _PARTS)
+    uncertainty.add_statistics(quietly, range(len(labels)), limits, _PARTS)
     if labels.ndim == 1 and limits.get("accuracy") == SHARE:
-        evaluation.uncertainty.chance["accuracy"] = np.unique(labels, return_counts=True)[1].max() / len(labels)
+        uncertainty.chance["accuracy"] = np.unique(labels, return_counts=True)[1].max() / len(labels)
 
 
 def _count(module: nn.Module, on_host: Any, on_device: Any) -> float:

@@ -59,7 +59,8 @@ def find_copies(
 
     chunks = np.array_split(pairs, -(-len(pairs) // _PAIRS_IN_A_CHUNK))
     jobs = ((xxhash.xxh3_128_hexdigest(ids[some].tobytes()), partial(compare, some)) for some in chunks)
-    return pairs[np.concatenate([np.load(folder / "copies.npy") for folder in cached_each("copies", jobs)])]
+    are_copies = np.concatenate([np.load(folder / "copies.npy") for folder in cached_each("copies", jobs)])
+    return np.asarray(pairs[are_copies])
 
 
 def _similar(looks: NDArray[np.uint8], scored_from: int) -> Pairs:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, cast
 
 from accelerate import Accelerator, DistributedType
 from PIL.Image import Image
@@ -11,6 +11,7 @@ from torch import Tensor
 from samestep.engine import make_loader
 from samestep.engine.toolkit import place
 from samestep.readers.image_text.examples import Examples
+from samestep.readers.image_text.reader import ImageTextReader
 from samestep.readers.image_text.schema.rows import BOXES
 from samestep.readers.image_text.streaming.streams import Stream
 from samestep.readers.splits.names import split_word
@@ -48,7 +49,8 @@ def make_loaders(
     is_new = "train" in wanted and resumed_model(args) is None
     if is_new:
         model.prompting.causal_turns = True
-    model.prompting.white = choose_white(args, model.prompting.white, splits.reader.brightest(splits.train), logger)
+    peaks = cast(ImageTextReader, splits.reader).brightest(splits.train)
+    model.prompting.white = choose_white(args, model.prompting.white, peaks, logger)
     systems = _choose_systems(args, wanted, model, logger, is_new)
     _check_boxes(model, args, wanted, logger)
     datasets: dict[str, AnswerDataset | AnswerStream] = {}
