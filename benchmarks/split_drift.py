@@ -193,7 +193,8 @@ def first_gradient(name: str, micro: int, dropout: float) -> Any:
         raise _FirstStep
 
     register_optimizer_step_pre_hook(take)
-    sys.stdout = sys.stderr = Path(os.devnull).open("w")  # noqa: SIM115 (until the process ends)
+    for stream in (sys.stdout, sys.stderr):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
     with tempfile.TemporaryDirectory() as folder, suppress(_FirstStep):
         SIDES[name](Path(folder), micro, dropout)
     return found[0]

@@ -62,7 +62,7 @@ class StandIns:
         spaces += [getattr(kind.forward, "__globals__", {}) for kind in kinds]
         by_identity = {id(original): replacement for original, replacement in replacements.items()}
         self.entries = [
-            (space, name, value, by_identity[id(value)])
+            (space, name, by_identity[id(value)])
             for space in {id(space): space for space in spaces}.values()
             for name, value in space.items()
             if id(value) in by_identity
@@ -70,10 +70,11 @@ class StandIns:
 
     @contextmanager
     def in_place(self) -> Iterator[None]:
-        for space, name, _, replacement in self.entries:
+        before = [space[name] for space, name, _ in self.entries]
+        for space, name, replacement in self.entries:
             space[name] = replacement
         try:
             yield
         finally:
-            for space, name, original, _ in self.entries:
-                space[name] = original
+            for (space, name, _), value in zip(self.entries, before, strict=True):
+                space[name] = value

@@ -98,7 +98,8 @@ def count_labels(module: nn.Module, batch: Any, on_device: Any) -> list[float]:
     counted, computed = traits_of(module).counted, {}
 
     def note(call: LossCall) -> Tensor:
-        computed[call.name] = call.arguments["target"]
+        target = call.arguments["target"]
+        computed[call.name] = target[target != call.arguments["ignore_index"]]  # which may differ between batches
         return call.run()
 
     if any(labels.path is None for labels in counted.values()):
@@ -107,12 +108,15 @@ def count_labels(module: nn.Module, batch: Any, on_device: Any) -> list[float]:
         torch.clear_autocast_cache()  # weights that were cast without a graph would get no gradient
     counts: list[float] = []
     for name, labels in counted.items():
-        found = computed.get(name, torch.zeros(0).long()) if labels.path is None else labels_in(batch, labels)
-        is_counted = found != labels.ignore_index
-        if labels.classes:
-            counts += found[is_counted].long().bincount(minlength=labels.classes)[: labels.classes].tolist()
+        if labels.path is None:
+            found = computed.get(name, torch.zeros(0))
         else:
-            counts.append(int(is_counted.sum()))
+            found = labels_in(batch, labels)
+            found = found[found != labels.ignore_index]
+        if labels.classes:
+            counts += found.long().bincount(minlength=labels.classes)[: labels.classes].tolist()
+        else:
+            counts.append(found.numel())
     return counts
 
 

@@ -25,6 +25,7 @@ from samestep.engine.protocols import is_verified
 from samestep.engine.randomness.generators import seed_held
 from samestep.engine.randomness.seeding import borrowed_globals, seed_globals
 from samestep.engine.randomness.step import StepRandomness
+from samestep.engine.traits import traits_of
 from samestep.utils.errors import BadExample, RunError, UserError
 from samestep.utils.logger import Logger
 from samestep.utils.options import TrainOptions
@@ -56,6 +57,9 @@ class Evaluation:
     _skipped: list[BadExample] = field(default_factory=list)
     _in_lockstep: bool = False  # whether each micro-batch takes collectives
     _failure: Failure | None = None  # of this process's loading. The others learn of it at the next collective
+
+    def __post_init__(self) -> None:
+        self.source.use_for(self.split)
 
     @property
     def dataset(self) -> Any:
@@ -105,6 +109,7 @@ class Evaluation:
         """`score` makes the metrics by iterating over this. The noise that a model draws is the same every time."""
         device = self.accelerator.device
         self._in_lockstep = is_sharded(module) or is_on_demand()
+        self.source.keys_collate = traits_of(module).keys_collate
         with ExitStack() as stack:
             for context in (
                 evaluation_mode(module),

@@ -29,6 +29,7 @@ class Traits:
     copies: int = 1  # the model stacks so many tensors of examples, as torch.cat([chosen, rejected]) does
     shared_draws: list[str] = field(default_factory=list)  # places in the code that draw once for the whole batch
     shares_host_draws: bool = False  # so does the model from Python's or NumPy's generator
+    keys_collate: bool = False  # the collate function draws random numbers for each example
     mixes: str = ""  # why the step depends on the micro-batches, which are then kept as the user made them
     miscounts: str = ""  # the message for a loss that cannot be cut, since its count is unknown
     not_means: list[str] = field(default_factory=list)  # scalars that it returns, and that cannot be averaged

@@ -77,6 +77,10 @@ def read_state(checkpoint: Path) -> State:
     state.identity["newer options"] = newer_options(state.migrated_options, checkpoint)
     for kind in ("fixed", "reported"):
         state.identity[kind] = migrate_options(state.identity[kind], checkpoint)
+    if not state.migrated_options.get("train_data"):  # of a user's own `args`, these were stored as their defaults
+        state.identity.pop("pretrained weights", None)
+        for name in ("optimizer", "pretrained_weights"):
+            state.identity["fixed"].pop(name, None)
     if _format_of(checkpoint) == 1:
         state.sound_step = state.step - state.skipped_in_a_row - bool(state.skipped_in_a_row)
         state.best_step = _step_with_best_metrics(checkpoint.parent.parent / "metrics.jsonl", state)

@@ -23,7 +23,7 @@ def examine(passes: Passes) -> Traits:
     module, noise = passes.randomness.module, passes.randomness.noise
     assert noise is not None
     noise.seen = {}
-    base = Traits(is_checked=True, has_count=implements(module, CountsUnits))
+    base = Traits(is_checked=True, has_count=implements(module, CountsUnits), keys_collate=passes.sample.keys_collate)
     observer, whole = passes.observe(base)
     draws, tolerance = unkeyed_draws(), _tolerance(passes, observer)
     base = replace(base, shares_host_draws="the model" in dropout.unkeyed)

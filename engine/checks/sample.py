@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,10 +19,12 @@ from samestep.engine.data.transfer import to_device
 from samestep.engine.digests import tensors_digest
 from samestep.engine.memory.no_trace import Attributes
 from samestep.engine.randomness.generators import seed_held
+from samestep.engine.randomness.noise import keyed_collation
 from samestep.engine.randomness.seeding import borrowed_globals, seed_globals
 from samestep.utils.outages import Outage, patiently
 
 _CANDIDATES, _SPAN = 24, 4096  # so many examples are read, from among the first so many
+_ATTEMPTS = 6
 Path = list[str | int]
 
 
@@ -41,7 +43,8 @@ class Sample:
     examples: list[Any]
     device: torch.device
     size: int
-    collate_is_random: bool = False
+    collate_is_random: bool = False  # in a way that cannot be keyed by example
+    keys_collate: bool = False
 
     @classmethod
     def of(cls, source: LoaderSpec, seed: int, most: int, device: torch.device) -> "Sample":
@@ -57,9 +60,14 @@ class Sample:
             sample.examples = [
                 examples[at] for at in np.linspace(0, len(examples) - 1, sample.size).round().astype(int)
             ]
-            digests = {_digest(sample.collated(sample.examples, attempt)) for attempt in range(3)}
-            sample.collate_is_random = len(digests) > 1
+            if sample._varies():
+                sample.keys_collate = True
+                sample.collate_is_random = sample._varies()
+                sample.keys_collate = not sample.collate_is_random
         return sample
+
+    def _varies(self) -> bool:
+        return len({_digest(self.collated(self.examples, attempt)) for attempt in range(_ATTEMPTS)}) > 1
 
     def cut(self, sizes: Sequence[int]) -> StepBatch:
         """Made anew at each call, since a model may change its batch."""
@@ -69,16 +77,19 @@ class Sample:
                 whole = self.collated(self.examples)
                 batches = [_rows(whole, rows, examples_in(whole)) for rows in ranges]
             else:
-                batches = [self.collated(self.examples[rows]) for rows in ranges]
+                batches = [self.collated(self.examples[rows], first=rows.start) for rows in ranges]
         numbers = [list(range(rows.start, rows.stop)) for rows in ranges]
         on_device = to_device(batches, self.device)
         return StepBatch(0, Position(), sum(sizes), batches, numbers, keys=numbers, on_device=on_device)
 
-    def collated(self, examples: list[Any], attempt: int = 0) -> Any:
+    def collated(self, examples: list[Any], attempt: int = 0, first: int = 0) -> Any:
+        """`first` is the place of the first of `examples` in the sample."""
         seed_globals(self.reader.seed, "check", attempt)
         seed_held(self.reader.generators, self.reader.seed, "check", attempt)
         copies = internals.map_tensors(torch.clone, examples)
-        return patiently(lambda: self.reader.collate(copies[0] if self.reader.items_are_batches else copies))
+        keys = list(range(first, first + len(examples)))
+        with keyed_collation(keys, self.reader.seed, attempt) if self.keys_collate else nullcontext():
+            return patiently(lambda: self.reader.collate(copies[0] if self.reader.items_are_batches else copies))
 
     def extent(self, example: Any) -> list[int]:
         """The things that a loss is usually a mean over."""

@@ -5,7 +5,7 @@ import signal
 import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
@@ -32,6 +32,7 @@ from samestep.engine.devices import keep_freed_memory
 from samestep.engine.distributed.stopping import unless_stopped
 from samestep.engine.protocols import FetchesAhead, Streams, implements
 from samestep.engine.randomness.generators import held_generators, seed_held
+from samestep.engine.randomness.noise import keyed_collation
 from samestep.engine.randomness.seeding import borrowed_globals, derive_seed, host_generators, seed_globals
 from samestep.utils.errors import BadExample, RunError, UserError
 from samestep.utils.outages import Outage, patiently
@@ -80,6 +81,7 @@ class StepReader(Dataset[Any]):
         self.seed, self.processes, self.rank, self.micro_batch_size = seed, processes, rank, micro_batch_size
         self.items_are_batches, self.bitwise = source.items_are_batches, source.bitwise
         self.keeps_size, self.tensors = source.keeps_size, _plain_tensors(source)
+        self.keys_collate, self.split = source.keys_collate, source.split
         # A stream seeds its own as it is read.
         self.generators = held_generators(self.collate, *([] if source.is_stream else [self.dataset]))
 
@@ -126,8 +128,10 @@ class StepReader(Dataset[Any]):
         """Returns its examples' numbers."""
         numbers, contents = map(list, zip(*examples, strict=True))
         before = host_generators() if loaded.epoch == 0 and loaded.after.step <= 1 else None
+        seed = derive_seed(self.seed, "collate", loaded.epoch)
+        keying = keyed_collation(numbers, seed, numbers[0]) if self.keys_collate else nullcontext()
         # In a worker, `default_collate` would open a shared-memory file for each tensor of each micro-batch.
-        with internals.as_main_process():
+        with internals.as_main_process(), keying:
             loaded.batches.append(self.collate(contents[0] if self.items_are_batches else contents))
         if before is not None and not self.items_are_batches:  # those are never cut
             loaded.collate_is_random |= host_generators() != before
@@ -148,7 +152,7 @@ class StepReader(Dataset[Any]):
     def _example(self, epoch: int, number: int, key: Any) -> Any:
         """Each attempt draws the same random numbers."""
         seed_globals(self.seed, "example", epoch, number)
-        seed_held(self.generators, self.seed, "example", epoch, number)
+        seed_held(self.generators, self.seed, "example", self.split, epoch, number)
         return self.dataset[key]
 
     def start_worker(self, worker: int) -> None:

@@ -59,6 +59,8 @@ class LoaderSpec:
         self.is_stream = implements(self.dataset, Streams)
         self.bitwise = False  # whether the micro-batches are fixed before the processes take them
         self.keeps_size = False  # whether they also have exactly the user's size, for a model that mixes examples
+        self.keys_collate = False  # whether what the collate function draws is keyed by example
+        self.split = "train"
         self.label_totals: dict[str, list[float]] = {}  # what evaluation has counted in it
         self.num_workers: int = loader.num_workers
         self.worker_init_fn = loader.worker_init_fn
@@ -81,6 +83,12 @@ class LoaderSpec:
             self.batch_size = self._usual_batch_size()
         # Accelerate's `split_batches` makes the loader's batch size the global one.
         self.is_global_size: bool = getattr(loader.batch_sampler, "split_batches", False)
+
+    def use_for(self, split: str) -> None:
+        """A data set that draws its examples from a generator of its own must not draw those of training again."""
+        self.split = split
+        if isinstance(self.dataset, IterableStream):
+            self.dataset.split = split
 
     def steps_per_epoch(self, seed: int, batch_size: int) -> int | None:
         """A stream may not know."""
@@ -250,6 +258,7 @@ class IterableStream:
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
         self.count = len(dataset) if isinstance(dataset, Sized) else None
+        self.split = "train"
         self._begun: Iterator[tuple[int, Any]] | None = None
 
     def peek(self, seed: int, count: int) -> list[Any]:
@@ -269,7 +278,7 @@ class IterableStream:
 
         def seed_example(number: int) -> None:
             seed_globals(seed, "stream", epoch, number)
-            seed_held(generators, seed, "stream", epoch, number)
+            seed_held(generators, seed, "stream", self.split, epoch, number)
 
         seed_example(0)
         for number, example in enumerate(self.dataset, 1):

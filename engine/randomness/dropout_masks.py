@@ -72,7 +72,7 @@ class Layout:
 
     def hashed(self, shape: Sequence[int], device: torch.device, token_axis: int | None) -> Tensor:
         """A 64-bit hash of the example and the coordinates, for each index of `shape`, which begins with the rows."""
-        name = _name_of(shape, token_axis)
+        name = _name_of(shape, token_axis), device
         if name not in self.hashes:
             keys = self.keys.to(device, non_blocking=True)
             total = _along(keys, shape, 0) if token_axis is None else _along(keys[self._owners()], shape, token_axis)
@@ -86,7 +86,7 @@ class Layout:
 
     def offsets(self, shape: Sequence[int], device: torch.device, token_axis: int | None, place: "_Place") -> Tensor:
         """Into the pool, for each index of `shape`. Neighbouring calls share the kernels that compute them."""
-        name = (_name_of(shape, token_axis), place.step_seed, place.scope)
+        name = (_name_of(shape, token_axis), device, place.step_seed, place.scope)
         if name not in self.latest or place.calls not in self.latest[name][0]:
             hashes = self.hashed(shape, device, token_axis)
             count = max(1, min(_CALLS_AT_ONCE, _OFFSETS_AT_ONCE // hashes.numel()))
@@ -146,6 +146,18 @@ def begin_micro_batch(layout: Layout, step_seed: int, *path: int | str) -> None:
 
 def end_step() -> None:
     _places.clear()
+
+
+@contextmanager
+def passing_micro_batch(layout: Layout, step_seed: int, *path: int | str) -> Iterator[None]:
+    """One that is no part of the step, if a step is running."""
+    outer = dict(_places)
+    begin_micro_batch(layout, step_seed, *path)
+    try:
+        yield
+    finally:
+        _places.clear()
+        _places.update(outer)
 
 
 def example_keys() -> Tensor | None:

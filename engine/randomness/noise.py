@@ -6,6 +6,7 @@ torch's own function runs first, which checks the arguments and allocates the re
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -14,8 +15,9 @@ from torch import Tensor, nn
 from samestep.engine import internals
 from samestep.engine.calling import StandIns, call_site
 from samestep.engine.randomness import dropout
-from samestep.engine.randomness.dropout_masks import next_hashes
+from samestep.engine.randomness.dropout_masks import Layout, next_hashes, passing_micro_batch
 from samestep.engine.randomness.generators import is_seeded_by_engine
+from samestep.engine.randomness.seeding import derive_seed
 from samestep.engine.traits import traits_of
 
 # From the hashes, the result and the call's own arguments to the values.
@@ -95,6 +97,7 @@ _METHODS: dict[str, Fill | None] = {
     "multinomial": _inverse_cdf,
     **dict.fromkeys(("random_", "geometric_", "cauchy_", "log_normal_")),
 }
+_ORIGINAL_METHODS = {name: getattr(Tensor, name) for name in _METHODS}
 
 
 class KeyedNoise:
@@ -102,10 +105,11 @@ class KeyedNoise:
         self.module = module
         self.seen: dict[str, set[tuple[int, ...]]] | None = None  # if a dict, it gets each call site's shapes
         self.stand_ins = StandIns(module, {each: self._keyed(each, fill) for each, fill in _FUNCTIONS.items()}, torch)
-        self.methods = {name: self._keyed(getattr(Tensor, name), fill) for name, fill in _METHODS.items()}
+        self.methods = {name: self._keyed(_ORIGINAL_METHODS[name], fill) for name, fill in _METHODS.items()}
 
     @contextmanager
     def in_place(self) -> Iterator[None]:
+        outer = {name: vars(Tensor)[name] for name in self.methods if name in vars(Tensor)}
         for name, method in self.methods.items():
             setattr(Tensor, name, method)
         try:
@@ -114,6 +118,8 @@ class KeyedNoise:
         finally:
             for name in self.methods:
                 delattr(Tensor, name)
+            for name, method in outer.items():
+                setattr(Tensor, name, method)
 
     def _keyed(self, original: Callable[..., Tensor], fill: Fill | None) -> Callable[..., Tensor]:
         def keyed(*positional: Any, **named: Any) -> Tensor:
@@ -153,6 +159,19 @@ class KeyedNoise:
                 values = fill(hashes, result, *positional, **named)
         result.detach().copy_(values)
         return result
+
+
+@cache
+def _noise_without_model() -> KeyedNoise:
+    return KeyedNoise(nn.Identity())
+
+
+@contextmanager
+def keyed_collation(keys: list[int], seed: int, micro_batch: int) -> Iterator[None]:
+    """For a collate function that draws for each example, as masked language modelling's does."""
+    layout = Layout(torch.tensor(keys), shared_key=derive_seed(seed, micro_batch))
+    with _noise_without_model().in_place(), passing_micro_batch(layout, seed, micro_batch):
+        yield
 
 
 def _one_at_a_time(

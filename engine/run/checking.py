@@ -45,6 +45,7 @@ def check_model(args: TrainOptions, state: State, dry_run: DryRun, logger: Logge
         traits, failure = all_gather_objects(logger.accelerator, found)[0]
     set_traits(module, traits)
     dry_run.source.keeps_size = bool(traits.mixes)
+    dry_run.source.keys_collate = traits.keys_collate
     return failure
 
 

@@ -77,7 +77,8 @@ def open_run(
     with _holding_folder(args, logger), repeatable_kernels(accelerator.device, args.deterministic or args.bitwise):
         module, optimizers = unwrap(accelerator, model), Optimizers(optimizer)
         if not is_verified(module):
-            check_options_agree(args, optimizers)
+            if not args.resumes:
+                check_options_agree(args, optimizers)
             load_pretrained_weights(args, module, logger)
         criterion = Criterion.of(args, module, logger, [each.name for each in held_out]) if held_out else None
         learning_rate = LearningRate(_schedule(args, source), optimizers, scheduler, logger)

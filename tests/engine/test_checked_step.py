@@ -236,13 +236,47 @@ def test_the_check_leaves_no_trace_in_the_model_or_in_a_stream_that_gives_each_e
     assert (model.seen, model.numbers) == (48, list(range(48)))
 
 
-def test_a_collate_function_that_draws_keeps_its_micro_batches_and_its_tokens_are_counted(tmp_path, capsys):
-    def hiding(examples):
+def test_validation_data_that_is_drawn_from_a_held_generator_is_not_the_training_data(tmp_path):
+    class Drawn:
+        def __init__(self, seed):
+            self.generator, self.seen = np.random.default_rng(seed), set()
+
+        def __len__(self):
+            return BATCH
+
+        def __getitem__(self, index):
+            self.seen.add(self.generator.random())
+            return losses.data(BATCH)[index]
+
+    train, val = Drawn(0), Drawn(1)
+    trained(tmp_path, losses.IgnoredTokens, 5, train=DataLoader(train, BATCH), val=DataLoader(val, BATCH))
+    assert len(val.seen) >= BATCH and train.seen.isdisjoint(val.seen)
+
+
+def hiding(draw):
+    def collate(examples):
         batch = default_collate(examples)
-        batch[losses.TOKENS][:, 1:].masked_fill_(torch.rand(len(examples), 3) < 0.5, -100)
+        batch[losses.TOKENS][:, 1:].masked_fill_(torch.as_tensor(draw(len(examples), 3)) < 0.5, -100)
         return batch
 
-    trained(tmp_path, losses.IgnoredTokens, 5, train=loader(collate_fn=hiding))
+    return collate
+
+
+def test_what_a_collate_function_draws_for_each_example_is_keyed(tmp_path, capsys):
+    def run(micro):
+        loaders = {name: loader(collate_fn=hiding(lambda *shape: torch.rand(shape))) for name in ("train", "val")}
+        model = trained(tmp_path / str(micro), losses.IgnoredTokens, micro, **loaders)
+        return model, logged(tmp_path / str(micro), "val/loss")[4]
+
+    (whole, whole_loss), (cut, cut_loss) = run(BATCH), run(5)
+    assert_same_weights(cut, whole, 1e-10)
+    assert cut_loss == pytest.approx(whole_loss, rel=1e-9)
+    assert "warning" not in capsys.readouterr().out
+    assert "bernoulli_" not in vars(torch.Tensor)
+
+
+def test_a_collate_function_that_draws_otherwise_keeps_its_micro_batches_and_its_tokens_are_counted(tmp_path, capsys):
+    trained(tmp_path, losses.IgnoredTokens, 5, train=loader(collate_fn=hiding(np.random.rand)))
     assert "collate_fn draws random numbers, so the step depends on the micro-batch size" in capsys.readouterr().out
     state = json.loads((tmp_path / "checkpoints/step-00000004/state.json").read_text())
     assert len(state["traits"]["counted"]) == 1

@@ -58,6 +58,39 @@ def test_a_stock_model_takes_the_steps_of_a_plain_loop_and_is_saved_by_save_pret
     assert_same_weights(model, expected, 1e-5)
 
 
+def test_masked_language_modelling_masks_the_same_tokens_in_any_micro_batches(tmp_path, capsys):
+    tokenizer = word_tokenizer(TEXTS)
+    tokenizer.add_special_tokens({"mask_token": "[MASK]"})
+    collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm_probability=0.5)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+
+    def run(micro):
+        torch.manual_seed(0)
+        model = transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=len(tokenizer), **sizes))
+        train = DataLoader([tokenizer(text) for text in TEXTS], 6, collate_fn=collator)
+        fit(tmp_path / str(micro), model, train=train, batch_size=6, micro_batch_size=micro)
+        return model
+
+    assert_same_weights(run(4), run(6), 1e-5)
+    assert "warning" not in capsys.readouterr().out
+
+
+def test_answer_spans_beyond_the_text_are_not_counted(tmp_path, capsys):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    spans = [{"start_positions": at, "end_positions": at} for at in (1, 99, 2, 99, 99, 1) * 2]
+    padded = [TOKENIZER(text, padding="max_length", max_length=10, return_tensors="pt") for text in TEXTS]
+    examples = [{key: ids[0] for key, ids in text.items()} | span for text, span in zip(padded, spans, strict=True)]
+
+    def run(micro):
+        torch.manual_seed(0)
+        model = transformers.BertForQuestionAnswering(transformers.BertConfig(vocab_size=len(TOKENIZER), **sizes))
+        fit(tmp_path / str(micro), model, train=DataLoader(examples, 6), batch_size=6, micro_batch_size=micro)
+        return model
+
+    assert_same_weights(run(4), run(6), 1e-5)
+    assert "warning" not in capsys.readouterr().out
+
+
 def train_with_dropout(folder, micro):
     from samestep.engine import do_train, start_run
     from samestep.utils.options import TrainOptions
