@@ -99,6 +99,8 @@ def test_a_damaged_labelme_file_is_listed_and_files_without_any_box_are_refused(
     splits = read(tmp_path, {"a.jpg": PHOTO, "a.json": labelme(CORNERS), "b.jpg": OTHER, "b.json": '{"vers'})
     assert len(splits.train) == 1
     assert "b.json: is not valid JSON" in str(splits.all_bad[0])
+    unnamed = {"shapes": [{"label": None, "shape_type": "Rectangle", "points": CORNERS[1]}], "imagePath": "b.jpg"}
+    assert read(tmp_path, {"b.json": unnamed}).all_bad[0].reason == "has a shape without a label"
     with pytest.raises(UserError, match="LabelMe's JSON, but no box or polygon"):
         read(tmp_path, {"a.json": labelme(flags={"mug": True})})
 

@@ -78,7 +78,7 @@ def boxes_of(example: Example) -> list[Box]:
 
 def class_name(name: object) -> str:
     """`;` and `<` end a label in PaliGemma's answers, so a name cannot hold them."""
-    text = unicodedata.normalize("NFC", printable(str(name)))
+    text = unicodedata.normalize("NFC", printable(str(name).replace("\0", "")))
     return " ".join(text.replace(";", ",").replace("<", "\u2039").split())
 
 

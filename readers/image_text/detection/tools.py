@@ -29,6 +29,7 @@ from samestep.readers.images.files import ImageRef, is_image_name
 from samestep.readers.io.paths import join_path, printable
 from samestep.readers.splits.names import SPLITS, split_in, split_name
 from samestep.readers.tables.json_files import read_json
+from samestep.readers.tables.table import plain_name
 from samestep.utils.errors import BadExample, UserError
 
 _NO_AREA = "points, lines and other shapes without a box, which are left out"
@@ -125,27 +126,33 @@ def _find(found: _Image, file: Path, tool: str, options: SourceOptions, search: 
     raise ValueError(f"{found.name} is missing (looked under {search.root})")
 
 
+def _class(label: Any) -> str:
+    if label is None or not (name := class_name(label)):
+        raise ValueError("has a shape without a label")
+    return name
+
+
 def _box(left: Any, top: Any, right: Any, bottom: Any, label: Any) -> Box:
     left, top, right, bottom = numbers((left, top, right, bottom))
-    return Box(min(top, bottom), min(left, right), max(top, bottom), max(left, right), class_name(label))
+    return Box(min(top, bottom), min(left, right), max(top, bottom), max(left, right), _class(label))
 
 
 def _around(points: Any, label: Any, annotations: Annotations) -> Box:
     annotations.note(POLYGONS)
-    return Box(*bounds(numbers(chain(*points))), class_name(label))
+    return Box(*bounds(numbers(chain(*points))), _class(label))
 
 
 def _labelme(record: Any, annotations: Annotations) -> _Image:
     boxes: dict[object, Box] = {}
     for position, shape in enumerate(record["shapes"]):
-        kind, points, label = shape.get("shape_type") or "polygon", shape["points"], shape["label"]
+        kind, points, label = plain_name(shape.get("shape_type") or "polygon"), shape["points"], shape.get("label")
         if kind in ("rectangle", "mask"):  # two corners, or all four
             xs, ys = (numbers(each) for each in zip(*points, strict=True))
             box = _box(min(xs), min(ys), max(xs), max(ys), label)
         elif kind == "circle":
             (x, y), radius = points[0], math.dist(*points)
             box = _box(x - radius, y - radius, x + radius, y + radius, label)
-        elif kind in ("polygon", "rotation", "oriented_rectangle"):
+        elif kind in ("polygon", "rotation", "orientedrectangle"):
             box = _around(points, label, annotations)
         else:
             annotations.warn(_NO_AREA, str(record["imagePath"]))

@@ -32,7 +32,7 @@ def without_header(path: Path, first_row: list[str], options: SourceOptions, sea
     """None unless the first row names an image. Columns get the usual names, unless options give their numbers."""
 
     def names_image(cell: str) -> bool:
-        return is_image_name(cell) or (bool(cell) and len(cell.split()) == 1 and search.has(cell))
+        return is_image_name(cell) or search.has(cell)
 
     def is_title(row: tuple[int, Cells | BadExample]) -> bool:
         filled = list(filter(None, row[1].values())) if isinstance(row[1], dict) else []

@@ -131,6 +131,7 @@ class Columns:
         notes.layout = f"{self}{remark}"
         notes.ignored = ["whole_txt", *(["class_template"] if self.template is None else [])]
         notes.unused_columns = self.unused
+        notes.reusable &= not (self.fills_placeholders and OBJECTS in self.names)  # boxes depend on the images' sizes
         failed = 0
         rows = self._without_questions(rows) if self.prompt_is_caption else rows
         for number, cells in self.shop.rows(rows) if self.shop else rows:

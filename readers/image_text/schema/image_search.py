@@ -52,7 +52,9 @@ class ImageSearch:
         self._claimed: dict[str, list[str]] = {}  # for each image that was found, the path that meant it
 
     def has(self, cell: object) -> bool:
-        return isinstance(cell, str | int) and bool(self._candidates(_path_parts(str(cell))))
+        """A sentence is no id, so a table of texts lists no folder."""
+        is_name = isinstance(cell, str | int) and (len(str(cell).split()) == 1 or is_image_name(str(cell)))
+        return is_name and bool(self._candidates(_path_parts(str(cell))))
 
     def find(self, cell: str) -> ImageRef | None:
         parts = _path_parts(cell)
