@@ -141,6 +141,16 @@ def test_numbered_classes_get_their_names_from_the_file_beside_them(keys, name, 
     assert read("data", bare_labels=True) == [(keys[0], A), (keys[1], B)]
 
 
+def test_tiny_imagenet_s_folders_and_its_list_for_validation_give_the_same_names():
+    files = {"train/n01440764/images/1.jpg": A, "train/n02102040/images/2.jpg": B, "val/images/3.jpg": C}
+    lists = {
+        "train/n01440764/boxes.txt": "1.jpg\t0\t1\t9\t9",
+        "val/val_annotations.txt": "3.jpg\tn02102040\t0\t1\t9\t9",
+    }
+    folder(files | lists | {"words.txt": "n01440764\ttench\nn02102040\tspringer"})
+    assert read("data", folder_classes=True) == [("tench", A), ("springer", B), ("springer", C)]
+
+
 def test_a_stream_s_class_numbers_are_named_or_refused_too():
     write_tar(Path("data/train/0.tar"), [("a.jpg", A), ("a.cls", b"1"), ("b.jpg", B), ("b.cls", b"0")])
     with pytest.raises(UserError, match="bare class numbers"):

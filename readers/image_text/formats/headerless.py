@@ -19,6 +19,7 @@ from samestep.utils.errors import BadExample, UserError
 _PROBES = 50
 _NAME_AND_REST = re.compile(r"\s*([^\s,;|]+)\s*[\s,;|]\s*(.*)")
 _SEPARATOR = re.compile(r"[\s,;|]")
+_CLASS_ID = re.compile(r"\d+|n\d{8}")  # or WordNet's
 _LETTER = re.compile(r"[^\W\d_]")
 
 
@@ -90,7 +91,7 @@ def _with_roles(
 
 
 def _text_name(cells: list[str], options: SourceOptions) -> str:
-    is_class = options.class_template != SourceOptions.class_template or _most(str.isdecimal, cells)
+    is_class = options.class_template != SourceOptions.class_template or _most(_CLASS_ID.fullmatch, cells)
     return "label" if is_class else "text"
 
 
