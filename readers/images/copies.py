@@ -24,7 +24,7 @@ _NEAR = 5  # levels, in each byte of a look
 _NEIGHBOURS, _PAIRS_IN_A_CHUNK = 6, 4096
 _MOST_SIDE = 64
 # In levels of 255, between thumbnails: just above what JPEG does to one at a quality of 50.
-_MOST_BRIGHTNESS, _MOST_COLOUR = 16, 10
+_MOST_BRIGHTNESS, _MOST_COLOUR = 16, 6
 _MOST_CONTRAST = 0.15  # the difference as a share of the image's own contrast, so that two blank walls stay apart
 
 Pairs = NDArray[np.intp]  # [pairs, 2]
@@ -69,9 +69,11 @@ def _similar(looks: NDArray[np.uint8], scored_from: int) -> Pairs:
     known, asked = looks[: scored_from or None], looks[scored_from:]
     if not (len(known) and len(asked)):
         return np.empty((0, 2), np.intp)
-    nearest = KDTree(known).query(asked, _NEIGHBOURS + 1, p=np.inf, distance_upper_bound=_NEAR + 0.5)[1]
+    tree = KDTree(known)
+    order = np.arange(len(asked)) if scored_from else tree.indices  # neighbours in turn are twice as fast
+    nearest = tree.query(asked[order], _NEIGHBOURS + 1, p=np.inf, distance_upper_bound=_NEAR + 0.5)[1]
     rows, columns = np.nonzero(nearest < len(known))
-    pairs = np.sort(np.stack([nearest[rows, columns], scored_from + rows], 1))
+    pairs = np.sort(np.stack([nearest[rows, columns], scored_from + order[rows]], 1))
     return np.unique(pairs[pairs[:, 0] != pairs[:, 1]], axis=0)
 
 
