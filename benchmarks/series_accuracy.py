@@ -70,6 +70,8 @@ class Options:
     """Train the transformer. Without it, every run takes one step, and only the fixed heads' scores count."""
     features: tuple[str, ...] = ()
     """The fixed heads, in place of the usual ones."""
+    keep_signal: bool = False
+    """Let the fixed heads hold raw pieces of the training signal."""
     jobs: int = 1
     """Runs at once, each on one thread."""
     out: Path | None = None
@@ -232,6 +234,8 @@ def run(args: Options, task: str, folder: Path, seed: int, *flags: object) -> di
             flags += ("--max_steps", 1, *(("--feature_weight", 0) if task == "pretrain" else ()))
         if args.features and task == "finetune":
             flags += ("--features", *args.features)
+        if args.keep_signal and task == "finetune":
+            flags += ("--keep_signal",)
         words = (*flags, "--seed", seed, "--checkpoint_dir", folder, "--num_workers", 0)
         with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
             script.main(parse_options(script.Options, list(map(str, words))))

@@ -39,16 +39,19 @@ def finetune(
     from samestep.tasks.series.saving import load
 
     source = starting_model(args)
-    if source and not args.test_only:
-        splits.check_unseen(source, args.group, logger)
+    if source:
+        splits.check_unseen(source, args.group, logger, "training" if building.is_only_scored(args) else "pretraining")
 
     columns = None
     if source and building.is_only_scored(args):
         model = building.scored_model(source, labelled=True)
+        splits.check_not_refitted(source, model.card)
+        splits.check_units(model.card, args)
     else:
         model, resumed = building.build_classifier(args, splits.train, source, logger)
+        splits.check_units(model.card, args)
         if args.landmarks:
-            columns = fitting.add_fixed_heads(args, model, splits.train, source, logger, resumed)
+            columns = fitting.add_fixed_heads(args, model, splits.train, source, logger, resumed, splits.held_out)
     splits.check_classes(model.card.classes, logger)
 
     examples = WindowDataset(splits.train, model.card, args.augment, columns=columns)

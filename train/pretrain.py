@@ -44,6 +44,9 @@ def main(args: Options, without: Set[Hashable] = frozenset()) -> None:
         start = ModelConfig.read(source) if source else None
         splits, args = load_splits(args, logger, start, labelled=False, without=without)
 
+    if source:
+        splits.check_unseen(source, args.group, logger, "training" if building.is_only_scored(args) else "pretraining")
+
     features = None
     if source and building.is_only_scored(args):
         model = building.scored_model(source, labelled=False)
@@ -53,6 +56,8 @@ def main(args: Options, without: Set[Hashable] = frozenset()) -> None:
             fitting.add_within(args, model, splits.train, logger)
         if args.feature_weight and not args.test_only:
             features = fitting.filter_targets(args, model, splits.train, logger)
+
+    splits.check_units(model.card, args)
 
     masker = partial(patch_masks, ratio=args.mask_ratio, patch=model.card.patch)
     if args.masking == "spans":

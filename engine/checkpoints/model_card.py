@@ -56,6 +56,7 @@ def write_model_card(
     lines += [f"Trained with samestep for {step:,} optimizer steps.", ""]
     lines += [f"- Base model: `{value}` (`--{name}`)" for name, value in origin["bases"].items()]
     lines += [f"- {role} data: {', '.join(f'`{each}`' for each in names)}" for role, names in origin["data"].items()]
+    lines += [f"- {note}" for note in read_json(folder / MODEL_CONFIG).get("notes", ())]
 
     lines += ["", "## Validation scores", ""]
     start = state.start_metrics if step else {}

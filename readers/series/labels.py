@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 from samestep.readers.series.options import RecordingOptions
+from samestep.readers.series.people import find_person_column
 from samestep.readers.series.signal.recording import Recording, label_text, listed
 from samestep.readers.series.tables.columns import FILES, IDS, LABELS
 from samestep.readers.tables.table import ROW, column_names, find_column, plain_name, read_table
@@ -53,19 +54,23 @@ def apply_table(path: Path, recordings: Sequence[Recording], options: RecordingO
     table = read_table(path, [*LABELS, *IDS, options.label_column or "label"], encoding=options.encoding)
     names = column_names(table)
     group = next((name for name in names if plain_name(name) == plain_name(options.group or "")), None)
+    person = find_person_column(names) if options.auto_group and not options.group else None
     usual = (*LABELS, "y")
     keys = (*options.id_column, *FILES, "name", *IDS)
     asked_for = options.labels or options.label_column or group
     if not asked_for and set(map(plain_name, names)).isdisjoint(map(plain_name, (*usual, *keys))):
         return [f"{path} has no column of classes or files, and is ignored."]  # a logger's own metadata.csv
+    is_required = not (group or person)
     label = find_column(
-        names, usual, options.label_column, file=path, what="label", flag="label_column", required=not group
+        names, usual, options.label_column, file=path, what="label", flag="label_column", required=is_required
     )
     others = [name for name in names if name != label]
     key = find_column(others, keys, file=path, what="file", flag="id_column", required=False)
     rows = table.to_pylist()
-    if key is None or (key == group and len(rows) == len(recordings) > len(set(table[key].to_pylist()))):
-        if len(rows) != len(recordings) or len({each.file for each in recordings}) > 1:
+    is_one_file = len({each.file for each in recordings}) == 1
+    names_people = key == group or (key == person and is_one_file)
+    if key is None or (names_people and len(rows) == len(recordings) > len(set(table[key].to_pylist()))):
+        if len(rows) != len(recordings) or not is_one_file:
             raise UserError(
                 f"{path} has no column that names the file or id (found: {', '.join(names)}). Call it file or id."
             )
@@ -76,7 +81,9 @@ def apply_table(path: Path, recordings: Sequence[Recording], options: RecordingO
         if row is not None:
             recording.label = label_text(row[label]) if label else recording.label
             recording.group = label_text(row[group]) if group else recording.group
-    unused = [name for name in others if name not in (key, group)]
+            if person and (name := label_text(row[person])):
+                recording.person, recording.person_source = name, f"the column {person} of {path.name}"
+    unused = [name for name in others if name not in (key, group, person)]
     return [f"{path}: columns ignored: {listed(unused, 200)}."] if unused else []
 
 
@@ -92,6 +99,7 @@ def _match(
     matched = []
     for recording, names in zip(recordings, spellings, strict=True):
         shared = [_spelling(recording.group)] if recording.group else []
+        shared += [_spelling(recording.person)] if recording.person and find_person_column([key]) else []
         shared += re.findall(r"^sub-[a-z\d]+(?=_)", Path(recording.file).name.casefold())  # participants.tsv, in BIDS
         known = [name for name in names if owners[name] == 1] + shared
         found = next((by_name[name] for name in known if name in by_name), [])

@@ -31,7 +31,8 @@ class RecordingOptions(TextOptions):
     label_pattern: str | None = None
     """A regular expression whose first group is the class in a file's name, such as '-([a-z]+)-'."""
     group: str | None = None
-    """Keep each subject on one side of a split: a column, 'folder', or a pattern on the file name, like 's(\\d+)'."""
+    """Keep each subject on one side of a split: a column, 'folder', or a pattern on the file name, like 's(\\d+)'.
+    Default: the people that a column such as subject names, or a file's name such as sub-01."""
     layout: Literal["auto", "long", "rows"] = "auto"
     """A table's row is one time step (long), or one single-channel recording (rows)."""
     axes: Literal["auto", "nct", "ntc", "nt", "tc", "ct"] = "auto"
@@ -44,6 +45,12 @@ class RecordingOptions(TextOptions):
     _: KW_ONLY
     rate: float | None = option(None, most=2**32)
     """The sampling rate in Hz. Default: what the file's header or time column says."""
+    match_rates: bool = True
+    """Resample a recording of another sampling rate to the model's, or to that of most of the training data."""
+    scale: float | None = option(None, above=0, most=1e30)
+    """Multiply all values by this, as 1e6 turns volts into microvolts. 1 says that the units are right as they are."""
+    auto_group: bool = True
+    """Without --group, look for people in columns and file names, and keep each on one side of a split."""
     events: str | None = None
     """Where the events are, which become the classes: a marker column or trigger channel, 'annotations',
     or a table of onset, duration and trial_type. events.tsv finds each recording's own, as in BIDS."""
@@ -51,6 +58,9 @@ class RecordingOptions(TextOptions):
     """The epoch around each event: its start and stop, in seconds. Default: the event's own duration."""
     event_classes: tuple[str, ...] = ()
     """The events to use. EVENT=CLASS renames or merges them, as in 1=frequent 2=rare. Default: all."""
+    triggers: Literal["onsets", "changes"] | None = None
+    """A trigger channel's events: each step up, as mne.find_events gives, or each change to a value other than 0.
+    Default: onsets, or as in training."""
 
 
 @dataclass(kw_only=True)

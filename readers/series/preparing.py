@@ -18,6 +18,8 @@ from samestep.readers.series.signal.preprocessing import SignalProcessing
 from samestep.readers.series.signal.recording import Array, Found, Gap, Recording, counted, listed
 from samestep.utils.errors import UserError
 
+_FURTHEST_UP, _FURTHEST_DOWN = 100, 500  # times. A time column in the wrong unit is off by 1,000.
+
 
 @dataclass(frozen=True)
 class Reading:
@@ -26,6 +28,7 @@ class Reading:
     preprocessing: SignalProcessing = field(default_factory=SignalProcessing)
     may_adapt: bool = False  # the channels asked for are those of an encoder, which can start on others too
     checks_options: bool = True  # for those that the files have no use for. A resumed run cannot change them.
+    rate: float | None = None  # which the model sees. Default: that of most recordings
 
 
 def prepare(found: Found, options: RecordingOptions, reading: Reading) -> None:
@@ -39,8 +42,9 @@ def prepare(found: Found, options: RecordingOptions, reading: Reading) -> None:
         found.notes += [] if events.source else [f"Annotations, which --events annotations reads: {listed(unused)}."]
     _note_gaps(found)
     found.recordings = [piece for each in found.recordings for piece in _between_gaps(each)]
-    if preprocessing.steps:
-        _preprocess(found, preprocessing)
+    matched = (reading.rate or preprocessing.rate) if options.match_rates and not preprocessing.resample else None
+    if preprocessing.steps or any(_is_at_another(matched, each) for each in found.recordings):
+        _preprocess(found, preprocessing, matched)
     found.recordings = [piece for each in found.recordings for piece in _without_rejected(each)]
     if events.source:
         cut_at_events(found, events)
@@ -112,7 +116,24 @@ def _without_rejected(recording: Recording) -> Iterator[Recording]:
         yield recording.part(start, recording.length) if start else recording
 
 
-def _preprocess(found: Found, preprocessing: SignalProcessing) -> None:
+def _is_at_another(rate: float | None, recording: Recording) -> bool:
+    return bool(rate and recording.rate and not same_rate(rate, recording.rate))
+
+
+def resampling_to(rate: float | None, preprocessing: SignalProcessing, recording: Recording) -> SignalProcessing:
+    """`preprocessing`, with resampling if the recording has another sampling rate."""
+    if not (rate and recording.rate and _is_at_another(rate, recording)):
+        return preprocessing
+    if not 1 / _FURTHEST_DOWN <= rate / recording.rate <= _FURTHEST_UP:
+        raise UserError(
+            f"{recording.file} is sampled at {recording.rate:g} Hz, which is too far from {rate:g} Hz to resample it. "
+            "Check the unit of its times, or take the samples as they are with --no_match_rates."
+        )
+    return replace(preprocessing, resample=rate)
+
+
+def _preprocess(found: Found, preprocessing: SignalProcessing, matched: float | None) -> None:
+    """Recordings of another sampling rate than `matched` are resampled to it."""
     channels = found.recordings[0].channels
     if preprocessing.reference:
         if sum(map(is_brain, channels)) < 2:
@@ -121,16 +142,30 @@ def _preprocess(found: Found, preprocessing: SignalProcessing) -> None:
             found.notes.append(f"These channels are not EEG, and stay out of the average reference: {listed(others)}.")
     survey(found.recordings)
     done, short = list[Recording](), list[str]()
-    for file, own in groupby(found.recordings, lambda each: each.file):
+    if others_rates := sorted({each.rate or 0 for each in found.recordings if _is_at_another(matched, each)}):
+        first = next(each.file for each in found.recordings if _is_at_another(matched, each))
+        rates = listed(f"{each:g}" for each in others_rates)
+        found.notes.append(
+            f"Recordings at {rates} Hz, such as {first}, are resampled to {matched:g} Hz. "
+            "--no_match_rates leaves them as they are."
+        )
+
+    def treatment(recording: Recording) -> tuple[str, SignalProcessing]:
+        return recording.file, resampling_to(matched, preprocessing, recording)
+
+    for (file, processing), own in groupby(found.recordings, treatment):
+        if not processing.steps:
+            done += own
+            continue
         runs = _continuous(list(own))
-        for rate in {run[0].rate for run in runs if run[0].rate and preprocessing.needs_rate}:
-            preprocessing.check(rate, file)
+        for rate in {run[0].rate for run in runs if run[0].rate and processing.needs_rate}:
+            processing.check(rate, file)
         short += [file for run in runs if _seconds(run) < preprocessing.filter_seconds()]
-        done += _preprocessed(runs, preprocessing)
+        done += _preprocessed(runs, processing)
     found.recordings = done
     harmonics = ", with its harmonics" * bool(preprocessing.notch)
     steps = [flag + harmonics * (name == "notch") for name, flag in preprocessing.steps.items()]
-    found.notes.append(f"Preprocessing: {'; '.join(steps)}.")
+    found.notes += [f"Preprocessing: {'; '.join(steps)}."] * bool(steps)
     if short:
         found.notes.append(
             f"warning: the high-pass filter lasts {preprocessing.filter_seconds():.3g} s, which is longer than "

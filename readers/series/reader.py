@@ -18,6 +18,7 @@ from samestep.readers.series.formats.edf import read_edf
 from samestep.readers.series.formats.mne_files import FORMATS, read_mne
 from samestep.readers.series.labels import LABEL_TABLES, apply_table, by_pattern, group_by_path, lookalikes
 from samestep.readers.series.options import RecordingOptions
+from samestep.readers.series.people import find_person_column, person_in_path
 from samestep.readers.series.preparing import Reading, prepare
 from samestep.readers.series.signal.cache import parsed_once, survey
 from samestep.readers.series.signal.channels import (
@@ -34,11 +35,12 @@ from samestep.readers.series.tables.archive import read_ts
 from samestep.readers.series.tables.columns import may_be_bookkeeping
 from samestep.readers.series.tables.table import read_samples
 from samestep.readers.series.targets import set_targets_apart
+from samestep.readers.series.unread import OTHER_FORMATS, SIDECAR, describe_unread, unread_files
 from samestep.readers.splits.names import SPLIT_WORDS, split_in, split_name
 from samestep.readers.splits.policy import assign
 from samestep.readers.tables.table import TABLE_SUFFIXES
 from samestep.readers.tables.workbooks import WORKBOOK_SUFFIXES
-from samestep.utils.compression import is_compressed, without_packed_copies
+from samestep.utils.compression import inner_suffix, is_compressed, without_packed_copies
 from samestep.utils.errors import BadExample, EmptyFile, UserError
 
 # In a folder, the first family that is present holds the recordings; other files are notes on them.
@@ -51,8 +53,7 @@ _FAMILIES = (
 )
 _KINDS = ".ts, .tsv, .csv, .xlsx, .parquet, .npy, .npz, .edf, .bdf, .fif, .vhdr, .set or .gdf"
 _NOT_RAW = ("derivatives/", "sourcedata/", "code/", "stimuli/")  # folders of a BIDS data set
-_SIDECAR = re.compile(r"\.json$|_(events|channels|electrodes|scans)\.tsv$|^participants\.tsv$")
-_AFTER_PARSING = ("rate", "event_window", "event_classes")
+_AFTER_PARSING = ("rate", "match_rates", "scale", "event_window", "event_classes")
 # As --channels, this names none. A parser then keeps markers and counters too.
 EVERY_COLUMN = ("*",)
 
@@ -100,7 +101,8 @@ def read_files(
 
     `selected` is the --channels that a model was trained with. Files like its own need it again, and others do not.
     """
-    if channels and any(map(may_be_bookkeeping, channels)):  # which are read only if they are named
+    # Such columns are read only if they are named.
+    if channels and (any(map(may_be_bookkeeping, channels)) or find_person_column(channels)):
         selected = selected or tuple(channels)
     if selected and not options.channels:
         with suppress(UserError):
@@ -125,10 +127,12 @@ def read_files(
             found.skipped.append(BadExample(str(file), "is empty"))
     for recording in found.recordings:
         set_targets_apart(recording)
+        if options.scale:
+            recording.signal = replace(recording.signal, gain=options.scale)
     survey(found.recordings)
     pass_over_side_tables(found, files)
-    if trigger := events.column:
-        _keep(found, lambda recording: take_trigger(recording, trigger))
+    if events.column:
+        _keep(found, lambda recording: take_trigger(recording, events, found.notes))
     if split == "train" and found.recordings and reading.checks_options:
         refuse_unmatched_labels(options, found.recordings, tables)
     found.notes += _label(found.recordings, files, tables, options)
@@ -146,17 +150,17 @@ def read_files(
         )
     if found.recordings:
         prepare(found, options, reading)
-    found.notes += lookalikes(found.recordings)
+    found.notes = list(dict.fromkeys(found.notes + lookalikes(found.recordings)))
     return found
 
 
 def list_recordings(
-    name: str, options: RecordingOptions, splits: list[str], warnings: list[str]
+    name: str, options: RecordingOptions, splits: list[str], warnings: list[str], unused: list[str] | None = None
 ) -> list[RecordingFile]:
     """An archive that holds X_train and X_test is listed once for each. `splits` are those that `name` may serve."""
     path = local_copy(name) if is_url(name) else Path(name).expanduser()
     if path.is_dir():
-        files = _list_folder(path, options, warnings)
+        files = _list_folder(path, options, warnings, [] if unused is None else unused)
     elif path.is_file():
         files = [RecordingFile(header_of(path))]
     else:
@@ -178,11 +182,13 @@ def _matching_recordings(pattern: str, events: Events) -> list[Path]:
     files = list(dict.fromkeys(header_of(each) for each in matching(pattern) if each.is_file()))
     files = [each for each in files if not is_events_table(each, events) and not is_companion(each)]
     if any(suffix_of(each) in _FAMILIES[0] for each in files):
-        return [each for each in files if not _SIDECAR.search(each.name)]
+        return [each for each in files if not SIDECAR.search(each.name)]
     return files
 
 
-def _list_folder(folder: Path, options: RecordingOptions, warnings: list[str]) -> list[RecordingFile]:
+def _list_folder(
+    folder: Path, options: RecordingOptions, warnings: list[str], unused: list[str]
+) -> list[RecordingFile]:
     names = [each for each in walk(folder) if not re.match(r"readme|licen[cs]e", Path(each).name.lower())]
     names = without_packed_copies(names)
     events, skipped = Events.of(options), _NOT_RAW if "dataset_description.json" in names else ()
@@ -201,12 +207,22 @@ def _list_folder(folder: Path, options: RecordingOptions, warnings: list[str]) -
         own_tables = tuple(table for table in tables if marks[table] in (mark, None))
         families = ([file for file in files if marks[file] == mark and suffix_of(file) in each] for each in _FAMILIES)
         found[mark] = [RecordingFile(file, mark, own_tables) for file in next(filter(None, families), [])]
+    left = unread_files(files, [each.path for each in chain(*found.values())])
+    readable = set(chain(*_FAMILIES))
+    data = [
+        describe_unread(end, own) for end, own in left.items() if end in OTHER_FORMATS or suffix_of(own[0]) in readable
+    ]
+    unused += [describe_unread(end, own) for end, own in left.items()]
     if "train" in found:
         kinds = {each.path.suffix for each in found["train"]}
         if unread := [each.path for each in found.pop(None, []) if each.path.suffix in kinds]:
             warnings.append(f"{len(unread):,} files, such as {unread[0]}, are in no split and are not read.")
     if not found.get("train", any(found.values())):
-        raise UserError(f"{folder} holds no {_KINDS} file{' for training' * ('train' in found)}. Check the path.")
+        fix = f"It has {'; '.join(data)}, which cannot be read. Convert them" if data else "Check the path"
+        raise UserError(f"{folder} holds no {_KINDS} file{' for training' * ('train' in found)}. {fix}.")
+    if data:
+        fix = "If they are recordings, name them by a pattern, or convert them to the format of the others"
+        warnings.append(f"These are not read: {'; '.join(data)}. {fix}.")
     return list(chain(*found.values()))
 
 
@@ -243,8 +259,9 @@ def _read_file(path: Path, options: RecordingOptions, alone: bool, channels: int
             return read_mne(path, options)
         if suffix in (".eeg", ".vmrk", ".fdt"):
             raise BadExample(str(path), "is read through the .vhdr or .set file of the same name, which is missing")
-        if suffix in (".mat", ".h5", ".hdf5", ".pt", ".pkl", ".wav", ".arff", ".xdf", ".gz", ".bz2", ".xz", ".zst"):
-            raise BadExample(str(path), f"is of a kind that is not read. Save it as {_KINDS}.")
+        if suffix in (*OTHER_FORMATS, ".gz", ".bz2", ".xz", ".zst"):
+            kind = OTHER_FORMATS.get(suffix, f"packed {inner_suffix(path)}")
+            raise BadExample(str(path), f"is of a kind that is not read ({kind}). Save it as {_KINDS}.")
         return read_ts(path, options.encoding) if suffix == ".ts" else read_samples(path, options, alone)
 
     settings = [getattr(options, field.name) for field in fields(RecordingOptions) if field.name not in _AFTER_PARSING]
@@ -260,6 +277,8 @@ def _label(recordings: list[Recording], files: list[Path], tables: list[Path], o
     folders = {str(file): file.absolute().parent.name for file in files}
     for recording in recordings:
         recording.group = recording.group or group_by_path(options.group, recording.file)
+        if options.auto_group and not (options.group or recording.person):
+            recording.person, recording.person_source = person_in_path(recording.file), "the files' names"
     notes = [note for table in tables if recordings for note in apply_table(table, recordings, options)]
     if options.label_pattern:
         for recording in recordings:

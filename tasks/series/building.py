@@ -24,6 +24,7 @@ from samestep.tasks.series.resuming import Resumed, tested_checkpoint
 from samestep.tasks.series.saving import load
 from samestep.tasks.series.signals import Visible, moments
 from samestep.tasks.series.splits import classes_of
+from samestep.tasks.series.units import usual_levels
 from samestep.utils.errors import UserError
 from samestep.utils.logger import Logger
 
@@ -72,6 +73,7 @@ def build_classifier(
         start = load(source) if source else None
         config = replace(_describe(args, train, start, logger), bank_length=int(train.lengths.max()))
         config = replace(config, stretch=0 if config.events.window else _usual_stretch(train.recordings))
+        config = replace(config, keeps_signal=args.keep_signal)
         if train.recordings[0].regression:
             config = replace(config, target=target_moments(train))
         else:
@@ -121,6 +123,7 @@ def _describe(args: SeriesOptions, train: Windows, start: SeriesModel | None, lo
             logger.warn("the data's scale is far from that of pre-training (other units?), so it is normalised anew.")
     if config.width % config.heads:
         raise UserError(f"--width {config.width} must be a multiple of --heads {config.heads}.")
+    config = replace(config, levels=usual_levels(config, train))
     selected = args.channels or (start.card.selected if start else ())
     config = replace(config, preprocessing=first.preprocessing or SignalProcessing(), events=Events.of(args).portable)
     return replace(

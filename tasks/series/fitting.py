@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 from typing import cast
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from samestep.engine.toolkit import describe_values
 from samestep.readers.io.cache import cached
+from samestep.readers.series.signal.recording import Array
 from samestep.readers.series.signal.windows import Windows
 from samestep.tasks.common.towers.embedding_cache import arithmetic
 from samestep.tasks.series import saving
@@ -51,8 +53,12 @@ def add_fixed_heads(
     source: Path | None,
     logger: Logger,
     resumed: Resumed | None,
+    held_out: Windows | None = None,
 ) -> dict[str, Tensor]:
-    """Fit the heads and give them to the model. Returns the columns that its training examples need to weigh them."""
+    """Fit the heads and give them to the model. Returns the columns that its training examples need to weigh them.
+
+    `held_out` is the part of the training data that validates.
+    """
     if model.bank is not None and resumed:
         model.bank.load_state_dict(resumed.part("bank"))
         fits_in_memory = len(train) * model.card.landmarks <= _MOST_KEPT
@@ -72,18 +78,8 @@ def add_fixed_heads(
     length = pretrained.card.within_length if pretrained else model.card.bank_length
     config = replace(model.card, features=names, landmarks=len(chosen), within_length=length * _has_within(names))
     config = _with_bounded_filters(config, train, args.landmarks)
-    heads = FixedHeads(config)
-    for name, head in zip(names, heads.each(), strict=True):
-        if pretrained and name in pretrained.for_fixed_heads:
-            head.features = cast(Features, pretrained.for_fixed_heads[name])
-            head.features.is_pretrained = True
-
-    def fit() -> Tensor:
-        return heads.fit(look(model, examples, chosen.tolist()), sample, args.seed, logger.accelerator.device)
-
-    inputs = [*vars(sample).values(), *(pretrained.state_dict().values() if pretrained else ())]
     predictions = torch.zeros(len(train), config.outputs)
-    predictions[chosen] = _kept(heads, fit, (config, train.fingerprint, args.seed), inputs, logger)
+    heads, predictions[chosen] = _fitted(model, config, train, chosen, sample, pretrained, args.seed, logger)
     held, weighs = torch.from_numpy(cv_groups.held_out(_HELD_OUT, args.seed)), torch.zeros(len(train), dtype=torch.bool)
     weighs[chosen] = held[chosen] & (sample.judged > 0)
     # Not from --max_steps, so that a run that is extended is the longer run.
@@ -94,7 +90,58 @@ def add_fixed_heads(
     if model.card != config:  # the checkpoint's heads were fitted to other windows, and it fills these in
         heads = FixedHeads(model.card)
     model.mix = Mix(heads, independent_examples(sample.cv_groups[weighs[chosen]]), steps, prior)
+    refits = bool(resumed.part("mix.refitted")) if resumed else args.refit_heads
+    if refits and held_out is not None:
+        _add_refitted_heads(args, model, train, held_out, pretrained, logger)
     return {"held": held, "weighs": weighs, "fixed": predictions}
+
+
+def _add_refitted_heads(
+    args: ClassifierOptions,
+    model: Classifier,
+    train: Windows,
+    held_out: Windows,
+    pretrained: MaskedAutoencoder | None,
+    logger: Logger,
+) -> None:
+    """They depend on no step, so they are fitted at once, and every checkpoint has them."""
+    everything = Windows([*train.recordings, *held_out.recordings], train.window, train.stride)
+    examples = WindowDataset(everything, model.card)
+    chosen = choose_windows(examples, args.landmarks, args.seed)
+    sample = CvGroups.of(examples).sample(examples, chosen, model.objective.host_class_weights.numpy(), args.seed)
+    config = replace(model.card, landmarks=len(chosen), before_refit=model.card.head_sizes)
+    model.refitted_card = config = _with_bounded_filters(config, everything, args.landmarks)
+    assert model.mix is not None
+    model.mix.refitted, _ = _fitted(model, config, everything, chosen, sample, pretrained, args.seed, logger)
+    logger.log_messages(
+        f"The saved model gets fixed heads that are fitted to the held-out data too, {len(chosen):,} windows in all. "
+        "Validation scores the ones above. --no_refit_heads saves those."
+    )
+
+
+def _fitted(
+    model: Classifier,
+    config: ModelConfig,
+    windows: Windows,
+    chosen: Array,
+    sample: Sample,
+    pretrained: MaskedAutoencoder | None,
+    seed: int,
+    logger: Logger,
+) -> tuple[FixedHeads, Tensor]:
+    """The heads of `config`, and their held-out predictions for the `chosen` windows."""
+    heads = FixedHeads(config)
+    for name, head in zip(config.features, heads.each(), strict=True):
+        if pretrained and name in pretrained.for_fixed_heads:
+            head.features = deepcopy(cast(Features, pretrained.for_fixed_heads[name]))
+            head.features.is_pretrained = True
+
+    def fit() -> Tensor:
+        window = look(model, WindowDataset(windows, config), chosen.tolist())
+        return heads.fit(window, sample, seed, logger.accelerator.device)
+
+    inputs = [*vars(sample).values(), *(pretrained.state_dict().values() if pretrained else ())]
+    return heads, _kept(heads, fit, (config, windows.fingerprint, seed), inputs, logger)
 
 
 @torch.no_grad()

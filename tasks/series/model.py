@@ -4,7 +4,8 @@ All take a batch from the engine, or plain tensors: `model(data, masks, lengths)
 [batch, channels, time] in the recordings' own units with NaN for a missing value, and `masks` is 1 where masked.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -29,6 +30,7 @@ from samestep.tasks.series.evaluation.scoring import (
     CLASSIFIER_SCORES,
     REGRESSOR_DIRECTIONS,
     score_classes,
+    score_reconstructions,
     score_targets,
 )
 from samestep.tasks.series.inference.applying import Per, over_arrays
@@ -68,9 +70,16 @@ class SeriesModel(nn.Module):
         """[batch, 2 * width]: the mean and maximum of each window's tokens."""
         return pooled(*self.encoder(self.see(data, lengths=lengths)))
 
-    def embed(self, data: Any, per: Per = "recording", rate: float | None = None, preprocess: bool = True) -> Array:
+    def embed(
+        self,
+        data: Any,
+        per: Per = "recording",
+        rate: float | None = None,
+        preprocess: bool = True,
+        scale: float | None = None,
+    ) -> Array:
         """As `samestep embed`, for an array of [channels, time] or a batch of them: filtered, cut and averaged."""
-        return over_arrays(self.embeddings, self.card, data, per, rate, preprocess)
+        return over_arrays(self.embeddings, self.card, data, per, rate, preprocess, scale)
 
     def count(self, batch: Batch) -> Mapping[str, float]:
         return self.objective.count(batch)
@@ -111,7 +120,10 @@ class MaskedAutoencoder(SeriesModel):
 
     def squared_error(self, reconstructed: Tensor, batch: Batch) -> Tensor:
         """Summed over the masked values. Masks never cover padding or missing values."""
-        return torch.where(batch["masks"], reconstructed - self.scaling(batch["values"]), 0).square().sum()
+        return self._squares(reconstructed, batch).sum()
+
+    def _squares(self, reconstructed: Tensor, batch: Batch) -> Tensor:
+        return torch.where(batch["masks"], reconstructed - self.scaling(batch["values"]), 0).square()
 
     def evaluate(self, evaluation: Evaluation) -> dict[str, float]:
         """`interpolation_loss` is the baseline: what linear interpolation across each gap scores."""
@@ -120,17 +132,17 @@ class MaskedAutoencoder(SeriesModel):
         for batch in evaluation:
             window = self.see(batch["values"], batch["masks"], batch["lengths"])
             reconstructed, _ = self.reconstruct(window)
-            errors = [self.squared_error(each, batch) for each in (reconstructed, window.values)]
-            sums.append(torch.stack([*errors, batch["masks"].sum()]))
+            errors = [self._squares(each, batch).sum((1, 2)) for each in (reconstructed, window.values)]
+            sums.append(torch.stack([*errors, batch["masks"].sum((1, 2))], 1).float())
             if evaluation.is_main and len(shown) < _SHOWN:
                 parts = (batch["values"], self.scaling.undo(reconstructed), batch["masks"])
                 for row, length in enumerate(batch["lengths"][: _SHOWN - len(shown)].tolist()):
                     shown.append([each[row, :, :length].float().cpu().numpy() for each in parts])
-        error, plain, count = evaluation.sum(list(torch.stack(sums).sum(0)) if sums else [0.0] * 3)
+        scores = score_reconstructions(sums, evaluation)
         if shown:
             name, channels = f"{evaluation.split}_rebuilt", self.card.channels
             evaluation.report(lambda: evaluation.logger.log_image(name, reconstruction_image(shown, channels)))
-        return {"loss": error / max(count, 1), "interpolation_loss": plain / max(count, 1)}
+        return scores
 
 
 class Classifier(SeriesModel):
@@ -157,6 +169,24 @@ class Classifier(SeriesModel):
             nn.init.zeros_(head.weight)
         self.objective = Supervised(class_weights or [1.0] * classes)
         self.frozen_steps, self.frozen = frozen_steps, False
+        self.refitted_card = config  # goes with `mix.refitted`
+
+    def export(self, folder: Path) -> None:
+        with self._as_saved():
+            super().export(folder)
+
+    @contextmanager
+    def _as_saved(self) -> Iterator[None]:
+        """With the refitted heads, if there are any. Training and validation never see those."""
+        if self.mix is None or self.mix.refitted is None:
+            yield
+            return
+        validated = (self.card, self.mix.fixed, self.mix.refitted)
+        self.card, self.mix.fixed, self.mix.refitted = self.refitted_card, self.mix.refitted, None
+        try:
+            yield
+        finally:
+            self.card, self.mix.fixed, self.mix.refitted = validated
 
     def forward(self, data: Batch | Tensor, masks: Tensor | None = None, lengths: Tensor | None = None) -> Any:
         """For tensors, the logits of `card.classes`, or a regressor's values in the target's own units."""
@@ -190,9 +220,16 @@ class Classifier(SeriesModel):
         outputs: Tensor = self(data, lengths=lengths)
         return outputs[:, None] if self.card.target else outputs.softmax(1)
 
-    def predict(self, data: Any, per: Per = "recording", rate: float | None = None, preprocess: bool = True) -> Array:
+    def predict(
+        self,
+        data: Any,
+        per: Per = "recording",
+        rate: float | None = None,
+        preprocess: bool = True,
+        scale: float | None = None,
+    ) -> Array:
         """As `samestep predict`, for an array of [channels, time] or a batch of them: filtered, cut and averaged."""
-        found = over_arrays(self.predictions, self.card, data, per, rate, preprocess)
+        found = over_arrays(self.predictions, self.card, data, per, rate, preprocess, scale)
         return found[..., 0] if self.card.target else found
 
     def batch_heads(self, batch: Batch) -> dict[str, Tensor]:
@@ -211,9 +248,13 @@ class Classifier(SeriesModel):
         self.objective.is_weighing = self.mix is not None and step <= self.mix.steps
 
     def evaluate(self, evaluation: Evaluation) -> dict[str, float]:
+        """A checkpoint is tested as the model that would be saved from it."""
+        with self._as_saved() if evaluation.split.startswith("test") else nullcontext():
+            return self._score(map(self.batch_heads, evaluation), evaluation)
+
+    def _score(self, outputs: Iterator[Batch], evaluation: Evaluation) -> dict[str, float]:
         parts = []
-        for batch in evaluation:
-            heads = self.batch_heads(batch)
+        for heads in outputs:
             sides = [heads[name].float() for name in ("encoder", "fixed") if name in heads]
             parts.append(torch.stack([self.combined(heads).float(), *sides], 1).log_softmax(2))
         return score_classes(parts, evaluation)
@@ -225,5 +266,5 @@ class Regressor(Classifier):
     metric_directions = REGRESSOR_DIRECTIONS
     metric_names = tuple(metric_directions)
 
-    def evaluate(self, evaluation: Evaluation) -> dict[str, float]:
-        return score_targets([self.combined(self.batch_heads(batch)).float() for batch in evaluation], evaluation)
+    def _score(self, outputs: Iterator[Batch], evaluation: Evaluation) -> dict[str, float]:
+        return score_targets([self.combined(heads).float() for heads in outputs], evaluation)

@@ -84,6 +84,12 @@ class ClassifierOptions(SeriesOptions):
     """The most training windows that the fixed heads are fitted to. 0 leaves the transformer on its own."""
     features: tuple[Literal[Features, Symmetric], ...] = ()
     """The fixed heads. Default: those that suit the data. Each is weighted by how it does on held-out training data."""
+    refit_heads: bool = True
+    """The saved model's fixed heads are fitted to the held-out part of the training data too, once it has validated."""
+    keep_signal: bool = False
+    """Let the fixed heads hold raw pieces of the training signal. Anybody who has the model can read those."""
+    publish_signal: bool = option(False, resume="once")
+    """Consent to --hub_public for a model that holds raw pieces of its training signal."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -91,6 +97,11 @@ class ClassifierOptions(SeriesOptions):
             self.encoder_lr_scale = 0.1 if self.pretrained_weights else 1.0
         if self.features and not self.landmarks:
             raise UserError("--landmarks 0 leaves the transformer on its own, with no use for --features. Remove one.")
+        if self.keep_signal and self.landmarks and self.hub_public and not self.publish_signal:
+            raise UserError(
+                "--hub_public would publish raw pieces of the training signal, which a model with --keep_signal holds. "
+                "Add --publish_signal to consent, or leave out --hub_public."
+            )
         if self.freeze_steps and not (self.pretrained_weights or self.test_only):
             raise UserError("--freeze_steps would freeze a random encoder. Add --pretrained_weights, or leave it out.")
 
@@ -98,7 +109,7 @@ class ClassifierOptions(SeriesOptions):
 @dataclass
 class FoldOptions(SeriesOptions):
     folds: int | None = option(None, least=2)
-    """Cross-validate in this many folds: by --group where given, and else by recording. The scores are cv/..."""
+    """Cross-validate in this many folds: by person or --group, or else by recording. The scores are cv/..."""
     refit: bool = option(True, resume="free")
     """With --folds, also train the run's own model on all of the training data. --no_refit only cross-validates."""
     repeat_pretraining: bool = False

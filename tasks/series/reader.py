@@ -15,6 +15,7 @@ from samestep.readers.images.checks import content_id
 from samestep.readers.series.copies import near_copies
 from samestep.readers.series.labels import HOW_TO_LABEL
 from samestep.readers.series.options import in_seconds
+from samestep.readers.series.people import group_by_person, why_not_grouped
 from samestep.readers.series.preparing import Reading, prepare
 from samestep.readers.series.reader import EVERY_COLUMN, RecordingFile, list_recordings, read_files
 from samestep.readers.series.signal.channels import described
@@ -95,7 +96,7 @@ class RecordingReader(policy.Reader[list[Recording]]):
         self.resumed: Resumed | None = None
         self.selected = start.selected if start else ()
         preprocessing = _inherited_preprocessing(args, start, self.owner, self.warnings)
-        self.reading = Reading(preprocessing, checks_options=not args.resumes)
+        self.reading = Reading(preprocessing, checks_options=not args.resumes, rate=start.rate if start else None)
         # For reading: a model that is only scored gets the examples that it was trained on.
         self.options = args.with_values(**start.events.unless_given(args)) if start and args.test_only else args
         if self.options.events:
@@ -104,7 +105,7 @@ class RecordingReader(policy.Reader[list[Recording]]):
     def list_source(self, source: str, splits: list[str]) -> policy.Listed:
         if self.args.is_demo:
             return [(name, (size, 3 * self.labelled + SPLITS.index(name))) for name, size in _DEMO_SIZES.items()]
-        files = list_recordings(source, self.options, splits, self.warnings)
+        files = list_recordings(source, self.options, splits, self.warnings, self.unused)
         if self.limit:  # folders take turns, since they may be the classes
             turns: dict[object, count[int]] = defaultdict(count)
             files.sort(key=lambda each: next(turns[each.path.parent]))
@@ -117,7 +118,7 @@ class RecordingReader(policy.Reader[list[Recording]]):
         self.notes += found.notes
         if self.without:
             recordings = select(
-                recordings, np.array([self.without.isdisjoint(own) for own in self.group_keys(recordings)])
+                recordings, np.array([self.without.isdisjoint(own) for own in leakage.ties(recordings)])
             )
         if self.labelled and self.regresses is None and recordings:
             self.regresses = self._has_targets(recordings)
@@ -132,6 +133,7 @@ class RecordingReader(policy.Reader[list[Recording]]):
             recordings = [replace(each, regression=False) for each in recordings if each.label]
         elif self.labelled and recordings and split == "test":
             raise UserError(f"{recordings[0].file} gives no classes. {HOW_TO_LABEL}")
+        self._group_people(recordings)
         if split == "train":
             families = near_copies(recordings)
             recordings = [replace(each, family=families.get(each.digest, "")) for each in recordings]
@@ -140,6 +142,15 @@ class RecordingReader(policy.Reader[list[Recording]]):
             recordings = without_remnants(recordings, self.window_and_stride[0], self.notes)
         self.everything += recordings
         return policy.Records(recordings, bad)
+
+    def _group_people(self, recordings: list[Recording]) -> None:
+        """Where the first split is grouped by person, so are the others, even if they have only one."""
+        if not any(each.person for each in recordings):
+            return
+        obstacle = None if _groups(self.first) else why_not_grouped(recordings, self.labelled and not self.regresses)
+        note = obstacle or group_by_person(recordings)
+        if not (self.first or self.args.test_only):
+            self.notes.append(note)
 
     def cut(self, recordings: list[Recording]) -> Windows:
         return Windows(recordings, *self.window_and_stride)
@@ -179,9 +190,7 @@ class RecordingReader(policy.Reader[list[Recording]]):
     def identities(self, examples: list[Recording]) -> dict[str, NDArray[Any]]:
         groups = {"groups": np.array([each.group or each.name for each in examples])}
         contents = np.array([self.families.get(each.digest, each.digest) for each in examples])
-        has_near_copies = len(self.families) > len(set(self.families.values()))
-        noun = f"{self.noun}, or near copies of them," if has_near_copies else self.noun
-        return {noun: contents} | (groups if _groups(examples) else {})
+        return {self.noun: contents} | (groups if _groups(examples) else {})
 
     @cached_property
     def families(self) -> dict[str, str]:
@@ -238,7 +247,7 @@ class RecordingReader(policy.Reader[list[Recording]]):
     def _read_files(self, files: list[RecordingFile], split: str) -> Found:
         def read(channels: Sequence[str] | None, selected: tuple[str, ...], may_adapt: bool = False) -> Found:
             owner = self.owner if self.start and channels == self.start.channels else "the training data"
-            reading = replace(self.reading, may_adapt=may_adapt)
+            reading = replace(self.reading, may_adapt=may_adapt, rate=usual_rate(self.first) or self.reading.rate)
             return read_files(files, self.options, split, channels, owner, selected, reading)
 
         if self.first:

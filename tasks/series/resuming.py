@@ -40,7 +40,7 @@ class Resumed:
         if "encoder.stem.gain" not in tensors or is_autoencoder == labelled:
             return None
         with suppress(UserError):
-            return cls(tensors, ModelConfig.read(find_model(checkpoint.parent.parent)))
+            return cls(tensors, ModelConfig.read(find_model(checkpoint.parent.parent)).as_validated)
         return cls(tensors, None)
 
     @property
@@ -77,6 +77,6 @@ class Resumed:
             derived = replace(derived, patch=samples.shape[1] // (2 * len(derived.channels)))
         if (responses := self.tensors.get("mix.fixed.heads.evoked.features.projection.responses")) is not None:
             derived = replace(derived, bank_length=responses.shape[1])
-        head = f"mix.fixed.heads.{derived.features[0]}" if derived.features else "bank"
-        landmarks = self.tensors.get(f"{head}.landmarks")
+        heads = [f"mix.fixed.heads.{name}" for name in derived.features] or ["bank"]
+        landmarks = next((self.tensors[key] for head in heads if (key := f"{head}.landmarks") in self.tensors), None)
         return derived if landmarks is None else replace(derived, landmarks=landmarks.shape[0])

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 from pathlib import Path
+from typing import Literal
 
 from samestep.readers.series.signal.recording import Recording, counted, listed, natural_order
 from samestep.readers.series.signal.windows import Windows
@@ -12,8 +13,12 @@ from samestep.readers.splits import policy
 from samestep.readers.splits.folds import divide
 from samestep.readers.splits.names import SPLITS, split_word
 from samestep.tasks.series import leakage
+from samestep.tasks.series.config import ModelConfig
+from samestep.tasks.series.options import SeriesOptions
+from samestep.tasks.series.units import other_units
 from samestep.utils.errors import UserError
 from samestep.utils.logger import Logger
+from samestep.utils.named_sets import role_of
 
 
 @dataclass
@@ -32,6 +37,11 @@ class WindowSplits:
     @property
     def scored(self) -> dict[str, Windows]:
         return {"val": self.val, "test": self.test} | self.named
+
+    @property
+    def held_out(self) -> Windows | None:
+        """The validation data, if it was taken out of the training data."""
+        return self.val if self.uncut and self.uncut.val_is_held_out else None
 
     def folds(self, count: int) -> list["WindowSplits"]:
         assert self.uncut
@@ -58,11 +68,41 @@ class WindowSplits:
         used = [self.train, *(each for key, each in self.scored.items() if key.startswith("val"))]
         leakage.write_record(chain(*(each.recordings for each in used)), source, group, logger)
 
-    def check_unseen(self, source: Path, group: str | None, logger: Logger) -> None:
-        tested = [each for key, windows in self.scored.items() if key.startswith("test") for each in windows.recordings]
-        if seen := leakage.seen_by(source, tested, group):
-            what = counted(len(seen), "test group" if group else "test recording")
-            logger.warn(f"{source} was trained on {what} ({listed(seen, 6)}), so they are not unseen data.")
+    def check_unseen(
+        self, source: Path, group: str | None, logger: Logger, seen_in: Literal["training", "pretraining"]
+    ) -> None:
+        """Count the test data that the model in `source` was trained on. It goes beside the scores."""
+        counted_already = {each.split for each in logger.overlaps if each.seen_in == seen_in}
+        for key, windows in self.scored.items():
+            if role_of(key) != "test" or key in counted_already:
+                continue
+            if seen := leakage.seen_by(source, windows.recordings, group):
+                overlap = leakage.overlap(key, seen, windows.recordings, seen_in)
+                logger.overlaps.append(overlap)
+                what = counted(len(seen), f"test {overlap.noun.removesuffix('s')}")
+                logger.warn(f"{source} was trained on {what} ({listed(seen, 6)}), so they are not unseen data.")
+
+    def check_units(self, config: ModelConfig, args: SeriesOptions) -> None:
+        """Scores of data in other units mean nothing. A run that has begun is not stopped."""
+        is_fold = self.uncut is not None and not self.uncut.as_read  # whose test data is training data
+        if args.scale == 1 or is_fold or (args.resumes and not args.test_only):
+            return
+        for windows in self.scored.values():
+            if windows is not self.held_out and (refusal := other_units(config, windows)):
+                # The factor would apply to the training data too.
+                advice = "" if args.test_only else " In training, convert the files, as --scale applies to all data."
+                raise UserError(refusal + advice)
+
+    def check_not_refitted(self, source: Path, config: ModelConfig) -> None:
+        """Without test data, --test_only scores the validation data."""
+        is_tested = any(len(each) for key, each in self.scored.items() if key.startswith("test"))
+        if not config.before_refit or is_tested or self.held_out is None:
+            return
+        if leakage.seen_by(source, self.val.recordings, None) != []:
+            raise UserError(
+                f"{source} was fitted to the held-out part of its training data too, so that part cannot score it. "
+                "Its validation scores are in the run's results.json. Add --test_data."
+            )
 
     def check_classes(self, known: Sequence[str], logger: Logger) -> None:
         """For a saved model's classes. `load_splits` has compared the splits with each other."""

@@ -131,7 +131,7 @@ def _time_limit() -> Iterator[None]:
 
 
 @contextmanager
-def _memory_cap(more: float) -> Iterator[None]:
+def memory_cap(more: float) -> Iterator[None]:
     before = resource.getrlimit(resource.RLIMIT_AS)
     resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + int(more * 2**30), before[1]))
     try:
@@ -152,7 +152,7 @@ def fuzz(parser: str, args: Options) -> Counter[str]:
         if (found := read(sample, sample.content)) != READ:
             raise RunError(f"The intact sample for `{sample.command}` is not read: {found}.")
     deadline = time.process_time() + 60 * args.minutes
-    with _memory_cap(args.memory_gb), warnings.catch_warnings(action="error", category=RuntimeWarning):
+    with memory_cap(args.memory_gb), warnings.catch_warnings(action="error", category=RuntimeWarning):
         while time.process_time() < deadline:
             sample = draw.choice(samples)
             content = damaged(sample, draw)

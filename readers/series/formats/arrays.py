@@ -9,7 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
+from samestep.readers.series.limits import MOST_CHANNELS, MOST_RECORDINGS, check_size
 from samestep.readers.series.options import RecordingOptions
+from samestep.readers.series.people import find_person_column
 from samestep.readers.series.signal.recording import Array, Found, Recording, Signal, label_text, listed, positions
 from samestep.readers.series.tables.archive import without_padding
 from samestep.readers.splits.names import split_in
@@ -20,7 +22,8 @@ _VALUES = ("x", "data", "signals", "signal", "values", "series", "samples", "eeg
 _LABELS = ("y", "labels", "label", "targets", "target", "classes", "arr1")
 _NAMES = ("channels", "channelnames", "chnames", "columns")
 _RATES = ("sfreq", "fs", "srate", "rate", "samplingrate", "samplerate", "samplingfrequency")
-_MOST_CHANNELS = 64  # in an unlabelled two-axis array that --axes does not explain
+_ALWAYS_UNPACKED, _MOST_GROWTH = 1 << 28, 200  # bytes, and times the size of the file
+_USUAL_CHANNELS = 64  # in an unlabelled two-axis array that --axes does not explain
 
 
 def label_file(path: Path) -> Path | None:
@@ -58,7 +61,9 @@ def archive_splits(path: Path) -> set[str]:
 
 def read_npz(path: Path, options: RecordingOptions, alone: bool, channels: int | None, split: str) -> Found:
     """An archive that holds X_train and X_test gives the part that `split` names."""
-    with _reading(path), zipfile.ZipFile(path), np.load(path) as archive:
+    with _reading(path), zipfile.ZipFile(path) as packed, np.load(path) as archive:
+        unpacked, most = sum(each.file_size for each in packed.infolist()), _MOST_GROWTH * path.stat().st_size
+        check_size(path, unpacked, max(most, _ALWAYS_UNPACKED), "bytes when unpacked", "Save it without compression")
         parts = {split_in(key) for key in archive.files} - {None}
         split = str(min(parts, key=str)) if len(parts) == 1 else split
         own = [key for key in archive.files if split_in(key) in (None, split)]
@@ -78,6 +83,11 @@ def read_npz(path: Path, options: RecordingOptions, alone: bool, channels: int |
         labels = take([options.label_column] if options.label_column else _LABELS)
         found = _from_array(path, values, values, labels, take([options.group]), options, alone, channels)
         names, rate = take(_NAMES), take(_RATES)
+        person = find_person_column(keys) if options.auto_group and not options.group else None
+        if person and archive[keys[person]].size == len(found.recordings):
+            people = per_recording(take([person]), len(found.recordings), f"{path}: the people")
+            for recording, name in zip(found.recordings, people, strict=True):
+                recording.person, recording.person_source = name, f"the array {person}"
     if unused:
         found.notes.append(f"Arrays ignored: {listed(unused)}.")
     if rate is not None and not (rate.size == 1 and rate.dtype.kind in "fiu" and 0 < rate.item() < np.inf):
@@ -117,7 +127,9 @@ def _from_array(
     if len(axes) != array.ndim:
         raise UserError(f"{path} has the shape {array.shape}, which --axes {axes} does not fit.")
     count = len(array) if axes[0] == "n" else 1
-    found = Found()
+    check_size(path, count, MOST_RECORDINGS, "recordings", "Check --axes, or divide it into several files")
+    check_size(path, len(Signal(source, axes).view()), MOST_CHANNELS, "channels", "Check --axes")
+    found, names = Found(), positions(len(Signal(source, axes).view()))
     if options.axes == "auto" and array.ndim > 1:
         words = ", ".join({"n": "recordings", "c": "channels", "t": "time"}[axis] for axis in axes)
         found.notes.append(f"Arrays are read as [{words}]. If that is wrong, set --axes.")
@@ -128,7 +140,7 @@ def _from_array(
         view = Signal(source, axes, item).view()
         stop = without_padding(view).shape[1] if np.isnan(view[:, -1]).all() else None
         signal, id = Signal(source, axes, item, stop=stop), str(item) if axes[0] == "n" else ""
-        found.recordings.append(Recording(signal, positions(len(view)), str(path), id, label, group))
+        found.recordings.append(Recording(signal, names, str(path), id, label, group))
     return found
 
 
@@ -143,7 +155,7 @@ def _axes(shape: tuple[int, ...], labels: Array | None, alone: bool, channels: i
         return "nt"
     if channels is not None:
         return "nt" if channels == 1 and min(shape) > 1 else order
-    return "nt" if alone and min(shape) > _MOST_CHANNELS else order
+    return "nt" if alone and min(shape) > _USUAL_CHANNELS else order
 
 
 def per_recording(values: Array | None, count: int, what: str) -> list[str | None]:

@@ -11,8 +11,9 @@ from samestep.readers.series.formats.companions import BAD_CHANNELS, channel_tab
 from samestep.readers.series.options import RecordingOptions
 from samestep.readers.series.signal.channels import asked_for, trigger_in
 from samestep.readers.series.signal.electrodes import is_on_scalp
-from samestep.readers.series.signal.events import Events, annotate, marked
-from samestep.readers.series.signal.recording import Annotation, Array, Found, Gap, Recording, Signal, listed
+from samestep.readers.series.signal.events import Events, annotate
+from samestep.readers.series.signal.recording import Array, Found, Gap, Recording, Signal, listed
+from samestep.readers.series.signal.triggers import trigger_events
 from samestep.readers.series.tables.columns import is_bookkeeping, may_be_bookkeeping
 from samestep.readers.tables.table import distinct_names, plain_name
 from samestep.utils.errors import BadExample, require
@@ -46,11 +47,13 @@ def read_edf(path: Path, options: RecordingOptions) -> Found:
                     data = np.interp(np.arange(values.shape[1]) / rate, np.arange(len(data)) / own_rate, data)
                 values[column] = np.nan if name in bad else data
             recording = Recording(Signal(values, "ct"), tuple(names), str(path), rate=rate)
+            recording.has_unit = all(signals[name].physical_dimension.strip("\0 ") for name in names)
             if "DF+D" in edf.reserved:
                 recording.gaps = _gaps(edf, fastest.samples_per_data_record)
             _annotate(recording, edfio.read_edf(other) if (other := scoring_file(path)) else edf, events, found)
             if trigger:
-                recording.events = _triggers(signals[trigger], rate)
+                marks = trigger_events(_trigger_codes(path, signals[trigger], events), events, found.notes)
+                recording.events = tuple(each.scaled(rate / signals[trigger].sampling_frequency) for each in marks)
     except (OSError, ValueError, IndexError, ArithmeticError, UnboundLocalError) as error:
         raise BadExample(str(path), f"is not an intact EDF file ({error})") from None
     found.notes += dict.fromkeys(f"{path}: {complaint.message}" for complaint in complaints)
@@ -63,11 +66,15 @@ def read_edf(path: Path, options: RecordingOptions) -> Found:
     return found
 
 
-def _triggers(signal: Any, rate: float) -> tuple[Annotation, ...]:
-    codes = signal.data.round().astype(int)
-    if plain_name(signal.label) == "status":
-        codes &= 0xFFFF  # above these bits, BioSemi reports on the amplifier
-    return tuple(each.scaled(rate / signal.sampling_frequency) for each in marked(codes))
+def _trigger_codes(path: Path, signal: Any, events: Events) -> Array:
+    """MNE knows a channel of trigger lines by its name, and takes its digital values less the amplifier's status."""
+    if events.triggers == "onsets" and signal.label.lower() in ("status", "trigger"):
+        mne = require("mne", "mne", f"Finding the triggers in {path.name}")
+        read = mne.io.read_raw_bdf if path.suffix.lower() == ".bdf" else mne.io.read_raw_edf
+        with mne.use_log_level("error"):
+            return np.asarray(read(path, include=[signal.label], encoding="latin1").get_data()[0])
+    codes: Array = signal.data.round().astype(int)
+    return codes & 0xFFFF if plain_name(signal.label) == "status" else codes
 
 
 def _annotate(recording: Recording, edf: Any, events: Events, found: Found) -> None:

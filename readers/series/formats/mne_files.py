@@ -9,8 +9,9 @@ from samestep.readers.series.formats.companions import BAD_CHANNELS, channel_tab
 from samestep.readers.series.options import RecordingOptions
 from samestep.readers.series.signal.channels import asked_for, trigger_in
 from samestep.readers.series.signal.electrodes import is_brain
-from samestep.readers.series.signal.events import Events, annotate, marked
+from samestep.readers.series.signal.events import Events, annotate
 from samestep.readers.series.signal.recording import Array, Found, Recording, Signal, label_text, listed
+from samestep.readers.series.signal.triggers import trigger_events
 from samestep.utils.errors import BadExample, require
 
 FORMATS = {".fif": "FIF", ".vhdr": "BrainVision", ".set": "EEGLAB", ".gdf": "GDF"}
@@ -59,16 +60,20 @@ def _read(mne: Any, path: Path, options: RecordingOptions) -> Found:
         for values, (onset, _, code) in zip(source.get_data(picks=rows), source.events.tolist(), strict=True):
             signal, offset = Signal((values * scales).astype(np.float32), "ct"), onset + round(source.tmin * rate)
             found.recordings.append(Recording(signal, tuple(inputs), str(path), "", classes[code], offset=offset))
-            found.recordings[-1].rate = rate
+            found.recordings[-1].rate, found.recordings[-1].has_unit = rate, True
         return found
 
     recording = Recording(Signal(_samples(source, rows, scales), "ct"), tuple(inputs), str(path), rate=rate)
+    recording.has_unit = True
     marks = source.annotations
     onsets = (marks.onset - source.first_time) * rate
     spans = zip(onsets.tolist(), (marks.duration * rate).tolist(), marks.description.tolist(), strict=True)
     annotate(recording, spans, events.is_annotations)
     if trigger is not None:
-        recording.events = marked(source.get_data(picks=[names.index(trigger)])[0].round(6))
+        codes = source.get_data(picks=[names.index(trigger)])[0]
+        if events.triggers == "onsets" and np.abs(codes).max() < 1:  # the file calls its codes microvolts
+            codes = codes * 1e6
+        recording.events = trigger_events(codes.round(6), events, found.notes)
     found.recordings.append(recording)
     return found
 

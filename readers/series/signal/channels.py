@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from samestep.readers.series.signal.cache import survey
 from samestep.readers.series.signal.electrodes import electrode, is_on_scalp, site
-from samestep.readers.series.signal.events import marked
+from samestep.readers.series.signal.events import Events
 from samestep.readers.series.signal.recording import Recording, counted, listed, positions
+from samestep.readers.series.signal.triggers import trigger_events
 from samestep.readers.tables.table import plain_name
 from samestep.utils.errors import BadExample
 
@@ -66,14 +67,15 @@ def trigger_in(channels: Sequence[str], name: str | None, file: str) -> str | No
     return channels[column]
 
 
-def take_trigger(recording: Recording, name: str) -> Recording:
+def take_trigger(recording: Recording, events: Events, notes: list[str]) -> Recording:
     """--events, in an array: the channel gives the events, and is no input."""
     if recording.events is not None:
         return recording
-    column = recording.channels.index(trigger_in(recording.channels, name, recording.file))
-    events = marked(_take(recording, [column]).signal.read()[0])
+    column = recording.channels.index(trigger_in(recording.channels, events.column, recording.file))
+    codes = _take(recording, [column]).signal
+    found = trigger_events(replace(codes, gain=1.0).read()[0], events, notes, is_column=True)
     rest = _take(recording, [each for each in range(len(recording.channels)) if each != column])
-    return replace(rest, events=events)
+    return replace(rest, events=found)
 
 
 def line_up(recording: Recording, wanted: Sequence[str], owner: str) -> Recording:

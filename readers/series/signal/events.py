@@ -32,11 +32,12 @@ _JOIN = re.compile(r"(bad |edge )?boundary|new segment/.*", re.IGNORECASE)  # of
 
 @dataclass(frozen=True)
 class Events:
-    """--events, --event_window and --event_classes. A model saves them, so that new data is cut alike."""
+    """--events and the options that go with it. A model saves them, so that new data is cut alike."""
 
     source: str | None = None
     window: tuple[float, float] | None = None
     classes: tuple[str, ...] = ()
+    triggers: str = "onsets"
 
     def __post_init__(self) -> None:
         if not self.source and (self.window or self.classes):
@@ -52,7 +53,7 @@ class Events:
 
     @classmethod
     def of(cls, options: RecordingOptions) -> "Events":
-        return cls(options.events, options.event_window, options.event_classes)
+        return cls(options.events, options.event_window, options.event_classes, options.triggers or cls.triggers)
 
     @property
     def portable(self) -> "Events":
@@ -60,8 +61,9 @@ class Events:
         return replace(self, source=Path(self.source).name) if self.source and self.is_table else self
 
     def unless_given(self, options: RecordingOptions) -> dict[str, Any]:
-        """The three options by name: as in `options`, or else these."""
+        """The options by name: as in `options`, or else these."""
         own = {"events": self.source, "event_window": self.window, "event_classes": self.classes}
+        own["triggers"] = self.triggers
         return {name: getattr(options, name) or value for name, value in own.items()}
 
     @property
@@ -78,7 +80,7 @@ class Events:
 
 
 def marked(codes: Array) -> tuple[Annotation, ...]:
-    """The events of a marker column or trigger channel: each change to a value other than 0 or none."""
+    """The events of a marker column: each change to a value other than 0 or none."""
     codes = np.nan_to_num(codes) if codes.dtype.kind == "f" else codes
     changes = np.flatnonzero(np.concatenate([[True], codes[1:] != codes[:-1]]))
     labels = (label_text(code) for code in codes[changes].tolist())

@@ -37,6 +37,7 @@ class Signal:
     start: int = 0
     stop: int | None = None
     columns: tuple[int, ...] | None = None
+    gain: float = 1.0  # --scale
     version: int = field(default=0, repr=False, compare=False)  # of the file. A map would show any later change to it
 
     def __post_init__(self) -> None:
@@ -44,7 +45,7 @@ class Signal:
             object.__setattr__(self, "version", version_of(self.source))
 
     def view(self) -> Array:
-        """[channels, time], before `columns` is applied. Nothing is copied."""
+        """[channels, time], before `columns` and `gain` are applied. Nothing is copied."""
         if isinstance(array := self.source, Path):
             patiently(partial(check_version, array, self.version))
             array = _mapped(array, self.version)
@@ -57,6 +58,8 @@ class Signal:
         part = self.view()[:, start:stop]
         with np.errstate(over="ignore"):
             values = np.array(part if self.columns is None else part[list(self.columns)], np.float32, order="C")
+            if self.gain != 1:
+                values *= self.gain
         values[~np.isfinite(values)] = np.nan
         return values
 
@@ -115,6 +118,9 @@ class Recording:
     origin: str = ""  # once it is preprocessed: a digest of what went in, and of what was done
     family: str = ""  # shared with its near copies, where those have been looked for
     preprocessing: SignalProcessing | None = None  # what it has been through
+    person: str | None = None  # as a column or the file's name suggests. A run decides whether that is its group.
+    person_source: str = ""  # such as "the column subject"
+    has_unit: bool = False  # the file states its unit
 
     @property
     def name(self) -> str:

@@ -7,10 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
+from samestep.readers.series.limits import MOST_CHANNELS, MOST_RECORDINGS, check_size
 from samestep.readers.series.signal.recording import MISSING, Array, Found, Recording, Signal, label_text, positions
 from samestep.readers.series.tables.columns import counts
 from samestep.readers.tables.table import table_lines
-from samestep.utils.errors import BadExample
+from samestep.utils.errors import BadExample, UserError
 
 _STAMPED = re.compile(r"\([^()]*,([^(),]*)\)")  # (time,value), where the time may hold colons
 
@@ -111,4 +112,7 @@ def _stack(channels: list[Array]) -> Array:
 
 def _recording(path: Path, found: Found, values: Array, label: str | None, line: int) -> Recording:
     index = len(found.recordings) + len(found.skipped)
+    if index == MOST_RECORDINGS:
+        raise UserError(f"{path} has over the limit of {MOST_RECORDINGS:,} recordings. Divide it into several files.")
+    check_size(path, len(values), MOST_CHANNELS, f"channels on line {line}", "Check the file")
     return Recording(Signal(values, "ct"), positions(len(values)), str(path), str(index), label, row=line)

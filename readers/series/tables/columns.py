@@ -19,6 +19,7 @@ _UNITS = ("recording", "record", "rec", "series", "sequence", "seq", "instance",
 FILES = ("file_name", "file", "path", "file_path")
 _NAMED = [f"{unit}_{end}" for unit in _UNITS for end in ("id", "name")]
 IDS = ("id", "unique_id", "sample_id", "item_id", *FILES, *_UNITS, *_NAMED)
+_PLAIN_IDS, _PLAIN_LABELS = set(map(plain_name, IDS)), set(map(plain_name, LABELS))
 _TIMES = ("time", "times", "timestamp", "timestamps", "datetime", "date", "timestep", "unnamed0", "indexlevel0")
 _MAYBE_TIME = re.compile(
     r"time|date|elapsed|zeit|tiempo|^temps|utc|clock|^(t|ts|t?m?s|t?secs?|(milli)?seconds?|millis|minutes?|hours?|days?"
@@ -46,9 +47,12 @@ class Roles:
     time: str | None
     rest: list[str]
     marker: str | None = None  # the column of --events
+    person: str | None = None
 
 
-def column_roles(names: Sequence[str], options: RecordingOptions, file: str, marker: str | None = None) -> Roles:
+def column_roles(
+    names: Sequence[str], options: RecordingOptions, file: str, marker: str | None = None, person: str | None = None
+) -> Roles:
     """A column that --labels may hold instead is not required here."""
     kept = {plain_name(name) for name in options.channels}
     free = [name for name in names if plain_name(name) not in kept]
@@ -66,12 +70,16 @@ def column_roles(names: Sequence[str], options: RecordingOptions, file: str, mar
     label = find(LABELS, options.label_column, "label_column", required=False)
     group = find((), options.group, "group", required=False)
     time = find((), options.time_column, "time_column")
-    id_like = [name for name in free if _base(name) in map(plain_name, IDS) and name not in (label, time)]
+    id_like = [name for name in free if (is_id(name) or name == person) and name not in (label, time)]
     ids = [name for chosen in options.id_column if (name := find((), chosen, "id_column"))] or id_like
     # A second column of classes, or a subject's number, would give the answer away.
-    unused = {*ids, *id_like, label, group, time, *(name for name in free if _base(name) in map(plain_name, LABELS))}
+    unused = {*ids, *id_like, label, group, time, *(name for name in free if _base(name) in _PLAIN_LABELS)}
     rest = [name for name in names if name not in unused and plain_name(name) not in ("split", "fold")]
-    return Roles(list(dict.fromkeys([*ids, *([group] if group else [])])), label, group, time, rest, marker)
+    return Roles(list(dict.fromkeys([*ids, *([group] if group else [])])), label, group, time, rest, marker, person)
+
+
+def is_id(name: str) -> bool:
+    return _base(name) in _PLAIN_IDS
 
 
 def _base(name: str) -> str:

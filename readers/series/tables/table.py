@@ -12,10 +12,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from samestep.readers.series.limits import MOST_CHANNELS, MOST_RECORDINGS, check_size
 from samestep.readers.series.options import RecordingOptions
+from samestep.readers.series.people import find_person_column
 from samestep.readers.series.signal.channels import split_names
 from samestep.readers.series.signal.clock import seconds_in_unit, times_of_day, timing
-from samestep.readers.series.signal.events import Events, marked
+from samestep.readers.series.signal.events import Events
 from samestep.readers.series.signal.recording import (
     MISSING,
     Annotation,
@@ -28,16 +30,19 @@ from samestep.readers.series.signal.recording import (
     listed,
     positions,
 )
+from samestep.readers.series.signal.triggers import trigger_events
 from samestep.readers.series.tables.archive import read_ucr, starts_with_classes, without_padding
 from samestep.readers.series.tables.columns import (
     EXPECTED,
     Roles,
     column_roles,
     is_bookkeeping,
+    is_id,
     is_time,
     looks_like_a_class,
 )
 from samestep.readers.series.tables.logs import event_rows, log_table, open_log, without_margins
+from samestep.readers.series.tables.messages import open_messages
 from samestep.readers.series.tables.numbers import Numbers, read_numbers
 from samestep.readers.series.targets import TARGET, are_targets, target_column
 from samestep.readers.splits.names import split_in
@@ -49,6 +54,7 @@ from samestep.readers.tables.table import (
     column_names,
     plain_name,
     read_table,
+    to_arrow,
 )
 from samestep.utils.compression import inner_suffix
 from samestep.utils.errors import BadExample, UserError
@@ -60,8 +66,11 @@ def read_samples(path: Path, options: RecordingOptions, alone: bool) -> Found:
     """`alone` says that the file is a data set by itself, and not one of a folder of recordings."""
     expected = [*EXPECTED, *options.channels, *options.id_column, options.label_column or "label"]
     found, ragged = Found(), list[BadExample]()
+    messages = None
     if inner_suffix(path) in (*JSON_SUFFIXES, *PARQUET_SUFFIXES):
         log, header, table = OpenTable([], iter(())), True, read_table(path, bad=ragged, encoding=options.encoding)
+    elif _may_hold_messages(options) and (messages := open_messages(path, options.encoding, found.notes)):
+        log, header, table = messages, True, to_arrow(messages, ragged)
     else:
         log, header = open_log(path, options.encoding, expected, found.notes)
         named = options.label_column or options.time_column or options.events
@@ -79,19 +88,39 @@ def read_samples(path: Path, options: RecordingOptions, alone: bool) -> Found:
         raise ragged[0] if ragged else BadExample(str(path), "has no rows under its header")
     if not header:
         table = table.rename_columns([*positions(len(log.columns)), ROW])
-    roles = column_roles(column_names(table), options, str(path), Events.of(options).column)
+    events = Events.of(options)
+    roles = column_roles(column_names(table), options, str(path), events.column, _person_column(table, options))
     if log.delimiter:
         table = without_margins(table, roles.rest, found.notes)
     columns = {name: _decoded(table[name]) for name in roles.rest}
     numbers = read_numbers(columns, options.decimal, log.delimiter, str(path))
-    reader = _SampleTable(str(path), table, roles, numbers, found)
+    reader = _SampleTable(str(path), table, roles, numbers, found, holds_messages=messages is not None)
     if options.layout == "rows" or (options.layout == "auto" and alone and reader.has_whole_rows()):
         found.skipped += ragged
         reader.read_rows()
     else:
         reader.note_ragged(ragged, log.short_rows)
-        reader.read_long(options.channels, "none" if options.events else options.targets)
+        reader.read_long(options.channels, "none" if options.events else options.targets, events)
     return found
+
+
+def _may_hold_messages(options: RecordingOptions) -> bool:
+    """Not if the user gives the columns other roles, by their positions."""
+    return options.layout != "rows" and not (options.label_column or options.time_column or options.events)
+
+
+def _person_column(table: pa.Table, options: RecordingOptions) -> str | None:
+    """`pid` or `speaker` may be a signal, so such a column must hold words, or integers that seldom change."""
+    chosen = set(map(plain_name, options.channels))
+    name = find_person_column(each for each in column_names(table) if plain_name(each) not in chosen)
+    if name is None or options.group or not options.auto_group:
+        return None
+    if is_id(name):
+        return name
+    numbers = read_numbers({name: _decoded(table[name])}, "point", "", "")[name]
+    known = numbers.values[np.isfinite(numbers.values)]
+    seldom_changes = np.count_nonzero(np.diff(known)) <= len(table) / 4
+    return name if numbers.is_text or (seldom_changes and not (known % 1).any()) else None
 
 
 def _decoded(column: Any) -> Any:
@@ -99,8 +128,11 @@ def _decoded(column: Any) -> Any:
 
 
 class _SampleTable:
-    def __init__(self, file: str, table: pa.Table, roles: Roles, numbers: dict[str, Numbers], found: Found) -> None:
+    def __init__(
+        self, file: str, table: pa.Table, roles: Roles, numbers: dict[str, Numbers], found: Found, holds_messages: bool
+    ) -> None:
         self.file, self.table, self.roles, self.numbers, self.found = file, table, roles, numbers, found
+        self.holds_messages, self.people = holds_messages, _filled_down(self._texts(roles.person))
         self.lines = table[ROW].to_numpy()
         self.labels, self.groups = self._texts(roles.label), _filled_down(self._texts(roles.group))
         ids = [_filled_down(self._texts(name)) for name in roles.ids]
@@ -120,11 +152,13 @@ class _SampleTable:
         # Among t0, t1 and so on, a column such as age is no sample.
         numbered = [name for name in names if re.search(r"\d$", name)]
         names = numbered if len(numbered) > len(names) / 2 else names
+        check_size(self.file, len(self.table), MOST_RECORDINGS, "recordings", "Divide it into several files")
         values = self._values(names)
+        unreadable = np.any([self.numbers[name].unreadable for name in names], 0)
         self._note_unused(names, {})
         self.found.notes.append(f"{self.file}: each row is read as one recording. If not, add --layout long.")
         for index in range(len(values)):
-            if not self._unreadable(names, np.array([index])):
+            if not (unreadable[index] and self._unreadable(names, np.array([index]))):
                 signal = Signal(without_padding(values[index : index + 1]), "ct")
                 self._add(signal, ("0",), index, self._id(index) or str(index), self.labels[index])
 
@@ -141,10 +175,14 @@ class _SampleTable:
                 f"{counted(len(short), 'row')} fewer cells (first: row {short[0]}). The last cells are read as missing."
             )
 
-    def read_long(self, chosen: tuple[str, ...], targets: str) -> None:
+    def read_long(self, chosen: tuple[str, ...], targets: str, marks: Events) -> None:
         # An id that differs on every row only counts the rows.
         self.ids = [column for column in self.ids if len(set(column)) < len(column)]
         parts = _parts(self.ids, len(self.table))
+        check_size(self.file, len(parts), MOST_RECORDINGS, "recordings", "Check --id_column")
+        if not chosen:
+            fix = "If each row is a recording, add --layout rows. Otherwise choose with --channels"
+            check_size(self.file, len(self.numbers), MOST_CHANNELS, "columns to read as channels", fix)
         names, time = self._channels(max(parts, key=len), chosen)
         values, (clock, unit), kinds = self._values(names), self._clock(time), self._kinds(names)
         ticks, unit = (times_of_day(self.table[time]), 1.0) if time and clock is None else (clock, unit)
@@ -168,7 +206,9 @@ class _SampleTable:
                 moments = ticks[rows] if kinds is None else np.unique(ticks[rows])
                 timed = timing(moments, unit)._asdict() | {"time_column": time}
             if markers is not None and kinds is None:
-                timed["events"] = _marked_rows(markers, events, _in_time_order(all_rows, clock))
+                ordered = _in_time_order(all_rows, clock)
+                found = trigger_events(markers[ordered], marks, self.found.notes, is_column=True)
+                timed["events"] = _at_samples(found, events[ordered])
             for offset, part, label in stretches:
                 if len(stretches) > 1 and not label and np.isnan(values[part]).all():  # a gap between two classes
                     continue
@@ -176,7 +216,8 @@ class _SampleTable:
                 if varying is not None:
                     signal, own = Signal(np.column_stack([values[part], varying])), (*channels, TARGET)
                 if kinds is not None:
-                    signal, own = _unstacked(values[part], names, kinds[part], None if clock is None else clock[part])
+                    times = None if clock is None else clock[part]
+                    signal, own = _unstacked(values[part], names, kinds[part], times, self.holds_messages)
                 self._add(signal, own, part[0], self._id(part[0]), label, None if len(stretches) == 1 else offset)
                 self.found.recordings[-1] = replace(self.found.recordings[-1], regression=regression, **timed)
 
@@ -233,7 +274,10 @@ class _SampleTable:
         kinds = self._texts(column)
         one_value = [plain_name(name) for name in names if name != column] == ["value"]
         several = self.numbers[column].is_text and len(set(kinds) - {None}) > 1
-        return kinds if one_value or several else None
+        if not (one_value or several):
+            return None
+        check_size(self.file, len(set(kinds)), MOST_CHANNELS, f"channels in the column {column}", "Keep fewer of them")
+        return kinds
 
     def _values(self, names: list[str]) -> Array:
         if not names:
@@ -289,13 +333,16 @@ class _SampleTable:
         self, signal: Signal, names: tuple[str, ...], index: int, id: str, label: str | None, offset: int | None = None
     ) -> None:
         row = int(self.lines[index]) if id or offset is not None else None
-        self.found.recordings.append(Recording(signal, names, self.file, id, label, self.groups[index], row, offset))
+        recording = Recording(signal, names, self.file, id, label, self.groups[index], row, offset)
+        if self.people[index]:
+            recording.person, recording.person_source = self.people[index], f"the column {self.roles.person}"
+        self.found.recordings.append(recording)
 
 
-def _marked_rows(markers: Array, is_event_row: Array, rows: Array) -> tuple[Annotation, ...]:
+def _at_samples(marks: tuple[Annotation, ...], is_event_row: Array) -> tuple[Annotation, ...]:
     """A marker on a row of its own belongs to the next sample."""
-    before = np.cumsum(~is_event_row[rows]) - ~is_event_row[rows]
-    return tuple(each._replace(onset=int(before[int(each.onset)])) for each in marked(markers[rows]))
+    before = np.cumsum(~is_event_row) - ~is_event_row
+    return tuple(each._replace(onset=int(before[int(each.onset)])) for each in marks)
 
 
 def _filled_down(column: Array) -> Array:
@@ -319,7 +366,9 @@ def _in_time_order(rows: Array, clock: Array | None) -> Array:
     return rows[np.argsort(clock[rows], kind="stable")]
 
 
-def _unstacked(values: Array, columns: list[str], kinds: Array, clock: Array | None) -> tuple[Signal, tuple[str, ...]]:
+def _unstacked(
+    values: Array, columns: list[str], kinds: Array, clock: Array | None, skips_empty: bool
+) -> tuple[Signal, tuple[str, ...]]:
     """From rows that each name their channel or sensor, to [time, channels]."""
     moments = np.zeros(len(kinds), int) if clock is None else np.unique(clock, return_inverse=True)[1]
     # Without a clock that tells a sensor's rows apart, only their order can.
@@ -328,6 +377,8 @@ def _unstacked(values: Array, columns: list[str], kinds: Array, clock: Array | N
     channels = {}
     for kind, (index, name) in product(filter(None, dict.fromkeys(kinds)), measured):
         own = kinds == kind
+        if skips_empty and np.isnan(values[own, index]).all():
+            continue
         channel = np.full(len(values), np.nan, np.float32)
         channel[moments[own] if timed else np.arange(own.sum())] = values[own, index]
         channels[kind if len(measured) == 1 else f"{kind} {name}"] = channel

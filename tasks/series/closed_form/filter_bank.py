@@ -2,7 +2,7 @@
 
 A few dozen labels cannot train thousands of filters, but they can weigh them. Three families are used, each at
 every scale from one sample to the whole window: thresholded random kernels (as in MiniRocket), kernels that
-compete in groups (as in Hydra) and short pieces of the training signals (as in dilated shapelet transforms).
+compete in groups (as in Hydra) and short shapes like those of the training signals (as in dilated shapelet transforms).
 """
 
 import numpy as np
@@ -17,6 +17,7 @@ GROUP = 8  # kernels that compete with each other
 THRESHOLDS = 3
 _SCALES, _GROUPS = 12, 12
 _SLOPE_LAG = 3  # samples: a difference of neighbours is mostly noise
+_BLENDED = 1024  # pieces of signal, whose mean and covariance the shapes are drawn with
 _CHUNK = 1 << 12  # samples filtered at once: few enough to stay in a CPU's cache
 
 
@@ -58,8 +59,8 @@ class Scale(nn.Module):
             features.append(((radii - distances).sign_().relu_() @ weights).sqrt())
         return [feature[..., 0] for feature in features]
 
-    def fit(self, signal: Tensor, inside: Tensor, generator: torch.Generator) -> None:
-        """Draw the kernels, and take thresholds and shapes from these windows."""
+    def fit(self, signal: Tensor, inside: Tensor, generator: torch.Generator, copies: bool) -> None:
+        """Draw the kernels, and take thresholds and shapes from these windows. With `copies`, shapes are raw pieces."""
         count, channels = len(self.kernels), signal.shape[1] // 2
         weights = torch.randn(count, 1, TAPS, generator=generator)
         third = count // GROUP // 3 * GROUP
@@ -80,17 +81,31 @@ class Scale(nn.Module):
 
         reach = TAPS // 2 * self.dilation
         padded = pad(signal, (reach, reach))
+
+        def draw_taps(number: int) -> Tensor:
+            rows, times = draw(number)
+            return padded[rows[:, None], :, times[:, None] + self.dilation * torch.arange(TAPS)].mT
+
         for level in self.thresholds:
-            rows, times = draw(count)
-            taps = padded[rows[:, None], :, times[:, None] + self.dilation * torch.arange(TAPS)].mT
-            level[:, 0] = (taps.flatten(1) * self.kernels).sum(1) + 3e-4
+            level[:, 0] = (draw_taps(count).flatten(1) * self.kernels).sum(1) + 3e-4
+        if not copies:
+            self._blend_shapes(draw_taps(_BLENDED), generator)
         for kind, (shapes, radii) in enumerate(zip(self.shapes, self.radii, strict=True)):
             for shape, radius, row, time in zip(shapes, radii, *draw(len(shapes)), strict=True):
                 pieces = self._pieces(self._taps(signal[row][None, :, inside[row]]))[kind][0]
-                # Noise keeps a shape from matching the window that it came from better than any new one could.
-                found = pieces[:, time // self.hop]
-                shape.copy_(found + 0.1 * found.std() * torch.randn(found.shape, generator=generator))
+                if copies:
+                    # Noise keeps a shape from matching the window that it came from better than any new one could.
+                    found = pieces[:, time // self.hop]
+                    shape.copy_(found + 0.1 * found.std() * torch.randn(found.shape, generator=generator))
                 radius.fill_((pieces - shape[:, None]).square().sum(0).quantile(0.1) * 1.001 + 1e-4)
+
+    def _blend_shapes(self, taps: Tensor, generator: torch.Generator) -> None:
+        """Draw them from a normal distribution that is fitted to these pieces, so that none is a real piece."""
+        for shapes, pieces in zip(self.shapes, self._pieces(taps[..., None]), strict=True):
+            mean = pieces[..., 0].mean(0)
+            weights = torch.randn(len(shapes), len(pieces), generator=generator) / len(pieces) ** 0.5
+            shapes.copy_(mean + weights @ (pieces[..., 0] - mean))
+        self.shapes[1] /= self.shapes[1].norm(dim=1, keepdim=True) + 1e-3
 
     def _taps(self, signal: Tensor) -> Tensor:
         """[batch, rows, TAPS, time]: what a kernel sees around each sample."""
@@ -116,8 +131,9 @@ class Filters(nn.Module):
     spread: Tensor
     shares: Tensor
 
-    def __init__(self, channels: int, length: int, groups: int = _GROUPS, hop: int = 1) -> None:
+    def __init__(self, channels: int, length: int, groups: int = _GROUPS, hop: int = 1, copies: bool = True) -> None:
         super().__init__()
+        self.copies = copies
         dilations = np.geomspace(1, max(1, (length - 1) / (TAPS - 1)), _SCALES).astype(int)
         self.scales = nn.Sequential(*(Scale(channels, int(dilation), groups, hop) for dilation in dilations))
         kernels = _SCALES * groups * GROUP
@@ -139,7 +155,7 @@ class Filters(nn.Module):
         generator, signal = torch.Generator().manual_seed(seed % 2**64), _signal(values, inside)
         for scale in self.scales:
             assert isinstance(scale, Scale)
-            scale.fit(signal, inside, generator)
+            scale.fit(signal, inside, generator, self.copies)
         self.to(device)
         with full_float32(device):
             features = self._measure(values.to(device), inside.to(device))
@@ -165,8 +181,8 @@ class Slopes(Filters):
 
     gain: Tensor
 
-    def __init__(self, channels: int, length: int, groups: int = _GROUPS, hop: int = 1) -> None:
-        super().__init__(channels, length, groups, hop)
+    def __init__(self, channels: int, length: int, groups: int = _GROUPS, hop: int = 1, copies: bool = True) -> None:
+        super().__init__(channels, length, groups, hop, copies)
         self.register_buffer("gain", torch.ones(channels, 1))
 
     def forward(self, values: Tensor, inside: Tensor) -> Tensor:

@@ -40,7 +40,8 @@ class Features(nn.Module):
         super().__init__()
         if name in ("filters", "slopes"):
             bank = Filters if name == "filters" else Slopes
-            self.measure = bank(len(config.channels), config.bank_length, config.kernel_groups, config.hop)
+            sizes = (len(config.channels), config.bank_length, config.kernel_groups, config.hop)
+            self.measure = bank(*sizes, copies=config.keeps_signal)
             self.projection = None
         elif name == "evoked":
             self.measure = Epochs(config, config.bank_length)
@@ -77,7 +78,10 @@ def pretrained_features(config: ModelConfig) -> nn.ModuleDict:
 
 
 class Head(nn.Module):
-    """Keeps the features of the windows that it was fitted to, its landmarks, and compares others with them."""
+    """Keeps the features of the windows that it was fitted to, its landmarks, and compares others with them.
+
+    A window's waveform is the signal itself. So that head is linear, which needs only a weight for each feature.
+    """
 
     centre: Tensor
     gain: Tensor
@@ -90,14 +94,18 @@ class Head(nn.Module):
         self.features = Features(name, config)
         self.register_buffer("centre", torch.zeros(self.features.size))
         self.register_buffer("gain", torch.ones(()))
-        self.register_buffer("landmarks", torch.zeros(config.landmarks, self.features.size, dtype=torch.float16))
-        self.register_buffer("coefficients", torch.zeros(config.landmarks, config.outputs))
+        self.is_linear = name == "waveform" and not config.keeps_signal
+        if not self.is_linear:
+            self.register_buffer("landmarks", torch.zeros(config.landmarks, self.features.size, dtype=torch.float16))
+        inputs = self.features.size if self.is_linear else config.landmarks
+        self.register_buffer("coefficients", torch.zeros(inputs, config.outputs))
         self.register_buffer("intercept", torch.zeros(1, config.outputs))
 
     def forward(self, window: Visible) -> Tensor:
         features = self.features(window).to(self.centre.dtype).to(self.centre.device)
-        kernel = _kernel((features - self.centre) * self.gain, self.landmarks.to(features.dtype))
-        return kernel @ self.coefficients + self.intercept
+        standard = (features - self.centre) * self.gain
+        inputs = standard if self.is_linear else _kernel(standard, self.landmarks.to(features.dtype))
+        return inputs @ self.coefficients + self.intercept
 
     def fit(self, window: Visible, sample: Sample, seed: int, device: torch.device) -> Tensor | None:
         """Returns each window's prediction from the other CV groups, at the penalty that makes those best."""
@@ -108,21 +116,24 @@ class Head(nn.Module):
             held_out = self._cross_validate(features.projection, measured, sample) if is_judged else None
             features.projection.learn(measured, sample)
             measured = features.projection(measured)
-        ridge = self._ridge(measured, sample)
+        standard = self._standardise(measured)
+        kernel = standard @ standard.T if self.is_linear else _kernel(standard, standard)
+        ridge = Ridge(kernel, sample.targets, sample.weights)
         if is_judged and held_out is None:
             held_out = ridge.held_out(sample.cv_groups)
         best = USUAL_PENALTY if held_out is None else int(sample.error(held_out).argmin())
-        for buffer, solutions in zip((self.coefficients, self.intercept), ridge.solutions(), strict=True):
-            buffer.copy_(solutions[best])
+        coefficients, intercept = (each[best] for each in ridge.solutions())
+        self.coefficients.copy_(standard.T @ coefficients if self.is_linear else coefficients)
+        self.intercept.copy_(intercept)
         return None if held_out is None else held_out[best]
 
-    def _ridge(self, features: Tensor, sample: Sample) -> Ridge:
+    def _standardise(self, features: Tensor) -> Tensor:
+        """Keeps the landmarks, and returns them as they are rounded."""
         centre, gain = _standard(features)
         self.centre.copy_(centre)
         self.gain.copy_(gain)
-        self.landmarks.copy_((features - centre) * gain)
-        landmarks = self.landmarks.double()
-        return Ridge(_kernel(landmarks, landmarks), sample.targets, sample.weights)
+        standard = (features - centre) * gain
+        return (standard if self.is_linear else self.landmarks.copy_(standard)).double()
 
     def _cross_validate(self, projection: Xdawn | WithinGroups, measured: Tensor, sample: Sample) -> Tensor:
         predictions = sample.targets.repeat(len(PENALTIES), 1, 1)

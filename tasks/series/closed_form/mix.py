@@ -40,6 +40,7 @@ class Mix(nn.Module):
     def __init__(self, fixed: FixedHeads, examples: float = 0, steps: int = 0, prior: float = _PRIOR_SHARE) -> None:
         super().__init__()
         self.fixed, self.examples, self.steps, self.prior = fixed, examples, steps, prior
+        self.refitted: FixedHeads | None = None  # in a run: those that the saved model gets in the place of `fixed`
         self.share_logit = nn.Parameter(torch.full((1,), math.log(prior / (1 - prior))))
         self._remembered: dict[object, Tensor] = {}
 

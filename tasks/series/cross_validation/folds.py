@@ -120,7 +120,7 @@ def _pretraining(args: FoldOptions, kind: type[SeriesOptions]) -> SeriesOptions:
             f"its config.yaml. {error}"
         ) from None
     shared = (*_OF_THE_LAUNCH, "micro_batch_size") if args.bitwise else _OF_THE_LAUNCH
-    changes = {name: getattr(args, name) for name in shared}
+    changes = {name: getattr(args, name) for name in (*shared, "auto_group")}
     return options.with_values(**changes, val_data=(), test_data=(), group=args.group or options.group)
 
 

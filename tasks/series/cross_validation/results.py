@@ -13,6 +13,7 @@ from samestep.readers.series.signal.windows import Windows
 from samestep.tasks.series import leakage
 from samestep.tasks.series.config import ModelConfig
 from samestep.tasks.series.cross_validation.folds import FOLDS, Fold
+from samestep.tasks.series.evaluation.intervals import add_intervals
 from samestep.tasks.series.evaluation.metrics import Predictions
 from samestep.tasks.series.evaluation.scoring import OUTPUTS, draw_errors, report_groups
 from samestep.tasks.series.options import FoldOptions
@@ -20,7 +21,9 @@ from samestep.tasks.series.splits import classes_of
 from samestep.utils.files import read_json
 from samestep.utils.logger import Logger, json_numbers
 from samestep.utils.outputs import write_run_file
+from samestep.utils.overlaps import overlap_numbers
 from samestep.utils.saved import find_model
+from samestep.utils.uncertainty import Uncertainty, jackknife_file, remark, split_of
 
 
 def report_folds(args: FoldOptions, folds: Sequence[Fold], logger: Logger) -> None:
@@ -40,20 +43,33 @@ def _report(args: FoldOptions, folds: Sequence[Fold], logger: Logger) -> None:
     for number, each in enumerate(tested, 1):
         found |= {f"cv/fold_{number}/{name}": value for name, value in each.items()}
     leak, seen = _leakage(args, folds)
-    found |= {} if seen is None else {"cv/seen_in_pretraining": seen}
+    if seen is not None:
+        found["cv/seen_in_pretraining"] = len(seen)
+    if seen:
+        found |= overlap_numbers([leakage.overlap("cv", seen, predictions.windows.recordings, "pretraining")], "cv")
+    uncertainties = _uncertainties(folds, predictions) if args.intervals else {}
+    for prefix, uncertainty in uncertainties.items():
+        found |= uncertainty.numbers(prefix)
 
     before, has_model = read_json(path), bool(run_folder.list_checkpoints(logger.folder))
-    rest = {name: value for name, value in before.items() if not name.startswith("cv/")}
+    rest = {name: value for name, value in before.items() if split_of(name) != "cv"}
     results = (rest if has_model and rest else {"step": max(each["step"] for each in own)}) | found
     if results != before:
         logger.open()
         draw_errors(predictions, logger, "cv")
         report_groups(predictions, logger, "cv")
+        if estimates := {
+            prefix + name: estimate._asdict()
+            for prefix, uncertainty in uncertainties.items()
+            for name, estimate in uncertainty.estimates().items()
+        }:
+            logger.log_file(jackknife_file("cv"), json.dumps(estimates) + "\n")
         if not has_model:
             write_config(args, logger.folder)
             logger.write_skipped()
         write_run_file(logger.folder, RESULTS, json.dumps(results, indent=1) + "\n")
-    logger.log_messages(_summary(args, found, {name: len(each) for name, each in values.items()}, logger))
+    defined = {name: len(each) for name, each in values.items()}
+    logger.log_messages(_summary(args, found, defined, _has_groups(folds), logger))
     if leak:
         logger.warn(leak)
     logger.close()
@@ -74,8 +90,21 @@ def _pooled(folds: Sequence[Fold]) -> Predictions:
     return Predictions(windows, classes, np.concatenate(parts))
 
 
-def _leakage(args: FoldOptions, folds: Sequence[Fold]) -> tuple[str, int | None]:
-    """A warning, and how many held-out groups the encoders had seen, if that is known."""
+def _uncertainties(folds: Sequence[Fold], predictions: Predictions) -> dict[str, Uncertainty]:
+    """By the prefix of their scores: the means over the folds, and those of all predictions together."""
+    fold_of = np.repeat(np.arange(len(folds)), [len(each.splits.test) for each in folds])
+    means, pooled = (Uncertainty(predictions.windows.fingerprint) for _ in range(2))
+    add_intervals(means, predictions, fold_of)
+    add_intervals(pooled, predictions)
+    return {"cv/": means, "cv/pooled/": pooled}
+
+
+def _has_groups(folds: Sequence[Fold]) -> bool:
+    return any(each.group for fold in folds for each in fold.splits.test.recordings)
+
+
+def _leakage(args: FoldOptions, folds: Sequence[Fold]) -> tuple[str, list[str] | None]:
+    """A warning, and the held-out groups or recordings that the encoders had seen, if that is known."""
     seen = [leakage.seen_by(each.source, each.splits.test.recordings, args.group) for each in folds if each.source]
     if not seen:
         return "", None
@@ -84,20 +113,22 @@ def _leakage(args: FoldOptions, folds: Sequence[Fold]) -> tuple[str, int | None]
         doubt = f"{args.pretrained_weights} has no record of the groups or recordings that it was trained on"
         return f"{doubt}. If held-out ones are among them, the cv scores are not of unseen data.", None
     fix = "" if args.repeat_pretraining else " --repeat_pretraining trains an encoder for each fold, without them."
-    what = counted(len(names), "held-out group" if args.group else "held-out recording")
+    what = counted(len(names), "held-out group" if _has_groups(folds) else "held-out recording")
     warning = f"the pre-trained encoder has seen {what} ({listed(names, 6)}), so the cv scores are not of unseen data."
-    return warning + fix if names else "", len(names)
+    return warning + fix if names else "", names
 
 
-def _summary(args: FoldOptions, found: dict[str, Any], defined: dict[str, int], logger: Logger) -> str:
-    folder, kind = logger.folder, "group" if args.group else "recording"
+def _summary(
+    args: FoldOptions, found: dict[str, Any], defined: dict[str, int], has_groups: bool, logger: Logger
+) -> str:
+    folder, kind = logger.folder, "group" if has_groups else "recording"
     lines = ["", f"Cross-validation in {args.folds} folds by {kind}, in {folder / RESULTS}:"]
     for name, count in defined.items():
         score = f"{found[f'cv/{name}']:.4g}, with a deviation of {found[f'cv/std/{name}']:.2g}" if count else "none"
         if count < (args.folds or 0):
             score += f" ({count} folds have one; see cv/pooled/{name})"
-        lines.append(f"  {'cv/' + name:32}{score}")
-    if args.group:
+        lines.append(f"  {'cv/' + name:32}{score}  {remark(found, f'cv/{name}')}".rstrip())
+    if has_groups:
         lines.append(f"Each group's scores: {folder / 'cv_groups.csv'} and {folder / 'pictures' / 'cv_groups.png'}")
     lines.append(f"Each fold's model: {folder / FOLDS / 'fold-N'}")
     if args.refit:

@@ -37,9 +37,14 @@ class Predictions:
         truth = by_recording(self.truth[:, None], owners)[:, 0].astype(self.truth.dtype)
         return truth, by_recording(self.outputs, owners)
 
-    def scores(self) -> dict[str, float]:
-        per_recording = {f"recording_{name}": value for name, value in self._score(*self.of_recordings()).items()}
-        return self._score(self.truth, self.outputs) | per_recording
+    def scores(self, kept: Array | None = None) -> dict[str, float]:
+        """Of all windows, or of those in the mask `kept`, which has all or none of each recording's."""
+        kept = np.ones(len(self.truth), bool) if kept is None else kept
+        own = np.unique(self.windows.owners[kept])
+        found = self._score(self.truth[kept], self.outputs[kept])
+        is_cut = len(own) < kept.sum()
+        per_recording = self._score(*(each[own] for each in self.of_recordings())) if is_cut else found
+        return found | {f"recording_{name}": value for name, value in per_recording.items()}
 
     def group_scores(self) -> dict[str, dict[str, float]]:
         """Over each group's windows."""

@@ -9,11 +9,13 @@ from samestep.engine import Evaluation
 from samestep.engine.toolkit import Direction
 from samestep.readers.series.signal.recording import Array
 from samestep.tasks.series.data import WindowDataset
+from samestep.tasks.series.evaluation.intervals import add_intervals, independent_units
 from samestep.tasks.series.evaluation.metrics import CLASS_SCORES, Predictions
 from samestep.tasks.series.evaluation.plots import bars_image, confusion_image, scatter_image
 from samestep.tasks.series.options import FoldOptions
 from samestep.utils.logger import Logger
 from samestep.utils.outputs import claim_run_files, replacing_run_file
+from samestep.utils.uncertainty import POSITIVE, SHARE
 
 OUTPUTS = "test_outputs.npy"  # with --folds, which pools them
 _SIDES = ("encoder_accuracy", "fixed_accuracy")
@@ -34,6 +36,12 @@ def score_classes(parts: list[torch.Tensor], evaluation: Evaluation) -> dict[str
     _report(predictions, evaluation)
     truth = predictions.truth
     known = np.flatnonzero(truth < both.shape[1])
+    units, uncertainty = independent_units(examples.windows), evaluation.uncertainty
+    add_intervals(uncertainty, predictions)
+    uncertainty.add_mean("loss", -both[known, truth[known]], groups=units[known], limits=POSITIVE)
+    for name, each in zip(_SIDES, sides, strict=False):
+        chance = uncertainty.chance["accuracy"]
+        uncertainty.add_mean(name, each.argmax(1) == truth, groups=units, limits=SHARE, chance=chance)
     return {
         **predictions.scores(),
         **{name: float(np.mean(each.argmax(1) == truth)) for name, each in zip(_SIDES, sides, strict=False)},
@@ -47,8 +55,21 @@ def score_targets(parts: list[torch.Tensor], evaluation: Evaluation) -> dict[str
     mean, std = examples.config.target
     predictions = Predictions(examples.windows, (), _gather(parts, evaluation) * std + mean)
     _report(predictions, evaluation)
+    add_intervals(evaluation.uncertainty, predictions)
+    errors = ((predictions.outputs[:, 0] - predictions.truth) / std) ** 2
+    evaluation.uncertainty.add_mean("loss", errors, groups=independent_units(examples.windows), limits=POSITIVE)
     found = predictions.scores()
     return found | {"loss": (found["rmse"] / std) ** 2}
+
+
+def score_reconstructions(parts: list[torch.Tensor], evaluation: Evaluation) -> dict[str, float]:
+    """`parts` has each batch's [windows, 3]: the model's squared error, interpolation's, and the masked values."""
+    *errors, counts = _gather(parts, evaluation).T
+    units, scores = independent_units(evaluation.dataset.windows), {}
+    for name, sums in zip(("loss", "interpolation_loss"), errors, strict=True):
+        evaluation.uncertainty.add_mean(name, sums / counts.clip(min=1), counts, units, POSITIVE)
+        scores[name] = float(sums.sum() / max(counts.sum(), 1))
+    return scores
 
 
 def draw_errors(predictions: Predictions, logger: Logger, split: str) -> None:

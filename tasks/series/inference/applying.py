@@ -12,21 +12,22 @@ import torch
 from torch import Tensor
 
 from samestep.readers.series.options import NewDataOptions, WindowOptions
-from samestep.readers.series.preparing import Reading
+from samestep.readers.series.preparing import Reading, resampling_to
 from samestep.readers.series.reader import read_recordings
 from samestep.readers.series.signal.clock import same_rate
+from samestep.readers.series.signal.preprocessing import SignalProcessing
 from samestep.readers.series.signal.recording import Array, Recording, Signal, counted
 from samestep.readers.series.signal.windows import Windows, settle_window
 from samestep.tasks.series.config import ModelConfig
 from samestep.tasks.series.data import WindowDataset
 from samestep.tasks.series.evaluation.metrics import by_recording
 from samestep.tasks.series.signals import moments
+from samestep.tasks.series.units import other_units
 from samestep.utils.errors import UserError
 from samestep.utils.terminal import say
 
 Function = Callable[[Tensor, Tensor], Tensor]  # from values and lengths to a row for each window
 Per = Literal["recording", "window"]
-_OTHER_UNITS = 8  # times larger or smaller: below the 9.8 of g and m/s², and above what differs between people
 _OTHER_LEVEL = 8  # standard deviations of the training data
 
 
@@ -40,13 +41,24 @@ def over_windows(function: Function, config: ModelConfig, windows: Windows, batc
 
 
 def over_arrays(
-    function: Function, config: ModelConfig, data: Any, per: Per, rate: float | None, preprocess: bool
+    function: Function,
+    config: ModelConfig,
+    data: Any,
+    per: Per,
+    rate: float | None,
+    preprocess: bool,
+    scale: float | None,
 ) -> Array:
     """[batch, outputs], or [batch, windows, outputs] with NaN for an empty window. One recording has no batch."""
     if per not in ("recording", "window"):
         raise UserError(f"per must be 'recording' or 'window', not {per!r}.")
     data = data.detach().cpu() if isinstance(data, Tensor) else np.asarray(data)
-    windows = array_windows(config, data[None] if data.ndim == 2 else data, rate, preprocess)
+    if scale is not None and not 0 < scale < np.inf:
+        raise UserError(f"scale must be a number above 0, not {scale!r}.")
+    batch = np.asarray(data[None] if data.ndim == 2 else data, np.float32) * np.float32(scale or 1)
+    windows = array_windows(config, batch, rate, preprocess)
+    if scale != 1 and (refusal := other_units(config, windows, "scale=")):
+        raise UserError(refusal)
     for difference in differences(config, windows.recordings):
         warnings.warn(difference, stacklevel=3)
     rows = over_windows(function, config, windows)
@@ -65,9 +77,11 @@ def read_windows(config: ModelConfig, paths: Sequence[str], options: NewDataOpti
     A model of epochs gets epochs. Events that last, such as sleep stages, are labels, and are read only on request.
     """
     events = config.events.unless_given(options) if config.events.window else {}
-    options, reading = replace(options, targets="none", **events), Reading(config.preprocessing)
+    options, reading = replace(options, targets="none", **events), Reading(config.preprocessing, rate=config.rate)
     found = read_recordings(paths, options, "test", config.channels, "the model", config.selected, reading)
     windows = _cut(config, found.recordings, options)
+    if options.scale != 1 and (refusal := other_units(config, windows)):
+        raise UserError(refusal)
     warnings = [f"warning: {each}" for each in differences(config, found.recordings)]
     if 0 < 2 * config.bank_length < (longest := windows.lengths.max()):
         cause = f"a window has {longest:,} samples, and none in training had over {config.bank_length:,}"
@@ -83,16 +97,18 @@ def array_windows(config: ModelConfig, data: Any, rate: float | None, preprocess
     if values.ndim != 3 or values.shape[1] != len(config.channels) or not values.size:
         wanted = f"[batch, {len(config.channels)} channels, time]"
         raise UserError(f"The model takes {wanted}, or one such recording, not {list(values.shape)}.")
+    if rate is not None and not 0 < rate < np.inf:
+        raise UserError(f"rate is in Hz and must be above 0, not {rate!r}.")
+    filters = config.preprocessing if preprocess else SignalProcessing()
     recordings = []
     for index, each in enumerate(values):
-        own_rate = rate
-        if preprocess and config.preprocessing.steps:
-            each, own_rate = (
-                config.preprocessing.apply(each, config.channels, rate),
-                config.preprocessing.resample or rate,
-            )
-        recordings.append(Recording(Signal(each, "ct"), config.channels, "the array", str(index), rate=own_rate))
-        recordings[-1].survey()
+        recording = Recording(Signal(each, "ct"), config.channels, "the array", str(index), rate=rate or filters.rate)
+        processing = filters if filters.resample else resampling_to(config.rate, filters, recording)
+        if processing.steps:
+            recording.signal = Signal(processing.apply(each, config.channels, recording.rate), "ct")
+            recording.rate = processing.resample or recording.rate
+        recording.survey()
+        recordings.append(recording)
     return _cut(config, recordings, WindowOptions())
 
 
@@ -101,27 +117,21 @@ def differences(config: ModelConfig, recordings: Sequence[Recording]) -> list[st
     found, rate = [], config.rate
     if other := next((each for each in recordings if rate and each.rate and not same_rate(each.rate, rate)), None):
         found.append(
-            f"{other.file} is sampled at {other.rate:g} Hz, and the model at {rate:g}, so its results mean little. "
-            "A model that is trained with --resample takes any sampling rate."
+            f"{other.file} is sampled at {other.rate:g} Hz, and the model at {rate:g}, and it is not resampled."
         )
     files = defaultdict(list)
     for each in recordings:
         files[each.file].append(each)
-    if unlike := {file: cause for file, own in files.items() if (cause := _other_scale(config, own))}:
+    if unlike := {file: cause for file, own in files.items() if (cause := _other_offset(config, own))}:
         file, cause = next(iter(unlike.items()))
         others = f" (and {counted(len(unlike) - 1, 'more file')})" if len(unlike) > 1 else ""
         found.append(f"{file}{others}: {cause}. If the units differ, convert them, or the results mean little.")
     return found
 
 
-def _other_scale(config: ModelConfig, recordings: Sequence[Recording]) -> str | None:
-    """By the median channel. Units scale the root mean square, which a quiet recording keeps if it has an offset."""
-    mean, std = map(np.array, moments(recordings))
-    ratio = float(np.median(np.hypot(mean, std) / np.hypot(config.mean, config.std)))
-    if not 1 / _OTHER_UNITS < ratio < _OTHER_UNITS:
-        factor = float(f"{max(ratio, 1 / ratio):.2g}")
-        size = f"{factor:,.0f} times {'larger' if ratio > 1 else 'smaller'}"
-        return f"the values are about {size} than in training"
+def _other_offset(config: ModelConfig, recordings: Sequence[Recording]) -> str | None:
+    """By the median channel."""
+    mean = np.array(moments(recordings)[0])
     shift = float(np.median(np.abs(mean - config.mean) / config.std))
     return f"the values lie {shift:,.0f} standard deviations from the training mean" if shift > _OTHER_LEVEL else None
 

@@ -2,7 +2,7 @@
 
 import csv
 import json
-from unittest.mock import Mock
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
@@ -32,7 +32,7 @@ SMALL = "--max_steps 2 --width 8 --layers 1 --heads 1 --num_workers 0"
 
 
 def splits_of(train, start=None, labelled=False, **options):
-    logger = Mock()
+    logger = MagicMock()
     splits, _ = load_splits(SeriesOptions(train_data=(str(train),), **options), logger, start, labelled)
     return splits, " ".join(call.args[0] for call in logger.warn.call_args_list)
 
@@ -49,7 +49,7 @@ def test_a_near_copy_is_a_leak_and_stays_with_its_original(tmp_path, copy):
     train = save(tmp_path / "a", map(signal, range(4)))
     test = save(tmp_path / "b", [signal(7), COPIES[copy]])
     _, warnings = splits_of(train, test_data=(str(test),))
-    assert "1 of 2 test recordings, or near copies of them, also occur" in warnings and "b/1.npy" in warnings
+    assert "1 of 2 test recordings also occur" in warnings and "b/1.npy" in warnings
     both = save(tmp_path / "c", [VALUES, signal(1), COPIES[copy]])
     held = (splits_of(both, val_fraction=0.3, seed=seed)[0].val.recordings for seed in range(6))
     assert {"".join(each.file[-5] for each in own) for own in held} == {"02", "1"}
@@ -73,12 +73,13 @@ def test_overlapping_epochs_of_one_recording_are_never_on_both_sides(tmp_path):
     assert max(each.offset + each.length for each in train) <= min(each.offset for each in val)
 
 
-def test_files_of_different_rates_need_resampling_for_windows_in_seconds(tmp_path):
+def test_files_of_different_rates_are_resampled_unless_that_is_turned_off(tmp_path):
     write_csv(tmp_path / "1.csv")
     write_csv(tmp_path / "2.csv", signal(1), clock=np.arange(VALUES.shape[1]) / 256)
-    assert "at 256 Hz, not 128, and not resampled" in splits_of(tmp_path, window=100)[1]
+    assert len(splits_of(tmp_path, window="1s", val_fraction=0)[0].train) == 20 + 10
+    assert "at 256 Hz, not 128, and not resampled" in splits_of(tmp_path, window=100, match_rates=False)[1]
     with pytest.raises(UserError, match="--resample 128"):
-        splits_of(tmp_path, window="1s")
+        splits_of(tmp_path, window="1s", match_rates=False)
     splits, _ = splits_of(tmp_path, window="1s", resample=100, val_fraction=0)
     assert (splits.train.window, len(splits.train)) == (100, 20 + 10)
 

@@ -8,8 +8,9 @@ from scipy.signal import resample_poly
 import samestep
 from samestep.cli import main
 from samestep.utils.csv_output import csv_text
+from samestep.utils.errors import UserError
 from tests.support.commands import RELEASED
-from tests.tasks.series.test_scripts import predictions, refusal
+from tests.tasks.series.test_scripts import predictions, refusal, train
 
 SMALL = {"width": 16, "layers": 1, "heads": 2, "landmarks": 16, "num_workers": 0, "val_fraction": 0}
 RATE, STRETCH = 100, 60
@@ -69,19 +70,37 @@ def test_windows_have_their_times_and_are_drawn_in_the_colour_of_their_class(run
     assert "did not write" in refusal(capsys, "predict", run, file, "--plot", tmp_path / "mine.png")
 
 
-@pytest.mark.parametrize(
-    ("factor", "rate", "warning"),
-    [
-        (2, RATE, None),
-        (1e-3, RATE, "times smaller than in training"),
-        (9.81, RATE, "10 times larger than in training"),
-        (1, 250, "is sampled at 250 Hz, and the model at 100"),
-    ],
-)
-def test_other_units_or_another_sampling_rate_get_a_warning(run, tmp_path, capsys, factor, rate, warning):
-    main(["predict", str(run), str(write(tmp_path / "a.csv", signal(1) * factor, rate))])
-    said = capsys.readouterr().err
-    assert warning in said if warning else "warning" not in said
+@pytest.mark.parametrize("factor", [1e-6, 1e-3, 9.81])
+def test_other_units_are_refused_until_their_scale_is_given(run, tmp_path, capsys, factor):
+    expected = probabilities(predictions(capsys, run, write(tmp_path / "a.csv", signal(1)), "--per", "window"))
+    other = write(tmp_path / "b.csv", signal(1) * factor, label=LABELS)
+    scoring = ("train", "finetune", "--test_only", "--test_ckpt", run, "--checkpoint_dir", tmp_path / "scored")
+    for words in (("predict", run), ("embed", "--out", tmp_path / "a.parquet", run), (*scoring, "--test_data")):
+        assert "as if in other units" in refusal(capsys, *words, other)
+    converted = predictions(capsys, run, other, "--per", "window", "--scale", 1 / factor)
+    np.testing.assert_allclose(probabilities(converted), expected, atol=1e-3)
+    assert predictions(capsys, run, other, "--scale", 1)
+
+
+def test_a_recording_as_quiet_as_one_class_of_training_is_no_other_unit(tmp_path, capsys):
+    loudness = np.where(LABELS == "slow", 0.01, 1)
+    run = fit(tmp_path, write(tmp_path / "train.csv", signal(0) * loudness, label=LABELS), max_steps=1)
+    for factor in (0.005, 3):
+        main(["predict", str(run), str(write(tmp_path / "a.csv", signal(1)[:, :STRETCH] * factor))])
+        assert "warning" not in capsys.readouterr().err
+
+
+def test_another_sampling_rate_is_resampled_to_the_models(run, tmp_path, capsys):
+    faster = resample_poly(signal(1), 4, 1, axis=1).round(4)  # so the fast class has the slow one's period in samples
+    file = write(tmp_path / "a.csv", faster, 4 * RATE, label=np.repeat(LABELS, 4))
+    rows = predictions(capsys, run, file, "--per", "window")
+    assert [row["label"] for row in rows] == list(LABELS[::STRETCH])
+    assert [float(row["start_seconds"]) for row in rows] == pytest.approx(0.6 * np.arange(8))
+    in_python = samestep.load(run).predict(faster, per="window", rate=4 * RATE)
+    np.testing.assert_allclose(in_python, probabilities(rows), atol=1e-4)
+    scored = train("finetune", tmp_path / "scored", "--test_only", "--test_ckpt", run, "--test_data", file)
+    assert scored["test/accuracy"] == 1
+    assert len(predictions(capsys, run, file, "--per", "window", "--no_match_rates")) == 32
 
 
 def test_a_loaded_model_treats_an_array_as_the_commands_treat_its_file(run, tmp_path, capsys):
@@ -92,8 +111,9 @@ def test_a_loaded_model_treats_an_array_as_the_commands_treat_its_file(run, tmp_
     np.testing.assert_allclose(model.predict(np.stack([values] * 2)), [np.mean(expected, 0)] * 2, atol=1e-5)
     backwards = values[::-1][None, ::-1, :STRETCH][..., ::-1]
     assert torch.equal(model(backwards), model(torch.tensor(backwards.copy())))
-    with pytest.warns(UserWarning, match="times smaller"):
+    with pytest.raises(UserError, match=r"times smaller.*scale=1e"):
         model.predict(values * 1e-6)
+    np.testing.assert_allclose(model.predict(values * 1e-6, per="window", scale=1e6), expected, atol=1e-4)
 
     main(["embed", str(run), str(file), "--out", str(tmp_path / "vectors.parquet")])
     table = pq.read_table(tmp_path / "vectors.parquet").to_pydict()

@@ -1,4 +1,4 @@
-from unittest.mock import Mock
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
@@ -21,7 +21,7 @@ def recording(number, label, group=None, content=None, offset=None):
 
 
 def splits_of(path, logger=None, **options):
-    return load_splits(SeriesOptions(train_data=(str(path),), **options), logger or Mock(), None, labelled=True)[0]
+    return load_splits(SeriesOptions(train_data=(str(path),), **options), logger or MagicMock(), None, labelled=True)[0]
 
 
 def hold_out(recordings, fraction, seed):
@@ -70,7 +70,7 @@ def test_a_few_dozen_examples_can_all_be_trained_on(tmp_path):
     data = write_recordings(tmp_path)
     assert len(splits_of(data).train) < 32
     assert len(splits_of(data, val_fraction=0).train) == 32
-    logger = Mock()
+    logger = MagicMock()
     assert len(splits_of(data, logger, test_data=(str(data),)).train) == 32
     assert "32 test recordings" in logger.warn.call_args.args[0]
 
