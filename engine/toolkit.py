@@ -11,10 +11,10 @@ from samestep.engine.checkpoints.kept_options import plain_options
 from samestep.engine.checkpoints.run_folder import RESULTS
 from samestep.engine.checkpoints.shards import read_shards
 from samestep.engine.data.transfer import to_device
-from samestep.engine.devices import avoid_planned_attention, full_float32, has_flash_attention
+from samestep.engine.devices import avoid_planned_attention, full_float32, has_bf16, has_flash_attention
 from samestep.engine.digests import describe_values
 from samestep.engine.distributed.collectives import all_gather_objects, all_reduce, on_all_ranks, on_main, wide_float
-from samestep.engine.distributed.launch import precision_in_use
+from samestep.engine.distributed.launch import join_processes, precision_in_use, resolve_precision
 from samestep.engine.internals import onednn_linear
 from samestep.engine.modules import RunningStatistics, blocks
 from samestep.engine.protocols import Closure, Direction
@@ -63,10 +63,12 @@ __all__ = [
     "find_damage",
     "float32_state",
     "full_float32",
+    "has_bf16",
     "has_flash_attention",
     "internals",
     "is_keyed",
     "is_linear",
+    "join_processes",
     "loading",
     "on_all_ranks",
     "on_main",
@@ -79,6 +81,7 @@ __all__ = [
     "read_foreign_weights",
     "read_shards",
     "reader_of",
+    "resolve_precision",
     "run_folder",
     "set_export_dtype",
     "stored_options",

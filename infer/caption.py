@@ -4,6 +4,8 @@ import json
 import math
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -13,7 +15,7 @@ from tyro.conf import Positional
 
 from samestep.utils.errors import UserError
 from samestep.utils.files import replacing_file
-from samestep.utils.options import TextOptions, option
+from samestep.utils.options import DeviceOptions, TextOptions, option
 from samestep.utils.outputs import explaining_writes
 from samestep.utils.script import run_script
 from samestep.utils.terminal import one_line, say
@@ -26,7 +28,7 @@ if TYPE_CHECKING:
 
 
 @dataclass
-class Options(TextOptions):
+class Options(DeviceOptions, TextOptions):
     """Prints a path, a tab and the answer on each line. An answer with boxes is also drawn on a copy of its image.
 
     A table is written again with the answers beside its columns. After an interruption, the same command continues.
@@ -52,8 +54,6 @@ class Options(TextOptions):
     """The longer side that SmolVLM sees. Smaller is faster. Default: as in training."""
     batch_size: int = option(8, least=1, is_size=True)
     """Images or rows per batch."""
-    device: str | None = None
-    """Such as cpu or cuda:1. Default: the accelerator, if there is one."""
     max_pixels: int | None = option(None, least=1)
     """The largest area of an image that Qwen or SmolVLM sees. Default: as in training."""
     temperature: float | None = option(None, least=0)
@@ -97,11 +97,14 @@ def main(args: Options) -> None:
     elif out.suffix.lower() in TABLE_SUFFIXES and not out.is_dir():
         _answer_table(args, questions_about(find_images(named)), out)
     else:
-        _answer_images(args, find_images(named))
+        paths = find_images(named)
+        with _open_model(args) as model:
+            _answer_images(args, model, paths)
 
 
-def _open_model(args: Options) -> "VisionLanguageModel":
-    from samestep.tasks.common.inference import pick_device
+@contextmanager
+def _open_model(args: Options) -> Iterator["VisionLanguageModel"]:
+    from samestep.tasks.common.inference import autocast, pick_device
     from samestep.tasks.vlm.generation.decoding import Sampling
     from samestep.tasks.vlm.saving import open_model
 
@@ -114,7 +117,8 @@ def _open_model(args: Options) -> "VisionLanguageModel":
     model.prompting.system = model.prompting.system if args.system is None else args.system
     if args.temperature or args.top_p:
         model.sampling = Sampling(args.temperature or 1.0, args.top_p or 1.0, args.seed)
-    return model
+    with autocast(args.mixed_precision, device):
+        yield model
 
 
 def _table_output(table: Path, out: Path) -> Path:
@@ -141,14 +145,14 @@ def _answer_table(args: Options, questions: "Questions", out: Path) -> None:
     with open_journal(out) as journal:
         from samestep.tasks.vlm.generation.tables import Answering
 
-        model = _open_model(args)
-        model.prompting.prompt = model.prompting(text_in(args.prompt))
-        rows = Answering(model, args.batch_size, journal).run(questions)
+        with _open_model(args) as model:
+            model.prompting.prompt = model.prompting(text_in(args.prompt))
+            rows = Answering(model, args.batch_size, journal).run(questions)
     for cells in rows if args.jsonl else ():
         say(json.dumps(cells))
 
 
-def _answer_images(args: Options, paths: list[Path]) -> None:
+def _answer_images(args: Options, model: "VisionLanguageModel", paths: list[Path]) -> None:
     from samestep.readers.image_text.schema.cells import text_in
     from samestep.readers.image_text.schema.rows import Example
     from samestep.readers.images.files import ImageRef, open_image
@@ -156,7 +160,6 @@ def _answer_images(args: Options, paths: list[Path]) -> None:
     from samestep.tasks.vlm.detection.display import draw_boxes
     from samestep.tasks.vlm.generation.tables import boxes_in
 
-    model = _open_model(args)
     for number, group in enumerate(batches(readable_images(paths)[0], args.batch_size)):
         answers = model.answer(group, args.prompt or "", args.batch_size, number * args.batch_size)
         for path, answer in zip(group, answers, strict=True):

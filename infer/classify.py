@@ -6,13 +6,13 @@ from pathlib import Path
 from tyro.conf import Positional
 
 from samestep.utils.errors import UserError
-from samestep.utils.options import OptionGroup, option
+from samestep.utils.options import EmbeddingOptions
 from samestep.utils.script import run_script
 from samestep.utils.terminal import one_line, say
 
 
 @dataclass
-class Options(OptionGroup):
+class Options(EmbeddingOptions):
     """Prints a path, a label and its probability among the labels on each line."""
 
     model: Positional[str]
@@ -25,10 +25,6 @@ class Options(OptionGroup):
     """Makes a caption from a label, such as 'a photo of a {}'."""
     top: int = 1
     """How many labels to give for each image."""
-    device: str | None = None
-    """Such as cpu or cuda:1. Default: the accelerator, if there is one."""
-    num_workers: int | None = option(None, least=0, most=2**10, is_size=True)
-    """Threads that decode images ahead of the model; 0 uses none. Default: from the CPU cores and the device."""
 
 
 def main(args: Options) -> None:
@@ -46,7 +42,7 @@ def main(args: Options) -> None:
     from samestep.tasks.contrastive.inference import embed_files
     from samestep.tasks.contrastive.saving import open_model
 
-    model = open_model(args.model, args.device)
+    model = open_model(args.model, args.device, args.mixed_precision)
     refuse_unreadable(model.text_tower.tokenizing.tokenizer, labels)  # a template would hide it
     paths, images = embed_files(model, paths, args.num_workers)
     texts = model.encode_texts([args.template.replace("{}", label) for label in labels])

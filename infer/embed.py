@@ -10,7 +10,7 @@ from tyro.conf import Positional
 from samestep.readers.image_text.options import SourceOptions
 from samestep.readers.series.options import NewDataOptions
 from samestep.utils.errors import UserError
-from samestep.utils.options import OptionGroup, option, rules_of
+from samestep.utils.options import EmbeddingOptions, OptionGroup, option, rules_of
 from samestep.utils.outputs import replacing_output
 from samestep.utils.script import run_script
 from samestep.utils.terminal import say
@@ -29,8 +29,6 @@ class _Arguments(OptionGroup):
     """The table to write: a .parquet, .jsonl or .csv file."""
     batch_size: int = option(64, least=1, is_size=True)
     """Examples embedded at once."""
-    device: str | None = None
-    """Such as cpu or cuda:1. Default: the accelerator, if there is one."""
 
 
 @dataclass
@@ -42,7 +40,7 @@ class _ImageTextOptions(SourceOptions):
 
 
 @dataclass
-class Options(NewDataOptions, _ImageTextOptions, _Arguments):
+class Options(EmbeddingOptions, NewDataOptions, _ImageTextOptions, _Arguments):
     """Write a row for each example, with its source and its `embedding`. Of recordings, each window is an example."""
 
     def __post_init__(self) -> None:
@@ -73,7 +71,7 @@ def main(args: Options) -> None:
         from samestep.tasks.contrastive.index import embed_rows
         from samestep.tasks.contrastive.saving import open_model
 
-        model = open_model(args.model, args.device)
+        model = open_model(args.model, args.device, args.mixed_precision)
         source, table = embed_rows(model, args.data, args, args.of, args.dim, args.batch_size)
     with replacing_output("--out", "embed", out) as temporary:
         write_table(temporary, table, source)
@@ -82,14 +80,16 @@ def main(args: Options) -> None:
 
 
 def _embed_recordings(folder: Path, args: Options) -> "pa.Table":
-    from samestep.tasks.common.inference import pick_device
+    from samestep.tasks.common.inference import autocast, pick_device
     from samestep.tasks.series.inference.applying import over_windows, read_windows
     from samestep.tasks.series.inference.tables import embedding_table
     from samestep.tasks.series.saving import load
 
-    model = load(folder).to(pick_device(args.device)).eval()
+    device = pick_device(args.device)
+    model = load(folder).to(device).eval()
     windows = read_windows(model.card, args.data, args)
-    return embedding_table(windows, over_windows(model.embeddings, model.card, windows, args.batch_size))
+    with autocast(args.mixed_precision, device):
+        return embedding_table(windows, over_windows(model.embeddings, model.card, windows, args.batch_size))
 
 
 if __name__ == "__main__":

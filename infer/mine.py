@@ -11,7 +11,7 @@ from tyro.conf import Positional
 
 from samestep.readers.image_text.options import GroupOptions
 from samestep.utils.errors import UserError
-from samestep.utils.options import OptionGroup, option
+from samestep.utils.options import EmbeddingOptions, OptionGroup, option
 from samestep.utils.outputs import replacing_output
 from samestep.utils.script import run_script
 from samestep.utils.terminal import say
@@ -34,12 +34,10 @@ class _Arguments(OptionGroup):
     """Negatives for each row. Several make a list."""
     margin: float = option(0.02, least=-2, most=2)
     """A negative's cosine similarity is at least this far below the row's own, because closer ones are often right."""
-    device: str | None = None
-    """Such as cpu or cuda:1. Default: the accelerator, if there is one."""
 
 
 @dataclass
-class Options(GroupOptions, _Arguments):
+class Options(EmbeddingOptions, GroupOptions, _Arguments):
     """Write each row with a column `negative`, for --negative_column. A row's negatives come from its own split."""
 
 
@@ -63,18 +61,18 @@ def main(args: Options) -> None:
     if len({each.image_column for each in listings}) > 1:
         raise UserError("These tables name their image columns differently. Mine one at a time.")
 
-    from samestep.tasks.contrastive.inference import ImageEmbedder, embed_texts, usable_entries
+    from samestep.tasks.contrastive.inference import ImageEmbedder, TextEmbedder, usable_entries
     from samestep.tasks.contrastive.mining import mine, pair_up
     from samestep.tasks.contrastive.saving import open_model
 
-    model = open_model(args.model, args.device)
-    found_usable = usable_entries(listings, ["images", "texts"], model.text_tower.tokenizing.tokenizer)
+    model = open_model(args.model, args.device, args.mixed_precision)
+    found_usable = usable_entries(listings, ["images", "texts"], model.tokenizer)
     usable = [each for some in found_usable for each in some]
     if not usable:
         raise UserError(f"{', '.join(args.data)} has no usable row.")
     entries, image_ids = [entry for _, entry, _ in usable], [image_id or 0 for _, _, image_id in usable]
     images, texts = [entry.image for entry in entries if entry.image], [entry.texts[0] for entry in entries]
-    vectors = ImageEmbedder(model)(images, image_ids), embed_texts(model, texts)
+    vectors = ImageEmbedder(model, args.num_workers)(images, image_ids), TextEmbedder(model)(texts)
     content_ids = np.array(image_ids)
     groups = np.array([entry.group or f"\0{image}" for entry, image in zip(entries, image_ids, strict=True)], object)
     query, answer = (0, 1) if args.of == "texts" else (1, 0)

@@ -10,7 +10,7 @@ from tyro.conf import Positional
 
 from samestep.readers.series.options import NewDataOptions
 from samestep.utils.errors import UserError
-from samestep.utils.options import OptionGroup, option
+from samestep.utils.options import DeviceOptions, OptionGroup, option
 from samestep.utils.outputs import check_replaceable, replacing_output, write_output
 from samestep.utils.script import run_script
 from samestep.utils.terminal import say
@@ -25,7 +25,7 @@ class _Arguments(OptionGroup):
 
 
 @dataclass
-class Options(NewDataOptions, _Arguments):
+class Options(DeviceOptions, NewDataOptions, _Arguments):
     """Write each recording's most likely class and every class's probability, or a regressor's prediction, as CSV."""
 
     out: Path | None = None
@@ -34,8 +34,6 @@ class Options(NewDataOptions, _Arguments):
     """A row for each recording, which averages its windows' probabilities, or for each window."""
     batch_size: int = option(64, least=1, is_size=True)
     """Windows classified at once."""
-    device: str | None = None
-    """Such as cpu or cuda:1. Default: the accelerator, if there is one."""
     plot: Path | None = None
     """A .png file to draw the predictions in, over the signal."""
 
@@ -48,7 +46,7 @@ class Options(NewDataOptions, _Arguments):
 
 
 def main(args: Options) -> None:
-    from samestep.tasks.common.inference import pick_device
+    from samestep.tasks.common.inference import autocast, pick_device
     from samestep.tasks.series.config import ModelConfig
     from samestep.tasks.series.inference.applying import over_windows, read_windows
     from samestep.tasks.series.inference.tables import prediction_columns
@@ -75,9 +73,11 @@ def main(args: Options) -> None:
     windows = read_windows(config, args.files, args)
     if config.stretch and args.per == "recording" and len(windows) > len(windows.recordings):
         say("The class changed within training recordings. To follow it over time: --per window", file=sys.stderr)
-    model = load(folder).to(pick_device(args.device)).eval()
+    device = pick_device(args.device)
+    model = load(folder).to(device).eval()
     assert isinstance(model, Classifier)
-    outputs = over_windows(model.predictions, config, windows, args.batch_size).astype(float)
+    with autocast(args.mixed_precision, device):
+        outputs = over_windows(model.predictions, config, windows, args.batch_size).astype(float)
     columns = prediction_columns(windows, outputs, config.classes, args.per == "window")
     text = csv_text(list(columns), zip(*columns.values(), strict=True))
     if out:

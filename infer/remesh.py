@@ -11,7 +11,7 @@ from tyro.conf import Positional
 
 from samestep.tasks.mesh.options import FEWEST_POINTS, TEMPERATURE
 from samestep.utils.errors import BadExample, UserError
-from samestep.utils.options import OptionGroup, option
+from samestep.utils.options import DeviceOptions, option
 from samestep.utils.outputs import check_replaceable, replacing_output
 from samestep.utils.script import run_script
 from samestep.utils.terminal import say
@@ -21,7 +21,7 @@ _MOST_FACES = 5000
 
 
 @dataclass
-class Options(OptionGroup):
+class Options(DeviceOptions):
     """Make a low-poly mesh of each point cloud or mesh, in its units and place, and draw the two side by side."""
 
     help_groups: ClassVar[dict[str, str]] = {"temperature": "sampling"}
@@ -44,8 +44,6 @@ class Options(OptionGroup):
     """Points taken from each file. More show finer detail. Default: as many as in training."""
     seed: int = option(0, least=0, most=math.inf)
     """The same seed and file give the same mesh."""
-    device: str | None = None
-    """Such as cpu or cuda:1. Default: the accelerator, if there is one."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -69,14 +67,15 @@ def main(args: Options) -> None:
 
     from samestep.readers.io.paths import printable
     from samestep.readers.mesh.files import write_mesh
-    from samestep.tasks.common.inference import pick_device
+    from samestep.tasks.common.inference import autocast, pick_device
     from samestep.tasks.mesh.generation.sampling import Sampling
     from samestep.tasks.mesh.points.inputs import read_cloud
     from samestep.tasks.mesh.points.remeshing import remesh
     from samestep.tasks.mesh.render import comparison_sheet
     from samestep.tasks.mesh.saving import open_points_model
 
-    model = open_points_model(args.model.expanduser()).to(pick_device(args.device))
+    device = pick_device(args.device)
+    model = open_points_model(args.model.expanduser()).to(device)
     faces = args.faces or model.max_faces
     if faces > model.max_faces:
         say(f"note: {args.model} was trained on at most {model.max_faces:,} faces.", file=sys.stderr)
@@ -92,7 +91,8 @@ def main(args: Options) -> None:
             continue
         for note in notes:
             say(f"note: {path}: {note}.", file=sys.stderr)
-        result = remesh(model, points, sampling, args.tries)
+        with autocast(args.mixed_precision, device):
+            result = remesh(model, points, sampling, args.tries)
         with replacing_output("--out", "remesh", out / f"{stem}.obj") as temporary:
             write_mesh(temporary, result.vertices, result.faces)
         with replacing_output("--out", "remesh", out / f"{stem}.png") as temporary:

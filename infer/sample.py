@@ -11,7 +11,7 @@ from tyro.conf import Positional
 
 from samestep.utils.errors import UserError
 from samestep.utils.files import replacing_file
-from samestep.utils.options import OptionGroup, option
+from samestep.utils.options import DeviceOptions, option
 from samestep.utils.outputs import explaining_writes
 from samestep.utils.script import run_script
 from samestep.utils.terminal import say
@@ -20,7 +20,7 @@ _MOST_SHOWN = 100
 
 
 @dataclass
-class Options(OptionGroup):
+class Options(DeviceOptions):
     """Generate meshes, and a contact sheet that shows them."""
 
     help_groups: ClassVar[dict[str, str]] = {"top_k": "sampling", "batch_size": "speed"}
@@ -56,15 +56,13 @@ class Options(OptionGroup):
     """The same seed and number give the same mesh."""
     batch_size: int = option(16, least=1, is_size=True)
     """Meshes generated at once."""
-    device: str | None = None
-    """Such as cpu or cuda:1. Default: the accelerator, if there is one."""
 
 
 def main(args: Options) -> None:
     from tqdm import tqdm
 
     from samestep.readers.mesh.files import need_trimesh, read_mesh, write_mesh
-    from samestep.tasks.common.inference import batches, pick_device
+    from samestep.tasks.common.inference import autocast, batches, pick_device
     from samestep.tasks.common.towers.unknown_text import refuse_unreadable
     from samestep.tasks.mesh.generation.completion import place_part
     from samestep.tasks.mesh.generation.sampling import Sampling, sample_batch
@@ -102,7 +100,7 @@ def main(args: Options) -> None:
     numbers = range(first, first + args.count)
     shown: list[Ints] = []
     labels, cut = [], 0
-    with tqdm(total=args.count, unit="mesh", leave=False, disable=None) as bar:
+    with autocast(args.mixed_precision, device), tqdm(total=args.count, unit="mesh", leave=False, disable=None) as bar:
         for batch in batches(numbers, args.batch_size):
             samples = sample_batch(model, batch, sampling, args.prompt, given)
             for number, sample in zip(batch, samples, strict=True):

@@ -11,7 +11,7 @@ from typing import Any
 from tyro.conf import Positional
 
 from samestep.utils.errors import BadExample, UserError
-from samestep.utils.options import TextOptions, option
+from samestep.utils.options import EmbeddingOptions, TextOptions
 from samestep.utils.outputs import check_replaceable, own_paths, replacing_output
 from samestep.utils.script import run_script
 from samestep.utils.terminal import one_line, say
@@ -20,7 +20,7 @@ Found = list[tuple[float, dict[str, Any]]]  # for one query: each score, and its
 
 
 @dataclass
-class Options(TextOptions):
+class Options(EmbeddingOptions, TextOptions):
     """Prints a cosine similarity and a path or a row's columns on each line, best first."""
 
     model: Positional[str]
@@ -33,10 +33,6 @@ class Options(TextOptions):
     """How many results to list for each query."""
     sheet: Path | None = None
     """Also draw them into this picture."""
-    device: str | None = None
-    """Such as cpu or cuda:1. Default: the accelerator, if there is one."""
-    num_workers: int | None = option(None, least=0, most=2**10, is_size=True)
-    """Threads that decode images ahead of the model; 0 uses none. Default: from the CPU cores and the device."""
     image: Path | None = None
     """Look for what is like this image, in place of a text."""
     queries: Path | None = None
@@ -70,7 +66,7 @@ def main(args: Options) -> None:
     from samestep.tasks.contrastive.inference import embed_files
     from samestep.tasks.contrastive.saving import open_model
 
-    model = open_model(args.model, args.device)
+    model = open_model(args.model, args.device, args.mixed_precision)
     texts, pictures = ([each for each in queries if isinstance(each, kind)] for kind in (str, Path))
     vectors = dict(zip(texts, model.encode_texts(map(str, texts)) if texts else (), strict=True))
     vectors |= dict(zip(pictures, model.encode_images(pictures) if pictures else (), strict=True))

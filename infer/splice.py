@@ -50,11 +50,13 @@ def main(args: Options) -> None:
     cases = find_cases(args.photos, args, ignore=out)
     untouched = find_cases([args.calibrate], replace(args, mask_column=None), ignore=out) if args.calibrate else []
 
-    from samestep.tasks.exif.localization.calibration import calibrate_on, saved_calibration
+    from samestep.tasks.exif.localization.calibration import calibrate_on, in_calibrated_precision, saved_calibration
     from samestep.tasks.exif.localization.finder import load_finder
     from samestep.tasks.exif.localization.report import examine_all
 
     finder = load_finder(args.model, args)
+    if not (args.calibrate or args.mixed_precision):
+        finder = in_calibrated_precision(finder)
     calibration = (
         calibrate_on(finder, untouched, args.calibrate, args.false_alarm_rate or FALSE_ALARM_RATE)
         if args.calibrate

@@ -35,7 +35,8 @@ def make_accelerator(args: TrainOptions, began_in_fp32: bool) -> Accelerator:
     """Join the other processes, and set this one up for its device."""
     device = torch.accelerator.current_accelerator(check_available=True)
     on_cpu = device is None or _asked("CPU")
-    precision = _precision(args, torch.device("cpu") if device is None or on_cpu else device, began_in_fp32)
+    device = torch.device("cpu") if device is None or on_cpu else device
+    precision = resolve_precision(args.mixed_precision, device, began_in_fp32)
     if _asked("FSDP"):
         check_fsdp_support()
     if _asked("DEEPSPEED"):
@@ -62,6 +63,17 @@ def make_accelerator(args: TrainOptions, began_in_fp32: bool) -> Accelerator:
         avoid_planned_attention()
     _quieten(accelerator)
     check_launch(accelerator, args, precision)
+    return accelerator
+
+
+def join_processes(on_cpu: bool) -> Accelerator:
+    """For a command that trains nothing, and shares its work among the launcher's processes."""
+    on_cpu = on_cpu or _asked("CPU") or torch.accelerator.current_accelerator(check_available=True) is None
+    accelerator = Accelerator(cpu=on_cpu, mixed_precision="no", kwargs_handlers=[_PATIENCE])
+    atexit.register(_leave_group)
+    if on_cpu:
+        _use_all_cores()
+    _quieten(accelerator)
     return accelerator
 
 
@@ -147,8 +159,9 @@ def _asked(feature: str) -> bool:
     return os.environ.get(f"ACCELERATE_USE_{feature}", "").lower() in ("1", "true")
 
 
-def _precision(args: SpeedOptions, device: torch.device, began_in_fp32: bool) -> str:
-    asked = args.mixed_precision or _launcher_precision()
+def resolve_precision(asked: str | None, device: torch.device, began_in_fp32: bool = False) -> str:
+    """What --mixed_precision means on this device: no, bf16 or fp16."""
+    asked = asked or _launcher_precision()
     if asked is None:
         asked = "no" if device.type == "cpu" or began_in_fp32 else "auto"
     if asked != "auto":

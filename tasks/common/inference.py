@@ -3,23 +3,27 @@
 import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from itertools import islice
 from pathlib import Path
-from typing import TypeVar
+from typing import IO, Any, TypeVar
 
+import numpy as np
 import torch
 from PIL.Image import Image
 from PIL.ImageFile import ImageFile
+from torch import Tensor
 
-from samestep.engine.toolkit import avoid_planned_attention
+from samestep.engine.toolkit import avoid_planned_attention, resolve_precision
 from samestep.readers.image_text.schema.cells import text_in
+from samestep.readers.images.arrays import image_of_array
 from samestep.readers.images.checks import check_images
 from samestep.readers.images.depth import EACH_ITS_OWN, Levels
 from samestep.readers.images.files import ImageRef, as_shown, open_image
 from samestep.utils.errors import BadExample, UserError
 from samestep.utils.terminal import say
 
-Picture = Image | ImageRef | str | os.PathLike[str]
+Picture = Image | ImageRef | str | os.PathLike[str] | bytes | IO[bytes] | np.ndarray | Tensor
 T = TypeVar("T")
 
 
@@ -33,6 +37,20 @@ def pick_device(name: str | None) -> torch.device:
         raise UserError(f"--device {name} cannot be used ({cause}). Try --device cpu.") from None
     avoid_planned_attention()
     return probe.device
+
+
+def pick_precision(name: str | None, device: torch.device) -> str:
+    """What --mixed_precision means: no, bf16 or fp16. Without it, bf16 on a GPU that has it."""
+    precision = resolve_precision(name, device)
+    if precision == "fp16" and device.type == "cpu":
+        raise UserError("--mixed_precision fp16 needs a GPU. On a CPU, use bf16 or no.")
+    return precision
+
+
+def autocast(precision: str | None, device: torch.device) -> AbstractContextManager[object]:
+    """For --mixed_precision. The weights stay in float32, so a model's fingerprint is the same in any precision."""
+    dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(pick_precision(precision, device))
+    return nullcontext() if dtype is None else torch.autocast(device.type, dtype)
 
 
 def readable_images(paths: Sequence[Path]) -> tuple[list[Path], list[int]]:
@@ -60,13 +78,32 @@ def open_pictures(
 
 def undecoded(pictures: Picture | Iterable[Picture], white: Levels) -> Iterator[Image | ImageRef]:
     """The caller's own Pillow images are touched only here, so other threads may decode what this gives."""
-    for picture in [pictures] if isinstance(pictures, Image | ImageRef | str | os.PathLike) else pictures:
+    several: Any = [pictures] if _is_one(pictures) else pictures
+    for number, picture in enumerate(several, 1):
+        name = f"Image {number}"
         if isinstance(picture, ImageRef):
             yield picture
-        elif not isinstance(picture, Image):
-            yield ImageRef.of(Path(picture).expanduser())
-        else:
+        elif isinstance(picture, Image):
             yield _undecoded_file(picture) or as_shown(picture, white)
+        elif isinstance(picture, str | os.PathLike):
+            yield ImageRef.of(Path(picture).expanduser())
+        elif isinstance(picture, bytes | bytearray | memoryview):
+            yield ImageRef(name, "", data=bytes(picture))
+        elif isinstance(picture, Tensor):
+            yield image_of_array((picture.float() if picture.is_floating_point() else picture).numpy(force=True), white)
+        elif isinstance(picture, np.ndarray):
+            yield image_of_array(picture, white)
+        elif hasattr(picture, "read"):
+            yield ImageRef(name, "", data=picture.read())
+        else:
+            raise UserError(f"{name} is a {type(picture).__name__}. Give a path, bytes, a Pillow image or an array.")
+
+
+def _is_one(pictures: object) -> bool:
+    if isinstance(pictures, np.ndarray | Tensor):
+        return pictures.ndim in (2, 3)  # an array of one dimension may hold paths
+    is_file = hasattr(pictures, "read")
+    return is_file or isinstance(pictures, str | bytes | bytearray | memoryview) or not isinstance(pictures, Iterable)
 
 
 def decoded(picture: Image | ImageRef, shrink_to: int | None, white: Levels) -> Image:

@@ -17,7 +17,6 @@ from samestep.readers.image_text.formats.arrow_files import embedded_columns
 from samestep.readers.image_text.listing import Entry, Listing, joined, list_rows
 from samestep.readers.image_text.options import SourceOptions
 from samestep.readers.tables.table import OpenTable, parquet_batches, parquet_file
-from samestep.tasks.common.pretrained import model_digest
 from samestep.tasks.contrastive.inference import ImageEmbedder, Modality, embed_texts, usable_entries
 from samestep.tasks.contrastive.model import ContrastiveModel
 from samestep.utils.errors import UserError
@@ -73,7 +72,7 @@ def embed_rows(
         added = {IMAGE_FILE if embed_images else "embedded_text": pa.array(inputs, pa.string())} | added
     entries = enumerate(each for listing in listings for each in listing.entries())
     rows = (each.cells for number, each in entries if isinstance(each, Entry) for _ in range(copies[number]))
-    return joined(listings, rows), pa.table(added, metadata={_MODEL_KEY: _identity(model)})
+    return joined(listings, rows), pa.table(added, metadata={_MODEL_KEY: model.space_id()})
 
 
 def _announce(listings: Sequence[Listing], modality: Modality | None) -> Modality:
@@ -86,10 +85,6 @@ def _announce(listings: Sequence[Listing], modality: Modality | None) -> Modalit
     other = f" --of {'texts' if chosen == 'images' else 'images'} embeds the others." if has_both else ""
     say(f"Embedding the {chosen}.{other}", file=sys.stderr)
     return chosen
-
-
-def _identity(model: ContrastiveModel) -> str:
-    return model_digest(torch.nn.ModuleList([model.image_tower, model.text_tower, model.image_head, model.text_head]))
 
 
 @dataclass
@@ -107,7 +102,7 @@ class Index:
         if not names or not count:
             raise UserError(f"{path} has no {EMBEDDING} column of vectors, or no rows. Write it with samestep embed.")
         made_by = (schema.metadata or {}).get(_MODEL_KEY)
-        if model is not None and made_by and made_by.decode() != _identity(model):
+        if model is not None and made_by and made_by.decode() != model.space_id():
             raise UserError(f"{path} was embedded by another model. Run samestep embed again with this one.")
         vectors = _read_vectors(path, names[-1], count)
         if model is not None and vectors.shape[1] > model.width:

@@ -8,7 +8,7 @@ from torch import nn
 
 from samestep.readers.images.depth import Levels
 from samestep.tasks.common.dual_encoder.saving import load_towers
-from samestep.tasks.common.inference import pick_device
+from samestep.tasks.common.inference import pick_device, pick_precision
 from samestep.tasks.common.pretrained import load_config, load_model, load_pretrained
 from samestep.tasks.common.towers.image import ImageTower, refuse_naflex
 from samestep.tasks.common.towers.pixels import Preprocessing
@@ -29,6 +29,7 @@ def load(folder: Path) -> ContrastiveModel:
         else:
             model = load_towers(ContrastiveModel, folder, card)
         model.matryoshka_dims = tuple(card.get("matryoshka_dims", ()))
+        model.space = card.get("space")
         return model
 
 
@@ -57,9 +58,12 @@ def load_clip(
     return model
 
 
-def open_model(name: str, device: str | None = None) -> ContrastiveModel:
+def open_model(name: str, device: str | None = None, mixed_precision: str | None = None) -> ContrastiveModel:
     """A run folder, a saved model, or any transformers CLIP or SigLIP model, ready to use."""
     target = pick_device(device)
+    precision = pick_precision(mixed_precision, target)
     if folder := saved_model(name):
         read_model_config(folder, "contrastive")
-    return (load(folder) if folder else load_clip(name)).to(target).eval()
+    model = load(folder) if folder else load_clip(name)
+    model.precision = precision
+    return model.to(target).eval()

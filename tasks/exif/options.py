@@ -6,7 +6,7 @@ from typing import ClassVar, Literal
 from samestep.readers.exif.options import MIN_PATCH_SIZE, PhotoOptions, PhotoTrainOptions
 from samestep.tasks.common.dual_encoder.options import DualEncoderOptions
 from samestep.utils.errors import UserError
-from samestep.utils.options import OptionGroup, option
+from samestep.utils.options import DeviceOptions, OptionGroup, option
 
 FALSE_ALARM_RATE = 0.05
 STRIDES = 30
@@ -62,7 +62,7 @@ class ExifOptions(CalibrationOptions, PatchOptions, TowerOptions):
 
 
 @dataclass(kw_only=True)
-class FinderOptions(OptionGroup):
+class FinderOptions(DeviceOptions):
     """How a trained model examines a photo."""
 
     help_groups: ClassVar[dict[str, str]] = {"localiser": "localization", "batch_size": "speed"}
@@ -75,7 +75,3 @@ class FinderOptions(OptionGroup):
     """Steps of the patch grid along a photo's longer side. More is finer and slower."""
     batch_size: int = option(64, least=1, is_size=True)
     """Patches per forward pass."""
-    device: str | None = None
-    """Such as cpu or cuda:1. Default: the accelerator, if there is one."""
-    mixed_precision: Literal["no", "bf16"] = "no"
-    """bf16 is faster where the hardware has it, and changes the maps slightly."""

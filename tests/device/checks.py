@@ -170,7 +170,7 @@ def a_stopped_run_resumes_exactly(case):
 def commands_print_what_they_do_on_the_cpu(case):
     def printed(line, device):
         with chdir(shutil.copytree(RELEASED / case.task, case.folder / f"{line.split()[0]}-{device}")):
-            parts = re.split(r"(-?\d+\.\d+(?:e-\d+)?)", command(*line.split(), "--device", device))
+            parts = re.split(r"(-?\d+\.\d+(?:e-\d+)?)", command(*line.split(), "--device", device, *FP32))
         return [float(part) if index % 2 else part for index, part in enumerate(parts)]
 
     for line in COMMANDS[case.task]:

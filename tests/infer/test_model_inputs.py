@@ -1,5 +1,7 @@
 """The Python methods of a loaded model prepare their input as training does."""
 
+import io
+
 import numpy as np
 import pytest
 import torch
@@ -44,7 +46,8 @@ def awkward(request, tmp_path):
 def forms(path):
     decoded = Image.open(path)
     decoded.load()
-    return [[Image.open(path)], [decoded], Image.open(path), [path], str(path)]
+    data = path.read_bytes()
+    return [[Image.open(path)], [decoded], Image.open(path), [path], str(path), data, [data], io.BytesIO(data)]
 
 
 @pytest.mark.parametrize("task", ["contrastive", "exif"])
@@ -59,6 +62,25 @@ def test_answer_sees_what_a_viewer_shows(awkward, monkeypatch):
     monkeypatch.setattr(decoding, "_answer", lambda _, prompts, limit: [each.images[0]["pixels"] for each in prompts])
     for given in forms(path):
         assert_close(model.answer(given), model.answer([shown]))
+
+
+def test_an_array_is_the_image_with_those_pixels():
+    model, grey, planes = load("contrastive"), PIXELS[..., 0], torch.tensor(PIXELS).permute(2, 0, 1)
+    colours = [PIXELS, PIXELS / 255, PIXELS.astype(np.float32), PIXELS.astype(int), PIXELS.astype(np.uint16) * 257]
+    colours += [PIXELS[None], planes, planes[None] / 255, np.dstack([PIXELS, np.full_like(grey, 255)])]
+    for shown, arrays in ((PIXELS, colours), (grey, [grey, grey[None], grey / 255, grey.astype(np.uint16) * 257])):
+        expected = model.encode_images(Image.fromarray(shown))
+        assert [torch.equal(model.encode_images(each), expected) for each in arrays] == [True] * len(arrays)
+    assert len(model.encode_images(np.stack([PIXELS] * 3))) == 3
+
+
+@pytest.mark.parametrize(
+    ("wrong", "message"),
+    [(PIXELS / 127.5 - 1, "not normalised"), (np.zeros((5, 8, 8)), "is no image"), (b"text", "Image 1"), ([7], "int")],
+)
+def test_what_is_no_image_is_refused(wrong, message):
+    with pytest.raises(UserError, match=message):
+        load("contrastive").encode_images(wrong)
 
 
 def test_a_large_jpeg_is_reduced_as_in_training_and_left_as_it_was(tmp_path):

@@ -1,6 +1,7 @@
 """Options: frozen groups of fields, behind flat flags and YAML keys."""
 
 from samestep.utils.options.fields import OptionGroup, option, rules_of
+from samestep.utils.options.inference import DeviceOptions, EmbeddingOptions
 from samestep.utils.options.training import (
     BatchOptions,
     CheckpointOptions,
@@ -18,6 +19,8 @@ __all__ = [
     "BatchOptions",
     "CheckpointOptions",
     "DataOptions",
+    "DeviceOptions",
+    "EmbeddingOptions",
     "EvaluationOptions",
     "LoggingOptions",
     "ModelOptions",

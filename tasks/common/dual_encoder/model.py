@@ -8,19 +8,19 @@ import numpy as np
 import torch
 from accelerate import Accelerator
 from numpy.typing import NDArray
-from PIL.Image import Image
 from torch import Tensor, nn
 
 from samestep.engine import Window, dropout_keys, gradient_cache
 from samestep.engine.toolkit import Closure, full_float32, to_device
-from samestep.readers.images.files import ImageRef
+from samestep.tasks.common.dual_encoder.encoder import encode_pictures
 from samestep.tasks.common.dual_encoder.objectives import BatchObjective, Rows, contrastive_loss, unit
-from samestep.tasks.common.inference import Picture, batches, clean_texts, decoded, undecoded
+from samestep.tasks.common.inference import Picture, autocast, batches, clean_texts
 from samestep.tasks.common.objective import with_total
+from samestep.tasks.common.pretrained import model_digest
 from samestep.tasks.common.towers.image import ImageTower
+from samestep.tasks.common.towers.pixels import Preprocessing
 from samestep.tasks.common.towers.text import TextTower
 from samestep.tasks.common.towers.unknown_text import refuse_unreadable
-from samestep.utils.cores import choose_workers, map_ahead
 
 Batch = dict[str, Any]
 
@@ -33,6 +33,9 @@ class DualEncoder(nn.Module):
 
     starts_trained: bool
     matryoshka_dims: tuple[int, ...] = ()  # the narrower widths that the loss also has
+    precision = "no"  # of the `encode_` methods: no, bf16 or fp16
+    # The `space_id` of the model whose vectors this one was taught to give. Any other training must set it to None.
+    space: str | None = None
 
     def __init__(
         self,
@@ -86,6 +89,29 @@ class DualEncoder(nn.Module):
         """Of the embeddings."""
         return getattr(self.image_head, "out_features", self.image_tower.width)
 
+    @property
+    def device(self) -> torch.device:
+        return self.logit_scale.device
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        return self.image_tower.preprocessing
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.text_tower.tokenizing.tokenizer
+
+    def space_id(self) -> str:
+        """What an index records. Stored indexes hold this digest, so it must never be computed in another way."""
+        parts = [self.image_tower, self.text_tower, self.image_head, self.text_head]
+        return self.space or model_digest(nn.ModuleList(parts))
+
+    def image_key(self) -> str:
+        return f"{self.image_tower.cache_key()} {model_digest(self.image_head)} {self.precision}"
+
+    def text_key(self) -> str:
+        return f"{self.text_tower.cache_key()} {model_digest(self.text_head)} {self.precision}"
+
     def count_work(self, batch: Batch) -> dict[str, int]:
         """What the towers are given, or else what their caches stand in for."""
         images = next(batch[name] for name in ("image_features", "image_states", "pixels") if name in batch)
@@ -126,20 +152,14 @@ class DualEncoder(nn.Module):
     def encode_images(
         self, pictures: Picture | Iterable[Picture], batch_size: int = 32, num_workers: int | None = None
     ) -> Tensor:
-        """[pictures, width], from Pillow images or paths. `num_workers` threads decode them ahead of the model."""
-        preprocessing = self.image_tower.preprocessing
-
-        def read(picture: Image | ImageRef) -> NDArray[np.uint8]:
-            return preprocessing(decoded(picture, preprocessing.needed_side(), preprocessing.white))
-
-        threads = choose_workers(num_workers, self.logit_scale.device.type)
-        pixels = map_ahead(read, undecoded(pictures, preprocessing.white), threads, 2 * batch_size)
-        return torch.cat([self.encode_pixels(np.stack(batch)) for batch in batches(pixels, batch_size)])
+        """[pictures, width], from paths, bytes, Pillow images or arrays. `num_workers` threads decode them ahead."""
+        return encode_pictures(self, pictures, batch_size, num_workers)
 
     @torch.no_grad()
     def encode_pixels(self, pixels: NDArray[np.uint8]) -> Tensor:
         """From [pictures, 3, height, width], as they are."""
-        return unit(self.image_head(self.image_tower(torch.tensor(pixels, device=self.logit_scale.device))))
+        with autocast(self.precision, self.device):
+            return unit(self.image_head(self.image_tower(torch.tensor(pixels, device=self.device))))
 
     @torch.no_grad()
     def encode_texts(self, texts: str | Iterable[str], batch_size: int = 256, allow_unknown: bool = False) -> Tensor:
@@ -148,8 +168,9 @@ class DualEncoder(nn.Module):
         if not allow_unknown:
             refuse_unreadable(self.text_tower.tokenizing.tokenizer, cleaned)
         tokens = map(self.text_tower.tokenizing, batches(cleaned, batch_size))
-        features = [self.text_tower(to_device(batch, self.logit_scale.device)) for batch in tokens]
-        return unit(self.text_head(torch.cat(features)))
+        with autocast(self.precision, self.device):
+            features = [self.text_tower(to_device(batch, self.device)) for batch in tokens]
+            return unit(self.text_head(torch.cat(features)))
 
     @torch.no_grad()
     def logits(self, images: Tensor, texts: Tensor) -> Tensor:

@@ -116,6 +116,15 @@ def saved_calibration(finder: Finder, name: str, rate: float | None) -> Calibrat
     return None
 
 
+def in_calibrated_precision(finder: Finder) -> Finder:
+    """A threshold holds only for the precision that it was found in, so that comes before the device's default."""
+    for precision in (finder.settings.mixed_precision, "no", "bf16"):
+        other = replace(finder, settings=replace(finder.settings, mixed_precision=precision))
+        if find_calibration(other):
+            return other
+    return finder
+
+
 def find_calibration(finder: Finder) -> Calibration | None:
     return next((each for each in _read(finder) if each.settings == finder.settings), None)
 

@@ -12,7 +12,7 @@ from torch import nn
 
 from samestep.readers.exif.options import PAPER_PATCH_SIZE
 from samestep.readers.images.files import ImageRef, open_image
-from samestep.tasks.common.inference import pick_device
+from samestep.tasks.common.inference import autocast, pick_device, pick_precision
 from samestep.tasks.common.towers.image import ImageTower
 from samestep.tasks.exif.building import patch_tower, with_patch_size
 from samestep.tasks.exif.localization.paper import Finding, localise
@@ -64,7 +64,7 @@ class Finder:
     def embed(self, patches: Pixels) -> NDArray[np.float32]:
         """From [patches, side, side, 3] to unit vectors, [patches, width]."""
         device = self.tower.mean.device
-        with torch.autocast(device.type, torch.bfloat16, enabled=self.settings.mixed_precision == "bf16"):
+        with autocast(self.settings.mixed_precision, device):
             vectors = self.head(self.tower(torch.tensor(patches, device=device).permute(0, 3, 1, 2)))
         return nn.functional.normalize(vectors.float(), dim=-1).cpu().numpy()
 
@@ -86,7 +86,9 @@ def load_finder(name: str | Path, args: FinderOptions) -> Finder:
         localiser = args.localiser or "paper"
     tensors = (tensor for part in (tower, head) for _, tensor in sorted(part.state_dict().items()))
     weights = sha256(tensor.to("cpu", torch.float32).numpy() for tensor in tensors)
-    settings = Settings(weights, localiser, tower.preprocessing.height, args.strides, args.mixed_precision)
+    settings = Settings(
+        weights, localiser, tower.preprocessing.height, args.strides, pick_precision(args.mixed_precision, device)
+    )
     return Finder(path, tower.to(device).eval(), head.to(device).eval(), settings, args.batch_size)
 
 
