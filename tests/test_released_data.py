@@ -152,7 +152,8 @@ def test_a_checkpoint_with_a_filter_bank_is_scored_and_a_new_start_has_fixed_hea
 def test_once_migrated_a_run_refuses_changed_data_like_any_other(tmp_path, monkeypatch, capsys):
     enter(2, "mesh", tmp_path, monkeypatch)
     main(["train", "mesh", "--checkpoint_dir", "run"])
-    one_example_fewer("*.obj")()
+    first, *_, last = sorted(Path("data").rglob("*.obj"))
+    shutil.copyfile(last, first)
     assert "holds a different run" in refusal(capsys, "train mesh --checkpoint_dir run --max_steps 5")
 
 

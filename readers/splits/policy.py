@@ -379,7 +379,8 @@ def _read_all(reader: Reader[T], listed: Listed, key: str, named: dict[str, tupl
         records = reader.read(listed, role_of(key))
         if loss := reader.counts.loss(key, named[key] or named["train"], *reader.tally(records)):
             first = f"; the first bad one is {records.bad[0]}" if records.bad else ""
-            raise Unavailable(f"Some of the {split_word(key)} {reader.noun}", loss + first)
+            cause = f"{loss}{first}; data that has changed for good needs another --checkpoint_dir"
+            raise Unavailable(f"Some of the {split_word(key)} {reader.noun}", cause)
         return records
 
     return patiently(attempt, passing=())
