@@ -121,7 +121,7 @@ class Uncertainty:
 
     def numbers(self, prefix: str = "", suffix: str = "") -> dict[str, float]:
         """As results.json has them, for the scores named PREFIXnameSUFFIX."""
-        found = {}
+        found: dict[str, float] = {}
         for name, estimate in self.estimates().items():
             found |= {f"{LOW}{prefix}{name}{suffix}": estimate.low, f"{HIGH}{prefix}{name}{suffix}": estimate.high}
         levels = {name: float(level) for name, level in self.chance.items() if math.isfinite(level)}

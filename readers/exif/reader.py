@@ -138,10 +138,9 @@ class PhotoReader(Reader[list[Photo]]):
 
     def review(self, splits: Splits[list[Photo]]) -> None:
         self._hold_out_for_calibration(splits)
-        if len({to_text(photo.values, self.tags) for photo in splits.train or ()}) == 1:
-            self.warnings.append(
-                "All training photos have the same text, so nothing is learned. Add cameras or --tags."
-            )
+        learns_from_texts = not (self.args.test_only or self.limit or getattr(self.args, "agreement", 0))
+        if learns_from_texts and len({to_text(photo.values, self.tags) for photo in splits.train or ()}) == 1:
+            self.refuse_new_run("All training photos have the same text, so nothing is learned. Add cameras or --tags.")
 
     def _hold_out_for_calibration(self, splits: Splits[list[Photo]]) -> None:
         validation = (photos for key, photos in splits.parts.items() if role_of(key) == "val")

@@ -177,3 +177,14 @@ def test_training_calibrates_its_model_and_keeps_a_users_own_calibration(tmp_pat
         assert "at most 0.2 " in said(capsys, f"splice {model} photos/simulated_elm_000.jpg --out maps").err
     assert "in place of the one on 4" in said(capsys, "splice run --calibrate photos --false_alarm_rate 0.1").out
     assert "Calibrated on 16 untouched" in said(capsys, f"{train} --false_alarm_rate 0.2").out
+
+
+def test_photos_that_all_have_one_text_stop_a_new_run(tmp_path):
+    for path in simulate_photos(tmp_path / "photos", per_camera=2, size=24):
+        if "elm" not in path.name:
+            path.unlink()
+    args = PhotoTrainOptions(
+        train_data=(str(tmp_path / "photos"),), patch_size=16, checkpoint_dir=str(tmp_path / "run")
+    )
+    with pytest.raises(UserError, match="nothing is learned"):
+        load(PhotoReader(args)).check(0.1)
