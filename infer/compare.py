@@ -17,7 +17,7 @@ from samestep.utils.outputs import check_replaceable, replacing_output
 from samestep.utils.redaction import redacted_options
 from samestep.utils.script import run_script
 from samestep.utils.sheets import literal
-from samestep.utils.terminal import say
+from samestep.utils.terminal import aligned, say
 from samestep.utils.uncertainty import CHANCE, HIGH, LOW, Estimate, difference, jackknife_file
 from samestep.utils.yaml_files import load_yaml
 
@@ -90,7 +90,7 @@ def table(runs: list[Run]) -> str:
     rows = [["", *(run.name for run in runs)]]
     rows += [[f"--{name}", *(_cell(run.options.get(name), "") for run in runs)] for name in differing]
     rows += [[name, *(_cell(run.results.get(name), ".4g") for run in runs)] for name in scores]
-    return _aligned(rows)
+    return aligned(rows)
 
 
 def differences(runs: list[Run]) -> str:
@@ -106,13 +106,8 @@ def differences(runs: list[Run]) -> str:
                 rows.append([score, f"{found.value:+.3g}", interval, "yes" if found.is_paired else "no", verdict])
         title = f"{run.name} less {first.name}"
         header = [title, "difference", "95% interval", "paired", ""]
-        parts.append(_aligned([header, *rows]) if rows else f"{title}: no score has an interval in both runs.")
+        parts.append(aligned([header, *rows]) if rows else f"{title}: no score has an interval in both runs.")
     return "\n\n".join([*parts, _NOISE]) if parts else ""
-
-
-def _aligned(rows: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def _cell(value: Any, float_format: str) -> str:

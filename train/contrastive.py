@@ -27,6 +27,7 @@ class Options(ContrastiveOptions, ImagePairOptions):
     base_lr: float | None = None  # type: ignore[assignment]
     """The peak learning rate. Default: 5e-4, or 1e-5 when all of a --model is trained."""
     criterion: str = "mean_recall"
+    """The validation metric that picks best/. Default: mean_recall, or top1 where the texts are classes."""
 
     def __post_init__(self) -> None:
         if self.is_demo and self.image_model == "tiny" and not (self.model or self.pretrained_weights):
@@ -48,9 +49,11 @@ def main(args: Options) -> None:
     from samestep.tasks.common.dual_encoder.building import lr_scales
     from samestep.tasks.common.dual_encoder.loaders import sample_texts
     from samestep.tasks.contrastive.building import build_model
+    from samestep.tasks.contrastive.classes import with_criterion
     from samestep.tasks.contrastive.data import make_loaders
     from samestep.tasks.contrastive.saving import load
 
+    args = with_criterion(args, splits)
     model = build_model(args, starting_model(args), sample_texts(splits.train), logger)
     train, val, test = make_loaders(args, splits, model, accelerator, logger)
     if not args.test_only:

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections.abc import Sequence
 from typing import TextIO
 
 # All control characters but the tab and the line feed, and those that turn the direction of what follows.
@@ -18,6 +19,12 @@ def harmless(text: str, stream: TextIO | None = None) -> str:
 def one_line(value: object) -> str:
     """For a cell of tab-separated output."""
     return " ".join(str(value).replace("\t", " ").splitlines())
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> str:
+    """A table, with its columns padded to one width each."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def say(*parts: object, sep: str = " ", end: str = "\n", file: TextIO | None = None, flush: bool = False) -> None:

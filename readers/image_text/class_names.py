@@ -9,7 +9,7 @@ from pathlib import Path
 import xxhash
 
 from samestep.readers.image_text.options import SourceOptions
-from samestep.readers.image_text.schema.columns import class_caption
+from samestep.readers.image_text.schema.columns import class_caption, class_in
 from samestep.readers.image_text.schema.rows import Example, Notes, Part, Row, RowReader
 from samestep.readers.images.files import is_image_name
 from samestep.readers.io.cache import file_stamp
@@ -66,8 +66,9 @@ def with_class_names(parts: list[Part], source: Path, options: SourceOptions) ->
 
 def _named_rows(path: Path, options: SourceOptions, read: RowReader, notes: Notes) -> Iterator[Row]:
     names: dict[str, str] | None = None
+    template = options.class_template
     for split, row in read(notes):
-        if isinstance(row, Example) and row.kind == "label" and _ID.fullmatch(key := _class_of(row, options)):
+        if isinstance(row, Example) and row.kind == "label" and _ID.fullmatch(key := class_in(row.text, template)):
             if names is None:
                 names, notes.class_names = _read_names(path, options.encoding), str(path)
             if (name := names.get(_plain(key))) is None:
@@ -76,7 +77,7 @@ def _named_rows(path: Path, options: SourceOptions, read: RowReader, notes: Note
                     f"{row.file} has the class {key}, which {path} does not name. Its first line is class 0; "
                     "for other numbers, start each line with its class, as in '1 kettle'."
                 )
-            row = row._replace(text=class_caption(name, options.class_template))
+            row = row._replace(text=class_caption(name, template))
         yield split, row
 
 
@@ -107,18 +108,11 @@ def _plain(key: str) -> str:
     return key.removesuffix(".0").lstrip("0") or "0"
 
 
-def _class_of(example: Example, options: SourceOptions) -> str:
-    """The text without --class_template."""
-    before, *between, after = map(re.escape, options.class_template.split("{}"))
-    match = re.fullmatch(before + "(.*?)" + "".join(each + r"\1" for each in between) + after, example.text, re.DOTALL)
-    return match[1] if match else example.text
-
-
 def refuse_class_numbers(source: str, sample: Sequence[Example], options: SourceOptions) -> None:
     """Captions may be numbers that the image shows, so those are classes only if they repeat."""
     if options.bare_labels or not sample or any(each.kind not in ("label", "caption") for each in sample):
         return
-    texts = [_class_of(each, options) if each.kind == "label" else each.text for each in sample]
+    texts = [class_in(each.text, options.class_template) if each.kind == "label" else each.text for each in sample]
     are_labels = all(each.kind == "label" for each in sample)
     if are_labels:
         is_bare = all(map(_NUMBERED.fullmatch, texts))

@@ -135,6 +135,12 @@ class ImageTextReader(Reader[Any]):
             self._review_hold_out_column(examples)
         return Records(examples, bad)
 
+    def class_names(self, listed: Listed) -> set[str]:
+        """The captions of the training split's classes, for which no image is checked."""
+        table = map_rows([each.path for source in {source for _, source in listed} for each in source.cached])
+        is_training = pc.less_equal(table["split"], SPLIT_CODES.index("train"))
+        return set(table["text"].filter(pc.and_(pc.equal(table["kind"], "label"), is_training)).unique().to_pylist())
+
     def _review_hold_out_column(self, train: Examples) -> None:
         named = self.args.hold_out_column
         if not train.has_groups:

@@ -52,6 +52,15 @@ class StoredHoldOuts:
         return None if is_other_data else held
 
 
+def held_out_by(run_folder: Path, content_ids: NDArray[Any]) -> Mask | None:
+    """Which of these examples a run held out. None unless they are its data: they have most of what it held out."""
+    for stored in _read(run_folder / HELD_OUT).values():
+        held = np.isin(content_ids.astype(np.uint64), stored)
+        if len(stored) < 2 * np.count_nonzero(held) and not held.all():
+            return held
+    return None
+
+
 def _told_apart(content_ids: NDArray[Any]) -> NDArray[np.uint64]:
     """Examples with one content may be on different sides, so each repeat of an id counts up from it."""
     ids = content_ids.astype(np.uint64)

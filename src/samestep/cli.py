@@ -22,8 +22,9 @@ TASKS = {
 COMMANDS = {
     "train": "TASK [options]           train, or continue a run",
     "inspect": "TASK PATH [--jsonl]      show what training would see, without loading a model",
+    "eval": "MODEL... --data DATA     score image-text models side by side",
     "search": "MODEL FOLDER TEXT        find the images, or embedded rows, that match a text or an image",
-    "classify": "MODEL IMAGES --labels    give each image the nearest label",
+    "classify": "MODEL IMAGES [--labels]  give each image the nearest class",
     "splice": "MODEL PHOTO... --out DIR find regions that came from another photo",
     "caption": "MODEL IMAGES|TABLE       caption, answer or detect",
     "predict": "MODEL FILES              classify recordings, or predict their targets",

@@ -13,14 +13,13 @@ from samestep.tasks.common.dual_encoder.data import Pairs
 from samestep.tasks.common.dual_encoder.loaders import pair_loader, sample_texts
 from samestep.tasks.common.towers.unknown_text import check_texts
 from samestep.tasks.common.white_level import choose_white
+from samestep.tasks.contrastive.classes import Classes, class_names
 from samestep.tasks.contrastive.mixture import Mixture
 from samestep.tasks.contrastive.model import ContrastiveModel
 from samestep.tasks.contrastive.negatives import PairsWithNegatives, without_scored
 from samestep.utils.errors import UserError
 from samestep.utils.logger import Logger
 from samestep.utils.named_sets import by_split
-
-_CLASS_SAMPLE = 10_000  # of a stream
 
 
 def make_loaders(
@@ -34,6 +33,9 @@ def make_loaders(
     tower.set_white(choose_white(args, tower.preprocessing.white, splits.reader.brightest(splits.train), logger))
     preprocessing = tower.preprocessing
     min_area, flip = args.min_crop_area if "crop" in args.augment else 1.0, "flip" in args.augment
+    classes = class_names(splits.as_read.get("train") or splits.train, args.class_template)
+    if not args.test_only:
+        model.classes = Classes(classes, args.class_template, args.zero_shot_templates)
 
     def loader(name: str, examples: Any) -> Any:
         check_texts(model.text_tower.tokenizing.tokenizer, sample_texts(examples), name, args, logger)
@@ -47,7 +49,7 @@ def make_loaders(
         else:
             pairs = Pairs(examples, *settings)
         if name != "train" and examples.kinds == {"label"}:
-            pairs.other_classes = _other_classes(examples, splits.as_read.get("train") or splits.train)
+            pairs.known_classes = classes or model.classes.names
         if groups is not None:
             pairs.group_ids = groups
             pairs.fingerprint += f" {xxhash.xxh3_64_hexdigest(groups.data)}"
@@ -58,17 +60,6 @@ def make_loaders(
     return by_split(
         {name: examples and loader(name, examples) for name, examples in needed(splits, args.test_only).items()}
     )
-
-
-def _other_classes(scored: Examples, train: Any) -> list[str]:
-    """The training data's classes that a scored set lacks. A set that shares none with it is another task."""
-    if isinstance(train, Examples):
-        labels = train.select(train.is_of_kind("label"))
-        known = set(labels.select(np.unique(labels.text_ids, return_index=True)[1]).texts())
-    else:
-        known = {each.text for each in (train.sample(_CLASS_SAMPLE) if train else ()) if each.kind == "label"}
-    own = set(scored.texts())
-    return sorted(known - own) if known & own else []
 
 
 def _usable_negatives(splits: Any, logger: Logger) -> Examples:

@@ -143,8 +143,11 @@ class TextEmbedder(_Embedder[str]):
 
     unit = "texts"
 
-    def __init__(self, model: Encoder, batch_size: int = 256, accelerator: Accelerator | None = None) -> None:
-        super().__init__(model, model.text_key(), batch_size, accelerator)
+    def __init__(
+        self, model: Encoder, batch_size: int = 256, accelerator: Accelerator | None = None, allow_unknown: bool = False
+    ) -> None:
+        super().__init__(model, f"{model.text_key()} {allow_unknown}", batch_size, accelerator)
+        self._encode = partial(model.encode_texts, allow_unknown=True) if allow_unknown else model.encode_texts
         self._chunk_size *= 4
 
     def __call__(self, texts: Sequence[str], progress: Progress | None = None) -> Tensor:
@@ -155,7 +158,7 @@ class TextEmbedder(_Embedder[str]):
     def _embedded(self, groups: list[list[str]]) -> Generator[Tensor]:
         for group in groups:
             for batch in batches(group, self.batch_size):
-                yield self.model.encode_texts(batch, self.batch_size)
+                yield self._encode(batch, self.batch_size)
 
 
 def text_id(text: str) -> int:

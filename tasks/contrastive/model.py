@@ -1,6 +1,7 @@
 """The dual encoder, scored by retrieval between images and their captions."""
 
 from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,6 +15,7 @@ from samestep.tasks.common.dual_encoder.model import DualEncoder
 from samestep.tasks.common.dual_encoder.saving import save_towers
 from samestep.tasks.common.pretrained import save_model
 from samestep.tasks.common.towers.text import save_tokenizer
+from samestep.tasks.contrastive.classes import Classes
 from samestep.tasks.contrastive.evaluation import evaluate_retrieval, score_names
 from samestep.utils.saved import write_model_config
 
@@ -22,6 +24,7 @@ class ContrastiveModel(DualEncoder):
     # Set for a CLIP or SigLIP model, which is saved in transformers' own layout.
     clip_config: Any = None
     image_processor: Any = None
+    classes = Classes()  # those of its training data, if that had any
 
     @property
     def metric_directions(self) -> Mapping[str, Literal["min", "max"]]:
@@ -36,6 +39,7 @@ class ContrastiveModel(DualEncoder):
 
     def export(self, folder: Path) -> None:
         settings: dict[str, Any] = {"matryoshka_dims": self.matryoshka_dims} if self.matryoshka_dims else {}
+        settings |= {"classes": asdict(self.classes)} if self.classes.names else {}
         if self.clip_config is None:
             save_towers(self, folder, "contrastive", **settings)
             return

@@ -13,6 +13,7 @@ from samestep.tasks.common.pretrained import load_config, load_model, load_pretr
 from samestep.tasks.common.towers.image import ImageTower, refuse_naflex
 from samestep.tasks.common.towers.pixels import Preprocessing
 from samestep.tasks.common.towers.text import TextTower, load_tokenizer, tokenizer_for
+from samestep.tasks.contrastive.classes import Classes
 from samestep.tasks.contrastive.model import ContrastiveModel
 from samestep.utils.errors import UserError
 from samestep.utils.saved import read_model_config, reading_model, saved_model
@@ -30,6 +31,7 @@ def load(folder: Path) -> ContrastiveModel:
             model = load_towers(ContrastiveModel, folder, card)
         model.matryoshka_dims = tuple(card.get("matryoshka_dims", ()))
         model.space = card.get("space")
+        model.classes = Classes.from_json(card.get("classes"))
         return model
 
 

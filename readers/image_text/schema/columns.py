@@ -60,6 +60,13 @@ def class_caption(name: str, template: str) -> str:
     return template.replace("{}", name.replace("_", " ").strip())
 
 
+def class_in(caption: str, template: str) -> str:
+    """The reverse of `class_caption`."""
+    before, *between, after = map(re.escape, template.split("{}"))
+    match = re.fullmatch(before + "(.*?)" + "".join(each + r"\1" for each in between) + after, caption, re.DOTALL)
+    return match[1] if match else caption
+
+
 @dataclass
 class Columns:
     file: str

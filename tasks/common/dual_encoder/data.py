@@ -115,7 +115,7 @@ class Pairs:
         self.varies = min_area < 1 or flip
         self.lengths: np.ndarray | None = None
         self.group_ids: np.ndarray | None = None
-        self.other_classes: Sequence[str] = ()  # the captions of classes that compete with those of the examples
+        self.known_classes: Sequence[str] = ()  # the training data's, which compete with those of the examples
         self.image_cache: EmbeddingCache | None = None
         self.text_cache: EmbeddingCache | None = None
         self.text_states: EmbeddingCache | None = None

@@ -49,7 +49,8 @@ class Encoder(Protocol):
     ) -> Tensor:
         """`encode_pictures` does this for any model."""
 
-    def encode_texts(self, texts: str | Iterable[str], batch_size: int = 256) -> Tensor: ...
+    def encode_texts(self, texts: str | Iterable[str], batch_size: int = 256, allow_unknown: bool = False) -> Tensor:
+        """A text that the tokenizer cannot read is refused, unless `allow_unknown` is set."""
 
 
 def encode_pictures(

@@ -1,41 +1,19 @@
 """Images of signals and of scores."""
 
-import warnings
 from collections.abc import Mapping, Sequence
-from io import BytesIO
 from typing import TYPE_CHECKING
 
 import numpy as np
 from PIL import Image
 
 from samestep.readers.series.signal.recording import Array
-from samestep.utils import sheets
+from samestep.tasks.common.figures import MOST_NAMES, as_image, literal, new_figure
 
 if TYPE_CHECKING:  # matplotlib is slow to load, and only a run's last evaluation draws
     from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
 
 MOST_CHANNELS, _MOST_POINTS = 4, 2000
-_MOST_NAMES, _MOST_COUNTS = 60, 20  # along an axis, beyond which the text would overlap
 _SIGNAL, _RECONSTRUCTED, _MASKED = "#1f4e79", "#d9480f", "#eeeeee"
-
-
-def new_figure(width: float, height: float) -> "Figure":
-    """In inches, of 80 pixels."""
-    from matplotlib.figure import Figure
-
-    return Figure((width, height), dpi=80, layout="constrained")
-
-
-def as_image(figure: "Figure") -> Image.Image:
-    file = BytesIO()
-    with warnings.catch_warnings(action="ignore"):  # of letters that the font lacks
-        figure.savefig(file, format="png", dpi="figure")
-    return Image.open(file).convert("RGB")
-
-
-def literal(name: str, length: int = 24) -> str:
-    return sheets.literal(name[:length])
 
 
 def draw_signal(axes: "Axes", times: Array, lines: Sequence[Array], channels: Sequence[str]) -> None:
@@ -73,26 +51,6 @@ def reconstruction_image(windows: Sequence[Sequence[Array]], channels: Sequence[
     return as_image(figure)
 
 
-def confusion_image(levels: Mapping[str, tuple[Array, Array]], classes: Sequence[str]) -> Image.Image:
-    """A matrix for each title's true classes and probabilities, shaded by the share of its row."""
-    from sklearn.metrics import confusion_matrix
-
-    side, numbers = min(12, 3.5 + 0.3 * len(classes)), np.arange(len(classes))
-    figure = new_figure(side * len(levels), side)
-    for place, (title, (truth, probabilities)) in enumerate(levels.items(), 1):
-        counts = confusion_matrix(truth, probabilities.argmax(1), labels=numbers)
-        shares = counts / np.maximum(1, counts.sum(1, keepdims=True))
-        axes = figure.add_subplot(1, len(levels), place, title=title, xlabel="predicted", ylabel="true")
-        axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
-        if len(classes) <= _MOST_NAMES:
-            axes.set_xticks(numbers, map(literal, classes), rotation=90)
-            axes.set_yticks(numbers, map(literal, classes))
-        for row, column in np.argwhere(counts) if len(classes) <= _MOST_COUNTS else ():
-            colour = "white" if shares[row, column] > 0.5 else "black"
-            axes.text(column, row, counts[row, column], color=colour, ha="center", va="center")
-    return as_image(figure)
-
-
 def scatter_image(truth: Array, predicted: Array) -> Image.Image:
     """A perfect model lies on the diagonal."""
     figure = new_figure(6, 6)
@@ -106,11 +64,11 @@ def scatter_image(truth: Array, predicted: Array) -> Image.Image:
 def bars_image(values: Mapping[str, float], title: str) -> Image.Image:
     """A bar for each name, in order of size, with a line at their mean."""
     names, mean = sorted(values, key=values.__getitem__), float(np.mean(list(values.values())))
-    figure = new_figure(7, 1.2 + 0.22 * min(len(names), _MOST_NAMES))
+    figure = new_figure(7, 1.2 + 0.22 * min(len(names), MOST_NAMES))
     axes = figure.add_subplot(title=f"{title}; the line is their mean, {mean:.3g}", yticks=[], xmargin=0.1)
     bars = axes.barh(range(len(names)), [values[name] for name in names], color=_SIGNAL)
     axes.axvline(mean, color=_RECONSTRUCTED)
-    if len(names) <= _MOST_NAMES:
+    if len(names) <= MOST_NAMES:
         axes.set_yticks(range(len(names)), map(literal, names))
         axes.bar_label(bars, fmt="%.3g", padding=3)
     return as_image(figure)

@@ -8,10 +8,11 @@ import torch
 from samestep.engine import Evaluation
 from samestep.engine.toolkit import Direction
 from samestep.readers.series.signal.recording import Array
+from samestep.tasks.common.figures import confusion_image
 from samestep.tasks.series.data import WindowDataset
 from samestep.tasks.series.evaluation.intervals import add_intervals, independent_units
 from samestep.tasks.series.evaluation.metrics import CLASS_SCORES, Predictions
-from samestep.tasks.series.evaluation.plots import bars_image, confusion_image, scatter_image
+from samestep.tasks.series.evaluation.plots import bars_image, scatter_image
 from samestep.tasks.series.options import FoldOptions
 from samestep.utils.logger import Logger
 from samestep.utils.outputs import claim_run_files, replacing_run_file
@@ -79,7 +80,8 @@ def draw_errors(predictions: Predictions, logger: Logger, split: str) -> None:
         return
     levels = {"windows": (truth, outputs)} if len(truth) > len(predictions.windows.recordings) else {}
     levels["recordings"] = predictions.of_recordings()
-    logger.log_image(f"{split}_confusion", confusion_image(levels, names))
+    chosen = {title: (true, probabilities.argmax(1)) for title, (true, probabilities) in levels.items()}
+    logger.log_image(f"{split}_confusion", confusion_image(chosen, names))
 
 
 def report_groups(predictions: Predictions, logger: Logger, split: str) -> None:

@@ -10,7 +10,8 @@ from PIL import Image
 
 from samestep.readers.series.signal.recording import Array, Recording
 from samestep.readers.series.signal.windows import Windows
-from samestep.tasks.series.evaluation.plots import MOST_CHANNELS, as_image, draw_signal, literal, new_figure
+from samestep.tasks.common.figures import as_image, literal, new_figure
+from samestep.tasks.series.evaluation.plots import MOST_CHANNELS, draw_signal
 
 MOST_DRAWN = 12  # recordings
 _WIDTH = 1000  # columns of pixels, about

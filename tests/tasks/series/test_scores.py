@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from samestep.tasks.common.figures import confusion_image
 from samestep.tasks.series.evaluation import plots
 from samestep.tasks.series.evaluation.metrics import class_scores, regression_scores
 
@@ -39,7 +40,7 @@ def test_any_name_and_any_missing_value_can_be_drawn():
     names = ["$5_$10 bill", "_", "\N{CJK UNIFIED IDEOGRAPH-732B}", "d"]
     signal = np.array([[np.nan] * 3, [1, 1, 1], [0, np.nan, 2.0]])
     images = [
-        plots.confusion_image({"windows": (TRUTH, PROBABILITIES)}, names),
+        confusion_image({"windows": (TRUTH, PROBABILITIES.argmax(1))}, names),
         plots.bars_image(dict.fromkeys(names, 0.5), "accuracy"),
         plots.reconstruction_image([[signal, signal + 1, np.eye(3)]], names),
         plots.scatter_image(np.ones(2), np.array([1, np.nan])),
