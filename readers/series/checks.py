@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+
 from samestep.readers.series.formats.companions import suffix_of
 from samestep.readers.series.formats.mne_files import FORMATS
 from samestep.readers.series.labels import by_pattern
@@ -14,6 +16,7 @@ from samestep.readers.series.signal.recording import Found, Recording, listed
 from samestep.utils.errors import UserError
 
 _NOT_TABLES = {".edf", ".bdf", *FORMATS, ".ts", ".npy", ".npz"}
+_SAMPLED = 256  # recordings, and samples of each
 _SIDE_TABLE = re.compile(r"trials|events|markers|participants|subjects|sessions|channels|meta|info|index|summary")
 
 
@@ -55,6 +58,21 @@ def refuse_unmatched_labels(
         raise UserError(f"--label_column {options.label_column}: {cause}. Check the name.")
     if pattern and not any(by_pattern(pattern, each.file, "--label_pattern") for each in recordings):
         raise UserError(f"--label_pattern '{pattern}' matches no file's name, such as {first.file}. Check it.")
+
+
+def class_in_a_channel(recordings: Sequence[Recording]) -> str | None:
+    """A channel, among real signals, that holds nothing but each class's own integer. Judged on a sample."""
+    sample = recordings[:: -(-len(recordings) // _SAMPLED)]
+    labels = [each.label for each in sample]
+    if not 2 <= len(set(labels)) <= len(sample) / 2:
+        return None
+    starts = [each.signal.read(0, _SAMPLED) for each in sample]
+    is_constant = np.all([(values == values[:, :1].round()).all(1) for values in starts], 0)
+    for column in () if is_constant.all() else np.flatnonzero(is_constant).tolist():
+        codes = [float(values[column, 0]) for values in starts]
+        if len(set(codes)) == len(set(labels)) == len(set(zip(codes, labels, strict=True))):
+            return str(sample[0].channels[column])
+    return None
 
 
 def pass_over_side_tables(found: Found, files: Sequence[Path]) -> None:

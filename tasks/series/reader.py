@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from samestep.readers.images.checks import content_id
+from samestep.readers.series.checks import class_in_a_channel
 from samestep.readers.series.copies import near_copies
 from samestep.readers.series.labels import HOW_TO_LABEL
 from samestep.readers.series.options import in_seconds
@@ -243,6 +244,11 @@ class RecordingReader(policy.Reader[list[Recording]]):
             if len(classes) < 2 and not args.test_only:
                 raise UserError(f"All training data has the class {classes[0]}, and a classifier needs two.")
             self.warnings += unknown_classes(splits.parts, classes)
+            if not (args.channels or args.test_only) and (leak := class_in_a_channel(splits.as_read["train"])):
+                self.refuse_new_run(
+                    f"The channel {leak} holds the class as a number, so a model would only learn to copy it. "
+                    "Name the signals with --channels, or keep it with --channels '*'."
+                )
 
     def _read_files(self, files: list[RecordingFile], split: str) -> Found:
         def read(channels: Sequence[str] | None, selected: tuple[str, ...], may_adapt: bool = False) -> Found:

@@ -11,6 +11,7 @@ from samestep.tasks.series.options import SeriesOptions
 from samestep.tasks.series.reader import RecordingReader, load_splits
 from samestep.utils.errors import UserError
 from tests.cases.finetune import write_recordings
+from tests.tasks.series.eeg_files import RATE, signal, write_csv
 
 
 def recording(number, label, group=None, content=None, offset=None):
@@ -78,3 +79,11 @@ def test_a_few_dozen_examples_can_all_be_trained_on(tmp_path):
 def test_a_group_that_the_data_lacks_is_refused(tmp_path):
     with pytest.raises(UserError, match="--group subject gives no subject"):
         splits_of(write_recordings(tmp_path, 4), group="subject")
+
+
+def test_a_column_that_spells_out_the_class_stops_the_run(tmp_path):
+    for number in range(6):
+        write_csv(tmp_path / "ab"[number % 2] / f"{number}.csv", signal(number, 1), mode=np.full(RATE, number % 2))
+    with pytest.raises(UserError, match="channel mode holds the class"):
+        splits_of(tmp_path)
+    assert "mode" in splits_of(tmp_path, channels=("*",)).train.recordings[0].channels
