@@ -5,7 +5,7 @@ PEERS = .venv-peers/bin
 DATA ?= data
 FLAGS ?=
 
-.PHONY: install demo test test-plain test-deepspeed test-slow test-gpu wheelhouse gpu-report lint peers bench
+.PHONY: install demo test test-plain test-deepspeed test-slow test-open-clip test-gpu wheelhouse gpu-report lint peers bench
 
 install: .venv/installed
 
@@ -34,6 +34,10 @@ test-deepspeed: .venv/deepspeed
 
 test-slow: .venv/deepspeed
 	PYTHONPATH=$(CURDIR)/.venv/deepspeed $(BIN)/python -m pytest --quiet -m slow
+
+# open_clip needs torchvision, which the peers' environment has. Elsewhere these tests are skipped.
+test-open-clip: peers
+	$(PEERS)/python -m pytest --quiet -m "" tests/tasks/contrastive/test_open_clip.py
 
 # On whatever accelerator is there. FLAGS=--pretend needs none.
 test-gpu: install

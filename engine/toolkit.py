@@ -25,7 +25,7 @@ from samestep.engine.reporting.training_log import write_config
 from samestep.engine.run.callbacks import Callback
 from samestep.engine.weights.deferred import Deferred, computed, values_of
 from samestep.engine.weights.files import open_tensors, write_tensors
-from samestep.engine.weights.foreign import read_foreign_weights
+from samestep.engine.weights.foreign import read_foreign_weights, reading_foreign_weights
 from samestep.engine.weights.placement import deferring_weights, loading, place
 from samestep.engine.weights.precision import (
     Compression,
@@ -81,6 +81,7 @@ __all__ = [
     "read_foreign_weights",
     "read_shards",
     "reader_of",
+    "reading_foreign_weights",
     "resolve_precision",
     "run_folder",
     "set_export_dtype",

@@ -44,7 +44,7 @@ def main(args: Options) -> None:
     from samestep.tasks.contrastive.inference import embed_files
     from samestep.tasks.contrastive.saving import open_model
 
-    model = open_model(args.model, args.device, args.mixed_precision)
+    model = open_model(args.model, args.device, args.mixed_precision, args.arch)
     is_remembered, labels = not labels, labels or list(model.classes.names)
     if len(labels) < 2:
         raise UserError(f"{args.model} remembers no classes. Give at least two --labels to choose between.")

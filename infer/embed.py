@@ -71,7 +71,7 @@ def main(args: Options) -> None:
         from samestep.tasks.contrastive.index import embed_rows
         from samestep.tasks.contrastive.saving import open_model
 
-        model = open_model(args.model, args.device, args.mixed_precision)
+        model = open_model(args.model, args.device, args.mixed_precision, args.arch)
         source, table = embed_rows(model, args.data, args, args.of, args.dim, args.batch_size)
     with replacing_output("--out", "embed", out) as temporary:
         write_table(temporary, table, source)

@@ -87,7 +87,7 @@ def _score(name: str, data: "ScoredData", classes: "Classes", args: Options) -> 
         classes = replace(classes, template=args.class_template)
     if args.zero_shot_templates is not None:
         classes = replace(classes, zero_shot_templates=args.zero_shot_templates)
-    model = open_model(name, args.device, args.mixed_precision)
+    model = open_model(name, args.device, args.mixed_precision, args.arch)
     texts = list(sample_texts(data.examples))
     if lost := unreadable(model.tokenizer, texts):
         count = f"{len(lost):,} of {len(texts):,} texts"

@@ -8,14 +8,14 @@ from tyro.conf import Positional
 
 from samestep.utils.errors import UserError
 from samestep.utils.files import replacing_folder
-from samestep.utils.options import OptionGroup, option
+from samestep.utils.options import ArchOptions, option
 from samestep.utils.outputs import explaining_writes
 from samestep.utils.script import run_script
 from samestep.utils.terminal import say
 
 
 @dataclass
-class Options(OptionGroup):
+class Options(ArchOptions):
     """The export is run by its own library, and is kept only if it gives the model's vectors."""
 
     model: Positional[str]
@@ -47,9 +47,9 @@ def main(args: Options) -> None:
     from samestep.tasks.contrastive.saving import load, open_model
     from samestep.utils.saved import saved_model
 
-    model = open_model(args.model, "cpu")
+    model = open_model(args.model, "cpu", arch=args.arch)
     if args.interpolate < 1:
-        original = blend(model, saved_model(args.model), args.interpolate, args.original)
+        original = blend(model, saved_model(args.model), args.interpolate, args.original, args.arch)
         say(f"Blended: {args.interpolate:g} of the tuned model, and {1 - args.interpolate:g} of {original}.")
     expected = check.Expected.of(model)
     with explaining_writes("--out", args.out), replacing_folder(out) as folder:

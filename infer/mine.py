@@ -65,7 +65,7 @@ def main(args: Options) -> None:
     from samestep.tasks.contrastive.mining import mine, pair_up
     from samestep.tasks.contrastive.saving import open_model
 
-    model = open_model(args.model, args.device, args.mixed_precision)
+    model = open_model(args.model, args.device, args.mixed_precision, args.arch)
     found_usable = usable_entries(listings, ["images", "texts"], model.tokenizer)
     usable = [each for some in found_usable for each in some]
     if not usable:

@@ -66,7 +66,7 @@ def main(args: Options) -> None:
     from samestep.tasks.contrastive.inference import embed_files
     from samestep.tasks.contrastive.saving import open_model
 
-    model = open_model(args.model, args.device, args.mixed_precision)
+    model = open_model(args.model, args.device, args.mixed_precision, args.arch)
     texts, pictures = ([each for each in queries if isinstance(each, kind)] for kind in (str, Path))
     vectors = dict(zip(texts, model.encode_texts(map(str, texts)) if texts else (), strict=True))
     vectors |= dict(zip(pictures, model.encode_images(pictures) if pictures else (), strict=True))

@@ -92,6 +92,7 @@ _OF_A_MODEL = [
     *("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json", "config.json"),
     *("adapter_model.safetensors", "adapter_config.json", "heads.safetensors", "projector.safetensors"),
     *("generation_config.json", "preprocessor_config.json", "processor_config.json", "chat_template.jinja"),
+    *("open_clip_config.json", "open_clip_model.safetensors"),
     *("tokenizer.json", "tokenizer_config.json", "samestep.json", "scores.json"),
 ]
 
@@ -163,6 +164,7 @@ def _explained(args: LoggingOptions, advice: str) -> Iterator[None]:
 
 
 def _public(source: str) -> str:
+    source = source.removeprefix("hf-hub:")
     if _HUB_NAME.fullmatch(source) and not Path(source).parent.exists():
         return source
     return _last_part(source)

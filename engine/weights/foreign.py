@@ -4,6 +4,8 @@ import argparse
 import pickle
 import re
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -26,24 +28,35 @@ def read_foreign_weights(path: Path) -> tuple[Path, dict[str, Tensor]]:
     file = next(filter(Path.is_file, (path, *(path / name for name in WEIGHT_FILES))), None)
     if file is None:
         raise no_model(path)
-    try:
-        with torch.serialization.safe_globals(_HARMLESS), warnings.catch_warnings(action="ignore"):
-            saved = load_file(file) if file.suffix == ".safetensors" else torch.load(file, "cpu", weights_only=True)
-    except OSError as error:
-        raise UserError(f"{file} cannot be read: {error.strerror or error}. It may be cut off.") from None
-    except Exception as error:  # A file that is cut off, or of another kind, raises nearly anything.
-        if isinstance(error, pickle.UnpicklingError) and (named := re.search(r"GLOBAL (\S+)", str(error))):
-            raise UserError(
-                f"{file} is not a file of plain tensors: it asks to run Python code ({named[1]}) as it loads. "
-                "Have its maker save the weights alone: torch.save({'model': state_dict}, FILE)."
-            ) from None
-        saved = None
+    with reading_foreign_weights(file):
+        saved = load_file(file) if file.suffix == ".safetensors" else torch.load(file, "cpu", weights_only=True)
     state = saved.get("model", saved) if isinstance(saved, dict) else None
     if not isinstance(state, dict):
-        raise UserError(f"{file} is cut off, or no PyTorch checkpoint. Download it again, or name a run folder.")
+        raise _no_checkpoint(file)
     if not any(isinstance(each, Tensor) for each in state.values()):
         raise UserError(
             f"{file} holds no tensors by name. Name a file of weights: torch.save(model.state_dict(), FILE)."
         )
     # DistributedDataParallel adds `module.` to each name.
     return file, {re.sub(r"^(module\.)+", "", str(k)): v for k, v in state.items() if isinstance(v, Tensor)}
+
+
+@contextmanager
+def reading_foreign_weights(file: Path) -> Iterator[None]:
+    """Around whatever loads `file` with `weights_only`: allows the harmless containers, and explains a failure."""
+    try:
+        with torch.serialization.safe_globals(_HARMLESS), warnings.catch_warnings(action="ignore"):
+            yield
+    except OSError as error:
+        raise UserError(f"{file} cannot be read: {error.strerror or error}. It may be cut off.") from None
+    except Exception as error:  # A file that is cut off, or of another kind, raises nearly anything.
+        if isinstance(error, pickle.UnpicklingError) and (named := re.search(r"GLOBAL (\S+)", str(error))):
+            raise UserError(
+                f"{file} is not a file of plain tensors: it asks to run Python code ({named[1]}) as it loads. "
+                "Have its maker save the weights alone: torch.save(model.state_dict(), FILE)."
+            ) from None
+        raise _no_checkpoint(file) from None
+
+
+def _no_checkpoint(file: Path) -> UserError:
+    return UserError(f"{file} is cut off, or no PyTorch checkpoint. Download it again, or name a run folder.")

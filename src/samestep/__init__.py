@@ -20,7 +20,7 @@ def fit(task: str, **options: Any) -> dict[str, Any]:
     return run_task(task, options)
 
 
-def load(path: str | os.PathLike[str], load: Callable[[Path], Any] | None = None) -> Any:
+def load(path: str | os.PathLike[str], load: Callable[[Path], Any] | None = None, *, arch: str | None = None) -> Any:
     """Open a saved model (`model/`, `best/`, or the run folder that holds them) on the CPU, in evaluation mode.
 
     For a task of your own, `load` makes the model from its folder, as for `do_test`. A card can only choose among
@@ -29,6 +29,12 @@ def load(path: str | os.PathLike[str], load: Callable[[Path], Any] | None = None
     from samestep import tasks
     from samestep.utils import UserError, saved
 
+    if load is None and not saved.saved_model(path):
+        from samestep.tasks.contrastive.open_clip.source import is_open_clip
+        from samestep.tasks.contrastive.saving import open_model
+
+        if is_open_clip(str(path), arch):
+            return open_model(str(path), "cpu", arch=arch)
     folder = saved.any_model(path) or saved.find_model(path)
     if load is None:
         task = saved.read_model_config(folder)["task"]

@@ -18,17 +18,21 @@ from samestep.utils.errors import UserError
 from samestep.utils.terminal import say
 
 
-def blend(model: ContrastiveModel, folder: Path | None, share: float, original: str | None = None) -> str:
+def blend(
+    model: ContrastiveModel, folder: Path | None, share: float, original: str | None = None, arch: str | None = None
+) -> str:
     """Keep that `share` of the way from the original to `model`, which is in `folder`. Returns the original's name."""
     run = folder.resolve().parent if folder else Path(os.devnull)
     options = stored_options(run)
     if name := original or options.get("pretrained_weights") or options.get("model"):
-        start = open_model(name, "cpu")
+        start = open_model(name, "cpu", arch=arch or options.get("arch"))
         is_same = is_origin(run, "model", start)
         if not original:
             _check(began_with(run, name) if is_same is None and options.get("pretrained_weights") else is_same, name)
         elif is_same is False:
             say(f"note: --original {name} is not the model that the run began with.", file=sys.stderr)
+        if model.space and model.space != start.space_id():
+            model.space = None
         _move_towards(model, start, share, name)
         return str(name)
     image, text = options.get("image_model") or IMAGE_MODEL, options.get("text_model") or TEXT_MODEL

@@ -13,7 +13,7 @@ from samestep.tasks.common.towers.text import build_text_tower
 from samestep.tasks.contrastive.model import ContrastiveModel
 from samestep.tasks.contrastive.options import ContrastiveOptions
 from samestep.tasks.contrastive.origin import record_origin
-from samestep.tasks.contrastive.saving import load, load_clip
+from samestep.tasks.contrastive.saving import load, load_clip, refuse_untrainable
 from samestep.utils.errors import UserError
 from samestep.utils.logger import Logger
 from samestep.utils.saved import resumed_model, saved_model
@@ -32,7 +32,7 @@ def build_model(
         name = source or args.model
         if name:
             folder = saved_model(name)
-            model = load(folder) if folder else load_clip(name, args.max_text_length, args.loss)
+            model = load(folder) if folder else load_clip(name, args.max_text_length, args.loss, arch=args.arch)
         else:
             image = build_image_tower(
                 args.image_model or IMAGE_MODEL, args.image_size, args.image_pooling, args.whole_picture
@@ -62,6 +62,7 @@ def build_model(
 
 
 def _choose_what_learns(model: ContrastiveModel, args: ContrastiveOptions) -> None:
+    refuse_untrainable(model, args)
     counts = args.train_last_blocks
     for name, tower, count in (("image", model.image_tower, counts[:1]), ("text", model.text_tower, counts[-1:])):
         if count and args.freeze != name:

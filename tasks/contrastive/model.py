@@ -17,6 +17,7 @@ from samestep.tasks.common.pretrained import save_model
 from samestep.tasks.common.towers.text import save_tokenizer
 from samestep.tasks.contrastive.classes import Classes
 from samestep.tasks.contrastive.evaluation import evaluate_retrieval, score_names
+from samestep.tasks.contrastive.open_clip import files as open_clip
 from samestep.utils.saved import write_model_config
 
 
@@ -37,9 +38,25 @@ class ContrastiveModel(DualEncoder):
     def evaluate(self, evaluation: Evaluation) -> dict[str, float]:
         return evaluate_retrieval(self, evaluation)
 
-    def export(self, folder: Path) -> None:
+    def card_settings(self) -> dict[str, Any]:
+        """What its card says in every layout."""
         settings: dict[str, Any] = {"matryoshka_dims": self.matryoshka_dims} if self.matryoshka_dims else {}
         settings |= {"classes": asdict(self.classes)} if self.classes.names else {}
+        return settings
+
+    def whole_settings(self) -> dict[str, Any]:
+        """What its card adds where the weights are in another library's layout."""
+        settings: dict[str, Any] = {"white": white} if any(white := self.image_tower.preprocessing.white) else {}
+        settings |= {"loss": self.loss, "max_logit_scale": self.max_logit_scale}
+        length = self.text_tower.tokenizing.max_length
+        return settings | {"max_text_length": length, "logit_bias": self.logit_bias.item()}
+
+    def export(self, folder: Path) -> None:
+        settings = self.card_settings()
+        if open_clip.is_whole(self):
+            open_clip.write_model(self, folder)
+            write_model_config(folder, "contrastive", layout="open_clip", **settings, **self.whole_settings())
+            return
         if self.clip_config is None:
             save_towers(self, folder, "contrastive", **settings)
             return
@@ -48,10 +65,7 @@ class ContrastiveModel(DualEncoder):
         save_model(shell, folder, self._clip_weights(shell))
         self.image_processor.save_pretrained(folder)
         save_tokenizer(self.text_tower.tokenizing.tokenizer, folder)
-        settings |= {"white": white} if any(white := self.image_tower.preprocessing.white) else {}
-        settings |= {"loss": self.loss, "max_logit_scale": self.max_logit_scale}
-        settings |= {"max_text_length": self.text_tower.tokenizing.max_length, "logit_bias": self.logit_bias.item()}
-        write_model_config(folder, "contrastive", layout="whole", **settings)
+        write_model_config(folder, "contrastive", layout="whole", **settings, **self.whole_settings())
 
     def _clip_weights(self, shell: Any) -> dict[str, Tensor]:
         """Under transformers' names, with LoRA adapters merged."""

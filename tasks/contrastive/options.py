@@ -16,6 +16,8 @@ class ContrastiveOptions(DualEncoderOptions):
 
     model: str | None = None
     """A CLIP or SigLIP model (Hub name or folder), in place of --image_model and --text_model."""
+    arch: str | None = None
+    """open_clip's architecture, if --model is a bare checkpoint: a name such as ViT-B-32, or a .json file."""
     image_size: int | None = option(None, least=1, most=2**16, is_size=True)
     """The side of the square that the image tower sees. Default: its own."""
     whole_picture: bool = False

@@ -1,7 +1,9 @@
-"""Opening a saved contrastive model, or a transformers CLIP or SigLIP model."""
+"""Opening whatever a MODEL argument names: a saved model, or a pretrained one of transformers or open_clip."""
 
 import math
+import re
 from pathlib import Path
+from typing import Any
 
 import transformers
 from torch import nn
@@ -15,6 +17,9 @@ from samestep.tasks.common.towers.pixels import Preprocessing
 from samestep.tasks.common.towers.text import TextTower, load_tokenizer, tokenizer_for
 from samestep.tasks.contrastive.classes import Classes
 from samestep.tasks.contrastive.model import ContrastiveModel
+from samestep.tasks.contrastive.open_clip import files as open_clip
+from samestep.tasks.contrastive.open_clip.source import is_open_clip
+from samestep.tasks.contrastive.options import ContrastiveOptions
 from samestep.utils.errors import UserError
 from samestep.utils.saved import read_model_config, reading_model, saved_model
 
@@ -22,13 +27,13 @@ from samestep.utils.saved import read_model_config, reading_model, saved_model
 def load(folder: Path) -> ContrastiveModel:
     card = read_model_config(folder, "contrastive", "exif")
     with reading_model(folder):
-        if card["layout"] == "whole":
+        if card["layout"] in ("whole", "open_clip"):
             model = load_clip(folder, card["max_text_length"], card["loss"], strict=True)
             model.logit_bias.data.fill_(card["logit_bias"])
             model.max_logit_scale = card["max_logit_scale"]
             model.image_tower.set_white(Levels(*card.get("white", ())))
         else:
-            model = load_towers(ContrastiveModel, folder, card)
+            model = load_towers(ContrastiveModel, folder, card, _open_clip_tower)
         model.matryoshka_dims = tuple(card.get("matryoshka_dims", ()))
         model.space = card.get("space")
         model.classes = Classes.from_json(card.get("classes"))
@@ -36,10 +41,19 @@ def load(folder: Path) -> ContrastiveModel:
 
 
 def load_clip(
-    name: str | Path, max_length: int | None = None, loss: str | None = None, strict: bool = False
+    name: str | Path,
+    max_length: int | None = None,
+    loss: str | None = None,
+    strict: bool = False,
+    arch: str | None = None,
 ) -> ContrastiveModel:
-    """A transformers CLIP or SigLIP model, with its own preprocessing, padding and pooling."""
-    config = load_config(name)
+    """A CLIP or SigLIP model of transformers or open_clip, with its own preprocessing, padding and pooling.
+
+    `arch` is open_clip's name for the architecture of a bare checkpoint.
+    """
+    if is_open_clip(name, arch):
+        return _load_open_clip(name, arch, max_length, loss)
+    config = _transformers_config(name)
     refuse_naflex(name, config)
     kind = config.model_type
     if kind not in ("clip", "siglip"):
@@ -60,12 +74,45 @@ def load_clip(
     return model
 
 
-def open_model(name: str, device: str | None = None, mixed_precision: str | None = None) -> ContrastiveModel:
-    """A run folder, a saved model, or any transformers CLIP or SigLIP model, ready to use."""
+def _transformers_config(name: str | Path) -> Any:
+    try:
+        return load_config(name)
+    except UserError as error:
+        if not re.fullmatch(r"\w[\w.-]*/[\w.@-]+", str(name)) or Path(name).parent.exists():
+            raise
+        raise UserError(f"{error} If it is an open_clip model, name it as hf-hub:{name}.") from None
+
+
+def _load_open_clip(name: str | Path, arch: str | None, max_length: int | None, loss: str | None) -> ContrastiveModel:
+    parts = open_clip.read_model(name, arch, max_length)
+    own_loss, bias = ("infonce", -10.0) if parts.logit_bias is None else ("sigmoid", parts.logit_bias)
+    heads = nn.Identity(), nn.Identity()
+    return ContrastiveModel(parts.image, parts.text, *heads, loss or own_loss, math.exp(parts.logit_scale), bias)
+
+
+def _open_clip_tower(folder: Path) -> nn.Module | None:
+    return open_clip.read_tower(folder) if is_open_clip(folder) else None
+
+
+def refuse_untrainable(model: ContrastiveModel, args: ContrastiveOptions) -> None:
+    """What cannot be done with a model of that kind."""
+    if open_clip.is_whole(model) and args.freeze == "both":
+        raise UserError(
+            "--freeze both leaves nothing to train in an open_clip model, whose projections are parts of its towers. "
+            "--train_last_blocks 0 trains only those."
+        )
+    if open_clip.is_whole(model) and args.load_in_4bit:
+        raise UserError("--load_in_4bit does not work with open_clip's models. Train LoRA without it.")
+
+
+def open_model(
+    name: str, device: str | None = None, mixed_precision: str | None = None, arch: str | None = None
+) -> ContrastiveModel:
+    """A run folder, a saved model, or any model that `load_clip` takes, ready to use."""
     target = pick_device(device)
     precision = pick_precision(mixed_precision, target)
     if folder := saved_model(name):
         read_model_config(folder, "contrastive")
-    model = load(folder) if folder else load_clip(name)
+    model = load(folder) if folder else load_clip(name, arch=arch)
     model.precision = precision
     return model.to(target).eval()

@@ -25,6 +25,8 @@ for name in (
 ):
     getattr(import_module("transformers"), name)
 import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("bert")  # a thousand patterns
+if find_spec("open_clip"):
+    import_module("open_clip")
 if find_spec("deepspeed"):  # Accelerate then imports it in every run
     os.environ["DS_ACCELERATOR"] = "cpu"
     import_module("deepspeed")

@@ -1,7 +1,7 @@
 """Options: frozen groups of fields, behind flat flags and YAML keys."""
 
 from samestep.utils.options.fields import OptionGroup, option, rules_of
-from samestep.utils.options.inference import DeviceOptions, EmbeddingOptions
+from samestep.utils.options.inference import ArchOptions, DeviceOptions, EmbeddingOptions
 from samestep.utils.options.training import (
     BatchOptions,
     CheckpointOptions,
@@ -16,6 +16,7 @@ from samestep.utils.options.training import (
 )
 
 __all__ = [
+    "ArchOptions",
     "BatchOptions",
     "CheckpointOptions",
     "DataOptions",

@@ -18,7 +18,13 @@ class DeviceOptions(OptionGroup):
 
 
 @dataclass(kw_only=True)
-class EmbeddingOptions(DeviceOptions):
+class ArchOptions(OptionGroup):
+    arch: str | None = None
+    """open_clip's architecture, if the model is a bare checkpoint: a name such as ViT-B-32, or a .json file."""
+
+
+@dataclass(kw_only=True)
+class EmbeddingOptions(DeviceOptions, ArchOptions):
     """For a command that embeds many images."""
 
     help_groups: ClassVar[dict[str, str]] = {"num_workers": "speed"}

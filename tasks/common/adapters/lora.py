@@ -17,20 +17,22 @@ from samestep.utils.errors import UserError, require
 def add_lora(model: nn.Module, rank: int, alpha: float | None = None, within: str = "", dropout: float = 0.0) -> None:
     """Freeze `model`, and adapt the linear layers of its repeated blocks whose names start with `within`."""
     peft = require("peft", "peft", "LoRA")
-    layers = {name: layer for name, layer in model.named_modules() if name.startswith(within)}
+    # A number in the name marks a block. That leaves out poolers and heads, whose weights may be read directly.
+    in_blocks = (each for each in model.named_modules() if re.search(r"\.\d+\.", each[0]))
+    layers = {name: layer for name, layer in in_blocks if name.startswith(within)}
     linear = [name for name, layer in layers.items() if type(layer).__name__ in ("Linear", "Conv1D")]
     convolutions = [name for name, layer in layers.items() if isinstance(layer, nn.Conv2d) and layer.groups == 1]
-    # A number in the name marks a block. That leaves out poolers and heads, whose weights may be read directly.
-    targets = [name for name in linear or convolutions if re.search(r"\.\d+\.", name)]
+    targets = linear or convolutions
     if not targets:
         raise UserError(f"{type(model).__name__} has no layers that LoRA can adapt. Train all of it, or freeze it.")
+    pattern = "|".join(sorted({re.sub(r"\\\.\d+(?=\\\.|$)", r"\\.\\d+", re.escape(name)) for name in targets}))
+    # In a Sequential, a number may also be that of a norm or an activation.
+    kinds = {type(layer).__name__ for name, layer in layers.items() if re.fullmatch(pattern, name)}
     config = peft.LoraConfig(
         r=rank,
         lora_alpha=alpha or 2 * rank,
         lora_dropout=dropout,
-        target_modules="|".join(
-            sorted({re.sub(r"\\\.\d+(?=\\\.|$)", r"\\.\\d+", re.escape(name)) for name in targets})
-        ),
+        target_modules=pattern if kinds == {type(layers[name]).__name__ for name in targets} else targets,
         fan_in_fan_out=type(layers[targets[0]]).__name__ == "Conv1D",
     )
     peft.inject_adapter_in_model(config, model)

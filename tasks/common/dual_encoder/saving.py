@@ -1,5 +1,6 @@
 """Dual encoders on disk: a folder for each tower, and one file for the heads and the temperature."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -29,8 +30,12 @@ def save_towers(model: DualEncoder, folder: Path, task: str, **settings: Any) ->
     write_model_config(folder, task, layout="towers", **heads, **settings)
 
 
-def load_towers(cls: type[Model], folder: Path, card: dict[str, Any]) -> Model:
-    towers = ImageTower.load(folder / "image_tower"), TextTower.load(folder / "text_tower")
+def load_towers(
+    cls: type[Model], folder: Path, card: dict[str, Any], foreign: Callable[[Path], Any] = lambda _: None
+) -> Model:
+    """`foreign` opens the folder of a tower that is not of transformers, and gives None for one that is."""
+    image, text = folder / "image_tower", folder / "text_tower"
+    towers = foreign(image) or ImageTower.load(image), foreign(text) or TextTower.load(text)
     model = cls(*towers, make_head(**card["image_head"]), make_head(**card["text_head"]), card["loss"])
     weights, wanted = load_file(folder / HEADS), _outside_towers(model)
     shapes = [{(name, each.shape) for name, each in side.items()} for side in (weights, wanted)]

@@ -26,8 +26,9 @@ def freeze_all_but_last_blocks(model: nn.Module, trained: int) -> int:
     if not count:
         raise UserError(f"--train_last_blocks finds no list of blocks in {type(model).__name__}. Use --lora_rank.")
     depth = max(0, count - trained)
+    later = set(getattr(model, "last_parameters", list)())
     for layer in _first_layers(model, depth):
-        for parameter in layer.parameters(recurse=False):
+        for parameter in set(layer.parameters(recurse=False)) - later:
             parameter.requires_grad_(False)
     return depth
 

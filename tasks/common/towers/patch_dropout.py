@@ -10,7 +10,10 @@ from samestep.engine.toolkit import blocks, random_order
 from samestep.utils.errors import UserError
 
 # These add each patch's position once, before the first block, so that the blocks take any subset.
-_ABSOLUTE_POSITIONS = ("clip_vision_model", "siglip_vision_model", "vit", "deit", "dinov2", "dinov2_with_registers")
+_ABSOLUTE_POSITIONS = (
+    *("clip_vision_model", "siglip_vision_model", "open_clip_vit"),
+    *("vit", "deit", "dinov2", "dinov2_with_registers"),
+)
 
 
 @dataclass

@@ -14,10 +14,13 @@ from samestep.tasks.common.towers.image import ImageTower
 from samestep.tasks.common.towers.text import TextTower
 from samestep.tasks.contrastive.exports.check import Encode
 from samestep.tasks.contrastive.model import ContrastiveModel
+from samestep.tasks.contrastive.open_clip.towers import OpenClipImageTower, OpenClipTextTower
 from samestep.utils.errors import UserError, require
 
 
 def write(model: ContrastiveModel, folder: Path) -> Encode:
+    if isinstance(model.image_tower, OpenClipImageTower) or isinstance(model.text_tower, OpenClipTextTower):
+        raise UserError("sentence-transformers cannot run open_clip's towers. Use --format onnx.")
     library = require("sentence_transformers", "sentence-transformers", "--format sentence-transformers")
     modules = library.sentence_transformer.modules
     with tempfile.TemporaryDirectory(dir=folder) as name, quiet_transformers(), torch.no_grad():
