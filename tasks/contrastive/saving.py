@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +17,14 @@ from samestep.tasks.common.towers.image import ImageTower, refuse_naflex
 from samestep.tasks.common.towers.pixels import Preprocessing
 from samestep.tasks.common.towers.text import TextTower, load_tokenizer, tokenizer_for
 from samestep.tasks.contrastive.classes import Classes
+from samestep.tasks.contrastive.exports import from_onnx
 from samestep.tasks.contrastive.model import ContrastiveModel
 from samestep.tasks.contrastive.open_clip import files as open_clip
 from samestep.tasks.contrastive.open_clip.source import is_open_clip
 from samestep.tasks.contrastive.options import ContrastiveOptions
 from samestep.utils.errors import UserError
-from samestep.utils.saved import read_model_config, reading_model, saved_model
+from samestep.utils.saved import MODEL_CONFIG, read_model_config, reading_model, saved_model
+from samestep.utils.terminal import say
 
 
 def load(folder: Path) -> ContrastiveModel:
@@ -32,6 +35,8 @@ def load(folder: Path) -> ContrastiveModel:
             model.logit_bias.data.fill_(card["logit_bias"])
             model.max_logit_scale = card["max_logit_scale"]
             model.image_tower.set_white(Levels(*card.get("white", ())))
+        elif card["layout"] == "onnx":
+            model = from_onnx.read(folder, card)
         else:
             model = load_towers(ContrastiveModel, folder, card, _open_clip_tower)
         model.matryoshka_dims = tuple(card.get("matryoshka_dims", ()))
@@ -78,6 +83,8 @@ def _transformers_config(name: str | Path) -> Any:
     try:
         return load_config(name)
     except UserError as error:
+        if (Path(name).expanduser() / "image.onnx").exists():
+            raise UserError(f"{name} is an ONNX export without a {MODEL_CONFIG}. Export the model again.") from None
         if not re.fullmatch(r"\w[\w.-]*/[\w.@-]+", str(name)) or Path(name).parent.exists():
             raise
         raise UserError(f"{error} If it is an open_clip model, name it as hf-hub:{name}.") from None
@@ -96,6 +103,8 @@ def _open_clip_tower(folder: Path) -> nn.Module | None:
 
 def refuse_untrainable(model: ContrastiveModel, args: ContrastiveOptions) -> None:
     """What cannot be done with a model of that kind."""
+    if isinstance(model, from_onnx.OnnxModel):
+        raise UserError("An ONNX export cannot be trained. Start from the model that it was exported from.")
     if open_clip.is_whole(model) and args.freeze == "both":
         raise UserError(
             "--freeze both leaves nothing to train in an open_clip model, whose projections are parts of its towers. "
@@ -114,5 +123,9 @@ def open_model(
     if folder := saved_model(name):
         read_model_config(folder, "contrastive")
     model = load(folder) if folder else load_clip(name, arch=arch)
+    if isinstance(model, from_onnx.OnnxModel):
+        if (device and target.type != "cpu") or mixed_precision in ("bf16", "fp16"):
+            say(f"note: {name} is an ONNX export, and runs on the CPU in the precision that it has.", file=sys.stderr)
+        return model.eval()
     model.precision = precision
     return model.to(target).eval()

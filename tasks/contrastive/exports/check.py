@@ -14,6 +14,8 @@ from samestep.utils.errors import UserError
 Encode = Callable[[list[Any]], np.ndarray]
 # Libraries round differently when they resize.
 _TOLERANCE = 1e-3
+# An export in int8 is judged by its score on real data. These inputs, which are unlike any, only show a broken graph.
+_ROUNDED_TOLERANCE = 0.1
 _TEXTS = ["a", "A Red Shoe, size 42 (used).", "two dogs run along the beach at dusk", "far too many words " * 200]
 
 
@@ -35,13 +37,13 @@ class Expected:
         inputs: dict[str, list[Any]] = {"images": images, "texts": _TEXTS}
         return cls(inputs, {kind: encoder_of(model)(each) for kind, each in inputs.items()})
 
-    def least_cosine(self, encode: Encode, name: str) -> float:
+    def least_cosine(self, encode: Encode, name: str, is_rounded: bool = False) -> float:
         """In one batch, and alone, since padding differs."""
         cosines = []
         for kind, inputs in self.inputs.items():
             found = np.concatenate([encode(inputs), encode(inputs[1:2])])
             cosines.append(float((found * self.vectors[kind][[*range(len(inputs)), 1]]).sum(1).min()))
-            if not abs(cosines[-1] - 1) <= _TOLERANCE:
+            if not abs(cosines[-1] - 1) <= (_ROUNDED_TOLERANCE if is_rounded else _TOLERANCE):
                 raise UserError(
                     f"In {name}, this model's vectors of {kind} have a cosine of {cosines[-1]:.3f} with its own, so "
                     "nothing was written. Try another --format."

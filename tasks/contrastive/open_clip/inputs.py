@@ -36,8 +36,11 @@ class OpenClipPreprocessing(Preprocessing):
         resample = Image.Resampling.BILINEAR if settings["interpolation"] == "bilinear" else Image.Resampling.BICUBIC
         mode, fill = settings["resize_mode"], settings["fill_color"]
         side = max(height, width) if mode == "shortest" else None
-        fill = tuple(fill) if isinstance(fill, list) else fill
         return cls(height, width, side, resample.value, mean, std, resize_mode=mode, fill_color=fill)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.fill_color, int):  # JSON gives a list
+            object.__setattr__(self, "fill_color", tuple(self.fill_color))
 
     def __call__(self, picture: Image.Image) -> np.ndarray:
         if self.shorter_side and max(picture.size) > _LONGEST_STRIP * min(picture.size):

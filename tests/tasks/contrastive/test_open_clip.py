@@ -222,6 +222,18 @@ def test_its_towers_are_saved_under_other_heads_too(kind, home, tmp_path):
     torch.testing.assert_close(loaded.encode_texts(TEXTS), model.encode_texts(TEXTS))
 
 
+@pytest.mark.parametrize("kind", ["vit", "biomed", "siglip"])
+def test_an_onnx_export_has_the_same_preprocessing_and_tokenizer(kind, home, tmp_path):
+    folder, export = write_model(kind, home), ["--format", "onnx", "--out", str(tmp_path / "onnx")]
+    if kind == "vit":
+        export += ["--quantize", "int8", "--check_data", str(home / "pictures"), "--max_loss", "100"]
+    main(["export", str(folder), *export])
+    found, model = samestep.load(tmp_path / "onnx"), samestep.load(folder)
+    tolerance = {"atol": 0.03 if kind == "vit" else 2e-5, "rtol": 0}
+    torch.testing.assert_close(found.encode_images(PICTURES), model.encode_images(PICTURES), **tolerance)
+    torch.testing.assert_close(found.encode_texts(TEXTS), model.encode_texts(TEXTS), **tolerance)
+
+
 def on_the_pretend_device(words):
     pretend_device.install()
     torch.accelerator.random.get_rng_state = pretend_device.generator.get_state  # torch 2.14 would ask its C++ hooks
