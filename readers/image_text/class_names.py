@@ -1,6 +1,7 @@
 """Classes that the data gives as numbers: their names come from a file such as classnames.txt, or the run stops."""
 
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -106,6 +107,13 @@ def _read_names(path: Path, encoding: str) -> dict[str, str]:
 
 def _plain(key: str) -> str:
     return key.removesuffix(".0").lstrip("0") or "0"
+
+
+def name_as_written(example: Example, template: str = "{}") -> str:
+    """A folder's name keeps its underscores, which its caption has lost."""
+    name = class_in(example.text, template)
+    folders = unicodedata.normalize("NFC", example.image.name).split("/")[:-1]
+    return next((folder for folder in folders if class_caption(folder, "{}") == name), name)
 
 
 def refuse_class_numbers(source: str, sample: Sequence[Example], options: SourceOptions) -> None:

@@ -84,6 +84,11 @@ class Examples:
         return lambda at: self[positions[at]].images[at - int(positions.searchsorted(positions[at]))]
 
     @property
+    def cached_rows(self) -> NDArray[np.int64]:
+        """Each example's place among the rows that were read, the unusable ones included."""
+        return self._line(_ROW)
+
+    @property
     def text_ids(self) -> NDArray[np.int64]:
         return self._line(_TEXT)
 

@@ -6,7 +6,7 @@ import datetime
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -61,6 +61,49 @@ def write_table(path: Path, added: pa.Table, source: OpenTable | None = None) ->
     return names
 
 
+def write_rows(path: Path, columns: list[str], rows: Callable[[], Iterable[Cells]], were_delimited: bool) -> None:
+    """In bounded memory. `rows` is called twice for Parquet, whose types must be known first."""
+    suffix = path.suffix.lower()
+    if suffix in PARQUET_SUFFIXES:
+        _stream_parquet(path, columns, rows)
+    elif suffix in JSON_SUFFIXES:
+        _write_json(path, iter(rows()), as_list=suffix == ".json")
+    else:
+        source = OpenTable(columns, iter(()), "," if were_delimited else "")
+        _write_delimited(path, source, [], ((cells, {}) for cells in rows()), "," if suffix == ".csv" else "\t")
+
+
+def _stream_parquet(path: Path, columns: list[str], rows: Callable[[], Iterable[Cells]]) -> None:
+    import pyarrow.parquet as pq
+
+    def groups() -> Iterator[list[list[Any]]]:
+        remaining = iter(rows())
+        while group := list(islice(remaining, _ROWS_IN_A_GROUP)):
+            yield [[cells.get(name) for cells in group] for name in columns]
+
+    def converted(values: list[Any], kind: pa.DataType) -> pa.Array:
+        if not pa.types.is_string(kind):
+            return pa.array(values, kind)
+        texts = [each if isinstance(each, str | None) else json.dumps(json_value(each)) for each in values]
+        return json_column(texts).cast(kind)
+
+    kinds = [pa.null()] * len(columns)
+    for group in groups():
+        kinds = [_common_type(kind, _parquet_column(values).type) for kind, values in zip(kinds, group, strict=True)]
+    schema = pa.schema(zip(columns, kinds, strict=True))
+    with pq.ParquetWriter(path, schema) as writer:
+        for group in groups():
+            writer.write_table(pa.table(list(map(converted, group, kinds)), schema=schema))
+
+
+def _common_type(one: pa.DataType, other: pa.DataType) -> pa.DataType:
+    """A column of mixed types becomes text."""
+    try:
+        return pa.unify_schemas([pa.schema({"": each}) for each in (one, other)], promote_options="permissive")[0].type
+    except pa.ArrowException:
+        return pa.string()
+
+
 def _write_parquet(path: Path, source: OpenTable, rows: Iterable[Cells], added: pa.Table) -> None:
     import pyarrow.parquet as pq
 
@@ -92,7 +135,9 @@ def _write_json(path: Path, rows: Iterator[Cells], as_list: bool) -> None:
     # Half of a surrogate pair comes out as the JSON escape that it was read from.
     with path.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
         if as_list:
-            file.writelines(["[\n", ",\n".join(lines), "\n]\n"])
+            file.write("[\n")
+            file.writelines(f",\n{line}" if number else line for number, line in enumerate(lines))
+            file.write("\n]\n")
         else:
             file.writelines(f"{line}\n" for line in lines)
 

@@ -29,6 +29,7 @@ COMMANDS = {
     "caption": "MODEL IMAGES|TABLE       caption, answer or detect",
     "predict": "MODEL FILES              classify recordings, or predict their targets",
     "embed": "MODEL DATA --out FILE    write a vector for each example",
+    "clean": "MODEL DATA --out FILE    drop mismatched pairs, near copies and images in two classes",
     "mine": "MODEL DATA --out FILE    find hard negatives for contrastive training",
     "export": "MODEL --out DIR          write a contrastive model for ONNX or sentence-transformers",
     "sample": "MODEL --out DIR          generate meshes",

@@ -1,6 +1,5 @@
 """The classes that a model chooses between, and the captions that stand for each."""
 
-import unicodedata
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -9,8 +8,9 @@ import numpy as np
 from torch import Tensor
 from torch.nn import functional
 
+from samestep.readers.image_text.class_names import name_as_written
 from samestep.readers.image_text.examples import Examples
-from samestep.readers.image_text.schema.columns import class_caption, class_in
+from samestep.readers.image_text.schema.columns import class_caption
 from samestep.readers.image_text.schema.rows import Example
 from samestep.readers.image_text.streaming.streams import Stream
 from samestep.tasks.contrastive.options import TEMPLATES
@@ -65,13 +65,6 @@ def class_names(data: Any, template: str) -> tuple[str, ...]:
     elif "label" in _kinds(data):
         examples = (each for each in data.sample(_CLASS_SAMPLE) if each.kind == "label")
     return tuple(sorted({each.text: name_as_written(each, template) for each in examples}.values()))
-
-
-def name_as_written(example: Example, template: str = "{}") -> str:
-    """A folder's name keeps its underscores, which its caption has lost."""
-    name = class_in(example.text, template)
-    folders = unicodedata.normalize("NFC", example.image.name).split("/")[:-1]
-    return next((folder for folder in folders if _plain(folder) == name), name)
 
 
 def _kinds(data: Examples | Stream | None) -> set[str]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,8 @@ from samestep.readers.image_text.formats.captions import image_folder, table_par
 from samestep.readers.image_text.options import SourceOptions
 from samestep.readers.image_text.schema.choosing import choose_columns
 from samestep.readers.image_text.schema.columns import IMAGE_COLUMNS, Columns
+from samestep.readers.image_text.schema.modalities import SAMPLE_ROWS, refuse_one_modality
+from samestep.readers.image_text.schema.ratings import PreferenceData
 from samestep.readers.image_text.schema.rows import Notes, Part, Row, shard_content, stamp_of, steady
 from samestep.readers.images.files import ImageRef
 from samestep.readers.io.cache import file_stamp
@@ -56,6 +58,21 @@ def schema_columns(file: str, schema: pa.Schema, options: SourceOptions) -> Colu
     return choose_columns(file, schema.names, options, embedded_columns(schema), classes)
 
 
+def _checked_columns(file: str, schema: pa.Schema, options: SourceOptions, rows: Iterable[pa.RecordBatch]) -> Columns:
+    """The `rows` are read only where the table may be one of text pairs or of image pairs."""
+    sample = (cells for batch in islice(rows, 1) for cells in batch.slice(0, SAMPLE_ROWS).to_pylist())
+    try:
+        columns = schema_columns(file, schema, options)
+    except PreferenceData:
+        raise
+    except UserError:
+        refuse_one_modality(file, sample, options, None)
+        raise
+    if len(embedded_columns(schema)) > 1:
+        refuse_one_modality(file, sample, options, columns)
+    return columns
+
+
 def parquet_part(path: Path, options: SourceOptions) -> Part:
     return embedding_parquet_part(path, options, str(image_folder(path, options))) or table_part(path, options)
 
@@ -65,7 +82,7 @@ def embedding_parquet_part(path: Path | RemoteFile, options: SourceOptions, fold
     with parquet_file(path) as file:
         schema = file.schema_arrow
         sizes = [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
-    columns = schema_columns(printable(str(path)), schema, options)
+    columns = _checked_columns(printable(str(path)), schema, options, parquet_batches(path, SAMPLE_ROWS))
     if columns.image not in embedded_columns(schema) and not columns.classes:
         return None
     read = partial(_parquet_rows, path, columns, folder)
@@ -77,7 +94,7 @@ def embedding_parquet_part(path: Path | RemoteFile, options: SourceOptions, fold
 def _parquet_rows(
     path: Path | RemoteFile, columns: Columns, folder: str | None, groups: list[int] | None, before: int, notes: Notes
 ) -> Iterator[Row]:
-    batches = parquet_batches(path, 64, row_groups=groups, columns=columns.used)
+    batches = parquet_batches(path, 64, row_groups=groups, columns=None if notes.wants_cells else columns.used)
     rows = (cells for batch in batches for cells in batch.to_pylist())
     return columns.read(enumerate(rows, before + 1), folder, notes)
 
@@ -89,8 +106,10 @@ def arrow_part(path: Path, options: SourceOptions, folder: Path | None = None) -
 
 def _arrow_rows(path: Path, options: SourceOptions, folder: str, notes: Notes) -> Iterator[Row]:
     with _open_arrow(path) as (schema, batches, mapped):
-        columns = schema_columns(printable(path), schema, options)
-        rows = (cells for batch in batches for cells in _arrow_cells(batch, columns, mapped, str(path.absolute())))
+        first = list(islice(batches := iter(batches), 1))
+        columns, batches = _checked_columns(printable(path), schema, options, first), chain(first, batches)
+        names, file = schema.names if notes.wants_cells else columns.used, str(path.absolute())
+        rows = (cells for batch in batches for cells in _arrow_cells(batch, names, columns.image, mapped, file))
         yield from columns.read(enumerate(rows, 1), folder, notes)
 
 
@@ -124,10 +143,12 @@ def _open_arrow(path: Path) -> Iterator[tuple[pa.Schema, Iterable[pa.RecordBatch
         raise Truncated(f"{path} is not an intact Arrow file ({error}). Copy or write it again.") from None
 
 
-def _arrow_cells(batch: pa.RecordBatch, columns: Columns, mapped: pa.Buffer, path: str) -> Iterator[dict[str, Any]]:
+def _arrow_cells(
+    batch: pa.RecordBatch, names: list[str], image: str | None, mapped: pa.Buffer, path: str
+) -> Iterator[dict[str, Any]]:
     batch.validate(full=True)
-    for index, cells in enumerate(batch.select([name for name in columns.used if name != columns.image]).to_pylist()):
-        yield cells | ({columns.image: _in_place(batch[columns.image][index], mapped, path)} if columns.image else {})
+    for index, cells in enumerate(batch.select([name for name in names if name != image]).to_pylist()):
+        yield cells | ({image: _in_place(batch[image][index], mapped, path)} if image else {})
 
 
 def _in_place(cell: pa.Scalar, mapped: pa.Buffer, path: str) -> Any:

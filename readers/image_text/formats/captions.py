@@ -16,6 +16,8 @@ from samestep.readers.image_text.schema.cells import image_cells
 from samestep.readers.image_text.schema.choosing import choose_columns
 from samestep.readers.image_text.schema.columns import IMAGE_COLUMNS, Columns, expected_names
 from samestep.readers.image_text.schema.image_search import IMAGE_FOLDERS, ImageSearch
+from samestep.readers.image_text.schema.modalities import SAMPLE_ROWS, refuse_one_modality
+from samestep.readers.image_text.schema.ratings import PreferenceData
 from samestep.readers.image_text.schema.rows import Example, Notes, Part, Row
 from samestep.readers.images.files import is_image_name
 from samestep.readers.io.cache import file_stamp
@@ -66,14 +68,28 @@ def open_captions(path: Path, options: SourceOptions, search: ImageSearch | None
         table = bare
     elif table.delimiter and not options.text_column:
         table = _with_one_hot_classes(table, options.image_column)
+    first = list(islice(table.rows, SAMPLE_ROWS))
+    table.rows = chain(first, table.rows)
+    refuse = partial(refuse_one_modality, printable(path), [cells for _, cells in first], options)
     try:
-        columns = choose_columns(printable(path), table.columns, options)
+        columns = _choose(printable(path), table, options, search)
+    except PreferenceData:
+        raise
+    except UserError:
+        refuse(None)
+        raise
+    refuse(columns)
+    columns.delimited = is_text and bool(table.delimiter)
+    return table, columns
+
+
+def _choose(file: str, table: OpenTable, options: SourceOptions, search: ImageSearch | None) -> Columns:
+    try:
+        return choose_columns(file, table.columns, options)
     except UserError:
         if not search or options.image_column or not (image := column_of_images(table, search)):
             raise
-        columns = choose_columns(printable(path), table.columns, replace(options, image_column=image))
-    columns.delimited = is_text and bool(table.delimiter)
-    return table, columns
+        return choose_columns(file, table.columns, replace(options, image_column=image))
 
 
 def column_of_images(table: OpenTable, search: ImageSearch) -> str | None:

@@ -111,6 +111,7 @@ def _shard_rows(path: Path | RemoteFile, options: SourceOptions, in_place: bool,
         except BadExample as bad:
             yield None, BadExample(file, f"{bad.file} {bad.reason}".strip(), number)
         else:
+            notes.see(columns, number, cells)
             yield from columns.rows(number, cells, None)
             notes.warning = columns.warning or notes.warning
     for ratings in filter(None, (columns.ratings for columns in known.values())):

@@ -147,6 +147,7 @@ class Columns:
                 failed += 1
                 notes.warning = f"{self.file}: rows ignored as failed downloads: {failed:,}."
             else:
+                notes.see(self, number, cells)
                 yield from self.rows(number, cells, folder)
         notes.warning = f"{notes.warning} {self.warning}".strip()
         if self.ratings:

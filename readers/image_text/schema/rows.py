@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import accumulate, islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from PIL.Image import Image
 from PIL.Image import new as new_image
@@ -115,6 +115,10 @@ class Notes:
     files: list[str] = field(default_factory=list)  # those that it read, besides the part's own and the images
     unused_columns: list[str] = field(default_factory=list)
     class_names: str = ""  # the file that gave numbered classes their names
+    wants_cells: ClassVar[bool] = False  # whether `see` needs all columns, and not only those in use
+
+    def see(self, columns: Any, number: int, cells: Any) -> None:
+        """Is shown each row of a table, with its `Columns`, before that row's examples are given."""
 
 
 RowReader = Callable[[Notes], Iterator[Row]]
