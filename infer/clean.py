@@ -67,7 +67,7 @@ def main(args: Options) -> None:
     from samestep.tasks.contrastive.cleaning.verdicts import Reason, decide
     from samestep.tasks.contrastive.saving import open_model
 
-    model = open_model(args.model, args.device, args.mixed_precision)
+    model = open_model(args.model, args.device, args.mixed_precision, args.arch)
     reading = {each.name: getattr(args, each.name) for each in fields(SourceOptions)}
     data = read_data(args.data, SourceOptions(**reading | {"class_template": "{}"}))
     for note in data.notes:

@@ -3,6 +3,7 @@
 import json
 import sys
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from tyro.conf import Positional
@@ -68,8 +69,11 @@ def main(args: Options) -> None:
 
 def _remembered_classes(name: str) -> "Classes":
     from samestep.tasks.contrastive.classes import Classes
-    from samestep.utils.saved import read_model_config, reading_model, saved_model
+    from samestep.utils.saved import no_model, read_model_config, reading_model, saved_model
 
+    path = Path(name).expanduser()
+    if len(path.parts) > 1 and Path(path.parts[0]).is_dir() and not path.exists():
+        raise no_model(name)  # before the models ahead of it are run
     if (folder := saved_model(name)) is None:
         return Classes()
     with reading_model(folder):

@@ -16,6 +16,8 @@ LINES = COMMANDS | {
         "embed run data/pictures --out images.parquet",
         "embed run data/pictures --of texts --out texts.parquet",
         "mine run data/pictures --out mined.csv",
+        "eval run --data data/pictures",
+        "clean run data/pictures --out kept.csv",
     ],
     "pretrain": ["embed run data/recordings/slow --out windows.parquet"],
 }

@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from samestep.engine.toolkit import stored_options
 from samestep.readers.image_text.examples import Examples
 from samestep.readers.image_text.options import GroupOptions, HoldOutOptions, ImagePairOptions, SourceOptions
 from samestep.readers.image_text.reader import ImageTextReader
-from samestep.readers.splits.names import SPLIT_WORDS, SPLITS
+from samestep.readers.splits.names import SPLIT_WORDS, SPLITS, split_name
 from samestep.readers.splits.policy import Listed
 from samestep.readers.splits.stored import held_out_by
 from samestep.utils.errors import UserError
@@ -61,10 +62,13 @@ def read_scored_data(
         f"all of {source}" if name == "all" else f"the {SPLIT_WORDS[name]} split of {source}"
         for source, name in zip(chosen, splits, strict=True)
     )
-    if set(splits) == {"all"} and split is None and (held := _held_out(examples, runs)):
-        examples, used, description = held[0], "held_out", f"the part of {named} that {held[1]} held out"
-    elif {"all", "train"} & set(splits):
-        for name in (name for name, run in runs.items() if _has_read(run, sources, ["train_data"])):
+    held = _held_out(examples, runs) if set(splits) == {"all"} and split is None else {}
+    if held:
+        examples, used = examples.select(np.logical_and.reduce(list(held.values()))), "held_out"
+        description = f"the part of {named} that {' and '.join(held)} held out"
+    as_a_whole = [source for source, name in zip(chosen, splits, strict=True) if name in ("all", "train")]
+    for name, run in runs.items():
+        if name not in held and _has_read(run, _with_parents(as_a_whole, ["train"]), ["train_data"]):
             say(f"warning: {name} was trained on this data, so its scores are too optimistic.", file=sys.stderr)
     description += f": {len(examples):,} examples{reader.details(examples)}"
     return ScoredData(examples, used, description, tuple(sorted(classes)), bool(args.group_column))
@@ -85,6 +89,11 @@ def _run_folder(model: str) -> Path | None:
     return folder.absolute().parent if folder and folder.absolute().name in ("best", "model") else None
 
 
+def _with_parents(sources: Sequence[str], splits: Sequence[str]) -> list[str]:
+    """A run that was given the folder `photos` has also read `photos/train`."""
+    return [*sources, *(str(Path(each).parent) for each in sources if split_name(Path(each).name) in splits)]
+
+
 def _has_read(run: Path, sources: Sequence[str], flags: Sequence[str]) -> bool:
     named = [str(each) for flag in flags for each in stored_options(run).get(flag) or ()]
     own, given = ({Path(each).expanduser().resolve() for each in paths} for paths in (named, sources))
@@ -96,7 +105,7 @@ def _reading_options(sources: Sequence[str], options: SourceOptions, runs: dict[
     given = {name: value for name, value in options.given.items() if name in _READING}
     kept: dict[str, Any] = {}
     for name, run in runs.items():
-        if _has_read(run, sources, ["train_data", "val_data", "test_data"]):
+        if _has_read(run, _with_parents(sources, SPLITS), ["train_data", "val_data", "test_data"]):
             stored = {flag: value for flag, value in stored_options(run).items() if flag in _READING}
             kept = {flag: value for flag, value in stored.items() if value != getattr(ImagePairOptions, flag)}
             kept = {flag: value for flag, value in kept.items() if flag not in (*given, "class_template")}
@@ -108,12 +117,10 @@ def _reading_options(sources: Sequence[str], options: SourceOptions, runs: dict[
     return ImagePairOptions(test_data=tuple(sources), test_only=True, checkpoint_dir="-", **settings)
 
 
-def _held_out(examples: Examples, runs: dict[str, Path]) -> tuple[Examples, str] | None:
-    """The examples that every run on this data held out, and those runs' names."""
+def _held_out(examples: Examples, runs: dict[str, Path]) -> dict[str, NDArray[np.bool_]]:
+    """What each run on this data held out of it."""
     masks = {name: mask for name, run in runs.items() if (mask := held_out_by(run, examples.image_ids)) is not None}
-    if not masks:
-        return None
-    shared, names = np.logical_and.reduce(list(masks.values())), " and ".join(masks)
-    if not shared.any():
+    if masks and not np.logical_and.reduce(list(masks.values())).any():
+        names = " and ".join(masks)
         raise UserError(f"{names} held out different examples of this data. Name other data, or give --split all.")
-    return examples.select(shared), names
+    return masks

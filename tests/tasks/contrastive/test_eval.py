@@ -58,6 +58,7 @@ def test_a_run_is_scored_on_what_it_held_out_and_read_as_it_read(files, train, t
 
     (whole,), notes = evaluated(capsys, run, "--data", table, "--split", "all")
     assert whole["examples"] == 30 and "too optimistic" in notes
+    assert "does not exist" in refusal(capsys, f"eval {run} {run}-2 --data {table}")
     assert "has no test split" in refusal(capsys, f"eval {run} --data {table} --split test")
     assert "remembers no classes" in refusal(capsys, f"classify {run} {files / 'pictures'}")
     assert yaml.safe_load((run / "config.yaml").read_text())["criterion"] == "mean_recall"
