@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 from typing import Any
 
 from samestep.readers.image_text.options import PromptSourceOptions, SourceOptions
@@ -12,6 +13,7 @@ from samestep.utils.errors import UserError
 
 SAMPLE_ROWS = 20
 _SIDE = re.compile(r"^(left|right|first|second)|(left|right|[ab012])$")
+_REPEATED = re.compile(r" \(\d+\)$")  # a column's name that came twice, which has its own message
 _ROLES = {"anchor", "positive", "negative", "query", "document", "passage", "question", "answer", "source", "target"}
 _PAIR_VERDICTS = {"0", "1", "true", "false", "yes", "no", "same", "different", "match", "nomatch", "similar"}
 _WORD = re.compile(r"[^\W\d_]+")
@@ -22,7 +24,7 @@ def refuse_one_modality(file: str, rows: Iterable[Any], options: SourceOptions, 
     if isinstance(options, PromptSourceOptions) or options.literal_rows:
         return
     sample = [cells for cells in rows if isinstance(cells, dict)]
-    names = list(dict.fromkeys(name for cells in sample for name in cells))
+    names = [name for name in dict.fromkeys(chain(*sample)) if not _REPEATED.search(name)]
     images = [name for name in names if _mostly(_is_image, sample, name)]
     texts = [name for name in names if name not in images and _is_text_column(sample, name)]
     if not images and len(texts) > 1 and (chosen is None or _mostly(_is_sentence, sample, chosen.image)):

@@ -134,7 +134,7 @@ def test_class_folders_lose_misfiled_images_copies_and_contradictions(clean, cla
         save(f"data/kind_{number % classes}/{number}.png", photo(number % classes, number))
     assert clean("data", knows_words=knows_words)[1] == []
     for number in range(100, 106):
-        save(f"data/kind_0/{number}.png", photo(1, number))
+        save(f"data/kind_{(number + 1) % classes}/{number}.png", photo(number % classes, number))
     save("data/kind_0/copy.png", photo(0, 0).resize((24, 24)))
     save("data/kind_0/twice.png", photo(1, 1).resize((48, 48)))
     shutil.copy("data/kind_0/10.png", "data/kind_0/same.png")
@@ -144,7 +144,7 @@ def test_class_folders_lose_misfiled_images_copies_and_contradictions(clean, cla
         **{str(number): "mismatch" for number in range(100, 106)},
         **{"copy": "near copy", "twice": "two classes", "1": "two classes", "same": "duplicate", "broken": "unusable"},
     }
-    assert {row["detail"] for row in dropped if row["reason"] == "mismatch"} == {"looks like: kind 1"}
+    assert [row["detail"] for row in dropped if "101" in row["file_name"]] == ["looks like: kind 1"]
     assert kept[0] == {"file_name": "data/kind_0/0.png", "label": "kind_0"}
     assert {kind for _, kind, _, _ in as_trained("kept.csv")} == {"label"}
 
