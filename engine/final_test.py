@@ -2,7 +2,6 @@
 
 import gc
 import json
-import shlex
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -25,7 +24,7 @@ from samestep.engine.engine import do_eval
 from samestep.engine.evaluation import for_evaluation, named_loaders
 from samestep.engine.findings import Findings, intervals_of, write_findings
 from samestep.engine.protocols import stays_sharded
-from samestep.engine.reporting.progress import format_metrics
+from samestep.engine.reporting.summary import START, summarise
 from samestep.engine.run.agreeing import handed_out
 from samestep.engine.scoring import ComputeMetrics
 from samestep.engine.traits import set_traits, traits_of
@@ -40,7 +39,7 @@ from samestep.utils.outputs import check_run_files, write_run_file
 from samestep.utils.overlaps import overlap_numbers
 from samestep.utils.redaction import redacted_options
 from samestep.utils.saved import any_model, find_model
-from samestep.utils.uncertainty import describe_scores, split_of
+from samestep.utils.uncertainty import split_of
 
 Sets = dict[str, LoaderSpec]  # by name, which is empty where there is none
 
@@ -71,12 +70,13 @@ def do_test(
     load: Callable[[Path], nn.Module],
     val: Any = None,
     compute_metrics: ComputeMetrics | None = None,
+    start: Callable[[], nn.Module] | None = None,
 ) -> dict[str, Any]:
     """End a script: score the test data once, write results.json, and say where things are.
 
     After training, the model scored is best/ (or else model/) as `load` reads it back. Under `--test_only` it is
     `model`, on the test data or, if there is none, on `val`. Every score is also kept in tests.jsonl, with its data.
-    Either may be a dict of loaders by name.
+    Either may be a dict of loaders by name. `start` builds the model that the run began with, to score it beside.
     """
     limit_waiting(accelerator, args)
     folder, tests = logger.folder, _sources(dataloader, accelerator)
@@ -87,8 +87,8 @@ def do_test(
     elif tests:
         if stored := on_main(accelerator, lambda: run_folder.stored_micro_batch(folder), f"read {folder}"):
             args = for_evaluation(args, *stored)
-        results = _final_test(args, model, load, tests, results, logger, compute_metrics)
-    _summarise(results, path, logger, trained=not args.test_only)
+        results = _final_test(args, model, load, start, tests, results, logger, compute_metrics)
+    summarise(results, path, logger, trained=not args.test_only)
     for tracker in accelerator.trackers:
         tracker.finish()
     run_folder.unlock(folder)
@@ -103,6 +103,7 @@ def _final_test(
     args: TrainOptions,
     trained: nn.Module,
     load: Callable[[Path], nn.Module],
+    start: Callable[[], nn.Module] | None,
     sets: Sets,
     results: dict[str, Any],
     logger: Logger,
@@ -121,9 +122,13 @@ def _final_test(
         scores, remarks = _score(args, tested, sets, logger, "test", compute_metrics)
         del tested
         gc.collect()  # a model refers to itself through its hooks
+        before = scores if start and results.get("best_step") == 0 else {}
+        if start and not before:
+            before = _score_start(args, start(), sets, logger, compute_metrics)
+            gc.collect()
     accelerator.log(scores, step=results.get("step"))
-    results = {name: value for name, value in results.items() if split_of(name) != "test"}
-    results |= json_numbers(scores) | remarks
+    results = {name: value for name, value in results.items() if split_of(name.removeprefix(START)) != "test"}
+    results |= json_numbers(scores) | remarks | {START + name: each for name, each in json_numbers(before).items()}
     _write(record, scores | remarks, results, logger)
     logger.write_skipped()
     return results
@@ -215,6 +220,27 @@ def _score(
     is_result: bool = True,
 ) -> tuple[dict[str, float], dict[str, float]]:
     """The scores, and the numbers that go beside them. `is_result` says that they will be those of results.json."""
+    scores, findings = _evaluate(args, model, sets, logger, split, compute_metrics)
+    remarks = intervals_of(findings) | overlap_numbers(logger.overlaps, split)
+    on_main(
+        logger.accelerator,
+        lambda: write_findings(findings, logger, split if is_result else None),
+        f"write to {logger.folder}",
+    )
+    return scores, remarks
+
+
+def _score_start(
+    args: TrainOptions, model: nn.Module, sets: Sets, logger: Logger, compute_metrics: ComputeMetrics | None
+) -> dict[str, float]:
+    """Its pictures and tables are not written."""
+    scores, _ = _evaluate(args.with_values(intervals=False), model, sets, logger, "start_test", compute_metrics)
+    return {name.removeprefix("start_"): value for name, value in scores.items()}
+
+
+def _evaluate(
+    args: TrainOptions, model: nn.Module, sets: Sets, logger: Logger, split: str, compute_metrics: ComputeMetrics | None
+) -> tuple[dict[str, float], list[Findings]]:
     for parameter in model.parameters():
         if isinstance(parameter, Deferred):
             parameter.requires_grad_(False)  # and so it is loaded in bf16 under bf16
@@ -226,13 +252,7 @@ def _score(
         details = "_".join(place), True, None, compute_metrics, findings[-1]
         metrics = do_eval(args, model, logger.accelerator, source, logger, *details)
         scores |= {"/".join([*place, metric]): value for metric, value in metrics.items()}
-    remarks = intervals_of(findings) | overlap_numbers(logger.overlaps, split)
-    on_main(
-        logger.accelerator,
-        lambda: write_findings(findings, logger, split if is_result else None),
-        f"write to {logger.folder}",
-    )
-    return scores, remarks
+    return scores, findings
 
 
 def _write(record: dict[str, Any], scores: dict[str, float], results: dict[str, Any], logger: Logger) -> None:
@@ -247,33 +267,3 @@ def _write(record: dict[str, Any], scores: dict[str, float], results: dict[str, 
         write_run_file(folder, _HISTORY, "".join(json.dumps(redacted_options(each)) + "\n" for each in history))
 
     on_main(logger.accelerator, write, f"write {folder / name}")
-
-
-def _summarise(results: dict[str, Any], path: Path, logger: Logger, trained: bool) -> None:
-    folder = logger.folder
-    lines = ["", f"Results, in {path}:"]
-    if trained:
-        best = (
-            f"; the scores are those of the best model, from step {results['best_step']}"
-            if "best_step" in results
-            else ""
-        )
-        lines.append(f"  {results['step']:,} steps{best}")
-    if start := {name.removeprefix("start/"): value for name, value in results.items() if name.startswith("start/")}:
-        before = {f"val/{name}": value for name, value in start.items() if value is not None}
-        lines.append(f"  {format_metrics(before)}  (before training)")
-    for split in ("val/", "test/"):
-        if scores := describe_scores(results, split):
-            overlaps = [each for each in logger.overlaps if f"{each.split}/".startswith(split)]
-            lines += [
-                f"  {line}" for line in (*scores, *(f"{each}, so these are too optimistic." for each in overlaps))
-            ]
-    if trained and results.get("best_step") == 0:
-        lines.append("  Training did not improve on the start, so best/ is the start. Try a lower --base_lr.")
-    if logger.skipped:
-        lines.append(f"  {len(logger.skipped):,} examples were left out (skipped); see {folder / 'skipped.csv'}")
-    places = {"Best model": "best", "Final model": "model", "Pictures": "pictures"} if trained else {}
-    lines += [f"{label}: {folder / name}" for label, name in places.items() if (folder / name).exists()]
-    if trained:
-        lines.append(f"Curves: tensorboard --logdir {shlex.quote(str(folder / 'tensorboard'))}")
-    logger.log_messages("\n".join(lines))

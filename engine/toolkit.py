@@ -11,7 +11,7 @@ from samestep.engine.checkpoints.kept_options import plain_options
 from samestep.engine.checkpoints.run_folder import RESULTS
 from samestep.engine.checkpoints.shards import read_shards
 from samestep.engine.data.transfer import to_device
-from samestep.engine.devices import avoid_planned_attention, full_float32, has_bf16, has_flash_attention
+from samestep.engine.devices import avoid_planned_attention, full_float32, has_bf16, has_flash_attention, memory_meter
 from samestep.engine.digests import describe_values
 from samestep.engine.distributed.collectives import all_gather_objects, all_reduce, on_all_ranks, on_main, wide_float
 from samestep.engine.distributed.launch import join_processes, precision_in_use, resolve_precision
@@ -70,6 +70,7 @@ __all__ = [
     "is_linear",
     "join_processes",
     "loading",
+    "memory_meter",
     "on_all_ranks",
     "on_main",
     "onednn_linear",

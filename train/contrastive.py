@@ -2,16 +2,18 @@
 
 import shlex
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 from samestep.readers.image_text.options import ImagePairOptions
-from samestep.tasks.contrastive.options import ContrastiveOptions
+from samestep.tasks.contrastive.options import PUBLISHED_MODEL, ContrastiveOptions
+from samestep.utils.redaction import redacted
 from samestep.utils.script import run_script
 
 
 @dataclass
 class Options(ContrastiveOptions, ImagePairOptions):
-    """Image-text contrastive training. With no --train_data, a demo learns to name glyphs."""
+    """Image-text contrastive training. With only --train_data it tunes SigLIP 2; without, a demo names glyphs."""
 
     task: ClassVar[str] = "contrastive"
     default_epochs: ClassVar[int] = 8
@@ -25,7 +27,7 @@ class Options(ContrastiveOptions, ImagePairOptions):
     }
 
     base_lr: float | None = None  # type: ignore[assignment]
-    """The peak learning rate. Default: 5e-4, or 1e-5 when all of a --model is trained."""
+    """The peak learning rate. Default: 5e-4 for new heads and LoRA; for a --model, from 1e-4 for one block to 1e-5."""
     criterion: str = "mean_recall"
     """The validation metric that picks best/. Default: mean_recall, or top1 where the texts are classes."""
 
@@ -40,35 +42,57 @@ class Options(ContrastiveOptions, ImagePairOptions):
 
 def main(args: Options) -> None:
     from samestep.engine import start_run
-    from samestep.tasks.common.glyphs import glyph_folder, load_splits_or_demo
+    from samestep.tasks.common.glyphs import load_splits_or_demo
+    from samestep.tasks.contrastive.defaults import with_start, with_tuning
 
+    args = with_start(args)
     accelerator, logger = start_run(args)
     splits = load_splits_or_demo(args, logger)
 
     from samestep.engine import build_optimizer, do_test, do_train, starting_model
     from samestep.tasks.common.dual_encoder.building import lr_scales
     from samestep.tasks.common.dual_encoder.loaders import sample_texts
-    from samestep.tasks.contrastive.building import build_model
+    from samestep.tasks.contrastive.building import model_at_start, prepare_model
     from samestep.tasks.contrastive.classes import with_criterion
     from samestep.tasks.contrastive.data import make_loaders
+    from samestep.tasks.contrastive.duration import describe_duration
     from samestep.tasks.contrastive.saving import load
 
     args = with_criterion(args, splits)
-    model = build_model(args, starting_model(args), sample_texts(splits.train), logger)
+    source = starting_model(args)
+    model = model_at_start(args, source, sample_texts(splits.train), logger)
+    args = with_tuning(args, model, splits.train, accelerator.device)
+    prepare_model(model, args)
+    if duration := describe_duration(args, model, splits, accelerator):
+        logger.log_messages(duration)
     train, val, test = make_loaders(args, splits, model, accelerator, logger)
     if not args.test_only:
         optimizer = build_optimizer(args, model, lr_scales(args))
         do_train(args, model, accelerator, optimizer, {"train": train, "test": [val]}, {}, logger)
-    do_test(args, model, accelerator, test, logger, load=load, val=val)
+    start = partial(model_at_start, args, source) if args.start else None
+    do_test(args, model, accelerator, test, logger, load=load, val=val, start=start)
+    if not args.test_only:
+        logger.log_messages(next_commands(args))
 
-    search = f"samestep search {shlex.quote(str(logger.folder))}"
+
+def next_commands(args: Options) -> str:
+    from samestep.tasks.common.glyphs import glyph_folder
+
+    run = args.checkpoint_dir
     if args.is_demo:
-        logger.log_messages(
-            f'Try next:\n  {search} {shlex.quote(str(glyph_folder()))} "latin small letter e with breve"\n'
-            "  samestep train contrastive --config recipes/contrastive_frozen.yaml --train_data YOUR_FOLDER"
-        )
-    elif not args.test_only:
-        logger.log_messages(f'Try next: {search} FOLDER "a dog on a beach"')
+        commands = [
+            ["search", run, str(glyph_folder()), "latin small letter e with breve"],
+            ["train", "contrastive", "--train_data", "YOUR_FOLDER"],
+        ]
+    else:
+        commands = [["search", run, "FOLDER", "a dog on a beach"], ["serve", run, "FOLDER"]]
+    lines = ["Try next:", *(f"  samestep {shlex.join(each)}" for each in commands)]
+    if not (args.start or args.is_demo):
+        data = "DATA" if not (args.test_data or args.val_data) else (args.test_data or args.val_data)[0]
+        comparison = shlex.join(["eval", run, PUBLISHED_MODEL, "--data", redacted(data)])
+        lines += ["A published image-text model often beats two towers under new heads. To compare, on held-out data:"]
+        lines += [f"  samestep {comparison}"]
+    return "\n".join(lines)
 
 
 if __name__ == "__main__":

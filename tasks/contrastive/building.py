@@ -21,7 +21,11 @@ from samestep.utils.saved import resumed_model, saved_model
 IMAGE_MODEL, TEXT_MODEL = "facebook/dinov2-small", "sentence-transformers/all-MiniLM-L6-v2"
 
 
-def build_model(
+def build_model(args: ContrastiveOptions, source: Path | None, texts: Iterable[str] = ()) -> ContrastiveModel:
+    return prepare_model(model_at_start(args, source, texts), args)
+
+
+def model_at_start(
     args: ContrastiveOptions, source: Path | None, texts: Iterable[str] = (), logger: Logger | None = None
 ) -> ContrastiveModel:
     """`source` is a saved model to start from. A tiny text tower takes its vocabulary from `texts`.
@@ -51,6 +55,12 @@ def build_model(
         if logger and not (args.resumes or args.test_only):
             towers = {"image_model": model.image_tower.model, "text_model": model.text_tower.model}
             record_origin({"model": model} if name else towers, logger)
+        return model
+
+
+def prepare_model(model: ContrastiveModel, args: ContrastiveOptions) -> ContrastiveModel:
+    """Apply the options that say what learns."""
+    with deferring_weights(args):
         if not args.test_only:
             _choose_what_learns(model, args)
         prepare_for_training(model, args)

@@ -66,4 +66,4 @@ def test_pretrained_weights_are_evaluated_first_unless_the_head_is_new(task, is_
     words = "--config run/config.yaml --pretrained_weights run --checkpoint_dir tuned --max_steps 1"
     main(["train", task, *words.split()])
     assert (0 in logged(tmp_path / task / "tuned", "val/loss")) == is_trained
-    assert ("(before training)" in capsys.readouterr().out) == is_trained
+    assert ("  difference" in capsys.readouterr().out) == is_trained

@@ -116,6 +116,12 @@ class OptionGroup(metaclass=_Freezing):
         resolved = type(self)(**{**defaults, **given})
         vars(self).update(vars(resolved), _given=given)
 
+    def with_defaults(self, **defaults: Any) -> Self:
+        """A copy with these values for the options that the user left out. None of them is checked."""
+        changed = copy(self)
+        vars(changed).update({name: value for name, value in defaults.items() if self.given.get(name) is None})
+        return changed
+
     def with_values(self, **changes: Any) -> Self:
         """A copy with values that a run has worked out. Unlike `replace`, it does not check or derive anything."""
         changed = copy(self)

@@ -10,7 +10,7 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from samestep.engine.toolkit import place, to_device
+from samestep.engine.toolkit import place, precision_in_use, to_device
 from samestep.readers.splits.names import split_word
 from samestep.tasks.common.dual_encoder.data import Pairs
 from samestep.tasks.common.dual_encoder.model import DualEncoder
@@ -20,7 +20,7 @@ from samestep.tasks.common.towers.text import TextTower
 from samestep.utils.logger import Logger
 from samestep.utils.named_sets import role_of
 
-_STATES_IN_A_CHUNK = 128  # a ViT-B's are 0.6 MB each
+_STATES_IN_A_CHUNK = 128  # a ViT-B's are 0.6 MB each in float32
 
 
 @dataclass
@@ -74,8 +74,8 @@ class Caching:
         return tower.frozen_blocks or 0 if pairs.text_states else 0
 
     def _serves(self, tower: ImageTower | TextTower) -> bool:
-        """Test data is read once, so its states are not worth their space."""
-        is_read_again = role_of(self.split) != "test"
+        """Test data is read once, and its states are not worth their space, unless the start is scored on it too."""
+        is_read_again = role_of(self.split) != "test" or getattr(self.model, "starts_trained", False)
         return _is_frozen(tower) or (bool(tower.frozen_blocks) and self.model.speedups and is_read_again)
 
     def _fill(self, key: str, **settings: Any) -> EmbeddingCache:
@@ -98,7 +98,9 @@ class Caching:
         # Some models pass more than one tensor between blocks, or share a trained layer, such as a position bias.
         reason = f"{type(tower.model).__name__}'s blocks cannot be run apart"
         if isinstance(states, Tensor) and not states.requires_grad:
-            depth, sizes = tower.frozen_blocks, {"rows_per_chunk": _STATES_IN_A_CHUNK, "row_bytes": 4 * states.numel()}
+            depth, in_half = tower.frozen_blocks, precision_in_use(self.accelerator) != "no"
+            row_bytes = (2 if in_half else 4) * states.numel()
+            sizes = {"rows_per_chunk": _STATES_IN_A_CHUNK, "row_bytes": row_bytes, "in_half": in_half}
             try:
                 return fill(f"{key} {depth}", compute=compute, what=f"{what} after {depth} frozen blocks", **sizes)
             except NoRoom as error:

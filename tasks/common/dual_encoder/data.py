@@ -82,7 +82,7 @@ class Collate:
     def _of_images(self, images: list[np.ndarray]) -> dict[str, Any]:
         stacked = torch.from_numpy(np.stack(images))
         if self.image_depth:
-            return {"image_states": stacked, "image_depth": self.image_depth}
+            return {"image_states": stacked.float(), "image_depth": self.image_depth}
         return {"pixels" if stacked.dtype == torch.uint8 else "image_features": stacked}
 
     def _of_texts(self, pairs: list[Pair]) -> dict[str, Any]:

@@ -65,6 +65,7 @@ def fill_cache(
     read: Callable[[int], Any] = int,
     workers: int | None = 0,
     row_bytes: float | None = None,
+    in_half: bool = False,
 ) -> EmbeddingCache:
     """A cache that holds all of `ids`. `compute` embeds a batch of what `read` gives for places in `ids`.
 
@@ -73,6 +74,7 @@ def fill_cache(
     `key` names the model and preprocessing. All processes call this together, and those with one cache share the work.
     A row's rounding depends on the batch that it was computed in, so a chunk is reused in full or not at all.
     With `row_bytes`, an estimate of a row's size, the cache's size is stated first, and `NoRoom` may be raised.
+    With `in_half`, a chunk is stored as float16 if its values fit.
     """
     distinct = np.sort(np.unique(ids, return_index=True)[1])
     groups = [distinct[chunk] for chunk in chunks(ids[distinct], rows_per_chunk)]
@@ -96,6 +98,8 @@ def fill_cache(
         rows = torch.cat(ragged or [part for part in parts if isinstance(part, Tensor)])
         if ragged:
             np.save(folder / _BOUNDS, np.cumsum([0, *map(len, ragged)]))
+        if in_half and float(rows.abs().max()) <= torch.finfo(torch.float16).max:
+            rows = rows.half()
         np.save(folder / "rows.npy", (rows if rows.dtype == torch.float16 else rows.float()).numpy())
 
     def fill(numbers: range) -> None:

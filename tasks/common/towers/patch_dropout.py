@@ -33,9 +33,13 @@ class _Drop:
         return random_order(len(states), self.patches, states.device)[:, : self.kept]
 
 
+def takes_any_patches(model: Any) -> bool:
+    return model.config.model_type in _ABSOLUTE_POSITIONS
+
+
 def drop_patches(model: Any, patches: int, fraction: float, depth: int = 0) -> int:
     """Drop that fraction of the `patches` after the first `depth` blocks. Returns how many are dropped."""
-    if model.config.model_type not in _ABSOLUTE_POSITIONS:
+    if not takes_any_patches(model):
         raise UserError(
             f"--patch_dropout needs a ViT, DeiT, DINOv2, CLIP or SigLIP image tower, not {type(model).__name__}."
         )

@@ -80,7 +80,7 @@ class Tokenizing:
         tokens = {"ids": ids, "mask": mask, "lengths": lengths, "places": torch.tensor(order).argsort()}
         tokens["keys"] = content_keys(np.array(rows[index]) for index in order)
         if depth:
-            ordered = [torch.tensor(states[index]) for index in order]
+            ordered = [torch.tensor(states[index]).float() for index in order]
             tokens |= {"states": nn.utils.rnn.pad_sequence(ordered, batch_first=True), "depth": depth}
         if self.packs:  # the device decides which of the two layouts is used
             tokens["rows"] = pack(ids, mask, lengths, pad, row_width(lengths))
