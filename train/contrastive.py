@@ -6,13 +6,14 @@ from functools import partial
 from typing import Any, ClassVar
 
 from samestep.readers.image_text.options import ImagePairOptions
-from samestep.tasks.contrastive.options import PUBLISHED_MODEL, ContrastiveOptions
+from samestep.tasks.contrastive.distillation.options import DistillationOptions
+from samestep.tasks.contrastive.options import PUBLISHED_MODEL
 from samestep.utils.redaction import redacted
 from samestep.utils.script import run_script
 
 
 @dataclass
-class Options(ContrastiveOptions, ImagePairOptions):
+class Options(DistillationOptions, ImagePairOptions):
     """Image-text contrastive training. With only --train_data it tunes SigLIP 2; without, a demo names glyphs."""
 
     task: ClassVar[str] = "contrastive"
@@ -41,6 +42,10 @@ class Options(ContrastiveOptions, ImagePairOptions):
 
 
 def main(args: Options) -> None:
+    (distil if args.teacher else learn_from_pairs)(args)
+
+
+def learn_from_pairs(args: Options) -> None:
     from samestep.engine import start_run
     from samestep.tasks.common.glyphs import load_splits_or_demo
     from samestep.tasks.contrastive.defaults import with_start, with_tuning
@@ -73,6 +78,30 @@ def main(args: Options) -> None:
     do_test(args, model, accelerator, test, logger, load=load, val=val, start=start)
     if not args.test_only:
         logger.log_messages(next_commands(args))
+
+
+def distil(args: Options) -> None:
+    from samestep.engine import build_optimizer, do_test, do_train, start_run, starting_model
+    from samestep.readers.image_text.unpaired import load_any_splits
+    from samestep.tasks.common.dual_encoder.building import lr_scales
+    from samestep.tasks.common.glyphs import load_splits_or_demo
+    from samestep.tasks.contrastive.defaults import with_precision
+    from samestep.tasks.contrastive.distillation.course import plan_course
+    from samestep.tasks.contrastive.distillation.report import side_by_side
+    from samestep.tasks.contrastive.distillation.student import Student
+    from samestep.tasks.contrastive.saving import load
+
+    args = with_precision(args, str(args.teacher))
+    accelerator, logger = start_run(args)
+    splits = load_splits_or_demo(args, logger, load_any_splits)
+    course = plan_course(args, starting_model(args), splits, accelerator, logger)
+    args, student, (train, val, test) = course.args, course.student, course.loaders()
+    if not args.test_only:
+        optimizer = build_optimizer(args, student, None if args.tower_lr is None else lr_scales(args))
+        do_train(args, student, accelerator, optimizer, {"train": train, "test": [val]}, {}, logger)
+    results = do_test(args, student, accelerator, test, logger, load=lambda folder: Student.of(load(folder)), val=val)
+    if logger.is_main and not args.test_only:
+        logger.log_messages(side_by_side(course, results, accelerator))
 
 
 def next_commands(args: Options) -> str:

@@ -22,7 +22,7 @@ from samestep.utils.options import LoggingOptions, TrainOptions
 from samestep.utils.saved import MODEL_CONFIG
 from samestep.utils.uncertainty import CHANCE, interval_text
 
-_BASES = ("pretrained_weights", "model", "image_model", "text_model")
+_BASES = ("pretrained_weights", "model", "teacher", "image_model", "text_model")
 # An extended run has had several lengths, and the launcher may set the precision in the option's place.
 _UNSHOWN = (*_BASES, "max_epoch", "max_steps", "mixed_precision")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w-]*(\.\d[\w.-]*)?(@[\w./-]+)?")

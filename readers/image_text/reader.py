@@ -85,6 +85,9 @@ class ImageTextReader(Reader[Any]):
 
     def list_source(self, source: str, splits: list[str]) -> Listed:
         parts = find_parts(source, self._options, self.args.streaming or bool(self.limit))
+        return self.list_parts(source, parts, splits)
+
+    def list_parts(self, source: str, parts: list[Part], splits: list[str]) -> Listed:
         set_aside: set[str] = set()
         if any(part.split == splits[0] for part in parts):
             set_aside = set(SPLITS) - set(splits)

@@ -3,6 +3,7 @@
 import random
 import unicodedata
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,11 +23,13 @@ _FONTS = [f"DejaVu{family}{weight}" for family in ("Sans", "Serif", "SansMono") 
 _SIDE = 48
 
 
-def load_splits_or_demo(args: ImageTextOptions, logger: Logger) -> Splits[Any]:
+def load_splits_or_demo(
+    args: ImageTextOptions, logger: Logger, load: Callable[[ImageTextOptions], Splits[Any]] = load_splits
+) -> Splits[Any]:
     """Read and report the images and texts that the options name or, where they name none, the glyphs."""
     if args.is_demo:
         logger.log_messages("No --train_data, so this is the demo: glyphs of the DejaVu fonts and their Unicode names.")
-    splits = load_splits(replace(args, train_data=(str(glyph_folder()),)) if args.is_demo else args)
+    splits = load(replace(args, train_data=(str(glyph_folder()),)) if args.is_demo else args)
     splits.report(logger, args)
     return splits
 

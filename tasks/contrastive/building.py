@@ -13,10 +13,10 @@ from samestep.tasks.common.towers.text import build_text_tower
 from samestep.tasks.contrastive.model import ContrastiveModel
 from samestep.tasks.contrastive.options import ContrastiveOptions
 from samestep.tasks.contrastive.origin import record_origin
-from samestep.tasks.contrastive.saving import load, load_clip, refuse_untrainable
+from samestep.tasks.contrastive.saving import load_trainable, refuse_untrainable
 from samestep.utils.errors import UserError
 from samestep.utils.logger import Logger
-from samestep.utils.saved import resumed_model, saved_model
+from samestep.utils.saved import resumed_model
 
 IMAGE_MODEL, TEXT_MODEL = "facebook/dinov2-small", "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -35,8 +35,7 @@ def model_at_start(
     with deferring_weights(args):
         name = source or args.model
         if name:
-            folder = saved_model(name)
-            model = load(folder) if folder else load_clip(name, args.max_text_length, args.loss, arch=args.arch)
+            model = load_trainable(name, args.max_text_length, args.loss, args.arch)
         else:
             image = build_image_tower(
                 args.image_model or IMAGE_MODEL, args.image_size, args.image_pooling, args.whole_picture
@@ -73,6 +72,7 @@ def prepare_model(model: ContrastiveModel, args: ContrastiveOptions) -> Contrast
 
 def _choose_what_learns(model: ContrastiveModel, args: ContrastiveOptions) -> None:
     refuse_untrainable(model, args)
+    model.space = None  # it leaves that of any teacher
     counts = args.train_last_blocks
     for name, tower, count in (("image", model.image_tower, counts[:1]), ("text", model.text_tower, counts[-1:])):
         if count and args.freeze != name:

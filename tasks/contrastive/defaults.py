@@ -40,8 +40,7 @@ def with_start(args: Options) -> Options:
     if not args.start:
         return args
     args = _as_in_earlier_run(args)
-    if _tunes_large_model(args):
-        args = args.with_defaults(mixed_precision="auto")
+    args = with_precision(args, args.start or "")
     has_new_parts = args.lora_rank or _has_own_heads(args.start or "")
     return args.with_defaults(base_lr=_LR_OF_NEW_PARTS if has_new_parts else _LR_OF_ALL)
 
@@ -63,6 +62,19 @@ def planned_steps(args: ContrastiveOptions, examples: int) -> int:
     return min(each for each in (by_epochs, args.max_steps) if each is not None)
 
 
+def with_schedule(args: Options, examples: int, validations: int) -> Options:
+    """The warmup, and evenly spaced validations, for a run whose length is known."""
+    steps = planned_steps(args, examples)
+    if args.warm_lr_epochs is None:
+        args = args.with_defaults(warm_lr_iters=min(steps // 4, max(10, steps // 20)))
+    return args.with_defaults(eval_every_iteration=max(1, math.ceil(steps / validations)))
+
+
+def with_precision(args: Options, name: str) -> Options:
+    """bf16 where the hardware has it, if the model of that name is large."""
+    return args if args.resumes or not _is_large(name) else args.with_defaults(mixed_precision="auto")
+
+
 def _as_in_earlier_run(args: Options) -> Options:
     """What was frozen stays frozen, unless the command says what learns."""
     folder = saved_model(args.start or "")
@@ -80,11 +92,13 @@ def _has_own_heads(name: str) -> bool:
 
 
 def _tunes_large_model(args: ContrastiveOptions) -> bool:
-    name = args.start or ""
+    return _is_large(args.start or "") and not _has_own_heads(args.start or "")
+
+
+def _is_large(name: str) -> bool:
     path = saved_model(name) or Path(name).expanduser()
     files = [path] if path.is_file() else [each for each in path.glob("*") if each.is_file()]
-    is_small = path.exists() and sum(each.stat().st_size for each in files) < _SMALL_MODEL_BYTES
-    return not (is_small or _has_own_heads(name))
+    return not path.exists() or sum(each.stat().st_size for each in files) >= _SMALL_MODEL_BYTES
 
 
 def _with_blocks(args: Options, model: ContrastiveModel, device: torch.device) -> Options:
@@ -123,10 +137,7 @@ def _with_length(args: Options, train: Any) -> Options:
         by_images = round(_VIEWS_OF_AN_IMAGE * len(np.unique(examples.image_ids)) / len(examples))
         by_steps = math.ceil(_LEAST_STEPS / math.ceil(len(examples) / args.batch_size))
         args = args.with_defaults(max_epoch=min(_MOST_EPOCHS, max(by_images, by_steps)))
-    steps = planned_steps(args, len(examples))
-    if args.warm_lr_epochs is None:
-        args = args.with_defaults(warm_lr_iters=min(steps // 4, max(10, steps // 20)))
-    return args.with_defaults(eval_every_iteration=max(1, math.ceil(steps / _VALIDATIONS)))
+    return with_schedule(args, len(examples), _VALIDATIONS)
 
 
 def _with_tower_lr(args: Options) -> Options:

@@ -41,6 +41,7 @@ class ContrastiveModel(DualEncoder):
     def card_settings(self) -> dict[str, Any]:
         """What its card says in every layout."""
         settings: dict[str, Any] = {"matryoshka_dims": self.matryoshka_dims} if self.matryoshka_dims else {}
+        settings |= {"space": self.space} if self.space else {}
         settings |= {"classes": asdict(self.classes)} if self.classes.names else {}
         return settings
 

@@ -45,6 +45,14 @@ def load(folder: Path) -> ContrastiveModel:
         return model
 
 
+def load_trainable(
+    name: str | Path, max_length: int | None = None, loss: str | None = None, arch: str | None = None
+) -> ContrastiveModel:
+    """Whatever --model takes. The settings are for a model that samestep did not save."""
+    folder = saved_model(name)
+    return load(folder) if folder else load_clip(name, max_length, loss, arch=arch)
+
+
 def load_clip(
     name: str | Path,
     max_length: int | None = None,

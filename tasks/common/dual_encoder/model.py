@@ -128,7 +128,7 @@ class DualEncoder(nn.Module):
         They must then all pass the same rows.
         """
         # The positive pairs' terms must cancel their part of the log-sum-exp, which they would not in TF32.
-        with full_float32(rows["images"].device):
+        with full_float32(rows["scale"].device):
             terms = {name: objective(self, rows, accelerator) for name, objective in self.objectives.items()}
         return with_total(terms)
 

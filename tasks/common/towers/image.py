@@ -157,7 +157,7 @@ def build_image_tower(
     if name == TINY:
         model, preprocessing = _tiny_model(layers), Preprocessing(48, 48, None, 2, (1.0,) * 3, (1 / 3,) * 3)
     else:
-        settings = {} if layers is None else {"config": _first_layers(load_config(name), layers)}
+        settings = {} if layers is None else {"config": first_layers_config(load_config(name), layers)}
         model = load_model(transformers.AutoModel, name, **settings)
         refuse_naflex(name, model.config)
         if hasattr(model, "vision_model") and hasattr(model, "text_model"):
@@ -191,7 +191,7 @@ def read_preprocessing(name: str | Path, config: Any) -> Preprocessing:
     return Preprocessing.of(load_pretrained(transformers.AutoImageProcessor, name))
 
 
-def _first_layers(config: Any, layers: int) -> Any:
+def first_layers_config(config: Any, layers: int) -> Any:
     """The configuration with which a model has only its first layers, or a ResNet its first stages."""
     is_resnet = config.model_type == "resnet"
     count = len(config.depths) if is_resnet else getattr(config, "num_hidden_layers", None)
@@ -214,7 +214,7 @@ def _tiny_model(layers: int | None = None) -> Any:
     config = transformers.ResNetConfig(
         embedding_size=32, hidden_sizes=[32, 64, 128], depths=[1, 1, 1], layer_type="basic"
     )
-    model = transformers.ResNetModel(config if layers is None else _first_layers(config, layers))
+    model = transformers.ResNetModel(config if layers is None else first_layers_config(config, layers))
     for layer in model.modules():
         if isinstance(layer, nn.Conv2d):
             nn.init.kaiming_normal_(layer.weight, nonlinearity="linear")

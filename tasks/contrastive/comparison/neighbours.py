@@ -4,14 +4,24 @@ import torch
 from torch import Tensor
 
 AMONG = 3
+_SCORES_AT_ONCE = 1 << 24
 
 
 def nearest_kept(reference: Tensor, found: Tensor) -> float:
-    """The share of the inputs whose nearest neighbour by `reference` is among their `AMONG` nearest by `found`.
+    """The share of the inputs for which `kept_nearest` holds."""
+    return float(kept_nearest(reference, found).float().mean())
+
+
+def kept_nearest(reference: Tensor, found: Tensor) -> Tensor:
+    """For each input, whether its nearest neighbour by `reference` is among its `AMONG` nearest by `found`.
 
     Both are unit vectors [inputs, width]. Near ties swap places at the least change, so the first place is not asked.
+    A tie counts as ahead, or a model that maps everything to one point would be perfect.
     """
-    own = torch.eye(len(reference), dtype=torch.bool, device=reference.device)
-    before, after = ((each @ each.T).masked_fill(own, -torch.inf) for each in (reference, found))
-    ahead = (after > after.gather(1, before.argmax(1, keepdim=True))).sum(1)
-    return float((ahead < AMONG).float().mean())
+    kept = []
+    for rows in torch.arange(len(reference), device=reference.device).split(max(1, _SCORES_AT_ONCE // len(found))):
+        with torch.autocast(reference.device.type, enabled=False):
+            before, after = ((each[rows] @ each.T).scatter(1, rows[:, None], -torch.inf) for each in (reference, found))
+        nearest = after.gather(1, before.argmax(1, keepdim=True))
+        kept.append(((after >= nearest).sum(1) <= AMONG) & ~nearest[:, 0].isnan())
+    return torch.cat(kept)

@@ -33,8 +33,13 @@ class Parts:
     logit_bias: float | None
 
 
-def read_model(name: str | Path, arch: str | None = None, max_length: int | None = None) -> Parts:
+def read_model(
+    name: str | Path, arch: str | None = None, max_length: int | None = None, image_size: int | None = None
+) -> Parts:
+    """At another `image_size`, open_clip resizes the positions of its own ViT as it loads them."""
     source = find_source(name, arch)
+    if image_size is not None:
+        source.config["model_cfg"]["vision_cfg"]["image_size"] = image_size
     clip = _build(source, name)
     _load_weights(clip, source.weights, f"--arch {arch}" if arch else "its configuration")
     if arch and "preprocess_cfg" not in source.config:

@@ -1,0 +1,1 @@
+"""`--teacher`: a smaller student learns to give the embeddings that a teacher has stored."""
