@@ -11,6 +11,8 @@ from accelerate import Accelerator, DistributedType
 from samestep.engine.toolkit import place
 from samestep.tasks.common.dual_encoder.loaders import sample_texts
 from samestep.tasks.common.towers.frozen_blocks import tower_blocks
+from samestep.tasks.common.towers.image import ImageTower
+from samestep.tasks.common.towers.text import TextTower
 from samestep.tasks.contrastive.defaults import planned_steps
 from samestep.tasks.contrastive.model import ContrastiveModel
 from samestep.tasks.contrastive.options import ContrastiveOptions
@@ -29,7 +31,10 @@ def describe_duration(args: ContrastiveOptions, model: ContrastiveModel, splits:
     steps = planned_steps(args, len(splits.train))
     validations = 1 + steps // (args.eval_every_iteration or max(1, len(splits.train) // args.batch_size))
     once = training = 0.0
-    towers = (model.image_tower, "image_ids", 1 - args.patch_dropout), (model.text_tower, "text_ids", 1.0)
+    towers: list[tuple[ImageTower | TextTower, str, float]] = [
+        (model.image_tower, "image_ids", 1 - args.patch_dropout),  # the share of its tokens that training sees
+        (model.text_tower, "text_ids", 1.0),
+    ]
     for (tower, ids, tokens), seconds in zip(towers, _seconds_an_input(model, splits.train, accelerator), strict=True):
         counts = {name: len(np.unique(getattr(examples, ids))) for name, examples in splits.parts.items()}
         frozen = 1.0 if tower.frozen_blocks is None else tower.frozen_blocks / len(tower_blocks(tower.model))
