@@ -25,7 +25,7 @@ STUDENT = {
 
 @dataclass
 class Options(PairOptions):
-    """Both models have random weights. Each side has the affinity and contrastive losses. Needs the peers' environment."""
+    """Both models have random weights. Each side has the affinity and contrastive losses."""
 
     teacher: str = "ViT-B-16"
     """One of open_clip's architectures, with embeddings of 512."""

@@ -172,7 +172,7 @@ def gradient_cache(
             torch.clear_autocast_cache()  # weights that were cast without a graph would get no gradient
         return outputs
 
-    def first() -> dict[str, Tensor]:
+    def first() -> Tensor | dict[str, Tensor]:
         if window.graph_memory is None:
             others = run_without_graphs(range(keeps_first, count))
             if keeps_first:
@@ -181,7 +181,8 @@ def gradient_cache(
             keep_graphs(window.graph_memory)
             others = run_without_graphs(range(len(kept), count))
         shares = {name: value * share for name, value in differentiate([*kept.values(), *others]).items()}
-        return shares | {"loss": push(0, shares["loss"])}
+        total = push(0, shares.pop("loss"))
+        return {"loss": total, **shares} if shares else total
 
     def differentiate(outputs: list[dict[str, Tensor]]) -> dict[str, Tensor]:
         names = [name for name in outputs[0] if name not in shared]

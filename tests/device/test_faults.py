@@ -1,6 +1,8 @@
 """What goes wrong only on an accelerator."""
 
+import io
 import json
+from contextlib import redirect_stderr
 from importlib import import_module
 from unittest import mock
 
@@ -82,10 +84,10 @@ def test_an_operator_with_no_deterministic_kernel_gives_one_message(tmp_path):
 
     toy.Model.forward = reflected
     for flag in ("deterministic", "bitwise"):
-        with mock.patch("sys.stderr") as stderr, pytest.raises(SystemExit, match="2"):
+        with redirect_stderr(io.StringIO()) as stderr, pytest.raises(SystemExit, match="2"):
             toy.run_script(toy.main, toy.Options, toy.flags(tmp_path / flag, **{flag: True}))
-        assert "reflection_pad1d_backward_cuda, which has no deterministic GPU kernel" in str(stderr.mock_calls)
-        assert f"Leave out --{flag}." in str(stderr.mock_calls)
+        assert "reflection_pad1d_backward_cuda, which has no deterministic GPU kernel" in stderr.getvalue()
+        assert f"Leave out --{flag}." in stderr.getvalue()
 
 
 @on_pretend_device

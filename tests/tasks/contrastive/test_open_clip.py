@@ -258,3 +258,11 @@ def test_processes_shards_and_a_device_take_the_same_step(kind, home, tmp_path):
 @pytest.mark.slow
 def test_kills_at_random_moments_lose_nothing(tmp_path):
     assert campaign("open_clip", tmp_path, "one", kills=2, seed=0)[-1].inside_save
+
+
+def test_a_student_that_is_cut_from_it_goes_back_to_open_clip(home, tmp_path):
+    words = ["--teacher", write_model("vit", home), "--train_data", home / "pictures", "--max_steps", 2]
+    main(["train", "contrastive", *map(str, words), "--checkpoint_dir", str(tmp_path)])
+    student = open_model(str(tmp_path / "model"))
+    assert student.preprocessing.height == 16
+    assert_as_in_open_clip(student, tmp_path / "model")
