@@ -71,13 +71,14 @@ def remembering_model(args: Options, paths: list[Path], texts: list[str]) -> obj
         np.savez(args.vectors, images=real.encode_images(paths).numpy(), texts=real.encode_texts(texts, 32).numpy())
     stored = dict(np.load(args.vectors))
     of_text = dict(zip(texts, stored["texts"], strict=True))
+    of_image: dict[bytes, np.ndarray] = {}
     model = StandIn(
         lambda pixels: np.stack([of_image[each.tobytes()] for each in pixels]),
         lambda some: np.stack([of_text[each] for each in some]),
         stored["texts"].shape[1],
     )
     seen = pixels_ahead(model, paths, 0, 1)
-    of_image = {pixels.tobytes(): vector for pixels, vector in zip(seen, stored["images"], strict=True)}
+    of_image |= {pixels.tobytes(): vector for pixels, vector in zip(seen, stored["images"], strict=True)}
     return model
 
 
@@ -145,7 +146,7 @@ def many_rows(rows: int, images: int, folder: Path) -> None:
             file.write(f"{row % images}.ppm,{topic} is what a caption of the usual length is about {row},{row}\n")
 
     def vectors(about: Sequence[int], contents: Sequence[bytes]) -> np.ndarray:
-        return topics[about] + 2 * noise[[zlib.crc32(each) % 4096 for each in contents]]
+        return np.asarray(topics[about] + 2 * noise[[zlib.crc32(each) % 4096 for each in contents]])
 
     model = StandIn(
         lambda pixels: vectors(

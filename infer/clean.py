@@ -69,11 +69,12 @@ def main(args: Options) -> None:
 
     model = open_model(args.model, args.device, args.mixed_precision, args.arch)
     reading = {each.name: getattr(args, each.name) for each in fields(SourceOptions)}
-    data = read_data(args.data, SourceOptions(**reading | {"class_template": "{}"}))
+    data = read_data(args.data, replace(SourceOptions(**reading), class_template="{}"))
     for note in data.notes:
         say(note, file=sys.stderr)
     scores = _score(model, data.examples, args)
-    threshold = choose_threshold(scores.known, *scores.wrong, are_margins=scores.are_margins)
+    wrong, origins = scores.wrong
+    threshold = choose_threshold(scores.known, wrong, origins, scores.are_margins)
     report = Report(data, scores, threshold, decide(data, scores.own, threshold.score, args.keep), args.keep)
     _write(report, outputs, model.preprocessing.white)
 

@@ -113,7 +113,7 @@ def _reading_options(sources: Sequence[str], options: SourceOptions, runs: dict[
                 flags = (f"--{flag}" if on is True else f"--{flag} {shlex.quote(str(on))}" for flag, on in kept.items())
                 say(f"The data is read as {name} read it: {' '.join(flags)}", file=sys.stderr)
             break
-    settings = kept | given | {"class_template": "{}"}
+    settings: dict[str, Any] = kept | given | {"class_template": "{}"}
     return ImagePairOptions(test_data=tuple(sources), test_only=True, checkpoint_dir="-", **settings)
 
 

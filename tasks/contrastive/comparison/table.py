@@ -28,13 +28,15 @@ def differences_table(cards: Sequence[Scorecard]) -> str:
     first, *later = cards
     tables = []
     for card in later:
-        rows = [[one_line(f"{card.model} less {first.model}"), "difference", "95% interval", ""]]
+        rows = [["", "difference", "95% interval", ""]]
         before, after = first.uncertainty.estimates(), card.uncertainty.estimates()
         for name in (name for name in _HEADLINES if name in before and name in after):
             found = difference(before[name], after[name])
             verdict = "more than noise" if found.is_more_than_noise else "within noise"
-            rows.append([name, f"{found.value:+.3f}", f"{found.low:+.3f} to {found.high:+.3f}", verdict])
-        tables += [aligned(rows)] if rows[1:] else []
+            interval = f"{max(-1, found.low):+.3f} to {min(1, found.high):+.3f}"
+            rows.append([name, f"{found.value:+.3f}", interval, verdict])
+        title = one_line(f"{card.model} less {first.model}:")
+        tables += [f"{title}\n{aligned(rows)}"] if rows[1:] else []
     return "\n\n".join(tables)
 
 
