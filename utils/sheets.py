@@ -1,27 +1,13 @@
 """Contact sheets: pictures in a grid, with text under each."""
 
 from collections.abc import Sequence
-from functools import cache
-from importlib.util import find_spec
-from pathlib import Path
 
-from PIL import Image, ImageDraw, ImageFont, ImageOps
+from PIL import Image, ImageDraw, ImageOps
 
+from samestep.utils.fonts import draw_line, is_right_to_left, text_width
 from samestep.utils.terminal import harmless
 
-_GAP, _LINE = 6, 14
-
-
-def font_folder() -> Path:
-    """The DejaVu fonts that matplotlib ships, found without importing it."""
-    spec = find_spec("matplotlib")
-    assert spec is not None and spec.origin is not None
-    return Path(spec.origin).parent / "mpl-data" / "fonts" / "ttf"
-
-
-@cache
-def label_font(size: int = 11) -> ImageFont.FreeTypeFont:
-    return ImageFont.truetype(font_folder() / "DejaVuSans.ttf", size)
+_GAP, _LINE, _SIZE = 6, 14, 11
 
 
 def literal(text: str) -> str:
@@ -29,16 +15,34 @@ def literal(text: str) -> str:
     return harmless(text).replace("$", r"\$")
 
 
-def wrap(text: str, width: int, max_lines: int) -> list[str]:
-    """Break `text` into lines of at most `width` pixels."""
-    lines: list[str] = []
-    for paragraph in text.splitlines():
-        lines.append("")
-        for word in paragraph.split()[: 20 * max_lines]:
-            if lines[-1] and label_font().getlength(f"{lines[-1]} {word}") > width:
-                lines.append("")
-            lines[-1] = f"{lines[-1]} {word[: width // 7]}".strip()
-    return lines if len(lines) <= max_lines else [*lines[: max_lines - 1], lines[max_lines - 1][:-1] + "…"]
+def wrap(text: str, width: int, max_lines: int) -> list[tuple[str, bool]]:
+    """Lines of at most `width` pixels, each with whether its paragraph runs from right to left."""
+    lines: list[tuple[str, bool]] = []
+    for paragraph in text[: 200 * max_lines].splitlines():
+        lines += [(line, is_right_to_left(paragraph)) for line in _lines_of(paragraph, width, max_lines + 1)]
+    if len(lines) <= max_lines:
+        return lines
+    last, is_rtl = lines[max_lines - 1]
+    return [*lines[: max_lines - 1], (last[:-1] + "…", is_rtl)]
+
+
+def _lines_of(paragraph: str, width: int, most: int) -> list[str]:
+    """A word that is too long for a line is broken anywhere, as Chinese and Japanese need."""
+    lines = [""]
+    for word in paragraph.split():
+        if text_width(joined := f"{lines[-1]} {word}".strip(), _SIZE) <= width:
+            lines[-1] = joined
+        elif text_width(word, _SIZE) <= width:
+            lines.append(word)
+        else:
+            lines[-1] = f"{lines[-1]} ".lstrip()
+            for letter in word[: most * width // 3]:
+                if lines[-1] and text_width(lines[-1] + letter, _SIZE) > width:
+                    lines.append("")
+                lines[-1] += letter
+        if len(lines) > most:
+            break
+    return lines
 
 
 def contact_sheet(
@@ -57,6 +61,8 @@ def contact_sheet(
             scale = size / max(picture.size)
             fitted = picture.convert("RGB").resize([max(1, round(side * scale)) for side in picture.size])
             sheet.paste(ImageOps.pad(fitted, (size, size), color="white"), (left, top))
-        for number, line in enumerate(lines):
-            draw.text((left, top + (size if picture else 0) + number * _LINE), line, "black", label_font())
+        for number, (line, is_rtl) in enumerate(lines):
+            indent = size - text_width(line, _SIZE) if is_rtl else 0
+            corner = (left + indent, top + (size if picture else 0) + number * _LINE)
+            draw_line(draw, corner, line, "black", _SIZE, is_rtl)
     return sheet

@@ -15,8 +15,8 @@ from samestep.tasks.mesh.options import MeshOptions
 from samestep.tasks.mesh.reader import MeshReader
 from samestep.utils.csv_output import csv_text
 from samestep.utils.errors import UserError
+from samestep.utils.fonts import font_folder
 from samestep.utils.overlaps import Overlap
-from samestep.utils.sheets import font_folder
 
 
 def scene(seed):

@@ -12,7 +12,7 @@ from samestep.readers.image_text.examples import Examples
 from samestep.readers.image_text.schema.rows import BOXES, Example
 from samestep.tasks.common.inspection import Cell, describe_texts, spread, text_cell
 from samestep.tasks.vlm.detection.boxes import parse_boxes, write_boxes
-from samestep.utils.sheets import label_font
+from samestep.utils.fonts import draw_line, is_right_to_left, text_width
 
 _CLASSES_SHOWN = 20
 _COLOURS = ("#e6194b", "#3cb44b", "#4363d8", "#f58231", "#911eb4", "#008080")
@@ -37,7 +37,7 @@ def draw_boxes(image: Image, boxes: Sequence[Box], true: Sequence[Box] = (), cla
     """
     image = image.convert("RGB")
     draw = ImageDraw.Draw(image)
-    font = label_font(max(11, min(image.size) // 30))
+    size = max(11, min(image.size) // 30)
     width = max(2, min(image.size) // 200)
     for box in true:
         draw.rectangle(_ordered(box, image.size), outline="black", width=width)
@@ -48,8 +48,9 @@ def draw_boxes(image: Image, boxes: Sequence[Box], true: Sequence[Box] = (), cla
         left, top, *_ = edges = _ordered(box, image.size)
         draw.rectangle(edges, outline=colour, width=width)
         if box.label:
-            draw.rectangle(draw.textbbox((left + 2, top + 1), box.label, font), fill=colour)
-            draw.text((left + 2, top + 1), box.label, "white", font)
+            label = " ".join(box.label.split())
+            draw.rectangle((left, top, left + text_width(label, size) + 3, top + 1.2 * size + 1), fill=colour)
+            draw_line(draw, (left + 2, top + 1), label, "white", size, is_right_to_left(label))
     return image
 
 
