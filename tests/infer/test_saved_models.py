@@ -1,6 +1,7 @@
 """One way to find and open a model, for every task and for a user's own."""
 
 import json
+import shutil
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,8 +18,10 @@ from samestep.tasks.vlm.saving import open_model
 from samestep.utils.errors import UserError
 from samestep.utils.options import TrainOptions
 from samestep.utils.saved import read_model_config, write_model_config
+from tests.cases.contrastive import write_towers
 from tests.cases.vlm_models import save_paligemma
 from tests.support.commands import RELEASED, enter_copy, refusal
+from tests.tasks.contrastive.test_towers import save_whole
 
 COMMANDS = json.loads((RELEASED.parent / "printed.json").read_text())
 
@@ -129,3 +132,20 @@ def test_every_command_refuses_a_bad_device_or_model_in_the_same_words(command, 
     assert "samestep.json is damaged" in refusal(capsys, f"{command} run {arguments}")
     Path("run/best/samestep.json").unlink()
     assert "best has no samestep.json" in refusal(capsys, f"{command} run {arguments}")
+
+
+def test_load_takes_a_published_model_and_a_pushed_one_by_their_hub_names(tmp_path, monkeypatch):
+    enter_copy("contrastive", tmp_path, monkeypatch)
+    write_towers(tmp_path)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    published = save_whole("siglip", tmp_path, tmp_path / "siglip")
+    for name, folder in (("published", published), ("pushed", "run")):
+        repository = tmp_path / f"hub/models--someone--{name}"
+        shutil.copytree(published if name == "published" else "run/best", repository / "snapshots" / ("0" * 40))
+        (repository / "refs").mkdir()
+        (repository / "refs/main").write_text("0" * 40)
+        by_name, local = samestep.load(f"someone/{name}", device="cpu"), samestep.load(folder)
+        assert not by_name.training and torch.equal(by_name.encode_texts("red"), local.encode_texts("red"))
+    for name, message in (("someone/absent", "Hugging Face Hub"), ("run/mistyped", "does not exist")):
+        with pytest.raises(UserError, match=message):
+            samestep.load(name)
