@@ -6,17 +6,27 @@ import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tyro.conf import Positional
 
 from samestep.utils.errors import BadExample, UserError
 from samestep.utils.options import EmbeddingOptions, TextOptions
 from samestep.utils.outputs import check_replaceable, own_paths, replacing_output
-from samestep.utils.script import run_script
+from samestep.utils.script import run_script, starting_up
 from samestep.utils.terminal import one_line, say
 
-Found = list[tuple[float, dict[str, Any]]]  # for one query: each score, and its row
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from samestep.readers.images.files import ImageRef
+    from samestep.tasks.common.dual_encoder.encoder import Encoder
+
+
+class Result(NamedTuple):
+    score: float
+    rows: list[dict[str, Any]]  # all that have this image
+    image: "ImageRef | None"
 
 
 @dataclass
@@ -38,7 +48,9 @@ class Options(EmbeddingOptions, TextOptions):
     queries: Path | None = None
     """A file with a text or an image's path on each line. Each line of results then starts with its query."""
     jsonl: bool = False
-    """Print a JSON object for each result: query, rank, score and row."""
+    """Print a JSON object for each result: query, rank, score and row, and other_rows that have its image."""
+    all_rows: bool = False
+    """List an image once for each row or file that has it. Default: each image once, with its first."""
 
 
 def main(args: Options) -> None:
@@ -59,28 +71,53 @@ def main(args: Options) -> None:
         inputs = [*paths, *(each for each in queries if isinstance(each, Path))]
         check_replaceable("--sheet", "search", [args.sheet], inputs)
 
-    import pyarrow as pa
-    import torch
+    with starting_up():
+        import torch
 
-    from samestep.tasks.contrastive.index import IMAGE_FILE, Index
-    from samestep.tasks.contrastive.inference import embed_files
-    from samestep.tasks.contrastive.saving import open_model
+        from samestep.tasks.contrastive.saving import open_model
 
-    model = open_model(args.model, args.device, args.mixed_precision, args.arch)
+        model = open_model(args.model, args.device, args.mixed_precision, args.arch)
     texts, pictures = ([each for each in queries if isinstance(each, kind)] for kind in (str, Path))
     vectors = dict(zip(texts, model.encode_texts(map(str, texts)) if texts else (), strict=True))
     vectors |= dict(zip(pictures, model.encode_images(pictures) if pictures else (), strict=True))
-    if is_table:
-        index = Index.open(args.folder, model)
-    else:
-        paths, images = embed_files(model, paths, args.num_workers)
-        index = Index(images, pa.table({"number": range(len(paths))}))
-    results = index.search(torch.stack([vectors[each] for each in queries]), args.top)
-    if not is_table:
-        results = [[(score, {"path": str(paths[row["number"]])}) for score, row in found] for found in results]
-    _print(args, queries, results, has_header=is_table, hidden=IMAGE_FILE)
+    asked = torch.stack([vectors[each] for each in queries])
+    results = _in_table(args, model, asked) if is_table else _in_folder(args, model, asked, paths)
+    _print(args, queries, results, has_header=is_table)
     if args.sheet:
-        _draw(args.sheet, queries, results, IMAGE_FILE if is_table else "path", model.image_tower.preprocessing.white)
+        _draw(args.sheet, queries, results, model.preprocessing.white)
+
+
+def _in_table(args: Options, model: "Encoder", queries: "Tensor") -> list[list[Result]]:
+    from samestep.tasks.contrastive.index import Index
+    from samestep.tasks.contrastive.index.images import IndexImages
+
+    index = Index.open(args.folder, model, distinct=not args.all_rows)
+    images = IndexImages(args.folder.expanduser(), index.rows)
+
+    def result(score: float, item: int) -> Result:
+        numbers = index.numbers_of(item)
+        return Result(score, list(map(index.row, numbers)), images.of(numbers[0]) if args.sheet else None)
+
+    return [[result(*each) for each in found] for found in index.nearest(queries, args.top)]
+
+
+def _in_folder(args: Options, model: "Encoder", queries: "Tensor", paths: list[Path]) -> list[list[Result]]:
+    import pyarrow as pa
+
+    from samestep.readers.images.files import ImageRef
+    from samestep.tasks.common.inference import readable_images
+    from samestep.tasks.contrastive.index import Index
+    from samestep.tasks.contrastive.inference import ImageEmbedder
+
+    paths, ids = readable_images(paths)
+    images = [ImageRef.of(path) for path in paths]
+    index = Index.of(ImageEmbedder(model, args.num_workers)(images, ids), pa.table({}), None if args.all_rows else ids)
+
+    def result(score: float, item: int) -> Result:
+        numbers = index.numbers_of(item)
+        return Result(score, [{"path": str(paths[number])} for number in numbers], images[numbers[0]])
+
+    return [[result(*each) for each in found] for found in index.nearest(queries, args.top)]
 
 
 def _queries(args: Options) -> list[str | Path]:
@@ -103,34 +140,37 @@ def _queries(args: Options) -> list[str | Path]:
     return [args.queries.parent / line if is_image_name(line) else line for line in queries]
 
 
-def _print(args: Options, queries: list[str | Path], results: list[Found], has_header: bool, hidden: str) -> None:
+def _print(args: Options, queries: list[str | Path], results: list[list[Result]], has_header: bool) -> None:
     from samestep.readers.tables.writing import json_value
+    from samestep.tasks.contrastive.index.images import own_columns
 
     def line(*cells: object) -> None:
         say(*("" if each is None else one_line(each) for each in cells), sep="\t")
 
-    shown = [name for name in results[0][0][1] if name != hidden]
+    shown = list(own_columns(results[0][0].rows[0]))
     if has_header and not args.jsonl:
         line(*(["query"] if args.queries else []), "score", *shown)
     for query, found in zip(queries, results, strict=True):
-        for rank, (score, row) in enumerate(found, 1):
+        for rank, (score, (row, *others), _) in enumerate(found, 1):
             if args.jsonl:
-                say(json.dumps({"query": str(query), "rank": rank, "score": round(score, 6), "row": json_value(row)}))
+                cells = {"query": str(query), "rank": rank, "score": round(score, 6), "row": row}
+                say(json.dumps(json_value(cells | ({"other_rows": others} if others else {}))))
             else:
                 line(*([query] if args.queries else []), f"{score:.4f}", *(row[name] for name in shown))
 
 
-def _draw(
-    target: Path, queries: list[str | Path], results: list[Found], column: str, white: Any, most: int = 20
-) -> None:
+def _draw(target: Path, queries: list[str | Path], results: list[list[Result]], white: Any, most: int = 20) -> None:
     from samestep.readers.images.files import open_image
+    from samestep.tasks.contrastive.index.images import own_columns
     from samestep.utils.sheets import contact_sheet
 
-    def cell(score: float, row: dict[str, Any]) -> tuple[Any, str]:
+    def cell(score: float, rows: list[dict[str, Any]], image: "ImageRef | None") -> tuple[Any, str]:
+        cells = " ".join(str(each) for each in own_columns(rows[0]).values() if each is not None)
         with suppress(BadExample):
-            if path := row.get(column):
-                return open_image(Path(path), 160, white), f"{score:.2f} {Path(path).name}"
-        return None, f"{score:.2f} {' '.join(map(str, row.values()))}"
+            if image:
+                is_file = image.path and not image.offset
+                return open_image(image, 160, white), f"{score:.2f} {Path(image.path).name if is_file else cells}"
+        return None, f"{score:.2f} {cells}"
 
     cells, columns = [cell(*each) for each in results[0]], 6
     if len(queries) > 1:

@@ -13,10 +13,9 @@ _FIRST_LINE_SECONDS, _LINE_SECONDS = 5, 30
 
 
 class Progress:
-    def __init__(self, doing: str, total: int, unit: str, is_shown: bool = True) -> None:
+    def __init__(self, doing: str, total: int, unit: str) -> None:
         self._doing, self._total, self._unit = doing, total, unit
-        self._bar = tqdm(None, doing, total, False, unit=f" {unit}", delay=2, disable=None if is_shown else True)
-        self._has_lines = is_shown and self._bar.disable
+        self._bar = tqdm(None, doing, total, False, unit=f" {unit}", delay=2, disable=None)
         self._began = time.monotonic()
         self._next_line = self._began + _FIRST_LINE_SECONDS
         self.done = self.reused = 0
@@ -38,7 +37,7 @@ class Progress:
     def advance(self, count: int) -> None:
         self.done += count
         self._bar.update(count)
-        if self._has_lines and count and (now := time.monotonic()) >= self._next_line:
+        if self._bar.disable and count and (now := time.monotonic()) >= self._next_line:
             self._next_line = now + _LINE_SECONDS
             speed = (self.done - self.reused) / (now - self._began)
             left = tqdm.format_interval(max(0, self._total - self.done) / speed)

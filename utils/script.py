@@ -1,6 +1,7 @@
 """What surrounds every command: its options before it, and its exit status after."""
 
 import errno
+import gc
 import os
 import re
 import sys
@@ -27,6 +28,23 @@ _TIMED_OUT = ("Timed out waiting", "Application timeout caused pair closure")
 def prepare_environment() -> None:
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
+
+
+@contextmanager
+def starting_up() -> Iterator[None]:
+    """For importing torch and opening a model, which make millions of objects that last as long as the process.
+
+    Python's collector would walk them again and again, and once more at the exit: a third of a short command's time.
+    """
+    if "torch" in sys.modules:  # then the process is another program's
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def run_script(

@@ -1,20 +1,22 @@
 """What using a trained model takes in every task: a device, and inputs as training would have read them."""
 
+import io
 import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stderr
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
 import numpy as np
 import torch
+from accelerate import Accelerator
 from PIL.Image import Image
 from PIL.ImageFile import ImageFile
 from torch import Tensor
 
-from samestep.engine.toolkit import avoid_planned_attention, resolve_precision
+from samestep.engine.toolkit import avoid_planned_attention, join_processes, resolve_precision
 from samestep.readers.image_text.schema.cells import text_in
 from samestep.readers.images.arrays import image_of_array
 from samestep.readers.images.checks import check_images
@@ -51,6 +53,19 @@ def autocast(precision: str | None, device: torch.device) -> AbstractContextMana
     """For --mixed_precision. The weights stay in float32, so a model's fingerprint is the same in any precision."""
     dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(pick_precision(precision, device))
     return nullcontext() if dtype is None else torch.autocast(device.type, dtype)
+
+
+@contextmanager
+def sharing_work(device: str | None) -> Iterator[Accelerator | None]:
+    """Under `accelerate launch`, joins the other processes. Each uses its own device, and only the first one talks."""
+    if int(os.environ.get("WORLD_SIZE") or 1) == 1:
+        yield None
+        return
+    if device and pick_device(device).type != "cpu" and ":" in device:
+        raise UserError(f"--device {device} would put all processes on one device. Leave it out.")
+    accelerator = join_processes(on_cpu=device is not None and pick_device(device).type == "cpu")
+    with nullcontext() if accelerator.is_main_process else redirect_stderr(io.StringIO()):
+        yield accelerator
 
 
 def readable_images(paths: Sequence[Path]) -> tuple[list[Path], list[int]]:

@@ -16,11 +16,12 @@ from torch import Tensor
 
 from samestep.engine.toolkit import all_gather_objects, on_all_ranks
 from samestep.readers.image_text.listing import Entry, Listing
-from samestep.readers.images.checks import check_images
+from samestep.readers.images.checks import ImageFacts, check_images
 from samestep.readers.images.files import ImageRef, content_id
 from samestep.readers.io.cache import cached, chunks, is_cached
 from samestep.tasks.common.dual_encoder.encoder import Encoder, pixels_ahead
 from samestep.tasks.common.inference import batches, readable_images
+from samestep.tasks.common.remembering import Remembered
 from samestep.tasks.common.towers.embedding_cache import arithmetic
 from samestep.tasks.common.towers.unknown_text import refuse_unreadable, unreadable, why_unreadable
 from samestep.utils.cores import choose_workers
@@ -29,9 +30,11 @@ from samestep.utils.progress import Progress
 from samestep.utils.terminal import say
 
 Modality = Literal["images", "texts"]
+Facts = ImageFacts | BadExample
 Input = TypeVar("Input")
 ROWS_AT_ONCE = 4096  # a row may hold its image
 _KIND = "embeddings"
+_REMEMBERED_IMAGES = 200_000
 
 
 def embed_files(model: Encoder, paths: Sequence[Path], workers: int | None = None) -> tuple[list[Path], Tensor]:
@@ -69,7 +72,7 @@ class _Embedder(Generic[Input]):
             parts = self._shared(jobs, shown) if self.accelerator else self._through_cache(jobs, shown)
         return torch.from_numpy(np.concatenate(parts)[distinct.searchsorted(first[which])]).to(self.model.device)
 
-    def _shared(self, jobs: list[tuple[object, list[Input]]], progress: Progress) -> list[np.ndarray]:
+    def _shared(self, jobs: Sequence[tuple[object, list[Input]]], progress: Progress) -> list[np.ndarray]:
         """Each process takes some chunks, and all get all vectors. They need no common disk."""
         accelerator = self.accelerator
         assert accelerator is not None
@@ -91,7 +94,7 @@ class _Embedder(Generic[Input]):
             parts |= theirs
         return [parts[number] for number in range(len(jobs))]
 
-    def _through_cache(self, jobs: list[tuple[object, list[Input]]], progress: Progress) -> list[np.ndarray]:
+    def _through_cache(self, jobs: Sequence[tuple[object, list[Input]]], progress: Progress) -> list[np.ndarray]:
         def write(vectors: np.ndarray | None, group: list[Input], folder: Path) -> None:
             if vectors is None:  # its entry turned out to be damaged
                 vectors = torch.cat(list(self._embedded([group]))).cpu().numpy()
@@ -177,14 +180,15 @@ def usable_entries(
 ) -> Iterator[list[tuple[int, Entry, int | None]]]:
     """Some at a time: each entry's number among all, the entry, and its image's id. The others cost a warning."""
     entries = (each for listing in listings for each in listing.entries())
+    checked = Remembered[Facts](_REMEMBERED_IMAGES, lambda _: 1)
     for some in batches(enumerate(entries), at_once):
-        pictured = {number: each.image for number, each in some if isinstance(each, Entry) and each.image}
-        facts = dict(zip(pictured, check_images(pictured.values()), strict=True)) if "images" in needs else {}
+        pictured = [each.image for _, each in some if isinstance(each, Entry) and each.image]
+        facts = _facts_of(pictured, checked) if "images" in needs else {}
         texts = [text for _, each in some if isinstance(each, Entry) and "texts" in needs for text in each.texts]
         refuse_unreadable(tokenizer, texts, most=0.5)
         unknown, usable = set(unreadable(tokenizer, texts)), []
         for number, entry in some:
-            image = facts.get(number)
+            image = facts.get(entry.image) if isinstance(entry, Entry) and entry.image else None
             if isinstance(entry, BadExample):
                 fault = entry
             elif isinstance(image, BadExample):
@@ -201,3 +205,11 @@ def usable_entries(
             say(f"warning: left out {fault}", file=sys.stderr)
         if usable:
             yield usable
+
+
+def _facts_of(images: Sequence[ImageRef], checked: Remembered[Facts]) -> dict[ImageRef, Facts]:
+    """A file is decoded once, however many rows name it. An image that a row holds is too large to remember."""
+    files = [each for each in dict.fromkeys(images) if each.data is None]
+    held = [each for each in dict.fromkeys(images) if each.data is not None]
+    facts = [*checked.get_all(files, lambda new: list(check_images(new))), *check_images(held)]
+    return dict(zip([*files, *held], facts, strict=True))

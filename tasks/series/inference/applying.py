@@ -9,8 +9,10 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+from accelerate import Accelerator
 from torch import Tensor
 
+from samestep.engine.toolkit import all_gather_objects
 from samestep.readers.series.options import NewDataOptions, WindowOptions
 from samestep.readers.series.preparing import Reading, resampling_to
 from samestep.readers.series.reader import read_recordings
@@ -24,6 +26,7 @@ from samestep.tasks.series.evaluation.metrics import by_recording
 from samestep.tasks.series.signals import moments
 from samestep.tasks.series.units import other_units
 from samestep.utils.errors import UserError
+from samestep.utils.progress import Progress
 from samestep.utils.terminal import say
 
 Function = Callable[[Tensor, Tensor], Tensor]  # from values and lengths to a row for each window
@@ -32,11 +35,27 @@ _OTHER_LEVEL = 8  # standard deviations of the training data
 
 
 @torch.no_grad()
-def over_windows(function: Function, config: ModelConfig, windows: Windows, batch_size: int = 64) -> Array:
-    """[windows, outputs]"""
+def over_windows(
+    function: Function,
+    config: ModelConfig,
+    windows: Windows,
+    batch_size: int = 64,
+    accelerator: Accelerator | None = None,
+    progress: Progress | None = None,
+) -> Array:
+    """[windows, outputs]. With an `accelerator`, all processes call this, and each takes some of the batches."""
     examples, order = WindowDataset(windows, config), np.argsort(windows.lengths, kind="stable")
-    batches = (examples.batch(indices.tolist()) for indices in torch.from_numpy(order).split(batch_size))
-    rows = torch.cat([function(batch["values"], batch["lengths"]).float().cpu() for batch in batches])
+    rank, ranks = (accelerator.process_index, accelerator.num_processes) if accelerator else (0, 1)
+    parts = {}
+    for number, indices in enumerate(torch.from_numpy(order).split(batch_size)):
+        if number % ranks == rank:
+            batch = examples.batch(indices.tolist())
+            parts[number] = function(batch["values"], batch["lengths"]).float().cpu()
+        if progress:
+            progress.advance(len(indices))
+    for theirs in all_gather_objects(accelerator, parts) if accelerator else ():
+        parts |= theirs
+    rows = torch.cat([parts[number] for number in sorted(parts)])
     return np.asarray(rows.numpy()[np.argsort(order)])
 
 
