@@ -24,6 +24,7 @@ COMMANDS = {
     "inspect": "TASK PATH [--jsonl]      show what training would see, without loading a model",
     "eval": "MODEL... --data DATA     score image-text models side by side",
     "search": "MODEL FOLDER TEXT        find the images, or embedded rows, that match a text or an image",
+    "serve": "MODEL DATA               serve a search page, and embeddings over HTTP",
     "classify": "MODEL IMAGES [--labels]  give each image the nearest class",
     "splice": "MODEL PHOTO... --out DIR find regions that came from another photo",
     "caption": "MODEL IMAGES|TABLE       caption, answer or detect",
