@@ -91,6 +91,8 @@ bench: install peers
 	run $(BIN)/python -m benchmarks.exif; \
 	run $(PEERS)/python -m benchmarks.paligemma; \
 	run $(PEERS)/python -m benchmarks.chats_peer --data $(DATA)/daquar; \
+	run $(PEERS)/python -m benchmarks.preferences_peer --data $(DATA)/daquar; \
+	run $(PEERS)/python -m benchmarks.preferences_peer --data $(DATA)/daquar --kind text; \
 	run $(BIN)/python -m benchmarks.mesh; \
 	run $(BIN)/python -m benchmarks.engine_costs; \
 	run $(BIN)/python -m benchmarks.same_step_costs --data $(DATA)/flickr8k/train; \

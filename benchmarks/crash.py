@@ -20,7 +20,17 @@ class Options:
     """At least this many, spread over the tasks and over the launches."""
     faults: int = 0
     """Likewise, data outages, full disks and killed loader workers."""
-    tasks: tuple[str, ...] = (*TASKS, "folds", "catalogue", "distillation", "mesh_points", "streaming")
+    tasks: tuple[str, ...] = (
+        *TASKS,
+        "folds",
+        "catalogue",
+        "distillation",
+        "mesh_points",
+        "streaming",
+        "dpo",
+        "kto",
+        "simpo",
+    )
     """Files in tests/cases/."""
     launches: tuple[Launch, ...] = ("one", "ddp", "fsdp", "bitwise")
     """One process; two with DDP or FSDP; or --bitwise on a number that changes from one to three at each restart."""

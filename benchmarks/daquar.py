@@ -1,7 +1,8 @@
-"""Chats made of DAQUAR's questions, several about each photo."""
+"""Chats and preference pairs made of DAQUAR's questions."""
 
 import csv
 import json
+import random
 from collections import defaultdict
 from pathlib import Path
 
@@ -25,3 +26,16 @@ def chats_of(data: Path, length: int, count: int) -> str:
             messages = [{"role": role, "content": text} for turn in turns for role, text in turn]
             lines.append(json.dumps({"image": image, "messages": messages}) + "\n")
     return "".join(lines[:count])
+
+
+def pairs_of(folder: Path) -> list[dict[str, str]]:
+    """Each question with its true answer, and with the answer to another that begins with the same two words."""
+    rows = [(image, *pair) for image, pairs in questions_by_image(folder).items() for pair in pairs]
+    alike = defaultdict(list)
+    for _, question, answer in rows:
+        alike[tuple(question.split()[:2])].append(answer)
+    draw, pairs = random.Random(0), []
+    for image, question, answer in rows:
+        if others := [each for each in alike[tuple(question.split()[:2])] if each != answer]:
+            pairs.append({"image": image, "prompt": question, "chosen": answer, "rejected": draw.choice(others)})
+    return pairs

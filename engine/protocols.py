@@ -30,11 +30,16 @@ def _members(protocol: type) -> tuple[list[str], list[str]]:
     return [name for name in vars(protocol) if not name.startswith("_")], list(protocol.__annotations__)
 
 
+class Logged(str):
+    """A key of what `forward` returns whose value is no loss, but is weighted and logged as one is."""
+
+
 def losses_of(outputs: Any) -> dict[str, Tensor]:
     if not isinstance(outputs, Mapping) or not isinstance(outputs.get("loss"), Tensor):
         raise UserError(f'model(batch) must return a dict with a tensor under "loss", not {type(outputs).__name__}.')
     numbers = {name: value for name, value in outputs.items() if isinstance(value, Tensor | float)}
-    return {name: torch.as_tensor(value).mean() for name, value in numbers.items() if "loss" in name}
+    kept = (name for name in numbers if "loss" in name or isinstance(name, Logged))
+    return {name: torch.as_tensor(numbers[name]).mean() for name in kept}
 
 
 def scalars_of(outputs: Mapping[str, Any]) -> dict[str, Tensor]:

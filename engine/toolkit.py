@@ -12,12 +12,13 @@ from samestep.engine.checkpoints.run_folder import RESULTS
 from samestep.engine.checkpoints.shards import read_shards
 from samestep.engine.data.transfer import to_device
 from samestep.engine.devices import avoid_planned_attention, full_float32, has_bf16, has_flash_attention, memory_meter
-from samestep.engine.digests import describe_values
+from samestep.engine.digests import describe_values, tensors_digest
 from samestep.engine.distributed.collectives import all_gather_objects, all_reduce, on_all_ranks, on_main, wide_float
+from samestep.engine.distributed.fsdp import running_alone
 from samestep.engine.distributed.launch import join_processes, precision_in_use, resolve_precision
 from samestep.engine.internals import onednn_linear
 from samestep.engine.modules import RunningStatistics, blocks
-from samestep.engine.protocols import Closure, Direction
+from samestep.engine.protocols import Closure, Direction, Logged
 from samestep.engine.randomness.dropout import drop_values, is_keyed
 from samestep.engine.randomness.dropout_masks import example_keys, random_order
 from samestep.engine.randomness.seeding import borrowed_globals, content_keys, derive_seed
@@ -31,6 +32,7 @@ from samestep.engine.weights.precision import (
     Compression,
     exported_state,
     float32_state,
+    identifying_values,
     is_linear,
     reader_of,
     set_export_dtype,
@@ -44,6 +46,7 @@ __all__ = [
     "Compression",
     "Deferred",
     "Direction",
+    "Logged",
     "RunningStatistics",
     "all_gather_objects",
     "all_reduce",
@@ -65,6 +68,7 @@ __all__ = [
     "full_float32",
     "has_bf16",
     "has_flash_attention",
+    "identifying_values",
     "internals",
     "is_keyed",
     "is_linear",
@@ -85,8 +89,10 @@ __all__ = [
     "reading_foreign_weights",
     "resolve_precision",
     "run_folder",
+    "running_alone",
     "set_export_dtype",
     "stored_options",
+    "tensors_digest",
     "to_device",
     "values_of",
     "wide_float",

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from samestep.readers.image_text.questions import Questions
     from samestep.tasks.vlm.model import VisionLanguageModel
 
+_OF_A_TABLE = ("image_column", "prompt_column", "image_root")
+
 
 @dataclass
 class Options(DeviceOptions, TextOptions):
@@ -35,9 +37,10 @@ class Options(DeviceOptions, TextOptions):
     """
 
     model: Positional[str]
-    """A run folder, a saved model or adapter, or a PaliGemma or chat model on the Hub."""
+    """A run folder, a saved model or adapter, or a vision-language model or language model on the Hub."""
     images: Positional[tuple[Path, ...]]
-    """Image files or folders, or one table of questions or chats in any format that training reads."""
+    """Image files or folders, or one table of questions or chats in any format that training reads.
+    With none, --prompt is asked by itself."""
     prompt: str | None = None
     """A question or a task, such as 'detect cat'. Default: the prompt that the model learned captions with."""
     system: str | None = None
@@ -75,8 +78,15 @@ class Options(DeviceOptions, TextOptions):
             raise UserError("--top_p is for sampling, which --temperature 0 turns off. Leave out one of them.")
         if (self.temperature or self.top_p) and (self.num_beams or 1) > 1:
             raise UserError("An answer is either sampled or searched for. Leave out --num_beams.")
-        if not self.images:
-            raise UserError("Name the images after the model: files, a folder of them, or a table of questions.")
+        if not self.images and not (self.prompt or "").strip():
+            raise UserError(
+                "Name the images after the model: files, a folder of them, or a table of questions. To ask a question "
+                "without an image, pass --prompt."
+            )
+        if not self.images and (flag := next((name for name in _OF_A_TABLE if getattr(self, name)), None)):
+            raise UserError(f"--{flag} is for a table, and none is named. Name it after the model, or leave that out.")
+        if not self.images and self.out != Options.out:
+            raise UserError("--out is for images and tables. The answer to --prompt alone is printed, so leave it out.")
 
 
 def main(args: Options) -> None:
@@ -86,8 +96,10 @@ def main(args: Options) -> None:
     from samestep.readers.tables.table import TABLE_SUFFIXES
 
     named, out = [path.expanduser() for path in args.images], args.out.expanduser()
-    columns = {name: getattr(args, name) for name in ("image_column", "prompt_column", "image_root")}
-    if table := next(filter(is_table, named), None):
+    columns = {name: getattr(args, name) for name in _OF_A_TABLE}
+    if not named:
+        _answer_prompt(args)
+    elif table := next(filter(is_table, named), None):
         if len(named) > 1:
             raise UserError(f"{table} is a table. Name one table alone, or only images.")
         questions = open_questions(table, PromptSourceOptions(encoding=args.encoding, **columns))
@@ -119,6 +131,12 @@ def _open_model(args: Options) -> Iterator["VisionLanguageModel"]:
         model.sampling = Sampling(args.temperature or 1.0, args.top_p or 1.0, args.seed)
     with autocast(args.mixed_precision, device):
         yield model
+
+
+def _answer_prompt(args: Options) -> None:
+    with _open_model(args) as model:
+        (answer,) = model.answer(None, args.prompt or "")
+    say(json.dumps({"prompt": args.prompt, "answer": answer}) if args.jsonl else answer)
 
 
 def _table_output(table: Path, out: Path) -> Path:

@@ -1,4 +1,4 @@
-"""Teach a vision-language model to caption, answer or detect."""
+"""Teach a vision-language model to caption, answer or detect, or tune it or a language model on preferences."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +9,7 @@ from samestep.utils.script import run_script
 
 @dataclass
 class Options(VlmOptions):
-    """Tune PaliGemma or a chat model, or build a new model from two parts. With no data, it learns to name glyphs."""
+    """Tune PaliGemma, a chat model or a language model, or build a new one. With no data, it learns to name glyphs."""
 
 
 def main(args: Options) -> None:
@@ -38,7 +38,7 @@ def main(args: Options) -> None:
 
     def load_for_test(folder: Path) -> VisionLanguageModel:
         best = load(folder)
-        best.prompting = best.prompting.with_options(args)
+        best.prompting, best.objective = best.prompting.with_options(args), model.objective
         return best
 
     do_test(args, model, accelerator, test, logger, load=load_for_test, val=val)

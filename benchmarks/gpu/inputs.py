@@ -15,6 +15,7 @@ from samestep.utils.csv_output import csv_text
 from tests.cases.clip import write_clip
 
 PHOTOS, CHATS, QUESTIONS, MESHES = "photos/metadata.csv", "chats.jsonl", "questions.jsonl", "meshes"
+PAIRS = "pairs.jsonl"
 MODEL, IMAGE_MODEL, TEXT_MODEL = "model", "image_model", "text_model"
 # Each of these is one token for open_clip's tokenizer too.
 _WORDS = "a small brown dog runs on the beach near child with red ball in front of white house two people sit".split()  # noqa: SIM905
@@ -100,6 +101,12 @@ def smolvlm(folder: Path, shrunken: bool) -> None:
         turns = [{"role": "user", "content": _sentence(draw, 4)}, {"role": "assistant", "content": _sentence(draw, 12)}]
         rows.append({"image": str(photo), "messages": turns})
     _write_lines(folder / CHATS, rows)
+    pairs = []
+    for row in rows[: None if shrunken else 256]:
+        asked, answer = row["messages"]
+        answers = {"chosen": [answer], "rejected": [{"role": "assistant", "content": _sentence(draw, 12)}]}
+        pairs.append({"image": row["image"], "prompt": [asked], **answers})
+    _write_lines(folder / PAIRS, pairs)
 
 
 def paligemma(folder: Path, shrunken: bool) -> None:

@@ -16,10 +16,10 @@ from pathlib import Path
 
 from benchmarks.gpu import sides
 from benchmarks.harness import OutOfTime, Side, Timings, take_turns
-from samestep.cli import TASKS
 from samestep.utils.cores import usable_cores
 from samestep.utils.errors import RunError, UserError
 from samestep.utils.script import run_script
+from tests.device.report import CASES as CHECKED
 
 PARTS = ("checks", *sides.CASES)
 _MOST_SECONDS = 240  # for one process, so that one which hangs leaves time for the others
@@ -30,7 +30,7 @@ class Options:
     """Checks this machine's GPU, and times samestep's defaults beside its peers. Downloads nothing."""
 
     parts: tuple[str, ...] = PARTS
-    """Any of checks, clip, resnet, frozen, smolvlm, paligemma and mesh."""
+    """Any of checks, clip, resnet, frozen, smolvlm, dpo, paligemma and mesh."""
     minutes: float = 7.5
     """The limit of time. The parts that it leaves undone are named at the end."""
     profile: bool = False
@@ -83,7 +83,7 @@ class Report:
         check = partial(self.run, "tests.device.report", *["--pretend"] * self.options.rehearse, "--tasks")
         went_well = True
         with ThreadPoolExecutor(max(2, usable_cores() // 2)) as pool:
-            for number, (passed, output) in enumerate(pool.map(check, TASKS)):
+            for number, (passed, output) in enumerate(pool.map(check, CHECKED)):
                 # Each begins with the same description of the machine.
                 self.say(output.partition("\n\n")[2].strip() if number and passed else output.strip())
                 went_well &= passed

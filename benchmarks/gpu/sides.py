@@ -140,6 +140,11 @@ def _smolvlm_command(options: Options) -> list[object]:
     return ["vlm", "--train_data", options.folder / inputs.CHATS, "--model", options.folder / inputs.MODEL]
 
 
+def _dpo_command(options: Options) -> list[object]:
+    data = ["--train_data", options.folder / inputs.PAIRS, "--model", options.folder / inputs.MODEL]
+    return ["vlm", *data, "--objective", "dpo", "--lora_rank", _LORA_RANK, "--freeze", "image"]
+
+
 def _paligemma_command(options: Options) -> list[object]:
     """With the image tower frozen but not cached, as in any first epoch."""
     data = ["--train_data", options.folder / inputs.QUESTIONS, "--model", options.folder / inputs.MODEL]
@@ -156,11 +161,15 @@ def sft_trainer(options: Options, clock: Clock) -> None:
     _train(options, clock, trainers.trl().SFTTrainer, trainers.trl().SFTConfig)
 
 
+def dpo_trainer(options: Options, clock: Clock) -> None:
+    _train(options, clock, trainers.trl().DPOTrainer, trainers.trl().DPOConfig)
+
+
 def _train(options: Options, clock: Clock, kind: Any, arguments: Any) -> None:
     settings = trainers.settings(clock, options.batch_size, _RATE) | {"remove_unused_columns": False}
     settings |= {"dataloader_num_workers": options.workers, "dataloader_persistent_workers": options.workers > 0}
-    parts = {"smolvlm": _smolvlm_parts, "paligemma": _paligemma_parts, "mesh": _mesh_parts}[options.case]
-    given = parts(options, settings)
+    parts = {"smolvlm": _smolvlm_parts, "dpo": _dpo_parts, "paligemma": _paligemma_parts, "mesh": _mesh_parts}
+    given = parts[options.case](options, settings)
     observe(options, clock)
     kind(args=arguments(**settings), callbacks=trainers.ticking(clock, options.batch_size), **given).train()
 
@@ -183,6 +192,16 @@ def _smolvlm_parts(options: Options, settings: dict[str, Any]) -> dict[str, Any]
     settings |= {"assistant_only_loss": True, "max_length": None}
     parts = _load_vlm(options, "float32", inputs.CHATS)
     return parts | {"train_dataset": parts["train_dataset"].cast_column("image", datasets.Image())}
+
+
+def _dpo_parts(options: Options, settings: dict[str, Any]) -> dict[str, Any]:
+    import datasets
+    import peft
+
+    settings |= {"max_length": None}
+    parts = _load_vlm(options, "bfloat16" if options.precision == "bf16" else "float32", inputs.PAIRS)
+    lora = peft.LoraConfig(r=_LORA_RANK, lora_alpha=2 * _LORA_RANK, target_modules=r".*text_model\.layers\..*_proj")
+    return parts | {"train_dataset": parts["train_dataset"].cast_column("image", datasets.Image()), "peft_config": lora}
 
 
 def _paligemma_parts(options: Options, settings: dict[str, Any]) -> dict[str, Any]:
@@ -247,6 +266,7 @@ CASES = {
     "resnet": Case("ResNet-50 with DistilBERT", "resnet", 256, _resnet_command, _OPEN_CLIP, steps=12),
     "frozen": Case("The same towers, frozen and once cached", "resnet", 256, _resnet_command, _OPEN_CLIP, steps=12),
     "smolvlm": Case("SmolVLM-256M, all parameters", "smolvlm", 8, _smolvlm_command, _TRL, steps=8),
+    "dpo": Case("DPO on SmolVLM-256M with LoRA, once cached", "smolvlm", 8, _dpo_command, {"TRL": dpo_trainer}),
     "paligemma": Case("PaliGemma 3B with LoRA", "paligemma", 16, _paligemma_command, _TRAINER | _TRL, steps=8),
     "mesh": Case("The 125M mesh model", "mesh", 64, _mesh_command, _TRAINER),
 }

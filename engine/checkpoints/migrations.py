@@ -31,6 +31,7 @@ _BEFORE_THE_OPTION: dict[str, Any] = {
     # New since
     **{"hold_out_column": "ignore", "near_copies": "ignore", "stratify": False, "white_level": "each"},
     "allow_truncated": True,
+    "objective": "sft",
     **{"auto_group": False, "match_rates": False, "triggers": "changes", "refit_heads": False, "keep_signal": True},
     **{"full_tuning": False, "teacher": None},
 }

@@ -22,11 +22,12 @@ from samestep.engine.distributed.collectives import all_gather_objects, all_redu
 from samestep.engine.modules import blocks, keeping_buffers_shared, layers_with_extra_state, state_tensors
 from samestep.engine.protocols import Evaluates, implements, stays_sharded
 from samestep.engine.traits import set_traits, traits_of
-from samestep.engine.weights.deferred import Deferred, replace_values, values_of
+from samestep.engine.weights.deferred import Deferred, Rows, deferred, replace_values, values_of
 from samestep.engine.weights.placement import choose_precision, place
 
 # Of a device's free memory. The rest is for autocast's copies of the weights, and for activations.
 _ROOM_FOR_WEIGHTS = 0.25
+_ROOM_WITHOUT_GRADIENTS = 0.6  # before training, when nothing else is there
 
 
 class Fsdp(Backend):
@@ -148,6 +149,35 @@ def ready_to_evaluate(module: nn.Module, accelerator: Accelerator) -> Iterator[N
     shards = {name: shard(each.detach(), mesh, device) for name, each in later.items()}
     rest = {name: values_of(each).to(device) for name, each in module.named_parameters() if name not in later}
     with on_demand.with_parameters(module, rest), on_demand.gathering_on_demand(module, shards, device, device):
+        _with_buffers_on(module, device)
+        yield
+
+
+@contextmanager
+def running_alone(module: nn.Module, accelerator: Accelerator) -> Iterator[None]:
+    """For passes without a gradient before training, which each rank makes by itself. The model goes to the device.
+
+    Under FSDP it may not fit there. So it goes only meanwhile, and what finds no room is read again at each use.
+    """
+    if accelerator.distributed_type != DistributedType.FSDP:
+        place(module, accelerator)
+        yield
+        return
+    choose_precision(module, accelerator)
+    accelerator.autocast_handler = AutocastKwargs(cache_enabled=False)  # which would keep a copy of every weight
+    device, large = accelerator.device, on_demand.large_in_blocks(module)
+    meter = memory_meter(device)
+    room = _ROOM_WITHOUT_GRADIENTS * free_memory(meter, device) if meter else 0
+
+    def read(source: Tensor, rows: Rows = ...) -> Tensor:
+        return values_of(source, rows).to(device)
+
+    values = {}
+    for name, each in module.named_parameters():
+        room -= each.numel() * each.element_size()
+        stays = room < 0 and name in large
+        values[name] = deferred(partial(read, each), each.shape, each.dtype, device) if stays else read(each)
+    with on_demand.with_parameters(module, values):
         _with_buffers_on(module, device)
         yield
 

@@ -253,6 +253,7 @@ def _resume(run: Run, checkpoint: Path | None, changes: list[str]) -> Run:
     as_built = model.frozen_values(checkpoint) if checkpoint else {}
     if checkpoint is not None:
         changes += run.checkpointer.load(checkpoint)
+        logger.step = state.step
         run.learning_rate.check_length()
         logger.note_skipped(BadExample(*each) for each in state.dropped)
 

@@ -120,6 +120,6 @@ def _records(rows: Iterator[Row], part_split: str | None, pack: BinaryIO) -> Ite
             continue
         name, path, *run = place(row.image)
         more = json.dumps([place(each) for each in row.more_images]) if row.more_images else ""
-        ids = content_id(row.text.encode()), content_id(row.context) if row.prompt or row.chat else 0
+        ids = content_id(row.answers), content_id(row.context) if row.prompt or row.chat else 0
         texts = row.text, row.prompt, row.kind, row.file, row.chat
         yield *texts, name, os.fsencode(path), *run, row.row, more, row.group, *ids, codes[split]

@@ -1,7 +1,7 @@
 """The options that say how image-text data is read."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from samestep.readers.images.options import ImageFileOptions
 from samestep.utils.errors import UserError
@@ -35,7 +35,8 @@ class SourceOptions(TextOptions):
     bare_labels: bool = option(False, resume="free")
     """Learn class numbers and file names as texts. Default: numbers get their names from classnames.txt, or stop."""
     literal_rows: bool = option(False, resume="free")
-    """Learn each row as it is written: ignore ratings, choices and a product's other rows, and fill no placeholder."""
+    """Learn each row as it is written: ignore ratings, choices, lists of tools, reasoning beside an answer and a
+    product's other rows, and fill no placeholder."""
 
 
 @dataclass
@@ -67,10 +68,12 @@ class CatalogueOptions(HoldOutOptions, GroupOptions):
 class PromptSourceOptions(HoldOutOptions):
     """With these, prompts and chats are read too."""
 
-    help_groups: ClassVar[dict[str, str]] = {"prompt_column": _COLUMNS}
+    help_groups: ClassVar[dict[str, str]] = {"prompt_column": _COLUMNS, "objective": "preference tuning"}
 
     prompt_column: str | None = None
     """The column with the prompt that the text answers. Default: prefix, question, prompt or instruction."""
+    objective: Literal["sft", "dpo", "kto", "simpo"] = "sft"
+    """sft learns the answers. dpo and simpo learn from chosen and rejected ones, and kto also from rated ones."""
 
 
 @dataclass

@@ -59,7 +59,7 @@ def open_questions(path: Path, options: PromptSourceOptions) -> Questions:
     options = replace(options, split_column="ignore", text_column=_ANSWER if options.prompt_column else None)
     embedded = embedded_columns(table.schema) if table.schema is not None else ()
     columns = choose_columns(printable(path), names, options, embedded, has_answers=False)
-    columns.texts = [_ANSWER]
+    columns.texts, columns.from_arrow = [_ANSWER], table.schema is not None
     table.rows = _with_answers(table.rows, columns)
     folder, _, remark = locate_images(files[0], table, columns, options)
     layout = str(replace(columns, texts=[], names=table.columns)).replace("; ignored: ", "; not asked: ")

@@ -27,7 +27,7 @@ COMMANDS = {
     "serve": "MODEL DATA               serve a search page, and embeddings over HTTP",
     "classify": "MODEL IMAGES [--labels]  give each image the nearest class",
     "splice": "MODEL PHOTO... --out DIR find regions that came from another photo",
-    "caption": "MODEL IMAGES|TABLE       caption, answer or detect",
+    "caption": "MODEL [IMAGES|TABLE]     caption, answer or detect",
     "predict": "MODEL FILES              classify recordings, or predict their targets",
     "embed": "MODEL DATA --out FILE    write a vector for each example",
     "clean": "MODEL DATA --out FILE    drop mismatched pairs, near copies and images in two classes",

@@ -6,6 +6,8 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import Tensor
 
+from samestep.engine.toolkit import Logged
+
 Model = TypeVar("Model", contravariant=True)
 
 
@@ -13,7 +15,10 @@ class Objective(Protocol[Model]):
     """The model's `forward` returns `with_total(objective.terms(self, batch))`, and its `count` is the objective's."""
 
     def terms(self, model: Model, batch: Any) -> dict[str, Tensor]:
-        """Each is a weighted mean with "loss" in its name, and the loss is their sum. A single term is named "loss"."""
+        """Each is a weighted mean with "loss" in its name, and the loss is their sum. A single term is named "loss".
+
+        A `Logged` name holds a mean that is no part of the loss.
+        """
 
     def count(self, batch: Any) -> Mapping[str, float]:
         """For each term, how many things it is a mean over. The batch is on the host."""
@@ -21,6 +26,7 @@ class Objective(Protocol[Model]):
 
 def with_total(terms: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The sum as "loss", and beside it the terms if there are several."""
-    if len(terms) == 1:
-        return {"loss": next(iter(terms.values()))}
-    return {"loss": torch.stack(list(terms.values())).sum(), **terms}
+    losses = [value for name, value in terms.items() if not isinstance(name, Logged)]
+    if len(losses) == 1:
+        return {"loss": losses[0], **{name: value for name, value in terms.items() if isinstance(name, Logged)}}
+    return {"loss": torch.stack(losses).sum(), **terms}

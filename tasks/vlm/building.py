@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
@@ -27,6 +27,9 @@ from samestep.tasks.vlm.families.pointer import PointerVLM
 from samestep.tasks.vlm.families.prefix import PrefixFormat
 from samestep.tasks.vlm.families.tiny_decoder import read_tokenizer, small_decoder, train_tokenizer
 from samestep.tasks.vlm.model import VisionLanguageModel
+from samestep.tasks.vlm.objectives.dpo import Dpo
+from samestep.tasks.vlm.objectives.kto import Kto
+from samestep.tasks.vlm.objectives.simpo import SimPo
 from samestep.tasks.vlm.options import TINY, PromptOptions, VlmOptions
 from samestep.tasks.vlm.saving import open_model, resumed_model
 from samestep.utils.errors import UserError
@@ -46,6 +49,8 @@ def build_model(
             model = open_model(name, args.image_size, _continues_adapter(name, args, logger))
         else:
             model = _assemble(args, data)
+            if logger and args.text_model not in (None, TINY) and not any(each.images for each in sample(data)):
+                logger.warn(f"the data has no image. To tune {args.text_model} alone, name it with --model.")
         _check_shaping_options(model, args, name)
         model.check_head(str(name or args.text_model))
         warning = model.limit_pixels(args.max_pixels) if args.max_pixels else None
@@ -62,6 +67,7 @@ def build_model(
 def prepare_for_training(model: VisionLanguageModel, args: VlmOptions) -> VisionLanguageModel:
     """Apply the options that say what learns, and how."""
     _choose_what_trains(model, args)
+    _choose_objective(model, args)
     use_speedups(model, args.speedups)
     # A layer that is recomputed or compiled must be the same layer each time that it runs.
     model.skips_last_mlp = args.speedups and not (args.gradient_checkpointing or args.compile)
@@ -157,7 +163,7 @@ def _assemble(args: VlmOptions, data: Examples | Stream | None) -> CompositeVLM:
     if tokenizer is None:
         tokenizer = train_tokenizer(_texts(args, data), args.vocab_size)
     images = max((len(example.images) for example in sample(data)), default=1)
-    positions = max(images, 1) * (1 + tower.grid[0] * tower.grid[1]) + args.max_length
+    positions = max(images, 1) * (1 + tower.grid[0] * tower.grid[1]) + cast(int, args.max_length)
     network = small_decoder(tokenizer, args, positions)
     if args.box_pointer and not has_location_tokens(tokenizer):
         raise UserError("--box_pointer writes boxes, and the data has none. Leave it out, or name data with boxes.")
@@ -172,9 +178,21 @@ def _texts(args: PromptOptions, data: Examples | Stream | None) -> Iterator[str]
         yield from (text_of(turn["content"]) for turn in example.messages[:-2])
         yield prompting(example.prompt)
         yield example.text
+        yield from filter(None, [example.rejected_text])
+
+
+def _choose_objective(model: VisionLanguageModel, args: VlmOptions) -> None:
+    if args.objective == "dpo":
+        model.objective = Dpo(args.beta)
+    elif args.objective == "simpo":
+        model.objective = SimPo(args.beta, args.simpo_gamma)
+    elif args.objective == "kto":
+        model.objective = Kto(args.beta, args.desirable_weight, args.undesirable_weight)
 
 
 def _choose_what_trains(model: VisionLanguageModel, args: VlmOptions) -> None:
+    if not model.format.takes_images and args.freeze in ("text", "both"):
+        raise UserError(f"--freeze {args.freeze} leaves nothing of a language model to train. Leave it out.")
     if args.lora_rank and not has_lora(model):
         (_adapt_parts if isinstance(model, CompositeVLM) else _adapt_pretrained)(model, args)
     if args.load_in_4bit:
@@ -194,8 +212,8 @@ def _choose_what_trains(model: VisionLanguageModel, args: VlmOptions) -> None:
 
 def _adapt_pretrained(model: VisionLanguageModel, args: LoraOptions) -> None:
     names = {module: name for name, module in model.network.named_modules()}
-    within = {"none": "", "image": names[model.decoder], "text": names[model.image_tower]}
-    add_lora(model.network, args.lora_rank, args.lora_alpha, within[args.freeze])
+    within = {"none": model.network, "image": model.decoder, "text": model.image_tower}
+    add_lora(model.network, args.lora_rank, args.lora_alpha, names[within[args.freeze]])
 
 
 def _adapt_parts(model: Any, args: VlmOptions) -> None:

@@ -17,6 +17,7 @@ from samestep.tasks.common.inference import batches
 from samestep.tasks.common.likelihood import add_token_loss
 from samestep.tasks.vlm.data.batches import Batch
 from samestep.tasks.vlm.data.datasets import AnswerDataset
+from samestep.tasks.vlm.data.preferences import PreferenceDataset
 from samestep.tasks.vlm.detection.boxes import Size, parse_boxes, without_locations
 from samestep.tasks.vlm.detection.display import as_json, count_labels, draw_boxes
 from samestep.tasks.vlm.detection.examples import true_boxes
@@ -25,18 +26,21 @@ from samestep.tasks.vlm.generation.decoding import Generates, generate_answers
 from samestep.tasks.vlm.metrics.boxes import box_scores
 from samestep.tasks.vlm.metrics.intervals import Draws
 from samestep.tasks.vlm.metrics.json_answers import json_scores
+from samestep.tasks.vlm.metrics.preferences import compare_answers, preference_scores, rated_answers
 from samestep.tasks.vlm.metrics.text import score
 from samestep.tasks.vlm.objectives.outputs import VlmObjective
+from samestep.tasks.vlm.objectives.preference import Preference
+from samestep.tasks.vlm.options import VlmOptions
 from samestep.utils.logger import Logger
 from samestep.utils.named_sets import by_name
-from samestep.utils.options import TrainOptions
 from samestep.utils.outputs import check_run_files
 from samestep.utils.saved import saved_model
 from samestep.utils.sheets import contact_sheet
 
-_ANSWERS = "_answers.jsonl"
+_ANSWERS, _PREFERENCES = "_answers.jsonl", "_preferences.jsonl"
 _IMAGES_ON_SHEET = 12
 _SIDE, _SIDE_WITH_BOXES = 224, 384
+_SIDE_OF_TEXT, _LETTERS_A_PIXEL = 300, 0.55  # the second keeps each of a cell's texts to a fifth of it
 
 
 class Scored(NamedTuple):
@@ -44,18 +48,21 @@ class Scored(NamedTuple):
     size: Size  # of the first image
     answer: str
     boxes: list[Box] | None  # of the answer, where boxes are all that is asked for
+    before: str | None = None  # in preference tuning, the starting model's answer
 
 
 class _Model(Generates, Protocol):
     objective: VlmObjective
 
-    def __call__(self, batch: Batch, by_token: bool = False) -> dict[str, Tensor]: ...
+    def __call__(self, batch: Batch, by_token: bool = False, by_answer: bool = False) -> dict[str, Tensor]: ...
 
 
 def evaluate(evaluation: Any, model: _Model) -> dict[str, float]:
     dataset, answers_of = evaluation.dataset.by_answer
     args, testing = evaluation.args, evaluation.split.startswith("test")
-    scores, batch_indices = _losses(evaluation, model)
+    is_preference = isinstance(dataset, PreferenceDataset)
+    scores, batch_indices = (_preferences if is_preference else _losses)(evaluation, model)
+    before = dataset.answers_before if is_preference else {}
     seen = [answer for indices in batch_indices for index in indices for answer in answers_of[index]]
     batch_size = max(map(len, batch_indices), default=1)
 
@@ -80,8 +87,8 @@ def evaluate(evaluation: Any, model: _Model) -> dict[str, float]:
             written |= {index: (texts[index], boxes.get(index)) for index in some}
         everyones = dict(_gather(evaluation, list(written.items())))
         return [
-            Scored([dataset.examples[index] for index in group], dataset.size(group[0]), *everyones[group[0]])
-            for group in groups
+            Scored([dataset.examples[index] for index in group], dataset.size(at), text, boxes, before.get(at))
+            for group, at, (text, boxes) in zip(groups, asked, map(everyones.__getitem__, asked), strict=True)
         ]
 
     rows = answer(range(len(dataset)))
@@ -95,6 +102,21 @@ def evaluate(evaluation: Any, model: _Model) -> dict[str, float]:
         if testing:
             evaluation.logger.log_file(f"{evaluation.split}{_ANSWERS}", _answer_lines(dataset, rows))
     return scores
+
+
+def shown_groups(dataset: AnswerDataset, answered: int | None) -> list[list[int]]:
+    """Those on the sheet of an evaluation that generates this many answers."""
+    return _spread(_spread(dataset.groups, answered), _IMAGES_ON_SHEET)
+
+
+def _preferences(evaluation: Any, model: _Model) -> tuple[dict[str, float], list[list[int]]]:
+    assert isinstance(model.objective, Preference)
+    indices, compared, batch_indices = compare_answers(evaluation, model)
+    scored = model.objective, evaluation.dataset, indices, compared
+    if evaluation.is_main and evaluation.split.startswith("test"):
+        lines = (json.dumps(line, ensure_ascii=False) + "\n" for line in rated_answers(*scored))
+        evaluation.logger.log_file(f"{evaluation.split}{_PREFERENCES}", "".join(lines))
+    return preference_scores(*scored, evaluation.uncertainty), batch_indices
 
 
 def _losses(evaluation: Any, model: _Model) -> tuple[dict[str, float], list[list[int]]]:
@@ -143,7 +165,7 @@ def _add_loss_interval(evaluation: Any, loss: float, by_token: list[tuple[tuple[
 
 
 def _references(row: Scored, dataset: AnswerDataset) -> list[str]:
-    return [dataset.encoder.boxes.written(example, row.size).text for example in row.examples]
+    return [dataset.answer_text(dataset.encoder.boxes.written(example, row.size)) for example in row.examples]
 
 
 def _scores(rows: list[Scored], dataset: AnswerDataset, draws: Draws) -> dict[str, float]:
@@ -184,28 +206,45 @@ def _spread(items: Sequence[Any], limit: int | None) -> list[Any]:
 
 def _sheet(rows: list[Scored], dataset: AnswerDataset) -> Image.Image:
     side = _SIDE if all(row.boxes is None for row in rows) else _SIDE_WITH_BOXES
+    side = side if any(row.examples[0].images for row in rows) else _SIDE_OF_TEXT
     classes = sorted({box.label for row in rows for box in true_boxes(row.examples[0]) or ()})
-    cells = []
+    cells: list[tuple[Image.Image | None, str]] = []
     for row in rows:
         example = row.examples[0]
-        image = example.preview(side) or Image.new("RGB", (side, side), "white")
+        if not example.images:
+            cells.append((None, "\n".join(_labels(row, round(_LETTERS_A_PIXEL * side)))))
+            continue
+        image = example.preview(side)
         image = image.resize([max(1, round(each * side / max(image.size))) for each in image.size])
         if row.boxes is None:
             image = draw_boxes(image, parse_boxes(row.answer), parse_boxes(example.text))
-            lines = [f"model: {without_locations(row.answer)}", f"true: {without_locations(example.text)}"]
+            lines = _labels(row, 100 if row.before is None else 65)
         else:
             true = true_boxes(example) or []
             image = draw_boxes(image, row.boxes, true, classes)
-            lines = [f"model: {count_labels(row.boxes)}", f"true, in black and white: {count_labels(true)}"]
-        cells.append((image, "\n".join(filter(None, [example.prompt[:100], *lines]))))
-    return contact_sheet(cells, 4, side, 6)
+            counts = [f"model: {count_labels(row.boxes)}", f"true, in black and white: {count_labels(true)}"]
+            lines = [example.prompt[:100], *counts]
+        cells.append((image, "\n".join(filter(None, lines))))
+    return contact_sheet(cells, 4, side, 6 if rows[0].before is None else 12)
 
 
-def check_answer_files(args: TrainOptions, logger: Logger) -> None:
+def _labels(row: Scored, letters: int) -> list[str]:
+    """The prompt and the answers, each cut to so many letters."""
+    example = row.examples[0]
+    texts = {"model: ": row.answer, "true: ": example.text}
+    if row.before is not None:
+        texts = {"before: ": row.before, "after: ": row.answer, "chosen: ": example.text}
+        texts |= {"rejected: ": example.rejected_text} if example.rejected_text else {}
+    lines = [label + " ".join(without_locations(text).split()) for label, text in {"": example.prompt, **texts}.items()]
+    return [line if len(line) <= letters else f"{line[: letters - 1]}…" for line in lines]
+
+
+def check_answer_files(args: VlmOptions, logger: Logger) -> None:
     """A user's file where a test's answers will go stops a new run at its start."""
     splits = [f"test_{name}" if name else "test" for name in by_name(args.test_data)] or ["test"]
+    endings = [_ANSWERS] if args.objective == "sft" else [_ANSWERS, _PREFERENCES]
     if not (args.resumes or saved_model(logger.folder)):
-        check_run_files(logger.folder, [split + _ANSWERS for split in splits])
+        check_run_files(logger.folder, [split + ending for split in splits for ending in endings])
 
 
 def _answer_lines(dataset: AnswerDataset, rows: list[Scored]) -> str:

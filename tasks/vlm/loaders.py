@@ -12,7 +12,7 @@ from samestep.engine import make_loader
 from samestep.engine.toolkit import place
 from samestep.readers.image_text.examples import Examples
 from samestep.readers.image_text.reader import ImageTextReader
-from samestep.readers.image_text.schema.rows import BOXES
+from samestep.readers.image_text.schema.rows import BOXES, PAIR
 from samestep.readers.image_text.streaming.streams import Stream
 from samestep.readers.splits.names import split_word
 from samestep.readers.splits.policy import Splits, needed
@@ -20,6 +20,7 @@ from samestep.tasks.common.towers.embedding_cache import fill_cache
 from samestep.tasks.common.white_level import choose_white
 from samestep.tasks.vlm.data.datasets import AnswerDataset, AnswerStream, ChatEncoder, sample
 from samestep.tasks.vlm.data.formats import NO_SYSTEM
+from samestep.tasks.vlm.data.preferences import PreferenceDataset
 from samestep.tasks.vlm.data.prompting import count_systems, quoted
 from samestep.tasks.vlm.detection.boxes import resizing
 from samestep.tasks.vlm.detection.examples import BoxWriter, true_boxes
@@ -27,6 +28,7 @@ from samestep.tasks.vlm.families.pointer import ONE_IMAGE, PointerVLM
 from samestep.tasks.vlm.metrics.boxes import require_pycocotools
 from samestep.tasks.vlm.model import VisionLanguageModel
 from samestep.tasks.vlm.options import AugmentationOptions, PromptOptions, VlmOptions
+from samestep.tasks.vlm.preferences.setup import add_reference, check_kinds
 from samestep.tasks.vlm.saving import resumed_model
 from samestep.utils.errors import UserError
 from samestep.utils.logger import Logger
@@ -46,6 +48,10 @@ def make_loaders(
     wanted = {name: examples for name, examples in needed(splits, args.test_only).items() if examples is not None}
     if model.max_positions - model.format.image_tokens < 2:
         raise UserError(f"The image fills the model's {model.max_positions} positions. Lower --image_grid.")
+    is_supervised = args.objective == "sft"
+    if not is_supervised:
+        check_kinds(args.objective, wanted)
+    model.format.fix_date()
     is_new = "train" in wanted and resumed_model(args) is None
     if is_new:
         model.prompting.causal_turns = True
@@ -58,16 +64,17 @@ def make_loaders(
         encoder = ChatEncoder(
             model.format,
             replace(model.prompting, system=systems[name]),
-            args.max_length,
+            cast(int, args.max_length),
             model.max_positions,
             min_crop=args.min_crop_area if name == "train" else 1.0,
             shares_rows=args.speedups and model.shares_rows,
             boxes=_box_writer(model, args, training=name == "train"),
+            shares_prompt=model.shares_rows,
         )
         if isinstance(examples, Stream):
             datasets[name] = AnswerStream(examples, encoder)
         else:
-            datasets[name] = dataset = AnswerDataset(examples, encoder)
+            datasets[name] = dataset = (AnswerDataset if is_supervised else PreferenceDataset)(examples, encoder)
             splits.leave_out(name, dataset.examples, dataset.bad)
             _report_lengths(dataset, name, args, logger)
 
@@ -95,7 +102,10 @@ def make_loaders(
                     logger,
                     args.num_workers,
                 )
-    if "train" in datasets:
+    if not is_supervised:
+        compared = {name: each for name, each in measured.items() if isinstance(each, PreferenceDataset) and len(each)}
+        add_reference(compared, model, args, logger)
+    if "train" in datasets and model.format.takes_images:
         _choose_dummy_image(datasets["train"], model, accelerator)
     return by_split({name: make_loader(dataset, dataset.collate) for name, dataset in datasets.items()})
 
@@ -185,6 +195,7 @@ def _report_lengths(dataset: AnswerDataset, name: str, args: PromptOptions, logg
         fix = "Raise --max_length" if limit == args.max_length else "The model has no more positions"
         lost = sum(kept.count(0) for kept in dataset.cut.values())
         what = "chats" if any(len(kept) > 1 for kept in dataset.cut.values()) else "answers"
+        what = "pairs" if first.kind == PAIR else what
         logger.warn(
             f"{len(dataset.cut):,} of {len(dataset):,} {split_word(name)} {what} lose their end to the limit of "
             f"{limit} tokens{f', with {lost:,} whole answers' if lost else ''}. "

@@ -1,6 +1,6 @@
 """What all vision-language models share, and what a family of them supplies."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, replace
 from itertools import cycle
@@ -12,7 +12,8 @@ from PIL import Image
 from torch import Tensor, nn
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from samestep.engine.toolkit import RunningStatistics
+from samestep.engine import Window
+from samestep.engine.toolkit import Closure, RunningStatistics
 from samestep.readers.image_text.detection.records import Box
 from samestep.readers.image_text.schema.chats import text_message
 from samestep.tasks.common.adapters.lora import has_lora, save_adapter, weights_to_export
@@ -33,7 +34,8 @@ from samestep.tasks.vlm.generation.decoding import Sampling, generate_answers, p
 from samestep.tasks.vlm.objectives.cross_entropy import Head
 from samestep.tasks.vlm.objectives.next_token import NextToken
 from samestep.tasks.vlm.objectives.outputs import AnswerOutputs, KnownOutputs, VlmObjective
-from samestep.tasks.vlm.options import SCORES, BoxFormat
+from samestep.tasks.vlm.objectives.preference import Compared
+from samestep.tasks.vlm.options import PREFERENCE_SCORES, SCORES, BoxFormat
 from samestep.utils.errors import UserError
 from samestep.utils.saved import write_model_config
 
@@ -42,6 +44,7 @@ class VisionLanguageModel(nn.Module):
     """A family supplies a `Format`, `hidden`, `generate` and the image side. `answer` is the way to use one."""
 
     auto_class: Any = AutoModelForImageTextToText  # loads the family's network
+    processor_files = "*processor_*.json"  # an adapter's folder that has these brings its own processor
     box_format: BoxFormat = "json_1000"  # the convention of its pretraining. One that has none gets Qwen3-VL's
     question_template = "{}"  # around the rows of a question column, as in its pretraining
     objective: VlmObjective = NextToken()
@@ -49,7 +52,8 @@ class VisionLanguageModel(nn.Module):
     metric_directions: Mapping[str, Literal["min", "max"]] = {
         "loss": "min",
         "perplexity": "min",
-        **dict.fromkeys(SCORES, "max"),
+        **dict.fromkeys((*SCORES, *PREFERENCE_SCORES), "max"),
+        **dict.fromkeys(("rejected_logp", "kl"), "min"),
     }
     metric_names = tuple(metric_directions)
     processor: Any = None  # of a model in transformers' layout
@@ -133,11 +137,13 @@ class VisionLanguageModel(nn.Module):
 
     @property
     def shares_rows(self) -> bool:
-        """Whether `hidden` takes a batch with sequence packing."""
+        """Whether `hidden` takes a batch with sequence packing, or with two answers after one prompt."""
         return False
 
-    def forward(self, batch: Batch, by_token: bool = False) -> dict[str, Tensor]:
-        """`by_token` adds each answer token's own loss, under that name."""
+    def forward(self, batch: Batch, by_token: bool = False, by_answer: bool = False) -> dict[str, Tensor]:
+        """`by_token` adds each answer token's own loss, under that name. `by_answer` gives `Compared` and no loss."""
+        if by_answer:
+            return Compared.of(self, batch)._asdict()
         if not by_token:
             return with_total(self.objective.terms(self, batch))
         once = KnownOutputs(self, batch, self.outputs(batch), self.speedups)
@@ -146,10 +152,16 @@ class VisionLanguageModel(nn.Module):
     def count(self, batch: Batch) -> Mapping[str, float]:
         return self.objective.count(batch)
 
+    @property
+    def plan_window(self) -> Callable[[Window], list[Closure]] | None:
+        """Only an objective whose loss is no mean has one."""
+        return getattr(self.objective, "plan_window", None)
+
     def outputs(self, batch: Batch) -> AnswerOutputs:
         positions = batch["answer_positions"]
         statistics = RunningStatistics(self.image_tower) if batch.get("has_dummy_image") else None
-        with last_mlp_only_at(self.decoder, positions) if self.skips_last_mlp else nullcontext():
+        read = batch["read_positions" if "read_positions" in batch else "answer_positions"]
+        with last_mlp_only_at(self.decoder, read) if self.skips_last_mlp else nullcontext():
             hidden, head = self.hidden_and_head(batch)
         if statistics is not None:  # BatchNorm must not learn from the dummy image
             statistics.restore()
@@ -192,15 +204,20 @@ class VisionLanguageModel(nn.Module):
 
     def answer(
         self,
-        images: Picture | Iterable[Picture],
+        images: Picture | Iterable[Picture] | None,
         prompts: str | Sequence[str] = "",
         batch_size: int = 8,
         first: int = 0,
     ) -> list[str]:
         """The text for each Pillow image or path. An empty prompt stands for the one of the model's training.
 
-        A sampled answer depends on its image's number, which counts from `first`.
+        With None for the images, each prompt is asked by itself. A sampled answer depends on its number, which counts
+        from `first`.
         """
+        if images is None:
+            alone = (prompt_for(self, [text_message("user", text)], []) for text in clean_texts(prompts))
+            numbered = (replace(prompt, number=number) for number, prompt in enumerate(alone, first))
+            return list(generate_answers(self, numbered, batch_size))
         return list(generate_answers(self, (prompt for prompt, _ in self._asked(images, prompts, first)), batch_size))
 
     def detect(

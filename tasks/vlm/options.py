@@ -12,7 +12,13 @@ TINY = "tiny"
 HEAD_WIDTH = 16
 # Of generated answers.
 SCORES = ("exact_match", "cider", "bleu4", "iou", "map50", "map", "json_valid", "json_match", "json_fields")
+PREFERENCE_SCORES = ("reward_accuracy", "reward_margin", "preference_accuracy", "chosen_logp", "rejected_logp", "kl")
 BoxFormat = Literal["loc", "qwen2_vl", "json_pixels", "json_1000"]
+_OF_AN_OBJECTIVE = {
+    "beta": ("dpo", "kto", "simpo"),
+    "simpo_gamma": ("simpo",),
+    **dict.fromkeys(("desirable_weight", "undesirable_weight"), ("kto",)),
+}
 Flips = Literal["none", "horizontal", "both"]
 
 
@@ -25,7 +31,7 @@ class VlmModelOptions(OptionGroup):
     )
 
     model: str | None = None
-    """A pretrained model (Hub name or folder): PaliGemma 1 or 2, or one with a chat template, such as SmolVLM."""
+    """A pretrained model (Hub name or folder): PaliGemma, a chat model such as SmolVLM, or a language model."""
     image_model: str | None = None
     """Without --model: a new model's image tower (Hub name or folder), or tiny. Default: facebook/dinov2-small."""
     text_model: str | None = None
@@ -79,7 +85,7 @@ class TuningOptions(LoraOptions):
     embedding_lr: float | None = option(None, least=0, resume="free")
     """The peak learning rate of the tiny language model's token embeddings. Default: ten times --base_lr."""
     dropout: float | None = option(None, least=0, below=1)
-    """Replaces the model's dropout rates."""
+    """Replaces the model's dropout rates. Default: the model's own, but 0 in preference tuning."""
     image_dropout: float = option(0.0, least=0, below=1)
     """Dropout on the image's features in a new model."""
 
@@ -87,6 +93,20 @@ class TuningOptions(LoraOptions):
         super().__post_init__()
         if not self.merge_lora and not self.lora_rank:
             raise UserError("--no_merge_lora saves only the adapter, and there is none. Add --lora_rank 8.")
+
+
+@dataclass(kw_only=True)
+class PreferenceOptions(OptionGroup):
+    help_groups: ClassVar[dict[str, str]] = {"beta": "preference tuning"}
+
+    beta: float = option(0.1, above=0, resume="reported")
+    """The scale of the reward. In dpo and kto, a larger one keeps the model closer to where it began."""
+    simpo_gamma: float = option(0.5, least=0, resume="reported")
+    """The margin by which simpo wants the chosen answer's reward to lead."""
+    desirable_weight: float = option(1.0, least=0, resume="reported")
+    """The weight of a good answer's loss in kto."""
+    undesirable_weight: float = option(1.0, least=0, resume="reported")
+    """The weight of a bad answer's loss in kto."""
 
 
 @dataclass(kw_only=True)
@@ -135,6 +155,7 @@ class VlmOptions(
     GenerationOptions,
     PromptOptions,
     AugmentationOptions,
+    PreferenceOptions,
     TuningOptions,
     TinyDecoderOptions,
     VlmModelOptions,
@@ -154,18 +175,50 @@ class VlmOptions(
     batch_size: int = 16
     """The global batch size: examples per optimizer step, over all processes."""
     base_lr: float | None = None  # type: ignore[assignment]
-    """The peak learning rate. Default: 5e-4; for a --model 1e-5, or 2e-4 with LoRA."""
+    """The peak learning rate. Default: 5e-4; for a --model 1e-5, or 2e-4 with LoRA; for preferences 1e-6, or 5e-5."""
+    max_length: int | None = None  # type: ignore[assignment]
+    """The most tokens of prompt and answer together, or of a chat. The images' tokens come on top.
+    Default: 512, or 1024 in preference tuning."""
+    val_answers: int | None = None  # type: ignore[assignment]
+    """How many answers are generated at each validation. The loss covers all examples, and so does the test.
+    Default: 500, or 24 in preference tuning."""
+    criterion: str = ""
+    """The validation metric that picks best/. Default: loss, or reward_accuracy in preference tuning."""
 
     def __post_init__(self) -> None:
         if self.base_lr is None:
             self.base_lr = self._default_lr()
+        is_supervised = self.objective == "sft"
+        if self.max_length is None:
+            self.max_length = 512 if is_supervised else 1024
+        if self.val_answers is None:
+            self.val_answers = 500 if is_supervised else 24
+        if self.dropout is None and not is_supervised:
+            self.dropout = 0.0
+        self.criterion = self.criterion or ("loss" if is_supervised else "reward_accuracy")
         super().__post_init__()
+        self._check_objective()
         if self.box_pointer and (self.text_model not in (None, TINY) or self.box_format not in (None, "loc")):
             raise UserError("--box_pointer needs the tiny language model and its location tokens. Leave it out.")
         if not self.val_answers and self.criterion.removeprefix("val/") in SCORES:
             raise UserError(f"--criterion {self.criterion} needs answers to score. Raise --val_answers.")
 
+    def _check_objective(self) -> None:
+        for name, objectives in _OF_AN_OBJECTIVE.items():
+            if self.objective not in objectives and getattr(self, name) != getattr(PreferenceOptions, name):
+                raise UserError(f"--{name} goes with --objective {' or '.join(objectives)}. Add that, or leave it out.")
+        if self.objective == "sft" and self.criterion.rpartition("/")[2] in PREFERENCE_SCORES:
+            raise UserError(f"--criterion {self.criterion} is a score of preference tuning. Add --objective dpo.")
+        unstored = {"streaming": self.streaming, "min_crop_area": self.min_crop_area < 1}
+        if self.objective in ("dpo", "kto") and (flag := next(filter(unstored.get, unstored), None)):
+            raise UserError(
+                f"--objective {self.objective} scores each example once with the starting model, which --{flag} rules "
+                "out. Leave it out, or pass --objective simpo, which needs no such scores."
+            )
+
     def _default_lr(self) -> float:
+        if self.objective != "sft" and (self.model or self.pretrained_weights):
+            return 5e-5 if self.lora_rank else 1e-6
         if self.model:
             return 2e-4 if self.lora_rank else 1e-5
         return 1.5e-3 if self.is_demo else 5e-4

@@ -62,10 +62,10 @@ def _load_pretrained_vlm(name: str | Path, keep_adapter: bool, in_4bit: bool = F
     families = families_of(config)
     if not families:
         raise UserError(
-            f"{name} is a {config.model_type} model, which does not write text about images. To train a new model "
-            "that has it as a part, name it with --image_model or --text_model."
+            f"{name} is a {config.model_type} model, which is neither a vision-language model nor a causal language "
+            "model. To train a new model that has it as its image tower, name it with --image_model."
         )
-    processor = families[0].load_processor(name if any(folder.glob("*processor_*.json")) else base, config)
+    processor = families[0].load_processor(name if any(folder.glob(families[0].processor_files)) else base, config)
     family = next(each for each in families if each.accepts(config, processor))
     network = load_model(family.auto_class, base)
     is_merged = is_adapter(folder) and not keep_adapter

@@ -18,6 +18,15 @@ CHAT_TEMPLATE = (
     "{{ '<image>' if part.type == 'image' else ' ' + part.text }}{% endfor %}<end>\n{% endfor %}"
     "{{ 'assistant:' if add_generation_prompt }}"
 )
+# As Qwen3's: it lists the tools, opens the last answer with its reasoning, and drops that of earlier questions.
+TOOL_TEMPLATE = (
+    "{% set asked = namespace(last=0) %}{% for turn in messages %}"
+    "{% if turn.role == 'user' %}{% set asked.last = loop.index %}{% endif %}{% endfor %}"
+    "{{ 'tools:' + tools | tojson + '\\n' if tools }}{% for turn in messages %}{{ turn.role }}:"
+    "{% if turn.reasoning_content and loop.index > asked.last %}<think>{{ turn.reasoning_content }}</think>{% endif %}"
+    "{{ '' + turn.content }}{% for call in turn.tool_calls %}<call>{{ call.function | tojson }}{% endfor %}"
+    "<eos>{{ '\\n' }}{% endfor %}{{ 'assistant:' if add_generation_prompt }}"
+)
 SIZES = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "initializer_range": 0.3}
 VISION = {**SIZES, "num_hidden_layers": 1, "image_size": 16}
 TEXT = {**SIZES, "num_hidden_layers": 2, "num_key_value_heads": 1, "head_dim": 8, "pad_token_id": 0}
@@ -84,8 +93,8 @@ def save_smolvlm(folder: Path) -> Path:
     return save_random(folder, hf.Idefics3ForConditionalGeneration, config, processor)
 
 
-def save_language_model(folder: Path, kind: str, **settings: Any) -> Path:
-    words = tokenizer()
+def save_language_model(folder: Path, kind: str, template: str | None = None, **settings: Any) -> Path:
+    words = tokenizer(chat_template=template)
     config = hf.AutoConfig.for_model(
         kind, **{**TEXT, "vocab_size": len(words), "bos_token_id": 2, "eos_token_id": 1, **settings}
     )

@@ -104,6 +104,7 @@ class Case:
         self.task, self.folder = task, folder
         if flags is None:
             case = import_module(f"tests.cases.{task}")
+            self.task = getattr(case, "TASK", task)
             flags = [*case.flags(folder), *case.DROPOUT, *(["--val_answers", 2] if task == "vlm" else [])]
         self.flags = ["--batch_size", 7, "--max_steps", 3, "--log_every", 1, "--no_tf32", *FP32, *flags]
 
@@ -243,6 +244,6 @@ def checks_of(task):
         checks["packing"] = packed_attention_is_that_of_each_sequence
     if task in ("contrastive", "mesh"):  # two towers and a gradient cache; sequence packing
         checks["CUDA graphs"] = cuda_graphs_take_the_same_steps
-    if task in ("contrastive", "vlm"):
+    if task in ("contrastive", "vlm", "kto"):
         checks |= {"DDP": partial(_on_two_devices, "multi_gpu"), "FSDP2": partial(_on_two_devices, "fsdp2")}
     return checks

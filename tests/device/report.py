@@ -16,13 +16,15 @@ from samestep.cli import TASKS
 from samestep.utils.errors import RunError, UserError
 from samestep.utils.script import run_script
 
+CASES = (*TASKS, "dpo", "kto", "simpo")
+
 
 @dataclass
 class Options:
     """Compares each training script and command on this machine's accelerator with the CPU. Downloads nothing."""
 
-    tasks: tuple[str, ...] = tuple(TASKS)
-    """The training scripts to check."""
+    tasks: tuple[str, ...] = CASES
+    """The training scripts and preference objectives to check."""
     skip: tuple[str, ...] = ()
     """Checks to leave out, by their names in the report, such as one that ends the process."""
     pretend: bool = False
@@ -66,8 +68,8 @@ def run_checks(task, folder, skip):
 
 
 def main(args):
-    if unknown := [task for task in args.tasks if task not in TASKS]:
-        raise UserError(f"There is no task '{unknown[0]}'. The tasks are: {', '.join(TASKS)}.")
+    if unknown := [task for task in args.tasks if task not in CASES]:
+        raise UserError(f"There is no task '{unknown[0]}'. The tasks are: {', '.join(CASES)}.")
     os.environ.update(HF_HUB_OFFLINE="1", CUBLAS_WORKSPACE_CONFIG=":4096:8")
     import torch
 

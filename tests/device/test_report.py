@@ -5,7 +5,6 @@ from unittest import mock
 
 import pytest
 
-from samestep.cli import TASKS
 from samestep.engine.distributed.backends import Backend
 from samestep.utils.script import run_script
 from tests.device import checks, report
@@ -17,12 +16,12 @@ def make_test_gpu(*flags):
     run_script(report.main, report.Options, flags)
 
 
-@pytest.mark.parametrize("task", mostly_slow(TASKS, "contrastive", "mesh"))
+@pytest.mark.parametrize("task", mostly_slow(report.CASES, "contrastive", "mesh"))
 def test_each_precision_micro_batches_a_resume_and_the_commands_agree_with_the_cpu(task):
     skip = [] if task == "contrastive" else ["fp32"]  # the micro-batches are in fp32 too
     output = Job(make_test_gpu, "--pretend", "--no_float64", "--tasks", task, "--skip", *skip).finish()
     assert re.search(r"torch \S+, accelerate \S+, transformers \S+\nPython .+\n1 x Pretend device", output)
-    expected = ["fp32", "micro-batches", "bf16", "fp16", "resume", *["commands"] * (task != "pretrain")]
+    expected = ["fp32", "micro-batches", "bf16", "fp16", "resume", *["commands"] * (task in checks.COMMANDS)]
     expected += ["packing"] * (task == "mesh")
     assert re.findall(rf"^{task} +(\S+) +passed", output, re.M) == expected[len(skip) :]
 

@@ -107,7 +107,11 @@ def test_the_first_image_may_come_after_many_rows_and_lie_in_a_folder_nearby(rea
     assert splits.counts()["train"] == "1,002 training examples of 1 images, 1,001 without an image"
 
 
-CALL = {"role": "assistant", "content": "Let me see.", "tool_calls": [{"function": {"name": "look"}}]}
+CALL = {
+    "role": "assistant",
+    "content": "Let me see.",
+    "tool_calls": [{"function": {"name": "look", "arguments": "{a"}}],
+}
 
 
 @pytest.mark.parametrize(
@@ -116,9 +120,9 @@ CALL = {"role": "assistant", "content": "Let me see.", "tool_calls": [{"function
         ({"messages": turns("<image>q", "a")}, "places for 1 images, and it names 0"),
         ({"images": [A, B, C], "messages": turns("<image><image>q", "a")}, "places for 2 images, and it names 3"),
         ({"images": [A, "gone.jpg"], "messages": turns("q", "a")}, "gone.jpg is missing"),
-        ({"messages": [*turns("q"), CALL]}, "holds tool calls"),
-        ({"messages": [*turns("q"), {"role": "tool", "content": "1"}]}, "the role 'tool'"),
-        ({"messages": turns("q", [{"type": "thinking", "thinking": "hm"}, text("a")])}, "holds thinking"),
+        ({"messages": [*turns("q"), CALL]}, "is not valid JSON"),
+        ({"messages": [*turns("q"), {"role": "critic", "content": "1"}]}, "the role 'critic'"),
+        ({"messages": turns("q", [{"type": "refusal", "refusal": "no"}, text("a")])}, "holds refusal"),
         ({"messages": [{"user": "q", "assistant": "a", "weight": 0.5}]}, "the weight 0.5"),
         ({"messages": [{"user": "q", "assistant": "a", "loss": False}]}, "an answer to learn"),
         ({"messages": turns(None, "a")}, "a user's turn is empty"),

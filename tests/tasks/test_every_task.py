@@ -14,7 +14,7 @@ from tests.support.crash import campaign
 from tests.support.processes import Job, samestep
 from tests.support.runs import assert_same_steps
 
-CASES = [*TASKS, "catalogue", "mesh_points", "regression", "epochs", "detection", "distillation"]
+CASES = [*TASKS, "catalogue", "mesh_points", "regression", "epochs", "detection", "distillation", "dpo", "kto", "simpo"]
 
 
 @pytest.fixture(scope="module", params=mostly_slow(CASES, *TASKS, "catalogue"))

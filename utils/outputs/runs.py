@@ -21,12 +21,12 @@ from samestep.utils.terminal import say
 # In a run folder: the patterns of the names that are the run's.
 MARK = ".samestep.json"
 RUN, SET_ASIDE, HELD_OUT = "train", "set_aside", "held_out.npz"
-DATA_COUNTS = "data_counts.json"
+DATA_COUNTS, REFERENCE = "data_counts.json", "reference.json"
 # What a training run replaces or deletes in its folder.
 RUN_FILES = (
     *("best", "model", "checkpoints/step-[0-9]*", "config.yaml", "metrics.jsonl", "results.json", "test_only.json"),
     *("tests.jsonl", "best_history", "skipped.csv", "pictures/val_*.png", "pictures/test_*.png"),
-    *("profile/process-*", HELD_OUT, DATA_COUNTS),
+    *("profile/process-*", HELD_OUT, DATA_COUNTS, REFERENCE),
 )
 # What it only adds to, so that these may exist beforehand.
 RUN_LOGS = ("train.log", "tensorboard", SET_ASIDE, "wandb")

@@ -55,7 +55,9 @@ def schema_columns(file: str, schema: pa.Schema, options: SourceOptions) -> Colu
         classes = {name: list(map(str, each["names"])) for name, each in features.items() if "names" in each}
     except (TypeError, KeyError, ValueError, AttributeError, RecursionError):
         classes = {}
-    return choose_columns(file, schema.names, options, embedded_columns(schema), classes)
+    columns = choose_columns(file, schema.names, options, embedded_columns(schema), classes)
+    columns.from_arrow = True
+    return columns
 
 
 def _checked_columns(file: str, schema: pa.Schema, options: SourceOptions, rows: Iterable[pa.RecordBatch]) -> Columns:

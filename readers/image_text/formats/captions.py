@@ -79,7 +79,7 @@ def open_captions(path: Path, options: SourceOptions, search: ImageSearch | None
         refuse(None)
         raise
     refuse(columns)
-    columns.delimited = is_text and bool(table.delimiter)
+    columns.delimited, columns.from_arrow = is_text and bool(table.delimiter), table.schema is not None
     return table, columns
 
 

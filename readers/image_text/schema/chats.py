@@ -1,6 +1,7 @@
 """Conversations: transformers' and OpenAI's `messages`, TRL's prompt and completion, ShareGPT's, and the Cauldron's.
 
 A message is a role and a list of parts, as transformers takes it. An answer with `"weight": 0` is not learned.
+`tools.py` and `preferences.py` say what else a message may hold.
 Each function raises ValueError with the reason for skipped.csv.
 """
 
@@ -11,15 +12,27 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from samestep.readers.image_text.schema.markers import MARKER, PLAIN_MARKER, split_at_images
+from samestep.readers.image_text.schema.tools import (
+    CALLERS,
+    CALLS,
+    TOOLS,
+    Reading,
+    openai_turns,
+    read_tools,
+    take_extras,
+)
 from samestep.readers.io.paths import printable
 
 Message = dict[str, Any]
 IMAGE = {"type": "image"}
+REJECTED, LABEL = "rejected", "label"  # keys of the last answer in preference data
 _OUTER_MARKER = re.compile(rf"\A\s*(?:{PLAIN_MARKER.pattern})|(?:{PLAIN_MARKER.pattern})\s*\Z")
+_WRITTEN_TURNS = re.compile(r'\s*\[?\s*\{\s*"(role|content|from)"')
 _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "model", "bot"), "assistant"),
     **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("tool", "function", "observation", "tool_response", "function_response", "ipython"), "tool"),
 }
 _WEIGHT_KEYS = ("weight", "loss", "train", "training", "loss_weight", "loss_scale", "loss_mask")  # as trainers call it
 _MESSAGE_KEYS = {"role", "from", "content", "value", "user", "assistant", *_WEIGHT_KEYS}
@@ -40,11 +53,14 @@ class Chat:
     unread: set[str] = field(default_factory=set)  # what the row held besides
     marker: re.Pattern[str] = MARKER
 
+    @property
+    def opening(self) -> Message:
+        return next(message for message in self.messages if message["role"] == "user")
+
     def place(self, cells: Sequence[Any]) -> list[Any]:
         """The cell of each image part, given the row's images. With no part for them, they open the user's turn."""
         if not self.images:
-            first = next(message for message in self.messages if message["role"] == "user")
-            first["content"][:0] = [dict(IMAGE) for _ in cells]
+            self.opening["content"][:0] = [dict(IMAGE) for _ in cells]
             self.images = [None] * len(cells)
         if all(isinstance(each, int) for each in self.images):
             for first_index in (0, 1):
@@ -59,26 +75,31 @@ class Chat:
         return [next(remaining) if unnamed else each for each, unnamed in zip(self.images, is_open, strict=True)]
 
 
-def read_chat(turns: Any, system: str = "", marker: re.Pattern[str] = MARKER) -> Chat:
+def read_chat(
+    turns: Any, system: str = "", marker: re.Pattern[str] = MARKER, tools: Any = None, reading: Reading | None = None
+) -> Chat:
     """It has a user's turn, and need not have an answer."""
     if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
         raise ValueError("its messages are not a list of objects with a role and content")
-    chat = Chat(marker=marker)
-    for turn in turns:
-        turn = {key.strip().lower(): value for key, value in turn.items() if value not in (None, [])}
-        if turn.get("tool_calls") or turn.get("function_call"):
-            raise ValueError("a message holds tool calls, and only text and images are read")
-        chat.unread |= {f"the key '{key[:40]}'" for key in turn.keys() - _MESSAGE_KEYS}
+    chat, reading = Chat(marker=marker), reading or Reading()
+    filled = [{key.strip().lower(): value for key, value in turn.items() if value not in (None, [])} for turn in turns]
+    for turn in openai_turns(filled):
         for speaker, content in _spoken(turn):
             if (role := _ROLES.get(str(speaker).strip().lower())) is None:
-                raise ValueError(f"a message has the role '{speaker}', which is not system, user or assistant")
-            message: Message = {"role": role, "content": _content(role, content, chat)}
+                raise ValueError(f"a message has the role '{speaker}', which is not system, user, assistant or tool")
+            extras = take_extras(turn, role, reading)
+            message: Message = {"role": role, "content": _content(role, content, chat), **extras}
+            if role == "assistant" and not (message["content"] or CALLS in message):
+                raise ValueError("an answer is empty")
             if role == "assistant" and not _has_weight(turn):
                 message["weight"] = 0
-            if message["content"] or role == "user":
+            if message["content"] or role != "system":
                 chat.messages.append(message)
+        chat.unread |= {f"the key '{key[:40]}'" for key in turn.keys() - _MESSAGE_KEYS}
     if not any(message["role"] == "user" for message in chat.messages):
         raise ValueError("its messages hold no user's turn")
+    if offered := read_tools(tools, reading.drops_nulls):
+        chat.opening[TOOLS] = offered
     if system and chat.messages[0]["role"] != "system":
         chat.messages.insert(0, text_message("system", system))
     elif system and system != system_of(chat.messages):
@@ -86,12 +107,23 @@ def read_chat(turns: Any, system: str = "", marker: re.Pattern[str] = MARKER) ->
     return chat
 
 
-def is_chat(cell: Any) -> bool:
-    """Whether a prompt or a completion is a list of messages."""
-    if isinstance(cell, str):
-        return bool(re.match(r'\s*\[\s*\{\s*"(role|content)"', cell)) and '"role"' in cell and '"content"' in cell
-    turns = cell if isinstance(cell, list) else []
-    return bool(turns) and all(isinstance(turn, dict) and "role" in turn and "content" in turn for turn in turns)
+def turns_in(cell: Any) -> list[Message]:
+    """The messages of a prompt or a completion that is one or a list of them. Of a text, none."""
+    if isinstance(cell, str) and _WRITTEN_TURNS.match(cell) and re.search('"(role|from)"', cell):
+        try:
+            cell = json.loads(cell)
+        except (ValueError, RecursionError):
+            raise ValueError("its chat is not valid JSON") from None
+    turns = cell if isinstance(cell, list) else [cell]
+    return turns if all(map(_is_turn, turns)) else []
+
+
+def _is_turn(turn: Any) -> bool:
+    if not isinstance(turn, dict):
+        return False
+    if "role" in turn:
+        return "content" in turn or CALLS in turn
+    return "value" in turn and str(turn.get("from")).strip().lower() in (*_ROLES, *CALLERS)
 
 
 def pairs_as_turns(pairs: Any) -> list[Message]:
@@ -108,7 +140,8 @@ def with_last_answer(turns: Any, answer: str) -> Any:
     last = _spoken({key.strip().lower(): value for key, value in turns[-1].items() if value is not None})
     if len(last) == 2:
         return [*turns[:-1], {"user": last[0][1], "assistant": answer}]
-    is_answer = _ROLES.get(str(last[0][0]).strip().lower()) == "assistant"
+    speaker = str(last[0][0]).strip().lower()
+    is_answer = _ROLES.get(speaker) == "assistant" or speaker in CALLERS
     return [*(turns[:-1] if is_answer else turns), {"role": "assistant", "content": answer}]
 
 
@@ -127,7 +160,13 @@ def answer_places(messages: Sequence[Message]) -> list[int]:
 def last_exchange(messages: Sequence[Message]) -> tuple[str, str]:
     """The last message's text, and that of the user's turn before it."""
     asked = next(message for message in reversed(messages) if message["role"] == "user")
-    return text_of(messages[-1]["content"]), text_of(asked["content"]).strip()
+    return said_in(messages[-1]), text_of(asked["content"]).strip()
+
+
+def said_in(answer: Message) -> str:
+    """For people: its text, and then its tool calls."""
+    calls = [json_text(call["function"]) for call in answer.get(CALLS, ())]
+    return "\n".join(filter(None, [text_of(answer["content"]), *calls]))
 
 
 def count_images(messages: Sequence[Message]) -> int:
@@ -168,7 +207,9 @@ def _has_weight(turn: Message) -> bool:
 def _content(role: str, content: Any, chat: Chat) -> list[Message]:
     pieces = content if isinstance(content, list) else [content]
     objects = [piece for piece in pieces if isinstance(piece, dict)]
-    if role == "assistant" and objects and not any(map(_kind, objects)):
+    has_parts = any(map(_kind, objects))
+    is_result = role == "tool" and (isinstance(content, dict) or (isinstance(content, list) and not has_parts))
+    if is_result or (role == "assistant" and objects and not has_parts):
         pieces = [json_text(content)]
     parts: list[Message] = []
     for is_image, value in _parts(pieces, chat.marker if role == "user" else None, chat.unread):
@@ -180,8 +221,6 @@ def _content(role: str, content: Any, chat: Chat) -> list[Message]:
         else:
             parts.append({"type": "text", "text": value.replace("\0", "").replace("\r\n", "\n")})
     texts = [part for part in parts if part["type"] == "text"]
-    if role == "assistant" and not texts:
-        raise ValueError("an answer is empty")
     # The spaces around an image stay, but for those after a marker that opens the text: LLaVA puts a newline there.
     if texts and (parts[0] is texts[0] or isinstance(content, str)):
         texts[0]["text"] = texts[0]["text"].lstrip()

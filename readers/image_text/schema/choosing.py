@@ -17,6 +17,7 @@ from samestep.readers.image_text.schema.columns import (
     PROMPT_COLUMNS,
     Columns,
 )
+from samestep.readers.image_text.schema.preferences import Preferences
 from samestep.readers.image_text.schema.ratings import Ratings, refuse_pairs
 from samestep.readers.image_text.schema.shops import TITLE_COLUMNS, Shop, product_column
 from samestep.readers.images.files import is_image_name
@@ -25,6 +26,8 @@ from samestep.utils.errors import UserError
 
 _IMAGE_WORD = re.compile("image|img|photo|picture|file", re.IGNORECASE)
 _BOX_COLUMNS = {"bbox", "bboxes", "boxes", "objects", "xmin", "segmentation"}
+_CONTEXT_COLUMNS = {role: (role, f"{role}_prompt") for role in ("input", "system", "history")}
+_CONTEXT_COLUMNS["tools"] = ("tools", "functions")
 NO_BOXES = "holds detection boxes, which only `train vlm` reads, and only in an export such as COCO, YOLO or Pascal VOC"
 
 
@@ -39,8 +42,12 @@ def choose_columns(
     """`embedded` are the columns that hold image bytes, and `classes` the names behind numbered labels."""
     if headless := next(filter(is_image_name, names), None):
         raise UserError(f"{file} starts with '{headless}', not with column names. Add a line that names them.")
-    if has_answers and not (options.literal_rows or options.text_column):
+    preferences = None
+    if has_answers and isinstance(options, PromptSourceOptions) and options.objective != "sft":
+        preferences = Preferences.choose(file, names, options.objective, options.text_column)
+    elif has_answers and not (options.literal_rows or options.text_column):
         refuse_pairs(file, names)
+    pair = preferences.answers if preferences else ()
     find = partial(find_column, names, file=file, required=False)
     find_text = partial(find, what="text", flag="text_column")
     classes = classes or {}
@@ -52,7 +59,10 @@ def choose_columns(
         answer = [find_text(ANSWER_COLUMNS)]
         chat = None if options.text_column or options.prompt_column else find_text(CHAT_COLUMNS)
     label = None
-    if options.text_column:
+    if len(pair) == 2:
+        texts, answer = [pair[0]], [pair[0]]
+        chat = None if prompt else find_text(CHAT_COLUMNS)
+    elif options.text_column:
         texts = [name for name in [find_text((), options.text_column)] if name]
         if plain_name(texts[0]) in CHAT_COLUMNS and reads_prompts:
             chat, texts = texts[0], []
@@ -83,7 +93,7 @@ def choose_columns(
         name = find_image([each for each in names if each not in embedded], IMAGE_COLUMNS, required=False)
     else:
         likely = _only_other(names, (*texts, prompt))
-        is_text_only = prompt and any(answer) and not any(map(_IMAGE_WORD.search, names))
+        is_text_only = (prompt or pair) and any(answer) and not any(map(_IMAGE_WORD.search, names))
         required = not (chat or is_text_only)
         image = find_image(names, IMAGE_COLUMNS, options.image_column, required=required, likely=likely)
     ignored = options.split_column == "ignore"
@@ -91,11 +101,12 @@ def choose_columns(
     template = options.class_template if is_label else None
     known = classes.get(texts[0], ()) if texts else ()
     columns = Columns(file, image, texts, prompt, chat, split, name, template, known, names=names)
-    columns.reads_prompts = reads_prompts
+    columns.reads_prompts, columns.preferences = reads_prompts, preferences
     # As LLaMA-Factory reads them. Beside other prompts, a column named input or history may mean anything.
     alpaca = any(answer) and plain_name(prompt or "instruction") in ("instruction", "query")
     applies = {"input": alpaca, "system": alpaca or prompt or chat, "history": alpaca}
-    context = {role: find_text([role, f"{role}_prompt"]) or role for role in applies if applies[role]}
+    applies["tools"] = applies["system"] and not options.literal_rows
+    context = {role: find_text(_CONTEXT_COLUMNS[role]) or role for role in applies if applies[role]}
     columns.context = {role: name for role, name in context.items() if name not in columns.used}
     columns.refuses_file_names, columns.has_answers = not options.bare_labels, has_answers
     unused = columns.unused
@@ -109,14 +120,14 @@ def choose_columns(
 
 def _add_modifiers(columns: Columns, unused: list[str], options: SourceOptions) -> None:
     is_asked = bool(columns.prompt or columns.chat)
-    columns.fills_placeholders = columns.reads_prompts
+    columns.fills_placeholders = columns.reads_reasoning = columns.reads_prompts
     columns.choices = choice_columns(unused) if columns.prompt and not columns.chat else ()
     columns.prompt_is_caption = not options.text_column and list(map(plain_name, columns.texts)) == ["prompt"]
-    if columns.has_answers:
+    if columns.has_answers and not columns.preferences:
         columns.ratings = Ratings.choose(columns.file, unused, columns.used, is_asked)
     # Two photos of one person, which are only held out together, do not share a caption.
     product = product_column(columns.names) or (None if columns.catalogue.only_holds_out else columns.catalogue.group)
-    if product and columns.image and columns.texts and not is_asked:
+    if product and columns.image and columns.texts and not (is_asked or columns.preferences):
         columns.shop = Shop.choose(product, columns.image, columns.texts[0], columns.split, unused)
 
 

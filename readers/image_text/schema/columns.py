@@ -17,9 +17,11 @@ from samestep.readers.image_text.schema.choices import choices_in, chosen_answer
 from samestep.readers.image_text.schema.grounding import OBJECTS, grounded
 from samestep.readers.image_text.schema.image_search import ImageSearch
 from samestep.readers.image_text.schema.markers import MARKER, PLAIN_MARKER
+from samestep.readers.image_text.schema.preferences import Preferences
 from samestep.readers.image_text.schema.ratings import Ratings
 from samestep.readers.image_text.schema.rows import NO_IMAGE, Example, Notes, Row
 from samestep.readers.image_text.schema.shops import Shop
+from samestep.readers.image_text.schema.tools import Reading, describes_tools
 from samestep.readers.images.files import IMAGE_SUFFIXES, ImageRef, is_image_name
 from samestep.readers.splits.names import split_name
 from samestep.readers.tables.json_files import parse_json
@@ -79,15 +81,18 @@ class Columns:
     template: str | None = None  # set if the text is a class name
     classes: Sequence[str] = field(default=(), repr=False)  # the names of numbered classes
     delimited: bool = False
-    context: dict[str, str] = field(default_factory=dict)  # the columns for Alpaca's input, system and history
+    context: dict[str, str] = field(default_factory=dict)  # the columns for input, system, history and tools
     names: Sequence[str] = ()  # all columns
     reads_prompts: bool = False  # and chats, with any number of images. Not for contrastive data
     unread: set[str] = field(default_factory=set)  # what the chats so far held besides
     catalogue: CatalogueColumns = field(default_factory=CatalogueColumns)
     search: ImageSearch | None = None  # for images that are not where their cells say
     refuses_file_names: bool = False  # as captions
+    from_arrow: bool = False
+    preferences: Preferences | None = None
     # What else changes a row's meaning. Under --literal_rows, none of it applies.
     fills_placeholders: bool = False
+    reads_reasoning: bool = False
     has_answers: bool = True  # False in a table of questions, where a stand-in takes their place
     choices: Sequence[str] = ()
     ratings: Ratings | None = None
@@ -105,7 +110,8 @@ class Columns:
     @property
     def _modifiers(self) -> list[str]:
         objects = [OBJECTS] if self.fills_placeholders else []
-        return [*self.choices, *objects, *([self.shop.key, *self.shop.photos] if self.shop else [])]
+        rivals = self.preferences.used if self.preferences else []
+        return [*self.choices, *objects, *rivals, *([self.shop.key, *self.shop.photos] if self.shop else [])]
 
     @property
     def unused(self) -> list[str]:
@@ -116,6 +122,7 @@ class Columns:
 
     def __str__(self) -> str:
         chosen = {"image": self.image, "text": " or ".join(self.texts), "prompt": self.prompt}
+        chosen |= self.preferences.roles if self.preferences else {}
         chosen |= {"chat": self.chat, "split": self.split, self.catalogue.group_role: self.catalogue.group}
         chosen |= {"negatives": "', '".join(self.catalogue.negatives), "choices": "', '".join(self.choices)}
         chosen |= {
@@ -197,6 +204,9 @@ class Columns:
     def _meant(self, cells: Cells, example: Example | BadExample) -> Example | BadExample:
         if isinstance(example, BadExample):
             return example
+        if self.preferences:
+            example = grounded(example, None) if self.fills_placeholders else example
+            return example if self.preferences.answers else self.preferences.rate(example, cells)
         if self.refuses_file_names and example.kind == "caption" and is_file_name(example.text, example.image.name):
             return BadExample(self.file, f"{example.image.name} {file_name_fault(example.text)}", example.row)
         if not self.fills_placeholders or not (example.prompt or example.chat):
@@ -210,7 +220,7 @@ class Columns:
         system = text_in(cells.get(self.context["system"])) if "system" in self.context else ""
         history = "history" in self.context and cells.get(self.context["history"])
         named, marker = self._image_cells(cells), MARKER if self.fills_placeholders else PLAIN_MARKER
-        choices = choices_in(cells, self.choices)
+        choices, tools = choices_in(cells, self.choices), self._tools(cells)
 
         def example(shown: list[Any], text: str, prompt: str, kind: str) -> Example:
             if not shown and self.reads_prompts and (prompt or kind == "chat"):
@@ -221,9 +231,14 @@ class Columns:
             return Example(first, text, prompt, kind, self.file, number, more_images=tuple(more))
 
         def conversation(turns: Any, kind: str = "chat") -> Example:
-            chat = chats.read_chat(turns, system, marker)
+            chat = chats.read_chat(turns, system, marker, tools, Reading(self.reads_reasoning, self.from_arrow))
             return self._with_chat(chat, example(chat.place(named), "", "", "chat")._replace(kind=kind))
 
+        if self.preferences and self.preferences.answers:
+            usual = next(filter(None, map(cells.get, self.texts)), None)
+            opening = self._prompt_turns(cells, choices, history)
+            yield from self.preferences.examples(cells, opening, usual, bool(named), conversation)
+            return
         if turns := self._turns(cells):
             if self.ratings:
                 self.ratings.check_messages(turns, number)
@@ -246,7 +261,7 @@ class Columns:
             elif self.delimited and "\n" in text and _SWALLOWED_ROW.search(text):
                 # Not a BadExample, which would count any number of lost rows as one.
                 raise UserError(f'{self.file}, line {number}: a stray quote (") takes in the rows below. Remove it.')
-            elif system or history:
+            elif system or history or tools:
                 yield conversation(chats.pairs_as_turns([*self._pairs(history), [asked, text]]))
             elif self.reads_prompts and _places_images(asked, len(named), marker):
                 yield conversation(chats.pairs_as_turns([[asked, text]]), kind)
@@ -284,13 +299,39 @@ class Columns:
             return self._parsed(turns)
         prompt = cells.get(self.prompt) if self.prompt else None
         completion = next(filter(None, map(cells.get, self.texts)), None) if prompt else None
-        if not (chats.is_chat(prompt) or chats.is_chat(completion)):
+        # An answer that is one JSON object is a text to learn, whatever its keys.
+        is_object = isinstance(completion, dict) or (isinstance(completion, str) and completion.lstrip()[:1] == "{")
+        asked, answer = chats.turns_in(prompt), [] if is_object else chats.turns_in(completion)
+        if not (asked or answer):
             return None
-        asked, answer = (
-            self._parsed(cell) if chats.is_chat(cell) else [{"role": role, "content": cell}]
-            for role, cell in (("user", prompt), ("assistant", completion))
-        )
-        return [turn | {"weight": 0} if isinstance(turn, dict) else turn for turn in asked] + answer
+        context = [turn | {"weight": 0} for turn in asked or [{"role": "user", "content": prompt}]]
+        return context + (answer or [{"role": "assistant", "content": completion}])
+
+    def _prompt_turns(self, cells: Cells, choices: Sequence[str], history: Any) -> list[Any]:
+        """What comes before a pair's answers. Nothing, if those hold their prompt themselves."""
+        if self.chat and (turns := cells.get(self.chat)):
+            turns = self._parsed(turns)
+            return turns if isinstance(turns, list) else [turns]
+        prompt = cells.get(self.prompt) if self.prompt else self._request(cells).get("messages")
+        if turns := chats.turns_in(prompt):
+            return list(turns)
+        asked = with_choices(self._asked(cells), choices)
+        return [*chats.pairs_as_turns(self._pairs(history)), {"role": "user", "content": asked}] if asked else []
+
+    def _request(self, cells: Cells) -> Cells:
+        """OpenAI's pairs have their messages and tools in an object, `input`."""
+        request = cells.get(self.context.get("input", ""))
+        return request if self.preferences and isinstance(request, dict) else {}
+
+    def _tools(self, cells: Cells) -> Any:
+        if (column := self.context.get("tools")) is None:
+            return None
+        tools = cells.get(column) or self._request(cells).get("tools")
+        if describes_tools(tools):
+            return tools
+        if tools and str(tools).strip() not in ("", "[]"):
+            self.unread.add(f"the column '{column}', where it holds no JSON objects")
+        return None
 
     def _pairs(self, history: Any) -> list[Any]:
         pairs = self._parsed(history or [])
@@ -301,7 +342,7 @@ class Columns:
         places = chats.answer_places(chat.messages)
         if not places:
             raise ValueError("its messages hold no user's turn followed by an answer to learn")
-        if not row.images and not all(message["content"] for message in chat.messages):
+        if not row.images and not all(each["content"] for each in chat.messages if each["role"] == "user"):
             raise ValueError("a user's turn is empty")
         end = places[-1] + 1
         example = row.with_chat(chat.messages[:end])

@@ -1,6 +1,6 @@
 """Columns that mark a text as one to avoid. Such data is for preference tuning, and plain training must not learn it.
 
-`preference_pair` and `Ratings` find it. All that is refused for it is raised as `PreferenceData`.
+`refuse_pairs` and `Ratings` find it. All that is refused for it is raised as `PreferenceData`.
 """
 
 import math
@@ -27,6 +27,7 @@ _NO, _YES = ("false", "no"), ("true", "yes")
 _BAD_WORDS = re.compile(
     "bad|wrong|incorrect|reject(ed)?|undesirable|dislike|(thumbs?)?down(vote)?|\N{THUMBS DOWN SIGN}"
 )
+_GOOD_WORDS = re.compile("good|correct|accept(ed)?|chosen|desirable|like|(thumbs?)?up(vote)?|\N{THUMBS UP SIGN}")
 _LOW = 0.4  # of the highest rating: one or two stars of five
 _TURN_OFF = "To learn every row as it is written, add --literal_rows."
 
@@ -87,27 +88,48 @@ class Ratings:
         value = str(cell).lower() if isinstance(cell, bool) else str(cell)[:40]
         raise PreferenceData(
             f"{self.file} (row {number}) has '{name}': {value}{remark}, which marks a text to avoid, as in unpaired "
-            f"preference data. samestep does not train on preferences, so remove the rows that are marked. {_TURN_OFF}"
+            "preference data. Remove the rows that are marked, or have `train vlm` learn from them with --objective "
+            f"kto, which takes a column label that is true or false. {_TURN_OFF}"
         )
 
 
 def refuse_pairs(file: str, names: Sequence[str]) -> None:
-    if pair := preference_pair(names):
+    chosen, rejected, rivals, verdicts = pair_columns(names)
+    if pair := [*chosen, *rejected] if rejected else [*rivals, *verdicts]:
         raise PreferenceData(
-            f"{file} holds preference pairs ({', '.join(pair)}), and samestep does not train on preferences. "
-            "To learn only the better answers, name their column with --text_column."
+            f"{file} holds preference pairs ({', '.join(pair)}), which `train vlm` learns from with --objective dpo "
+            "(or simpo, or kto). To learn only the better answers, name their column with --text_column."
         )
 
 
-def preference_pair(names: Sequence[str]) -> tuple[str, ...]:
-    """As TRL's chosen and rejected, ms-swift's rejected_response, or an arena's response_a, response_b and winner."""
+def pair_columns(names: Sequence[str]) -> tuple[list[str], list[str], list[str], list[str]]:
+    """Those of chosen and of rejected answers, or else of rivals and of their winner.
+
+    As TRL's chosen and rejected, ms-swift's rejected_response, or an arena's response_a, response_b and winner.
+    """
     chosen, rejected, rivals, verdicts = (
         [name for name in names if pattern.fullmatch(plain_name(name))]
         for pattern in (_CHOSEN, _REJECTED, _RIVAL, _VERDICT)
     )
     if rejected and (chosen or plain_name(rejected[0]) != "rejected"):  # by itself, that is a flag
-        return (*chosen, *rejected)
-    return (*rivals, *verdicts) if len(rivals) > 1 and verdicts else ()
+        return chosen, rejected, [], []
+    return ([], [], rivals, verdicts) if len(rivals) > 1 and verdicts else ([], [], [], [])
+
+
+def verdict_column(names: Sequence[str]) -> str | None:
+    """The one that says whether a row's answer is good."""
+    found = (name for pattern in (_GOOD, _BAD, _OPINION) for name in names if pattern.fullmatch(plain_name(name)))
+    return next(found, None)
+
+
+def is_good(column: str, cell: Any) -> bool:
+    """Raises ValueError with the reason for skipped.csv."""
+    word, number = plain_name(str(cell)), _number(cell)
+    if word in (*_YES, *_NO) or number in (1, 0, -1):
+        return (word in _YES or number == 1) != bool(_BAD.fullmatch(plain_name(column)))
+    if _GOOD_WORDS.fullmatch(word) or _BAD_WORDS.fullmatch(word):
+        return bool(_GOOD_WORDS.fullmatch(word))
+    raise ValueError(f"its {column} is '{'' if cell is None else str(cell)[:40]}', and not true or false")
 
 
 @lru_cache(maxsize=4096)

@@ -12,7 +12,16 @@ from typing import Any, ClassVar, NamedTuple
 from PIL.Image import Image
 from PIL.Image import new as new_image
 
-from samestep.readers.image_text.schema.chats import Message, as_context, count_images, last_exchange, text_message
+from samestep.readers.image_text.schema.chats import (
+    LABEL,
+    REJECTED,
+    Message,
+    as_context,
+    count_images,
+    last_exchange,
+    said_in,
+    text_message,
+)
 from samestep.readers.images.depth import EACH_ITS_OWN, Levels
 from samestep.readers.images.files import ImageRef, open_image
 from samestep.readers.io.cache import file_stamp
@@ -24,6 +33,7 @@ from samestep.utils.outages import patient_items
 NO_IMAGE = ImageRef("", "")
 BOXES = "boxes"  # the kind of an example whose text is its boxes as JSON
 GROUNDED = "grounded"  # of a chat whose boxes are location tokens until they are written in the model's format
+PAIR, RATED = "pair", "rated"  # of a chat that ends in a chosen and a rejected answer, or in one that is good or bad
 
 
 class Example(NamedTuple):
@@ -47,7 +57,23 @@ class Example(NamedTuple):
     @property
     def context(self) -> bytes:
         """What tells two examples with one image and text apart."""
+        if self.kind in (PAIR, RATED):  # without the answers, so that all those to one prompt are held out together
+            return f"{self.kind} {json.dumps(self.messages[:-1])}".encode()
         return f"{self.kind} {self.prompt} {self.chat}".encode()
+
+    @property
+    def answers(self) -> bytes:
+        """What tells two examples with one image and context apart."""
+        return (json.dumps(self.messages[-1]) if self.kind in (PAIR, RATED) else self.text).encode()
+
+    @property
+    def rejected_text(self) -> str:
+        """A pair's rejected answer, and of any other example nothing."""
+        return said_in(self.messages[-1][REJECTED]) if self.kind == PAIR else ""
+
+    @property
+    def is_bad(self) -> bool:
+        return self.kind == RATED and not self.messages[-1][LABEL]
 
     @property
     def subject(self) -> ImageRef:

@@ -22,6 +22,7 @@ _WIDTHS_TRIED = 9  # from the longest sequence's length to twice that
 _OURS = (
     *("in_prompt", "positions", "owners", "segments", "features", "image_sources", "image_positions", "image_grids"),
     *("answer_positions", "answer_ids", "index", "examples", "has_dummy_image"),
+    *("branches", "read_positions", "answer_slots", "answer_sizes", "longest_answer", "reference", "desirable"),
 )
 
 
@@ -37,6 +38,7 @@ class Prompt:
     earlier: list[tuple[int, int]] = field(default_factory=list)  # of answers inside `ids`: a place, and its target
     number: int = 0  # with the seed, it decides a sampled answer
     image_grids: list[tuple[int, ...]] = field(default_factory=list)  # see `ImageInputs.grid`
+    rival: list[int] = field(default_factory=list)  # a second answer, which follows the first and does not see it
 
 
 def pack(prompts: Sequence[Prompt], answers: Sequence[list[int]] | None, pad: int, share_rows: bool = False) -> Batch:
@@ -46,13 +48,22 @@ def pack(prompts: Sequence[Prompt], answers: Sequence[list[int]] | None, pad: in
     sequence, and that sequence's number among `prompts`, or -1 for padding. `segments` then has the length of each
     sequence and each stretch of padding, row after row. Images come in the order of their tokens, and `image_sources`
     has each one's sequence and its number there.
+
+    Where a prompt has a rival answer, the batch has those too, and `branches`, [rows, tokens]: 1 in the first answer,
+    2 in the rival, and 0 elsewhere. Both answers' positions go on from the prompt's end.
     """
     tails = [[] for _ in prompts] if answers is None else answers
     # An answer's last token is only predicted, so it is not an input.
-    sequences = [prompt.ids + tail[:-1] for prompt, tail in zip(prompts, tails, strict=True)]
+    sequences = [prompt.ids + tail[:-1] + prompt.rival[:-1] for prompt, tail in zip(prompts, tails, strict=True)]
     lengths = list(map(len, sequences))
     rows, width, starts = _layout(lengths, on_left=answers is None, share_rows=share_rows)
-    names = ("attention_mask", "positions", *{name for prompt in prompts for name in prompt.per_token})
+    has_rivals = any(prompt.rival for prompt in prompts)
+    names = (
+        "attention_mask",
+        "positions",
+        *["branches"] * has_rivals,
+        *{name for prompt in prompts for name in prompt.per_token},
+    )
     arrays = {name: np.zeros(rows * width, int) for name in names}
     arrays |= {"input_ids": np.full(rows * width, pad), "owners": np.full(rows * width, -1)}
     arrays["in_prompt"] = np.zeros(rows * width, bool)
@@ -65,8 +76,16 @@ def pack(prompts: Sequence[Prompt], answers: Sequence[list[int]] | None, pad: in
         for name, values in prompt.per_token.items():
             arrays[name][own] = values + values[-1:] * (len(sequence) - len(values))  # an answer goes on as text
         targets += [(start + place, token) for place, token in targets_of(prompt, tail)]
-    layout = {"segments": [len(list(same)) for _, same in groupby(arrays["owners"].tolist())]}
-    if rows == len(prompts):
+        if prompt.rival:
+            fork = start + len(prompt.ids)
+            second = fork + len(tail) - 1
+            arrays["branches"][fork:second], arrays["branches"][second : own.stop] = 1, 2
+            arrays["positions"][second : own.stop] -= second - fork
+            targets += zip([fork - 1, *range(second, own.stop)], prompt.rival, strict=True)
+    layout: Batch = {"segments": [len(list(same)) for _, same in groupby(arrays["owners"].tolist())]}
+    if has_rivals:  # a prompt's last place predicts two tokens, and is here once
+        layout["read_positions"] = torch.tensor(sorted({place for place, _ in targets}))
+    elif rows == len(prompts):
         del arrays["positions"], arrays["owners"], layout["segments"]
 
     order = np.argsort(starts).tolist()
@@ -82,6 +101,14 @@ def pack(prompts: Sequence[Prompt], answers: Sequence[list[int]] | None, pad: in
         "answer_positions": torch.tensor([place for place, _ in targets], dtype=torch.long),  # likewise
         "answer_ids": torch.tensor([token for _, token in targets], dtype=torch.long),
     }
+
+
+def answer_layout(sizes: Sequence[tuple[int, int]]) -> Batch:
+    """For summing by answer, from the tokens of each example's two. The slots are into [examples, 2, longest]."""
+    flat = [size for pair in sizes for size in pair]
+    longest = max(flat)
+    slots = [number * longest + place for number, size in enumerate(flat) for place in range(size)]
+    return {"answer_sizes": torch.tensor(sizes), "answer_slots": torch.tensor(slots), "longest_answer": longest}
 
 
 def network_inputs(batch: Batch) -> Batch:

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from itertools import islice
 from typing import Any
@@ -13,6 +13,7 @@ from PIL import Image
 
 from samestep.readers.image_text.examples import Examples
 from samestep.readers.image_text.schema.chats import (
+    REJECTED,
     Message,
     answer_places,
     count_images,
@@ -25,8 +26,8 @@ from samestep.readers.image_text.streaming.streams import Stream
 from samestep.readers.images.checks import ImageFacts, check_images
 from samestep.tasks.common.inference import batches
 from samestep.tasks.common.towers.embedding_cache import EmbeddingCache
-from samestep.tasks.vlm.data.batches import Batch, Prompt, pack, targets_of
-from samestep.tasks.vlm.data.formats import NO_SYSTEM, Format, ImageInputs, UnfitChat
+from samestep.tasks.vlm.data.batches import Batch, Prompt, answer_layout, pack, targets_of
+from samestep.tasks.vlm.data.formats import NO_SYSTEM, Format, ImageInputs, UnfitChat, is_plain
 from samestep.tasks.vlm.data.prompting import Prompting
 from samestep.tasks.vlm.detection.boxes import box_problem
 from samestep.tasks.vlm.detection.examples import BoxWriter, random_crop, true_boxes
@@ -56,26 +57,39 @@ def sequences(
     """The sequences that teach a chat's answers. `kept` says how many tokens of each answer are learned, if not all.
 
     Each answer is learned after exactly the tokens that would precede it in generation. Where those continue the tokens
-    of the answer before it, as they do in most chat templates, the two share a sequence.
+    of the answer before it, as they do in most chat templates, the two share a sequence. A rejected answer is the
+    `rival` of its prompt.
     """
     places = answer_places(messages)
-    answers = format.answer_ids([text_of(messages[place]["content"]) for place in places])
+    answers = [format.answer_after(messages[:place], answer) for place, answer in _answers(messages)]
     if kept is not None:
         answers = [answer[:length] for answer, length in zip(answers, kept, strict=True)]
     found: list[Answered] = []
-    for place, answer in zip(places, answers, strict=True):
+    for place, answer in zip(places, answers, strict=False):
         if answer:
             prompt = format.ask(messages[:place], preprocessed[: count_images(messages[:place])], causal_turns)
             if found and _continues(prompt, *found[-1]):
                 prompt.earlier = targets_of(*found.pop())
             found.append((prompt, answer))
+    if REJECTED in messages[-1]:
+        found[-1][0].rival = answers[-1]
     return found
+
+
+def _answers(chat: list[Message]) -> list[tuple[int, Message]]:
+    """Each answer to learn with its place, and last any rejected one."""
+    rejected = [(len(chat) - 1, chat[-1][REJECTED])] if REJECTED in chat[-1] else []
+    return [*((place, chat[place]) for place in answer_places(chat)), *rejected]
 
 
 def _continues(prompt: Prompt, before: Prompt, answer: list[int]) -> bool:
     """The answer's last token is no input, so a template may end an earlier turn with another one."""
     inputs = before.ids + answer[:-1]
     return prompt.prefix == before.prefix and prompt.ids[: len(inputs)] == inputs
+
+
+def _apart(prompt: Prompt, answer: list[int]) -> list[Answered]:
+    return [(replace(prompt, rival=[]), each) for each in (answer, prompt.rival)]
 
 
 @dataclass
@@ -90,8 +104,12 @@ class ChatEncoder:
     shares_rows: bool = False
     dummy_image: ImageInputs | None = None  # for a micro-batch that has none, where every rank must run the image side
     boxes: BoxWriter = field(default_factory=BoxWriter)
+    shares_prompt: bool = False  # whether two answers follow one prompt in one sequence
 
     def collate(self, items: list[Item]) -> Batch:
+        sizes = [(len(answer), len(prompt.rival)) for _, own in items for prompt, answer in own if prompt.rival]
+        if sizes and not self.shares_prompt:
+            items = [(index, _apart(*sequence)) for index, (sequence,) in items]
         answered = [sequence for _, own in items for sequence in own]
         examples = [[example, number] for example, (_, own) in enumerate(items) for number in range(len(own))]
         has_dummy_image = False
@@ -105,6 +123,7 @@ class ChatEncoder:
             "index": [index for index, _ in items],
             "examples": examples,
             "has_dummy_image": has_dummy_image,
+            **(answer_layout(sizes) if sizes else {}),
         }
 
     def messages(self, example: Example) -> list[Message]:
@@ -117,7 +136,7 @@ class ChatEncoder:
     def measure(self, examples: Sequence[Example]) -> list[Sizes | BadExample]:
         """Answers are tokenized together, and a prompt that examples share only once."""
         chats = list(map(self.messages, examples))
-        texts = [[text_of(chat[place]["content"]) for place in answer_places(chat)] for chat in chats]
+        texts = [[text_of(answer["content"]) for _, answer in _answers(chat)] for chat in chats]
         answers = iter(self.format.answer_ids([text for own in texts for text in own]))
         known: dict[Any, list[int]] = {}
         found: list[Sizes | BadExample] = []
@@ -126,6 +145,9 @@ class ChatEncoder:
             key = example.context, len(example.images)
             try:
                 known[key] = known.get(key) or self._prompt_lengths(chat)
+                for number, (place, answer) in enumerate(_answers(chat)):
+                    if not is_plain(answer):
+                        lengths[number] = len(self.format.answer_after(chat[:place], answer))
                 reason = self._lack_of_room(example, known[key][0]) or next(filter(None, map(box_problem, own)), None)
             except UnfitChat as error:
                 reason = str(error)
@@ -162,7 +184,7 @@ class ChatEncoder:
     def _prompt_lengths(self, chat: list[Message]) -> list[int]:
         if system_of(chat) and not self.format.has_system:
             raise UnfitChat(NO_SYSTEM)
-        prompts = [chat[:place] for place in answer_places(chat)]
+        prompts = [chat[:place] for place, _ in _answers(chat)]
         return self.format.prompt_lengths(prompts, self.prompting.causal_turns)
 
     def _lack_of_room(self, example: Example, prompt: int) -> str | None:
@@ -254,8 +276,19 @@ class AnswerDataset:
         groups: dict[Any, list[int]] = {}
         for index, example in enumerate(self.examples):
             images = tuple(self.examples.ids_of(index)[: len(example.images)])
-            groups.setdefault((images, repr(self.encoder.messages(example)[:-1])), []).append(index)
+            if self.is_desirable(index):
+                groups.setdefault((images, repr(self.encoder.messages(example)[:-1])), []).append(index)
         return list(groups.values())
+
+    def is_desirable(self, index: int) -> bool:
+        """Whether the example's answer is one to give."""
+        return True
+
+    def answer_text(self, example: Example) -> str:
+        """An example's last answer as the model would write it, with any calls and reasoning."""
+        *before, answer = self.encoder.messages(example)
+        format = self.encoder.format
+        return example.text if is_plain(answer) else format.decode(format.answer_after(before, answer))
 
 
 class AnswerStream:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from samestep.readers.image_text.schema.chats import Message, text_of
 from samestep.readers.image_text.schema.rows import Example
+from samestep.readers.image_text.schema.tools import CALLS, REASONING, TOOLS
 from samestep.readers.images.depth import Levels
 from samestep.tasks.vlm.data.batches import Prompt
 from samestep.tasks.vlm.data.typed_tokens import TypedTokens
@@ -17,6 +18,9 @@ from samestep.utils.errors import UserError
 
 _BOX_TOKENS = ("<loc", "<seg", "<|box_", "<|object_ref_")
 NO_SYSTEM = "the model's chat template has no place for a system prompt; put it into the user's turn"
+
+
+EXTRAS = {TOOLS: "tools", CALLS: "tool calls", REASONING: "reasoning", "tool": "tool results"}
 
 
 class UnfitChat(UserError):
@@ -44,6 +48,7 @@ class Format:
     image_size: int | None = None  # a large JPEG need not be decoded with a longer side than this
     image_tokens = 0  # where every image has the same number
     has_system = True
+    takes_images = True
 
     def preprocess(self, image: Image.Image | Tensor) -> ImageInputs:
         """`image` is a Pillow image, or what the model's `embed` made of one."""
@@ -70,6 +75,24 @@ class Format:
             for ids in self._ids([self.lead + self._typed.marked(answer.strip()) for answer in answers])
         ]
 
+    def answer_after(self, before: Sequence[Message], answer: Message) -> list[int]:
+        """The tokens of any answer. For one that `is_plain`, they are the `answer_ids` of its text."""
+        self.check([answer])
+        return self.answer_ids([text_of(answer["content"])])[0]
+
+    def writes(self, extra: str) -> bool:
+        """Whether the model's input has a place for this key of `EXTRAS`."""
+        return False
+
+    def check(self, messages: Sequence[Message]) -> None:
+        held = {key for message in messages for key in (*message, message["role"])}
+        for extra in EXTRAS:
+            if extra in held and not self.writes(extra):
+                raise unwritten(extra)
+
+    def fix_date(self) -> None:
+        """For training. Some templates write today's date, and a step must not depend on the day that it is taken."""
+
     def blank(self) -> ImageInputs:
         """An image that costs the tower little."""
         return self.preprocess(blank_image())
@@ -85,7 +108,8 @@ class Format:
         hidden = [token for token, name in zip(ids, names, strict=True) if not str(name).startswith(_BOX_TOKENS)]
         dropped = set(self.tokenizer.all_special_ids).intersection(hidden)
         kept = [token for token in ids if token not in dropped]
-        return str(self.tokenizer.decode(kept, clean_up_tokenization_spaces=False)).strip()
+        text = str(self.tokenizer.decode(kept, clean_up_tokenization_spaces=False)).strip()
+        return text.removeprefix(self.lead.strip()).strip()  # such as a reasoning model's empty thought
 
     @cached_property
     def _typed(self) -> TypedTokens:
@@ -112,6 +136,24 @@ class Format:
 
     def _ids(self, texts: Sequence[str], add_special_tokens: bool = False) -> list[list[int]]:
         return self._typed.ids(texts, add_special_tokens)
+
+
+def unwritten(extra: str) -> UnfitChat:
+    name, fix = EXTRAS[extra], "; to learn it without, add --literal_rows" if extra in (TOOLS, REASONING) else ""
+    return UnfitChat(f"it has {name}, and the model has no chat template that writes {name}{fix}")
+
+
+def describe_processor(processor: Any) -> str:
+    """How it sizes images and writes chats. A language model's is its tokenizer, and a new model has none."""
+    if processor is None:
+        return "None"
+    sizing = processor.to_json_string() if hasattr(processor, "tokenizer") else ""
+    return f"{sizing} {processor.chat_template}"
+
+
+def is_plain(answer: Message) -> bool:
+    """Whether it has only a text, without reasoning in it."""
+    return not (CALLS in answer or REASONING in answer or "</think>" in text_of(answer["content"]))
 
 
 def blank_image() -> Image.Image:

@@ -20,6 +20,8 @@ from samestep.readers.image_text.schema.rows import BOXES, Example
 from samestep.readers.images.depth import EACH_ITS_OWN, Levels
 from samestep.tasks.vlm.options import BoxFormat, GenerationOptions, PromptOptions
 
+_LONGEST_SHOWN = 200  # characters of a question in the suggested command
+
 
 @dataclass
 class Prompting:
@@ -65,7 +67,7 @@ class Prompting:
         if self(text) == text:
             return message
         if not text:
-            return text_message("user", self.prompt, count_images([message]))
+            return message | text_message("user", self.prompt, count_images([message]))
         parts = [dict(part) for part in message["content"]]
         texts = [part for part in parts if part != IMAGE]
         before, _, after = self.prompt_template.partition("{}")
@@ -84,10 +86,19 @@ def quoted(system: str) -> str:
 
 
 def caption_command(folder: Path, examples: Iterable[Example], prompting: Prompting) -> str:
-    """The command that a finished run suggests. It asks the first question that is about one image, as training did."""
+    """The command that a finished run suggests. It asks the first question that is about one image, as training did.
+
+    Where no example has an image, it asks the first question.
+    """
     openings = (example.up_to(answer_places(example.messages)[0]) for example in examples)
-    if (example := next((each for each in openings if len(each.images) == 1), None)) is None:
-        return shlex.join(["samestep", "caption", str(folder), "IMAGE"])
+    question = ""
+    for example in openings:
+        if len(example.images) == 1:
+            break
+        question = question or ("" if example.images else example.prompt)
+    else:
+        asked = ["--prompt", question if len(question) <= _LONGEST_SHOWN else "QUESTION"] if question else ["IMAGE"]
+        return shlex.join(["samestep", "caption", str(folder), *asked])
     is_file = example.image.size < 0 and example.image.data is None
     words = ["samestep", "caption", str(folder), example.image.path if is_file else "IMAGE"]
     prompt = (example.kind == BOXES and prompting.box_prompt) or example.prompt

@@ -9,7 +9,7 @@ from PIL.Image import Image
 
 from samestep.readers.image_text.detection.records import Box, boxes_of
 from samestep.readers.image_text.examples import Examples
-from samestep.readers.image_text.schema.rows import BOXES, Example
+from samestep.readers.image_text.schema.rows import BOXES, PAIR, RATED, Example
 from samestep.tasks.common.inspection import Cell, describe_texts, spread, text_cell
 from samestep.tasks.vlm.detection.boxes import parse_boxes, write_boxes
 from samestep.utils.fonts import draw_line, is_right_to_left, text_width
@@ -65,6 +65,8 @@ def inspected_fields(example: Example, width: int, height: int) -> dict[str, Any
     line: dict[str, Any] = {"image": example.image.name or None, "prefix": example.prompt, "suffix": example.text}
     if len(example.images) != 1:
         line["images"] = [image.name for image in example.images]
+    if example.kind in (PAIR, RATED):
+        line |= {"rejected": example.rejected_text} if example.kind == PAIR else {"label": not example.is_bad}
     if example.kind == BOXES:
         boxes = boxes_of(example)
         line["suffix"] = write_boxes([box for box in boxes if not box.mark], "loc")
@@ -89,6 +91,10 @@ def describe(examples: Examples) -> Iterator[str]:
 
 
 def cell(example: Example, image: Image) -> Cell:
+    if example.kind == PAIR:
+        example = example._replace(text=f"{example.text[:40]}\nrejected: {example.rejected_text}")
+    elif example.is_bad:
+        example = example._replace(text=f"bad: {example.text}")
     if example.kind != BOXES:
         return text_cell(example, draw_boxes(image, parse_boxes(example.text)))
     boxes = boxes_of(example)

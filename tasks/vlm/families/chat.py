@@ -14,13 +14,15 @@ from torch import Tensor, nn
 from transformers import LogitsProcessorList
 
 from samestep.engine.toolkit import internals
-from samestep.readers.image_text.schema.chats import Message, count_images, text_message
+from samestep.readers.image_text.schema.chats import Message, count_images, text_message, text_of
+from samestep.readers.image_text.schema.tools import CALLS, REASONING, TOOLS, with_strings
 from samestep.tasks.common.attention import PRETRAINED_DECODER, packs_in_one_call, sequence_bounds, without_mask
 from samestep.tasks.common.pretrained import model_digest
 from samestep.tasks.vlm.data.batches import Batch, Prompt, network_inputs, text_dropout, with_images
-from samestep.tasks.vlm.data.formats import Format, ImageInputs, UnfitChat, blank_image
+from samestep.tasks.vlm.data.formats import Format, ImageInputs, UnfitChat, blank_image, is_plain, unwritten
 from samestep.tasks.vlm.families.masks import attends_in_full, can_pack, decoder_masks, kept_apart
 from samestep.tasks.vlm.families.processors import load_processor, with_default_system, without_default_system
+from samestep.tasks.vlm.families.templates import PROBE, extras_of, probe_for, with_fixed_date
 from samestep.tasks.vlm.model import VisionLanguageModel
 from samestep.utils.errors import UserError
 
@@ -33,20 +35,22 @@ class ChatFormat(Format):
     default_prompt = "Describe this image in one sentence."
 
     def __init__(self, processor: Any) -> None:
-        self.processor, self.tokenizer = processor, processor.tokenizer
+        self.processor, self.tokenizer = processor, getattr(processor, "tokenizer", processor)
         self.image_token = str(getattr(processor, "image_token", "<image>"))
         self.saved_system = ""
         self.feature_id: int | None = None  # the token that an image's features replace
         self._probed: dict[tuple[int, int], int] = {}
+        self._writes = {REASONING: True}
+        self._dated: str | None = None  # in place of the processor's template, which is the one that is saved
         if isinstance(processor.chat_template, str):  # so that a chat can also be written without that system prompt
             processor.chat_template, self.saved_system = without_default_system(processor.chat_template)
         # What the template writes around an answer is found by giving it one.
-        probe = text_message("user", "?", images=1)
+        probe = text_message("user", "?", images=int(self.takes_images))
         asked = self._render([probe])
         before, _, after = self._render([probe, text_message("assistant", "ANSWER")], asks=False).partition("ANSWER")
         self.lead = before.removeprefix(asked) if before.startswith(asked) else ""
-        special = {token for token, added in self.tokenizer.added_tokens_decoder.items() if added.special}
-        self.stop = next((token for token in self._ids([after])[0] if token in special), self.tokenizer.eos_token_id)
+        self._special = {token for token, added in self.tokenizer.added_tokens_decoder.items() if added.special}
+        self.stop = next(filter(self._special.__contains__, self._ids([after])[0]), self.tokenizer.eos_token_id)
         # Templates that do not write BOS leave it to the tokenizer.
         self.add_bos = not (self.tokenizer.bos_token and asked.startswith(self.tokenizer.bos_token))
         try:
@@ -81,6 +85,39 @@ class ChatFormat(Format):
         grids = [each.grid for each in images]
         return Prompt(ids, [each.inputs for each in images], per_token, image_places=places, image_grids=grids)
 
+    def answer_after(self, before: Sequence[Message], answer: Message) -> list[int]:
+        """Calls and reasoning are what the template adds to the prompt for them, up to the token that ends a turn."""
+        if is_plain(answer):
+            return super().answer_after(before, answer)
+        asked, full = self._render(before), self._render([*before, answer], asks=False)
+        written = full[len(asked) :] if full.startswith(asked) else ""
+        if CALLS not in answer and REASONING not in answer and "</think>" not in written:
+            # The template has dropped the reasoning from the text, as it does in earlier turns.
+            text = text_of(answer["content"]).strip()
+            text = text.removeprefix("<think>").lstrip() if asked.rstrip().endswith("<think>") else text
+            return [*self._ids([self._typed.marked(text)])[0], self.stop]
+        if not written:
+            raise UnfitChat("the model's chat template writes its prompt differently once it is answered")
+        if self._typed.marked(answer.get(REASONING, "")) not in written:
+            raise unwritten(REASONING)
+        (ids,) = self._ids([written.rstrip()])
+        if self.stop in ids:
+            return ids[: ids.index(self.stop) + 1]
+        return ids if ids[-1] in self._special else [*ids, self.stop]  # a call may end in a token of its own
+
+    def writes(self, extra: str) -> bool:
+        """Templates keep reasoning in some turns only, so `answer_after` looks for it in those that are learned."""
+        if extra not in self._writes:
+            try:
+                self._writes[extra] = PROBE in self._apply_template(probe_for(extra), asks=False)
+            except UnfitChat:
+                self._writes[extra] = False
+        return self._writes[extra]
+
+    def fix_date(self) -> None:
+        if isinstance(self.processor.chat_template, str):
+            self._dated = with_fixed_date(self.processor.chat_template)
+
     def tokens_of(self, width: int, height: int) -> int:
         """Of a family that has no formula here, the processor is given a blank image of about that size."""
         if self.image_tokens:
@@ -91,14 +128,25 @@ class ChatFormat(Format):
         return self._probed[size]
 
     def _render(self, messages: Sequence[Message], asks: bool = True) -> str:
-        turns = [{"role": message["role"], "content": self._parts(message)} for message in messages]
-        try:
-            text = str(self.processor.apply_chat_template(turns, add_generation_prompt=asks))
-        except TemplateError as error:
-            raise UnfitChat(f"the model's chat template refuses it: {str(error)[:200]}") from None
+        self.check(messages)
+        text = self._apply_template(messages, asks)
         if (places := text.count(self.image_token)) != (images := count_images(messages)):
             raise UnfitChat(f"the model's chat template shows {places} of its {images} images")
         return text
+
+    def _apply_template(self, messages: Sequence[Message], asks: bool) -> str:
+        marked = self._typed.marked
+        turns = [{"role": each["role"], "content": self._content(each), **extras_of(each, marked)} for each in messages]
+        tools = next((with_strings(each[TOOLS], marked) for each in messages if TOOLS in each), None)
+        settings = {"tools": tools, "add_generation_prompt": asks, "tokenize": False, "chat_template": self._dated}
+        try:
+            return str(self.processor.apply_chat_template(turns, **settings))
+        except (TemplateError, TypeError) as error:  # a template may add an object to a text
+            raise UnfitChat(f"the model's chat template refuses it: {str(error)[:200]}") from None
+
+    def _content(self, message: Message) -> str | list[Message]:
+        """Templates ask whether an answer with calls has any content."""
+        return "" if CALLS in message and not message["content"] else self._parts(message)
 
 
 class ChatModel(VisionLanguageModel):
@@ -115,7 +163,7 @@ class ChatModel(VisionLanguageModel):
         stops = network.generation_config.eos_token_id
         if self.format.stop not in (stops if isinstance(stops, list) else [stops]):
             network.generation_config.eos_token_id = self.format.stop
-        if self.merges_images:
+        if self.merges_images and self.format.takes_images:
             self.format.feature_id = network.config.image_token_id
         config = self.decoder.config
         if self.shares_rows and attends_in_full(config) and internals.attention_of(config) == "sdpa":
@@ -160,9 +208,9 @@ class ChatModel(VisionLanguageModel):
             if needs_no_mask:
                 return without_mask(device)
             return {"attention_mask": decoder_masks(config, embeddings, None)} if self.shares_rows else {}
-        if needs_no_mask and packs_in_one_call(device):
+        if needs_no_mask and packs_in_one_call(device) and "branches" not in batch:
             return {"position_ids": batch["positions"], **sequence_bounds(batch["segments"], device)}
-        masks = kept_apart(decoder_masks(config, embeddings, None), batch["owners"])
+        masks = kept_apart(decoder_masks(config, embeddings, None), batch)
         return {"attention_mask": masks, "position_ids": batch["positions"]}
 
     def image_features(self, batch: Batch) -> Tensor:
@@ -173,7 +221,9 @@ class ChatModel(VisionLanguageModel):
         """With a template that gives the system prompt by default, so that transformers alone asks as training did."""
         template = self.processor.chat_template
         if isinstance(template, str):
-            self.processor.chat_template = with_default_system(template, self.prompting.system)
+            self.processor.chat_template = with_default_system(
+                template, self.prompting.system, self.format.takes_images
+            )
         try:
             self.processor.save_pretrained(folder)
         finally:

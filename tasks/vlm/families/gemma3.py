@@ -25,7 +25,7 @@ class Gemma3(Llava):
         masks = decoder_masks(self.decoder.config, embeddings, None, blocks)
         if "owners" not in batch:
             return {"attention_mask": masks}
-        return {"attention_mask": kept_apart(masks, batch["owners"]), "position_ids": batch["positions"]}
+        return {"attention_mask": kept_apart(masks, batch), "position_ids": batch["positions"]}
 
     def encoder_output(self, batch: Batch) -> Any:
         return BaseModelOutputWithPooling(pooler_output=batch["features"])

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from transformers.masking_utils import create_causal_mask, create_sliding_window_causal_mask
 
+from samestep.tasks.vlm.data.batches import Batch
+
 # Language models in which tokens meet only through masked attention, and positions come only from `position_ids`.
 # Any family may hold one of these. One with a decoder of its own overrides `shares_rows`.
 _PACKABLE = (
@@ -38,9 +40,28 @@ def decoder_masks(
     return {"full_attention": full, "sliding_attention": create_sliding_window_causal_mask(config, inputs, **arguments)}
 
 
-def kept_apart(masks: Any, owners: Tensor) -> Any:
-    """The same masks, where a token sees only its own sequence. transformers' way costs a host synchronisation."""
+def kept_apart(masks: Any, batch: Batch) -> Any:
+    """The same masks, where a token sees only its own sequence, and of two answers only its own.
+
+    transformers' way costs a host synchronisation.
+    """
     if isinstance(masks, dict):
-        return {kind: kept_apart(mask, owners) for kind, mask in masks.items()}
+        return {kind: kept_apart(mask, batch) for kind, mask in masks.items()}
+    owners = batch["owners"]
     same = owners[:, None, :, None] == owners[:, None, None, :]
+    if "branches" in batch:
+        of_query, of_key = batch["branches"][:, None, :, None], batch["branches"][:, None, None, :]
+        same &= (of_key == 0) | (of_key == of_query)
+        masks = _as_if_first(masks, batch)
     return masks & same if masks.dtype == torch.bool else torch.where(same, masks, torch.finfo(masks.dtype).min)
+
+
+def _as_if_first(mask: Tensor, batch: Batch) -> Tensor:
+    """A sliding window counts places in the row. The rival answer gets the mask that it would have after the prompt."""
+    is_rival, positions = batch["branches"] == 2, batch["positions"]
+    rows, tokens = positions.shape
+    columns = torch.arange(tokens, device=positions.device)
+    starts = torch.where(is_rival, 0, columns - positions).cummax(1).values  # of each token's sequence
+    places = torch.where(is_rival, starts + positions, columns)
+    mask = mask.expand(rows, 1, tokens, tokens)
+    return mask.gather(2, places[:, None, :, None].expand_as(mask)).gather(3, places[:, None, None, :].expand_as(mask))

@@ -50,6 +50,7 @@ class PrefixFormat(Format):
         return ImageInputs({"pixels": torch.from_numpy(self.preprocessing(image).copy())[None]})
 
     def ask(self, messages: Sequence[Message], images: Sequence[ImageInputs], causal_turns: bool = False) -> Prompt:
+        self.check(messages)
         prompt, text = Prompt([], [each.inputs for each in images]), ""
 
         def end_text() -> None:
@@ -122,7 +123,7 @@ class PrefixModel(VisionLanguageModel):
         inputs, present, blocks = self._with_images(batch, embeddings), batch["attention_mask"], _blocks(batch)
         if "owners" in batch:
             positions = batch["positions"]
-            masks = kept_apart(decoder_masks(self.decoder.config, inputs, None, blocks), batch["owners"])
+            masks = kept_apart(decoder_masks(self.decoder.config, inputs, None, blocks), batch)
         else:
             positions = (present.cumsum(1) - 1).clamp(min=0)
             masks = decoder_masks(self.decoder.config, inputs, present, blocks, cache)

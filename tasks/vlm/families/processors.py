@@ -16,10 +16,13 @@ _VIDEO = "video_processor"
 _START = (
     "{#- The system prompt of this model's training, for a chat that has none. -#}"
     "{%- if messages[0]['role'] != 'system' -%}"
-    "{%- set messages = [{'role': 'system', 'content': [{'type': 'text', 'text': "
+    "{%- set messages = [{'role': 'system', 'content': "
 )
-_END = "}]}] + messages | list -%}{%- endif -%}{{- '' }}"
-_DEFAULT = re.compile(rf'{re.escape(_START)}("(?:[^"\\]|\\.)*"){re.escape(_END)}')
+_PART_START, _PART_END = "[{'type': 'text', 'text': ", "}]"
+_END = "}] + messages | list -%}{%- endif -%}{{- '' }}"
+_DEFAULT = re.compile(
+    rf'{re.escape(_START)}(?:{re.escape(_PART_START)})?("(?:[^"\\]|\\.)*")(?:{re.escape(_PART_END)})?{re.escape(_END)}'
+)
 
 
 def load_processor(name: str | Path, config: Any) -> Any:
@@ -51,8 +54,11 @@ def _empty_without_videos(kind: Any) -> Any:
     return object.__new__(without_videos(kind))
 
 
-def with_default_system(template: str, system: str) -> str:
-    return f"{_START}{json.dumps(system, ensure_ascii=False)}{_END}{template}" if system else template
+def with_default_system(template: str, system: str, as_part: bool) -> str:
+    """A language model's template takes a text as a message's content, and a vision-language model's a list."""
+    text = json.dumps(system, ensure_ascii=False)
+    content = f"{_PART_START}{text}{_PART_END}" if as_part else text
+    return f"{_START}{content}{_END}{template}" if system else template
 
 
 def without_default_system(template: str) -> tuple[str, str]:

@@ -19,7 +19,7 @@ from samestep.readers.tables.writing import write_table
 from samestep.tasks.common.inference import batches
 from samestep.tasks.common.pretrained import model_digest
 from samestep.tasks.vlm.data.batches import Prompt
-from samestep.tasks.vlm.data.formats import UnfitChat
+from samestep.tasks.vlm.data.formats import UnfitChat, describe_processor
 from samestep.tasks.vlm.detection.boxes import find_boxes, resizing
 from samestep.tasks.vlm.detection.display import as_json
 from samestep.tasks.vlm.detection.examples import BoxWriter
@@ -80,12 +80,11 @@ class Answering:
 
     def _settings(self) -> dict[str, Any]:
         """All that decides an answer, besides its row."""
-        processor = self.model.processor
-        processing = processor and f"{processor.to_json_string()} {processor.chat_template}"
+        processing = describe_processor(self.model.processor)
         flags = asdict(self.model.prompting) | asdict(self.model.sampling or Sampling(0.0))
         return {
             "the model": model_digest(cast(nn.Module, self.model)),
-            "the image size or the chat template": xxhash.xxh3_128_hexdigest(f"{processing}".encode()),
+            "the image size or the chat template": xxhash.xxh3_128_hexdigest(processing.encode()),
             **{f"--{name}": value for name, value in flags.items()},
         }
 

@@ -62,21 +62,38 @@ def log_probabilities(hidden: Tensor, targets: Tensor, head: Head) -> Tensor:
 
 def summed_cross_entropy(hidden: Tensor, targets: Tensor, head: Head) -> Tensor:
     """The same in slices, with a hand-written gradient."""
-    device = hidden.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.weight.dtype
-    is_large = len(hidden) * len(head.weight) > KEPT_LOGITS
-    if is_large and _suits_torch(hidden, head, dtype):
+    if _is_large(hidden, head) and _suits_torch(hidden, head, _product_type(hidden, head)):
         return _torch_cross_entropy(hidden, targets, head)
+    return _sliced(hidden, targets, head).sum()
+
+
+def sliced_log_probabilities(hidden: Tensor, targets: Tensor, head: Head) -> Tensor:
+    """As `log_probabilities`, but few logits exist at a time even where their gradient is needed."""
+    return -_sliced(hidden, targets, head)[: len(targets), 0]
+
+
+def _is_large(hidden: Tensor, head: Head) -> bool:
+    return len(hidden) * len(head.weight) > KEPT_LOGITS
+
+
+def _product_type(hidden: Tensor, head: Head) -> torch.dtype:
+    device = hidden.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.weight.dtype
+
+
+def _sliced(hidden: Tensor, targets: Tensor, head: Head) -> Tensor:
+    """Each token's loss, [tokens, 1], which rows of zeros may follow."""
+    device, dtype = hidden.device.type, _product_type(hidden, head)
+    keep = torch.is_grad_enabled() and not _is_large(hidden, head)
     if device == "cpu" and dtype == torch.bfloat16:
         # oneDNN builds a kernel for each new shape. The added rows have the target -1, and count for nothing.
         extra = -len(hidden) % (16 if len(hidden) < 256 else 64)
         hidden, targets = pad(hidden, (0, 0, 0, extra)), pad(targets, (0, extra), value=-1)
-    keep = torch.is_grad_enabled() and not is_large
     with torch.autocast(device, enabled=False):
-        total: Tensor = _CrossEntropy.apply(  # type: ignore[no-untyped-call]
+        losses: Tensor = _CrossEntropy.apply(  # type: ignore[no-untyped-call]
             hidden.to(dtype), head.weight, head.bias, targets, head.scale, head.cap, keep
         )
-    return total
+    return losses
 
 
 def _suits_torch(hidden: Tensor, head: Head, dtype: torch.dtype) -> bool:
@@ -129,7 +146,7 @@ class _CrossEntropy(torch.autograd.Function):
         log_sum = torch.stack(log_sums).logsumexp(0)
         ctx.save_for_backward(hidden, weight, bias, targets, log_sum, *kept)
         ctx.scale, ctx.cap = scale, cap
-        return ((log_sum - torch.stack(chosen).sum(0)) * (targets[:, None] >= 0)).sum()
+        return (log_sum - torch.stack(chosen).sum(0)) * (targets[:, None] >= 0)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:

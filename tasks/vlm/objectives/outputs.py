@@ -8,7 +8,7 @@ from torch import Tensor
 
 from samestep.tasks.common.objective import Objective
 from samestep.tasks.vlm.data.batches import Batch
-from samestep.tasks.vlm.objectives.cross_entropy import Head, log_probabilities
+from samestep.tasks.vlm.objectives.cross_entropy import Head, log_probabilities, sliced_log_probabilities
 
 
 @dataclass(frozen=True)
@@ -22,9 +22,9 @@ class AnswerOutputs:
         None  # [answer tokens]: where the head only says "a location", the log-probability of which
     )
 
-    def log_probabilities(self) -> Tensor:
+    def log_probabilities(self, sliced: bool = False) -> Tensor:
         """Of each of the batch's `answer_ids`."""
-        of_targets = log_probabilities(self.hidden, self.targets, self.head)
+        of_targets = (sliced_log_probabilities if sliced else log_probabilities)(self.hidden, self.targets, self.head)
         return of_targets if self.pointed is None else of_targets + self.pointed
 
 

@@ -1,0 +1,1 @@
+"""Preference tuning: its data, the starting model's stored scores, and its evaluation. `objectives/` has the losses."""
