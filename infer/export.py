@@ -91,7 +91,8 @@ def main(args: Options) -> None:
             is_plain = to_onnx.has_plain_inputs(model)
             encode = to_onnx.plain_encoder(folder) if is_plain else check.encoder_of(load(folder).eval())
         cosine = expected.least_cosine(encode, args.format, is_rounded=bool(data))
-    say(f"Wrote {args.out}. On test images and texts, its least cosine with the model's vectors is {cosine:.6f}.")
+    found = f" On test images and texts, its least cosine with the model's vectors is {cosine:.6f}."
+    say(f"Wrote {args.out}.{'' if data else found}")
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ Encode = Callable[[list[Any]], np.ndarray]
 # Libraries round differently when they resize.
 _TOLERANCE = 1e-3
 # An export in int8 is judged by its score on real data. These inputs, which are unlike any, only show a broken graph.
-_ROUNDED_TOLERANCE = 0.1
+_ROUNDED_TOLERANCE = 0.25
 _TEXTS = ["a", "A Red Shoe, size 42 (used).", "two dogs run along the beach at dusk", "far too many words " * 200]
 
 

@@ -148,7 +148,7 @@ def test_a_layers_measured_error_is_what_rounding_it_alone_does_and_the_worst_st
     def embed(some, network=network):
         return functional.normalize(network(torch.stack(some)))
 
-    measured, exact = measure_layers(embed, inputs, in_integers=False), embed(inputs)
+    measured, exact = measure_layers(embed, inputs, in_integers=False, most=400), embed(inputs)
     for name, found in enumerate(measured):
         changed = partial(torch.func.functional_call, network, {f"{name}.weight": found.rounded.weight()})
         expected = (embed(inputs, changed) - exact).square().sum(1).mean() / exact.var(0).sum()
@@ -158,7 +158,7 @@ def test_a_layers_measured_error_is_what_rounding_it_alone_does_and_the_worst_st
 
 def test_neighbours_agree_unless_the_nearest_has_fallen_behind():
     angles = torch.tensor([0.0, 0.1, 0.3, 0.6, 1.0, 1.5, 2.1, 2.8])
-    moved = torch.cat([torch.tensor([3.6]), angles[1:]])  # the first two were each other's nearest
+    moved = torch.cat([torch.tensor([3.2]), angles[1:]])  # the first two were each other's nearest
     vectors = [torch.stack([each.cos(), each.sin()], 1) for each in (angles, moved)]
     assert nearest_kept(vectors[0], vectors[0]) == 1
     assert nearest_kept(*vectors) == 6 / 8

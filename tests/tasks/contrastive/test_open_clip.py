@@ -224,6 +224,7 @@ def test_its_towers_are_saved_under_other_heads_too(kind, home, tmp_path):
 
 @pytest.mark.parametrize("kind", ["vit", "biomed", "siglip"])
 def test_an_onnx_export_has_the_same_preprocessing_and_tokenizer(kind, home, tmp_path):
+    pytest.importorskip("onnxscript")
     folder, export = write_model(kind, home), ["--format", "onnx", "--out", str(tmp_path / "onnx")]
     if kind == "vit":
         export += ["--quantize", "int8", "--check_data", str(home / "pictures"), "--max_loss", "100"]

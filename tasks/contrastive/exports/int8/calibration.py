@@ -39,18 +39,23 @@ def weight_key(weight: np.ndarray) -> str:
     return f"{weight.shape} {xxhash.xxh3_128_hexdigest(np.ascontiguousarray(weight).data)}"
 
 
-def measure_layers(embed: Callable[[list[Any]], Tensor], inputs: Sequence[Any], in_integers: bool) -> list[Layer]:
-    """`embed` runs a tower on some of the `inputs`. With `in_integers`, linear layers round their inputs too."""
+def measure_layers(
+    embed: Callable[[list[Any]], Tensor], inputs: Sequence[Any], in_integers: bool, most: int = 16
+) -> list[Layer]:
+    """`embed` runs a tower on some of the `inputs`. With `in_integers`, linear layers round their inputs too.
+
+    All inputs give the channels' ranges, and `most` of them the errors, which take three times as long.
+    """
     with torch.no_grad(), _Ranges() as ranges:
         variance = float(torch.cat([embed(batch) for batch in batches(inputs, _BATCH)]).var(0).sum())
     rounded = {weight: ranges.round(weight, in_integers) for weight in ranges.weights}
     squares, random = torch.zeros(len(rounded)), torch.Generator().manual_seed(0)
-    for batch in batches(inputs, _BATCH):
+    for batch in batches(inputs[:most], _BATCH):
         with torch.enable_grad(), _Errors(rounded, len(batch)) as errors:
             vectors = embed(batch)
         (effects,) = torch.autograd.grad(vectors, errors.factors, torch.randn(vectors.shape, generator=random))
         squares += effects.square().sum(1)
-    shares = (squares / len(inputs) / max(variance, 1e-12)).tolist()
+    shares = (squares / len(inputs[:most]) / max(variance, 1e-12)).tolist()
     return [
         Layer(weight_key(each.detach().numpy()), rounded[each], share)
         for each, share in zip(rounded, shares, strict=True)

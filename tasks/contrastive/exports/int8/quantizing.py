@@ -28,7 +28,7 @@ from samestep.utils.errors import UserError
 from samestep.utils.terminal import say
 
 # What rounding may add to a tower's embeddings, as a share of their variance. The second is for a second attempt.
-_ALLOWED_ERRORS = (0.01, 0.0025)
+_ALLOWED_ERRORS = (0.005, 0.001)
 _NEIGHBOURS = "neighbour_agreement"
 _SHOWN = ("top1", "text_to_image_r1", "image_to_text_r1", "mean_recall", _NEIGHBOURS)
 
