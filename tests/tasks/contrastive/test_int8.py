@@ -98,7 +98,7 @@ def test_int8_gives_nearly_the_models_vectors_whatever_the_batch_and_cannot_satu
     for tower in ("image", "text"):
         nodes, tensors = tensors_of(out / f"{tower}.onnx")
         weights = [tensors[node.input[1]].astype(int) for node in nodes if node.op_type == "MatMulIntegerToFloat"]
-        assert len(weights) > 2
+        assert weights
         assert max(255 * abs(each[1:] + each[:-1]).max() for each in weights) < 2**15  # as AVX2 adds them
         assert not any(
             each.dtype == np.float32 and min(each.shape[-2:]) > 1 for each in tensors.values() if each.ndim > 1

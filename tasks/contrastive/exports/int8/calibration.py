@@ -34,6 +34,11 @@ class Layer:
     def size(self) -> int:
         return self.rounded.integers.numel()
 
+    @property
+    def is_product(self) -> bool:
+        """Whether it computes in integers too."""
+        return self.rounded.smoothing is not None
+
 
 def weight_key(weight: np.ndarray) -> str:
     return f"{weight.shape} {xxhash.xxh3_128_hexdigest(np.ascontiguousarray(weight).data)}"
@@ -64,11 +69,13 @@ def measure_layers(
 
 def choose_layers(layers: Sequence[Layer], allowed: float) -> list[Layer]:
     """Those to round, so that their errors sum to `allowed`. The ones that do most harm for their size are left out."""
-    error, room = sum(each.error for each in layers), _MOST_IN_FLOAT * sum(each.size for each in layers)
-    chosen = []
+    error, chosen, room = sum(each.error for each in layers), [], {True: 0.0, False: 0.0}
+    for layer in layers:  # or a large table would leave room for all the products
+        room[layer.is_product] += _MOST_IN_FLOAT * layer.size
     for layer in sorted(layers, key=lambda each: -each.error / each.size):
-        if error > allowed and layer.size <= room:
-            error, room = error - layer.error, room - layer.size
+        if error > allowed and layer.size <= room[layer.is_product]:
+            error -= layer.error
+            room[layer.is_product] -= layer.size
         else:
             chosen.append(layer)
     return chosen
