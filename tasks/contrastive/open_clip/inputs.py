@@ -4,7 +4,7 @@ import json
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -73,8 +73,9 @@ class _ByteTokenizer:
     def __init__(self, own: Any) -> None:
         self.own, self.pad_token_id = own, own.pad_token_id
 
-    def __call__(self, texts: Sequence[str], **_: Any) -> dict[str, list[list[int]]]:
-        return {"input_ids": [self.own.encode(text, add_special_tokens=True) for text in texts]}
+    def __call__(self, texts: str | Sequence[str], **_: Any) -> dict[str, Any]:
+        encode = partial(self.own.encode, add_special_tokens=True)
+        return {"input_ids": encode(texts) if isinstance(texts, str) else list(map(encode, texts))}
 
     def get_vocab(self) -> dict[str, int]:
         return getattr(self.own, "encoder", {})

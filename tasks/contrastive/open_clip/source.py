@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import snapshot_download
+
 from samestep.tasks.common.pretrained import name_and_revision, quiet_transformers
 from samestep.utils.errors import UserError, require
 from samestep.utils.files import read_json
@@ -64,7 +66,8 @@ def find_source(name: str | Path, arch: str | None = None) -> Source:
     """`arch` is for weights that come without a configuration."""
     name = str(name)
     if name.startswith(_HUB):
-        return Source(_read_config(_from_hub(name, CONFIG)), _from_hub(name))
+        config, folder = _architecture(name)
+        return Source(config, _from_hub(name), folder)
     path = Path(name.removeprefix(_LOCAL)).expanduser()
     if not path.exists():
         if not arch or len(path.parts) > 1 or path.suffix in _CHECKPOINT_SUFFIXES:
@@ -87,7 +90,8 @@ def read_folder(folder: Path) -> Config:
 
 def _architecture(arch: str) -> tuple[Config, Path | None]:
     if arch.startswith(_HUB):
-        return _read_config(_from_hub(arch, CONFIG)), None
+        config = _read_config(_from_hub(arch, CONFIG))
+        return config, _own_tokenizer(arch, config)
     path = Path(arch.removeprefix(_LOCAL)).expanduser()
     if (path / CONFIG).exists():
         return read_folder(path), path
@@ -121,6 +125,15 @@ def _from_hub(name: str, file: str | None = None) -> Path:
     (repository, revision), open_clip = name_and_revision(name.removeprefix(_HUB)), library()
     with _downloading(name):
         return Path(open_clip.pretrained.download_pretrained_from_hf(repository, file, revision))
+
+
+def _own_tokenizer(name: str, config: Config) -> Path | None:
+    """A repository that names itself for its tokenizer has it at the same revision as its weights."""
+    repository, revision = name_and_revision(name.removeprefix(_HUB))
+    if (config["model_cfg"].get("text_cfg") or {}).get("hf_tokenizer_name") != repository:
+        return None
+    with _downloading(name):
+        return Path(snapshot_download(repository, revision=revision, allow_patterns=["*.json", "*.txt", "*.model"]))
 
 
 @contextmanager

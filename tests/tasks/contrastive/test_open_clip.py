@@ -68,7 +68,8 @@ def changed(run, start):
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_embeddings_are_open_clips_own(kind, home):
     folder = write_model(kind, home)
-    assert_as_in_open_clip(samestep.load(folder), folder)
+    assert_as_in_open_clip(model := samestep.load(folder), folder)
+    assert len(model.tokenizer("a red")["input_ids"]) == 4  # as the server counts: two words, between two marks
 
 
 @pytest.mark.parametrize("kind", KINDS)
