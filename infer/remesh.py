@@ -13,6 +13,7 @@ from samestep.tasks.mesh.options import FEWEST_POINTS, TEMPERATURE
 from samestep.utils.errors import BadExample, UserError
 from samestep.utils.options import DeviceOptions, option
 from samestep.utils.outputs import check_replaceable, replacing_output
+from samestep.utils.outputs.commands import distinct_stems
 from samestep.utils.script import run_script
 from samestep.utils.terminal import say
 
@@ -106,17 +107,11 @@ def main(args: Options) -> None:
 
 
 def _stems(paths: Sequence[Path]) -> list[str]:
-    """The first file with a stem keeps it, and later ones get a number. Case does not count, as on macOS."""
-    own, given = {path.stem.casefold() for path in paths}, dict[str, str]()
-    for path in paths:
-        stem, number = path.stem, 1
-        while stem.casefold() in given or (number > 1 and stem.casefold() in own):
-            number += 1
-            stem = f"{path.stem}-{number}"
-        if number > 1:
+    stems = distinct_stems(paths, lambda path, attempt: f"{path.stem}-{attempt + 1}")
+    for path, stem in zip(paths, stems, strict=True):
+        if stem != path.stem:
             say(f"note: {path} is written as {stem}.obj, because an earlier file has its name.", file=sys.stderr)
-        given[stem.casefold()] = stem
-    return list(given.values())
+    return stems
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -49,6 +49,21 @@ def replacing_output(flag: str, command: str, path: Path) -> Iterator[Path]:
 def write_output(flag: str, command: str, path: Path, text: str) -> None:
     with replacing_output(flag, command, path) as temporary:
         temporary.write_bytes(text.encode(errors="backslashreplace"))
+
+
+def distinct_stems(paths: Sequence[Path], other_name: Callable[[Path, int], str]) -> list[str]:
+    """For the outputs of these inputs. The first with a stem keeps it. Case does not count, as on macOS.
+
+    A later one gets the first `other_name` that is free, for an attempt that counts from 1.
+    """
+    own, given = {path.stem.casefold() for path in paths}, dict[str, str]()
+    for path in paths:
+        stem, attempt = path.stem, 0
+        while stem.casefold() in given or (attempt and stem.casefold() in own):
+            attempt += 1
+            stem = other_name(path, attempt)
+        given[stem.casefold()] = stem
+    return list(given.values())
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-AMONG = 3
+AMONG = 5  # with which noise in SigLIP's vectors costs about as many points of this as of the recall at 1
 _SCORES_AT_ONCE = 1 << 24
 
 

@@ -18,6 +18,7 @@ from samestep.tasks.exif.metrics import PhotoScores, score_photo, summarise
 from samestep.utils.csv_output import csv_text
 from samestep.utils.errors import BadExample, UserError
 from samestep.utils.outputs import check_replaceable, replacing_output, write_output
+from samestep.utils.outputs.commands import distinct_stems
 from samestep.utils.terminal import say
 
 _COLUMNS = ("photo", "stem", *(each.name for each in fields(PhotoScores)), "cannot_judge")
@@ -154,12 +155,8 @@ def _provenance(photo: Path, score: float, finder: Finder, calibration: Calibrat
 
 def _stems(cases: list[Case]) -> list[str]:
     """The first photo with a stem keeps it. Later ones take their folder's name too, and then a number."""
-    own = {case.photo.stem.casefold() for case in cases}
-    given: dict[str, str] = {}
-    for case in cases:
-        stem, attempt = case.photo.stem, 0
-        while stem.casefold() in given or (attempt and stem.casefold() in own):
-            attempt += 1
-            stem = f"{case.photo.absolute().parent.name}_{case.photo.stem}{f'_{attempt}' if attempt > 1 else ''}"
-        given[stem.casefold()] = stem
-    return list(given.values())
+
+    def with_folder(photo: Path, attempt: int) -> str:
+        return f"{photo.absolute().parent.name}_{photo.stem}{f'_{attempt}' if attempt > 1 else ''}"
+
+    return distinct_stems([case.photo for case in cases], with_folder)

@@ -161,7 +161,7 @@ def test_neighbours_agree_unless_the_nearest_has_fallen_behind():
     moved = torch.cat([torch.tensor([3.2]), angles[1:]])  # the first two were each other's nearest
     vectors = [torch.stack([each.cos(), each.sin()], 1) for each in (angles, moved)]
     assert nearest_kept(vectors[0], vectors[0]) == 1
-    assert nearest_kept(*vectors) == 6 / 8
+    assert nearest_kept(*vectors, among=3) == 6 / 8
 
 
 @pytest.mark.slow

@@ -30,7 +30,6 @@ from samestep.utils.terminal import say
 # What rounding may add to a tower's embeddings, as a share of their variance. The second is for a second attempt.
 _ALLOWED_ERRORS = (0.005, 0.001)
 _NEIGHBOURS = "neighbour_agreement"
-_AMONG = 5  # with which noise in SigLIP's vectors costs about as many points of that as of the recall at 1
 _SHOWN = ("top1", "text_to_image_r1", "image_to_text_r1", "mean_recall", _NEIGHBOURS)
 
 
@@ -102,7 +101,7 @@ class Quantizing:
             card = score_model(name, model, pairs.examples, model.classes.among(pairs.classes), pairs.groups_match)
         else:
             card = measure_costs(name, model, *((inputs, []) if self.data.images else ([], inputs)))
-        card.scores[_NEIGHBOURS] = nearest_kept(self._vectors(self.model), self._vectors(model), _AMONG)
+        card.scores[_NEIGHBOURS] = nearest_kept(self._vectors(self.model), self._vectors(model))
         return card
 
     def _vectors(self, model: ContrastiveModel) -> Tensor:
