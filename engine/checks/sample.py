@@ -60,13 +60,13 @@ class Sample:
             sample.examples = [
                 examples[at] for at in np.linspace(0, len(examples) - 1, sample.size).round().astype(int)
             ]
-            if sample._varies():
+            if sample.varies():
                 sample.keys_collate = True
-                sample.collate_is_random = sample._varies()
+                sample.collate_is_random = sample.varies()
                 sample.keys_collate = not sample.collate_is_random
         return sample
 
-    def _varies(self) -> bool:
+    def varies(self) -> bool:
         return len({_digest(self.collated(self.examples, attempt)) for attempt in range(_ATTEMPTS)}) > 1
 
     def cut(self, sizes: Sequence[int]) -> StepBatch:

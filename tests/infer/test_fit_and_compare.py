@@ -20,7 +20,7 @@ def test_fit_runs_as_the_command_does_however_often_and_leaves_the_process_as_it
     enter_copy("finetune", tmp_path, monkeypatch)
     options = {"config": Path("run/config.yaml"), "max_steps": 2, "betas": (0.8, 0.9), "tf32": False, "seed": None}
     own, generator = Accelerator(cpu=True), torch.get_rng_state()
-    samestep.fit("finetune", checkpoint_dir="half", mixed_precision="bf16", **options)
+    samestep.fit("finetune", checkpoint_dir="half", mixed_precision="bf16", refit_heads=False, **options)
     with pytest.raises(UserError, match="missing"):
         samestep.fit("finetune", checkpoint_dir="called", train_data=["missing"], **options)
     results = samestep.fit("finetune", checkpoint_dir="called", **options)

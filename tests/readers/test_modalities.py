@@ -41,6 +41,7 @@ def test_a_table_of_one_modality_is_refused_by_name(table, text, options, kind):
 @pytest.mark.parametrize(
     "text",
     [
+        "image,text\na.png,Sunset over the bay.jpg\n",
         "image,mask,label\na.png,b.png,yes\n",
         "image,image2,title\na.png,b.png,a red shoe\n",
         "id,title,description\na,a red shoe,it is made of leather\n",

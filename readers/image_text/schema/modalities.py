@@ -1,8 +1,11 @@
 """Tables that pair texts with texts, or images with images. Contrastive training refuses them by name."""
 
+import os
 import re
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 from samestep.readers.image_text.options import PromptSourceOptions, SourceOptions
@@ -33,7 +36,7 @@ def refuse_one_modality(file: str, rows: Iterable[Any], options: SourceOptions, 
             "an image with a text; sentence-transformers trains on text pairs. If a column names images, give it "
             "with --image_column."
         )
-    if len(images) > 1 and (not texts if chosen is None else _pairs_images(chosen, images, sample, options)):
+    if len(images) > 1 and (not texts if chosen is None else _pairs_images(file, chosen, images, sample, options)):
         raise UserError(
             f"{file} is an image-image table: it pairs {_listed(images)}, and has no captions. Contrastive training "
             "pairs an image with a text. Add a column of captions, or name one that describes the image with "
@@ -41,11 +44,11 @@ def refuse_one_modality(file: str, rows: Iterable[Any], options: SourceOptions, 
         )
 
 
-def _pairs_images(chosen: Columns, images: list[str], sample: list[Cells], options: SourceOptions) -> bool:
+def _pairs_images(file: str, chosen: Columns, images: list[str], sample: list[Cells], options: SourceOptions) -> bool:
     """Whether the text is the second image, or only says whether two images match. A mask is no second image."""
     text = chosen.texts[0]
     if text in images:
-        return not options.bare_labels
+        return not options.bare_labels and _mostly(partial(_is_whole_image, Path(file).parent), sample, text)
     stems = [_SIDE.sub("", plain_name(name)) for name in images]
     are_alike = len(set(stems)) < len(stems) or not _ROLES.isdisjoint(stems)
     is_verdict = all(plain_name(str(cells.get(text))) in _PAIR_VERDICTS for cells in sample)
@@ -74,6 +77,12 @@ def _is_image(cell: Any) -> bool:
     if isinstance(cell, str):
         return is_image_name(cell.strip()) or cell.startswith(("data:", "http://", "https://"))
     return (isinstance(cell, bytes) and starts_as_image(cell)) or (isinstance(cell, dict) and "bytes" in cell)
+
+
+def _is_whole_image(folder: Path, cell: Any) -> bool:
+    """A caption may end in a file's name, or begin with a URL."""
+    has_several_words = isinstance(cell, str) and len(cell.split()) > 1
+    return os.path.isfile(folder / cell.strip()) if has_several_words else _is_image(cell)  # noqa: PTH113
 
 
 def _mostly(test: Callable[[Any], bool], sample: list[Cells], name: str | None) -> bool:

@@ -138,7 +138,8 @@ def embed_and_count(folder, words):
     os.chdir(folder)
     os.environ["SAMESTEP_CACHE"] += os.environ["RANK"]
     run(*words)
-    print("rank made", sum(len(np.load(each)) for each in Path(os.environ["SAMESTEP_CACHE"]).rglob("vectors.npy")))
+    made = sum(len(np.load(each)) for each in Path(os.environ["SAMESTEP_CACHE"]).rglob("vectors.npy"))
+    Path(f"made-{os.environ['RANK']}").write_text(str(made))
 
 
 @pytest.mark.parametrize("task", ["contrastive", "pretrain"])
@@ -151,7 +152,7 @@ def test_two_processes_share_the_work_and_write_the_table_of_one(task, tmp_path,
     assert output.count("Wrote two.parquet") == 1
     assert pq.read_table("two.parquet").equals(pq.read_table("one.parquet"))
     if task == "contrastive":
-        shares = sorted(int(line.split()[-1]) for line in output.splitlines() if line.startswith("rank made"))
+        shares = sorted(int(path.read_text()) for path in Path().glob("made-*"))
         assert sum(shares) == len(list(Path("data/pictures").glob("*.png"))) and shares[1] - shares[0] <= 4
 
 
