@@ -23,10 +23,10 @@ import numpy as np
 from benchmarks.harness import peak_bytes
 from samestep.cli import main as run_command
 from samestep.tasks.contrastive.options import TEMPLATES
-from samestep.utils.csv_output import csv_text
 from samestep.utils.errors import UserError
 from samestep.utils.options import OptionGroup
 from samestep.utils.script import run_script
+from samestep.utils.text.csv_output import csv_text
 
 # A photo is of a class if three of its captions name that, and no two name another.
 _CLASSES = {

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from benchmarks import open_clip_script
 from benchmarks.pairs import PairOptions, read_pairs
-from samestep.utils.csv_output import csv_text
 from samestep.utils.script import run_script
+from samestep.utils.text.csv_output import csv_text
 
 # open_clip's student must have the teacher's image size and tokenizer.
 STUDENT = {

@@ -13,8 +13,8 @@ from pathlib import Path
 from benchmarks import RECIPES
 from benchmarks.pairs import read_pairs
 from samestep.tasks.common.glyphs import glyph_folder
-from samestep.utils.csv_output import csv_text
 from samestep.utils.script import run_script
+from samestep.utils.text.csv_output import csv_text
 
 
 @dataclass

@@ -9,7 +9,7 @@ from samestep.utils.errors import UserError
 from samestep.utils.options import OptionGroup
 from samestep.utils.outputs.ledger import LEDGER
 from samestep.utils.script import run_script
-from samestep.utils.terminal import say
+from samestep.utils.text.terminal import say
 
 # SAMESTEP_CACHE may name a folder that holds other files too.
 _OWN = (f"*/{'[0-9a-f]' * 32}*{CACHE_SUFFIX}", "inspect/sheet.png", f"inspect/{LEDGER}")

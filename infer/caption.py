@@ -18,7 +18,7 @@ from samestep.utils.files import replacing_file
 from samestep.utils.options import DeviceOptions, TextOptions, option
 from samestep.utils.outputs import explaining_writes
 from samestep.utils.script import run_script
-from samestep.utils.terminal import one_line, say
+from samestep.utils.text.terminal import one_line, say
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -142,7 +142,7 @@ def _answer_prompt(args: Options) -> None:
 def _table_output(table: Path, out: Path) -> Path:
     """By default beside the table, where its relative paths still hold."""
     from samestep.readers.tables.workbooks import is_workbook
-    from samestep.utils.compression import inner_suffix
+    from samestep.utils.text.compression import inner_suffix
 
     is_arrow = table.is_dir() or table.suffix.lower() == ".arrow"
     suffix = ".parquet" if is_arrow else ".csv" if is_workbook(table) else inner_suffix(table)

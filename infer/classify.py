@@ -8,7 +8,7 @@ from tyro.conf import Positional
 from samestep.utils.errors import UserError
 from samestep.utils.options import EmbeddingOptions
 from samestep.utils.script import run_script
-from samestep.utils.terminal import one_line, say
+from samestep.utils.text.terminal import one_line, say
 
 
 @dataclass

@@ -16,7 +16,7 @@ from samestep.utils.errors import UserError
 from samestep.utils.options import EmbeddingOptions, OptionGroup, option
 from samestep.utils.outputs import check_replaceable, replacing_output
 from samestep.utils.script import run_script
-from samestep.utils.terminal import aligned, say
+from samestep.utils.text.terminal import aligned, say
 
 if TYPE_CHECKING:
     from samestep.readers.image_text.examples import Examples

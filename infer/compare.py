@@ -17,9 +17,9 @@ from samestep.utils.outputs import check_replaceable, replacing_output
 from samestep.utils.redaction import redacted_options
 from samestep.utils.script import run_script
 from samestep.utils.sheets import literal
-from samestep.utils.terminal import aligned, say
+from samestep.utils.text.terminal import aligned, say
+from samestep.utils.text.yaml_files import load_yaml
 from samestep.utils.uncertainty import CHANCE, HIGH, LOW, Estimate, difference, jackknife_file
-from samestep.utils.yaml_files import load_yaml
 
 _MOST_PANELS, _PANELS_IN_A_ROW = 12, 3
 _DETAILS = ("cv/fold_", "cv/pooled/")  # of a cross-validation, whose means and deviations are shown

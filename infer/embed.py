@@ -14,7 +14,7 @@ from samestep.utils.errors import UserError
 from samestep.utils.options import EmbeddingOptions, OptionGroup, option, rules_of
 from samestep.utils.outputs import replacing_output
 from samestep.utils.script import run_script, starting_up
-from samestep.utils.terminal import say
+from samestep.utils.text.terminal import say
 
 if TYPE_CHECKING:
     import pyarrow as pa

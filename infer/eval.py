@@ -12,7 +12,7 @@ from samestep.readers.image_text.options import GroupOptions, HoldOutOptions
 from samestep.utils.errors import UserError
 from samestep.utils.options import EmbeddingOptions, OptionGroup
 from samestep.utils.script import run_script
-from samestep.utils.terminal import say
+from samestep.utils.text.terminal import say
 
 if TYPE_CHECKING:
     from samestep.tasks.contrastive.classes import Classes

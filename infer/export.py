@@ -12,7 +12,7 @@ from samestep.utils.files import replacing_folder
 from samestep.utils.options import ArchOptions, OptionGroup, option
 from samestep.utils.outputs import explaining_writes
 from samestep.utils.script import run_script
-from samestep.utils.terminal import say
+from samestep.utils.text.terminal import say
 
 
 @dataclass

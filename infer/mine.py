@@ -14,7 +14,7 @@ from samestep.utils.errors import UserError
 from samestep.utils.options import EmbeddingOptions, OptionGroup, option
 from samestep.utils.outputs import replacing_output
 from samestep.utils.script import run_script
-from samestep.utils.terminal import say
+from samestep.utils.text.terminal import say
 
 if TYPE_CHECKING:
     from samestep.readers.images.files import ImageRef

@@ -13,7 +13,7 @@ from samestep.utils.errors import UserError
 from samestep.utils.options import DeviceOptions, OptionGroup, option
 from samestep.utils.outputs import check_replaceable, replacing_output, write_output
 from samestep.utils.script import run_script
-from samestep.utils.terminal import say
+from samestep.utils.text.terminal import say
 
 
 @dataclass
@@ -53,8 +53,8 @@ def main(args: Options) -> None:
     from samestep.tasks.series.inference.timeline import MOST_DRAWN, timeline_image, whole_recordings
     from samestep.tasks.series.model import Classifier
     from samestep.tasks.series.saving import load
-    from samestep.utils.csv_output import csv_text
     from samestep.utils.saved import find_model
+    from samestep.utils.text.csv_output import csv_text
 
     folder = find_model(args.model)
     config = ModelConfig.read(folder)

@@ -15,7 +15,7 @@ from samestep.utils.options import DeviceOptions, option
 from samestep.utils.outputs import check_replaceable, replacing_output
 from samestep.utils.outputs.commands import distinct_stems
 from samestep.utils.script import run_script
-from samestep.utils.terminal import say
+from samestep.utils.text.terminal import say
 
 _SUFFIXES = (".obj", ".png")
 _MOST_FACES = 5000

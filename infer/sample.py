@@ -14,7 +14,7 @@ from samestep.utils.files import replacing_file
 from samestep.utils.options import DeviceOptions, option
 from samestep.utils.outputs import explaining_writes
 from samestep.utils.script import run_script
-from samestep.utils.terminal import say
+from samestep.utils.text.terminal import say
 
 _MOST_SHOWN = 100
 

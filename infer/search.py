@@ -14,7 +14,7 @@ from samestep.utils.errors import BadExample, UserError
 from samestep.utils.options import EmbeddingOptions, TextOptions
 from samestep.utils.outputs import check_replaceable, own_paths, replacing_output
 from samestep.utils.script import run_script, starting_up
-from samestep.utils.terminal import one_line, say
+from samestep.utils.text.terminal import one_line, say
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -122,7 +122,7 @@ def _in_folder(args: Options, model: "Encoder", queries: "Tensor", paths: list[P
 
 def _queries(args: Options) -> list[str | Path]:
     from samestep.readers.images.files import is_image_name
-    from samestep.utils.decoding import read_lines
+    from samestep.utils.text.decoding import read_lines
 
     if args.top < 1 or [bool(args.text.strip()), bool(args.image), bool(args.queries)].count(True) != 1:
         raise UserError("Give a text to look for, or else --image or --queries, and a --top of at least 1.")

@@ -18,7 +18,7 @@ from samestep.utils.errors import BadExample, UserError
 from samestep.utils.options import EmbeddingOptions, OptionGroup
 from samestep.utils.redaction import redacted
 from samestep.utils.script import run_script, starting_up
-from samestep.utils.terminal import say
+from samestep.utils.text.terminal import say
 
 if TYPE_CHECKING:
     from samestep.tasks.common.dual_encoder.encoder import Encoder

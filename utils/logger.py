@@ -12,14 +12,14 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from samestep.utils.csv_output import csv_text
 from samestep.utils.errors import BadExample
 from samestep.utils.files import sync
 from samestep.utils.outputs import RUN_FILES, claim_run_files, replacing_run_file, write_run_file
 from samestep.utils.outputs.board import Board
 from samestep.utils.overlaps import Overlap
 from samestep.utils.redaction import redacted
-from samestep.utils.terminal import harmless
+from samestep.utils.text.csv_output import csv_text
+from samestep.utils.text.terminal import harmless
 
 if TYPE_CHECKING:
     from accelerate import Accelerator

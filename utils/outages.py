@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from samestep.utils.cores import pause
 from samestep.utils.errors import RunError, UserError
-from samestep.utils.terminal import say
+from samestep.utils.text.terminal import say
 
 T = TypeVar("T")
 _RETRY_SECONDS, _FIRST_PAUSE, _LONGEST_PAUSE = 30.0, 0.25, 4.0

@@ -7,7 +7,7 @@ from typing import Self
 
 from tqdm import tqdm
 
-from samestep.utils.terminal import say
+from samestep.utils.text.terminal import say
 
 _FIRST_LINE_SECONDS, _LINE_SECONDS = 5, 30
 

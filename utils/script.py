@@ -15,7 +15,7 @@ from samestep.utils.errors import RunError, UserError, is_disk_full
 from samestep.utils.memory import explain_out_of_memory, is_out_of_memory
 from samestep.utils.options.parsing import parse_options
 from samestep.utils.redaction import redacted
-from samestep.utils.terminal import say
+from samestep.utils.text.terminal import say
 
 T = TypeVar("T")
 # Read when torch is imported. Huge pages make a large tensor's first touch several times cheaper.

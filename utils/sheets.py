@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from PIL import Image, ImageDraw, ImageOps
 
-from samestep.utils.fonts import draw_line, is_right_to_left, text_width
-from samestep.utils.terminal import harmless
+from samestep.utils.text.fonts import draw_line, is_right_to_left, text_width
+from samestep.utils.text.terminal import harmless
 
 _GAP, _LINE, _SIZE = 6, 14, 11
 

@@ -11,7 +11,7 @@ from typing import Any
 from benchmarks.chats_peer import TEMPLATE
 from benchmarks.mesh import write_cylinders
 from benchmarks.paligemma import random_paligemma
-from samestep.utils.csv_output import csv_text
+from samestep.utils.text.csv_output import csv_text
 from tests.cases.clip import write_clip
 
 PHOTOS, CHATS, QUESTIONS, MESHES = "photos/metadata.csv", "chats.jsonl", "questions.jsonl", "meshes"

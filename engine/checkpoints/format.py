@@ -17,7 +17,7 @@ from samestep.engine.checkpoints.shards import join_shards, read_shards
 from samestep.engine.checkpoints.state import State
 from samestep.utils.errors import UserError
 from samestep.utils.files import checksum
-from samestep.utils.yaml_files import load_yaml
+from samestep.utils.text.yaml_files import load_yaml
 
 FORMAT = 3
 CONFIG = "config.yaml"

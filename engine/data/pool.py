@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Sampler
 
 from samestep.engine import internals
 from samestep.utils.errors import RunError
-from samestep.utils.terminal import say
+from samestep.utils.text.terminal import say
 
 _PREFETCHED = 2  # steps for each worker, as in torch
 _MOST_DEATHS = 3  # without a step in between

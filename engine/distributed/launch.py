@@ -24,7 +24,7 @@ from samestep.engine.distributed.collectives import all_gather_objects
 from samestep.utils.cores import usable_cores
 from samestep.utils.errors import UserError, require
 from samestep.utils.options import LoggingOptions, SpeedOptions, TrainOptions
-from samestep.utils.yaml_files import load_yaml
+from samestep.utils.text.yaml_files import load_yaml
 
 # The others wait while the first process checks a large data set. `limit_waiting` then shortens this.
 _PATIENCE = InitProcessGroupKwargs(timeout=timedelta(hours=6))

@@ -13,8 +13,8 @@ from samestep.readers.exif import values as exif_values
 from samestep.readers.exif.tags import IDENTITY, TAGS, find_tag, plain
 from samestep.readers.images.files import ImageRef, open_raw
 from samestep.readers.tables.json_files import parse_json
-from samestep.utils.decoding import decode
 from samestep.utils.errors import BadExample
+from samestep.utils.text.decoding import decode
 
 MAX_SIDECAR_BYTES = 16 << 20
 _JPEG_HEADER_BYTES = 1 << 18

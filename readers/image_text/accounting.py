@@ -22,8 +22,8 @@ from samestep.readers.io.paths import walk
 from samestep.readers.splits.names import split_in
 from samestep.readers.tables.table import TABLE_ENDINGS, plain_name
 from samestep.readers.tables.workbooks import OTHER_WORKBOOK_SUFFIXES
-from samestep.utils.compression import without_packed_copies
 from samestep.utils.errors import UserError
+from samestep.utils.text.compression import without_packed_copies
 
 IGNORED = "A table is ignored:"
 _FILES_IDENTIFIED = 20

@@ -17,8 +17,8 @@ from samestep.readers.io.cache import file_stamp
 from samestep.readers.io.paths import list_folder
 from samestep.readers.splits.names import split_name
 from samestep.readers.tables.json_files import read_json
-from samestep.utils.decoding import ascii_head, read_text
 from samestep.utils.errors import UserError
+from samestep.utils.text.decoding import ascii_head, read_text
 
 _FILE = re.compile(
     r"(class_?names|classes|class_?list|labels|label_?names|categories|words|synset_words|loc_synset_mapping)\.txt"

@@ -23,8 +23,8 @@ from samestep.readers.images.files import ImageRef, find_images, is_image_name
 from samestep.readers.io.paths import printable
 from samestep.readers.splits.names import split_in, split_name
 from samestep.readers.tables.table import Cells, OpenTable, find_column, is_table
-from samestep.utils.decoding import Undecodable, read_lines
 from samestep.utils.errors import BadExample, UserError
+from samestep.utils.text.decoding import Undecodable, read_lines
 
 
 class Entry(NamedTuple):

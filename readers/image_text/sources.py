@@ -31,9 +31,9 @@ from samestep.readers.io.urls import is_url
 from samestep.readers.splits.names import SPLITS, split_in, split_name
 from samestep.readers.tables.table import METADATA_NAMES, PARQUET_SUFFIXES, TABLE_ENDINGS
 from samestep.readers.tables.workbooks import OTHER_WORKBOOK_SUFFIXES
-from samestep.utils.compression import without_packed_copies
-from samestep.utils.decoding import Undecodable, ascii_head
 from samestep.utils.errors import Truncated, UserError
+from samestep.utils.text.compression import without_packed_copies
+from samestep.utils.text.decoding import Undecodable, ascii_head
 
 _MAX_TABLES_TRIED = 100
 

@@ -12,8 +12,8 @@ from samestep.readers.image_text.reader import ImageTextReader
 from samestep.readers.image_text.schema.rows import NO_IMAGE, Example, Notes, Part, Row
 from samestep.readers.image_text.sources import find_parts
 from samestep.readers.splits.policy import Listed, Splits, load
-from samestep.utils.decoding import Undecodable
 from samestep.utils.errors import BadExample, Truncated, UserError
+from samestep.utils.text.decoding import Undecodable
 
 UNPAIRED = "unpaired"  # the kind of an example that has an image or a text
 

@@ -24,7 +24,7 @@ from numpy.typing import NDArray
 from samestep.readers.io.paths import CACHE_SUFFIX, walk
 from samestep.utils.errors import UserError
 from samestep.utils.files import checksum, read_json
-from samestep.utils.terminal import say
+from samestep.utils.text.terminal import say
 
 Make = Callable[[Path], bool | None]
 

@@ -40,8 +40,8 @@ from samestep.readers.splits.names import SPLIT_WORDS, split_in, split_name
 from samestep.readers.splits.policy import assign
 from samestep.readers.tables.table import TABLE_SUFFIXES
 from samestep.readers.tables.workbooks import WORKBOOK_SUFFIXES
-from samestep.utils.compression import inner_suffix, is_compressed, without_packed_copies
 from samestep.utils.errors import BadExample, EmptyFile, UserError
+from samestep.utils.text.compression import inner_suffix, is_compressed, without_packed_copies
 
 # In a folder, the first family that is present holds the recordings; other files are notes on them.
 _FAMILIES = (

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from samestep.utils.csv_output import unguarded
-from samestep.utils.decoding import MAX_LINE
+from samestep.utils.text.csv_output import unguarded
+from samestep.utils.text.decoding import MAX_LINE
 
 DELIMITERS = ("\t", ";", ",", "|")  # on a tie, the one that is rarer in text wins
 SAMPLE_LINES = 200

@@ -7,9 +7,9 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from samestep.utils.compression import inner_suffix
-from samestep.utils.decoding import ascii_head, read_lines, read_text
 from samestep.utils.errors import BadExample, EmptyFile, UserError
+from samestep.utils.text.compression import inner_suffix
+from samestep.utils.text.decoding import ascii_head, read_lines, read_text
 
 MAX_DEPTH = 64
 MAX_JSON_BYTES = 1 << 31

@@ -19,9 +19,9 @@ from samestep.readers.tables.delimited import DELIMITERS, SAMPLE_LINES, Layout, 
 from samestep.readers.tables.json_files import is_json_lines, json_lines, read_json
 from samestep.readers.tables.limits import check_padding, check_width
 from samestep.readers.tables.workbooks import OTHER_WORKBOOK_SUFFIXES, WORKBOOK_SUFFIXES, is_workbook, sheet_lines
-from samestep.utils.compression import COMPRESSION_SUFFIXES, inner_suffix, is_compressed
-from samestep.utils.decoding import read_lines
 from samestep.utils.errors import BadExample, EmptyFile, Truncated, UserError
+from samestep.utils.text.compression import COMPRESSION_SUFFIXES, inner_suffix, is_compressed
+from samestep.utils.text.decoding import read_lines
 
 ROW = "__row__"
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")

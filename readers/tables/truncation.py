@@ -5,8 +5,8 @@ from pathlib import Path
 from samestep.readers.io.paths import ends_a_line
 from samestep.readers.tables.table import NumberedRows, OpenTable
 from samestep.readers.tables.workbooks import is_workbook
-from samestep.utils.compression import is_compressed
 from samestep.utils.errors import BadExample, Truncated
+from samestep.utils.text.compression import is_compressed
 
 
 def refusing_truncation(path: Path, table: OpenTable) -> OpenTable:

@@ -22,9 +22,9 @@ from samestep.readers.tables.table import (
     distinct_names,
     json_column,
 )
-from samestep.utils.csv_output import as_it_was, safe_cell
 from samestep.utils.errors import UserError
 from samestep.utils.outputs import AnyPath, check_replaceable
+from samestep.utils.text.csv_output import as_it_was, safe_cell
 
 _ROWS_IN_A_GROUP = 1024  # a row may hold an image
 _SIGNED_NUMBER = re.compile(r"[+-][\d.,]+(?:[eE][+-]?\d+)?%?")

@@ -8,7 +8,7 @@ from importlib import import_module
 from samestep import __version__
 from samestep.utils.errors import UserError
 from samestep.utils.script import run_script
-from samestep.utils.terminal import say
+from samestep.utils.text.terminal import say
 
 # Each training script, and the folder under tasks/ that inspects its data.
 TASKS = {

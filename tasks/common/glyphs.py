@@ -15,9 +15,9 @@ from samestep.readers.image_text.options import ImageTextOptions
 from samestep.readers.image_text.reader import load_splits
 from samestep.readers.io.cache import cached
 from samestep.readers.splits.policy import Splits
-from samestep.utils.csv_output import csv_text
-from samestep.utils.fonts import font_folder
 from samestep.utils.logger import Logger
+from samestep.utils.text.csv_output import csv_text
+from samestep.utils.text.fonts import font_folder
 
 _FONTS = [f"DejaVu{family}{weight}" for family in ("Sans", "Serif", "SansMono") for weight in ("", "-Bold")]
 _SIDE = 48

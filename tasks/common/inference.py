@@ -23,7 +23,7 @@ from samestep.readers.images.checks import check_images
 from samestep.readers.images.depth import EACH_ITS_OWN, Levels
 from samestep.readers.images.files import ImageRef, as_shown, open_image
 from samestep.utils.errors import BadExample, UserError
-from samestep.utils.terminal import say
+from samestep.utils.text.terminal import say
 
 Picture = Image | ImageRef | str | os.PathLike[str] | bytes | IO[bytes] | np.ndarray | Tensor
 T = TypeVar("T")

@@ -28,7 +28,7 @@ from samestep.utils.options import TextOptions, TrainOptions, option
 from samestep.utils.outputs import check_outputs, check_replaceable, replacing_output
 from samestep.utils.redaction import redacted
 from samestep.utils.sheets import contact_sheet
-from samestep.utils.terminal import harmless
+from samestep.utils.text.terminal import harmless
 
 Training = TypeVar("Training", bound=TrainOptions)
 Cell = tuple[Image | None, str]

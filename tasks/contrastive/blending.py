@@ -15,7 +15,7 @@ from samestep.tasks.contrastive.model import ContrastiveModel
 from samestep.tasks.contrastive.origin import is_origin
 from samestep.tasks.contrastive.saving import open_model
 from samestep.utils.errors import UserError
-from samestep.utils.terminal import say
+from samestep.utils.text.terminal import say
 
 
 def blend(

@@ -27,7 +27,7 @@ from samestep.tasks.common.towers.unknown_text import refuse_unreadable, unreada
 from samestep.utils.cores import choose_workers
 from samestep.utils.errors import BadExample
 from samestep.utils.progress import Progress
-from samestep.utils.terminal import say
+from samestep.utils.text.terminal import say
 
 Modality = Literal["images", "texts"]
 Facts = ImageFacts | BadExample

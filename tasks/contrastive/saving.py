@@ -24,7 +24,7 @@ from samestep.tasks.contrastive.open_clip.source import is_open_clip
 from samestep.tasks.contrastive.options import ContrastiveOptions
 from samestep.utils.errors import UserError
 from samestep.utils.saved import MODEL_CONFIG, read_model_config, reading_model, saved_model
-from samestep.utils.terminal import say
+from samestep.utils.text.terminal import say
 
 
 def load(folder: Path) -> ContrastiveModel:

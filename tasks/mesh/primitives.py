@@ -9,8 +9,8 @@ from samestep.readers.io.cache import cached
 from samestep.readers.mesh.files import write_mesh
 from samestep.readers.mesh.triangulation import triangulate
 from samestep.tasks.mesh.tokenization.grid import Floats, Ints
-from samestep.utils.csv_output import csv_text
 from samestep.utils.files import write_if_changed
+from samestep.utils.text.csv_output import csv_text
 
 # Each shape is a stack of regular polygons: their number of sides, and the radius and height of each.
 SHAPES: dict[str, tuple[int, list[tuple[float, float]]]] = {

@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
-from samestep.utils.csv_output import csv_text
+from samestep.utils.text.csv_output import csv_text
 
 DROPOUT = ["--dropout", "0.1"]
 COLOURS, SHAPES = ("red", "green", "blue", "orange", "purple"), ("ellipse", "rectangle")

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import numpy as np
 
-from samestep.utils.csv_output import csv_text
+from samestep.utils.text.csv_output import csv_text
 
 DROPOUT = ["--dropout", "0.1"]
 

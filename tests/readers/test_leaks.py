@@ -13,10 +13,10 @@ from samestep.readers.splits.group_columns import group_column, person_column
 from samestep.readers.splits.policy import load
 from samestep.tasks.mesh.options import MeshOptions
 from samestep.tasks.mesh.reader import MeshReader
-from samestep.utils.csv_output import csv_text
 from samestep.utils.errors import UserError
-from samestep.utils.fonts import font_folder
 from samestep.utils.overlaps import Overlap
+from samestep.utils.text.csv_output import csv_text
+from samestep.utils.text.fonts import font_folder
 
 
 def scene(seed):

@@ -14,8 +14,8 @@ import pytest
 
 from samestep.cli import main
 from samestep.readers.tables.table import ROW, read_table
-from samestep.utils import compression
 from samestep.utils.errors import BadExample, UserError
+from samestep.utils.text import compression
 from tests.readers.formats import contents, expected, load, pairs, write, write_csv, write_images, write_jsonl
 
 PAIRS = pairs()

@@ -6,8 +6,8 @@ from fontTools.fontBuilder import FontBuilder
 from fontTools.pens.ttGlyphPen import TTGlyphPen
 from PIL import Image, ImageDraw, ImageFont, ImageOps, features
 
-from samestep.utils import fonts
 from samestep.utils.sheets import contact_sheet, wrap
+from samestep.utils.text import fonts
 
 
 @pytest.fixture

@@ -12,8 +12,8 @@ import yaml
 from samestep.cli import main
 from samestep.readers.tables.table import open_table
 from samestep.readers.tables.writing import write_table
-from samestep.utils.csv_output import csv_text
 from samestep.utils.redaction import redacted, redacted_options
+from samestep.utils.text.csv_output import csv_text
 from tests.cases.contrastive import write_towers
 from tests.readers import formats
 from tests.readers.test_urls import PAIRS, web  # noqa: F401

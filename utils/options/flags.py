@@ -16,7 +16,7 @@ from tyro.constructors import PrimitiveConstructorSpec
 
 from samestep.utils.errors import UserError
 from samestep.utils.options.values import BOOLEANS, choices_of, item_count, item_kind, read_values
-from samestep.utils.terminal import say
+from samestep.utils.text.terminal import say
 
 Member = tuple[str, Any, Any]  # a field, as `make_dataclass` takes it
 ALIASES = {"lr": "base_lr", "num_epochs": "max_epoch", "batchsize_per_gpu": "micro_batch_size"}

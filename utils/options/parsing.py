@@ -9,13 +9,13 @@ from typing import Any, TypeVar, get_type_hints
 
 import yaml
 
-from samestep.utils.decoding import read_text
 from samestep.utils.errors import UserError
 from samestep.utils.options.flags import option_name, read_flags, suggestion
 from samestep.utils.options.training import TrainOptions
 from samestep.utils.options.values import from_python, is_optional, item_kind, read_values
-from samestep.utils.terminal import say
-from samestep.utils.yaml_files import MOST_REPEATED
+from samestep.utils.text.decoding import read_text
+from samestep.utils.text.terminal import say
+from samestep.utils.text.yaml_files import MOST_REPEATED
 
 T = TypeVar("T")
 _MAX_BYTES = 1 << 20

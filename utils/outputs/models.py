@@ -9,7 +9,7 @@ from pathlib import Path
 from samestep.utils.files import link_or_copy, replacing_folder, sync_tree
 from samestep.utils.outputs.ledger import Ledger
 from samestep.utils.outputs.runs import RUN, free_place
-from samestep.utils.terminal import say
+from samestep.utils.text.terminal import say
 
 # A file of these kinds was made from the old weights, and beside the new ones it would pass for theirs.
 _WEIGHTS = (

@@ -16,7 +16,7 @@ from pathlib import Path
 from samestep.utils.files import read_json, replacing_file, write_if_changed
 from samestep.utils.outputs.commands import explaining_writes, would_replace
 from samestep.utils.outputs.ledger import Ledger
-from samestep.utils.terminal import say
+from samestep.utils.text.terminal import say
 
 # In a run folder: the patterns of the names that are the run's.
 MARK = ".samestep.json"

@@ -24,8 +24,8 @@ from samestep.readers.image_text.schema.rows import Notes, Part, Row
 from samestep.readers.images.files import ImageRef, is_image_name
 from samestep.readers.io.paths import printable, walk
 from samestep.readers.splits.names import SPLITS, split_name
-from samestep.utils.decoding import ascii_head, read_text
 from samestep.utils.errors import BadExample
+from samestep.utils.text.decoding import ascii_head, read_text
 
 _OBJECT = re.compile(r"<annotation\b.*<object\b", re.DOTALL)
 

@@ -17,9 +17,9 @@ from samestep.readers.image_text.schema.rows import Notes, Part, Row
 from samestep.readers.images.files import ImageRef, is_image_name
 from samestep.readers.io.paths import list_folder, printable, resolve_path, walk
 from samestep.readers.splits.names import SPLITS, split_name
-from samestep.utils.decoding import ascii_head, read_text
 from samestep.utils.errors import BadExample, UserError
-from samestep.utils.yaml_files import load_yaml
+from samestep.utils.text.decoding import ascii_head, read_text
+from samestep.utils.text.yaml_files import load_yaml
 
 YAML_SUFFIXES = (".yaml", ".yml")
 _NAME_FILES = ("classes.txt", "obj.names", "classes.names", "_darknet.labels", "class_names.txt", "classnames.txt")

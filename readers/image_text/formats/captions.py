@@ -35,9 +35,9 @@ from samestep.readers.tables.table import (
 )
 from samestep.readers.tables.truncation import refusing_truncation
 from samestep.readers.tables.workbooks import is_workbook
-from samestep.utils.compression import inner_suffix
-from samestep.utils.decoding import read_lines
 from samestep.utils.errors import BadExample, UserError
+from samestep.utils.text.compression import inner_suffix
+from samestep.utils.text.decoding import read_lines
 
 _PROBES, _MOST_PROBES = 50, 10_000
 _FLICKR_TOKEN = re.compile(r"\s*([^\t,]+\.[\w.]+)#\d+\s(.*)")  # photo.jpg#0, a tab, and a caption that is never quoted

@@ -20,8 +20,8 @@ from samestep.readers.io.paths import printable
 from samestep.readers.splits.names import split_name
 from samestep.readers.tables.json_files import read_json
 from samestep.readers.tables.table import OpenTable, json_table
-from samestep.utils.decoding import MAX_LINE, decode
 from samestep.utils.errors import BadExample, UserError
+from samestep.utils.text.decoding import MAX_LINE, decode
 
 _CAPTION_SUFFIXES = (".txt", ".caption")
 _OWN_IMAGE, _PROBES = "the file beside it", 20

@@ -13,8 +13,8 @@ from samestep.readers.splits.names import split_name
 from samestep.readers.tables.delimited import split_rows
 from samestep.readers.tables.table import Cells, NumberedRows, OpenTable, open_table, plain_name
 from samestep.readers.tables.workbooks import is_workbook
-from samestep.utils.decoding import read_lines
 from samestep.utils.errors import BadExample, UserError
+from samestep.utils.text.decoding import read_lines
 
 _PROBES = 50
 _NAME_AND_REST = re.compile(r"\s*([^\s,;|]+)\s*[\s,;|]\s*(.*)")

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from samestep.utils.decoding import ascii_head
+from samestep.utils.text.decoding import ascii_head
 
 LABELME, CVAT, LABEL_STUDIO, CREATE_ML = "LabelMe's JSON", "CVAT's XML", "Label Studio's JSON", "Create ML's JSON"
 VOC, YOLO, COCO = "Pascal VOC's XML", "YOLO's labels", "COCO's JSON"

@@ -27,8 +27,8 @@ from samestep.readers.io.versions import may_pass
 from samestep.readers.splits.names import split_in
 from samestep.readers.tables.json_files import parse_json
 from samestep.utils.cores import map_ahead
-from samestep.utils.decoding import MAX_LINE, decode
 from samestep.utils.errors import BadExample, Truncated, UserError
+from samestep.utils.text.decoding import MAX_LINE, decode
 
 SHARD_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 _TEXT_SUFFIXES = (".txt", ".text", ".caption", ".cls", ".json")

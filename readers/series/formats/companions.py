@@ -12,8 +12,8 @@ from samestep.readers.series.signal.recording import Found, Recording, label_tex
 from samestep.readers.series.tables.columns import FILES, LABELS
 from samestep.readers.series.tables.numbers import read_numbers
 from samestep.readers.tables.table import ROW, column_names, find_column, read_table
-from samestep.utils.compression import inner_suffix
 from samestep.utils.errors import BadExample, UserError
+from samestep.utils.text.compression import inner_suffix
 
 BAD_CHANNELS = "Channels that are marked as bad are read as missing values."
 _ONSETS = ("onset", "onset_s", "start", "start_time", "time", "seconds")

@@ -56,8 +56,8 @@ from samestep.readers.tables.table import (
     read_table,
     to_arrow,
 )
-from samestep.utils.compression import inner_suffix
 from samestep.utils.errors import BadExample, UserError
+from samestep.utils.text.compression import inner_suffix
 
 _KIND_COLUMNS = ("channel", "variable", "sensor", "sensortype", "sensorname")
 

@@ -19,7 +19,7 @@ from samestep.readers.splits.policy import Listed
 from samestep.readers.splits.stored import held_out_by
 from samestep.utils.errors import UserError
 from samestep.utils.saved import saved_model
-from samestep.utils.terminal import say
+from samestep.utils.text.terminal import say
 
 _READING = tuple(dict.fromkeys(each.name for kind in (HoldOutOptions, GroupOptions) for each in fields(kind)))
 

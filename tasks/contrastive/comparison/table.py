@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from samestep.tasks.contrastive.comparison.scorecard import Scorecard
-from samestep.utils.terminal import aligned, one_line
+from samestep.utils.text.terminal import aligned, one_line
 from samestep.utils.uncertainty import difference
 
 _HEADLINES = ("top1", "text_to_image_r1", "image_to_text_r1", "mean_recall")

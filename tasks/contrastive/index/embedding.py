@@ -30,7 +30,7 @@ from samestep.tasks.contrastive.inference import (
 )
 from samestep.utils.errors import UserError
 from samestep.utils.progress import Progress
-from samestep.utils.terminal import say
+from samestep.utils.text.terminal import say
 
 
 @dataclass

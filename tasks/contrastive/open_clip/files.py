@@ -20,7 +20,7 @@ from samestep.tasks.contrastive.open_clip.source import WEIGHTS, Config, Source,
 from samestep.tasks.contrastive.open_clip.towers import TEXT_CONFIG, OpenClipImageTower, OpenClipTextTower
 from samestep.utils.errors import UserError
 from samestep.utils.files import read_json
-from samestep.utils.terminal import say
+from samestep.utils.text.terminal import say
 
 _OTHER_FAMILIES = {"coca": "CoCa", "mammut": "MaMMUT", "clap": "CLAP", "genlip": "GenLIP", "genlap": "GenLAP"}
 

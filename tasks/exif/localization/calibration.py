@@ -24,7 +24,7 @@ from samestep.utils.errors import BadExample, UserError
 from samestep.utils.files import write_if_changed
 from samestep.utils.logger import Logger
 from samestep.utils.saved import saved_model
-from samestep.utils.terminal import say
+from samestep.utils.text.terminal import say
 
 _FILE = "calibration.json"
 _HELD_OUT = "held out from training"

@@ -15,11 +15,11 @@ from samestep.tasks.exif.localization.finder import Finder
 from samestep.tasks.exif.localization.likeness import Appearance
 from samestep.tasks.exif.localization.overlay import overlay
 from samestep.tasks.exif.metrics import PhotoScores, score_photo, summarise
-from samestep.utils.csv_output import csv_text
 from samestep.utils.errors import BadExample, UserError
 from samestep.utils.outputs import check_replaceable, replacing_output, write_output
 from samestep.utils.outputs.commands import distinct_stems
-from samestep.utils.terminal import say
+from samestep.utils.text.csv_output import csv_text
+from samestep.utils.text.terminal import say
 
 _COLUMNS = ("photo", "stem", *(each.name for each in fields(PhotoScores)), "cannot_judge")
 _LABELS = {

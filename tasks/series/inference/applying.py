@@ -27,7 +27,7 @@ from samestep.tasks.series.signals import moments
 from samestep.tasks.series.units import other_units
 from samestep.utils.errors import UserError
 from samestep.utils.progress import Progress
-from samestep.utils.terminal import say
+from samestep.utils.text.terminal import say
 
 Function = Callable[[Tensor, Tensor], Tensor]  # from values and lengths to a row for each window
 Per = Literal["recording", "window"]

@@ -12,7 +12,7 @@ from samestep.readers.image_text.examples import Examples
 from samestep.readers.image_text.schema.rows import BOXES, PAIR, RATED, Example
 from samestep.tasks.common.inspection import Cell, describe_texts, spread, text_cell
 from samestep.tasks.vlm.detection.boxes import parse_boxes, write_boxes
-from samestep.utils.fonts import draw_line, is_right_to_left, text_width
+from samestep.utils.text.fonts import draw_line, is_right_to_left, text_width
 
 _CLASSES_SHOWN = 20
 _COLOURS = ("#e6194b", "#3cb44b", "#4363d8", "#f58231", "#911eb4", "#008080")

@@ -27,7 +27,7 @@ from samestep.tasks.vlm.generation.confidence import confident_boxes
 from samestep.tasks.vlm.generation.decoding import Generates, Sampling, generate_answers, prompt_for
 from samestep.utils.errors import BadExample, UserError
 from samestep.utils.journal import Journal
-from samestep.utils.terminal import harmless
+from samestep.utils.text.terminal import harmless
 
 _BATCHES_SORTED_TOGETHER = 16  # so that a batch's prompts are of like length, and little is padding
 _MOST_WARNINGS = 20

@@ -21,7 +21,7 @@ from samestep.readers.image_text.reader import load_splits
 from samestep.tasks.contrastive import saving
 from samestep.tasks.contrastive.cleaning import scores
 from samestep.tasks.contrastive.cleaning.threshold import choose_threshold
-from samestep.utils.csv_output import csv_text
+from samestep.utils.text.csv_output import csv_text
 from tests.support.commands import enter_copy, refusal
 from tests.support.runs import snapshot
 from tests.support.stand_in import StandIn

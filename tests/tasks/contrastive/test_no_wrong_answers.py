@@ -6,8 +6,8 @@ import torch
 from PIL import Image
 
 import samestep
-from samestep.utils.csv_output import csv_text
 from samestep.utils.errors import UserError
+from samestep.utils.text.csv_output import csv_text
 from tests.tasks.contrastive.test_afterwards import refusal, run
 
 THAI = ["สุนัขวิ่งบนชายหาด", "แมวนอนบนโซฟา 2", "เด็กเล่นฟุตบอล"]

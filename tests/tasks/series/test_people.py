@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 import samestep
 from samestep.tasks.series.options import SeriesOptions
 from samestep.tasks.series.reader import load_splits
-from samestep.utils.csv_output import csv_text
+from samestep.utils.text.csv_output import csv_text
 from tests.tasks.series.eeg_files import signal, write_csv
 from tests.tasks.series.test_scripts import SMALL, refusal, train, weights
 

@@ -7,8 +7,8 @@ from scipy.signal import resample_poly
 
 import samestep
 from samestep.cli import main
-from samestep.utils.csv_output import csv_text
 from samestep.utils.errors import UserError
+from samestep.utils.text.csv_output import csv_text
 from tests.support.commands import RELEASED
 from tests.tasks.series.test_scripts import predictions, refusal, train
 

@@ -9,8 +9,8 @@ from samestep.readers.series.options import RecordingOptions
 from samestep.readers.series.reader import read_recordings
 from samestep.readers.series.signal.windows import Windows
 from samestep.readers.series.targets import window_targets
-from samestep.utils.csv_output import csv_text
 from samestep.utils.errors import UserError
+from samestep.utils.text.csv_output import csv_text
 from tests.cases.regression import flags, sines
 from tests.support import processes
 from tests.tasks.test_every_task import watch

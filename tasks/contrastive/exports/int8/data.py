@@ -15,7 +15,7 @@ from samestep.tasks.contrastive.comparison.data import ScoredData, read_scored_d
 from samestep.tasks.contrastive.inference import Modality, usable_entries
 from samestep.tasks.contrastive.model import ContrastiveModel
 from samestep.utils.errors import UserError
-from samestep.utils.terminal import say
+from samestep.utils.text.terminal import say
 
 T = TypeVar("T")
 _CALIBRATED, _LEAST_CALIBRATED = 32, 2  # inputs of each tower

@@ -25,7 +25,7 @@ from samestep.tasks.contrastive.exports.int8.graph import write_rounded
 from samestep.tasks.contrastive.inference import ImageEmbedder, TextEmbedder
 from samestep.tasks.contrastive.model import ContrastiveModel
 from samestep.utils.errors import UserError
-from samestep.utils.terminal import say
+from samestep.utils.text.terminal import say
 
 # What rounding may add to a tower's embeddings, as a share of their variance. The second is for a second attempt.
 _ALLOWED_ERRORS = (0.005, 0.001)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from PIL import ImageDraw, ImageFont, features
 
-from samestep.utils.terminal import say
+from samestep.utils.text.terminal import say
 
 Run = tuple[str, ImageFont.FreeTypeFont]
 _FALLBACKS = ("lastresort", "notdef", "blank")  # these have a box or nothing for every character

@@ -10,8 +10,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from samestep.utils.compression import open_unpacked
 from samestep.utils.errors import BadExample, UserError
+from samestep.utils.text.compression import open_unpacked
 
 MAX_LINE = 1 << 24  # characters
 _NOT_TEXT = {
