@@ -190,6 +190,10 @@ class FetchesAhead(Protocol):
         """Gets a step's keys before they are asked for one by one, so that slow storage can be read in parallel."""
 
 
+class LoadsSlowly(Protocol):
+    loads_slowly: bool  # making a batch takes about as long as a step on it, so a run on a CPU wants loader workers
+
+
 class SetsEpoch(Protocol):
     def set_epoch(self, epoch: int, /) -> None: ...
 

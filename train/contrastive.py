@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from samestep.readers.image_text.options import ImagePairOptions
 from samestep.tasks.contrastive.distillation.options import DistillationOptions
 from samestep.tasks.contrastive.options import PUBLISHED_MODEL
+from samestep.utils.options.training import everyday_options
 from samestep.utils.redaction import redacted
 from samestep.utils.script import run_script
 
@@ -17,6 +18,9 @@ class Options(DistillationOptions, ImagePairOptions):
     """Image-text contrastive training. With only --train_data it tunes SigLIP 2; without, a demo names glyphs."""
 
     task: ClassVar[str] = "contrastive"
+    everyday: ClassVar[tuple[str, ...]] = everyday_options(
+        "model", "image_column", "text_column", "train_last_blocks", "teacher"
+    )
     default_epochs: ClassVar[int] = 8
     demo: ClassVar[dict[str, Any]] = {
         "image_model": "tiny",

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from samestep.tasks.exif.options import ExifOptions
+from samestep.utils.options.training import everyday_options
 from samestep.utils.script import run_script
 
 
@@ -13,6 +14,7 @@ class Options(ExifOptions):
     """Train on a folder of photos and their EXIF. With no --train_data, a demo runs on simulated cameras."""
 
     task: ClassVar[str] = "exif"
+    everyday: ClassVar[tuple[str, ...]] = everyday_options("patch_size", "tags", "agreement", "false_alarm_rate")
     demo: ClassVar[dict[str, Any]] = {
         "patch_size": 32,
         "patches_per_photo": 4,

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 from samestep.tasks.series.options import ClassifierOptions, FoldOptions
 from samestep.utils.named_sets import by_split
+from samestep.utils.options.training import everyday_options
 from samestep.utils.script import run_script
 
 if TYPE_CHECKING:
@@ -14,7 +15,8 @@ if TYPE_CHECKING:
 
     from samestep.engine.toolkit import Callback
     from samestep.tasks.series.splits import WindowSplits
-    from samestep.utils.logger import Logger
+    from samestep.utils.options.training import everyday_options
+from samestep.utils.logger import Logger
 
 
 @dataclass
@@ -22,6 +24,9 @@ class Options(FoldOptions, ClassifierOptions):
     """Classify sensor, EEG or other recordings, or regress on them. With no --train_data, it uses simulated signals."""
 
     task: ClassVar[str] = "finetune"
+    everyday: ClassVar[tuple[str, ...]] = everyday_options(
+        "window", "channels", "label_column", "group", "events", "folds", "pretrained_weights"
+    )
     demo: ClassVar[dict[str, object]] = {"window": 256, "max_steps": 150}
 
 

@@ -9,6 +9,7 @@ from typing import ClassVar, Literal
 from samestep.tasks.series.options import SeriesOptions
 from samestep.utils.named_sets import by_split
 from samestep.utils.options import option
+from samestep.utils.options.training import everyday_options
 from samestep.utils.script import run_script
 
 
@@ -17,6 +18,7 @@ class Options(SeriesOptions):
     """Masked pre-training on sensor, EEG or other recordings. With no --train_data, it runs on simulated signals."""
 
     task: ClassVar[str] = "pretrain"
+    everyday: ClassVar[tuple[str, ...]] = everyday_options("window", "channels", "patch", "band")
     demo: ClassVar[dict[str, object]] = {"window": 256, "max_steps": 300}
 
     masking: Literal["spans", "patches"] = "spans"

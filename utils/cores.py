@@ -26,12 +26,18 @@ def cores_of_rank() -> int:
     return max(1, usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
 
 
-def choose_workers(asked: int | None, device_type: str) -> int:
+def choose_workers(asked: int | None, device_type: str, loads_slowly: bool = False) -> int:
     """What --num_workers means. Without it: beside an accelerator, all of this rank's cores but its own one."""
     if asked is not None:
         return asked
     cores = cores_of_rank()
-    return min(cores // _CORES_FOR_A_CPU_WORKER if device_type == "cpu" else cores - 1, _MOST_WORKERS)
+    if device_type != "cpu":
+        workers = cores - 1
+    elif loads_slowly and cores > 1:
+        workers = cores  # the model's threads sleep while they wait for these
+    else:
+        workers = cores // _CORES_FOR_A_CPU_WORKER
+    return min(workers, _MOST_WORKERS)
 
 
 def map_ahead(function: Callable[[T], R], items: Iterable[T], threads: int, ahead: int) -> Iterator[R]:

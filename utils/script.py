@@ -20,6 +20,8 @@ from samestep.utils.text.terminal import say
 T = TypeVar("T")
 # Read when torch is imported. Huge pages make a large tensor's first touch several times cheaper.
 _ENVIRONMENT = {"HF_HUB_DISABLE_TELEMETRY": "1", "TORCH_CPP_LOG_LEVEL": "ERROR", "THP_MEM_ALLOC_ENABLE": "1"}
+# How long a thread of torch's spins before it sleeps. OpenMP's own 300,000 take a busy core from the awaited thread.
+_SPINS = 1000
 _PEER_GONE = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "remote process exited")
 # gloo's words. NCCL's watchdog prints its own and ends the process.
 _TIMED_OUT = ("Timed out waiting", "Application timeout caused pair closure")
@@ -28,6 +30,8 @@ _TIMED_OUT = ("Timed out waiting", "Application timeout caused pair closure")
 def prepare_environment() -> None:
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", str(_SPINS))
 
 
 @contextmanager

@@ -224,7 +224,7 @@ def _results(
     start_method = "fork" if workers is None else None
     if workers is None:
         first = [reader[step] for step in islice(steps, 1)]
-        workers = default_workers(device, first)
+        workers = default_workers(device, reader.dataset, first)
         yield from first
 
     def loader(count: int, feed: Feed) -> "DataLoader[Any]":

@@ -11,6 +11,7 @@ import torch
 
 from samestep.engine.data.order import LoaderSpec
 from samestep.engine.data.transfer import packed_size
+from samestep.engine.protocols import LoadsSlowly, implements
 from samestep.utils.cores import choose_workers, cores_of_rank
 from samestep.utils.logger import Logger
 from samestep.utils.options import SpeedOptions
@@ -25,11 +26,13 @@ def asked_workers(args: SpeedOptions, source: LoaderSpec) -> int | None:
     return (source.num_workers or None) if args.num_workers is None else args.num_workers
 
 
-def default_workers(device: torch.device, first_step: Sequence[object] = ()) -> int:
+def default_workers(device: torch.device, dataset: object, first_step: Sequence[object] = ()) -> int:
     """Nobody asked for these, so there are none where they might fail, and no more than memory holds."""
     # Any other start method runs the user's script again, and needs a data set that can be pickled.
     can_fork = sys.platform == "linux" and multiprocessing.get_start_method(allow_none=True) in (None, "fork")
-    workers = choose_workers(None, device.type) if can_fork and not multiprocessing.current_process().daemon else 0
+    can_start = can_fork and not multiprocessing.current_process().daemon
+    loads_slowly = implements(dataset, LoadsSlowly) and dataset.loads_slowly
+    workers = choose_workers(None, device.type, loads_slowly) if can_start else 0
     size = packed_size(first_step) if workers else None
     if size is None:
         return 0
@@ -41,14 +44,11 @@ def default_workers(device: torch.device, first_step: Sequence[object] = ()) -> 
 class Starvation:
     """Warns once of a run that spends most of its time waiting for data."""
 
-    asked: int | None
+    workers: int
     logger: Logger
     steps: int = 0
     at_start: tuple[float, float] = (0.0, 0.0)  # the first step also waits for the workers to start
     has_warned: bool = False
-
-    def __post_init__(self) -> None:
-        self.workers = default_workers(self.logger.accelerator.device) if self.asked is None else self.asked
 
     def check(self, waiting: float, working: float) -> None:
         """After each step, with the seconds so far."""

@@ -16,7 +16,7 @@ from samestep.engine.checkpoints.state import State
 from samestep.engine.data.agreement import checked_stream
 from samestep.engine.data.loading import StepBatch, load_steps
 from samestep.engine.data.order import LoaderSpec
-from samestep.engine.data.workers import Starvation, asked_workers
+from samestep.engine.data.workers import Starvation, asked_workers, default_workers
 from samestep.engine.distributed.backends import Backend
 from samestep.engine.distributed.collectives import failing_together, on_main
 from samestep.engine.distributed.stopping import StopRequest
@@ -79,7 +79,8 @@ def remaining_steps(run: Run) -> Generator[StepBatch, None, None]:
     steps_of_all = checked_stream(accelerator, run.source, steps)
     workers, start = asked_workers(args, run.source), state.step
     loader = load_steps(run.source, steps_of_all, accelerator, args.seed, state.micro_batch_size, workers)
-    starvation = Starvation(workers, run.logger)
+    started = default_workers(accelerator.device, run.source.dataset) if workers is None else workers
+    starvation = Starvation(started, run.logger)
     with closing(loader), profiling(run.logger, left) if args.profile else nullcontext() as profile_step:
         run.progress.start(state.step, run.total_steps)
         while not run.is_over:

@@ -55,6 +55,7 @@ class Photos:
         self.image_ids: NDArray[np.int64] = np.array([photo.facts.id for photo in photos], np.int64)
         self.text_ids: NDArray[np.int64] = np.array([content_id(text.encode()) for text in self.texts()], np.int64)
         self.camera_ids: NDArray[np.int64] = np.array([content_id(each.camera.encode()) for each in photos], np.int64)
+        self.pixel_counts = np.array([photo.facts.width * photo.facts.height for photo in photos], np.int64)
         self.fingerprint: str = xxhash.xxh3_128_hexdigest(self.image_ids.tobytes() + self.text_ids.tobytes())
 
     def __len__(self) -> int:

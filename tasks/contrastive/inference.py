@@ -78,12 +78,12 @@ class _Embedder(Generic[Input]):
         assert accelerator is not None
         kept = np.array(all_gather_objects(accelerator, [is_cached(_KIND, key) for key, _ in jobs]))  # [process, job]
         owners, loads = kept.argmax(0), np.zeros(accelerator.num_processes)
-        for number in sorted(np.flatnonzero(~kept.any(0)), key=lambda number: -len(jobs[number][1])):
+        for number in sorted(np.flatnonzero(~kept.any(0)).tolist(), key=lambda number: -len(jobs[number][1])):
             owners[number] = loads.argmin()
             loads[owners[number]] += len(jobs[number][1])
         is_own, parts = owners == accelerator.process_index, dict[int, np.ndarray]()
         own = np.flatnonzero(is_own).tolist()
-        progress.skip(sum(len(jobs[number][1]) for number in np.flatnonzero(kept.any(0) & ~is_own)))
+        progress.skip(sum(len(jobs[number][1]) for number in np.flatnonzero(kept.any(0) & ~is_own).tolist()))
 
         def work() -> None:
             parts.update(zip(own, self._through_cache([jobs[number] for number in own], progress), strict=True))

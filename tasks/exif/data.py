@@ -8,7 +8,7 @@ from samestep.readers.exif.photos import Photos
 from samestep.readers.exif.reader import PhotoSplits
 from samestep.readers.images.files import open_image
 from samestep.readers.splits.policy import needed
-from samestep.tasks.common.dual_encoder.data import Pair, Pairs
+from samestep.tasks.common.dual_encoder.data import REMEMBERED_BYTES, Pair, Pairs, decoded_bytes
 from samestep.tasks.common.dual_encoder.loaders import pair_loader
 from samestep.tasks.common.towers.pixels import Preprocessing
 from samestep.tasks.common.towers.unknown_text import check_texts
@@ -29,15 +29,17 @@ class Patches(Pairs):
     def __init__(self, photos: Photos, preprocessing: Preprocessing, count: int, cropping: Cropping) -> None:
         super().__init__(photos, preprocessing)
         self.count, self.varies, self.cropping = count, True, cropping
+        # Photos that fit in memory are decoded once. Any others are decoded at each step, by loader workers.
+        self.loads_slowly = sum(map(decoded_bytes, photos.pixel_counts.tolist())) > REMEMBERED_BYTES
 
     def __getitem__(self, index: int) -> Pair:
         photos, side = self.examples, self.preprocessing.height
         file, text = photos[index]
-        text_id = int(photos.text_ids[index])
-        image = open_image(file, white=self.preprocessing.white)
+        image_id, text_id = int(photos.image_ids[index]), int(photos.text_ids[index])
+        image = self._pictures.get(image_id, lambda: open_image(file, white=self.preprocessing.white))
         patches = self.cropping(image, side, self.count)
         text = text if self.text_cache is None else self.text_cache[text_id]
-        return Pair(patches.transpose(0, 3, 1, 2), text, int(photos.image_ids[index]), text_id, varies=True)
+        return Pair(patches.transpose(0, 3, 1, 2), text, image_id, text_id, varies=True)
 
 
 def make_loaders(

@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Literal, cast, get_args
 
 from samestep.utils.errors import UserError
 from samestep.utils.options import BatchOptions, OptionGroup, TextOptions, TrainOptions, option
+from samestep.utils.options.training import everyday_options
 
 Tokenization = Literal["compact", "meshxl"]
 MAX_FACES = 800
@@ -107,6 +108,7 @@ class SampleOptions(BatchOptions):
 @dataclass(kw_only=True)
 class MeshOptions(SampleOptions, PointCloudOptions, DecoderOptions, TrainOptions):
     task: ClassVar[str] = "mesh"
+    everyday: ClassVar[tuple[str, ...]] = everyday_options("max_faces", "simplify", "condition", "text_model")
     default_epochs: ClassVar[int] = 30
     demo: ClassVar[dict[str, Any]] = {
         "max_faces": 64,

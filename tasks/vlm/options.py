@@ -7,6 +7,7 @@ from samestep.readers.image_text.options import ImagePromptOptions
 from samestep.tasks.common.adapters.options import LoraOptions
 from samestep.utils.errors import UserError
 from samestep.utils.options import OptionGroup, option
+from samestep.utils.options.training import everyday_options
 
 TINY = "tiny"
 HEAD_WIDTH = 16
@@ -162,6 +163,9 @@ class VlmOptions(
     ImagePromptOptions,
 ):
     task: ClassVar[str] = "vlm"
+    everyday: ClassVar[tuple[str, ...]] = everyday_options(
+        "model", "lora_rank", "freeze", "image_size", "objective", "system"
+    )
     default_epochs: ClassVar[int] = 3
     demo: ClassVar[dict[str, Any]] = {
         "image_model": TINY,

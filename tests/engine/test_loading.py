@@ -112,6 +112,15 @@ def test_workers_start_by_default_unless_refused_or_unusable_and_change_no_resul
     assert len({each["drawn"] for each in found}) == 1
 
 
+@pytest.mark.parametrize(("machine", "loads_slowly", "expected"), [(2, True, 2), (2, False, 0), (1, True, 0)])
+def test_data_that_loads_slowly_gets_workers_on_a_small_cpu(monkeypatch, tmp_path, machine, loads_slowly, expected):
+    monkeypatch.setattr(cores, "usable_cores", lambda: machine)
+    accelerator, numbers = Accelerator(cpu=True), type("Numbers", (list,), {"loads_slowly": loads_slowly})(range(12))
+    data = DataLoader(numbers, batch_size=2, collate_fn=lambda _: {"reader": os.getpid()})
+    found = do_eval(TrainOptions(batch_size=2), Readers(), accelerator, data, Logger(tmp_path, accelerator))
+    assert found["workers"] == expected
+
+
 def test_the_next_step_is_on_its_way_to_the_device_before_this_one_runs(monkeypatch):
     events = []
     monkeypatch.setattr(transfer, "to_device", lambda batches, _: events.append(f"copy {batches[0][0]}") or batches)

@@ -148,7 +148,9 @@ def test_help_lists_every_option_in_short_titled_groups(task, capsys):
     names = {each.name for each in fields(import_module(f"samestep.train.{task}").Options)}
     assert names <= {flag for flags in groups.values() for flag in flags}
     assert max(map(len, groups.values())) <= 25
-    assert {"base_lr", "weight_decay"} <= set(groups["learning rate and optimizer options"])
+    assert {"schedule", "weight_decay"} <= set(groups["learning rate and optimizer options"])
+    first, everyday = next((title, flags) for title, flags in groups.items() if "help" not in flags)
+    assert first == "everyday options" and everyday[0] == "train_data" and "base_lr" in everyday
     assert "gradient accumulation" in text
 
 

@@ -94,6 +94,8 @@ class OptionGroup(metaclass=_Freezing):
 
     # The options at which --help starts a new group, and its title. Default: one group, named after the class.
     help_groups: ClassVar[dict[str, str]] = {}
+    # The options that --help shows first, in this order.
+    everyday: ClassVar[tuple[str, ...]] = ()
 
     def __post_init__(self) -> None:
         for name, rule in rules_of(self).items():

@@ -110,7 +110,7 @@ def _help_page(options: Any, all_members: Mapping[str, Member]) -> Any:
     alike = {"bases": (options,), "frozen": options.__dataclass_params__.frozen, "namespace": {"__doc__": " "}}
     groups = []
     for number, title in enumerate(dict.fromkeys(titles.values())):
-        members = [member for name, member in all_members.items() if titles[name] == title]
+        members = [all_members[name] for name in titles if titles[name] == title]
         # A subclass that hides the other groups' options. tyro reads its help from the source, found by these names.
         group: Any = make_dataclass(options.__name__, members, init=False, **alike)
         group.__dataclass_fields__ = {name: group.__dataclass_fields__[name] for name, _, _ in members}
@@ -128,7 +128,8 @@ def _titles(options: Any) -> dict[str, str]:
         for name in get_annotations(owner):
             title = vars(owner).get("help_groups", {}).get(name, title)
             titles.setdefault(name, title)
-    return {each.name: titles[each.name] for each in fields(options)}
+    everyday = dict.fromkeys(getattr(options, "everyday", ()), "everyday")
+    return everyday | {each.name: titles[each.name] for each in fields(options) if each.name not in everyday}
 
 
 def _is_positional(kind: Any) -> bool:

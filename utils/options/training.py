@@ -10,6 +10,12 @@ from samestep.utils.errors import UserError
 from samestep.utils.options.fields import OptionGroup, option
 
 
+def everyday_options(*of_task: str) -> tuple[str, ...]:
+    """What a script's --help shows first: the data, the task's own choices, and the run's size."""
+    data = ("train_data", "val_data", "test_data", "checkpoint_dir", "config")
+    return (*data, *of_task, "batch_size", "max_epoch", "max_steps", "base_lr", "start_epoch")
+
+
 @dataclass(kw_only=True)
 class TextOptions(OptionGroup):
     help_groups: ClassVar[dict[str, str]] = {"encoding": "data"}
@@ -226,6 +232,7 @@ class TrainOptions(
 ):
     """A script's options extend these, and may give any of them another default."""
 
+    everyday: ClassVar[tuple[str, ...]] = everyday_options()
     # Names the default run folder.
     task: ClassVar[str] = "run"
     # Defaults that apply when there is no training data.

@@ -17,7 +17,7 @@ from samestep.tasks.common.towers.embedding_cache import EmbeddingCache
 from samestep.tasks.common.towers.pixels import Preprocessing
 from samestep.tasks.common.towers.text import Tokenizing
 
-_REMEMBERED_BYTES = 256 << 20  # for each split
+REMEMBERED_BYTES = 256 << 20  # for each split
 
 
 @dataclass
@@ -93,8 +93,12 @@ class Collate:
         return {"tokens": self.tokenizing(texts, states, self.text_depth)}
 
 
+def decoded_bytes(pixels: int) -> int:
+    return 4 * pixels + 1000
+
+
 def _bytes_of(picture: Image) -> int:
-    return 4 * picture.width * picture.height + 1000
+    return decoded_bytes(picture.width * picture.height)
 
 
 def _ids(pair: Pair) -> tuple[int, int, int]:
@@ -119,9 +123,9 @@ class Pairs:
         self.image_cache: EmbeddingCache | None = None
         self.text_cache: EmbeddingCache | None = None
         self.text_states: EmbeddingCache | None = None
-        self._texts = Remembered[str](_REMEMBERED_BYTES // 8, sys.getsizeof)
-        self._views = Remembered[np.ndarray](_REMEMBERED_BYTES, attrgetter("nbytes"))
-        self._pictures = Remembered[Image](_REMEMBERED_BYTES, _bytes_of)
+        self._texts = Remembered[str](REMEMBERED_BYTES // 8, sys.getsizeof)
+        self._views = Remembered[np.ndarray](REMEMBERED_BYTES, attrgetter("nbytes"))
+        self._pictures = Remembered[Image](REMEMBERED_BYTES, _bytes_of)
 
     @property
     def with_images(self) -> Any:

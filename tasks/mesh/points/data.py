@@ -41,6 +41,8 @@ def make_example(triangles: Floats, points: Floats, budget: int) -> Example:
 class PointsDataset(Dataset[Example]):
     """In training, each epoch has new clouds, and new procedural shapes after the meshes."""
 
+    loads_slowly = True
+
     def __init__(self, meshes: Meshes, args: PointCloudOptions, training: bool = False) -> None:
         self.meshes, self.args, self.training = meshes, args, training
         self.fingerprint = meshes.fingerprint
