@@ -100,6 +100,7 @@ bench: install peers
 	$(BIN)/python -m benchmarks.launches || failed=1; \
 	$(BIN)/python -m benchmarks.search || failed=1; \
 	$(BIN)/python -m benchmarks.serve || failed=1; \
+	$(PEERS)/python -m benchmarks.interfaces.report || failed=1; \
 	$(BIN)/python -m benchmarks.memory || failed=1; \
 	$(PEERS)/python -m benchmarks.loader_peer --data $(DATA)/camera_photos || failed=1; \
 	$(BIN)/python -m benchmarks.stream --data $(DATA)/camera_photos || failed=1; \

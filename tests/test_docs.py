@@ -29,6 +29,7 @@ SCRIPTS = {
     **{f"samestep {name}": f"samestep.infer.{name}" for name in COMMANDS if name not in ("train", "inspect")},
     **{f"-m {name}": name for name in BENCHMARKS},
     "-m benchmarks.gpu.report": "benchmarks.gpu.report",
+    "-m benchmarks.interfaces.report": "benchmarks.interfaces.report",
     "-m tests.device.report": "tests.device.report",
 }
 LAUNCHER = {"config_file", "num_processes", "num_machines", "machine_rank", "main_process_ip", "cpu", "gpu_ids"}

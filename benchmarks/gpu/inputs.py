@@ -22,7 +22,7 @@ _WORDS = "a small brown dog runs on the beach near child with red ball in front 
 _NARROW = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 1, "num_hidden_layers": 1}
 
 
-def _sentence(draw: random.Random, mean_words: int) -> str:
+def sentence(draw: random.Random, mean_words: int) -> str:
     return " ".join(draw.choices(_WORDS, k=max(2, round(mean_words * draw.lognormvariate(-0.05, 0.3)))))
 
 
@@ -45,7 +45,7 @@ def _write_photos(folder: Path, count: int, size: tuple[int, int]) -> list[Path]
 
 def _write_pairs(folder: Path, shrunken: bool) -> None:
     draw, photos = random.Random(0), _write_photos(folder / "photos", 64 if shrunken else 8192, (344, 256))
-    (folder / PHOTOS).write_text(csv_text(["file_name", "text"], [(each.name, _sentence(draw, 14)) for each in photos]))
+    (folder / PHOTOS).write_text(csv_text(["file_name", "text"], [(each.name, sentence(draw, 14)) for each in photos]))
 
 
 def _write_lines(path: Path, rows: list[dict[str, Any]]) -> None:
@@ -98,13 +98,13 @@ def smolvlm(folder: Path, shrunken: bool) -> None:
 
     draw, rows = random.Random(0), []
     for photo in _write_photos(folder / "photos", 16 if shrunken else 1024, (640, 480)):
-        turns = [{"role": "user", "content": _sentence(draw, 4)}, {"role": "assistant", "content": _sentence(draw, 12)}]
+        turns = [{"role": "user", "content": sentence(draw, 4)}, {"role": "assistant", "content": sentence(draw, 12)}]
         rows.append({"image": str(photo), "messages": turns})
     _write_lines(folder / CHATS, rows)
     pairs = []
     for row in rows[: None if shrunken else 256]:
         asked, answer = row["messages"]
-        answers = {"chosen": [answer], "rejected": [{"role": "assistant", "content": _sentence(draw, 12)}]}
+        answers = {"chosen": [answer], "rejected": [{"role": "assistant", "content": sentence(draw, 12)}]}
         pairs.append({"image": row["image"], "prompt": [asked], **answers})
     _write_lines(folder / PAIRS, pairs)
 
@@ -124,7 +124,7 @@ def paligemma(folder: Path, shrunken: bool) -> None:
 
     draw, rows = random.Random(0), []
     for photo in _write_photos(folder / "photos", 16 if shrunken else 2048, (344, 256)):
-        answer = " ".join(f"w{draw.randrange(5000)}" for _ in _sentence(draw, 14).split())
+        answer = " ".join(f"w{draw.randrange(5000)}" for _ in sentence(draw, 14).split())
         rows.append({"image": str(photo), "prefix": "caption en", "suffix": answer})
     _write_lines(folder / QUESTIONS, rows)
 
