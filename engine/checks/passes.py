@@ -35,12 +35,22 @@ class Passes:
     randomness: StepRandomness
     dry_run: DryRun | None  # without one, the vector is the loss and not its gradient
     autocasts: bool = False  # float32 tells a small fault from rounding, so only for a model that cannot do without
+    sizes: Sequence[int] = ()  # of the pieces, if they are not the usual ones
 
     @property
     def piece_sizes(self) -> list[int]:
         """Uneven, and of at least two examples where there are enough: many a model cannot take one."""
         size = self.sample.size
-        return [2, 2, size - 4] if size > 6 else [2, size - 2] if size > 4 else [1, size - 1]
+        return list(self.sizes) or ([2, 2, size - 4] if size > 6 else [2, size - 2] if size > 4 else [1, size - 1])
+
+    def with_piece_twice(self, index: int) -> "Passes":
+        """Its pieces are two copies of that one, and up to two of the other examples."""
+        start = sum(self.piece_sizes[:index])
+        piece = range(start, start + self.piece_sizes[index])
+        others = [at for at in range(self.sample.size) if at not in piece][:2]
+        order = [*piece, *piece, *others]
+        sample = replace(self.sample, order=order, size=len(order))
+        return replace(self, sample=sample, sizes=[len(piece), len(piece), len(others)])
 
     def observe(self, traits: Traits) -> tuple[Observer, Tensor]:
         """The whole sample, as a plain loop would run it."""

@@ -18,8 +18,12 @@ _MOST_COPIES = 4
 _STEPS_OF_CHANCE = 12  # a model that tosses a coin for each batch may mix its examples only in some steps
 
 
+class NothingToCompare(Exception):
+    """Any weighting of the pieces would pass for the whole sample's gradient."""
+
+
 def examine(passes: Passes) -> Traits:
-    """Raises whatever the model does, and ArithmeticError if the whole sample gives nothing to compare with."""
+    """Raises whatever the model does, and `NothingToCompare`."""
     module, noise = passes.randomness.module, passes.randomness.noise
     assert noise is not None
     noise.seen = {}
@@ -33,14 +37,19 @@ def examine(passes: Passes) -> Traits:
     noise.seen = None
     if base.shared_draws or base.shares_host_draws:
         (whole,) = passes.plainly([passes.sample.size], base)
-    if not whole.isfinite().all():
-        raise ArithmeticError("the loss of the examples that were tried is not finite")
+    if not (whole.isfinite().all() and whole.any()):
+        raise NothingToCompare("the gradient of the examples that were tried is zero or not finite")
 
     tried = []
     for stacking, expected in _stackings(passes, base, whole):
         tried.append((stacking, expected))
         for traits in _weightings(stacking, observer):
-            if _adds_up(passes.as_trained(traits), expected, tolerance):
+            parts = passes.as_trained(traits)
+            if _adds_up(parts, expected, tolerance):
+                telling = [index for index, part in enumerate(parts) if part.any()]
+                if traits.is_sum and len(telling) == 1 and not passes.sizes:
+                    # With all labels in one piece, a mean over them cannot be told from a sum.
+                    return examine(passes.with_piece_twice(telling[0]))
                 if not _holds_in_other_steps(passes, traits, tolerance):
                     return _mixing(base, draws, passes)
                 return replace(traits, mixes="collate_fn draws random numbers" * passes.sample.collate_is_random)

@@ -1,6 +1,7 @@
 """A few examples, which can be collated as one batch or in pieces."""
 
 import itertools
+import random
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -45,13 +46,18 @@ class Sample:
     size: int
     collate_is_random: bool = False  # in a way that cannot be keyed by example
     keys_collate: bool = False
+    order: Sequence[int] = ()  # if given, the sample is these of its examples, which may repeat
 
     @classmethod
-    def of(cls, source: LoaderSpec, seed: int, most: int, device: torch.device) -> "Sample":
-        """Examples that differ as much as possible in their lengths and masks, so that a wrong weight shows."""
+    def of(cls, source: LoaderSpec, seed: int, most: int, device: torch.device, number: int = 0) -> "Sample":
+        """Examples that differ as much as possible in their lengths and masks, so that a wrong weight shows.
+
+        Another `number` gives other examples, if there are enough.
+        """
         reader = StepReader(source, seed, 1, 0, most)
         with borrowed_globals(device), _unchanged(source.dataset, source.collate):
-            examples = [example for _, example in reader.read(_candidates(source, seed, max(most, _CANDIDATES)), 0, [])]
+            candidates = _candidates(source, seed, max(most, _CANDIDATES), number)
+            examples = [example for _, example in reader.read(candidates, 0, [])]
             if source.items_are_batches:
                 ready = cls(reader, examples, device, 0)
                 return cls(reader, examples, device, min(most, examples_in(ready.collated(examples))))
@@ -71,14 +77,16 @@ class Sample:
 
     def cut(self, sizes: Sequence[int]) -> StepBatch:
         """Made anew at each call, since a model may change its batch."""
-        ranges = [slice(*bounds) for bounds in itertools.pairwise([0, *itertools.accumulate(sizes)])]
+        bounds = itertools.pairwise([0, *itertools.accumulate(sizes)])
+        numbers = [list(range(start, stop)) for start, stop in bounds]
+        pieces = [[self.order[at] if self.order else at for at in piece] for piece in numbers]
         with borrowed_globals(self.device), _unchanged(self.reader.collate):
             if self.collate_is_random or self.reader.items_are_batches:
                 whole = self.collated(self.examples)
-                batches = [_rows(whole, rows, examples_in(whole)) for rows in ranges]
+                batches = [_rows(whole, rows, examples_in(whole)) for rows in pieces]
             else:
-                batches = [self.collated(self.examples[rows], first=rows.start) for rows in ranges]
-        numbers = [list(range(rows.start, rows.stop)) for rows in ranges]
+                chosen = ([self.examples[at] for at in rows] for rows in pieces)
+                batches = [self.collated(each, first=piece[0]) for each, piece in zip(chosen, numbers, strict=True)]
         on_device = to_device(batches, self.device)
         return StepBatch(0, Position(), sum(sizes), batches, numbers, keys=numbers, on_device=on_device)
 
@@ -123,12 +131,15 @@ def _counts(tensor: Tensor) -> list[Any]:
     return [tensor.numel(), tensor.count_nonzero(), tensor.isnan().sum() if is_real else (tensor.long() < 0).sum()]
 
 
-def _candidates(source: LoaderSpec, seed: int, count: int) -> list[Item]:
+def _candidates(source: LoaderSpec, seed: int, count: int, number: int) -> list[Item]:
     count = 1 if source.items_are_batches else count
     if isinstance(source.dataset, IterableStream):
-        return list(enumerate(source.dataset.peek(seed, count)))
-    step = next(source.steps(seed, count if source.is_stream else _SPAN, Position(), training=False), None)
+        return list(enumerate(source.dataset.peek(seed, (number + 1) * count)))[-count:]
+    span = (number + 1) * count if source.is_stream else _SPAN
+    step = next(source.steps(seed, span, Position(), training=False), None)
     items = step.items if step else []
+    if number:
+        return random.Random(number).sample(items, min(count, len(items)))
     return items[:: max(1, len(items) // count)][:count]
 
 
@@ -136,10 +147,10 @@ def _digest(batch: Any) -> str:
     return tensors_digest(tensor for _, tensor in tensors_in(batch))
 
 
-def _rows(batch: Any, rows: slice, size: int) -> Any:
+def _rows(batch: Any, rows: list[int], size: int) -> Any:
     def sliced(tensor: Tensor) -> Tensor:
         if tensor.ndim and len(tensor) != size:
             raise ValueError("the batch's tensors do not all have a row for each example")
-        return tensor[rows].clone() if tensor.ndim else tensor
+        return tensor[rows] if tensor.ndim else tensor
 
     return recursively_apply(sliced, batch)

@@ -1,12 +1,13 @@
 """Before the first step: check a user's model, and act on what was found."""
 
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 from torch import nn
 
 from samestep.engine.checkpoints.state import State
+from samestep.engine.checks.beginning import as_in_first_step, can_begin
 from samestep.engine.checks.passes import Passes
-from samestep.engine.checks.same_step import examine
+from samestep.engine.checks.same_step import NothingToCompare, examine
 from samestep.engine.checks.sample import Sample
 from samestep.engine.data.order import UNCUT
 from samestep.engine.devices import empty_cache
@@ -15,6 +16,7 @@ from samestep.engine.distributed.collectives import all_gather_objects, failing_
 from samestep.engine.distributed.launch import precision_in_use
 from samestep.engine.memory.dry_run import DryRun
 from samestep.engine.modules import batch_norms
+from samestep.engine.optim.schedule import LearningRate
 from samestep.engine.protocols import CountsUnits, PlansWindow, implements, is_verified
 from samestep.engine.randomness.step import StepRandomness
 from samestep.engine.traits import Traits, set_traits, traits_of
@@ -25,9 +27,10 @@ from samestep.utils.options import TrainOptions
 from samestep.utils.outages import Outage
 
 _LARGE = 2 * 10**8  # parameters
+_MOST_SAMPLES = 8
 
 
-def check_model(args: TrainOptions, state: State, dry_run: DryRun, logger: Logger) -> str:
+def check_model(args: TrainOptions, state: State, dry_run: DryRun, learning_rate: LearningRate, logger: Logger) -> str:
     """Give the model its traits. A resumed run keeps those that it began with. Returns why it could not be checked."""
     module, failure = dry_run.backend.module, ""
     stored = Traits.from_json(state.traits) if state.traits else None
@@ -41,8 +44,11 @@ def check_model(args: TrainOptions, state: State, dry_run: DryRun, logger: Logge
     else:
         # A sharded model's passes take collectives, so there the other processes cannot be told of an outage.
         with nullcontext() if is_sharded(module) else failing_together(logger.accelerator, "read the data"):
-            found = _examined(args, dry_run, logger)
-        traits, failure = all_gather_objects(logger.accelerator, found)[0]
+            traits, failure = _examined(args, dry_run, logger)
+            if failure and can_begin(module, learning_rate):
+                with as_in_first_step(dry_run, learning_rate):
+                    traits, failure = _examined(args, dry_run, logger)
+        traits, failure = all_gather_objects(logger.accelerator, (traits, failure))[0]
     set_traits(module, traits)
     dry_run.source.keeps_size = bool(traits.mixes)
     dry_run.source.keys_collate = traits.keys_collate
@@ -55,10 +61,21 @@ def _examined(args: TrainOptions, dry_run: DryRun, logger: Logger) -> tuple[Trai
     randomness = StepRandomness(args.with_values(native_dropout=False), module, logger)
     is_mixed = precision_in_use(accelerator) != "no"
     size, autocasts = _sample_size(args, module), is_mixed and is_sharded(module)
+
+    def of_sample(number: int) -> Traits:
+        sample = Sample.of(dry_run.source, args.seed, size, accelerator.device, number)
+        return examine(Passes(sample, randomness, dry_run, autocasts)) if sample.size > 1 else Traits()
+
+    def of_telling_sample() -> Traits:
+        """Where labels are rare, a sample may have none."""
+        for number in range(_MOST_SAMPLES - 1):
+            with suppress(NothingToCompare):
+                return of_sample(number)
+        return of_sample(_MOST_SAMPLES - 1)
+
     while True:
         try:
-            sample = Sample.of(dry_run.source, args.seed, size, accelerator.device)
-            return examine(Passes(sample, randomness, dry_run, autocasts)) if sample.size > 1 else Traits(), ""
+            return of_telling_sample(), ""
         except Outage:  # or the run would go on without what the check finds
             raise
         except Exception as error:  # a real fault shows again in the first step, with its traceback

@@ -95,7 +95,7 @@ def open_run(
         checkpointer = Checkpointer(args, state, backend, learning_rate.schedulers, logger)
         randomness = StepRandomness(args, module, logger)
         dry_run = DryRun(backend, randomness, source, args.seed)
-        failure = check_model(args, state, dry_run, logger)
+        failure = check_model(args, state, dry_run, learning_rate, logger)
         changes += _divide_work(args, state, dry_run, logger)
         act_on_traits(args, state, dry_run, failure, logger)
 

@@ -321,3 +321,47 @@ def test_a_frozen_teacher_stays_in_evaluation_mode(tmp_path):
     model = trained(tmp_path, Student, 5, val=loader(9))
     torch.testing.assert_close(model.teacher.state_dict(), before, rtol=0, atol=0)
     assert model.training and not model.teacher.training
+
+
+class RarelyLabelled(losses.Net):
+    """Only three examples count, so a sample has one of them or none."""
+
+    def loss(self, outputs, batch):
+        counts = torch.isin(batch[2], torch.tensor([1, 4, 13]))
+        return (outputs[:, 0, 0].square() * counts).sum() / counts.sum().clamp(min=1)
+
+
+def test_a_mean_over_rare_labels_passes_neither_as_it_is_nor_for_a_sum(tmp_path):
+    with pytest.raises(UserError, match="def count"):
+        trained(tmp_path, RarelyLabelled, 5, train=loader(48))
+
+
+class RarelySummed(losses.Net):
+    def loss(self, outputs, batch):
+        return (outputs[:, 0, 0].square() * torch.isin(batch[2], torch.tensor([1, 4, 13]))).sum()
+
+
+def test_a_sum_over_rare_labels_stays_a_sum(tmp_path):
+    model, expected = RarelySummed(), RarelySummed()
+    fit(tmp_path, model, train=loader(48), batch_size=BATCH, micro_batch_size=5, max_epoch=1)
+    plain_loop(expected, [sgd(expected)], list(loader(48)))
+    assert_same_weights(model, expected, 1e-10)
+
+
+class Annealed(losses.ClassWeights):
+    begun = 0
+
+    def begin_step(self, step, total_steps):
+        self.begun += 1
+        self.factor = 1 / self.begun
+
+    def loss(self, outputs, batch):
+        return self.factor * super().loss(outputs, batch)
+
+
+def test_a_model_that_needs_its_begin_step_is_checked_and_begins_each_step_once(tmp_path):
+    model, expected = Annealed(), Annealed()
+    fit(tmp_path, model, train=loader(), batch_size=BATCH, micro_batch_size=5, max_epoch=1)
+    plain_loop(expected, [sgd(expected)], list(loader()))
+    assert model.begun == 2
+    assert_same_weights(model, expected, 1e-10)
