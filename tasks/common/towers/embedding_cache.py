@@ -66,7 +66,7 @@ def fill_cache(
     workers: int | None = 0,
     row_bytes: float | None = None,
     in_half: bool = False,
-    wording: tuple[str, str] = ("Embedding", "embeddings"),
+    results: str = "embeddings",
 ) -> EmbeddingCache:
     """A cache that holds all of `ids`. `compute` embeds a batch of what `read` gives for places in `ids`.
 
@@ -76,7 +76,7 @@ def fill_cache(
     A row's rounding depends on the batch that it was computed in, so a chunk is reused in full or not at all.
     With `row_bytes`, an estimate of a row's size, the cache's size is stated first, and `NoRoom` may be raised.
     With `in_half`, a chunk is stored as float16 if its values fit.
-    `wording` names the work and its results in messages.
+    `what` names the inputs in messages, and `results` what is computed of them.
     """
     distinct = np.sort(np.unique(ids, return_index=True)[1])
     groups = [distinct[chunk] for chunk in chunks(ids[distinct], rows_per_chunk)]
@@ -91,7 +91,7 @@ def fill_cache(
     def embed(number: int, folder: Path) -> None:
         nonlocal shown
         if not shown or time.monotonic() > shown + 20:
-            logger.log_messages(f"{wording[0]} the {what} once, into the cache: {number / len(groups):.0%}")
+            logger.log_messages(f"Caching the {results} for the {what}: {number / len(groups):.0%}")
             shown = time.monotonic()
         inputs = map_ahead(read, groups[number].tolist(), choose_workers(workers, accelerator.device.type), 2 * _BATCH)
         with torch.no_grad(), accelerator.autocast():
@@ -115,7 +115,7 @@ def fill_cache(
     for numbers in (own, range(len(groups))):
         on_all_ranks(accelerator, partial(fill, numbers), f"embed the {what}")
     if not shown:
-        logger.log_messages(f"The {wording[1]} of the {what} come from the cache.")
+        logger.log_messages(f"The {results} for the {what} come from the cache.")
     return EmbeddingCache([files[number] for number in sorted(files)], [ids[group] for group in groups])
 
 

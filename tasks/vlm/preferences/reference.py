@@ -100,7 +100,7 @@ class Reference:
             _ROWS_IN_A_CHUNK,
             read,
             self.args.num_workers,
-            wording=("The starting model is scoring", "starting model's scores"),
+            results="starting model's scores",
         )
         return np.stack([cache[each] for each in ids.tolist()])
 
@@ -118,8 +118,8 @@ class Reference:
             answer,
             self.logger.accelerator,
             self.logger,
-            f"{split} prompts for the pictures",
-            wording=("The starting model is answering", "starting model's answers"),
+            f"{split} prompts",
+            results="starting model's answers",
         )
         texts = (json.loads(cache[each].astype(np.uint8).tobytes()) for each in ids.tolist())
         return dict(zip(shown, texts, strict=True))

@@ -194,7 +194,7 @@ def test_the_reference_stays_the_starting_model_when_a_run_resumes_with_an_empty
     train(texts, tmp_path / "whole", *more)
     capsys.readouterr()
     train(texts, tmp_path / "whole", *more)
-    assert "scores of the training answers come from the cache" in capsys.readouterr().out
+    assert "scores for the training answers come from the cache" in capsys.readouterr().out
     stopped_copy(tmp_path / "whole", tmp_path / "stopped", 2)
     monkeypatch.setenv("SAMESTEP_CACHE", str(tmp_path / "empty"))
     train(texts, tmp_path / "stopped", *more)
