@@ -225,9 +225,10 @@ def _mesh_parts(options: Options, settings: dict[str, Any]) -> dict[str, Any]:
     """The same decoder and tokens. The padding comes last, so it needs no mask and gets the fused causal kernel."""
     import torch
 
+    from samestep.readers.mesh.sources import list_meshes
     from samestep.tasks.mesh.building import build_model
     from samestep.tasks.mesh.data import MeshDataset
-    from samestep.tasks.mesh.reader import load_sets
+    from samestep.tasks.mesh.store import prepare
     from samestep.tasks.mesh.tokenization.walks import PAD
     from samestep.train.mesh import Options as MeshOptions
     from samestep.utils.options.parsing import parse_options
@@ -243,8 +244,8 @@ def _mesh_parts(options: Options, settings: dict[str, Any]) -> dict[str, Any]:
         tokens = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=PAD)
         return {"input_ids": tokens, "labels": tokens.masked_fill(tokens == PAD, -100), "use_cache": False}
 
-    logger = mock.Mock()  # what the reader has to say is of no use here
-    meshes = MeshDataset(load_sets(args, logger)["train"], args.tokenization, augment=args)
+    usable, _ = prepare(list_meshes(Path(args.train_data[0]), args.encoding).files, args)
+    meshes = MeshDataset(usable, args.tokenization, augment=args)
     return {"model": decoder, "train_dataset": meshes, "data_collator": collate}
 
 
