@@ -74,6 +74,8 @@ def samestep(options: Options, clock: Clock) -> None:
     observe(options, clock)
     endless = ["--max_epoch", 10**5, "--val_fraction", 0, "--save_every_epochs", 0, "--save_every_minutes", 0]
     words = ["train", *CASES[options.case].command(options), *endless, "--batch_size", options.batch_size]
+    if options.device == "cpu":  # a recipe's bf16 would be emulated, and the peers run in fp32
+        words += ["--mixed_precision", "no"]
     with mock.patch.object(engine, "take_step", timed):
         main([str(word) for word in (*words, "--checkpoint_dir", clock.folder / "run")])
 
@@ -85,7 +87,8 @@ _CROPS = ("--augment", "crop", "--min_crop_area", 0.9)
 
 def _clip_command(options: Options) -> list[object]:
     folder = options.folder
-    return ["contrastive", "--train_data", folder / inputs.PHOTOS, "--model", folder / inputs.MODEL, *_CROPS]
+    model = ["--model", folder / inputs.MODEL, "--full_tuning"]
+    return ["contrastive", "--train_data", folder / inputs.PHOTOS, *model, *_CROPS]
 
 
 def _resnet_command(options: Options) -> list[object]:
