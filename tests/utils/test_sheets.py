@@ -29,7 +29,12 @@ def installed(tmp_path, monkeypatch):
     builder.save(tmp_path / "square.ttf")
     (tmp_path / "damaged.ttf").write_text("no font")
     monkeypatch.setattr("matplotlib.font_manager.findSystemFonts", lambda: list(map(str, tmp_path.glob("*.ttf"))))
+    forget_fonts()
     yield
+    forget_fonts()
+
+
+def forget_fonts():
     for each in (fonts._installed, fonts._file_for, fonts._note_once):
         each.cache_clear()
 

@@ -133,7 +133,7 @@ def test_the_page_leads_from_a_table_of_products_to_onnx_and_a_query(files, shop
             run(*(["inspect", "contrastive"] if "inspection" in module else [module.rpartition(".")[2]]), *words)
     assert "1.0000\tphotos/0001-side.jpg" in capsys.readouterr().out
     names = {}
-    for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.S):
+    for code in re.findall(r"```python\n(.*?)```", page.read_text() + (ROOT / "docs/exporting.md").read_text(), re.S):
         exec(code, names)
     np.testing.assert_allclose(names["query"], names["model"].encode_texts("red boots"), atol=1e-5)
     assert names["best"] == names["found"][0][1]["sku"]

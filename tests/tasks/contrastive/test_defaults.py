@@ -42,7 +42,7 @@ def test_the_plain_command_tunes_the_last_block_and_shows_before_and_after(publi
     assert (options["model"], options["max_epoch"], options["eval_every_iteration"]) == (str(published), 20, 3)
     assert changed_blocks(published, tmp_path / "run/model") == {"1"}
     printed = capsys.readouterr().out
-    assert printed.index("This will take") < printed.index("Embedding the training")
+    assert printed.index("This will take") < printed.index("Caching the embeddings for the training")
 
     main(["eval", str(published), "--data", str(files / "pictures"), "--jsonl"])
     untouched = json.loads(capsys.readouterr().out)["mean_recall"]

@@ -149,7 +149,7 @@ def test_a_small_set_is_decoded_once_and_takes_the_steps_of_one_that_does_not_fi
     monkeypatch.setattr(data, "open_image", lambda image, *how: opened.append(image.name) or open_image(image, *how))
     main(["train", "contrastive", *flags, "--checkpoint_dir", str(tmp_path / "kept")])
     assert len(opened) == len(set(opened)) == 30
-    monkeypatch.setattr(data, "_REMEMBERED_BYTES", 4000 * (1 + 10 * bool(augment)))
+    monkeypatch.setattr(data, "REMEMBERED_BYTES", 4000 * (1 + 10 * bool(augment)))
     main(["train", "contrastive", *flags, "--checkpoint_dir", str(tmp_path / "some")])
     assert 30 + 2 * 30 < len(opened) < 30 + 3 * 38
     assert logged(tmp_path / "kept", "train/loss") == logged(tmp_path / "some", "train/loss")

@@ -198,7 +198,7 @@ def test_the_reference_stays_the_starting_model_when_a_run_resumes_with_an_empty
     stopped_copy(tmp_path / "whole", tmp_path / "stopped", 2)
     monkeypatch.setenv("SAMESTEP_CACHE", str(tmp_path / "empty"))
     train(texts, tmp_path / "stopped", *more)
-    assert "scoring the training answers" in capsys.readouterr().out
+    assert "Caching the starting model's scores for the training answers" in capsys.readouterr().out
     assert_identical(tmp_path / "stopped", tmp_path / "whole")
 
     shutil.copy(tmp_path / "whole/model/model.safetensors", start)
