@@ -47,7 +47,11 @@ MAKERS = [
     _training("finetune", "finetune", "epochs", "recordings", "--config recipes/finetune_erp.yaml"),
     _training("mesh", "mesh", "meshes", "meshes", "--width 64 --layers 2 --heads 2 --max_faces 64"),
     _training("points", "mesh", "meshes", "meshes", "--config recipes/mesh_points.yaml --quality_samples 2"),
-    Case("export", None, "samestep export ../small/runs/contrastive --format sentence-transformers --out exported"),
+    Case(
+        "export sentence-transformers",
+        None,
+        "samestep export ../small/runs/contrastive --format sentence-transformers --out exported",
+    ),
     Case("pyRiemann's fit", None, "fit_pyriemann"),
 ]
 _DUAL, _SERIES = "../small/runs/contrastive", "../small/runs/finetune"
