@@ -5,7 +5,6 @@ train_last_blocks: [1]
 patch_dropout: 0.5
 mixed_precision: auto
 
-batch_size: 64
 micro_batch_size: auto
 max_epoch: 5
 # The first updates shift all similarities together. InfoNCE ignores that, and the sigmoid loss does not.

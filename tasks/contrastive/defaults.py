@@ -27,7 +27,8 @@ _WITH_WHAT_LEARNS = ("lora_alpha", "patch_dropout", "fixed_temperature")
 _SMALL_MODEL_BYTES = 100e6  # one that is smaller is trained in full on any device
 _LR_OF_NEW_PARTS, _LR_OF_ONE_BLOCK, _LR_OF_ALL = 5e-4, 1e-4, 1e-5
 _BYTES_TO_TRAIN = 16  # for each parameter: its value, its gradient and Adam's two moments
-_VIEWS_OF_AN_IMAGE, _LEAST_STEPS, _MOST_EPOCHS, _VALIDATIONS = 5, 60, 20, 8
+_VIEWS_OF_AN_IMAGE, _LEAST_STEPS, _MOST_EPOCHS, _VALIDATIONS = 5, 50, 20, 8
+_LARGEST_BATCH = 512
 
 
 def with_start(args: Options) -> Options:
@@ -50,7 +51,8 @@ def with_tuning(args: Options, model: ContrastiveModel, train: Any, device: torc
     if args.resumes or args.test_only or not args.start:
         return args
     if _tunes_large_model(args):
-        args = _with_length(_with_blocks(args, model, device), train)
+        args = _with_blocks(args, model, device)
+        args = _with_length(_with_batch_size(args, train, device), train)
         # The first updates shift all similarities together. InfoNCE ignores that, and the sigmoid loss does not.
         args = args.with_defaults(loss="infonce", weight_decay=0.0, keep_checkpoints=2)
     return _with_tower_lr(args)
@@ -126,6 +128,21 @@ def _blocks_that_suit(model: ContrastiveModel, device: torch.device) -> int:
         return _BYTES_TO_TRAIN * sum(each.numel() for each in trained)
 
     return next((count for count in range(deepest, 1, -1) if needed(count) <= room), 1)
+
+
+def _with_batch_size(args: Options, train: Any, device: torch.device) -> Options:
+    """A good model already tells a small batch's pairs apart, so its gradient there is mostly noise.
+
+    With one block to train, a large batch costs little memory and no more time.
+    """
+    if args.train_last_blocks != (1,) or not isinstance(train, Sized) or "batch_size" in args.given:
+        return args
+    size = args.batch_size
+    while 2 * size <= min(_LARGEST_BATCH, len(train) / _LEAST_STEPS):
+        size *= 2
+    if size > args.batch_size and device.type == "cpu":  # a GPU searches for its micro-batch size
+        args = args.with_defaults(micro_batch_size=args.batch_size)
+    return args.with_defaults(batch_size=size)
 
 
 def _with_length(args: Options, train: Any) -> Options:

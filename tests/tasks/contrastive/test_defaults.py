@@ -95,3 +95,40 @@ def test_a_gpu_trains_as_many_blocks_as_it_has_room_for(room, blocks, published,
     meter = type("Meter", (), {"mem_get_info": staticmethod(lambda _: (0, room))})
     monkeypatch.setattr(defaults, "memory_meter", lambda _: meter)
     assert defaults._blocks_that_suit(load_clip(published), torch.device("cuda")) == blocks
+
+
+class Captioned:
+    def __init__(self, images):
+        self.image_ids = list(range(images)) * 5
+
+    def __len__(self):
+        return len(self.image_ids)
+
+
+@pytest.mark.parametrize(
+    ("images", "flags", "expected"),
+    [
+        (6000, [], (512, 64, 1)),
+        (60_000, [], (512, 64, 1)),
+        (1500, [], (128, 64, 1)),
+        (300, [], (64, None, 3)),
+        (6000, ["--batch_size=32"], (32, None, 1)),
+        (6000, ["--full_tuning"], (64, None, 1)),
+    ],
+)
+def test_a_large_set_gets_a_large_batch_for_its_one_block(images, flags, expected, published, tmp_path):
+    from samestep.tasks.contrastive.saving import load_clip
+    from samestep.train.contrastive import Options
+    from samestep.utils.options.parsing import parse_options
+
+    args = defaults.with_start(parse_options(Options, ["--train_data=x", f"--checkpoint_dir={tmp_path}", *flags]))
+    args = defaults.with_tuning(args, load_clip(published), Captioned(images), torch.device("cpu"))
+    assert (args.batch_size, args.micro_batch_size, args.max_epoch) == expected
+
+
+def test_a_run_that_chose_its_batch_size_resumes_with_it(published, files, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(defaults, "_LEAST_STEPS", 0.1)
+    options = plain(tmp_path / "run", files, "--max_steps", 2)
+    assert options["batch_size"] > 64
+    assert plain(tmp_path / "run", files, "--max_steps", 3)["batch_size"] == options["batch_size"]
+    assert "Resuming from" in capsys.readouterr().out
