@@ -15,8 +15,7 @@ if TYPE_CHECKING:
 
     from samestep.engine.toolkit import Callback
     from samestep.tasks.series.splits import WindowSplits
-    from samestep.utils.options.training import everyday_options
-from samestep.utils.logger import Logger
+    from samestep.utils.logger import Logger
 
 
 @dataclass

@@ -5,7 +5,6 @@ from contextlib import contextmanager
 
 from torch import Tensor, nn
 
-from samestep.engine import internals
 from samestep.engine.memory.dry_run import DryRun
 from samestep.engine.memory.no_trace import Attributes
 from samestep.engine.optim.schedule import LearningRate
@@ -14,8 +13,7 @@ from samestep.engine.protocols import BeginsStep, implements
 
 def can_begin(module: nn.Module, learning_rate: LearningRate) -> bool:
     """`begin_step` may step a scheduler that the engine was not given, and so could not put back."""
-    scheduled = sum(map(internals.has_scheduler, learning_rate.optimizers.all))
-    return implements(module, BeginsStep) and scheduled <= len(learning_rate.schedulers)
+    return implements(module, BeginsStep) and not learning_rate.scheduled_elsewhere()
 
 
 @contextmanager

@@ -138,21 +138,24 @@ class LearningRate:
 
     def check(self, direction: str | None, may_step_by_itself: bool) -> None:
         """`direction` is the criterion's, if there is validation data."""
-        for optimizer in self.optimizers.all:
-            is_ours = any(unwrap_optimizer(each.optimizer) is optimizer for each in self.schedulers)
-            if internals.has_scheduler(optimizer) and not is_ours:
-                message = (
-                    f"{type(optimizer).__name__} has a learning rate scheduler that do_train was not given and "
-                    "cannot step. Pass it as do_train(..., scheduler=scheduler), or leave it out."
-                )
-                if not may_step_by_itself:
-                    raise UserError(message)
-                self.logger.warn(message)
+        for optimizer in self.scheduled_elsewhere():
+            message = (
+                f"{type(optimizer).__name__} has a learning rate scheduler that do_train was not given and "
+                "cannot step. Pass it as do_train(..., scheduler=scheduler), or leave it out."
+            )
+            if not may_step_by_itself:
+                raise UserError(message)
+            self.logger.warn(message)
         for scheduler in self.on_plateau:
             if scheduler.mode != direction:
                 wanted = f"mode='{direction}' for this --criterion" if direction else "validation data"
                 raise UserError(f"ReduceLROnPlateau is stepped with the criterion, and so needs {wanted}.")
         self.check_length()
+
+    def scheduled_elsewhere(self) -> list[Any]:
+        """The optimizers that have a scheduler which the engine was not given."""
+        ours = [unwrap_optimizer(each.optimizer) for each in self.schedulers]
+        return [each for each in self.optimizers.all if internals.has_scheduler(each) and each not in ours]
 
     def check_length(self) -> None:
         for scheduler in self.schedulers:
