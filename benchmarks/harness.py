@@ -6,7 +6,6 @@ Ours goes through `do_train` with `train(clock, ...)`.
 """
 
 import os
-import pickle
 import platform
 import re
 import resource
@@ -16,9 +15,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
+from dataclasses import asdict, dataclass, field, replace
 from importlib import import_module
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
@@ -52,6 +51,7 @@ class Clock:
         self.folder = folder  # for scratch files
         self.losses: list[Any] = []  # sides whose batches differ first add the loss of one batch that they share
         self.flops = 0.0  # of an example, where a benchmark counts them
+        self.first_step = 0.0  # seconds from the side's start to that step's end, likewise
         self.baseline = 0  # bytes that the side's peak memory leaves out
         self.left, self.examples = max(1, options.warm_up), 0
         self.began, self.began_cpu = time.perf_counter(), time.process_time()
@@ -66,7 +66,8 @@ class Clock:
             sys.modules["torch"].cuda.synchronize()
         seconds, cpu = time.perf_counter() - self.began, time.process_time() - self.began_cpu
         peak = peak_bytes(self.options.device) - self.baseline
-        self.driver.send((self.examples / seconds, self.examples / cpu, [*map(float, self.losses)], peak, self.flops))
+        rates, losses = ([self.examples / seconds], [self.examples / cpu]), [*map(float, self.losses)]
+        self.driver.send(asdict(Timings(*rates, losses, peak, self.flops, self.first_step)))
         self.driver.recv()
         self.left, self.examples = self.options.steps, 0
         self.began, self.began_cpu = time.perf_counter(), time.process_time()
@@ -125,35 +126,80 @@ class Timings:
     losses: list[float] = field(default_factory=list)  # of every step, from the first
     peak_bytes: int = 0
     flops: float = 0.0
+    first_step: float = 0.0
 
 
-def take_turns(options: BenchOptions, sides: Mapping[str, Side], deadline: float | None = None) -> dict[str, Timings]:
+class Process:
+    """It imports these modules, and then waits to be given a side."""
+
+    def __init__(self, options: BenchOptions, imports: Sequence[str] = ()) -> None:
+        self.folder = tempfile.TemporaryDirectory()
+        self.connection, theirs = Pipe()
+        environment = os.environ | {"OMP_NUM_THREADS": str(options.threads), "TOKENIZERS_PARALLELISM": "false"}
+        if options.device == "cpu":
+            environment |= {"CUDA_VISIBLE_DEVICES": "", "ACCELERATE_USE_CPU": "true"}
+        self.process = subprocess.Popen(
+            [sys.executable, "-m", "benchmarks.harness", self.folder.name, str(theirs.fileno()), *imports],
+            pass_fds=[theirs.fileno()],
+            env=environment,
+            stdout=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        theirs.close()
+
+    def begin(self, options: BenchOptions, side: Side) -> None:
+        spec = sys.modules[side.__module__].__spec__
+        if spec is None:
+            raise UserError("Run a benchmark as a module: python -m benchmarks.NAME")
+        with suppress(OSError):  # its first turn says that it has ended
+            self.connection.send((spec.name, side.__name__, type(options).__name__, asdict(options)))
+
+    def signal(self, number: int) -> None:
+        """To its loader workers too."""
+        os.killpg(self.process.pid, number)
+
+    def close(self) -> None:
+        if self.process.returncode is None:
+            with suppress(ProcessLookupError):
+                self.signal(signal.SIGKILL)
+            self.process.wait()
+        self.folder.cleanup()
+
+
+def take_turns(
+    options: BenchOptions,
+    sides: Mapping[str, Side],
+    deadline: float | None = None,
+    process_for: Callable[[BenchOptions], Process] = Process,
+) -> dict[str, Timings]:
     """A side that waits is frozen with its loader workers, so that it cannot read ahead in another's time.
 
     At the `deadline`, by `time.monotonic`, all are ended and `OutOfTime` is raised.
     """
     timings = {name: Timings() for name in sides}
-    running: dict[str, tuple[int, Connection]] = {}
+    running: dict[str, Process] = {}
 
     def turn(name: str, timed: bool) -> None:
-        group, connection = running[name]
+        process, before = running[name], timings[name]
         try:
             if timed:
-                os.killpg(group, signal.SIGCONT)
-                connection.send(None)
-            if deadline is not None and not connection.poll(max(0, deadline - time.monotonic())):
+                process.signal(signal.SIGCONT)
+                process.connection.send(None)
+            if deadline is not None and not process.connection.poll(max(0, deadline - time.monotonic())):
                 raise OutOfTime
-            rate, cpu_rate, timings[name].losses, timings[name].peak_bytes, timings[name].flops = connection.recv()
+            found = Timings(**process.connection.recv())
         except (EOFError, OSError):
             raise RunError(f"The side '{name}' ended early; its error is above.") from None
-        os.killpg(group, signal.SIGSTOP)
+        process.signal(signal.SIGSTOP)
         if timed:
-            timings[name].rates.append(rate)
-            timings[name].cpu_rates.append(cpu_rate)
+            timings[name] = replace(
+                found, rates=before.rates + found.rates, cpu_rates=before.cpu_rates + found.cpu_rates
+            )
 
     with ExitStack() as stack:
         for name, side in sides.items():
-            running[name] = _start(options, side, stack)
+            running[name] = stack.enter_context(closing(process_for(options)))
+            running[name].begin(options, side)
             turn(name, timed=False)
         for pair in range(options.pairs):
             for name in list(sides)[:: -1 if pair % 2 else 1]:
@@ -202,46 +248,19 @@ def describe_machine(options: BenchOptions) -> str:
     return f"{name}, {options.threads} threads, {precision}, torch {torch.__version__}, {options.pairs} turns"
 
 
-def _start(options: BenchOptions, side: Side, stack: ExitStack) -> tuple[int, Connection]:
-    folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-    spec = sys.modules[side.__module__].__spec__
-    if spec is None:
-        raise UserError("Run a benchmark as a module: python -m benchmarks.NAME")
-    job = (spec.name, side.__name__, type(options).__name__, asdict(options))
-    (folder / "job").write_bytes(pickle.dumps(job))
-    mine, theirs = Pipe()
-    environment = os.environ | {"OMP_NUM_THREADS": str(options.threads), "TOKENIZERS_PARALLELISM": "false"}
-    if options.device == "cpu":
-        environment |= {"CUDA_VISIBLE_DEVICES": "", "ACCELERATE_USE_CPU": "true"}
-    process = subprocess.Popen(
-        [sys.executable, "-m", "benchmarks.harness", str(folder), str(theirs.fileno())],
-        pass_fds=[theirs.fileno()],
-        env=environment,
-        stdout=subprocess.DEVNULL,
-        start_new_session=True,
-    )
-    theirs.close()
-    stack.callback(_end, process)
-    return process.pid, mine
-
-
-def _end(process: "subprocess.Popen[bytes]") -> None:
-    with suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)
-    process.wait()
-
-
-def _serve(folder: Path, descriptor: int) -> None:
+def _serve(folder: Path, driver: Connection, imports: Sequence[str]) -> None:
     import torch
 
-    name, side, kind, values = pickle.loads((folder / "job").read_bytes())
+    for name in imports:
+        import_module(name)
+    name, side, kind, values = driver.recv()
     module = import_module(name)
     options = getattr(module, kind)(**values)
     if options.device == "cuda" and not torch.cuda.is_available():
         sys.exit("error: --device cuda needs a GPU, and torch finds none.")
     torch.set_float32_matmul_precision("high" if options.device == "cuda" else "highest")  # TF32 for all alike
-    getattr(module, side)(options, Clock(options, Connection(descriptor), folder))
+    getattr(module, side)(options, Clock(options, driver, folder))
 
 
 if __name__ == "__main__":
-    _serve(Path(sys.argv[1]), int(sys.argv[2]))
+    _serve(Path(sys.argv[1]), Connection(int(sys.argv[2])), sys.argv[3:])

@@ -53,7 +53,7 @@ def _write_lines(path: Path, rows: list[dict[str, Any]]) -> None:
 
 
 def clip(folder: Path, shrunken: bool) -> None:
-    sizes = _NARROW if shrunken else {}
+    sizes = {"hidden_act": "gelu"} | (_NARROW if shrunken else {})  # as in open_clip's ViT-B-16
     write_clip(folder / MODEL, _WORDS, {"patch_size": 16, **sizes}, sizes)
     _write_pairs(folder, shrunken)
 

@@ -9,13 +9,13 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from benchmarks.gpu import sides
-from benchmarks.harness import OutOfTime, Side, Timings, take_turns
+from benchmarks.harness import OutOfTime, Process, Side, Timings, take_turns
 from samestep.utils.cores import usable_cores
 from samestep.utils.errors import RunError, UserError
 from samestep.utils.script import run_script
@@ -23,6 +23,7 @@ from tests.device.report import CASES as CHECKED
 
 PARTS = ("checks", *sides.CASES)
 _MOST_SECONDS = 240  # for one process, so that one which hangs leaves time for the others
+_LIBRARIES = ("torch._dynamo", "accelerate", "datasets", "peft", "transformers.modeling_utils")
 
 
 @dataclass
@@ -51,6 +52,17 @@ class Report:
             name: self.writers.submit(self.run, "benchmarks.gpu.inputs", name, scratch / name, size)
             for name in dict.fromkeys(sides.CASES[each].inputs for each in options.parts if each != "checks")
         }
+        # Each side's process imports its libraries meanwhile too, which would take as long as timing it.
+        self.bench = sides.Options(threads=min(usable_cores(), 8), pairs=3, shrunken=options.rehearse)
+        if not options.rehearse:
+            self.bench = replace(self.bench, device="cuda", precision="bf16")
+        count = sum(1 + len(sides.CASES[each].peers) for each in options.parts if each != "checks")
+        self.waiting = [Process(self.bench, _LIBRARIES) for _ in range(count)]
+
+    def close(self) -> None:
+        self.writers.shutdown()
+        for process in self.waiting:
+            process.close()
 
     def say(self, text: str) -> None:
         print(text, flush=True)
@@ -93,10 +105,9 @@ class Report:
 
     def case(self, name: str) -> bool:
         case, is_small = sides.CASES[name], self.options.rehearse
-        folder = self.scratch / case.inputs
-        options = sides.Options(threads=min(usable_cores(), 8), pairs=3, case=name, folder=folder, shrunken=is_small)
+        options = replace(self.bench, case=name, folder=self.scratch / case.inputs)
         if not is_small:
-            options = replace(options, device="cuda", precision="bf16", steps=case.steps, warm_up=2 * case.steps)
+            options = replace(options, steps=case.steps, warm_up=2 * case.steps)
         self.limit()
         self.say(f"\n{name}: {case.title}, {'shrunken, ' * is_small}batch {options.batch_size}, on {self.card}")
         self.writers.shutdown()
@@ -106,9 +117,8 @@ class Report:
             self.say(f"  Its inputs could not be written:\n{output}")
             return False
 
-        self.say(
-            f"  {'':12}{'examples/s':>12}{'range':>20}{'MFU':>8}{'peak GiB':>10}  samestep is this many times as fast"
-        )
+        columns = f"{'examples/s':>12}{'range':>20}{'MFU':>8}{'peak GiB':>10}{'first step':>12}"
+        self.say(f"  {'':12}{columns}  samestep is this many times as fast")
         ours = self._time("samestep", sides.samestep, options, None)
         peers = [self._time(peer, side, options, ours) for peer, side in case.peers.items()]
         return None not in (ours, *peers)
@@ -120,7 +130,7 @@ class Report:
         if self.options.profile:
             options = replace(options, profile=(self.options.out / f"{options.case}-{name}").absolute())
         try:
-            found = take_turns(options, {name: side}, self.limit())[name]
+            found = take_turns(options, {name: side}, self.limit(), lambda _: self.waiting.pop(0))[name]
             if not all(map(math.isfinite, found.losses)):
                 raise RunError("Its loss is not finite.")
         except (RunError, OutOfTime) as error:
@@ -131,7 +141,8 @@ class Report:
         extent = f"{min(found.rates):.1f}-{max(found.rates):.1f}"
         mfu = f"{rate * found.flops / peak:.1%}" if peak else "-"
         ratio = f"{statistics.median(ours.rates) / rate:.2f}" if ours else ""
-        self.say(f"  {name:12}{rate:12.1f}{extent:>20}{mfu:>8}{found.peak_bytes / 2**30:10.1f}  {ratio}".rstrip())
+        costs = f"{found.peak_bytes / 2**30:10.1f}{found.first_step:10.0f} s"
+        self.say(f"  {name:12}{rate:12.1f}{extent:>20}{mfu:>8}{costs}  {ratio}".rstrip())
         return found
 
 
@@ -151,15 +162,15 @@ def main(options: Options) -> None:
     began, failed, undone = time.monotonic(), [], []
     with tempfile.TemporaryDirectory() as scratch:
         os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_PROGRESS_BARS="1", SAMESTEP_CACHE=f"{scratch}/cache")
+        os.environ["USE_HUB_KERNELS"] = "NO"  # or the peers would try to download some
         os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process would compile the libraries anew
-        report = Report(options, Path(scratch), _card(options.rehearse))
-        options.out.mkdir(parents=True, exist_ok=True)
-        for name in options.parts:
-            try:
-                failed += [] if (report.checks() if name == "checks" else report.case(name)) else [name]
-            except OutOfTime:
-                undone.append(name)
-        report.writers.shutdown()
+        with closing(Report(options, Path(scratch), _card(options.rehearse))) as report:
+            options.out.mkdir(parents=True, exist_ok=True)
+            for name in options.parts:
+                try:
+                    failed += [] if (report.checks() if name == "checks" else report.case(name)) else [name]
+                except OutOfTime:
+                    undone.append(name)
     report.say(f"\nThis took {time.monotonic() - began:.0f} s, and was added to {options.out / 'report.txt'}.")
     if undone:
         flags = " ".join([*["--rehearse"] * options.rehearse, *["--profile"] * options.profile, "--parts", *undone])

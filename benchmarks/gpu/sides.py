@@ -2,6 +2,7 @@
 
 import csv
 import json
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from importlib import import_module
@@ -44,6 +45,7 @@ def observe(options: Options, clock: Clock) -> None:
     from samestep.engine.reporting.throughput import FlopCounter
 
     def observing() -> Iterator[None]:
+        clock.first_step = time.perf_counter() - clock.began
         with FlopCounter() as counter:  # type: ignore[no-untyped-call]
             yield
         clock.flops = counter.flops / options.batch_size
