@@ -58,11 +58,11 @@ def onednn(clock: Clock, enabled: bool, kind: str, shape: tuple[int, ...], **set
     import torch
     import transformers as hf
 
-    from samestep.tasks.common.speedups.onednn_linear import speed_up_linear_layers
+    from samestep.tasks.common.speedups import speed_up_layers
 
     model = hf.AutoModel.from_config(hf.AutoConfig.for_model(kind, **settings)).eval()
     inputs = {"inputs_embeds" if len(shape) == 3 else "pixel_values": torch.randn(shape)}
-    speed_up_linear_layers(model, enabled)
+    speed_up_layers(model, enabled)
     repeat(clock, model, lambda: model(**inputs).pooler_output)
 
 

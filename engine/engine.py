@@ -102,7 +102,7 @@ def take_step(run: Run, loaded: StepBatch) -> StepResult:
     if implements(backend.module, BeginsStep):
         backend.module.begin_step(run.state.step, run.total_steps)
     backend.begin_step(args.clip_gradient)
-    statistics = RunningStatistics(backend.module)
+    statistics = RunningStatistics(backend.batch_norms)
 
     grad_norm = torch.tensor(math.nan)  # stays so if no process could read any of the examples
     totals = {"loss": grad_norm}

@@ -6,6 +6,7 @@ pyproject.toml bounds the versions that these are known in. Check this module wh
 import json
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from importlib import import_module
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
@@ -142,6 +143,21 @@ def is_compiled(module: nn.Module) -> bool:
 
 def allow_recompilations(count: int) -> None:
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, count)
+
+
+def keep_out_of_cuda_graphs(operator: str) -> None:
+    """Inductor overlooks the tag `cudagraph_unsafe` on an operator that has an effect, and would record it."""
+    named = import_module("torch._inductor.config").custom_should_partition_ops
+    if operator not in named:
+        named.append(operator)
+
+
+def clones(tensors: list[Tensor]) -> list[Tensor]:
+    """On a GPU, in one kernel for each dtype."""
+    copies = [torch.empty_like(each) for each in tensors]
+    for dtype in {each.dtype for each in tensors}:
+        torch._foreach_copy_(*([each for each in group if each.dtype == dtype] for group in (copies, tensors)))
+    return copies
 
 
 def has_scheduler(optimizer: torch.optim.Optimizer) -> bool:

@@ -38,9 +38,10 @@ def batch_norms(module: nn.Module) -> list[nn.Module]:
 class RunningStatistics:
     """BatchNorm's running statistics as they are now, to undo a forward pass that should not count."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self.buffers = [buffer for layer in batch_norms(module) for buffer in layer.buffers()]
-        self.values = [buffer.clone() for buffer in self.buffers]
+    def __init__(self, layers: Iterable[nn.Module]) -> None:
+        training = [each for each in layers if isinstance(each, internals.BatchNorm) and each.training]
+        self.buffers = [buffer for layer in training for buffer in layer.buffers(recurse=False)]
+        self.values = internals.clones(self.buffers)
 
     def restore(self) -> None:
         for buffer, value in zip(self.buffers, self.values, strict=True):
@@ -81,6 +82,7 @@ def compile_model(module: nn.Module, args: SpeedOptions) -> None:
     """In place, so that parameters keep their names, and with dynamic shapes, so that a new length costs nothing."""
     # transformers' models all enter through one wrapper, so they share this limit. Past it, nothing more is compiled.
     internals.allow_recompilations(32)
+    internals.keep_out_of_cuda_graphs("samestep::keep_mask")  # a replay would repeat one step's dropout
     for target in module.compile_targets() if implements(module, ChoosesCompileTargets) else [module]:
         target.compile(dynamic=True, mode=args.compile_mode)
     begin_compiled_step(args)

@@ -11,13 +11,20 @@ from samestep.engine.checkpoints.kept_options import plain_options
 from samestep.engine.checkpoints.run_folder import RESULTS
 from samestep.engine.checkpoints.shards import read_shards
 from samestep.engine.data.transfer import to_device
-from samestep.engine.devices import avoid_planned_attention, full_float32, has_bf16, has_flash_attention, memory_meter
+from samestep.engine.devices import (
+    avoid_planned_attention,
+    computing_dtype,
+    full_float32,
+    has_bf16,
+    has_flash_attention,
+    memory_meter,
+)
 from samestep.engine.digests import describe_values, tensors_digest
 from samestep.engine.distributed.collectives import all_gather_objects, all_reduce, on_all_ranks, on_main, wide_float
 from samestep.engine.distributed.fsdp import running_alone
 from samestep.engine.distributed.launch import join_processes, precision_in_use, resolve_precision
 from samestep.engine.internals import onednn_linear
-from samestep.engine.modules import RunningStatistics, blocks
+from samestep.engine.modules import RunningStatistics, blocks, evaluation_mode
 from samestep.engine.protocols import Closure, Direction, Logged
 from samestep.engine.randomness.dropout import drop_values, is_keyed
 from samestep.engine.randomness.dropout_masks import example_keys, random_order
@@ -55,12 +62,14 @@ __all__ = [
     "blocks",
     "borrowed_globals",
     "computed",
+    "computing_dtype",
     "content_keys",
     "deferring_weights",
     "derive_seed",
     "describe_values",
     "different_run",
     "drop_values",
+    "evaluation_mode",
     "example_keys",
     "exported_state",
     "find_damage",

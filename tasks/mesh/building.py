@@ -6,7 +6,7 @@ from typing import Any
 from transformers import LlamaConfig, OPTConfig
 
 from samestep.engine.toolkit import deferring_weights
-from samestep.tasks.common.speedups.onednn_linear import speed_up_linear_layers
+from samestep.tasks.common.speedups import speed_up_layers
 from samestep.tasks.mesh.conditioning import text_encoder
 from samestep.tasks.mesh.model import SPECIAL_TOKENS, MeshModel
 from samestep.tasks.mesh.options import DecoderOptions, MeshOptions
@@ -23,7 +23,7 @@ def build_model(args: MeshOptions, source: Path | None = None) -> MeshModel | Po
         model = _points_model(args, source) if args.condition == "points" else _token_model(args, source)
         model.max_faces = args.max_faces
         model.add_dropout(args.dropout)
-        speed_up_linear_layers(model, args.speedups)
+        speed_up_layers(model, args.speedups)
         return model
 
 

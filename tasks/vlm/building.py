@@ -23,6 +23,7 @@ from samestep.tasks.vlm.data.prompting import Prompting
 from samestep.tasks.vlm.detection.boxes import has_location_tokens
 from samestep.tasks.vlm.detection.examples import BoxWriter
 from samestep.tasks.vlm.families.composite import CompositeVLM, read_language_model
+from samestep.tasks.vlm.families.head_check import check_head
 from samestep.tasks.vlm.families.pointer import PointerVLM
 from samestep.tasks.vlm.families.prefix import PrefixFormat
 from samestep.tasks.vlm.families.tiny_decoder import read_tokenizer, small_decoder, train_tokenizer
@@ -52,7 +53,7 @@ def build_model(
             if logger and args.text_model not in (None, TINY) and not any(each.images for each in sample(data)):
                 logger.warn(f"the data has no image. To tune {args.text_model} alone, name it with --model.")
         _check_shaping_options(model, args, name)
-        model.check_head(str(name or args.text_model))
+        check_head(model.network, str(name or args.text_model))
         warning = model.limit_pixels(args.max_pixels) if args.max_pixels else None
         if warning and logger is not None:
             logger.warn(warning)

@@ -21,9 +21,8 @@ from samestep.tasks.common.adapters.quantization import is_quantized
 from samestep.tasks.common.inference import Picture, batches, clean_texts, open_pictures
 from samestep.tasks.common.objective import with_total
 from samestep.tasks.common.pretrained import load_pretrained, save_model, set_dropout
-from samestep.tasks.common.speedups import use_speedups
+from samestep.tasks.common.speedups import speed_up_layers, use_speedups
 from samestep.tasks.common.speedups.last_block import last_mlp_only_at
-from samestep.tasks.common.speedups.onednn_linear import speed_up_linear_layers
 from samestep.tasks.vlm.data.batches import Batch, Prompt
 from samestep.tasks.vlm.data.formats import Format
 from samestep.tasks.vlm.data.prompting import Prompting
@@ -68,7 +67,7 @@ class VisionLanguageModel(nn.Module):
         super().__init__()
         self.network = network  # the transformers model that ends in logits
         self.format = format
-        speed_up_linear_layers(network)
+        speed_up_layers(network)
         box_format = "loc" if has_location_tokens(format.tokenizer) else self.box_format
         self.prompting = Prompting(format.default_prompt, box_format=box_format)
         self.max_positions: int = getattr(network.config.get_text_config(), "max_position_embeddings", None) or 1 << 30
@@ -159,7 +158,7 @@ class VisionLanguageModel(nn.Module):
 
     def outputs(self, batch: Batch) -> AnswerOutputs:
         positions = batch["answer_positions"]
-        statistics = RunningStatistics(self.image_tower) if batch.get("has_dummy_image") else None
+        statistics = RunningStatistics(self.image_tower.modules()) if batch.get("has_dummy_image") else None
         read = batch["read_positions" if "read_positions" in batch else "answer_positions"]
         with last_mlp_only_at(self.decoder, read) if self.skips_last_mlp else nullcontext():
             hidden, head = self.hidden_and_head(batch)
@@ -243,21 +242,3 @@ class VisionLanguageModel(nn.Module):
     def on_device(self, batch: Batch) -> Batch:
         device = self.network.get_output_embeddings().weight.device
         return {name: value.to(device) if isinstance(value, Tensor) else value for name, value in batch.items()}
-
-    @torch.no_grad()
-    def check_head(self, name: str) -> None:
-        """The loss makes its own logits, so a model that makes them another way would be trained wrongly."""
-        ids, training = torch.arange(1, 4)[None], self.network.training
-        self.network.eval()
-        try:
-            ours = Head.of(self.network).logits(self.decoder(input_ids=ids, use_cache=False).last_hidden_state)
-            theirs = self.network(input_ids=ids, use_cache=False).logits
-            same = ours.shape == theirs.shape and torch.allclose(ours, theirs, rtol=1e-3, atol=1e-3)
-        except (AttributeError, TypeError, ValueError):
-            same = False
-        self.network.train(training)
-        if not same:
-            raise UserError(
-                f"{name} does not end in a decoder and one linear layer, so samestep cannot compute its loss. "
-                "Name a decoder-only model, such as one of the Gemma, Llama, Qwen or GPT-2 families."
-            )

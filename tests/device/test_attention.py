@@ -33,6 +33,7 @@ def test_every_decoder_that_is_packed_gives_each_sequence_its_own_states():
     positions = torch.cat([torch.arange(length) for length in lengths]).view(2, 8)
     sizes = vlm_models.TEXT | {"vocab_size": 20, "initializer_range": 0.1}
     configs = [hf.AutoConfig.for_model(kind, **sizes) for kind in masks._PACKABLE]
+    torch.manual_seed(0)
     models = [
         hf.AutoModel.from_config(each).eval().requires_grad_(False) for each in configs if masks.attends_in_full(each)
     ]

@@ -97,7 +97,7 @@ def test_onednn_gives_the_outputs_and_gradients_of_float64(frozen, bias, used, o
     layer.weight.requires_grad_(frozen != "weight")
     inputs.requires_grad_(frozen != "inputs")
     leaves = [each for each in (inputs, *layer.parameters()) if each.requires_grad]
-    onednn_linear.speed_up_linear_layers(layer)
+    onednn_linear.use_onednn(layer, True)
     expected = torch.nn.functional.linear(*(each.double() for each in (inputs, *layer.parameters()))).float()
     found = layer(inputs)
     assert used == {"onednn"}

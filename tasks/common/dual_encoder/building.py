@@ -11,7 +11,6 @@ from samestep.tasks.common.pretrained import set_dropout
 from samestep.tasks.common.speedups import use_speedups
 from samestep.tasks.common.speedups.last_block import finish_only_class_token
 from samestep.tasks.common.towers.image import TINY
-from samestep.tasks.common.towers.planned_kernels import time_convolutions
 
 
 def prepare_for_training(model: DualEncoder, args: DualEncoderOptions) -> None:
@@ -32,7 +31,6 @@ def prepare_for_training(model: DualEncoder, args: DualEncoderOptions) -> None:
     if args.load_in_4bit:
         quantize_adapted(model)
     use_speedups(model, args.speedups)
-    time_convolutions(model.image_tower.is_convolutional and not (args.deterministic or args.bitwise))
     for tower in (model.image_tower, model.text_tower):
         # After LoRA, which wraps the layers that this hooks. A last block that is frozen may be cached in full.
         if args.speedups and tower.pooling == "own" and tower.frozen_blocks != len(list(blocks(tower.model))):

@@ -60,9 +60,11 @@ class DualEncoder(nn.Module):
 
     def forward(self, batch: Batch, embed_only: bool = False) -> dict[str, Tensor]:
         """One row per image. A batch holds each distinct input once, as the tower's input or as its cached output."""
+        # The texts come first, and so last in the backward pass. The host then launches their many small kernels while
+        # a GPU is still busy with the images' large ones.
+        texts = batch["text_features"] if "text_features" in batch else self.text_tower(batch["tokens"])
         with dropout_keys("image", batch.get("image_keys")):
             images = self._image_features(batch)
-        texts = batch["text_features"] if "text_features" in batch else self.text_tower(batch["tokens"])
         rows: dict[str, Tensor] = {
             # Cached features go through the head row by row, so that its dropout treats equal rows apart.
             "images": unit(self.image_head(images[batch["image_rows"]])),

@@ -1,6 +1,6 @@
 """Linear layers through oneDNN. On AMD's processors it uses AVX-512, which torch's own float32 products leave idle."""
 
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -8,21 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from samestep.engine.toolkit import onednn_linear
+from samestep.tasks.common.speedups.swapping import swap_forward
 
 # oneDNN builds a kernel for each new shape, which smaller products do not repay.
 _LEAST_ROWS, _LEAST_WIDTH = 128, 128
 
 
-def speed_up_linear_layers(model: nn.Module, enabled: bool = True) -> None:
-    """Without `enabled`, the layers get torch's own product back."""
-    for layer in model.modules():
-        if type(layer) is not nn.Linear or min(layer.in_features, layer.out_features) < _LEAST_WIDTH:
-            continue
-        own = vars(layer).get("forward")
-        if own is None and enabled and _is_faster_here():
-            layer.forward = partial(_forward, layer)  # type: ignore[method-assign]
-        elif getattr(own, "func", None) is _forward and not enabled:
-            del layer.forward
+def use_onednn(layer: nn.Module, enabled: bool) -> None:
+    if type(layer) is nn.Linear and min(layer.in_features, layer.out_features) >= _LEAST_WIDTH:
+        swap_forward(layer, _forward, enabled and _is_faster_here())
 
 
 @cache

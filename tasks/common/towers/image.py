@@ -15,7 +15,7 @@ from samestep.engine.toolkit import internals
 from samestep.readers.images.depth import Levels
 from samestep.tasks.common.adapters.lora import weights_to_export
 from samestep.tasks.common.pretrained import load_config, load_model, load_pretrained, model_digest, save_model
-from samestep.tasks.common.speedups.onednn_linear import speed_up_linear_layers
+from samestep.tasks.common.speedups import speed_up_layers
 from samestep.tasks.common.towers.frozen_blocks import frozen_output, skipping_frozen, stop_frozen_dropout
 from samestep.tasks.common.towers.pixels import IMAGENET, Preprocessing
 from samestep.tasks.common.towers.planned_kernels import allow_planned_attention
@@ -57,7 +57,7 @@ class ImageTower(nn.Module):
         if self.is_convolutional:
             model.to(memory_format=torch.channels_last)
         allow_planned_attention(model)
-        speed_up_linear_layers(model)
+        speed_up_layers(model)
         self.width, self.token_width, self.grid = self._measure()
 
     def _measure(self) -> tuple[int, int, tuple[int, int]]:

@@ -1,4 +1,4 @@
-"""cuDNN's kernels that are planned or timed for each new shape. They pay in image towers, whose shapes repeat."""
+"""cuDNN's attention, which is planned for each new shape. It pays in image towers, whose shapes repeat."""
 
 from functools import partial
 from typing import Any
@@ -24,11 +24,6 @@ def allow_planned_attention(tower: nn.Module) -> None:
         is_innermost = sum(map(_is_attention, layer.modules())) == 1
         if _is_attention(layer) and is_innermost:
             layer.forward = partial(_with_cudnn, layer)
-
-
-def time_convolutions(enabled: bool) -> None:
-    """cuDNN then picks each convolution's fastest algorithm, which may be another one in the next run."""
-    torch.backends.cudnn.benchmark = enabled
 
 
 def _is_attention(layer: nn.Module) -> bool:

@@ -30,7 +30,7 @@ from samestep.tasks.common.pretrained import (
     save_model,
 )
 from samestep.tasks.common.remembering import Remembered
-from samestep.tasks.common.speedups.onednn_linear import speed_up_linear_layers
+from samestep.tasks.common.speedups import speed_up_layers
 from samestep.tasks.common.towers.frozen_blocks import frozen_output, skipping_frozen, stop_frozen_dropout
 from samestep.tasks.common.towers.image import TINY
 from samestep.tasks.common.towers.padding import length_groups, pack, row_width
@@ -41,7 +41,7 @@ TextPooling = Literal["own", "mean", "cls"]
 _BERT_LIKE = ("bert", "distilbert", "roberta", "xlm-roberta")
 # What one more forward pass costs, and one more attention call in each layer, counted in tokens. It is little on a CPU,
 # and much where kernel launches dominate.
-_COSTS = {"cpu": (48, 4), "other": (2048, 256)}
+_COSTS = {"cpu": (48, 4), "other": (32768, 256)}
 _REMEMBERED_BYTES = 32 << 20
 _SPECIAL = {"pad_token": "[PAD]", "unk_token": "[UNK]", "cls_token": "[CLS]", "sep_token": "[SEP]"}
 
@@ -148,7 +148,8 @@ def _run_in_groups(model: Any, tokens: dict[str, Any], pooled: bool = False) -> 
     ids, mask, lengths = tokens["ids"], tokens["mask"], tokens["lengths"]
     pass_cost, _ = _COSTS.get(ids.device.type, _COSTS["other"])
     parts = []
-    for start, end in [(0, len(lengths))] if is_sharded(model) else length_groups(lengths, pass_cost):
+    groups = length_groups(lengths, pass_cost)
+    for start, end in [(0, len(lengths))] if len(groups) > 1 and is_sharded(model) else groups:
         group = np.s_[start:end, : lengths[start]]
         # CLIP's attention is causal, so padding on the right is never seen.
         masked = lengths[start] > lengths[end - 1] and not model.config.model_type.startswith("clip")
@@ -164,7 +165,7 @@ class TextTower(nn.Module):
         super().__init__()
         self.model, self.pooling = model, pooling
         self.frozen_blocks: int | None = None  # with --train_last_blocks
-        speed_up_linear_layers(model)
+        speed_up_layers(model)
         config = model.config
         self.width: int = getattr(config, "projection_size", None) or config.hidden_size
         kind: str = config.model_type

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,9 +18,12 @@ from samestep.tasks.common.towers.planned_kernels import allow_planned_attention
 from samestep.tasks.vlm.data.batches import Batch, image_keys
 from samestep.tasks.vlm.data.formats import ImageInputs
 from samestep.tasks.vlm.families.chat import ChatFormat, ChatModel, check_one_token, in_groups
+from samestep.utils.cores import choose_workers, map_ahead
 from samestep.utils.errors import UserError
 
 _TILES_AT_ONCE = 32  # while the embedding cache is filled
+# Tiles travel as bytes, a quarter of their size in float32, and are normalised on the device. None has padding.
+_AS_BYTES = {"do_rescale": False, "do_normalize": False, "do_pad": False}
 
 
 class SmolVLMFormat(ChatFormat):
@@ -32,8 +36,8 @@ class SmolVLMFormat(ChatFormat):
             rows, columns = image[0, :2].int().tolist()
             tiles = self.processor.replace_image_token({"rows": [[rows]], "cols": [[columns]]}, 0)
             return ImageInputs({"features": image[1 : 1 + tiles.count(self.image_token)]}, tiles)
-        preprocessed = super().preprocess(image, **settings)
-        pixels = preprocessed.inputs["pixel_values"]  # no tile has padding, so their mask is left out
+        preprocessed = super().preprocess(image, **_AS_BYTES, **settings)
+        pixels = preprocessed.inputs["pixel_values"]
         return replace(preprocessed, inputs={"pixel_values": pixels}, grid=(pixels.shape[1],))
 
     def tokens_of(self, width: int, height: int) -> int:
@@ -65,9 +69,24 @@ class SmolVLM(ChatModel):
         """[tiles, tokens, width]. The model's own way finds the padding on the device, and waits for the result."""
         model = self.network.base_model
         everywhere = tiles.new_ones(len(tiles), *(side // model.vision_model.patch_size for side in tiles.shape[2:]))
-        states = model.vision_model(pixel_values=tiles.to(model.dtype), patch_attention_mask=everywhere.bool())
+        states = model.vision_model(pixel_values=self._normalised(tiles), patch_attention_mask=everywhere.bool())
         features: Tensor = model.connector(states.last_hidden_state)
         return features
+
+    def _normalised(self, pixels: Tensor) -> Tensor:
+        settings = self.processor.image_processor
+        values = pixels * (settings.rescale_factor if settings.do_rescale else 1.0)
+        if settings.do_normalize:
+            moments = torch.tensor([settings.image_mean, settings.image_std]).view(2, -1, 1, 1)
+            mean, std = moments.to(pixels.device, non_blocking=True)
+            values = values.sub_(mean).div_(std)
+        return values.to(self.network.base_model.dtype)
+
+    def generate(self, batch: Batch, config: Any, processors: Sequence[Any] = ()) -> Tensor:
+        if "pixel_values" in batch:
+            batch = batch | {"features": self.image_features(batch).flatten(0, 1)}
+            del batch["pixel_values"]
+        return super().generate(batch, config, processors)
 
     def encoder_output(self, batch: Batch) -> Any:
         return BaseModelOutputWithPooling(pooler_output=list(batch["features"].split(self.processor.image_seq_len)))
@@ -93,8 +112,9 @@ class SmolVLM(ChatModel):
         return int(1 + tiles * self.processor.image_seq_len)
 
     def embed(self, images: Sequence[Image], device: torch.device) -> Tensor:
-        settings = {"return_row_col_info": True, "return_tensors": "pt"}
-        prepared = (self.processor.image_processor([[image]], **settings) for image in images)
+        prepare = partial(self.processor.image_processor, return_row_col_info=True, return_tensors="pt", **_AS_BYTES)
+        # The processor takes longer over an image than a GPU's tower does, so there the spare cores share its work.
+        prepared = map_ahead(lambda image: prepare([[image]]), images, choose_workers(None, device.type), 0)
         rows = []
         for group in in_groups(prepared, lambda inputs: inputs["pixel_values"].shape[1], _TILES_AT_ONCE):
             tiles = [inputs["pixel_values"][0] for inputs in group]
