@@ -107,6 +107,15 @@ def test_onednn_gives_the_outputs_and_gradients_of_float64(frozen, bias, used, o
         torch.testing.assert_close(*gradients)
 
 
+def test_onednn_takes_the_few_rows_of_generation(onednn_everywhere):
+    layer, states = torch.nn.Linear(24, 40), torch.randn(2, 5, 24)
+    expected = layer(states[:, -1:])
+    onednn_linear.use_onednn(layer, True)
+    with torch.no_grad(), torch.profiler.profile(acc_events=True) as profiler:
+        torch.testing.assert_close(layer(states[:, -1:]), expected)
+    assert "mkldnn::_linear_pointwise" in {event.name for event in profiler.events()}
+
+
 def test_the_output_layers_gradient_is_the_same_in_huge_pages_and_outlives_the_next(monkeypatch):
     monkeypatch.setattr(huge_pages, "_LEAST_BYTES", 1)
     weight, targets = torch.randn(300, 8, requires_grad=True), torch.tensor([3, 299, 0])

@@ -30,6 +30,8 @@ def _is_faster_here() -> bool:
 def _forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
     if torch.compiler.is_compiling() or not _pays(inputs, layer.weight):
         return nn.Linear.forward(layer, inputs)
+    if not torch.is_grad_enabled():
+        return onednn_linear(inputs, layer.weight, layer.bias)
     rows = inputs.reshape(-1, layer.in_features)
     outputs: Tensor = _Linear.apply(rows, layer.weight, layer.bias)  # type: ignore[no-untyped-call]
     return outputs if inputs.ndim == 2 else outputs.unflatten(0, inputs.shape[:-1])
@@ -38,7 +40,8 @@ def _forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
 def _pays(inputs: Tensor, weight: Tensor) -> bool:
     is_plain = type(inputs) is Tensor and type(weight) is nn.Parameter and inputs.is_cpu
     is_float32 = inputs.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    return is_plain and is_float32 and inputs.numel() >= _LEAST_ROWS * weight.shape[1]
+    is_generating = inputs.ndim == 3 and inputs.shape[1] == 1 and not torch.is_grad_enabled()  # so its shape repeats
+    return is_plain and is_float32 and (is_generating or inputs.numel() >= _LEAST_ROWS * weight.shape[1])
 
 
 class _Linear(torch.autograd.Function):

@@ -13,6 +13,8 @@ from samestep.tasks.common.pretrained import load_pretrained
 from samestep.tasks.vlm.data.batches import Batch, text_dropout
 from samestep.tasks.vlm.data.formats import ImageInputs, UnfitChat
 from samestep.tasks.vlm.families.chat import ChatFormat, ChatModel
+from samestep.tasks.vlm.families.masks import attends_in_full
+from samestep.tasks.vlm.generation.shared_start import cache_of_shared_start
 from samestep.utils.errors import UserError
 
 # For a base model, which has none. It is saved with the tuned model.
@@ -65,6 +67,12 @@ class TextModel(ChatModel):
         with text_dropout(batch):  # such a decoder may do more to its ids than look them up
             states: Tensor = self.decoder(input_ids=batch["input_ids"], use_cache=False).last_hidden_state
         return states
+
+    def generate(self, batch: Batch, config: Any, processors: Sequence[Any] = ()) -> Tensor:
+        if config.num_beams == 1 and self.shares_rows and attends_in_full(self.decoder.config):
+            cache = cache_of_shared_start(self.decoder, batch["input_ids"], batch["attention_mask"])
+            batch = batch if cache is None else batch | {"cache": cache}
+        return super().generate(batch, config, processors)
 
     @property
     def image_tower(self) -> nn.Module:

@@ -139,3 +139,22 @@ def test_transformers_serve_answers_with_a_tuned_model(tuned):
         finally:
             server.terminate()
     assert reply["choices"][0]["message"]["content"].strip() == "d"
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3"])
+def test_a_shared_system_prompt_runs_once_and_changes_no_score(kind, tmp_path):
+    model = samestep.load(tiny.save_language_model(tmp_path / "model", kind))
+    model.prompting.system, model.prompting.max_new_tokens = "Say it in a few plain words, and no more. " * 2, 3
+    questions = ["a", "What is two and three?", "b " * 70, "a"]  # the third pads the others past their shared start
+    tokens, scores = [], []
+    model.decoder.register_forward_hook(lambda *call: tokens.append(call[2].last_hidden_state.shape[:2]))
+    model.network.lm_head.register_forward_hook(lambda *call: scores.append(call[2][:, -1]))
+    for group in (questions, questions[:2]):
+        tokens.clear(), scores.clear()
+        model.answer(None, group)
+        assert tokens[0][0] == 1 and tokens[0][1] > 60 and tokens[1][0] == len(group)
+        together = torch.stack(scores, 1)
+        for question, found in zip(group, together, strict=True):
+            scores.clear()
+            model.answer(None, question)
+            torch.testing.assert_close(found[: len(scores)], torch.cat(scores), atol=1e-4, rtol=1e-4)
