@@ -5,6 +5,7 @@ The manual does not show these, so they may change between releases.
 
 from samestep.engine import internals
 from samestep.engine.checkpoints import run_folder
+from samestep.engine.checkpoints.export import save_weights
 from samestep.engine.checkpoints.format import MANIFEST, find_damage, stored_options
 from samestep.engine.checkpoints.identity import began_with, different_run
 from samestep.engine.checkpoints.kept_options import plain_options
@@ -99,6 +100,7 @@ __all__ = [
     "resolve_precision",
     "run_folder",
     "running_alone",
+    "save_weights",
     "set_export_dtype",
     "stored_options",
     "tensors_digest",

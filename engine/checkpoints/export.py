@@ -63,3 +63,8 @@ def _load_unless_it_stays_sharded(module: nn.Module) -> None:
     for parameter in () if stays_sharded(module) else module.parameters():
         if isinstance(parameter, Deferred):
             replace_values(parameter, parameter.read())
+
+
+def save_weights(model: nn.Module, folder: Path) -> None:
+    """For the `export` of a model that is not one of transformers'."""
+    write_tensors(exported_state(model), folder / WEIGHTS)

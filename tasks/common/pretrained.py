@@ -191,7 +191,3 @@ def _add_weights(digest: xxhash.xxh3_128, model: nn.Module) -> None:
     for name, tensor in float32_state(model).items():
         if not name.startswith("pooler."):
             digest.update(values_of(tensor).cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
-
-
-def save_weights(model: nn.Module, folder: Path) -> None:
-    write_tensors(exported_state(model), folder / WEIGHTS)

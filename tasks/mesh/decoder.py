@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from samestep.engine import Evaluation, dropout_keys
+from samestep.engine.toolkit import save_weights
 from samestep.tasks.common.attention import PACKED, sequence_bounds
 from samestep.tasks.common.likelihood import add_token_loss, perplexity
-from samestep.tasks.common.pretrained import save_weights
 from samestep.tasks.mesh.data import IGNORED
 from samestep.tasks.mesh.store import Meshes
 from samestep.utils.saved import write_model_config

@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from samestep.engine import Evaluation
+from samestep.engine.toolkit import save_weights
 from samestep.readers.series.signal.recording import Array
 from samestep.tasks.common.objective import Objective, with_total
-from samestep.tasks.common.pretrained import save_weights
 from samestep.tasks.series.closed_form.filter_bank import FilterBank
 from samestep.tasks.series.closed_form.fixed_heads import FixedHeads, pretrained_features
 from samestep.tasks.series.closed_form.mix import Mix

@@ -130,7 +130,7 @@ def _run_packed(model: Any, tokens: dict[str, Any]) -> Tensor:
         return slots.index_add_(0, packed["slots"].flatten(), states.flatten(0, 1)).view(*shape, -1)
 
     with dropout_keys("text", tokens["keys"], packed["positions"], packed["owners"]), _skipping(model, tokens, arrange):
-        outputs = model(input_ids=packed["ids"], position_ids=positions, **kept_apart)
+        outputs = model(input_ids=packed["ids"], position_ids=positions, use_cache=False, **kept_apart)
     return nn.functional.embedding(packed["slots"], outputs.last_hidden_state.flatten(0, 1))
 
 
@@ -147,6 +147,7 @@ def _prefers_one_row(model: Any, tokens: dict[str, Any]) -> bool:
 def _run_in_groups(model: Any, tokens: dict[str, Any], pooled: bool = False) -> Tensor:
     ids, mask, lengths = tokens["ids"], tokens["mask"], tokens["lengths"]
     pass_cost, _ = _COSTS.get(ids.device.type, _COSTS["other"])
+    uncached = {"use_cache": False} if getattr(model.config, "use_cache", False) else {}
     parts = []
     groups = length_groups(lengths, pass_cost)
     for start, end in [(0, len(lengths))] if len(groups) > 1 and is_sharded(model) else groups:
@@ -154,7 +155,7 @@ def _run_in_groups(model: Any, tokens: dict[str, Any], pooled: bool = False) -> 
         # CLIP's attention is causal, so padding on the right is never seen.
         masked = lengths[start] > lengths[end - 1] and not model.config.model_type.startswith("clip")
         with dropout_keys("text", tokens["keys"][start:end]), _skipping(model, tokens, itemgetter(group)):
-            outputs = model(input_ids=ids[group], attention_mask=mask[group].long() if masked else None)
+            outputs = model(input_ids=ids[group], attention_mask=mask[group].long() if masked else None, **uncached)
         to_longest = (0, 0, 0, lengths[0] - lengths[start])
         parts.append(outputs.pooler_output if pooled else nn.functional.pad(outputs.last_hidden_state, to_longest))
     return torch.cat(parts)

@@ -32,6 +32,7 @@ from samestep.utils.text.terminal import say
 Function = Callable[[Tensor, Tensor], Tensor]  # from values and lengths to a row for each window
 Per = Literal["recording", "window"]
 _OTHER_LEVEL = 8  # standard deviations of the training data
+_COMPARED = 16  # of a file's recordings
 
 
 @torch.no_grad()
@@ -149,8 +150,8 @@ def differences(config: ModelConfig, recordings: Sequence[Recording]) -> list[st
 
 
 def _other_offset(config: ModelConfig, recordings: Sequence[Recording]) -> str | None:
-    """By the median channel."""
-    mean = np.array(moments(recordings)[0])
+    """By the median channel. Of a file's many epochs, a few that are evenly spaced show it."""
+    mean = np.array(moments(recordings[:: 1 + len(recordings) // _COMPARED])[0])
     shift = float(np.median(np.abs(mean - config.mean) / config.std))
     return f"the values lie {shift:,.0f} standard deviations from the training mean" if shift > _OTHER_LEVEL else None
 
