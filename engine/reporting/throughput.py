@@ -103,7 +103,8 @@ class FlopCounter(internals.DispatchMode):
         if _FUSED_ATTENTION.search(operator.name()):
             self.flops += _attention_flops(operator.name(), args)
         elif operator.overloadpacket in flop_registry:
-            self.flops += flop_registry[operator.overloadpacket](*args, **kwargs or {}, out_val=result)
+            operands = [each for each in args if not isinstance(each, torch.dtype)]  # no formula takes an `out_dtype`
+            self.flops += flop_registry[operator.overloadpacket](*operands, **kwargs or {}, out_val=result)
         return result
 
 

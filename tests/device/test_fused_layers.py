@@ -11,6 +11,7 @@ from torch import nn
 from benchmarks.launches import _counted
 from samestep.engine.modules import RunningStatistics, compile_model
 from samestep.engine.randomness import dropout
+from samestep.engine.reporting.throughput import FlopCounter
 from samestep.tasks.common.adapters.lora import add_lora
 from samestep.tasks.common.speedups import fused_pointwise, speed_up_layers
 from samestep.utils.options import TrainOptions
@@ -44,7 +45,7 @@ def error(found, expected):
 
 @pytest.mark.parametrize("family", ["Llama", "Gemma2", "Qwen2"])
 @on_pretend_device
-def test_a_decoder_with_lora_is_as_close_to_float32_in_far_fewer_launches(family):
+def test_a_decoder_with_lora_is_as_close_to_float32_in_fewer_launches(family):
     torch.manual_seed(0)
     model = getattr(hf, f"{family}Model")(getattr(hf, f"{family}Config")(vocab_size=9, num_key_value_heads=1, **SIZES))
     add_lora(model, rank=4, alpha=12)
@@ -61,7 +62,7 @@ def test_a_decoder_with_lora_is_as_close_to_float32_in_far_fewer_launches(family
 
     (plain, many), (fast, few), (again, _) = in_bf16(False), in_bf16(True), in_bf16(False)
     assert error(fast, exact) < 1.5 * error(plain, exact) < 0.2
-    assert few.launches < 0.85 * many.launches, (few, many)
+    assert many.launches - few.launches >= 7 * 14, (few, many)  # seven in each adapted layer
     assert error(again, plain) == 0
 
 
@@ -87,6 +88,25 @@ def test_each_fused_layer_computes_what_transformers_does():
 def test_batch_norms_statistics_are_kept_in_a_launch_for_each_dtype():
     layers = nn.Sequential(*(nn.BatchNorm1d(3) for _ in range(20))).to(DEVICE)
     assert _counted(lambda: RunningStatistics(layers)).launches == 2
+
+
+def test_no_block_of_an_image_tower_gets_transposed_tokens():
+    tower = hf.SiglipVisionModel(hf.SiglipVisionConfig(image_size=32, patch_size=8, **SIZES))
+    pixels, layouts = torch.randn(2, 3, 32, 32), []
+    tower.encoder.layers[-1].register_forward_pre_hook(lambda _, inputs: layouts.append(inputs[0].is_contiguous()))
+    plain = tower(pixels).pooler_output
+    speed_up_layers(tower)
+    torch.testing.assert_close(tower(pixels).pooler_output, plain)
+    assert layouts == [False, True]
+
+
+def test_flops_are_counted_in_a_product_with_a_wider_output():
+    left, right = (torch.ones(shape, dtype=torch.bfloat16, device="meta") for shape in ((2, 3), (3, 5)))
+    total = torch.zeros(2, 5, device="meta")
+    with FlopCounter() as counter:
+        torch.mm(left, right, out_dtype=torch.float32)
+        torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
+    assert counter.flops == 2 * (2 * 2 * 3 * 5)
 
 
 class Scheduled(BaseException):
