@@ -36,8 +36,9 @@ def test_a_released_run_loads_and_resumes_with_the_steps_that_it_would_have_take
     source, tmp_path, monkeypatch, capsys
 ):
     monkeypatch.chdir(shutil.copytree(source, tmp_path / "copy"))
-    monkeypatch.setitem(dropout._KEYED, scaled_dot_product_attention, attention_of_release_0_2)
-    monkeypatch.setattr(text_tower, "_prefers_one_row", lambda *_: False)  # so that all attention goes through that
+    if source.parent.name in ("format-1", "format-2"):
+        monkeypatch.setitem(dropout._KEYED, scaled_dot_product_attention, attention_of_release_0_2)
+        monkeypatch.setattr(text_tower, "_prefers_one_row", lambda *_: False)  # so that all attention goes through that
     recorded = json.loads(Path("recorded.json").read_text())
     weights = samestep.load("run/best").state_dict()
     assert sum(each.double().abs().sum().item() for each in weights.values()) == pytest.approx(recorded["best_weights"])

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import os
 from typing import Any
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["fit", "load"]
 
 
