@@ -156,7 +156,8 @@ def clones(tensors: list[Tensor]) -> list[Tensor]:
     """On a GPU, in one kernel for each dtype."""
     copies = [torch.empty_like(each) for each in tensors]
     for dtype in {each.dtype for each in tensors}:
-        torch._foreach_copy_(*([each for each in group if each.dtype == dtype] for group in (copies, tensors)))
+        targets, sources = ([each for each in group if each.dtype == dtype] for group in (copies, tensors))
+        torch._foreach_copy_(targets, sources)
     return copies
 
 

@@ -87,9 +87,9 @@ def learn_from_pairs(args: Options) -> None:
 def distil(args: Options) -> None:
     from samestep.engine import build_optimizer, do_test, do_train, start_run, starting_model
     from samestep.readers.image_text.unpaired import load_any_splits
-    from samestep.tasks.common.dual_encoder.building import lr_scales
     from samestep.tasks.common.glyphs import load_splits_or_demo
     from samestep.tasks.contrastive.defaults import with_precision
+    from samestep.tasks.contrastive.distillation.building import student_lr_scales
     from samestep.tasks.contrastive.distillation.course import plan_course
     from samestep.tasks.contrastive.distillation.report import side_by_side
     from samestep.tasks.contrastive.distillation.student import Student
@@ -101,7 +101,7 @@ def distil(args: Options) -> None:
     course = plan_course(args, starting_model(args), splits, accelerator, logger)
     args, student, (train, val, test) = course.args, course.student, course.loaders()
     if not args.test_only:
-        optimizer = build_optimizer(args, student, None if args.tower_lr is None else lr_scales(args))
+        optimizer = build_optimizer(args, student, student_lr_scales(args))
         do_train(args, student, accelerator, optimizer, {"train": train, "test": [val]}, {}, logger)
     results = do_test(args, student, accelerator, test, logger, load=lambda folder: Student.of(load(folder)), val=val)
     if logger.is_main and not args.test_only:

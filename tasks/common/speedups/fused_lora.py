@@ -30,7 +30,7 @@ def _is_plain(layer: Any) -> bool:
     return layer.lora_B[_ADAPTER].bias is None and isinstance(layer.lora_dropout[_ADAPTER], nn.Identity)
 
 
-def _forward(layer: Any, inputs: Tensor) -> Tensor:
+def _forward(layer: Any, inputs: Tensor) -> Any:
     base, dtype = layer.base_layer, computing_dtype(inputs)
     is_off = layer.disable_adapters or layer.merged
     outputs: Tensor

@@ -21,7 +21,7 @@ from samestep.tasks.contrastive.evaluation import score_classes, score_retrieval
 from samestep.tasks.contrastive.inference import ImageEmbedder, TextEmbedder
 from samestep.utils.uncertainty import Uncertainty
 
-_TIMED_ON_A_CPU, _TIMED_ELSEWHERE = 16, 128  # inputs
+_TIMED_ON_A_CPU, _TIMED_ELSEWHERE = (16, 64), (128, 128)  # images and texts
 _TIMED_SIDE = 256  # pixels. Larger photos would time their own resizing
 _MOST_PASSES, _ENOUGH_SECONDS = 3, 1.0
 T = TypeVar("T")
@@ -87,8 +87,8 @@ def measure_costs(name: str, model: Encoder, images: Sequence[ImageRef] = (), te
     size = getattr(model, "size_bytes", None)
     if size is None and isinstance(model, nn.Module):
         size = 4 * sum(each.numel() for each in model.parameters())  # as it is saved, in float32
-    count = _TIMED_ON_A_CPU if model.device.type == "cpu" else _TIMED_ELSEWHERE
-    pictures, captions = list(map(_decoded, _spread(images, count))), _spread(texts, count)
+    image_count, text_count = _TIMED_ON_A_CPU if model.device.type == "cpu" else _TIMED_ELSEWHERE
+    pictures, captions = list(map(_decoded, _spread(images, image_count))), _spread(texts, text_count)
     lost = unreadable(model.tokenizer, captions)
     per_image = _milliseconds_each(model.encode_images, pictures)
     per_text = _milliseconds_each(model.encode_texts, [text for text in captions if text not in lost])

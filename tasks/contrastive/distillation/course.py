@@ -54,7 +54,8 @@ def plan_course(args: Any, source: Path | None, splits: Any, accelerator: Accele
         args = with_cut(args, teacher, inputs["train"])
     start = source or args.model
     model = load_trainable(start) if start else load_trainable(args.teacher, arch=args.arch)
-    learning = _towers_that_learn(args, model if start else None, teacher)
+    own_towers = _own_towers(args, model if start else None, teacher)
+    learning = [tower for tower in own_towers if tower != args.freeze]
     if not args.test_only:
         _check_data(args, inputs["train"], learning)
         change_towers(model, start or args.teacher, args, sample_texts(splits.train))
@@ -66,10 +67,11 @@ def plan_course(args: Any, source: Path | None, splits: Any, accelerator: Accele
     lessons: dict[str, Lessons | None] = dict.fromkeys(parts)
     for name, own in inputs.items():
         as_pairs = own.are_pairs and (name != "train" or args.needs_pairs)
-        if made := Lessons(own, learning, as_pairs, bool(args.group_column)):
+        running = learning if name == "train" else own_towers  # an earlier student's frozen tower is still scored
+        if made := Lessons(own, running, as_pairs, bool(args.group_column)):
             _give_targets(made, name, storing, args)
             made.preprocessing = model.preprocessing
-            made.fingerprint = f"{own.examples.fingerprint} {space} {learning} {as_pairs}"
+            made.fingerprint = f"{own.examples.fingerprint} {space} {running} {as_pairs}"
             lessons[name] = made
     if (train := lessons["train"]) is not None:
         if not args.resumes:
@@ -85,7 +87,7 @@ def _views(args: Any) -> Views:
     return Views(args.teacher_views if min_area < 1 else min(args.teacher_views, 1 + flip), min_area, flip)
 
 
-def _towers_that_learn(args: Any, start: ContrastiveModel | None, teacher: ContrastiveModel) -> list[str]:
+def _own_towers(args: Any, start: ContrastiveModel | None, teacher: ContrastiveModel) -> list[str]:
     """Those that are not the teacher's. A saved student may have such already."""
     if start is not None and start.width != teacher.width:
         raise UserError(f"The student's embeddings have {start.width} dimensions, and the teacher's {teacher.width}.")
@@ -94,12 +96,12 @@ def _towers_that_learn(args: Any, start: ContrastiveModel | None, teacher: Contr
         parts = (f"{tower}_tower", f"{tower}_head") if start else ()
         return any(weights_digest(getattr(start, each)) != weights_digest(getattr(teacher, each)) for each in parts)
 
-    learning = [tower for tower in TOWERS if args.changes(tower) or differs(tower)]
-    if not learning:
+    own = [tower for tower in TOWERS if args.changes(tower) or differs(tower)]
+    if not own:
         raise UserError("The student is the teacher itself. Make it smaller, as with --image_size or --image_layers.")
-    if args.freeze in learning:
-        raise UserError(f"--freeze {args.freeze} keeps the teacher's tower, and the student has another. Leave it out.")
-    return learning
+    if own == [args.freeze]:
+        raise UserError(f"--freeze {args.freeze} leaves nothing to learn: the student's other tower is the teacher's.")
+    return own
 
 
 def _check_data(args: Any, train: Inputs, learning: list[str]) -> None:

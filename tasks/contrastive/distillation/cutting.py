@@ -3,6 +3,7 @@
 import copy
 import math
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch.nn import functional
 from samestep.engine.toolkit import exported_state
 from samestep.tasks.common.towers.image import ImageTower, first_layers_config
 from samestep.tasks.common.towers.text import TextTower
+from samestep.tasks.contrastive.distillation.positions import best_positions
 from samestep.utils.errors import UserError
 
 _POSITIONS = "embeddings.position_embedding.weight"  # in CLIP and SigLIP
@@ -36,15 +38,14 @@ def cut_image_tower(tower: ImageTower, size: int | None, layers: int | None) -> 
     return ImageTower(_built(tower.model, config, state), tower.preprocessing.resized(size), tower.pooling)
 
 
-def cut_text_tower(tower: TextTower, length: int | None, layers: int | None) -> TextTower:
+def cut_text_tower(tower: TextTower, length: int | None, layers: int | None, texts: Sequence[str]) -> TextTower:
+    """A few `texts` show which positions to keep."""
     config, state = _with_blocks(tower.model, layers, "text")
     tokenizer, own_length = copy.deepcopy(tower.tokenizing.tokenizer), tower.tokenizing.max_length
     if length is not None and length > own_length:
         raise UserError(f"--max_text_length {length} is more than the teacher's {own_length}. Lower it.")
     if length is not None and tower.tokenizing.fixed_length:
-        # SigLIP reads its embedding at the last position, so the padding that goes is taken from the middle.
-        last = max(1, length // 4)
-        state[_POSITIONS] = torch.cat([state[_POSITIONS][: length - last], state[_POSITIONS][-last:]])
+        state[_POSITIONS] = state[_POSITIONS][best_positions(tower, length, texts)]
         config.max_position_embeddings = tokenizer.model_max_length = length
     return TextTower(_built(tower.model, config, state), tokenizer, length or own_length, tower.pooling)
 

@@ -14,7 +14,9 @@ from samestep.tasks.contrastive.model import ContrastiveModel
 Options = TypeVar("Options", bound=DistillationOptions)
 _SHARE_OF_THE_PADDED_LENGTH = 7 / 16  # 28 of SigLIP's 64 tokens, which hold nearly every caption
 _PASSES, _LEAST_STEPS, _MOST_PASSES, _VALIDATIONS = 4, 200, 20, 4
-_BATCH_SIZE, _LR_OF_PRETRAINED, _LR_OF_TINY = 32, 6e-5, 1e-3
+_BATCH_SIZE = 32
+# A tower that has all of the teacher's blocks has little to learn, and much to forget.
+_LR_OF_ALL_BLOCKS, _LR_OF_PRETRAINED, _LR_OF_TINY = 1.5e-5, 6e-5, 1e-3
 
 
 def with_cut(args: Options, teacher: ContrastiveModel, train: Inputs) -> Options:
@@ -33,11 +35,17 @@ def with_lessons(args: Options, inputs: int, examples: int, validates_pairs: boo
     """There are so many distinct `inputs` of the first tower that learns, among an epoch's `examples`."""
     if args.resumes:
         return args
-    is_new = TINY in (args.image_model, args.text_model)
-    args = args.with_defaults(batch_size=_BATCH_SIZE, base_lr=_LR_OF_TINY if is_new else _LR_OF_PRETRAINED)
+    args = args.with_defaults(batch_size=_BATCH_SIZE, base_lr=_learning_rate(args))
     args = args.with_defaults(weight_decay=0.0, keep_checkpoints=2, save_every_epochs=0)
     if args.max_epoch is None:
         an_epoch = math.ceil(inputs / args.batch_size)
         args = args.with_defaults(max_steps=max(_PASSES * an_epoch, min(_LEAST_STEPS, _MOST_PASSES * an_epoch)))
     args = with_schedule(args, examples, _VALIDATIONS)
     return args if validates_pairs else args.with_defaults(criterion="loss")
+
+
+def _learning_rate(args: DistillationOptions) -> float:
+    if TINY in (args.image_model, args.text_model):
+        return _LR_OF_TINY
+    has_other_blocks = args.image_model or args.text_model or args.image_layers or args.text_layers or args.model
+    return _LR_OF_PRETRAINED if has_other_blocks else _LR_OF_ALL_BLOCKS

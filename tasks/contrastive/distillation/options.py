@@ -53,4 +53,4 @@ class DistillationOptions(ContrastiveOptions):
         if self.freeze == "both":
             raise UserError("--freeze both leaves the student nothing to learn. Freeze one tower, or neither.")
         if self.freeze != "none" and (changes := self.changes(self.freeze)):
-            raise UserError(f"--freeze {self.freeze} keeps the teacher's tower, and --{changes[0]} changes it.")
+            raise UserError(f"--freeze {self.freeze} keeps that tower as it is, and --{changes[0]} changes it.")

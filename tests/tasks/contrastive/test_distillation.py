@@ -19,6 +19,7 @@ from samestep.tasks.contrastive.comparison.neighbours import nearest_kept
 from samestep.tasks.contrastive.distillation import projection
 from samestep.tasks.contrastive.distillation.inputs import Views
 from samestep.tasks.contrastive.distillation.objectives import affinity_loss
+from samestep.tasks.contrastive.distillation.positions import best_positions
 from tests.support.commands import refusal
 from tests.support.runs import assert_same_steps, logged, tensors
 from tests.tasks.contrastive.test_towers import PICTURES, TEXTS, save_whole
@@ -108,6 +109,34 @@ def test_texts_alone_take_the_same_step_in_any_micro_batches(teachers, tmp_path)
     assert_same_steps(cut, whole, 1e-4)
     assert samestep.load(whole).text_tower.tokenizing.max_length == 14
     assert "val/text_agreement" in json.loads((whole / "results.json").read_text())
+
+
+def test_a_students_text_tower_is_distilled_later_and_its_image_tower_stays(teachers, photos, files, tmp_path, capsys):
+    first = distil(tmp_path / "first", teachers["siglip"], photos)
+    (texts := tmp_path / "texts.txt").write_text("".join(f"{TEXTS[0]} {'a ' * n}\n" for n in range(12)))
+    flags = ["--pretrained_weights", first, "--freeze", "image", "--val_data", files / "pictures"]
+    second = distil(tmp_path / "second", teachers["siglip"], texts, *flags, "--max_text_length", 12)
+    images, texts_then = in_transformers(first / "best", PICTURES, TEXTS[:1])
+    images_now, texts_now = in_transformers(second / "model", PICTURES, TEXTS[:1])
+    assert torch.equal(images_now, images) and not torch.allclose(texts_now, texts_then)
+    assert logged(second, "val/image_agreement") and not logged(second, "train/image_loss")
+
+    words = ["--teacher", teachers["siglip"], "--train_data", texts, *flags, "--checkpoint_dir", tmp_path / "third"]
+    assert "nothing to learn" in refusal(capsys, " ".join(map(str, ["train contrastive", *words])))
+
+
+def test_a_shorter_text_tower_keeps_the_positions_that_its_teacher_depends_on(teachers):
+    """All that this teacher's embedding holds comes from one position."""
+    tower = samestep.load(teachers["siglip"]).text_tower
+    own_length, table = tower.tokenizing.max_length, tower.model.embeddings.position_embedding.weight
+    for name, weights in tower.model.named_parameters():
+        if name.endswith(("bias", "token_embedding.weight")):
+            weights.data.zero_()
+    for vital in (8, own_length - 2):
+        with torch.no_grad():
+            table.zero_()[vital] = 5 * torch.randn(table.shape[1], generator=torch.Generator().manual_seed(0))
+        kept = best_positions(tower, own_length // 2, [""])
+        assert vital in kept and kept[-1] == own_length - 1 and len(set(kept)) == own_length // 2
 
 
 def test_another_tower_starts_near_the_teacher_and_can_be_tested_again(teachers, files, tmp_path):
