@@ -14,7 +14,8 @@ from torch.distributed.tensor import DTensor
 from samestep.engine.optim.layer_decay import layer_scales
 from samestep.engine.optim.muon import Muon, embeddings, hidden_matrices
 from samestep.engine.protocols import SwitchesWeights, implements
-from samestep.utils.errors import UserError, require
+from samestep.engine.weights.libraries import import_bitsandbytes
+from samestep.utils.errors import UserError
 from samestep.utils.options import OptimizationOptions
 from samestep.utils.options.namespace import read_namespace
 
@@ -60,7 +61,7 @@ def _sgd(groups: Groups, args: OptimizationOptions) -> torch.optim.Optimizer:
 
 
 def _adamw_8bit(groups: Groups, args: OptimizationOptions) -> torch.optim.Optimizer:
-    base: Any = require("bitsandbytes", "bitsandbytes", "--optimizer adamw_8bit").optim.AdamW8bit
+    base: Any = import_bitsandbytes("--optimizer adamw_8bit").optim.AdamW8bit
 
     class AdamW8bit(base):  # type: ignore[misc]
         def get_config(self, group_index: int, index: int, group: dict[str, Any]) -> Any:

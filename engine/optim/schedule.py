@@ -173,7 +173,8 @@ class LearningRate:
             ]
             return f"Learning rate: {'; '.join(named)}. The options for warmup and --schedule do not apply."
         schedule = self.schedule
-        warm_up = f"linear warmup over {schedule.warm_steps:,} steps to" if schedule.warm_steps else "starts at"
+        steps = "1 step" if schedule.warm_steps == 1 else f"{schedule.warm_steps:,} steps"
+        warm_up = f"linear warmup over {steps} to" if schedule.warm_steps else "starts at"
         replaced = f" (in place of the optimizer's {self.reference:g})" if self.reference != schedule.base_lr else ""
         return f"Learning rate: {warm_up} {schedule.base_lr:g}{replaced}, then {schedule.describe_decay()}."
 

@@ -232,6 +232,8 @@ class ImageTextReader(Reader[Any]):
             return ""
         text_only = np.count_nonzero(examples.widths == 0)
         groups = f" in {len(np.unique(examples.group_ids)):,} groups" if self._has_groups(examples) else ""
+        if text_only == len(examples):
+            return groups
         without = f", {text_only:,} without an image" if text_only else ""
         return f" of {len(np.unique(examples.all_images()[1])):,} images{without}{groups}"
 

@@ -8,8 +8,9 @@ from typing import Any
 
 from safetensors import SafetensorError
 
+from samestep.engine.toolkit import import_peft
 from samestep.tasks.common.adapters.quantization import round_adapted
-from samestep.utils.errors import UserError, require
+from samestep.utils.errors import UserError
 from samestep.utils.files import read_json
 
 ADAPTER = "adapter_config.json"
@@ -33,7 +34,7 @@ def base_of(adapter: Path) -> str:
 
 def attach_adapter(network: Any, adapter: Path, trainable: bool = True) -> Any:
     """In place, with the rest of `network` frozen. Returns peft's wrapper."""
-    peft = require("peft", "peft", f"The adapter in {adapter}")
+    peft = import_peft(f"The adapter in {adapter}")
     with _loading(adapter), warnings.catch_warnings(action="ignore"):
         adapted = peft.PeftModel.from_pretrained(network, str(adapter), is_trainable=trainable)
         # Only this call says which weights found no layer. peft would go on without them.
@@ -57,7 +58,7 @@ def merge_adapter(network: Any, adapter: Path, in_4bit: bool) -> Any:
 def obstacle_to_training(adapter: Path, rank: int, alpha: float | None) -> str | None:
     """Why a run with these options cannot go on training this adapter, if it cannot."""
     base_of(adapter)
-    peft = require("peft", "peft", f"The adapter in {adapter}")
+    peft = import_peft(f"The adapter in {adapter}")
     config = read_json(adapter / ADAPTER)
     with _loading(adapter):
         names = list(peft.load_peft_weights(str(adapter), device="cpu"))

@@ -2,6 +2,8 @@
 
 import io
 import json
+import subprocess
+import sys
 from contextlib import redirect_stderr
 from importlib import import_module
 from unittest import mock
@@ -15,6 +17,7 @@ from torch.nn.functional import adaptive_avg_pool2d
 
 from samestep.engine.devices import allow_tf32
 from samestep.engine.modules import evaluation_mode
+from samestep.engine.weights import libraries
 from samestep.tasks.common.inference import pick_device
 from samestep.tasks.common.pretrained import save_model
 from samestep.tasks.mesh.distances import chamfer_distances
@@ -189,3 +192,15 @@ def test_cuda_graphs_may_overwrite_an_output_only_in_the_next_step(tmp_path):
     calls = json.loads(Job(print_generations, tmp_path).finish().rpartition("generations")[2])
     steps, generations = zip(*{tuple(each) for each in calls}, strict=True)
     assert len(calls) > len(steps) == len(set(steps)) == len(set(generations)) > 1
+
+
+def test_lora_lets_bitsandbytes_fetch_no_kernel(tmp_path):
+    """This bitsandbytes does on any machine what the real one does on a CPU with bf16."""
+    (tmp_path / "kernels.py").write_text("def get_kernel(): print('fetched')")
+    (tmp_path / "peft.py").write_text("import bitsandbytes")
+    asking = "import contextlib\nwith contextlib.suppress(Exception):\n    import kernels; kernels.get_kernel()"
+    (tmp_path / "bitsandbytes.py").write_text(asking)
+    program = (
+        f"import runpy; runpy.run_path({libraries.__file__!r})['import_peft']('LoRA'); import kernels"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True) == ""

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from samestep.engine.toolkit import computed, exported_state, float32_state, values_of, write_tensors
+from samestep.engine.toolkit import computed, exported_state, float32_state, import_peft, values_of, write_tensors
 from samestep.tasks.common.pretrained import name_and_revision
-from samestep.utils.errors import UserError, require
+from samestep.utils.errors import UserError
 
 
 def add_lora(model: nn.Module, rank: int, alpha: float | None = None, within: str = "", dropout: float = 0.0) -> None:
     """Freeze `model`, and adapt the linear layers of its repeated blocks whose names start with `within`."""
-    peft = require("peft", "peft", "LoRA")
+    peft = import_peft("LoRA")
     # A number in the name marks a block. That leaves out poolers and heads, whose weights may be read directly.
     in_blocks = (each for each in model.named_modules() if re.search(r"\.\d+\.", each[0]))
     layers = {name: layer for name, layer in in_blocks if name.startswith(within)}

@@ -11,8 +11,8 @@ import torch
 from accelerate import PartialState
 from torch import Tensor, nn
 
-from samestep.engine.toolkit import Compression, is_linear, reader_of, values_of
-from samestep.utils.errors import UserError, require
+from samestep.engine.toolkit import Compression, import_bitsandbytes, is_linear, reader_of, values_of
+from samestep.utils.errors import UserError
 
 _BLOCK = 64  # weights that share a scale
 
@@ -44,7 +44,7 @@ def round_adapted(model: nn.Module) -> None:
 
 
 def _bitsandbytes() -> Any:
-    return require("bitsandbytes", "bitsandbytes", "--load_in_4bit")
+    return import_bitsandbytes("--load_in_4bit")
 
 
 def _adapted(model: nn.Module) -> Iterator[Any]:
