@@ -97,6 +97,7 @@ bench: install peers
 	run $(BIN)/python -m benchmarks.engine_costs; \
 	run $(BIN)/python -m benchmarks.same_step_costs --data $(DATA)/flickr8k/train; \
 	$(PEERS)/python -m benchmarks.split_drift || failed=1; \
+	$(PEERS)/python -m benchmarks.distillation --data $(DATA)/flickr8k/train || failed=1; \
 	$(BIN)/python -m benchmarks.launches || failed=1; \
 	$(BIN)/python -m benchmarks.search || failed=1; \
 	$(BIN)/python -m benchmarks.serve || failed=1; \

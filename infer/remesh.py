@@ -103,7 +103,8 @@ def main(args: Options) -> None:
     if not written:
         raise UserError(f"None of the {len(paths):,} files can be used; the warnings above say why.")
     left_out = f" {len(paths) - written:,} files were left out." if written < len(paths) else ""
-    say(f"Wrote {written:,} meshes to {out}, each with an image beside it.{left_out}")
+    meshes = f"1 mesh to {out}," if written == 1 else f"{written:,} meshes to {out}, each"
+    say(f"Wrote {meshes} with an image beside it.{left_out}")
 
 
 def _stems(paths: Sequence[Path]) -> list[str]:

@@ -116,7 +116,8 @@ def main(args: Options) -> None:
     sheet = out / (f"sheet-{first:04}.png" if first else "sheet.png")
     with explaining_writes("--out", sheet), replacing_file(sheet) as temporary:
         mesh_sheet(shown, labels).save(temporary)
-    say(f"Wrote {args.count:,} meshes to {out}. {sheet} shows {'them' if len(shown) == args.count else len(shown)}.")
+    written = "1 mesh" if args.count == 1 else f"{args.count:,} meshes"
+    say(f"Wrote {written} to {out}. {sheet} shows {'them' if len(shown) == args.count else len(shown)}.")
     if cut:
         say(f"{cut:,} of them were cut off at {sampling.max_faces:,} faces (--max_faces).")
 
