@@ -93,7 +93,7 @@ def has_bf16(device: torch.device) -> bool:
 
 def computing_dtype(like: Tensor) -> torch.dtype:
     """What a matrix product or attention over this tensor would be computed in, given autocast."""
-    is_cast = torch.is_autocast_enabled(like.device.type) and like.dtype != torch.float64
+    is_cast = not like.is_meta and torch.is_autocast_enabled(like.device.type) and like.dtype != torch.float64
     return torch.get_autocast_dtype(like.device.type) if is_cast else like.dtype
 
 

@@ -204,7 +204,8 @@ def test_a_confidence_is_the_geometric_mean_of_the_probabilities_that_transforme
         inputs = dict(model.processor(text="<image>detect", images=picture, suffix=first + second, return_tensors="pt"))
         del inputs["labels"]
     else:
-        inputs = {"input_ids": torch.tensor([question.ids + ids]), **question.images[0]}
+        pixels = model.processor.image_processor([[picture]], return_tensors="pt")
+        inputs = {"input_ids": torch.tensor([question.ids + ids]), **pixels}
     with torch.no_grad():
         logits = model.network(**inputs).logits[0, len(question.ids) - 1 :].log_softmax(1)
     values = logits[range(len(ids)), ids]
