@@ -200,7 +200,5 @@ def test_lora_lets_bitsandbytes_fetch_no_kernel(tmp_path):
     (tmp_path / "peft.py").write_text("import bitsandbytes")
     asking = "import contextlib\nwith contextlib.suppress(Exception):\n    import kernels; kernels.get_kernel()"
     (tmp_path / "bitsandbytes.py").write_text(asking)
-    program = (
-        f"import runpy; runpy.run_path({libraries.__file__!r})['import_peft']('LoRA'); import kernels"
-    )
+    program = f"import runpy; runpy.run_path({libraries.__file__!r})['import_peft']('LoRA'); import kernels"
     assert subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True) == ""
