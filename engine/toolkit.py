@@ -35,7 +35,6 @@ from samestep.engine.run.callbacks import Callback
 from samestep.engine.weights.deferred import Deferred, computed, values_of
 from samestep.engine.weights.files import open_tensors, write_tensors
 from samestep.engine.weights.foreign import read_foreign_weights, reading_foreign_weights
-from samestep.engine.weights.libraries import import_bitsandbytes, import_peft
 from samestep.engine.weights.placement import deferring_weights, loading, place
 from samestep.engine.weights.precision import (
     Compression,
@@ -80,8 +79,6 @@ __all__ = [
     "has_bf16",
     "has_flash_attention",
     "identifying_values",
-    "import_bitsandbytes",
-    "import_peft",
     "internals",
     "is_keyed",
     "is_linear",

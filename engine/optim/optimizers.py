@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from samestep.engine.optim.layer_decay import layer_scales
 from samestep.engine.optim.muon import Muon, embeddings, hidden_matrices
 from samestep.engine.protocols import SwitchesWeights, implements
-from samestep.engine.weights.libraries import import_bitsandbytes
+from samestep.utils.adapter_libraries import import_bitsandbytes
 from samestep.utils.errors import UserError
 from samestep.utils.options import OptimizationOptions
 from samestep.utils.options.namespace import read_namespace

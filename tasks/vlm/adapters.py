@@ -8,8 +8,8 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from samestep.engine.toolkit import import_peft
 from samestep.tasks.common.adapters.quantization import round_adapted
+from samestep.utils.adapter_libraries import import_peft
 from samestep.utils.errors import UserError
 from samestep.utils.files import read_json
 

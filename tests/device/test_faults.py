@@ -17,7 +17,6 @@ from torch.nn.functional import adaptive_avg_pool2d
 
 from samestep.engine.devices import allow_tf32
 from samestep.engine.modules import evaluation_mode
-from samestep.engine.weights import libraries
 from samestep.tasks.common.inference import pick_device
 from samestep.tasks.common.pretrained import save_model
 from samestep.tasks.mesh.distances import chamfer_distances
@@ -200,5 +199,5 @@ def test_lora_lets_bitsandbytes_fetch_no_kernel(tmp_path):
     (tmp_path / "peft.py").write_text("import bitsandbytes")
     asking = "import contextlib\nwith contextlib.suppress(Exception):\n    import kernels; kernels.get_kernel()"
     (tmp_path / "bitsandbytes.py").write_text(asking)
-    program = f"import runpy; runpy.run_path({libraries.__file__!r})['import_peft']('LoRA'); import kernels"
+    program = "from samestep.utils.adapter_libraries import import_peft; import_peft('LoRA'); import kernels"
     assert subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True) == ""

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from samestep.engine.toolkit import computed, exported_state, float32_state, import_peft, values_of, write_tensors
+from samestep.engine.toolkit import computed, exported_state, float32_state, values_of, write_tensors
 from samestep.tasks.common.pretrained import name_and_revision
+from samestep.utils.adapter_libraries import import_peft
 from samestep.utils.errors import UserError
 
 

@@ -11,7 +11,8 @@ import torch
 from accelerate import PartialState
 from torch import Tensor, nn
 
-from samestep.engine.toolkit import Compression, import_bitsandbytes, is_linear, reader_of, values_of
+from samestep.engine.toolkit import Compression, is_linear, reader_of, values_of
+from samestep.utils.adapter_libraries import import_bitsandbytes
 from samestep.utils.errors import UserError
 
 _BLOCK = 64  # weights that share a scale
