@@ -152,6 +152,11 @@ def keep_out_of_cuda_graphs(operator: str) -> None:
         named.append(operator)
 
 
+def is_traced(tensor: Tensor) -> bool:
+    """Whether it has no values, as when the compiler traces its own patterns in the middle of a forward pass."""
+    return bool(torch._subclasses.fake_tensor.is_fake(tensor))
+
+
 def clones(tensors: list[Tensor]) -> list[Tensor]:
     """On a GPU, in one kernel for each dtype."""
     copies = [torch.empty_like(each) for each in tensors]

@@ -133,7 +133,11 @@ class KeyedNoise:
         result = original(*positional, **named)
         generator = named.pop("generator", None)
         is_plain = result.layout == torch.strided and not (result.is_meta or result.is_complex()) and result.numel()
-        if not is_plain or (generator is not None and not is_seeded_by_engine(generator)):
+        if (
+            not is_plain
+            or internals.is_traced(result)
+            or (generator is not None and not is_seeded_by_engine(generator))
+        ):
             return result
         shape = tuple(result.shape)
         if fill is _inverse_cdf:

@@ -77,7 +77,8 @@ def linear_outputs():
     found = set()
 
     def note(layer, inputs, output):
-        if isinstance(layer, torch.nn.Linear) and output.requires_grad and not output.is_cpu:
+        is_linear = isinstance(getattr(layer, "base_layer", layer), torch.nn.Linear)  # a fused LoRA layer calls none
+        if is_linear and output.requires_grad and not output.is_cpu:
             found.add(output.dtype)
 
     with torch.nn.modules.module.register_module_forward_hook(note):
