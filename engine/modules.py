@@ -38,9 +38,8 @@ def batch_norms(module: nn.Module) -> list[nn.Module]:
 class RunningStatistics:
     """BatchNorm's running statistics as they are now, to undo a forward pass that should not count."""
 
-    def __init__(self, layers: Iterable[nn.Module]) -> None:
-        training = [each for each in layers if isinstance(each, internals.BatchNorm) and each.training]
-        self.buffers = [buffer for layer in training for buffer in layer.buffers(recurse=False)]
+    def __init__(self, module: nn.Module) -> None:
+        self.buffers = [buffer for layer in batch_norms(module) for buffer in layer.buffers(recurse=False)]
         self.values = internals.clones(self.buffers)
 
     def restore(self) -> None:

@@ -161,7 +161,7 @@ def gradient_cache(
             kept[index] = run(index)
 
     def run_without_graphs(indices: range) -> list[dict[str, Tensor]]:
-        outputs, statistics = [], RunningStatistics(window.module.modules()) if indices else None
+        outputs, statistics = [], RunningStatistics(window.module) if indices else None
         for index in indices:
             states[index] = RandomState(accelerator.device)
             # How many graphs fit must not change the rounding, or a resume would not be exact.

@@ -17,6 +17,8 @@ def import_peft(purpose: str) -> Any:
 
 def import_bitsandbytes(purpose: str) -> Any:
     """On a CPU with bf16 it asks the `kernels` package for that kernel, and does without where that is missing."""
+    if "bitsandbytes" in sys.modules:
+        return require("bitsandbytes", "bitsandbytes", purpose)
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     modules: dict[str, Any] = sys.modules
     kernels, modules["kernels"] = modules.get("kernels"), None

@@ -100,7 +100,9 @@ class Backend:
             if optimizer not in known:
                 accelerator.prepare(optimizer)
         # Listed once, because a walk over a large model takes milliseconds that a GPU would wait for.
-        self.batch_norms = [each for each in self.module.modules() if isinstance(each, internals.BatchNorm)]
+        self.batch_norms = nn.ModuleList(
+            each for each in self.module.modules() if isinstance(each, internals.BatchNorm)
+        )
         self._parameters = list(self.module.parameters())
         self._requires_grad = [each.requires_grad for each in self._parameters]
         self._set_up()

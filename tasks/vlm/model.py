@@ -158,7 +158,7 @@ class VisionLanguageModel(nn.Module):
 
     def outputs(self, batch: Batch) -> AnswerOutputs:
         positions = batch["answer_positions"]
-        statistics = RunningStatistics(self.image_tower.modules()) if batch.get("has_dummy_image") else None
+        statistics = RunningStatistics(self.image_tower) if batch.get("has_dummy_image") else None
         read = batch["read_positions" if "read_positions" in batch else "answer_positions"]
         with last_mlp_only_at(self.decoder, read) if self.skips_last_mlp else nullcontext():
             hidden, head = self.hidden_and_head(batch)
