@@ -12,8 +12,10 @@ if os.access("/dev/shm", os.W_OK) and not os.statvfs("/dev/shm").f_flag & os.ST_
     os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", "/dev/shm" if has_room else "")
 
 
-def pytest_collection_finish():
-    gc.freeze()  # or each collection would walk all that the tests import
+@pytest.fixture(scope="module", autouse=True)
+def freeze_imports():
+    """Or each collection of garbage would walk all that the tests have imported."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

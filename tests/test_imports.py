@@ -5,6 +5,8 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.paths import ROOT
 
 FOLDERS = ("utils", "engine", "readers", "tasks", "train", "infer")
@@ -37,6 +39,7 @@ print(json.dumps([before, settings()]))
 """
 
 
+@pytest.mark.slow
 def test_importing_any_module_changes_no_global_setting():
     trees = [ast.parse(path.read_text()) for path in SOURCES]
     imports = {

@@ -22,6 +22,7 @@ T = TypeVar("T")
 _ENVIRONMENT = {"HF_HUB_DISABLE_TELEMETRY": "1", "TORCH_CPP_LOG_LEVEL": "ERROR", "THP_MEM_ALLOC_ENABLE": "1"}
 # How long a thread of torch's spins before it sleeps. OpenMP's own 300,000 take a busy core from the awaited thread.
 _SPINS = 1000
+_PAUSE_SECONDS = 3.0
 _PEER_GONE = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "remote process exited")
 # gloo's words. NCCL's watchdog prints its own and ends the process.
 _TIMED_OUT = ("Timed out waiting", "Application timeout caused pair closure")
@@ -145,10 +146,10 @@ def _speak(message: str) -> None:
             Path(error_file).parent.with_name("samestep-has-spoken").touch(exist_ok=False)
             is_first = True
         except FileExistsError:
-            time.sleep(3)
+            time.sleep(_PAUSE_SECONDS)
             return
         except (OSError, ValueError):
             pass
     if not is_first:
-        time.sleep(3)
+        time.sleep(_PAUSE_SECONDS)
     say(f"error: {message}", file=sys.stderr, flush=True)

@@ -14,6 +14,7 @@ from tests.cases import contrastive, vlm, vlm_families, vlm_models
 from tests.device.checks import Case, difference
 from tests.device.child import on_pretend_device
 from tests.support import pretend_device
+from tests.support.commands import mostly_slow
 
 DEVICE = pretend_device.NAME
 
@@ -48,7 +49,7 @@ def test_every_decoder_that_is_packed_gives_each_sequence_its_own_states():
     assert pretend_device.attention_kernels == {"varlen": 1 + 2 * len(models)}  # and once to see that it runs
 
 
-@pytest.mark.parametrize("name", ["smolvlm", "qwen2_5_vl", pytest.param("qwen3_vl", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", mostly_slow(["smolvlm", "qwen2_5_vl", "qwen3_vl"], "smolvlm"))
 @on_pretend_device
 def test_packed_chats_take_the_steps_of_the_cpu_in_any_micro_batches(name, tmp_path):
     model = ({"smolvlm": vlm_models.save_smolvlm} | vlm_families.FAMILIES)[name](tmp_path / "model")

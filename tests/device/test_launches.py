@@ -5,9 +5,10 @@ import pytest
 from benchmarks import launches
 from tests.device.child import on_pretend_device
 from tests.support import pretend_device
+from tests.support.commands import mostly_slow
 
 
-@pytest.mark.parametrize("name", launches.CASES)
+@pytest.mark.parametrize("name", mostly_slow(launches.CASES, "mesh", "smolvlm", "contrastive", "finetune"))
 @on_pretend_device
 def test_a_default_step_has_few_launches_one_synchronisation_and_only_fused_attention(name, tmp_path):
     pretend_device.rules.capacity = 2**36

@@ -219,7 +219,7 @@ def train_in_little_memory(folder, survives_failure):
 
 
 @pytest.mark.parametrize(
-    "env", [{}, FSDP, pytest.param(ZERO, marks=pytest.mark.deepspeed)], ids=["ddp", "fsdp", "zero"]
+    "env", [{}, *(pytest.param(each, marks=pytest.mark.slow) for each in (FSDP, ZERO))], ids=["ddp", "fsdp", "zero"]
 )
 def test_processes_take_the_size_that_fits_the_smallest_device(env, tmp_path):
     output = Job(train_in_little_memory, tmp_path / "two", env is not FSDP, processes=2, env=env).finish()

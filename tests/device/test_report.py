@@ -16,7 +16,7 @@ def make_test_gpu(*flags):
     run_script(report.main, report.Options, flags)
 
 
-@pytest.mark.parametrize("task", mostly_slow(report.CASES, "contrastive", "mesh"))
+@pytest.mark.parametrize("task", mostly_slow(report.CASES, "mesh"))
 def test_each_precision_micro_batches_a_resume_and_the_commands_agree_with_the_cpu(task):
     skip = [] if task == "contrastive" else ["fp32"]  # the micro-batches are in fp32 too
     output = Job(make_test_gpu, "--pretend", "--no_float64", "--tasks", task, "--skip", *skip).finish()

@@ -10,6 +10,7 @@ from tests.device.checks import Case, difference
 from tests.device.child import on_pretend_device
 from tests.device.test_memory import Restless
 from tests.engine import toy
+from tests.support.commands import mostly_slow
 from tests.support.processes import FSDP, Job
 from tests.support.runs import assert_identical, assert_same_steps
 
@@ -37,7 +38,7 @@ def cramp(monkeypatch, kind=toy.Model, most=2, in_backward=False, rank=0):
     monkeypatch.setattr(toy, "Model", Cramped)
 
 
-@pytest.mark.parametrize(("in_backward", "workers"), [(False, 1), (True, 0)])
+@pytest.mark.parametrize(("in_backward", "workers"), [pytest.param(False, 1, marks=pytest.mark.slow), (True, 0)])
 def test_the_step_is_halved_until_it_fits_and_stays_the_same(tmp_path, monkeypatch, capsys, in_backward, workers):
     options = {"dropout": 0.2, "noise": 0.1, "num_workers": workers}
     toy.train(tmp_path / "roomy", **options)
@@ -80,7 +81,7 @@ def test_a_rank_that_is_inside_a_collective_does_not_begin_again(tmp_path, in_ba
     assert "OutOfMemoryError" in job.output
 
 
-@pytest.mark.parametrize("task", ["contrastive", "vlm", "mesh"])
+@pytest.mark.parametrize("task", mostly_slow(["contrastive", "vlm", "mesh"], "contrastive"))
 @on_pretend_device
 def test_each_kind_of_model_can_begin_again(task, tmp_path):
     case = Case(task, tmp_path, [*import_module(f"tests.cases.{task}").flags(tmp_path), "--dropout", 0.1])

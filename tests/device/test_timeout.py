@@ -2,6 +2,8 @@ import re
 import signal
 import time
 
+import pytest
+
 from samestep.utils.script import run_script
 from tests.engine import toy
 from tests.support.processes import Job
@@ -14,6 +16,7 @@ def hang_after_slow_data(folder):
     run_script(toy.main, toy.Options, flags)
 
 
+@pytest.mark.slow
 def test_a_hung_process_ends_the_run_soon_though_reading_the_data_may_take_longer(tmp_path):
     job = Job(hang_after_slow_data, tmp_path, processes=2)
     job.ranks[0].join(60)

@@ -122,9 +122,7 @@ def attempt(folder, number, seeds):
             )
 
 
-@pytest.mark.parametrize(
-    "seeds", [range(12), pytest.param(range(12, 200), marks=pytest.mark.slow)], ids=["few", "many"]
-)
+@pytest.mark.parametrize("seeds", [range(5), pytest.param(range(5, 200), marks=pytest.mark.slow)], ids=["few", "many"])
 def test_any_script_takes_the_steps_of_a_plain_loop(tmp_path, seeds):
     for number, processes in itertools.product(range(3), (1, 2, 3)):
         due = [seed for seed in seeds if [each[2] for each in Script(seed).attempts[number:]][:1] == [processes]]

@@ -105,11 +105,8 @@ def test_a_plain_namespace_averages_buffers_and_bf16_weights_in_float32(tmp_path
     torch.testing.assert_close(model.state_dict(), history[-1], rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(
-    "env",
-    [pytest.param({}, marks=pytest.mark.slow), FSDP, pytest.param(ZERO, marks=pytest.mark.slow)],
-    ids=["ddp", "fsdp", "zero"],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("env", [{}, FSDP, ZERO], ids=["ddp", "fsdp", "zero"])
 def test_the_average_moves_between_several_processes_and_one(whole, tmp_path, env):
     toy.start(tmp_path / "run", 2, env, micro_batch_size=2, **OPTIONS).finish()
     one = shutil.copytree(tmp_path / "run", tmp_path / "one")

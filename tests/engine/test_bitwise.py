@@ -62,6 +62,7 @@ def train_unruly(folder):
     fit(folder, model, torch.optim.AdamW(model.parameters(), 0.05), loader(30), loader(9), prepare=True, **options)
 
 
+@pytest.mark.slow
 def test_so_does_a_users_model_whatever_it_draws(tmp_path):
     for processes in (1, 3):
         Job(train_unruly, tmp_path / str(processes), processes=processes).finish()

@@ -109,6 +109,7 @@ def evaluate_with_free_memory(folder, free):
     print("on demand:", *kinds, flush=True)
 
 
+@pytest.mark.slow
 def test_fsdp_gathers_the_model_once_for_an_evaluation_if_it_fits_on_every_rank(tmp_path):
     for name, free in (("roomy", [10**6, 10**6]), ("cramped", [10**6, 1000])):
         output = Job(evaluate_with_free_memory, tmp_path / name, free, processes=2, env=FSDP).finish()

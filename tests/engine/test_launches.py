@@ -85,11 +85,13 @@ def test_two_machines_started_by_the_slurm_script_resume_a_run(tmp_path, alone):
     assert_like_one_process(tmp_path / "run", alone)
 
 
+@pytest.mark.slow
 def test_the_launcher_does_not_leave_a_cpu_run_with_one_thread(tmp_path):
     cores = min(psutil.cpu_count(logical=False), len(os.sched_getaffinity(0)))
     assert f"threads={cores}\n" in launch(folder=tmp_path, threads=None)[1]
 
 
+@pytest.mark.slow
 def test_two_processes_that_the_launcher_would_make_one_are_refused(tmp_path):
     status, output = launch("--cpu", "--num_processes", "2", folder=tmp_path)
     assert status != 0

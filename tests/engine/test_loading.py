@@ -133,7 +133,7 @@ def test_the_next_step_is_on_its_way_to_the_device_before_this_one_runs(monkeypa
 def test_a_run_that_mostly_waits_for_data_says_what_to_change(monkeypatch, tmp_path, capsys, slow):
     owner, name = (toy.Data, "__getitem__") if slow == "data" else (toy.Model, "forward")
     own = getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *args: time.sleep(0.02) or own(*args))
+    monkeypatch.setattr(owner, name, lambda *args: time.sleep(0.01) or own(*args))
     monkeypatch.setattr(cores, "usable_cores", lambda: 6)
     monkeypatch.setattr(workers, "_FEWEST_SECONDS", 0.0)
     toy.train(tmp_path, max_steps=8)

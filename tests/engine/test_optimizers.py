@@ -22,7 +22,6 @@ from tests.support.processes import Job
 from tests.support.runs import assert_identical, assert_same_steps, logged, tensors
 
 SIZES = {"vocab_size": 9, "hidden_size": 4, "num_hidden_layers": 2, "num_attention_heads": 1}
-slow = pytest.mark.slow
 
 
 def step_all(*pairs):
@@ -100,15 +99,9 @@ def test_8_bit_adamw_keeps_the_state_of_embeddings_in_32_bits():
     assert kinds == [torch.float32, torch.uint8]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "env"),
-    [
-        ("muon", FSDP),
-        pytest.param("muon", {}, marks=slow),
-        pytest.param("adamw_8bit", {}, marks=slow),
-        pytest.param("sgd", FSDP, marks=slow),
-        pytest.param("sgd", ZERO, marks=pytest.mark.deepspeed),
-    ],
+    ("name", "env"), [("muon", FSDP), ("muon", {}), ("adamw_8bit", {}), ("sgd", FSDP), ("sgd", ZERO)]
 )
 def test_two_processes_take_the_steps_of_one_and_resume_bit_identically(tmp_path, name, env):
     options = {"optimizer": name, "layer_decay": 0.5, "schedule": "linear", "eval_on_start": True}
@@ -121,10 +114,8 @@ def test_two_processes_take_the_steps_of_one_and_resume_bit_identically(tmp_path
     assert_identical(again, tmp_path / "two")
 
 
-@pytest.mark.parametrize(
-    ("name", "env"),
-    [pytest.param("adamw_8bit", FSDP, marks=slow), pytest.param("muon", ZERO, marks=pytest.mark.deepspeed)],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "env"), [("adamw_8bit", FSDP), ("muon", ZERO)])
 def test_what_cannot_be_sharded_is_refused_by_name(tmp_path, name, env):
     job = toy.start(tmp_path, 2, env, optimizer=name)
     assert job.wait() == [2, 2]
@@ -185,7 +176,7 @@ def train_on_the_pretend_device(folder, name):
     print("waits:", *{wait.split()[-1].partition(":")[0] for wait in pretend_device.waits}, flush=True)
 
 
-@slow
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["muon", "sgd"])
 def test_on_a_device_the_steps_and_the_average_are_those_of_the_cpu(tmp_path, name):
     output = Job(train_on_the_pretend_device, tmp_path / "device", name).finish()

@@ -40,7 +40,17 @@ def plain(tmp_path_factory):
     return losses, norms, rates, model.state_dict(), held_out
 
 
-@pytest.mark.parametrize(("processes", "micro"), [(1, 10), (1, 3), (1, 1), (2, 5), (2, 2), (3, 3), (4, 1)])
+@pytest.mark.parametrize(
+    ("processes", "micro"),
+    [
+        (1, 10),
+        (1, 3),
+        (1, 1),
+        (2, 2),
+        (3, 3),
+        *(pytest.param(*each, marks=pytest.mark.slow) for each in [(2, 5), (4, 1)]),
+    ],
+)
 def test_any_split_takes_the_steps_of_full_batch_autograd(tmp_path, plain, processes, micro):
     output = toy.start(tmp_path, processes, micro_batch_size=micro, double=True).finish()
     assert output.count(f"processes={processes} ") == 1  # and so one process speaks

@@ -101,7 +101,7 @@ def train_with_dropout(folder, micro):
     do_train(args, model, accelerator, build_optimizer(args, model), {"train": texts(), "test": [texts()]}, {}, logger)
 
 
-@pytest.mark.parametrize("env", [{}, FSDP], ids=["ddp", "fsdp"])
+@pytest.mark.parametrize("env", [{}, pytest.param(FSDP, marks=pytest.mark.slow)], ids=["ddp", "fsdp"])
 def test_and_with_dropout_on_two_processes(env, tmp_path):
     train_with_dropout(tmp_path / "one", 6)
     assert "warning" not in Job(train_with_dropout, tmp_path / "two", 2, processes=2, env=env).finish()

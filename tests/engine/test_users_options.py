@@ -194,6 +194,7 @@ def with_a_prepared_model(folder):
         fit(folder / name, model, torch.optim.AdamW(model.parameters()), train, val, crash_after, prepare=True)
 
 
+@pytest.mark.slow
 def test_a_prepared_model_resumes_bit_identically_on_three_processes(tmp_path):
     Job(with_a_prepared_model, tmp_path, processes=3).finish()
     assert_identical(tmp_path / "resumed", tmp_path / "whole")

@@ -175,6 +175,7 @@ def on_two_processes(folder):
         crash_resume_and_compare(folder / name, name, 1e-12, micro_batch_size=1, prepare=prepare, save_every=2)
 
 
+@pytest.mark.slow
 def test_and_so_it_does_on_two_processes_with_a_plain_accelerator(tmp_path):
     Job(on_two_processes, tmp_path, processes=2).finish()
     rare = logged(tmp_path / "unused layer", "train/rare_loss")  # from one example, and so from one process
@@ -198,6 +199,7 @@ def under_fsdp(folder):
         torch.testing.assert_close(found, dict(expected.named_parameters()), rtol=0, atol=1e-12)
 
 
+@pytest.mark.slow
 def test_and_under_fsdp(tmp_path):
     Job(under_fsdp, tmp_path, processes=2, env=FSDP).finish()
 

@@ -132,6 +132,7 @@ def test_frozen_matrices_are_bf16_and_the_steps_and_the_export_are_those_of_floa
     assert "--mixed_precision was bf16 and is now no" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_an_export_keeps_the_dtype_of_its_source_on_request(flags, tmp_path):
     wide = train(flags, tmp_path / "wide", "--lora_rank", 2, "--max_steps", 1) / "model"
     kept = train(flags, tmp_path / "kept", "--lora_rank", 2, "--max_steps", 1, "--export_dtype", "source") / "model"
@@ -218,6 +219,7 @@ def assert_same_run(run, alone):
     torch.testing.assert_close(tensors(run / "model"), tensors(alone / "model"), rtol=0, atol=2e-4)
 
 
+@pytest.mark.slow
 def test_sharded_weights_answer_and_export_as_one_process_does_and_their_checkpoint_moves(flags, tmp_path):
     more = ("--micro_batch_size", 2, "--save_every", 2, "--ema_decay", 0.9)
     alone = train(flags, tmp_path / "alone", *more)
@@ -248,6 +250,7 @@ def test_each_task_is_built_without_its_weights_and_evaluated_sharded(task, tmp_
     assert_same_steps(train_sharded(task, words, tmp_path / "sharded", 2), tmp_path / "alone", 1e-4)
 
 
+@pytest.mark.slow
 def test_a_damaged_shard_is_named_and_the_best_model_comes_back_from_shards(tmp_path):
     toy.start(tmp_path, 2, FSDP, save_every=2).finish()
     best, losses = tensors(tmp_path / "best"), logged(tmp_path, "train/loss")

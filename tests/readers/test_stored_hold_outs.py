@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from samestep.cli import main
+from samestep.cli import TASKS, main
 from samestep.readers.splits import hold_out
 from samestep.readers.splits.stored import StoredHoldOuts
-from tests.support.commands import enter_copy, refusal
+from tests.support.commands import enter_copy, mostly_slow, refusal
 from tests.support.runs import assert_identical, snapshot
 
 ALGORITHMS = {
@@ -53,13 +53,7 @@ def held_out(run):
         return {name: ids.tolist() for name, ids in arrays.items()}
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        *("catalogue", "streaming", "exif", "mesh", "folds"),
-        *(pytest.param(name, marks=pytest.mark.slow) for name in ("contrastive", "vlm", "pretrain", "finetune")),
-    ],
-)
+@pytest.mark.parametrize("name", mostly_slow([*TASKS, "catalogue", "streaming", "folds"], "catalogue", "mesh"))
 def test_a_resume_is_bit_identical_after_the_choice_of_held_out_examples_has_changed(
     name, tmp_path, monkeypatch, capsys
 ):

@@ -43,6 +43,7 @@ def refusal(words, capsys):
     return capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_every_format_trains_to_the_same_losses(words, tmp_path):
     losses = []
     for format in formats.FORMATS:

@@ -6,14 +6,16 @@ import pkgutil
 from importlib import import_module
 from importlib.util import find_spec
 
+from samestep.utils import script
 from samestep.utils.options import TrainOptions
 from samestep.utils.options.parsing import parse_options
-from samestep.utils.script import prepare_environment
 
-prepare_environment()
+script.prepare_environment()
+script._PAUSE_SECONDS = 0.5  # a failed rank waits for a launcher to end it, and these have none
 for module in (
     *("torch._dynamo", "torch.utils.tensorboard", "torch.distributed.fsdp", "torch.distributed.checkpoint"),
     *("tyro", "typeguard", "pandas", "pyarrow.parquet", "sklearn.metrics", "scipy.cluster", "scipy.ndimage"),
+    *("pytest", "peft", "scipy.signal", "matplotlib.figure", "matplotlib.backends.backend_agg"),
 ):
     import_module(module)
 for package in map(import_module, ("samestep.engine", "samestep.readers", "samestep.tasks", "samestep.train")):

@@ -17,7 +17,7 @@ from tests.support.runs import assert_same_steps
 CASES = [*TASKS, "catalogue", "mesh_points", "regression", "epochs", "detection", "distillation", "dpo", "kto", "simpo"]
 
 
-@pytest.fixture(scope="module", params=mostly_slow(CASES, *TASKS, "catalogue"))
+@pytest.fixture(scope="module", params=mostly_slow(CASES, *TASKS))
 def task(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     case = import_module(f"tests.cases.{request.param}")
@@ -42,6 +42,7 @@ def test_processes_with_uneven_micro_batches_take_the_same_step_as_one_with_drop
     assert "not tied to an example" not in (run / "train.log").read_text()
 
 
+@pytest.mark.parametrize("task", mostly_slow(CASES, "contrastive", "vlm"), indirect=True)
 def test_gradient_checkpointing_and_loader_workers_keep_the_step(task):
     run = task("lean", "--micro_batch_size", 2, "--gradient_checkpointing", "--num_workers", 1)
     assert_same_steps(run, task.alone, 1e-4)
@@ -61,12 +62,13 @@ def test_kills_at_random_moments_lose_nothing(task, launch):
     assert campaign(task.name, task.folder, launch, kills=2, seed=0)[-1].inside_save
 
 
-@pytest.mark.parametrize("task", mostly_slow(CASES, "pretrain"), indirect=True)
+@pytest.mark.slow
 def test_a_bitwise_run_that_is_killed_and_resumed_on_other_process_counts_ends_bit_identical(task):
     """Two processes are killed and three resume, against one that is left alone."""
     assert len(campaign(task.name, task.folder, "bitwise", kills=1, seed=0)) == 1
 
 
+@pytest.mark.slow
 def test_a_streamed_run_that_is_killed_ends_bit_identical(tmp_path):
     assert campaign("streaming", tmp_path, "ddp", kills=2, seed=0)[-1].inside_save
 

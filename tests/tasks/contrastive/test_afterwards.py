@@ -115,6 +115,7 @@ def test_mined_negatives_are_the_nearest_of_other_groups_below_the_margin(kind, 
     assert (tmp_path / mined[0]["file_name"]).samefile(table.parent / rows[0]["file_name"])
 
 
+@pytest.mark.slow
 def test_the_page_leads_from_a_table_of_products_to_onnx_and_a_query(files, shop, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "photos").mkdir()

@@ -56,6 +56,7 @@ def test_the_plain_command_tunes_the_last_block_and_shows_before_and_after(publi
     assert "already finished" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_both_flags_go_on_from_a_run_alike_and_keep_frozen_what_was(published, train, files, tmp_path):
     of_towers = train("--freeze", "image", name="towers")
     plain(whole := tmp_path / "whole", files, "--max_steps", 2)

@@ -37,7 +37,11 @@ def test_as_many_graphs_are_kept_as_fit_and_the_others_hold_no_memory(graphs, pa
 
 @pytest.mark.parametrize(
     ("processes", "flags"),
-    [(1, ["--native_dropout", "--mixed_precision", "bf16"]), (1, ["--batch_norm", "batch"]), (2, [])],
+    [
+        (1, ["--native_dropout", "--mixed_precision", "bf16"]),
+        (1, ["--batch_norm", "batch"]),
+        pytest.param(2, [], marks=pytest.mark.slow),
+    ],
 )
 def test_the_number_of_kept_graphs_changes_no_bit(processes, flags, files, tmp_path):
     flags = [*case.flags(files), *flags, *(["--image_model", "tiny"] if "batch" in flags else [])]

@@ -150,6 +150,7 @@ def test_validation_data_of_a_held_out_group_does_not_pick_that_folds_model(data
     assert not (tmp_path / "model").exists()
 
 
+@pytest.mark.slow
 def test_an_encoder_that_saw_held_out_groups_is_named_unless_each_fold_repeats_it(data, tmp_path, capsys):
     samestep.fit("pretrain", train_data=[data], checkpoint_dir=tmp_path / "pre", feature_weight=0, **SMALL)
     options = {"pretrained_weights": tmp_path / "pre", "refit": False, "max_steps": 1}
@@ -208,7 +209,7 @@ def test_a_bitwise_cross_validation_resumes_on_other_process_counts(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("env", [FSDP, pytest.param(ZERO, marks=pytest.mark.deepspeed)], ids=["fsdp", "zero"])
+@pytest.mark.parametrize("env", [FSDP, ZERO], ids=["fsdp", "zero"])
 def test_each_fold_takes_the_same_steps_on_shards(tmp_path, env):
     words = ["train", "finetune", *case.flags(tmp_path), "--max_steps", 3, "--log_every", 1, "--checkpoint_dir"]
     processes.samestep(*words, tmp_path / "alone").finish()
