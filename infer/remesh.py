@@ -15,6 +15,7 @@ from samestep.utils.options import DeviceOptions, option
 from samestep.utils.outputs import check_replaceable, replacing_output
 from samestep.utils.outputs.commands import distinct_stems
 from samestep.utils.script import run_script
+from samestep.utils.text.phrases import counted
 from samestep.utils.text.terminal import say
 
 _SUFFIXES = (".obj", ".png")
@@ -102,9 +103,9 @@ def main(args: Options) -> None:
         written += 1
     if not written:
         raise UserError(f"None of the {len(paths):,} files can be used; the warnings above say why.")
-    left_out = f" {len(paths) - written:,} files were left out." if written < len(paths) else ""
-    meshes = f"1 mesh to {out}," if written == 1 else f"{written:,} meshes to {out}, each"
-    say(f"Wrote {meshes} with an image beside it.{left_out}")
+    left_out = f" Left out {counted(len(paths) - written, 'file')}." if written < len(paths) else ""
+    each = ", each" if written > 1 else ""
+    say(f"Wrote {counted(written, 'mesh', 'meshes')} to {out}{each} with an image beside it.{left_out}")
 
 
 def _stems(paths: Sequence[Path]) -> list[str]:

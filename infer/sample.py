@@ -14,6 +14,7 @@ from samestep.utils.files import replacing_file
 from samestep.utils.options import DeviceOptions, option
 from samestep.utils.outputs import explaining_writes
 from samestep.utils.script import run_script
+from samestep.utils.text.phrases import counted
 from samestep.utils.text.terminal import say
 
 _MOST_SHOWN = 100
@@ -116,7 +117,7 @@ def main(args: Options) -> None:
     sheet = out / (f"sheet-{first:04}.png" if first else "sheet.png")
     with explaining_writes("--out", sheet), replacing_file(sheet) as temporary:
         mesh_sheet(shown, labels).save(temporary)
-    written = "1 mesh" if args.count == 1 else f"{args.count:,} meshes"
+    written = counted(args.count, "mesh", "meshes")
     say(f"Wrote {written} to {out}. {sheet} shows {'them' if len(shown) == args.count else len(shown)}.")
     if cut:
         say(f"{cut:,} of them were cut off at {sampling.max_faces:,} faces (--max_faces).")

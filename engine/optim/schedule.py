@@ -16,6 +16,7 @@ from samestep.engine.protocols import Scheduler, implements
 from samestep.utils.errors import UserError
 from samestep.utils.logger import Logger
 from samestep.utils.options import OptimizationOptions
+from samestep.utils.text.phrases import counted
 
 # How much of the way from the final learning rate to the peak is left, as the decay goes from 0 to 1.
 _DECAYS: dict[str, Callable[[float], float]] = {
@@ -173,7 +174,7 @@ class LearningRate:
             ]
             return f"Learning rate: {'; '.join(named)}. The options for warmup and --schedule do not apply."
         schedule = self.schedule
-        steps = "1 step" if schedule.warm_steps == 1 else f"{schedule.warm_steps:,} steps"
+        steps = counted(schedule.warm_steps, "step")
         warm_up = f"linear warmup over {steps} to" if schedule.warm_steps else "starts at"
         replaced = f" (in place of the optimizer's {self.reference:g})" if self.reference != schedule.base_lr else ""
         return f"Learning rate: {warm_up} {schedule.base_lr:g}{replaced}, then {schedule.describe_decay()}."

@@ -12,8 +12,9 @@ from samestep.readers.series.formats.mne_files import FORMATS
 from samestep.readers.series.labels import by_pattern
 from samestep.readers.series.options import RecordingOptions
 from samestep.readers.series.signal.events import Events
-from samestep.readers.series.signal.recording import Found, Recording, listed
+from samestep.readers.series.signal.recording import Found, Recording
 from samestep.utils.errors import UserError
+from samestep.utils.text.phrases import listed
 
 _NOT_TABLES = {".edf", ".bdf", *FORMATS, ".ts", ".npy", ".npz"}
 _SAMPLED = 256  # recordings, and samples of each

@@ -8,10 +8,11 @@ from pathlib import Path, PurePosixPath
 
 from samestep.readers.series.options import RecordingOptions
 from samestep.readers.series.people import find_person_column
-from samestep.readers.series.signal.recording import Recording, label_text, listed
+from samestep.readers.series.signal.recording import Recording, label_text
 from samestep.readers.series.tables.columns import FILES, IDS, LABELS
 from samestep.readers.tables.table import ROW, column_names, find_column, plain_name, read_table
 from samestep.utils.errors import UserError
+from samestep.utils.text.phrases import listed
 
 LABEL_TABLES = ("labels", "label", "metadata", "annotations", "classes")
 HOW_TO_LABEL = "Put each class in a subfolder, or give the classes with --label_column, --labels or --label_pattern."

@@ -6,9 +6,10 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from pathlib import Path
 
-from samestep.readers.series.signal.recording import Recording, counted
+from samestep.readers.series.signal.recording import Recording
 from samestep.readers.splits.group_columns import person_column
 from samestep.readers.tables.table import plain_name
+from samestep.utils.text.phrases import counted
 
 # Beside signals, these mean a person too.
 _BARE = ("user", "username", "users", "sub", "animal", "subjects", "participants", "patients", "subjectids")

@@ -15,8 +15,9 @@ from samestep.readers.series.signal.clock import same_rate, usual_rate
 from samestep.readers.series.signal.electrodes import is_brain
 from samestep.readers.series.signal.events import Events, cut_at_events
 from samestep.readers.series.signal.preprocessing import SignalProcessing
-from samestep.readers.series.signal.recording import Array, Found, Gap, Recording, counted, listed
+from samestep.readers.series.signal.recording import Array, Found, Gap, Recording
 from samestep.utils.errors import UserError
+from samestep.utils.text.phrases import counted, listed
 
 _FURTHEST_UP, _FURTHEST_DOWN = 100, 500  # times. A time column in the wrong unit is off by 1,000.
 

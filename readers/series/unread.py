@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from samestep.readers.series.formats.companions import header_of
-from samestep.readers.series.signal.recording import counted
+from samestep.utils.text.phrases import counted
 
 OTHER_FORMATS = {
     **{".mat": "MATLAB", ".h5": "HDF5", ".hdf5": "HDF5", ".nwb": "NWB", ".nc": "NetCDF", ".xdf": "XDF"},

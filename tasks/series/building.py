@@ -12,7 +12,7 @@ from samestep.engine.toolkit import deferring_weights
 from samestep.readers.series.signal.clock import usual_rate
 from samestep.readers.series.signal.events import Events
 from samestep.readers.series.signal.preprocessing import SignalProcessing
-from samestep.readers.series.signal.recording import Recording, listed
+from samestep.readers.series.signal.recording import Recording
 from samestep.readers.series.signal.windows import Windows
 from samestep.readers.series.targets import target_moments
 from samestep.tasks.series.config import ModelConfig
@@ -27,6 +27,7 @@ from samestep.tasks.series.splits import classes_of
 from samestep.tasks.series.units import usual_levels
 from samestep.utils.errors import UserError
 from samestep.utils.logger import Logger
+from samestep.utils.text.phrases import listed
 
 _TOKENS = 16
 _SIZES = ("patch", "width", "layers", "heads")

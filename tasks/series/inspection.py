@@ -7,13 +7,14 @@ from typing import Any, ClassVar
 import numpy as np
 
 from samestep.readers.series.options import PreprocessingOptions, RecordingOptions, WindowOptions
-from samestep.readers.series.signal.recording import Recording, counted, tally
+from samestep.readers.series.signal.recording import Recording, tally
 from samestep.readers.series.signal.windows import Windows
 from samestep.readers.splits.policy import load
 from samestep.tasks.common.inspection import Cell, InspectOptions, inspect, shown, spread
 from samestep.tasks.series.evaluation.plots import signal_image
 from samestep.tasks.series.options import SeriesOptions
 from samestep.tasks.series.reader import RecordingReader
+from samestep.utils.text.phrases import counted
 
 _SAMPLES_SHOWN = 1000
 

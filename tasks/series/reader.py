@@ -22,7 +22,7 @@ from samestep.readers.series.reader import EVERY_COLUMN, RecordingFile, list_rec
 from samestep.readers.series.signal.channels import described
 from samestep.readers.series.signal.clock import same_rate, usual_rate
 from samestep.readers.series.signal.preprocessing import SignalProcessing
-from samestep.readers.series.signal.recording import Found, Recording, counted, listed, tally
+from samestep.readers.series.signal.recording import Found, Recording, tally
 from samestep.readers.series.signal.windows import Windows, settle_window, without_remnants
 from samestep.readers.series.simulated import simulate
 from samestep.readers.series.targets import describe_targets, holds_targets, keep_numbers, note_choice, number
@@ -36,6 +36,7 @@ from samestep.tasks.series.options import SeriesOptions
 from samestep.tasks.series.splits import WindowSplits, classes_of, unknown_classes
 from samestep.utils.errors import UserError
 from samestep.utils.logger import Logger
+from samestep.utils.text.phrases import counted, listed
 
 if TYPE_CHECKING:
     from samestep.tasks.series.resuming import Resumed

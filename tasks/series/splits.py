@@ -7,7 +7,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Literal
 
-from samestep.readers.series.signal.recording import Recording, counted, listed, natural_order
+from samestep.readers.series.signal.recording import Recording, natural_order
 from samestep.readers.series.signal.windows import Windows
 from samestep.readers.splits import policy
 from samestep.readers.splits.folds import divide
@@ -19,6 +19,7 @@ from samestep.tasks.series.units import other_units
 from samestep.utils.errors import UserError
 from samestep.utils.logger import Logger
 from samestep.utils.named_sets import role_of
+from samestep.utils.text.phrases import counted, listed
 
 
 @dataclass

@@ -10,9 +10,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from samestep.readers.series.signal.recording import Array, counted
+from samestep.readers.series.signal.recording import Array
 from samestep.readers.series.signal.windows import Windows
 from samestep.tasks.series.config import ModelConfig
+from samestep.utils.text.phrases import counted
 
 _MARGIN = 6  # times beyond those levels: below the 9.8 of g and m/s², and above what differs between people
 _STATED_MARGIN = 100  # a file that states its unit may be loud or quiet, but the training data may have had another

@@ -12,11 +12,12 @@ import numpy as np
 from samestep.readers.series.limits import MOST_CHANNELS, MOST_RECORDINGS, check_size
 from samestep.readers.series.options import RecordingOptions
 from samestep.readers.series.people import find_person_column
-from samestep.readers.series.signal.recording import Array, Found, Recording, Signal, label_text, listed, positions
+from samestep.readers.series.signal.recording import Array, Found, Recording, Signal, label_text, positions
 from samestep.readers.series.tables.archive import without_padding
 from samestep.readers.splits.names import split_in
 from samestep.readers.tables.table import distinct_names, plain_name
 from samestep.utils.errors import BadExample, UserError
+from samestep.utils.text.phrases import listed
 
 _VALUES = ("x", "data", "signals", "signal", "values", "series", "samples", "eeg", "arr0")
 _LABELS = ("y", "labels", "label", "targets", "target", "classes", "arr1")

@@ -12,11 +12,12 @@ from samestep.readers.series.options import RecordingOptions
 from samestep.readers.series.signal.channels import asked_for, trigger_in
 from samestep.readers.series.signal.electrodes import is_on_scalp
 from samestep.readers.series.signal.events import Events, annotate
-from samestep.readers.series.signal.recording import Array, Found, Gap, Recording, Signal, listed
+from samestep.readers.series.signal.recording import Array, Found, Gap, Recording, Signal
 from samestep.readers.series.signal.triggers import trigger_events
 from samestep.readers.series.tables.columns import is_bookkeeping, may_be_bookkeeping
 from samestep.readers.tables.table import distinct_names, plain_name
 from samestep.utils.errors import BadExample, require
+from samestep.utils.text.phrases import listed
 
 # By lower-case unit. Some recorders write all capitals, and none measures megavolts.
 _TO_MICROVOLTS = {"v": 1e6, "volt": 1e6, "mv": 1e3, "millivolt": 1e3, "nv": 1e-3, "nanovolt": 1e-3}

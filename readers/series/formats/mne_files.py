@@ -10,9 +10,10 @@ from samestep.readers.series.options import RecordingOptions
 from samestep.readers.series.signal.channels import asked_for, trigger_in
 from samestep.readers.series.signal.electrodes import is_brain
 from samestep.readers.series.signal.events import Events, annotate
-from samestep.readers.series.signal.recording import Array, Found, Recording, Signal, label_text, listed
+from samestep.readers.series.signal.recording import Array, Found, Recording, Signal, label_text
 from samestep.readers.series.signal.triggers import trigger_events
 from samestep.utils.errors import BadExample, require
+from samestep.utils.text.phrases import listed
 
 FORMATS = {".fif": "FIF", ".vhdr": "BrainVision", ".set": "EEGLAB", ".gdf": "GDF"}
 _BRAIN_KINDS = (("eeg", "seeg", "ecog", "dbs", "csd"), ("mag", "grad"))  # the first that a file has is read

@@ -7,10 +7,11 @@ from dataclasses import replace
 from samestep.readers.series.signal.cache import survey
 from samestep.readers.series.signal.electrodes import electrode, is_on_scalp, site
 from samestep.readers.series.signal.events import Events
-from samestep.readers.series.signal.recording import Recording, counted, listed, positions
+from samestep.readers.series.signal.recording import Recording, positions
 from samestep.readers.series.signal.triggers import trigger_events
 from samestep.readers.tables.table import plain_name
 from samestep.utils.errors import BadExample
+from samestep.utils.text.phrases import counted, listed
 
 
 def is_unnamed(channels: Sequence[str]) -> bool:

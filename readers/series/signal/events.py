@@ -11,19 +11,10 @@ import numpy as np
 
 from samestep.readers.series.options import RecordingOptions
 from samestep.readers.series.signal.clock import same_rate, usual_rate
-from samestep.readers.series.signal.recording import (
-    MISSING,
-    Annotation,
-    Array,
-    Found,
-    Recording,
-    counted,
-    label_text,
-    listed,
-    tally,
-)
+from samestep.readers.series.signal.recording import MISSING, Annotation, Array, Found, Recording, label_text, tally
 from samestep.readers.tables.table import TABLE_ENDINGS
 from samestep.utils.errors import UserError
+from samestep.utils.text.phrases import counted, listed
 
 ANNOTATIONS = "annotations"
 _NO_EVENT = ("0", "false", *MISSING)

@@ -20,6 +20,7 @@ from samestep.readers.io.versions import check_version, version_of
 from samestep.readers.series.signal.preprocessing import SignalProcessing
 from samestep.utils.errors import BadExample
 from samestep.utils.outages import patiently
+from samestep.utils.text.phrases import listed
 
 Array = NDArray[Any]
 _DASHES = ("-", "--", "\N{EN DASH}", "\N{EM DASH}")
@@ -211,12 +212,3 @@ def natural_order(text: str) -> list[tuple[float, str]]:
 def tally(names: Iterable[str | None]) -> str:
     counts = Counter(filter(None, names))
     return listed((f"{name} ({counts[name]:,})" for name in sorted(counts, key=natural_order)), 30)
-
-
-def counted(count: int, thing: str) -> str:
-    return f"{count:,} {thing}{'s' * (count != 1)}"
-
-
-def listed(names: Iterable[object], limit: int = 12) -> str:
-    names = list(names)
-    return ", ".join(map(str, names[:limit])) + (f" and {len(names) - limit:,} more" if len(names) > limit else "")

@@ -3,8 +3,9 @@
 import numpy as np
 
 from samestep.readers.series.signal.events import Events, marked
-from samestep.readers.series.signal.recording import Annotation, Array, listed
+from samestep.readers.series.signal.recording import Annotation, Array
 from samestep.utils.errors import require
+from samestep.utils.text.phrases import listed
 
 _LARGEST_CODE = 2**31 - 1
 

@@ -7,8 +7,9 @@ import xxhash
 
 from samestep.readers.series.options import WindowOptions, in_seconds
 from samestep.readers.series.signal.clock import same_rate, usual_rate
-from samestep.readers.series.signal.recording import Array, Recording, counted
+from samestep.readers.series.signal.recording import Array, Recording
 from samestep.utils.errors import UserError
+from samestep.utils.text.phrases import counted
 
 _LONGEST_WHOLE, _USUAL_WINDOW = 3000, 512
 

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from samestep.readers.series.signal.recording import MISSING, Array, counted, positions
+from samestep.readers.series.signal.recording import MISSING, Array, positions
 from samestep.readers.series.tables.columns import EXPECTED
 from samestep.readers.series.tables.numbers import NUMBER, Numbers
 from samestep.readers.tables.delimited import SAMPLE_LINES
@@ -26,6 +26,7 @@ from samestep.readers.tables.table import (
     to_arrow,
 )
 from samestep.utils.errors import BadExample
+from samestep.utils.text.phrases import counted
 
 _LARGE = 1 << 18  # bytes
 _PLAIN = (string.ascii_letters + string.digits + "._+-: \r\n").encode()

@@ -6,10 +6,10 @@ from itertools import islice
 from pathlib import Path
 
 from samestep.readers.series.limits import MOST_CHANNELS, check_size
-from samestep.readers.series.signal.recording import listed
 from samestep.readers.series.tables.numbers import NUMBER
 from samestep.readers.tables.delimited import SAMPLE_LINES, filled_width
 from samestep.readers.tables.table import NumberedRows, OpenTable, table_lines
+from samestep.utils.text.phrases import listed
 
 _IS_NUMBER = re.compile(NUMBER, re.IGNORECASE)
 _DELIMITER = re.compile("[\t;,]")

@@ -25,9 +25,7 @@ from samestep.readers.series.signal.recording import (
     Found,
     Recording,
     Signal,
-    counted,
     label_text,
-    listed,
     positions,
 )
 from samestep.readers.series.signal.triggers import trigger_events
@@ -58,6 +56,7 @@ from samestep.readers.tables.table import (
 )
 from samestep.utils.errors import BadExample, UserError
 from samestep.utils.text.compression import inner_suffix
+from samestep.utils.text.phrases import counted, listed
 
 _KIND_COLUMNS = ("channel", "variable", "sensor", "sensortype", "sensorname")
 

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from samestep.engine.toolkit import RESULTS, on_main, run_folder, write_config
-from samestep.readers.series.signal.recording import counted, listed
 from samestep.readers.series.signal.windows import Windows
 from samestep.tasks.series import leakage
 from samestep.tasks.series.config import ModelConfig
@@ -23,6 +22,7 @@ from samestep.utils.logger import Logger, json_numbers
 from samestep.utils.outputs import write_run_file
 from samestep.utils.overlaps import overlap_numbers
 from samestep.utils.saved import find_model
+from samestep.utils.text.phrases import counted, listed
 from samestep.utils.uncertainty import Uncertainty, jackknife_file, remark, split_of
 
 

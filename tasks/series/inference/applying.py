@@ -18,7 +18,7 @@ from samestep.readers.series.preparing import Reading, resampling_to
 from samestep.readers.series.reader import read_recordings
 from samestep.readers.series.signal.clock import same_rate
 from samestep.readers.series.signal.preprocessing import SignalProcessing
-from samestep.readers.series.signal.recording import Array, Recording, Signal, counted
+from samestep.readers.series.signal.recording import Array, Recording, Signal
 from samestep.readers.series.signal.windows import Windows, settle_window
 from samestep.tasks.series.config import ModelConfig
 from samestep.tasks.series.data import WindowDataset
@@ -27,6 +27,7 @@ from samestep.tasks.series.signals import moments
 from samestep.tasks.series.units import other_units
 from samestep.utils.errors import UserError
 from samestep.utils.progress import Progress
+from samestep.utils.text.phrases import counted
 from samestep.utils.text.terminal import say
 
 Function = Callable[[Tensor, Tensor], Tensor]  # from values and lengths to a row for each window
