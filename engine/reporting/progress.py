@@ -36,7 +36,7 @@ class Progress:
 
     def start(self, step: int, total: int) -> None:
         self.first, self.total = step, total
-        self.began = self.last_shown = time.perf_counter()
+        self.began = self.warmed_up = self.last_shown = time.perf_counter()
         self.bar = tqdm(
             total=total,
             initial=step,
@@ -59,6 +59,8 @@ class Progress:
         self.examples += examples
         self.working += now - self.step_began
         work = self.throughput.work(loaded, examples) | {"seconds": now - self.step_began}
+        if step == self.first + 1:
+            self.warmed_up = now
         if step == self.first + 2:
             self.settled.clear()
         self.settled.update(work)
@@ -66,9 +68,10 @@ class Progress:
         pause = _SECONDS_BETWEEN_LINES if self.bar.disable else 0.2
         if self.logger.is_main and (now - self.last_shown >= pause or step in (self.first + 1, self.total)):
             self.last_shown = now
-            left = tqdm.format_interval((now - self.began) / (step - self.first) * (self.total - step))
             lr = result.lrs.get("lr", math.nan)
-            text = f"loss {result.loss:.4f}  lr {lr:.2e}  {self._speed()}  {self._memory():.1f} GB  {left} left"
+            text = f"loss {result.loss:.4f}  lr {lr:.2e}  {self._speed()}  {self._memory():.1f} GB"
+            if timed := step - self.first - 1:  # the first step is many times slower than the others
+                text += f"  {tqdm.format_interval((now - self.warmed_up) / timed * (self.total - step))} left"
             if self.bar.disable:
                 self.logger.log_messages(f"step {step}/{self.total}  {text}")
             else:

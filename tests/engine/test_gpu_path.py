@@ -13,9 +13,10 @@ from accelerate import Accelerator
 from packaging.version import Version
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
-from samestep.engine import build_optimizer, do_train, make_loader
+from samestep.engine import build_optimizer, do_train, engine, make_loader
 from samestep.engine.data.loading import StepBatch
 from samestep.engine.distributed import fsdp, on_demand
+from samestep.engine.reporting import progress
 from samestep.engine.weights.deferred import Deferred
 from samestep.utils import Logger
 from samestep.utils.errors import UserError
@@ -84,6 +85,7 @@ def train_noting_dtypes(folder):
     print(*sorted(seen), sep="\n", flush=True)
 
 
+@pytest.mark.slow
 def test_fsdp_gathers_the_blocks_linear_layers_in_bf16_and_takes_the_step_of_ddp(tmp_path):
     output = Job(train_noting_dtypes, tmp_path / "fsdp", processes=2, env=FSDP).finish()
     assert {"Linear [8, 8] torch.bfloat16", "LayerNorm [8] torch.float32"} <= set(output.splitlines())
@@ -150,9 +152,22 @@ def on_a_terminal(folder):
 
 
 def test_progress_is_a_bar_on_a_terminal_and_plain_lines_elsewhere(tmp_path):
-    figures = r"loss [\d.]+  lr \S+  [\d,.]+ examples/s  [\d.]+ GB  [\d:]+ left"
+    figures = r"loss [\d.]+  lr \S+  [\d,.]+ examples/s  [\d.]+ GB"
     assert re.search(rf"1/9 \|.+\| {figures}", Job(on_a_terminal, tmp_path / "bar").finish())
     assert re.search(rf"^step 1/9  {figures}$", toy.start(tmp_path / "lines").finish(), re.M)
+
+
+def test_the_time_left_does_not_count_the_slow_first_step(tmp_path, monkeypatch, capsys):
+    clock, take_step = [0], engine.take_step
+
+    def timed(run, loaded):
+        clock[0] += 2 if clock[0] else 60
+        return take_step(run, loaded)
+
+    monkeypatch.setattr(engine, "take_step", timed)
+    monkeypatch.setattr(progress, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    toy.train(tmp_path)
+    assert re.search(r"^step 6/9 .+ GB  00:06 left$", capsys.readouterr().out, re.M)
 
 
 def test_two_processes_make_one_wandb_run_with_every_loss(tmp_path):
