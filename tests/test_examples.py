@@ -44,10 +44,10 @@ def example(request, tmp_path_factory):
     return start
 
 
-LAUNCHES = {"ddp": {"processes": 2}, "fsdp": {"processes": 2, "env": FSDP}, "device": {"pretends": True}}
+LAUNCHES = {"one": {}, "ddp": {"processes": 2}, "fsdp": {"processes": 2, "env": FSDP}, "device": {"pretends": True}}
 
 
-@pytest.mark.parametrize("launch", mostly_slow(LAUNCHES, "ddp"))
+@pytest.mark.parametrize("launch", mostly_slow(LAUNCHES, "one"))
 def test_another_split_takes_the_same_steps(example, launch):
     flags = ["--micro_batch_size", 5, "--mixed_precision", "no"]
     assert "warning" not in example(launch, *flags, **LAUNCHES[launch]).finish()

@@ -107,6 +107,7 @@ class TestSharded:
         toy.start(tmp_path / "whole", 2, env, **options).finish()
         assert_identical(tmp_path / "killed", tmp_path / "whole")
 
+    @pytest.mark.slow
     def test_a_run_moves_between_shards_and_one_process(self, tmp_path, alone, env):
         toy.start(tmp_path, fault="SIGTERM", fault_steps=(2,), **OPTIONS).wait()
         assert toy.start(tmp_path, 3, env, fault="SIGTERM", fault_steps=(5,), **OPTIONS).wait() == [143] * 3

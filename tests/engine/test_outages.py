@@ -70,7 +70,8 @@ def test_a_passing_os_error_changes_nothing(tmp_path, stream):
     assert_identical(tmp_path / "run", tmp_path / "calm")
 
 
-@pytest.mark.parametrize("env", [{}, pytest.param(FSDP, marks=pytest.mark.slow)], ids=["ddp", "fsdp"])
+@pytest.mark.slow
+@pytest.mark.parametrize("env", [{}, FSDP], ids=["ddp", "fsdp"])
 def test_an_outage_in_one_ranks_validation_stops_all_with_its_message(tmp_path, env):
     job = start(tmp_path / "run", 2, FAULT="lasting, validation", TORCHELASTIC_ERROR_FILE=str(tmp_path / "0/e"), **env)
     assert job.wait(60) == [1, 1]

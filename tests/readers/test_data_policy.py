@@ -18,6 +18,7 @@ from samestep.tasks.mesh.primitives import primitive
 from samestep.utils.errors import UserError
 from samestep.utils.outputs import write_output
 from tests.readers.formats import load
+from tests.support.commands import mostly_slow
 from tests.support.runs import logged
 
 BAD = "bad"
@@ -112,7 +113,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 
 # These two have the readers of `contrastive` and `finetune`.
-EACH_READER = [pytest.param(task, marks=pytest.mark.slow if task in ("vlm", "pretrain") else ()) for task in TASKS]
+EACH_READER = mostly_slow(TASKS, "contrastive", "finetune")
 
 
 @pytest.mark.parametrize("task", EACH_READER)

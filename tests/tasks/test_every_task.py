@@ -104,7 +104,7 @@ def watched(task, name, *more):
     return json.loads(output.rpartition("watched")[2])
 
 
-@pytest.mark.parametrize("task", mostly_slow(CASES, "contrastive", "vlm"), indirect=True)
+@pytest.mark.parametrize("task", mostly_slow(CASES, "contrastive"), indirect=True)
 def test_a_step_synchronises_with_the_host_once_however_many_micro_batches_it_has(task):
     steps = watched(task, "reads", "--micro_batch_size", 2, "--max_steps", 3, "--dropout", 0.1)
     assert [[wait.partition(":")[0] for wait in waits] for waits, _, _ in steps] == [

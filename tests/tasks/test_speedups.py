@@ -78,7 +78,7 @@ def onednn_everywhere(monkeypatch):
     monkeypatch.setattr(onednn_linear, "_LEAST_ROWS", 6)  # more than the one image that a new tower tries
 
 
-@pytest.mark.parametrize("task", ["contrastive", "vlm", "mesh"])
+@pytest.mark.parametrize("task", mostly_slow(["contrastive", "vlm", "mesh"], "contrastive"))
 def test_the_switch_governs_onednn_in_training_and_in_a_model_loaded_for_the_test(
     task, used, onednn_everywhere, tmp_path
 ):

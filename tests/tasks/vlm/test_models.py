@@ -129,6 +129,7 @@ def test_a_conversation_keeps_its_earlier_turns_out_of_the_loss(folders):
     assert format.tokenizer.decode(batch["answer_ids"]) == " Here.<end>"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["paligemma", pytest.param("smolvlm", marks=pytest.mark.slow)])
 def test_compiling_has_no_graph_break_and_a_new_length_costs_nothing(folders, name):
     model, graphs = build_model(VlmOptions(model=str(folders[name]), compile=True)).train(), []

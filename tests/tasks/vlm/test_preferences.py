@@ -84,7 +84,7 @@ def plain_loss(objective, ratios, means, labels):
 
 
 @pytest.mark.parametrize("objective", ["dpo", "simpo", "kto"])
-@pytest.mark.parametrize("name", mostly_slow(MODELS, "smolvlm", "paligemma2", "qwen3_vl", "gemma3", "mistral", "opt"))
+@pytest.mark.parametrize("name", mostly_slow(MODELS, "smolvlm", "qwen3_vl", "mistral"))
 def test_the_loss_and_gradient_are_those_of_two_plain_passes_with_a_second_model(saved, tmp_path, name, objective):
     folder, is_text = saved(name), name in LANGUAGE_MODELS
     rows = dpo.pairs(4, has_images=not is_text)
