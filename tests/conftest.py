@@ -25,8 +25,13 @@ def cache_folder(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def fresh_accelerate():
-    yield
+    """Also before the test, since a module's fixture may have just trained in another precision."""
     from accelerate.state import AcceleratorState, GradientState
 
-    AcceleratorState._reset_state(reset_partial_state=True)
-    GradientState._reset_state()
+    def reset():
+        AcceleratorState._reset_state(reset_partial_state=True)
+        GradientState._reset_state()
+
+    reset()
+    yield
+    reset()
