@@ -10,6 +10,7 @@ from typing import Any
 from safetensors import SafetensorError
 
 from samestep.utils.errors import UserError
+from samestep.utils.memory import is_out_of_memory
 from samestep.utils.options import CheckpointOptions
 
 MODEL_CONFIG = "samestep.json"
@@ -79,6 +80,8 @@ def reading_model(path: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, KeyError, TypeError, ValueError, RuntimeError, SafetensorError) as error:
+        if is_out_of_memory(error):
+            raise
         cause = " ".join(str(error).split())[:300]
         raise UserError(f"{path} is damaged or incomplete ({cause}). Copy the model again.") from None
 

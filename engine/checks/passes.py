@@ -19,6 +19,7 @@ from samestep.engine.counting import handling_losses
 from samestep.engine.devices import full_float32
 from samestep.engine.distributed.backends import is_sharded
 from samestep.engine.distributed.bitwise import Alone
+from samestep.engine.distributed.collectives import all_gather_objects
 from samestep.engine.memory.dry_run import DryRun
 from samestep.engine.memory.no_trace import leaving_no_trace
 from samestep.engine.plans import weighted_mean
@@ -92,7 +93,7 @@ class Passes:
             stack.callback(set_traits, module, traits_of(module))
             set_traits(module, traits)
             trace = stack.enter_context(leaving_no_trace(module, self.sample.device))
-            if isinstance(module, FSDPModule) and is_sharded(module):
+            if isinstance(module, FSDPModule):
                 stack.callback(module.reset_iter_state)  # some of these passes fail, or have no backward pass
             stack.enter_context(randomness.in_place())
             if not self.autocasts:
@@ -129,9 +130,11 @@ class Passes:
                     keep(number, parameter.grad)
         finally:
             backend.zero_grad()
-        return torch.cat(
+        vector = torch.cat(
             [kept[number] if number in kept else thinned(each) * 0 for number, each in enumerate(parameters)]
         )
+        # Ranks that judged by their own shards could disagree, and go on to different collectives.
+        return torch.cat(all_gather_objects(backend.accelerator, vector)) if has_shards else vector
 
 
 def thinned(gradient: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
@@ -31,7 +32,8 @@ from samestep.utils.errors import UserError
 
 def is_sharded(module: nn.Module) -> bool:
     """Under FSDP each layer's forward is a collective, so every process must call it equally often."""
-    return any(isinstance(parameter, DTensor) for parameter in module.parameters())
+    # From a forward pass to its backward pass, the outermost module's own parameters are gathered, and so are plain.
+    return isinstance(module, FSDPModule) or any(isinstance(each, DTensor) for each in module.parameters())
 
 
 def unsharded(tensor: Any) -> Any:

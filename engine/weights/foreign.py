@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from samestep.utils.errors import UserError
+from samestep.utils.memory import is_out_of_memory
 from samestep.utils.saved import WEIGHT_FILES, no_model
 
 # Plain containers that training scripts save beside the weights. Building them runs nothing from the file.
@@ -50,6 +51,8 @@ def reading_foreign_weights(file: Path) -> Iterator[None]:
     except OSError as error:
         raise UserError(f"{file} cannot be read: {error.strerror or error}. It may be cut off.") from None
     except Exception as error:  # A file that is cut off, or of another kind, raises nearly anything.
+        if is_out_of_memory(error):
+            raise
         if isinstance(error, pickle.UnpicklingError) and (named := re.search(r"GLOBAL (\S+)", str(error))):
             raise UserError(
                 f"{file} is not a file of plain tensors: it asks to run Python code ({named[1]}) as it loads. "

@@ -12,6 +12,7 @@ from samestep.tasks.common.adapters.quantization import round_adapted
 from samestep.utils.adapter_libraries import import_peft
 from samestep.utils.errors import UserError
 from samestep.utils.files import read_json
+from samestep.utils.memory import is_out_of_memory
 
 ADAPTER = "adapter_config.json"
 _KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")  # the initialisations that change no base weight
@@ -82,4 +83,6 @@ def _loading(adapter: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        if is_out_of_memory(error):
+            raise
         raise UserError(f"The adapter in {adapter} does not load onto {base_of(adapter)}: {str(error)[:300]}") from None

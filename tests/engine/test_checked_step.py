@@ -11,11 +11,13 @@ from torch import distributions, nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
+from samestep.engine import start_run
 from samestep.utils import UserError
+from samestep.utils.options import TrainOptions
 from tests.engine import losses
 from tests.engine.habits import assert_same_weights, fit, plain_loop, sgd
 from tests.engine.losses import MASK, X, Y
-from tests.support.processes import Job
+from tests.support.processes import FSDP, Job
 from tests.support.runs import logged
 
 BATCH = 12
@@ -55,6 +57,51 @@ def test_an_unknown_count_stops_the_run_and_the_method_that_is_shown_fixes_it(tm
     fixed = type("Fixed", (losses.MaskedByHand,), {"count": method["count"]})
     whole = trained(tmp_path / "whole", losses.MaskedByHand, BATCH)  # in one piece there is nothing to stop
     assert_same_weights(trained(tmp_path, fixed, 5), whole, 1e-10)
+
+
+class InBlocks(losses.ClassWeights):
+    """The class weights reach only the layers outside the blocks, which FSDP keeps gathered after a forward pass."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(nn.Sequential(nn.Linear(3, 3).double()) for _ in range(2))
+
+    def forward(self, batch):
+        extra = sum(block(batch[X]).square().mean() for block in self.blocks)
+        return {"loss": super().forward(batch)["loss"] + extra}
+
+
+class OneRow(nn.Module):
+    """The second rank's shards are empty."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layer = nn.Linear(3, 1).double()
+
+    def forward(self, batch):
+        return {"loss": (self.layer(batch[X]) - batch[Y]).square().sum() / 20}
+
+
+def under_fsdp(folder, kinds):
+    accelerator, _ = start_run(TrainOptions(checkpoint_dir=str(folder / "start")))
+    for kind in kinds:
+        expected = kind()
+        plain_loop(expected, [sgd(expected)], [*loader()] * 2)
+        model = trained(folder / kind.__name__, kind, 5, accelerator=accelerator)
+        found = {name: each.full_tensor() for name, each in model.named_parameters()}
+        torch.testing.assert_close(found, dict(expected.named_parameters()), rtol=0, atol=1e-9)
+    with pytest.raises(UserError, match="def count"):
+        trained(folder / "stopped", losses.MaskedByHand, 5, accelerator=accelerator)
+
+
+@pytest.mark.parametrize(
+    "kinds",
+    [[losses.ClassWeights, InBlocks, OneRow], pytest.param(losses.EXACT, marks=pytest.mark.slow)],
+    ids=["few", "all"],
+)
+def test_under_fsdp_the_check_sees_every_parameter(kinds, tmp_path):
+    assert "warning" not in Job(under_fsdp, tmp_path, kinds, processes=2, env=FSDP).finish()
 
 
 class WrongCount(losses.MaskedByHand):

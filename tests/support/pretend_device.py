@@ -382,6 +382,8 @@ def install():
     # These would be decomposed before they reach the fallback.
     for fused in (aten.convolution, aten.convolution_backward, aten.native_layer_norm, aten._embedding_bag_backward):
         ops.impl(fused.default, partial(_kernel, fused.default), "PrivateUse1")
+    # `torch.tensor` under a dispatch mode finds only kernels that are registered by name.
+    ops.impl(aten.empty_strided.default, partial(_kernel, aten.empty_strided.default), "PrivateUse1")
     for key in ("AutogradPrivateUse1", "PrivateUse1"):
         ops.impl(aten.scaled_dot_product_attention.default, _attention, key)
     ops.impl(aten._flash_attention_forward.default, _varlen, "PrivateUse1")

@@ -21,6 +21,7 @@ MOMENTS = {
 @pytest.fixture
 def data(tmp_path, monkeypatch):
     monkeypatch.setenv("SAMESTEP_RETRY_SECONDS", "0")
+    monkeypatch.setenv("SAMESTEP_CACHE", str(tmp_path / "cache"))  # a filled one would need no data
     (tmp_path / "data").mkdir()
     return tmp_path / "data"
 

@@ -8,11 +8,18 @@ import sys
 from pathlib import Path
 
 import psutil
+import pyarrow as pa
 import pytest
 import torch
 from PIL import Image
 
 from samestep.cli import main
+from samestep.engine.weights.foreign import reading_foreign_weights
+from samestep.tasks.vlm import adapters
+from samestep.utils import UserError
+from samestep.utils.options import TrainOptions
+from samestep.utils.saved import reading_model
+from samestep.utils.script import explaining_errors
 from tests.support.commands import enter_copy, mostly_slow, refusal
 from tests.support.processes import Job
 
@@ -22,6 +29,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux enfo
 def _capped(folder, commands, file_bytes):
     os.chdir(folder)
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    pa.allocate_buffer(1)  # Arrow reserves 1 GB of addresses at its first use, which would take up the allowance
     memory = psutil.Process().memory_info().data + (1 << 30)
     for kind, most in {
         resource.RLIMIT_DATA: memory,
@@ -125,3 +133,9 @@ def test_weights_without_tensors_get_one_message(content, tmp_path, monkeypatch,
     file.write_bytes(content) if isinstance(content, bytes) else torch.save(content, file)
     flags = "--train_data data/pictures --image_model data/vit --text_model data/bert --checkpoint_dir new"
     assert "data/vit" in refusal(capsys, f"train contrastive {flags}")
+
+
+@pytest.mark.parametrize("reading", [reading_model, reading_foreign_weights, adapters._loading])
+def test_a_model_that_does_not_fit_in_memory_is_not_called_damaged(reading, tmp_path):
+    with pytest.raises(UserError, match=r"^Out of memory"), explaining_errors(TrainOptions), reading(tmp_path):
+        torch.empty(1 << 60, dtype=torch.uint8)

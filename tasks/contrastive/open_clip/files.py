@@ -20,6 +20,7 @@ from samestep.tasks.contrastive.open_clip.source import WEIGHTS, Config, Source,
 from samestep.tasks.contrastive.open_clip.towers import TEXT_CONFIG, OpenClipImageTower, OpenClipTextTower
 from samestep.utils.errors import UserError
 from samestep.utils.files import read_json
+from samestep.utils.memory import is_out_of_memory
 from samestep.utils.text.terminal import say
 
 _OTHER_FAMILIES = {"coca": "CoCa", "mammut": "MaMMUT", "clap": "CLAP", "genlip": "GenLIP", "genlap": "GenLAP"}
@@ -109,6 +110,8 @@ def _build(source: Source, name: str | Path) -> Any:
             # open_clip's patch dropout would depend on the micro-batches. --patch_dropout does not.
             return open_clip.create_model(f"local-dir:{folder}", pretrained_text=False, force_patch_dropout=0.0)
         except (TypeError, ValueError, KeyError, AssertionError, RuntimeError) as error:
+            if is_out_of_memory(error):
+                raise
             cause = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
             raise UserError(f"open_clip cannot build {name} from its configuration ({cause}).") from None
 

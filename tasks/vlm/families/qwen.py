@@ -103,7 +103,7 @@ class Qwen2VL(ChatModel):
         counts = self._token_counts(torch.tensor(batch["image_grids"]))
         parts = batch["features"].split(self.decoder.config.hidden_size, 1)
         first, *deeper = (part.split(counts) for part in parts)
-        return BaseModelOutputWithDeepstackFeatures(pooler_output=first, deepstack_features=deeper)
+        return BaseModelOutputWithDeepstackFeatures(pooler_output=first, deepstack_features=deeper or None)
 
     def tower_without_projector(self) -> list[nn.Module]:
         """Qwen's projectors, which it calls mergers, lie inside its tower."""

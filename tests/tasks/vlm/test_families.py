@@ -290,7 +290,8 @@ def on_the_pretend_device(*commands):
 @pytest.mark.slow
 def test_each_family_trains_and_samples_on_an_accelerator(families, chats, tmp_path):
     def caption(name, out):
-        return ("caption", tmp_path / name, chats, "--temperature", 1, "--top_p", 0.9, "--out", tmp_path / name / out)
+        sampling = ("--temperature", 1, "--top_p", 0.9, "--mixed_precision", "no")
+        return ("caption", tmp_path / name, chats, *sampling, "--out", tmp_path / name / out)
 
     commands = []
     for name, freeze in zip(FAMILIES, ["none", "image", "none", "image"], strict=True):
