@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import os
 import sys
+import time
 import warnings
 from datetime import timedelta
 from pathlib import Path
@@ -231,6 +232,9 @@ def _leave_group() -> None:
     # After an error the others may be inside a collective, and waiting for them would hang.
     if dist.is_initialized() and not hasattr(sys, "last_value") and dist.get_backend() == "gloo":
         dist.destroy_process_group()
+        # FSDP's device mesh keeps gloo's threads alive. One that frees its last tensors once Python has begun to shut
+        # down aborts the process, so they get a moment to do that.
+        time.sleep(0.2)
 
 
 def _quieten(accelerator: Accelerator) -> None:
