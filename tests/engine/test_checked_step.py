@@ -17,6 +17,7 @@ from samestep.utils.options import TrainOptions
 from tests.engine import losses
 from tests.engine.habits import assert_same_weights, fit, plain_loop, sgd
 from tests.engine.losses import MASK, X, Y
+from tests.engine.test_launches import ZERO
 from tests.support.processes import FSDP, Job
 from tests.support.runs import logged
 
@@ -102,6 +103,27 @@ def under_fsdp(folder, kinds):
 )
 def test_under_fsdp_the_check_sees_every_parameter(kinds, tmp_path):
     assert "warning" not in Job(under_fsdp, tmp_path, kinds, processes=2, env=FSDP).finish()
+
+
+class InFloat32(losses.ClassWeights):
+    def __init__(self):
+        super().__init__()
+        self.float()
+
+    def outputs(self, x):
+        return super().outputs(x.float())
+
+
+def under_deepspeed(folder):
+    accelerator, _ = start_run(TrainOptions(checkpoint_dir=str(folder / "start")))
+    expected = InFloat32()
+    plain_loop(expected, [sgd(expected)], [*loader()] * 2)
+    assert_same_weights(trained(folder / "run", InFloat32, 5, accelerator=accelerator), expected, 1e-5)
+
+
+@pytest.mark.slow
+def test_and_so_it_does_under_deepspeed(tmp_path):
+    assert "warning:" not in Job(under_deepspeed, tmp_path, processes=2, env=ZERO).finish()
 
 
 class WrongCount(losses.MaskedByHand):
