@@ -7,6 +7,7 @@ from importlib import import_module
 from importlib.util import find_spec
 
 from samestep.utils import script
+from samestep.utils.adapter_libraries import import_peft
 from samestep.utils.options import TrainOptions
 from samestep.utils.options.parsing import parse_options
 
@@ -15,7 +16,7 @@ script._PAUSE_SECONDS = 0.5  # a failed rank waits for a launcher to end it, and
 for module in (
     *("torch._dynamo", "torch.utils.tensorboard", "torch.distributed.fsdp", "torch.distributed.checkpoint"),
     *("tyro", "typeguard", "pandas", "pyarrow.parquet", "sklearn.metrics", "scipy.cluster", "scipy.ndimage"),
-    *("pytest", "peft", "scipy.signal", "matplotlib.figure", "matplotlib.backends.backend_agg"),
+    *("pytest", "scipy.signal", "matplotlib.figure", "matplotlib.backends.backend_agg"),
 ):
     import_module(module)
 for package in map(import_module, ("samestep.engine", "samestep.readers", "samestep.tasks", "samestep.train")):
@@ -27,6 +28,8 @@ for name in (
 ):
     getattr(import_module("transformers"), name)
 import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("bert")  # a thousand patterns
+if find_spec("peft"):
+    import_peft("LoRA")
 if find_spec("open_clip"):
     import_module("open_clip")
 if find_spec("deepspeed"):  # Accelerate then imports it in every run
