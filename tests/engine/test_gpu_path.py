@@ -82,14 +82,13 @@ def train_noting_dtypes(folder):
 
     torch.nn.modules.module.register_module_forward_pre_hook(note)
     toy.train(folder, mixed_precision="bf16", micro_batch_size=3)
-    print(*sorted(seen), sep="\n", flush=True)
+    os.write(1, "\n".join(["", *sorted(seen), ""]).encode())  # in one piece, or the ranks' lines would run together
 
 
 @pytest.mark.slow
 def test_fsdp_gathers_the_blocks_linear_layers_in_bf16_and_takes_the_step_of_ddp(tmp_path):
     output = Job(train_noting_dtypes, tmp_path / "fsdp", processes=2, env=FSDP).finish()
-    # The two ranks print at once, so their lines may run together.
-    assert "Linear [8, 8] torch.bfloat16" in output and "LayerNorm [8] torch.float32" in output
+    assert {"Linear [8, 8] torch.bfloat16", "LayerNorm [8] torch.float32"} <= set(output.splitlines())
     assert "Linear [8, 8] torch.float32" not in output
     Job(train_noting_dtypes, tmp_path / "ddp", processes=2).finish()
     assert_same_steps(tmp_path / "fsdp", tmp_path / "ddp", 1e-5)

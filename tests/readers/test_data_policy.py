@@ -112,7 +112,6 @@ def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-# These two have the readers of `contrastive` and `finetune`.
 EACH_READER = mostly_slow(TASKS, "contrastive", "finetune")
 
 

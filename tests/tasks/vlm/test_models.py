@@ -130,7 +130,7 @@ def test_a_conversation_keeps_its_earlier_turns_out_of_the_loss(folders):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["paligemma", pytest.param("smolvlm", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["paligemma", "smolvlm"])
 def test_compiling_has_no_graph_break_and_a_new_length_costs_nothing(folders, name):
     model, graphs = build_model(VlmOptions(model=str(folders[name]), compile=True)).train(), []
     torch.compiler.reset()
